@@ -1,0 +1,73 @@
+/* The contract between the engine and a device. One thread at a time calls a back end.
+ * After load, running a step allocates nothing. */
+#pragma once
+
+#include "backend/step.h"
+#include "base/error.h"
+#include "model/program.h"
+
+enum { STEPS_IN_FLIGHT = 2 };
+
+typedef struct {
+    int max_len;         /* tokens in a sequence, prompt and output */
+    int max_slots;       /* sequences running at once */
+    int max_rows;        /* rows in a step; at least max_slots */
+    int max_top;         /* alternatives with a Score */
+    double memory_share; /* of a GPU's total memory, for everything */
+    size_t cache_bytes;  /* overrides memory_share; 0 leaves the size to the back end */
+} Limits;
+
+/* What load settled on. Whether a sequence of max_len fits the pages is for the engine to check. */
+typedef struct {
+    Limits limits;
+    int page_tokens, page_count;
+    size_t page_bytes; /* page_tokens * cache_layers * cache_width values */
+    size_t weight_bytes, scratch_bytes;
+} Plan;
+
+/* The most that a Step may carry. Any one admission fits, with the page updates for all of its history. */
+static inline int plan_max_words(const Plan *plan) {
+    return 2 * plan->limits.max_len + 2 * MAX_BIASES + MAX_BANS;
+}
+
+static inline int plan_table_pages(const Plan *plan) {
+    return (plan->limits.max_len + plan->page_tokens - 1) / plan->page_tokens;
+}
+
+static inline int plan_max_page_updates(const Plan *plan) {
+    return MAX_CACHE_GROUPS * (2 * plan_table_pages(plan) + 2 * plan->limits.max_slots);
+}
+
+static inline int mask_words(int vocab) { return (vocab + 31) / 32; }
+
+/* For tests: the residual stream [rows][hidden] after each operation but the head. Steps then run one by one.
+ */
+typedef void TapFunction(void *context, int op_index, const float *residual, int rows);
+
+typedef struct Backend Backend;
+struct Backend {
+    const char *device; /* for the log, such as "NVIDIA H100 80GB HBM3" */
+    TapFunction *tap;   /* NULL, or set before load */
+    void *tap_context;
+
+    /* Packs the weights and reserves all memory. Once. The program must outlive the back end. */
+    bool (*load)(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error);
+
+    /* Queues a step, which is not needed after the call. At most STEPS_IN_FLIGHT may be waiting for `wait`.
+     */
+    void (*submit)(Backend *backend, const Step *step);
+
+    /* Owed after a submit with mask_count > 0, before the next submit and before that step's wait. The model
+     * runs meanwhile and only the draw waits. masks is [mask_count][mask_words]; a set bit allows its token.
+     */
+    void (*supply_masks)(Backend *backend, const uint32_t *masks);
+
+    /* Blocks for the oldest step. The result holds until the next call of any kind. False: the device failed.
+     */
+    bool (*wait)(Backend *backend, StepResult *result, Error *error);
+
+    /* Bytes a second that the device's memory delivers to a plain read, measured now. Only while idle. */
+    double (*read_bandwidth)(Backend *backend);
+
+    void (*close)(Backend *backend);
+};

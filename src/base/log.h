@@ -1,0 +1,26 @@
+/* One line on stderr per call, from any thread. Control characters are escaped, so that users' text cannot
+ * forge a line or drive the terminal. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/error.h"
+
+typedef enum { LOG_LEVEL_INFO, LOG_LEVEL_WARNING, LOG_LEVEL_ERROR } LogLevel;
+
+void log_line(LogLevel level, const char *format, ...) PRINTF_LIKE(2);
+
+#define log_info(...) log_line(LOG_LEVEL_INFO, __VA_ARGS__)
+#define log_warning(...) log_line(LOG_LEVEL_WARNING, __VA_ARGS__)
+#define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)
+
+/* A progress bar on a terminal, and a line every few seconds elsewhere. One thread at a time.
+ * Set `label` and `total_bytes`, and zero the rest. */
+typedef struct {
+    const char *label;
+    uint64_t total_bytes;
+    double shown_at;
+} Progress;
+
+void progress_show(Progress *progress, uint64_t done_bytes);
+void progress_end(Progress *progress);

@@ -1,0 +1,119 @@
+/* A model as data: an immutable list of coarse operations on one residual stream x [hidden].
+ * A family builds it once; the CPU back end interprets it and the CUDA back end lowers it to kernels.
+ * Everything it points to lives as long as the Model that made it. Two uses of one Matrix pointer, as in a
+ * tied head, are the same weights. */
+#pragma once
+
+#include "checkpoint/matrix.h"
+
+enum { MAX_CACHE_GROUPS = 8, MAX_EXPERTS = 512, MAX_CHOSEN_EXPERTS = 16, MAX_HEAD_DIM = 256 };
+
+typedef struct {
+    const Matrix *matrix;
+    const float *bias; /* [matrix->rows], or NULL */
+} Linear;
+
+typedef enum {
+    NORM_NONE,  /* on an operation: reuse the previous one's normed input (a parallel block) */
+    NORM_RMS,   /* weight * x / sqrt(mean(x^2) + eps) */
+    NORM_LAYER, /* the same on x - mean(x) */
+} NormKind;
+
+typedef struct {
+    NormKind kind;
+    const float *weight;
+    float eps;
+} Norm;
+
+/* Pair j turns by position * frequencies[j], computed in FP32; cos and sin are multiplied by `scale`. */
+typedef struct {
+    int dims;         /* rotated values in a head; 0 for none */
+    bool interleaved; /* pair j is (2j, 2j + 1), else (j, j + dims / 2) */
+    float scale;
+    const float *frequencies; /* [dims / 2]; layers with equal tables share the pointer */
+} Rope;
+
+/* A layer's place in the paged cache: which page table it follows, and its slice of each page. */
+typedef struct {
+    int group, layer; /* layer < Program.cache_layers */
+} CacheSlice;
+
+/* q, k, v = projections; heads are normed, then their first rope.dims values rotated; x += o(attention). */
+typedef struct {
+    Linear q, k, v, o;
+    Norm q_norm, k_norm; /* over head_dim; NORM_NONE for none */
+    int heads, kv_heads, head_dim;
+    float score_scale;
+    Rope rope;
+    CacheSlice cache; /* a token keeps 2 * kv_heads * head_dim values */
+} Gqa;
+
+/* Latent attention. Per head, q_b gives `plain_dim` values and then rope.dims. kv_a gives the latent and then
+ * the rotary key that all heads share. Per head, kv_b holds `plain_dim` key rows and then `value_dim` value
+ * rows. */
+typedef struct {
+    Linear q_a, q_b, kv_a, o;
+    const Matrix *kv_b;
+    Norm q_norm, kv_norm; /* over q_a's output, and over the latent */
+    int heads, latent_dim, plain_dim, value_dim;
+    float score_scale;
+    Rope rope;
+    CacheSlice cache; /* a token keeps latent_dim + rope.dims values */
+} Mla;
+
+/* x += down(silu(gate n) * up n) */
+typedef struct {
+    Linear gate, up, down;
+} Mlp;
+
+typedef enum { ROUTE_SIGMOID, ROUTE_SOFTMAX } RouteKind;
+
+/* s = sigmoid or softmax of the router's FP32 logits. The `chosen` largest s + choice_bias run, the lower
+ * index winning a tie, each weighted by scale * s, divided by the sum of the chosen s + 1e-20 if `normalize`.
+ */
+typedef struct {
+    const Matrix *router;     /* [expert_count, hidden] */
+    const float *choice_bias; /* [expert_count], or NULL */
+    RouteKind route;
+    bool normalize;
+    float scale;
+    int expert_count, chosen;
+    const Mlp *experts; /* [expert_count]; equal shapes, no biases, formats free */
+    const Mlp *shared;  /* added with weight 1, no biases; or NULL */
+} Moe;
+
+/* logits = scale * matrix n */
+typedef struct {
+    const Matrix *matrix; /* [vocab, hidden] */
+    float scale;
+} Head;
+
+typedef enum { OP_EMBED, OP_GQA, OP_MLA, OP_MLP, OP_MOE, OP_HEAD } OpKind;
+
+typedef struct {
+    OpKind kind;
+    Norm norm; /* n = norm(x) is the operation's input; unused by OP_EMBED */
+    union {
+        const Matrix *embed; /* x = the token's row; [vocab, hidden], in any format */
+        Gqa gqa;
+        Mla mla;
+        Mlp mlp;
+        Moe moe;
+        Head head;
+    };
+} Op;
+
+typedef struct {
+    int hidden, vocab;
+    const Op *ops; /* OP_EMBED first, OP_HEAD last */
+    int op_count;
+
+    /* Attention layers are dealt into groups of at most `cache_layers` that share a window, so that one pool
+     * of equal pages serves them all. A window of w shows positions p - w + 1 to p; 0 shows everything. */
+    int cache_groups, cache_layers;
+    int cache_width; /* values that one layer keeps for one token */
+    int windows[MAX_CACHE_GROUPS];
+} Program;
+
+/* Checkpoint bytes that decoding one token reads, cache aside: the yardstick for bandwidth. */
+size_t program_bytes_per_token(const Program *program);
