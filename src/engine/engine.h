@@ -1,0 +1,128 @@
+/* Runs sequences on a back end: continuous batching, pages and the prefix cache (docs/engine.md).
+ *
+ * The engine has its own thread, which alone calls the back end between open and close, and never waits for a
+ * client. Any thread may submit, cancel and read the stats; one thread at a time takes the events. */
+#pragma once
+
+#include "backend/backend.h"
+
+typedef struct Engine Engine;
+
+typedef struct {
+    Backend *backend; /* loaded and idle; the caller closes it after the engine */
+    const Plan *plan; /* copied */
+    const Program *program;
+    bool no_prefix_cache;
+    bool by_priority;           /* lower SequenceOptions.priority first; otherwise priorities are ignored */
+    int long_prefill_threshold; /* the most prompt rows of one sequence in a step; 0 for no such limit */
+} EngineOptions;
+
+/* Limits what a sequence may sample. Called on the engine's thread, but for `free` after a refused submit. */
+typedef struct Constraint Constraint;
+struct Constraint {
+    /* Sets the bit of each token that may come next. mask is [mask_words(vocab)] and starts cleared. */
+    void (*fill_mask)(Constraint *constraint, uint32_t *mask);
+    /* Sees each sampled token once, stop tokens too. False ends the sequence with FINISH_ERROR. */
+    bool (*accept)(Constraint *constraint, int32_t token);
+    void (*free)(Constraint *constraint);
+};
+
+/* Everything is copied by engine_submit, but for `owner` and `constraint`. */
+typedef struct {
+    void *owner; /* comes back with every event */
+    const int32_t *prompt;
+    int prompt_count;
+    Sampling sampling;
+    const TokenBias *biases; /* distinct tokens */
+    int bias_count;
+    const int32_t *stop_tokens; /* the end-of-sequence tokens too, unless they are to be ignored */
+    int stop_count;
+    int min_tokens; /* stop tokens are banned until this many were sampled */
+    int max_tokens; /* cut to what max_len leaves; 0 only runs the prompt */
+    bool logprobs;  /* fill in the logprob and rank of sampled tokens, with `top` alternatives */
+    int top;
+    bool prompt_logprobs; /* score the prompt, with `prompt_top` alternatives */
+    int prompt_top;
+    int priority;
+    const char *cache_salt; /* only sequences with equal salts share pages; NULL for none */
+    Constraint *constraint; /* or NULL; the engine frees it, even if it refuses the sequence */
+} SequenceOptions;
+
+typedef uint64_t SequenceId; /* from 1, never reused */
+
+typedef enum {
+    FINISH_STOP,      /* the last EVENT_TOKEN was a stop token */
+    FINISH_LENGTH,    /* max_tokens or max_len */
+    FINISH_CANCELLED, /* engine_cancel */
+    FINISH_ERROR,     /* the device failed, or the constraint refused a token */
+} FinishReason;
+
+/* On clock_seconds(); 0 for what has not happened. */
+typedef struct {
+    double submitted, scheduled, first_token, finished;
+} Timings;
+
+/* A sequence's events come in this order. */
+typedef enum {
+    EVENT_PROMPT_SCORE, /* with prompt_logprobs: one for each position from 1 to prompt_count - 1 */
+    EVENT_TOKEN,        /* one for each sampled token, a stop token too */
+    EVENT_FINISH,       /* exactly one, whatever happens; `owner` is not seen again */
+} EventKind;
+
+typedef struct {
+    EventKind kind;
+    SequenceId id;
+    void *owner;
+    int cached_tokens; /* of the prompt, found in the prefix cache when it was first scheduled */
+    Timings timings;
+
+    /* EVENT_PROMPT_SCORE and EVENT_TOKEN */
+    int position; /* of score.token, counted from the prompt's start */
+    Score score;
+    const Alternative *top;
+    int top_count;
+    bool last; /* the next event is this sequence's EVENT_FINISH, and `reason` and `stop_token` are set */
+
+    /* EVENT_FINISH */
+    FinishReason reason;
+    int32_t stop_token;  /* for FINISH_STOP, else -1 */
+    const char *message; /* for FINISH_ERROR, else NULL; lives as long as the engine */
+} Event;
+
+typedef struct {
+    int running, waiting;
+    double cache_use;                     /* the share of pages that running sequences hold, 0 to 1 */
+    uint64_t prefix_queries, prefix_hits; /* in tokens */
+    uint64_t prompt_tokens, output_tokens;
+    uint64_t preemptions, steps;
+    const char *failure; /* NULL while alive; then why the device failed, for as long as the engine lives */
+} EngineStats;
+
+typedef struct {
+    int64_t tokens; /* that the pages hold at once, among sequences of max_len */
+    int longest;    /* the largest max_len that these pages would serve; INT_MAX if any would do */
+} Capacity;
+
+Capacity engine_capacity(const Plan *plan, const Program *program);
+
+/* NULL if a sequence of max_len does not fit the pages; the message names the length that would. */
+Engine *engine_open(const EngineOptions *options, Error *error);
+
+/* Drops whatever still runs, without events. No other call may be in progress. */
+void engine_close(Engine *engine);
+
+/* 0, with no event to follow, if the options are out of range: an empty prompt, one that leaves no room in
+ * max_len, a token outside the vocabulary, too many biases, stop tokens or alternatives.
+ * Events may be taken before this returns. After a device failure, sequences end with FINISH_ERROR. */
+SequenceId engine_submit(Engine *engine, const SequenceOptions *options, Error *error);
+
+/* The final event still comes, perhaps after more tokens. Harmless once the sequence has finished. */
+void engine_cancel(Engine *engine, SequenceId id);
+
+/* Readable while events wait; signalled at most once a step. Poll it, but leave reading to the engine. */
+int engine_event_fd(const Engine *engine);
+
+/* Returns the count of all waiting events, perhaps 0, without blocking. They hold until the next call. */
+size_t engine_take_events(Engine *engine, const Event **events);
+
+EngineStats engine_stats(Engine *engine);
