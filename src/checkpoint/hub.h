@@ -1,0 +1,16 @@
+/* Turns the model argument of a command line into a local folder, downloading it if need be.
+ * The cache has the layout and the locks of huggingface_hub, so each uses what the other fetched.
+ * Reads the environment (see docs/hub.md) and blocks: call it at start-up, from one thread. */
+#pragma once
+
+#include "base/error.h"
+
+typedef struct {
+    const char *model;        /* a folder, or a Hugging Face id such as "Qwen/Qwen3-8B" */
+    const char *revision;     /* a branch, tag or commit; NULL means "main". Unused for a folder. */
+    const char *download_dir; /* the cache; NULL means the standard one */
+    bool skip_weights;        /* configuration, tokenizer and chat template only */
+} HubOptions;
+
+/* Returns the folder, which the caller frees, or NULL. */
+char *hub_resolve(const HubOptions *options, Error *error);
