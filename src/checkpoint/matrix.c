@@ -1,0 +1,59 @@
+#include "checkpoint/matrix.h"
+
+#include "base/memory.h"
+#include "checkpoint/minifloat.h"
+
+size_t matrix_bytes(const Matrix *matrix) {
+    MatrixFormat format = matrix->format;
+    size_t groups = (size_t)matrix->rows * (size_t)matrix_groups(matrix);
+    /* NVFP4 files hold their scales as E4M3. */
+    size_t scale_bytes = format.code == CODE_FP4 ? 1 : format.scale == SCALE_F32 ? 4 : 2;
+    size_t zero_bytes = format.has_zeros ? groups * (size_t)code_bits(format.code) / 8 : 0;
+    return (size_t)matrix->rows * matrix_row_bytes(matrix) + groups * scale_bytes + zero_bytes;
+}
+
+static float code_value(CodeType code, const uint8_t *codes, size_t k) {
+    switch (code) {
+    case CODE_BF16: return bf16_to_float((uint16_t)(codes[2 * k] | codes[2 * k + 1] << 8));
+    case CODE_F16: return f16_to_float((uint16_t)(codes[2 * k] | codes[2 * k + 1] << 8));
+    case CODE_INT4: return (float)(codes[k / 2] >> (k % 2 * 4) & 15);
+    case CODE_INT8: return codes[k];
+    case CODE_FP8: return fp8_to_float(codes[k]);
+    case CODE_FP4: return fp4_to_float(codes[k / 2] >> (k % 2 * 4) & 15);
+    }
+    return 0;
+}
+
+static void dequantize_row(const Matrix *matrix, MatrixRows row, float *out) {
+    MatrixFormat format = matrix->format;
+    bool scaled = matrix_groups(matrix) > 0;
+    int group = scaled ? format.group : matrix->cols;
+    float middle = format.code == CODE_INT4 ? 8.0F : format.code == CODE_INT8 ? 128.0F : 0.0F;
+    for (int first = 0, g = 0; first < matrix->cols; first += group, g++) {
+        float zero = format.has_zeros ? (float)row.zeros[g] : middle;
+        float scale = scaled ? row.scales[g] : 1;
+        for (int k = first; k < MIN(first + group, matrix->cols); k++)
+            out[matrix->order ? matrix->order[k] : k] =
+                (code_value(format.code, row.codes, (size_t)k) - zero) * scale * matrix->tensor_scale;
+    }
+}
+
+void matrix_dequantize(const Matrix *matrix, int first_row, int rows, float *out) {
+    enum { BLOCK_ROWS = 64 };
+    size_t row_bytes = matrix_row_bytes(matrix), groups = (size_t)matrix_groups(matrix);
+    size_t held = (size_t)MIN(rows, BLOCK_ROWS);
+    MatrixRows block = {xmalloc(held * row_bytes + 1), xcalloc(held * groups + 1, sizeof(float)),
+                        xcalloc(held * groups + 1, 1)};
+    for (int done = 0; done < rows; done += BLOCK_ROWS) {
+        int count = MIN(BLOCK_ROWS, rows - done);
+        matrix->read(matrix, first_row + done, count, block);
+        for (size_t r = 0; r < (size_t)count; r++) {
+            MatrixRows row = {block.codes + r * row_bytes, block.scales + r * groups,
+                              block.zeros + r * groups};
+            dequantize_row(matrix, row, out + ((size_t)done + r) * (size_t)matrix->cols);
+        }
+    }
+    free(block.codes);
+    free(block.scales);
+    free(block.zeros);
+}

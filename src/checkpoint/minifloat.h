@@ -1,0 +1,17 @@
+/* The values of the 8-bit and 4-bit float codes. */
+#pragma once
+
+#include <math.h>
+
+#include "base/half.h"
+
+/* E4M3 is F16 with a shorter mantissa and a bias that is lower by 8. */
+static inline float fp8_to_float(uint8_t code) {
+    if ((code & 0x7F) == 0x7F) return NAN;
+    return 256 * f16_to_float((uint16_t)((code & 0x80) << 8 | (code & 0x7F) << 7));
+}
+
+static inline float fp4_to_float(uint8_t code) {
+    static const float magnitudes[8] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    return code & 8 ? -magnitudes[code & 7] : magnitudes[code & 7];
+}

@@ -1,0 +1,45 @@
+/* A checkpoint folder opened as a Program. Opening checks every tensor that the program uses but reads no
+ * weights: the files stay mapped until model_close. An open Model is immutable, so any thread may use it. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/error.h"
+#include "model/program.h"
+
+enum { MAX_EOS_IDS = 32 };
+
+typedef struct {
+    const char *folder;
+    bool dummy;               /* seeded random weights in the config's formats; needs only config.json */
+    uint64_t seed;            /* of dummy weights */
+    int quantize_bits;        /* 4 or 8 rounds the 16-bit matrices as they are read; 0 leaves them */
+    const char *hf_overrides; /* a JSON object whose keys replace config.json's, or NULL */
+} ModelOptions;
+
+/* Request defaults from generation_config.json. What it leaves out has the neutral value shown. */
+typedef struct {
+    double temperature;        /* 1 */
+    double top_p;              /* 1 */
+    double min_p;              /* 0 */
+    double repetition_penalty; /* 1 */
+    int top_k;                 /* 0: no limit */
+    int max_new_tokens;        /* 0: no limit */
+} GenerationDefaults;
+
+typedef struct {
+    const char *family;  /* the config's model_type */
+    const char *formats; /* one line for the log: each format found, with its matrices and bytes */
+    int max_len;         /* the longest sequence that the config allows, in tokens */
+    /* From generation_config.json, else config.json; all below vocab. Add the tokenizer's own eos_token. */
+    int32_t eos_ids[MAX_EOS_IDS];
+    int eos_count;
+    GenerationDefaults defaults;
+} ModelInfo;
+
+typedef struct Model Model;
+
+Model *model_open(const ModelOptions *options, Error *error);
+const Program *model_program(const Model *model); /* both live until model_close */
+const ModelInfo *model_info(const Model *model);
+void model_close(Model *model); /* NULL is allowed */
