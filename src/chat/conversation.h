@@ -1,0 +1,22 @@
+/* The one form of a conversation, whichever wire format brought it. It is JSON because templates read it as
+ * JSON, but it is checked, and each thing has one spelling. One thread at a time.
+ *
+ * A message has `role` and `content`, a list of {"type": "text", "text"}, perhaps empty. It may have `name`,
+ * `tool_call_id`, reasoning (under each name that templates read), and `tool_calls`, a list of
+ * {"id", "type", "function": {"name", "arguments"}} with the arguments parsed.
+ * A tool is {"type", "function": {"name", "description", "parameters"}}, absent parts null. */
+#pragma once
+
+#include "base/json.h"
+
+typedef struct {
+    json_t *messages;          /* at least one */
+    json_t *tools, *documents; /* NULL when there are none */
+} Conversation;
+
+/* Reads the fields of a Chat Completions request; NULL and JSON null both mean absent. The result holds its
+ * own references and changes no argument. On failure nothing is left to free, and the message starts with the
+ * field's path and a colon, such as "messages[2].content: ". */
+bool conversation_read(Conversation *conversation, json_t *messages, json_t *tools, json_t *documents,
+                       Error *error);
+void conversation_free(Conversation *conversation);
