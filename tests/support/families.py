@@ -1,0 +1,183 @@
+"""A tiny config.json for each model family, and the tensors that a config implies.
+
+Each function takes keys to lay over its config; a key given as ABSENT is left out.
+"""
+
+from support.tokenizer import END_OF_TEXT, TURN_END
+
+ABSENT = object()
+
+COMMON = {
+    "vocab_size": 296,  # more rows than the tokenizer has tokens, as in real models
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "torch_dtype": "bfloat16",
+    "bos_token_id": END_OF_TEXT,
+    "eos_token_id": TURN_END,
+    "pad_token_id": END_OF_TEXT,
+}
+
+GLM_EXPERTS = {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 4,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.8,
+}
+
+
+def _family(model_type, architecture, **defaults):
+    def config(**changes):
+        keys = {"model_type": model_type, "architectures": [architecture], **COMMON, **defaults, **changes}
+        return {key: value for key, value in keys.items() if value is not ABSENT}
+
+    return config
+
+
+llama = _family("llama", "LlamaForCausalLM")
+qwen2 = _family("qwen2", "Qwen2ForCausalLM", hidden_size=256, head_dim=ABSENT)
+qwen3 = _family("qwen3", "Qwen3ForCausalLM", head_dim=128, rms_norm_eps=1e-6)
+qwen3_moe = _family(
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    moe_intermediate_size=128,
+    num_experts=8,
+    num_experts_per_tok=4,
+    norm_topk_prob=True,
+)
+glm4_moe = _family(
+    "glm4_moe",
+    "Glm4MoeForCausalLM",
+    head_dim=128,
+    attention_bias=True,
+    use_qk_norm=True,
+    partial_rotary_factor=0.5,
+    **GLM_EXPERTS,
+)
+glm4_moe_lite = _family(
+    "glm4_moe_lite",
+    "Glm4MoeLiteForCausalLM",
+    num_attention_heads=2,
+    head_dim=ABSENT,
+    q_lora_rank=128,
+    kv_lora_rank=512,
+    qk_rope_head_dim=64,
+    qk_nope_head_dim=192,
+    v_head_dim=256,
+    **GLM_EXPERTS,
+)
+cohere2 = _family(
+    "cohere2",
+    "Cohere2ForCausalLM",
+    num_hidden_layers=4,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    hidden_size=256,
+    head_dim=128,
+    rms_norm_eps=ABSENT,
+    layer_norm_eps=1e-5,
+    logit_scale=0.25,
+    sliding_window=16,
+    sliding_window_pattern=4,
+)
+
+
+def is_tied(config):
+    return config.get("tie_word_embeddings", config["model_type"] == "cohere2")
+
+
+def _linear(name, rows, columns, bias=False):
+    yield f"{name}.weight", (rows, columns)
+    if bias:
+        yield f"{name}.bias", (rows,)
+
+
+def _mlp(name, hidden, width, bias=False):
+    yield from _linear(f"{name}.gate_proj", width, hidden, bias)
+    yield from _linear(f"{name}.up_proj", width, hidden, bias)
+    yield from _linear(f"{name}.down_proj", hidden, width, bias)
+
+
+def _latent_attention(config):
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    rank, latent = config["q_lora_rank"], config["kv_lora_rank"]
+    plain, rotary, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    yield from _linear("q_a_proj", rank, hidden)
+    yield "q_a_layernorm.weight", (rank,)
+    yield from _linear("q_b_proj", heads * (plain + rotary), rank)
+    yield from _linear("kv_a_proj_with_mqa", latent + rotary, hidden)
+    yield "kv_a_layernorm.weight", (latent,)
+    yield from _linear("kv_b_proj", heads * (plain + value), latent)
+    yield from _linear("o_proj", hidden, heads * value)
+
+
+def _grouped_attention(config):
+    family, hidden, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
+    size = config.get("head_dim", hidden // heads)
+    bias = family == "qwen2" or config.get("attention_bias", False)
+    yield from _linear("q_proj", heads * size, hidden, bias)
+    yield from _linear("k_proj", config["num_key_value_heads"] * size, hidden, bias)
+    yield from _linear("v_proj", config["num_key_value_heads"] * size, hidden, bias)
+    yield from _linear("o_proj", hidden, heads * size, bias and family not in ("qwen2", "glm4_moe"))
+    if family.startswith("qwen3") or config.get("use_qk_norm"):
+        yield "q_norm.weight", (size,)
+        yield "k_norm.weight", (size,)
+
+
+def _expert_count(config, layer):
+    if config["model_type"] == "qwen3_moe":
+        dense = layer in config.get("mlp_only_layers", []) or (layer + 1) % config.get(
+            "decoder_sparse_step", 1
+        )
+        return 0 if dense else config.get("num_experts") or config["num_local_experts"]
+    return config.get("n_routed_experts", 0) if layer >= config.get("first_k_dense_replace", 0) else 0
+
+
+def layer_shapes(config, layer):
+    """(name within the layer, shape) of its unquantized tensors."""
+    family, hidden = config["model_type"], config["hidden_size"]
+    yield "input_layernorm.weight", (hidden,)
+    attention = _latent_attention if family == "glm4_moe_lite" else _grouped_attention
+    yield from ((f"self_attn.{name}", shape) for name, shape in attention(config))
+    if family != "cohere2":
+        yield "post_attention_layernorm.weight", (hidden,)
+    experts = _expert_count(config, layer)
+    if not experts:
+        yield from _mlp("mlp", hidden, config["intermediate_size"], config.get("mlp_bias", False))
+        return
+    width = config["moe_intermediate_size"]
+    yield "mlp.gate.weight", (experts, hidden)
+    for expert in range(experts):
+        yield from _mlp(f"mlp.experts.{expert}", hidden, width)
+    if family != "qwen3_moe":
+        yield "mlp.gate.e_score_correction_bias", (experts,)
+        yield from _mlp("mlp.shared_experts", hidden, width * config["n_shared_experts"])
+
+
+def model_shapes(config):
+    """(name, shape) of every unquantized tensor. An MTP layer follows the others, as in GLM-4.7-Flash."""
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    table = (config["vocab_size"], hidden)
+    yield "model.embed_tokens.weight", table
+    for layer in range(layers + config.get("num_nextn_predict_layers", 0)):
+        shapes = dict(layer_shapes(config, layer))
+        if layer >= layers:
+            shapes |= {f"{norm}.weight": (hidden,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+            shapes |= {"embed_tokens.weight": table, "shared_head.head.weight": table}
+            shapes["eh_proj.weight"] = (hidden, 2 * hidden)
+        yield from ((f"model.layers.{layer}.{name}", shape) for name, shape in shapes.items())
+    yield "model.norm.weight", (hidden,)
+    if not is_tied(config):
+        yield "lm_head.weight", table

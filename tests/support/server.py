@@ -1,0 +1,147 @@
+"""Runs `nibble serve` as a user would, on a free loopback port."""
+
+import functools
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import requests
+
+ROOT = Path(__file__).resolve().parents[2]
+BINARY = Path(os.environ.get("NIBBLE_BINARY") or ROOT / "build" / "nibble").resolve()
+
+# The fixed cache size lets many servers share one GPU.
+DEVICE_FLAGS = {
+    "plain": ["--device", "cpu", "--cpu-isa", "plain"],
+    "cpu": ["--device", "cpu"],
+    "cuda": ["--device", "cuda", "--kv-cache-memory-bytes", "128M"],
+}
+
+
+@functools.cache
+def has_gpu():
+    try:
+        return "GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    except FileNotFoundError:
+        return False
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class StartupError(Exception):
+    """The server ended before it answered /health."""
+
+    def __init__(self, status, log):
+        super().__init__(f"nibble ended with status {status}:\n{log}")
+        self.status, self.log = status, log
+
+
+class Server:
+    """A running server, and a context manager that stops it.
+
+    `flags` follow those of `device` (a key of DEVICE_FLAGS, or None for none), so they win. `env` is laid
+    over the environment, in which the hub is offline. `timeout` bounds the start and each request.
+    """
+
+    def __init__(self, model, *flags, device="cpu", env=None, timeout=120):
+        self.timeout = timeout
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.session = requests.Session()
+        self.session.trust_env = False  # no proxy stands between a test and its own server
+        self._log = tempfile.NamedTemporaryFile(prefix="nibble-", suffix=".log")  # noqa: SIM115
+        self._last_log = None
+        command = [BINARY, "serve", model, "--port", self.port, *DEVICE_FLAGS.get(device, []), *flags]
+        self.process = subprocess.Popen(
+            [str(word) for word in command],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})},
+        )
+        try:
+            self._wait_until_healthy()
+        except BaseException:
+            self.stop()
+            raise
+
+    def _wait_until_healthy(self):
+        deadline = time.monotonic() + self.timeout
+        while self.process.poll() is None:
+            try:
+                if self.session.get(f"{self.url}/health", timeout=1).ok:
+                    return
+            except requests.RequestException:
+                pass
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no answer on /health in {self.timeout} s:\n{self.log}")
+            time.sleep(0.03)
+        raise StartupError(self.process.returncode, self.log)
+
+    @property
+    def log(self):
+        """Standard output and error so far. It stays readable after the server has stopped."""
+        return Path(self._log.name).read_text(errors="replace") if self._last_log is None else self._last_log
+
+    def get(self, path, **options):
+        return self.session.get(self.url + path, **{"timeout": self.timeout, **options})
+
+    def post(self, path, body=None, **options):
+        """Sends `body` as JSON and returns the response, whatever its status."""
+        return self.session.post(self.url + path, json=body, **{"timeout": self.timeout, **options})
+
+    def call(self, path, **body):
+        """The JSON reply to a request that must succeed."""
+        try:
+            response = self.post(path, body)
+        except requests.RequestException as error:
+            raise AssertionError(f"no reply from {path}: {error}\n{self.log}") from None
+        assert response.status_code == 200, f"{response.status_code} {response.text}\n{self.log}"
+        return response.json()
+
+    def complete(self, prompt, **fields):
+        return self.call("/v1/completions", prompt=prompt, **fields)
+
+    def chat(self, messages, **fields):
+        return self.call("/v1/chat/completions", messages=messages, **fields)
+
+    def score(self, tokens):
+        """The logprob of each token but the first, given those before it."""
+        reply = self.complete(tokens, max_tokens=1, temperature=0, echo=True, logprobs=0)
+        return reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
+
+    def stop(self):
+        """Ends the process and returns its exit status. Safe to repeat."""
+        self.session.close()
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self._last_log = self.log
+        self._log.close()
+        return self.process.returncode
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def refused_start(model, *flags, **options):
+    """The log of a start-up that must end with an error status: neither a running server nor a signal."""
+    try:
+        with Server(model, *flags, **options) as server:
+            raise AssertionError(f"the server started:\n{server.log}")
+    except StartupError as error:
+        assert error.status > 0, error
+        return error.log
