@@ -1,0 +1,11 @@
+/* What this process may use of the machine, control groups included. `root` is "" but in tests, where it is a
+ * folder that holds proc/ and sys/. Any thread. */
+#pragma once
+
+#include <stddef.h>
+
+/* Processors in the affinity mask, or fewer under a quota. At least 1. */
+int machine_processors(const char *root);
+
+/* Memory that can be had without swapping, or a control group's limit if that is less. */
+size_t machine_free_bytes(const char *root);
