@@ -1,0 +1,8 @@
+/* Shares the rows of a step among the running sequences. */
+#pragma once
+
+#include "engine/roster.h"
+
+/* Sets every sequence's `rows`. The first in rank that has rows left gets at least one.
+ * `scratch` has room for all of them. */
+void budget_share_rows(const Layout *layout, const Roster *running, Sequence **scratch);

@@ -1,0 +1,54 @@
+#include "engine/layout.h"
+
+#include <limits.h>
+
+#include "base/memory.h"
+
+Layout layout_of(const EngineOptions *options) {
+    Layout layout = {
+        .plan = *options->plan,
+        .vocab = options->program->vocab,
+        .groups = options->program->cache_groups,
+        .prefix_cache = !options->no_prefix_cache,
+        .by_priority = options->by_priority,
+        .long_prefill_threshold = options->long_prefill_threshold,
+    };
+    CHECK(layout.groups > 0 && layout.groups <= MAX_CACHE_GROUPS);
+    for (int group = 0; group < layout.groups; group++)
+        layout.windows[group] = options->program->windows[group];
+    return layout;
+}
+
+int layout_first_page(const Layout *layout, int group, int position) {
+    int window = layout->windows[group];
+    return window && position >= window ? (position - window + 1) / layout->plan.page_tokens : 0;
+}
+
+int layout_peak_pages(const Layout *layout, int group, int from, int to) {
+    int64_t page_tokens = layout->plan.page_tokens;
+    int64_t all = CEIL_DIV(to, page_tokens) - layout_first_page(layout, group, from);
+    if (!layout->windows[group]) return (int)all;
+
+    /* A chunk and its first row's window, at the worst alignment. Steps run in order, so the chunk before
+     * it needs no pages of its own. */
+    int64_t span = (int64_t)layout->windows[group] - 1 + layout->plan.limits.max_rows;
+    return (int)MIN(all, CEIL_DIV(span - 1, page_tokens) + 1);
+}
+
+static int64_t pages_for_length(const Layout *layout, int length) {
+    int64_t pages = 0;
+    for (int group = 0; group < layout->groups; group++) pages += layout_peak_pages(layout, group, 0, length);
+    return pages;
+}
+
+Capacity engine_capacity(const Plan *plan, const Program *program) {
+    Layout layout = layout_of(&(EngineOptions){.plan = plan, .program = program});
+    int fits = 0;
+    for (int bit = INT_MAX / 2 + 1; bit > 0; bit /= 2)
+        if (pages_for_length(&layout, fits + bit) <= plan->page_count) fits += bit;
+
+    int max_len = plan->limits.max_len;
+    int64_t pages = pages_for_length(&layout, max_len);
+    CHECK(pages > 0);
+    return (Capacity){.tokens = (int64_t)plan->page_count * max_len / pages, .longest = fits};
+}

@@ -1,0 +1,21 @@
+/* What is fixed for an engine's life, and the arithmetic of pages that follows from it. Any thread. */
+#pragma once
+
+#include "engine/engine.h"
+
+typedef struct {
+    Plan plan;
+    int vocab;
+    int groups, windows[MAX_CACHE_GROUPS];
+    bool prefix_cache, by_priority;
+    int long_prefill_threshold;
+    uint64_t hash_seed; /* secret, so that a client cannot work out colliding prompts */
+} Layout;
+
+Layout layout_of(const EngineOptions *options);
+
+/* The index of the first page that the row at `position` reads. */
+int layout_first_page(const Layout *layout, int group, int position);
+
+/* The most pages of a group that a sequence holds at once while it runs the rows [from, to). */
+int layout_peak_pages(const Layout *layout, int group, int from, int to);

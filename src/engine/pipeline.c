@@ -1,0 +1,231 @@
+#include "engine/pipeline.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "engine/scheduler.h"
+
+struct Pipeline {
+    const Layout *layout;
+    Backend *backend;
+    EventList *events;
+    Scheduler scheduler;
+    Roster unfinished;              /* by id; a finished sequence lives on while a batch names it */
+    Batch batches[STEPS_IN_FLIGHT]; /* a ring */
+    int oldest, in_flight;
+    uint32_t *masks; /* [max_slots][mask_words] */
+    EngineStats stats;
+    Error failure;
+};
+
+static Event event_of(const Sequence *sequence, EventKind kind) {
+    return (Event){.kind = kind,
+                   .id = sequence->id,
+                   .owner = sequence->options.owner,
+                   .cached_tokens = sequence->cached_tokens,
+                   .timings = sequence->timings,
+                   .stop_token = -1};
+}
+
+static void finish(Pipeline *pipeline, Sequence *sequence, FinishReason reason, const char *message) {
+    sequence->finished = true;
+    sequence->timings.finished = clock_seconds();
+    Event event = event_of(sequence, EVENT_FINISH);
+    event.reason = reason;
+    event.message = message;
+    if (reason == FINISH_STOP) event.stop_token = sequence->tokens[sequence->token_count - 1];
+    events_add(pipeline->events, &event);
+    scheduler_remove(&pipeline->scheduler, sequence);
+    roster_remove(&pipeline->unfinished, sequence);
+    sequence_drop_constraint(sequence);
+}
+
+static void free_if_done(Sequence *sequence) {
+    if (sequence->finished && !sequence->entries_in_flight) sequence_free(sequence);
+}
+
+static void finish_all(Pipeline *pipeline, FinishReason reason, const char *message) {
+    while (pipeline->unfinished.count) {
+        Sequence *sequence = pipeline->unfinished.items[pipeline->unfinished.count - 1];
+        finish(pipeline, sequence, reason, message);
+        free_if_done(sequence);
+    }
+}
+
+static void report_token(Pipeline *pipeline, Sequence *sequence, Score score, const Alternative *top) {
+    const SequenceOptions *options = &sequence->options;
+    if (score.token < 0 || score.token >= pipeline->layout->vocab) {
+        finish(pipeline, sequence, FINISH_ERROR, "the model produced no valid token");
+        return;
+    }
+    if (options->constraint && !options->constraint->accept(options->constraint, score.token)) {
+        finish(pipeline, sequence, FINISH_ERROR, "the output constraint refused the sampled token");
+        return;
+    }
+    if (sequence->token_count == options->prompt_count) sequence->timings.first_token = clock_seconds();
+    Event event = event_of(sequence, EVENT_TOKEN);
+    event.position = sequence->token_count;
+    event.score = options->logprobs ? score : (Score){.token = score.token};
+    event.top = top;
+    event.top_count = options->logprobs ? options->top : 0;
+    bool stops = sequence_stops_at(sequence, score.token);
+    event.last = stops || event.position == sequence_row_limit(sequence);
+    event.reason = stops ? FINISH_STOP : FINISH_LENGTH;
+    if (stops) event.stop_token = score.token;
+    events_add(pipeline->events, &event);
+    pipeline->stats.output_tokens++;
+
+    sequence_append(sequence, pipeline->layout, score.token);
+    if (sequence->slot != NO_SLOT) cache_settle(&pipeline->scheduler.cache, sequence);
+    if (event.last) finish(pipeline, sequence, event.reason, NULL);
+}
+
+/* The entry's scores start at index `at` of the result. */
+static void report_entry(Pipeline *pipeline, Sequence *sequence, const Entry *entry, const StepResult *result,
+                         int at) {
+    int end = entry->position + entry->rows;
+    bool ends_unsampled = !entry->samples && end == sequence_row_limit(sequence);
+    for (int position = end - entry->scored + 1; position <= end; position++, at++) {
+        const Alternative *top =
+            entry->top > 0 ? result->top + (size_t)at * pipeline->layout->plan.limits.max_top : NULL;
+        if (entry->samples && position == end) {
+            report_token(pipeline, sequence, result->scores[at], top);
+            return;
+        }
+        Event event = event_of(sequence, EVENT_PROMPT_SCORE);
+        event.position = position;
+        event.score = result->scores[at];
+        event.top = top;
+        event.top_count = sequence->options.prompt_top;
+        event.last = ends_unsampled && position == end;
+        event.reason = FINISH_LENGTH;
+        events_add(pipeline->events, &event);
+    }
+    if (ends_unsampled) finish(pipeline, sequence, FINISH_LENGTH, NULL);
+}
+
+/* Waits for the oldest step. Once the device has failed, it only forgets the step. */
+static void retire(Pipeline *pipeline) {
+    const Batch *batch = &pipeline->batches[pipeline->oldest];
+    StepResult result = {0};
+    if (!pipeline->stats.failure &&
+        !pipeline->backend->wait(pipeline->backend, &result, &pipeline->failure)) {
+        pipeline->stats.failure = pipeline->failure.message;
+        finish_all(pipeline, FINISH_ERROR, pipeline->stats.failure);
+    }
+    int at = 0;
+    for (int i = 0; i < batch->step.entry_count; i++) {
+        const Entry *entry = &batch->entries[i];
+        Sequence *sequence = batch->sequences[i];
+        sequence->samples_in_flight -= entry->samples;
+        sequence->entries_in_flight--;
+        if (!sequence->finished) {
+            CHECK(at + entry->scored <= result.score_count);
+            report_entry(pipeline, sequence, entry, &result, at);
+        }
+        at += entry->scored;
+        free_if_done(sequence);
+    }
+    pipeline->oldest = (pipeline->oldest + 1) % STEPS_IN_FLIGHT;
+    pipeline->in_flight--;
+}
+
+/* False if the constraint and min_tokens leave nothing to draw. */
+static bool fill_mask(const Sequence *sequence, uint32_t *mask, int vocab) {
+    const SequenceOptions *options = &sequence->options;
+    int words = mask_words(vocab);
+    memset(mask, 0, words * sizeof *mask);
+    options->constraint->fill_mask(options->constraint, mask);
+    if (vocab % 32) mask[words - 1] &= (1U << (vocab % 32)) - 1;
+    if (sequence->token_count < options->prompt_count + options->min_tokens)
+        for (int i = 0; i < options->stop_count; i++)
+            mask[options->stop_tokens[i] / 32] &= ~(1U << (options->stop_tokens[i] % 32));
+    for (int i = 0; i < words; i++)
+        if (mask[i]) return true;
+    return false;
+}
+
+/* The newest step's masks depend on the tokens of those before it. Its model runs meanwhile. */
+static void supply_masks(Pipeline *pipeline, const Batch *batch) {
+    while (pipeline->in_flight > 1) retire(pipeline);
+    int vocab = pipeline->layout->vocab;
+    size_t words = mask_words(vocab);
+    for (int i = 0; i < batch->step.entry_count; i++) {
+        if (batch->entries[i].mask < 0) continue;
+        Sequence *sequence = batch->sequences[i];
+        uint32_t *mask = pipeline->masks + batch->entries[i].mask * words;
+        if (!sequence->finished && !fill_mask(sequence, mask, vocab))
+            finish(pipeline, sequence, FINISH_ERROR, "the output constraint and min_tokens allow no token");
+        if (sequence->finished) memset(mask, 0xFF, words * sizeof *mask); /* the draw is discarded */
+    }
+    pipeline->backend->supply_masks(pipeline->backend, pipeline->masks);
+}
+
+void pipeline_turn(Pipeline *pipeline) {
+    Batch *batch = &pipeline->batches[(pipeline->oldest + pipeline->in_flight) % STEPS_IN_FLIGHT];
+    if (!scheduler_next(&pipeline->scheduler, batch)) {
+        CHECK(pipeline->in_flight || !pipeline->unfinished.count);
+        if (pipeline->in_flight) retire(pipeline);
+        return;
+    }
+    pipeline->backend->submit(pipeline->backend, &batch->step);
+    pipeline->in_flight++;
+    pipeline->stats.steps++;
+    if (batch->step.mask_count) supply_masks(pipeline, batch);
+    if (pipeline->in_flight == STEPS_IN_FLIGHT) retire(pipeline);
+}
+
+void pipeline_add(Pipeline *pipeline, Sequence *sequence) {
+    roster_add(&pipeline->unfinished, sequence);
+    scheduler_add(&pipeline->scheduler, sequence);
+    if (pipeline->stats.failure)
+        finish(pipeline, sequence, FINISH_ERROR, pipeline->stats.failure);
+    else if (!sequence_row_limit(sequence))
+        finish(pipeline, sequence, FINISH_LENGTH, NULL);
+    free_if_done(sequence);
+}
+
+void pipeline_cancel(Pipeline *pipeline, SequenceId id) {
+    Sequence *sequence = roster_find(&pipeline->unfinished, id);
+    if (!sequence) return;
+    finish(pipeline, sequence, FINISH_CANCELLED, NULL);
+    free_if_done(sequence);
+}
+
+bool pipeline_is_idle(const Pipeline *pipeline) {
+    return !pipeline->unfinished.count && !pipeline->in_flight;
+}
+
+EngineStats pipeline_stats(const Pipeline *pipeline) {
+    const Scheduler *scheduler = &pipeline->scheduler;
+    int page_count = pipeline->layout->plan.page_count;
+    EngineStats stats = pipeline->stats;
+    stats.running = scheduler->running.count;
+    stats.waiting = scheduler->waiting.count;
+    stats.cache_use = (double)(page_count - pages_available(scheduler->cache.pool)) / page_count;
+    return stats;
+}
+
+Pipeline *pipeline_open(const Layout *layout, Backend *backend, EventList *events) {
+    const Limits *limits = &layout->plan.limits;
+    CHECK(limits->max_slots > 0 && limits->max_rows >= limits->max_slots);
+    Pipeline *pipeline = xcalloc(1, sizeof *pipeline);
+    pipeline->layout = layout;
+    pipeline->backend = backend;
+    pipeline->events = events;
+    pipeline->masks = xcalloc(limits->max_slots, mask_words(layout->vocab) * sizeof(uint32_t));
+    scheduler_init(&pipeline->scheduler, layout, &pipeline->stats);
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++) batch_init(&pipeline->batches[i], layout);
+    return pipeline;
+}
+
+void pipeline_close(Pipeline *pipeline) {
+    finish_all(pipeline, FINISH_CANCELLED, NULL);
+    while (pipeline->in_flight) retire(pipeline);
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++) batch_free(&pipeline->batches[i]);
+    scheduler_free(&pipeline->scheduler);
+    roster_free(&pipeline->unfinished);
+    free(pipeline->masks);
+    free(pipeline);
+}

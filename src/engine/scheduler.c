@@ -1,0 +1,134 @@
+#include "engine/scheduler.h"
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "engine/budget.h"
+
+void scheduler_init(Scheduler *scheduler, const Layout *layout, EngineStats *stats) {
+    int max_slots = layout->plan.limits.max_slots;
+    *scheduler = (Scheduler){
+        .layout = layout,
+        .cache = {.layout = layout, .pool = pages_open(layout->plan.page_count)},
+        .waiting.by_priority = layout->by_priority,
+        .running.by_priority = layout->by_priority,
+        .free_slots = xcalloc(max_slots, sizeof(int)),
+        .scratch = xcalloc(max_slots, sizeof(Sequence *)),
+        .stats = stats,
+    };
+    for (int i = 0; i < max_slots; i++) scheduler->free_slots[i] = max_slots - 1 - i;
+}
+
+void scheduler_free(Scheduler *scheduler) {
+    pages_close(scheduler->cache.pool);
+    roster_free(&scheduler->waiting);
+    roster_free(&scheduler->running);
+    free(scheduler->free_slots);
+    free(scheduler->scratch);
+}
+
+static int free_slot_count(const Scheduler *scheduler) {
+    return scheduler->layout->plan.limits.max_slots - scheduler->running.count;
+}
+
+void scheduler_add(Scheduler *scheduler, Sequence *sequence) {
+    sequence->refused_spare = -1;
+    roster_add(&scheduler->waiting, sequence);
+}
+
+void scheduler_remove(Scheduler *scheduler, Sequence *sequence) {
+    if (sequence->slot == NO_SLOT) {
+        roster_remove(&scheduler->waiting, sequence);
+        return;
+    }
+    cache_detach(&scheduler->cache, sequence);
+    scheduler->free_slots[free_slot_count(scheduler)] = sequence->slot;
+    roster_remove(&scheduler->running, sequence);
+    sequence->slot = NO_SLOT;
+    sequence->announced = false;
+    if (!scheduler->running.count)
+        CHECK(pages_available(scheduler->cache.pool) == scheduler->layout->plan.page_count);
+}
+
+static bool has_leader(const Scheduler *scheduler, const Sequence *follower) {
+    for (int i = 0; i < scheduler->running.count; i++)
+        if (cache_will_supply(&scheduler->cache, scheduler->running.items[i], follower)) return true;
+    return false;
+}
+
+/* Admits in order of rank while whole histories fit, so that prefills do not preempt one another. */
+static void admit(Scheduler *scheduler) {
+    Roster *waiting = &scheduler->waiting;
+    if (!waiting->count || !free_slot_count(scheduler)) return;
+    int spare = pages_available(scheduler->cache.pool);
+    for (int i = 0; i < scheduler->running.count; i++)
+        spare -= cache_promised(&scheduler->cache, scheduler->running.items[i]);
+
+    /* One whose prefix another is computing lets others pass, but a slot stays free for it. */
+    int passed = 0;
+    while (passed < waiting->count && passed < free_slot_count(scheduler)) {
+        Sequence *sequence = waiting->items[passed];
+        if (sequence->entries_in_flight) return; /* just preempted: its history is not all known yet */
+        if (has_leader(scheduler, sequence)) {
+            passed++;
+            continue;
+        }
+        /* A lookup is as long as the prompt, so it is not repeated until it might end differently. */
+        if (spare <= sequence->refused_spare) return;
+        if (!cache_attach(&scheduler->cache, sequence, &spare)) {
+            sequence->refused_spare = spare;
+            return;
+        }
+        sequence->slot = scheduler->free_slots[free_slot_count(scheduler) - 1];
+        roster_remove(waiting, sequence);
+        roster_add(&scheduler->running, sequence);
+    }
+}
+
+/* Preempts from the last in rank up until `pages` are available. The first in rank always succeeds, since
+ * any sequence fits alone: that rules out livelock. */
+static bool make_room(Scheduler *scheduler, const Sequence *sequence, int pages) {
+    while (pages_available(scheduler->cache.pool) < pages) {
+        Sequence *victim = scheduler->running.items[scheduler->running.count - 1];
+        if (victim == sequence) return false;
+        scheduler->stats->preemptions += victim->announced && victim->position < sequence_row_limit(victim);
+        scheduler_remove(scheduler, victim);
+        scheduler_add(scheduler, victim);
+    }
+    return true;
+}
+
+static void note_first_step(Scheduler *scheduler, Sequence *sequence) {
+    sequence->timings.scheduled = clock_seconds();
+    sequence->cached_tokens = sequence->position;
+    scheduler->stats->prompt_tokens += sequence->options.prompt_count;
+    if (!scheduler->layout->prefix_cache) return;
+    scheduler->stats->prefix_queries += sequence->options.prompt_count;
+    scheduler->stats->prefix_hits += sequence->cached_tokens;
+}
+
+bool scheduler_next(Scheduler *scheduler, Batch *batch) {
+    const Roster *running = &scheduler->running;
+    admit(scheduler);
+    budget_share_rows(scheduler->layout, running, scheduler->scratch);
+
+    /* In order of rank, so that a victim never has a part in this step. */
+    batch_clear(batch);
+    for (int i = 0; i < running->count; i++) {
+        Sequence *sequence = running->items[i];
+        if (!sequence->rows) continue;
+        int missing = cache_missing(&scheduler->cache, sequence);
+        if (!batch_has_room(batch, sequence, missing) || !make_room(scheduler, sequence, missing)) {
+            sequence->rows = 0;
+            continue;
+        }
+        if (sequence->timings.scheduled == 0) note_first_step(scheduler, sequence);
+        cache_extend(&scheduler->cache, sequence);
+        batch_prepare(batch, sequence);
+    }
+    for (int i = 0; i < running->count; i++)
+        if (running->items[i]->rows == 1) batch_add_entry(batch, running->items[i]);
+    for (int i = 0; i < running->count; i++)
+        if (running->items[i]->rows > 1) batch_add_entry(batch, running->items[i]);
+    for (int i = 0; i < batch->step.entry_count; i++) cache_settle(&scheduler->cache, batch->sequences[i]);
+    return batch->step.entry_count > 0;
+}

@@ -1,0 +1,26 @@
+/* Decides who holds slots and pages, and what each step runs. On the engine's thread. Owns no sequence. */
+#pragma once
+
+#include "engine/batch.h"
+#include "engine/cache.h"
+#include "engine/roster.h"
+
+typedef struct {
+    const Layout *layout;
+    Cache cache;
+    Roster waiting, running;
+    int *free_slots; /* a stack of max_slots - running.count */
+    Sequence **scratch;
+    EngineStats *stats;
+} Scheduler;
+
+void scheduler_init(Scheduler *scheduler, const Layout *layout, EngineStats *stats);
+void scheduler_free(Scheduler *scheduler);
+void scheduler_add(Scheduler *scheduler, Sequence *sequence);
+
+/* Frees its slot and pages at once: a step in flight is done with them before any later step starts. */
+void scheduler_remove(Scheduler *scheduler, Sequence *sequence);
+
+/* Fills the batch with the next step, which must then be submitted. False if there is none; with nothing in
+ * flight, that means there are no sequences. */
+bool scheduler_next(Scheduler *scheduler, Batch *batch);

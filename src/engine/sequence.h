@@ -1,0 +1,68 @@
+/* One prompt and its output. Made on the submitting thread; from then on the engine's thread owns it. */
+#pragma once
+
+#include "engine/layout.h"
+#include "engine/pages.h"
+
+enum { NO_SLOT = -1 };
+
+/* A sequence holds pages[first .. end); the back end has been told of those below `sent`. */
+typedef struct {
+    int *pages;
+    int first, sent, end;
+} PageTable;
+
+typedef struct {
+    SequenceId id;
+    SequenceOptions options; /* its arrays are the sequence's own, and its limits are cut to max_len */
+    Timings timings;
+    int cached_tokens;
+    bool finished;
+
+    int32_t *tokens; /* the history, as far as the host has seen it */
+    int token_count;
+    PrefixHash salt_hash, *hashes; /* one for each whole page of `tokens`; none without a prefix cache */
+    int hash_count;
+
+    /* These count work from when it is submitted, and survive a preemption. */
+    int entries_in_flight, samples_in_flight;
+    int scored_rows; /* prompt rows whose Score was asked for */
+
+    int refused_spare; /* while waiting: a number of spare pages that proved too few, or -1 */
+
+    /* While running. */
+    int slot;
+    bool announced; /* the back end has had the Admission */
+    int position;   /* of the next row */
+    int rows;       /* its share of the step being built */
+    int published;  /* pages below this index are in the prefix cache, or have left the window */
+    PageTable tables[MAX_CACHE_GROUPS];
+} Sequence;
+
+/* NULL if the options are out of range. Takes the constraint either way. */
+Sequence *sequence_new(const Layout *layout, const SequenceOptions *options, Error *error);
+void sequence_free(Sequence *sequence);
+void sequence_drop_constraint(Sequence *sequence);
+void sequence_append(Sequence *sequence, const Layout *layout, int32_t token);
+bool sequence_stops_at(const Sequence *sequence, int32_t token);
+
+/* The rows of its whole life: no row runs the last token, since nothing follows it. */
+static inline int sequence_row_limit(const Sequence *sequence) {
+    return sequence->options.prompt_count + sequence->options.max_tokens - 1;
+}
+
+/* The length of the device's history once the steps in flight have run. */
+static inline int sequence_device_length(const Sequence *sequence) {
+    return sequence->token_count + sequence->samples_in_flight;
+}
+
+/* The end of the rows that could be submitted now. */
+int sequence_row_end(const Sequence *sequence);
+
+static inline int sequence_rows_left(const Sequence *sequence) {
+    return sequence_row_end(sequence) - sequence->position;
+}
+
+static inline bool sequence_owes_prompt_scores(const Sequence *sequence) {
+    return sequence->options.prompt_logprobs && sequence->scored_rows < sequence->options.prompt_count - 1;
+}
