@@ -17,6 +17,8 @@ from support.tokenizer import CHAT_TEMPLATE, write_tokenizer
 
 # Logits with this deviation make a wrong weight move logprobs far more than 16-bit rounding does.
 LOGIT_DEVIATION = 2.0
+# Without it, attention over a long context is nearly a plain mean, and hides faults in keys and positions.
+QUERY_GAIN = 1.5
 
 
 def is_projection(name):
@@ -43,7 +45,8 @@ class Checkpoint:
             elif name.endswith("correction_bias"):
                 self.weights[name] = Floats(centred(random, shape, 0.15), "F32")
             else:
-                self.weights[name] = Floats(centred(random, shape, 0.25) + ("norm" in name), plain.dtype)
+                mean = QUERY_GAIN if "q_norm" in name else 1.0 if "norm" in name else 0.0
+                self.weights[name] = Floats(centred(random, shape, 0.25) + mean, plain.dtype)
 
     def _deviation(self, name, columns):
         """Matrices keep the size of their input, so that every branch counts in the result."""
@@ -51,6 +54,8 @@ class Checkpoint:
             return LOGIT_DEVIATION / self.config.get("logit_scale", 1) / columns**0.5
         if "embed_tokens" in name:
             return 1.0
+        if "q_proj" in name or "q_b_proj" in name:
+            return QUERY_GAIN / columns**0.5
         # Rounding can tip a router's choice. Smaller routed experts keep the cost of that within bounds.
         return (0.5 if ".experts." in name and "down_proj" in name else 1.0) / columns**0.5
 

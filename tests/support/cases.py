@@ -1,0 +1,243 @@
+"""The checkpoints whose logprobs tools/record_models.py records from transformers."""
+
+import itertools
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from support.checkpoint import Checkpoint
+from support.families import ABSENT, cohere2, glm4_moe, glm4_moe_lite, llama, qwen2, qwen3, qwen3_moe
+from support.formats import BF16, F16, Awq, CompressedTensors, Gptq
+
+RECORDED = Path(__file__).resolve().parents[1] / "models" / "recorded"
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable[[], Checkpoint]
+    length: int = 150
+    shards: int = 1
+
+    @property
+    def tokens(self):
+        """The sequence to score: byte tokens, which no server takes for the end of a text."""
+        return (np.random.RandomState(1).random_sample(self.length) * 256).astype(int).tolist()
+
+
+def fingerprint(checkpoint, tokens):
+    """Changes whenever a recording would."""
+    config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
+    value = zlib.crc32(json.dumps([config, tokens], sort_keys=True).encode())
+    for weights in checkpoint.dequantized().values():
+        value = zlib.crc32(weights.tobytes(), value)
+    return f"{value:08x}"
+
+
+def case(config, format=BF16, choose=lambda name: None, **options):
+    return Case(lambda: Checkpoint(config, format, choose), **options)
+
+
+def new_spelling(config, **keys):
+    """The config as transformers 5 saves it."""
+    config = dict(config)
+    rope = {"rope_type": "default", **config.pop("rope_scaling", {})}
+    rope |= {key: config.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    return {"dtype": config.pop("torch_dtype"), **config, "rope_parameters": rope, **keys}
+
+
+# Asymmetric GPTQ comes first: a config that says `sym: true` would set the others' zero points aside.
+EVERY_FORMAT = [
+    Gptq(symmetric=False),
+    CompressedTensors(),
+    Awq(group=64),
+    BF16,
+    Gptq(bits=8, group=128),
+    CompressedTensors(group=128, symmetric=False),
+    Gptq(reordered=True),
+    F16,
+    CompressedTensors(bits=8, group=-1),
+    CompressedTensors(group=64, symmetric=False, reordered=True),
+    Gptq(bits=8, group=64, symmetric=False, reordered=True),
+    CompressedTensors(symmetric=False, old_zeros=True),
+    CompressedTensors(group=-1, scale_dtype="F32"),
+]
+
+
+def mixed(config, head):
+    """No two neighbouring projections share a format, be they q and k or one expert's gate and up."""
+
+    def build():
+        formats = itertools.cycle(EVERY_FORMAT)
+
+        def choose(name):
+            return head if name == "lm_head.weight" else next(formats) if "_proj" in name else None
+
+        return Checkpoint(config, EVERY_FORMAT[0], choose)
+
+    return Case(build, shards=3)
+
+
+def latent_formats(format, *kv_b_formats):
+    """A dense MLA model with one layer for each format of kv_b_proj."""
+    layers = len(kv_b_formats)
+    config = glm4_moe_lite(num_hidden_layers=layers, first_k_dense_replace=layers, intermediate_size=128)
+    config["mlp_layer_types"] = ["dense"] * layers
+    by_name = {f"model.layers.{i}.self_attn.kv_b_proj.weight": f for i, f in enumerate(kv_b_formats)}
+    return case(config, format, by_name.get, length=1030)
+
+
+def flash_layout(name):
+    return BF16 if name.startswith("model.layers.0.") or "shared_experts" in name else None
+
+
+def int4_int8_mix():
+    def choose(name):
+        if "shared_experts" in name:
+            return BF16
+        wide = "self_attn" in name or ".1.mlp.experts" in name
+        return Gptq(bits=8, group=128) if wide else None
+
+    checkpoint = Checkpoint(glm4_moe(num_hidden_layers=3), Gptq(group=128), choose)
+    checkpoint.config["quantization_config"]["dynamic"] = {
+        "-:.*shared_experts.*": {},
+        "+:.*self_attn.*": {"bits": 8},
+        r"+:model\.layers\.1\.mlp\.experts": {"bits": 8},
+    }
+    return checkpoint
+
+
+def symmetric_gptq_experts():
+    """One group of a dense and of an expert matrix has scale 0.5 and begins with the codes 0, 8 and 15."""
+    checkpoint = Checkpoint(glm4_moe(), Gptq())
+    for module in ("0.mlp", "1.mlp.experts.0"):
+        matrix = checkpoint.weights[f"model.layers.{module}.down_proj.weight"]
+        matrix.scales[0, 0] = 0.5
+        matrix.codes[0, :32] = [0, 8, 15] + [8] * 29
+    return checkpoint
+
+
+def fixed_router():
+    """One layer without attention, whose router logits are [2, 0, -1, 1] for every token."""
+    sizes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 4}
+    checkpoint = Checkpoint(glm4_moe_lite(num_experts_per_tok=2, mlp_layer_types=["sparse"], **sizes))
+    values = {name.removeprefix("model.layers.0."): w.values for name, w in checkpoint.weights.items()}
+    # Rows of ±1 pass the norm unchanged, and the router reads only their first value.
+    embeddings = values["model.embed_tokens.weight"]
+    embeddings[:] = np.sign(embeddings)
+    embeddings[:, 0] = 1
+    values["self_attn.o_proj.weight"][:] = 0
+    values["post_attention_layernorm.weight"][:] = 1
+    values["mlp.gate.weight"][:] = 0
+    values["mlp.gate.weight"][:, 0] = [2, 0, -1, 1]
+    values["mlp.gate.e_score_correction_bias"][:] = [0, 0, 0.6, 0]
+    return checkpoint
+
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+# GLM-4.5-Air's widths are no multiples of 128 either: a row ends in half a group.
+RAGGED = {"hidden_size": 192, "intermediate_size": 320, "moe_intermediate_size": 192}
+
+FAMILIES = {
+    "llama": case(llama()),
+    "llama3-rope-biases": case(
+        llama(rope_scaling=LLAMA3_ROPE, attention_bias=True, mlp_bias=True, hidden_size=256, head_dim=ABSENT)
+    ),
+    "llama3-respelled-tied-f16": case(
+        new_spelling(
+            llama(rope_scaling=LLAMA3_ROPE, torch_dtype="float16", head_dim=128, num_key_value_heads=4),
+            tie_word_embeddings=True,
+            vocab_size=301,
+        ),
+        F16,
+    ),
+    "qwen2-yarn": case(qwen2(rope_scaling=YARN, use_sliding_window=False, sliding_window=8)),
+    "qwen2-window": case(
+        qwen2(num_hidden_layers=3, use_sliding_window=True, sliding_window=24, max_window_layers=1)
+    ),
+    "qwen3-tied-sharded": case(qwen3(tie_word_embeddings=True), shards=3),
+    "qwen3_moe": case(qwen3_moe(num_hidden_layers=3, mlp_only_layers=[1])),
+    "qwen3_moe-respelled": case(
+        new_spelling(
+            qwen3_moe(num_experts=ABSENT, norm_topk_prob=False, decoder_sparse_step=2), num_local_experts=6
+        )
+    ),
+    "glm4_moe": case(glm4_moe(num_attention_heads=12, num_key_value_heads=1)),
+    "glm4_moe-without-qk-norm": case(glm4_moe(use_qk_norm=False, partial_rotary_factor=ABSENT, head_dim=64)),
+    "glm4_moe_lite": case(glm4_moe_lite()),
+    "glm4_moe_lite-as-flash": case(
+        new_spelling(
+            glm4_moe_lite(num_attention_heads=20, num_key_value_heads=20, partial_rotary_factor=1.0),
+            head_dim=64,
+            mlp_layer_types=["dense", "sparse"],
+            num_nextn_predict_layers=1,
+        ),
+        CompressedTensors(),
+        flash_layout,
+        length=80,
+        shards=4,
+    ),
+    "cohere2": case(cohere2()),
+    "cohere2-respelled-asymmetric": case(
+        new_spelling(
+            cohere2(sliding_window_pattern=ABSENT, sliding_window=70, num_hidden_layers=3),
+            layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+        ),
+        CompressedTensors(group=128, symmetric=False),
+    ),
+}
+
+FORMATS = {
+    "gptq4-symmetric": Case(symmetric_gptq_experts),
+    "gptq4-asymmetric-desc_act": case(glm4_moe(), Gptq(symmetric=False, reordered=True)),
+    "gptq4-v2-asymmetric": case(qwen3_moe(), Gptq(group=64, symmetric=False, version=2, has_g_idx=False)),
+    "gptq8-asymmetric-channel": case(llama(), Gptq(bits=8, group=-1, symmetric=False)),
+    "gptq8-v2-desc_act": case(glm4_moe_lite(), Gptq(bits=8, version=2, reordered=True)),
+    "gptq-int4-int8-mix": Case(int4_int8_mix),
+    "gptq4-ragged": case(glm4_moe(**RAGGED), Gptq(group=128)),
+    "gptq4-ragged-desc_act": case(glm4_moe(**RAGGED), Gptq(group=128, symmetric=False, reordered=True)),
+    "awq": case(glm4_moe(torch_dtype="float16"), Awq(group=128)),
+    "awq-ragged": case(llama(hidden_size=160, intermediate_size=224), Awq()),
+    "ct4-asymmetric": case(glm4_moe_lite(), CompressedTensors(symmetric=False)),
+    "ct4-actorder-negative-scales": case(glm4_moe(), CompressedTensors(reordered=True, signed_scales=True)),
+    "ct4-old-zero-points": case(llama(), CompressedTensors(group=64, symmetric=False, old_zeros=True)),
+    "ct8-asymmetric": case(qwen3_moe(), CompressedTensors(bits=8, group=128, symmetric=False)),
+    "ct4-channel-ragged": case(
+        qwen3_moe(hidden_size=136, moe_intermediate_size=72, vocab_size=301),
+        CompressedTensors(group=-1, symmetric=False),
+    ),
+    "mixed-glm4_moe": mixed(glm4_moe(), head=Gptq(bits=8, reordered=True)),
+    "mixed-glm4_moe_lite": mixed(glm4_moe_lite(vocab_size=301), head=CompressedTensors(symmetric=False)),
+}
+
+LATENT_FORMATS = {
+    "kv_b-gptq": latent_formats(
+        Gptq(symmetric=False),
+        Gptq(group=128),
+        Gptq(symmetric=False, reordered=True),
+        Gptq(bits=8, symmetric=False),
+        Gptq(bits=8, group=-1),
+    ),
+    "kv_b-ct": latent_formats(
+        CompressedTensors(),
+        CompressedTensors(),
+        CompressedTensors(group=128, symmetric=False),
+        CompressedTensors(bits=8, group=64, reordered=True),
+        CompressedTensors(group=-1, symmetric=False, old_zeros=True),
+    ),
+    "kv_b-others": latent_formats(
+        Gptq(symmetric=False, version=2), Gptq(symmetric=False, version=2), Awq(group=128), BF16, F16
+    ),
+}
+
+CASES = FAMILIES | FORMATS | LATENT_FORMATS | {"fixed-router": Case(fixed_router)}
