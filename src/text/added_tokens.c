@@ -1,0 +1,143 @@
+#include "text/added_tokens.h"
+
+#include <string.h>
+#include <utf8proc.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "text/nfc.h"
+
+/* The size of the white space character that starts `text`, or 0. */
+static size_t space_size(const char *text, size_t size) {
+    int32_t point;
+    utf8proc_ssize_t length = utf8proc_iterate((const uint8_t *)text, MIN(size, 4), &point);
+    if (length <= 0) return 0;
+    utf8proc_category_t category = utf8proc_category(point);
+    bool separator = category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
+    return separator || (point >= '\t' && point <= '\r') || point == 0x85 ? length : 0;
+}
+
+static bool is_on(const json_t *token, const char *key) { return json_is_true(json_object_get(token, key)); }
+
+static bool is_normalized(const json_t *token) {
+    return json_object_get(token, "normalized") ? is_on(token, "normalized") : !is_on(token, "special");
+}
+
+/* Keeps one entry for each content, in the order of first mention. A later mention replaces the flags, but a
+ * token that was special stays so. */
+static bool merge_mentions(const json_t *list, json_t *merged, Error *error) {
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *mention = json_array_get(list, i);
+        const char *content = json_string_value(json_object_get(mention, "content"));
+        if (!content) return error_set(error, "an added token has no text in 'content'");
+        if (!*content) continue;
+        const json_t *earlier = json_object_get(merged, content);
+        json_t *token = json_deep_copy(mention);
+        json_object_set_new(token, "normalized", json_boolean(is_normalized(mention)));
+        if (is_on(earlier, "special")) json_object_set_new(token, "special", json_true());
+        json_object_set_new(merged, content, token);
+    }
+    return true;
+}
+
+/* As in the tokenizers library, a new token takes the next id, whatever id its file states. */
+static bool add_token(AddedTokens *added, int32_t index, const json_t *token, const Buffer *text,
+                      Vocabulary *vocabulary, int32_t *next_id, Error *error) {
+    const char *content = json_string_value(json_object_get(token, "content"));
+    if (is_on(token, "single_word"))
+        return error_set(error, "the option 'single_word' of the added token '%s' is not supported", content);
+    int32_t id = vocabulary_find_spelling(vocabulary, content, strlen(content));
+    if (id == NO_TOKEN) {
+        id = (*next_id)++;
+        if (!vocabulary_set(vocabulary, id, text->data, text->size))
+            return error_set(error, "the added token '%s' would get the id %d, which is taken", content, id);
+    }
+    const json_t *stated = json_object_get(token, "id");
+    if (stated && json_integer_value(stated) != id)
+        log_warning("the added token '%s' is listed as %lld but gets the id %d, as in transformers", content,
+                    (long long)json_integer_value(stated), id);
+
+    vocabulary->tokens[id].special = is_on(token, "special");
+    added->tokens[index] = (AddedToken){id, is_on(token, "lstrip"), is_on(token, "rstrip")};
+    added->strips |= is_on(token, "lstrip") || is_on(token, "rstrip");
+    trie_add(is_on(token, "normalized") ? &added->normalized : &added->raw, text->data, text->size, index);
+    return true;
+}
+
+/* The tokenizers library lets these two overlap, and then encodes the same spaces twice. */
+static bool check_overlap(json_t *merged, Error *error) {
+    const char *content, *stripping[2] = {0}, *spaced[2] = {0};
+    json_t *token;
+    json_object_foreach(merged, content, token) {
+        bool pass = is_on(token, "normalized");
+        if (is_on(token, "rstrip")) stripping[pass] = content;
+        if (space_size(content, strlen(content))) spaced[pass] = content;
+        if (stripping[pass] && spaced[pass])
+            return error_set(error,
+                             "'rstrip' on the added token '%s' is not supported beside the added token "
+                             "'%s', which starts with white space",
+                             stripping[pass], spaced[pass]);
+    }
+    return true;
+}
+
+bool added_tokens_read(AddedTokens *added, const json_t *list, bool nfc, Vocabulary *vocabulary,
+                       Error *error) {
+    json_t *merged = json_object(), *token;
+    bool ok = merge_mentions(list, merged, error) && check_overlap(merged, error);
+    added->tokens = xcalloc(json_object_size(merged) + 1, sizeof(AddedToken));
+    int32_t index = 0, next_id = vocabulary->model_count;
+    const char *content;
+    json_object_foreach(merged, content, token) {
+        Buffer text = {0};
+        if (nfc && is_on(token, "normalized"))
+            nfc_append(&text, content, strlen(content));
+        else
+            buffer_puts(&text, content);
+        ok = ok && add_token(added, index++, token, &text, vocabulary, &next_id, error);
+        buffer_free(&text);
+    }
+    json_decref(merged);
+    return ok;
+}
+
+void added_tokens_free(AddedTokens *added) {
+    free(added->tokens);
+    free(added->raw.nodes);
+    free(added->normalized.nodes);
+}
+
+static size_t skip_spaces_back(const char *text, size_t from, size_t at) {
+    while (at > from) {
+        size_t previous = at - 1;
+        while ((text[previous] & 0xC0) == 0x80) previous--;
+        if (!space_size(text + previous, at - previous)) break;
+        at = previous;
+    }
+    return at;
+}
+
+int32_t added_tokens_next(const AddedTokens *added, const Trie *trie, const char *text, size_t size,
+                          size_t from, size_t *start, size_t *end) {
+    for (size_t at = from, length = 0; trie->count && at < size; at++) {
+        int32_t index = trie_longest(trie, text + at, size - at, &length);
+        if (index == TRIE_NO_VALUE) continue;
+        const AddedToken *token = &added->tokens[index];
+        *start = token->lstrip ? skip_spaces_back(text, from, at) : at;
+        *end = at + length;
+        while (token->rstrip && (length = space_size(text + *end, size - *end))) *end += length;
+        return token->id;
+    }
+    *start = *end = size;
+    return NO_TOKEN;
+}
+
+int32_t added_tokens_find(const AddedTokens *added, const char *content) {
+    const Trie *tries[] = {&added->raw, &added->normalized};
+    size_t size = strlen(content), length = 0;
+    for (size_t i = 0; i < COUNT_OF(tries); i++) {
+        int32_t index = trie_longest(tries[i], content, size, &length);
+        if (index != TRIE_NO_VALUE && length == size) return added->tokens[index].id;
+    }
+    return NO_TOKEN;
+}
