@@ -1,0 +1,177 @@
+/* nibble bench: times the engine, without HTTP or a tokenizer. docs/flags.md defines the figures. */
+#include <errno.h>
+#include <math.h>
+#include <poll.h>
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/mix.h"
+#include "cli/commands.h"
+#include "cli/runtime.h"
+
+enum { WARM_UP_INPUT = 32, WARM_UP_OUTPUT = 8 };
+
+typedef struct {
+    int input, output, streams;
+} Case;
+
+/* Prefill lasts until every stream has a token. Decoding is timed from then until the first one finishes,
+ * which is while each step holds exactly one row of every stream. */
+typedef struct {
+    double prefill_seconds, decode_seconds;
+    int decode_steps; /* 0 if there was no such time */
+} Timing;
+
+typedef struct {
+    int tokens, tokens_in_prefill;
+} Stream;
+
+typedef struct {
+    Case shape;
+    Stream *streams;
+    int started, finished;
+    double submitted_at, prefilled_at;
+    Timing timing;
+} Run;
+
+static bool submit_streams(const Runtime *runtime, Run *run, Error *error) {
+    uint64_t vocab = (uint64_t)model_program(runtime->model)->vocab;
+    uint64_t key = mix64((uint64_t)flags_int(runtime->flags, "seed"));
+    int32_t *prompt = xcalloc((size_t)run->shape.input, sizeof *prompt);
+    bool ok = true;
+    for (int stream = 0; ok && stream < run->shape.streams; stream++) {
+        for (int i = 0; i < run->shape.input; i++) prompt[i] = (int32_t)(mix64(key++) % vocab);
+        SequenceOptions options = {
+            .owner = &run->streams[stream],
+            .prompt = prompt,
+            .prompt_count = run->shape.input,
+            .sampling = {.seed = key, .temperature = 1, .top_p = 0.95F, .repetition_penalty = 1},
+            .max_tokens = run->shape.output,
+            .logprobs = true,
+        };
+        if (stream == 0) run->submitted_at = clock_seconds();
+        ok = engine_submit(runtime->engine, &options, error) != 0;
+    }
+    free(prompt);
+    return ok;
+}
+
+/* Times come from the engine's thread, so that waking this one late changes nothing. */
+static bool take_event(Run *run, const Event *event, Error *error) {
+    Stream *stream = event->owner;
+    if (event->kind == EVENT_FINISH) {
+        if (event->reason == FINISH_ERROR) return error_set(error, "%s", event->message);
+        if (run->finished++ == 0 && run->started == run->shape.streams) {
+            run->timing.decode_steps = stream->tokens - stream->tokens_in_prefill;
+            run->timing.decode_seconds = event->timings.finished - run->prefilled_at;
+        }
+        return true;
+    }
+    if (!isfinite(event->score.logprob))
+        return error_set(error,
+                         "the logprob at position %d is %g: the output is wrong, so its speed is not shown",
+                         event->position, event->score.logprob);
+    stream->tokens++;
+    if (run->started == run->shape.streams) return true;
+    stream->tokens_in_prefill++;
+    if (stream->tokens == 1 && ++run->started == run->shape.streams) {
+        run->prefilled_at = event->timings.first_token;
+        run->timing.prefill_seconds = run->prefilled_at - run->submitted_at;
+    }
+    return true;
+}
+
+/* After a failure, sequences may still run: the engine is then only fit for closing. */
+static bool time_case(const Runtime *runtime, Case shape, Timing *timing, Error *error) {
+    Run run = {.shape = shape, .streams = xcalloc((size_t)shape.streams, sizeof *run.streams)};
+    uint64_t preemptions = engine_stats(runtime->engine).preemptions;
+    bool ok = submit_streams(runtime, &run, error);
+    while (ok && run.finished < shape.streams) {
+        struct pollfd waiting = {.fd = engine_event_fd(runtime->engine), .events = POLLIN};
+        CHECK(poll(&waiting, 1, -1) >= 0 || errno == EINTR);
+        const Event *events;
+        size_t count = engine_take_events(runtime->engine, &events);
+        for (size_t i = 0; ok && i < count; i++) ok = take_event(&run, &events[i], error);
+    }
+    *timing = run.timing;
+    if (engine_stats(runtime->engine).preemptions != preemptions) timing->decode_steps = 0;
+    free(run.streams);
+    return ok;
+}
+
+static void print_figure(bool known, double value, int width, const char *unit) {
+    if (known)
+        printf(" %*.1f%s", width - (*unit != '\0'), value, unit);
+    else
+        printf(" %*s", width, "-");
+}
+
+static bool report_case(const Runtime *runtime, Case shape, Error *error) {
+    Case warm_up = {MIN(shape.input, WARM_UP_INPUT), MIN(shape.output, WARM_UP_OUTPUT), shape.streams};
+    Timing timing;
+    if (!time_case(runtime, warm_up, &timing, error) || !time_case(runtime, shape, &timing, error))
+        return false;
+
+    bool decoded = timing.decode_steps > 0;
+    if (!decoded && shape.output > 1)
+        log_warning(
+            "The %d streams never decoded together undisturbed: raise --output-len, --max-num-seqs or the "
+            "size of the cache",
+            shape.streams);
+    double steps_per_second = decoded ? timing.decode_steps / timing.decode_seconds : 0;
+    double bytes = (double)(program_bytes_per_token(model_program(runtime->model)) +
+                            runtime_cache_bytes(runtime, shape.input + shape.output / 2));
+    printf("%7d %7d %7d", shape.input, shape.output, shape.streams);
+    print_figure(true, (double)shape.streams * shape.input / timing.prefill_seconds, 14, "");
+    print_figure(decoded, steps_per_second * shape.streams, 13, "");
+    printf(" %13.0f", bytes);
+    print_figure(decoded && shape.streams == 1, 100 * steps_per_second * bytes / runtime->bandwidth, 10, "%");
+    putchar('\n');
+    fflush(stdout);
+    return true;
+}
+
+static int item(const json_t *list, size_t index) {
+    return (int)json_integer_value(json_array_get(list, index));
+}
+
+static int largest(const json_t *list) {
+    int most = 0;
+    for (size_t i = 0; i < json_array_size(list); i++) most = MAX(most, item(list, i));
+    return most;
+}
+
+static bool report_cases(const Runtime *runtime, Error *error) {
+    const Flags *flags = runtime->flags;
+    const json_t *inputs = flags_json(flags, "input-len"), *outputs = flags_json(flags, "output-len");
+    const json_t *streams = flags_json(flags, "streams");
+    printf("Model:   %s (%s)%s\n", flags_text(flags, "model"), model_info(runtime->model)->family,
+           runtime->dummy ? ", synthetic weights" : "");
+    printf("Formats: %s\n", model_info(runtime->model)->formats);
+    printf("Device:  %s, reads %.1f GB/s\n\n", runtime->device.backend->device, runtime->bandwidth / 1e9);
+    puts("  input  output streams  prefill tok/s  decode tok/s   bytes/token  bandwidth");
+    for (size_t i = 0; i < json_array_size(inputs); i++)
+        for (size_t o = 0; o < json_array_size(outputs); o++)
+            for (size_t s = 0; s < json_array_size(streams); s++) {
+                Case shape = {item(inputs, i), item(outputs, o), item(streams, s)};
+                if (!report_case(runtime, shape, error)) return false;
+            }
+    return true;
+}
+
+bool bench_run(const Flags *flags, Error *error) {
+    LoadOptions options = {
+        .needed_len = largest(flags_json(flags, "input-len")) + largest(flags_json(flags, "output-len")),
+        .max_slots = largest(flags_json(flags, "streams")),
+        .no_prefix_cache = true,
+        .measure_bandwidth = true,
+    };
+    Runtime runtime;
+    bool ok = runtime_open(&runtime, flags, error) && runtime_load(&runtime, &options, error);
+    if (ok) runtime_log_laps(&runtime);
+    ok = ok && report_cases(&runtime, error);
+    runtime_close(&runtime);
+    return ok;
+}

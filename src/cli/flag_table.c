@@ -1,0 +1,255 @@
+#include "cli/flag_table.h"
+
+#include <string.h>
+
+#include "base/buffer.h"
+#include "base/memory.h"
+
+#define RANGE(low, high) .min = (low), .max = (high)
+
+enum { MOST_TOKENS = 1 << 24, MOST_SEQUENCES = 4096 };
+
+static const Flag MODEL_FLAGS[] = {
+    {"help", FLAG_BOOL, .alias = "h"},
+    {"model", FLAG_TEXT, .help = NULL},
+    {"config", FLAG_TEXT, .help = "a YAML file of flags; the command line wins"},
+    {"revision", FLAG_TEXT, .help = "a branch, tag or commit of a Hugging Face id"},
+    {"download-dir", FLAG_TEXT, .help = "instead of the Hugging Face cache"},
+    {"quantize-on-load", FLAG_TEXT, .help = "4 or 8: round 16-bit matrices to so many bits",
+     .choices = "4|8"},
+    {"load-format", FLAG_TEXT, "auto", .help = "dummy makes random weights from config.json",
+     .choices = "auto|dummy|safetensors|fastsafetensors|instanttensor|runai_streamer|hf"},
+    {"hf-overrides", FLAG_JSON, .help = "JSON laid over config.json"},
+    {"seed", FLAG_INT, "0", .help = "for sampling and for dummy weights"},
+    {0},
+};
+
+static const Flag DEVICE_FLAGS[] = {
+    {"device", FLAG_TEXT, "auto", .help = "auto, cpu or cuda", .choices = "auto|cpu|cuda"},
+    {"threads", FLAG_INT, "0", .help = "on the CPU; 0 is one for each processor", RANGE(0, 1024)},
+    {"cpu-isa", FLAG_TEXT, "auto", .help = "auto, plain or avx2", .choices = "auto|plain|avx2"},
+    {"max-model-len", FLAG_INT, .help = "tokens of prompt and output; auto is the longest that fits",
+     .choices = "auto", RANGE(2, MOST_TOKENS)},
+    {"gpu-memory-utilization", FLAG_REAL, "0.92", .help = "share of the GPU's memory", RANGE(0.001, 1)},
+    {"kv-cache-memory-bytes", FLAG_INT, .help = "size of the cache, such as 4G", RANGE(1, 0x1p48)},
+    {"max-num-seqs", FLAG_INT, .help = "sequences at once (GPU 256, CPU 16)", RANGE(1, MOST_SEQUENCES)},
+    {"max-num-batched-tokens", FLAG_INT, .help = "tokens in a step (GPU 8192, CPU 512)", RANGE(1, 1 << 20)},
+    {"long-prefill-token-threshold", FLAG_INT, "0", .help = "one prompt's tokens in a step; 0 is no cap",
+     RANGE(0, MOST_TOKENS)},
+    {0},
+};
+
+static const Flag SERVE_FLAGS[] = {
+    {"host", FLAG_TEXT, "127.0.0.1", .help = "address to listen on"},
+    {"port", FLAG_INT, "8000", .help = "0 takes any free one", RANGE(0, 65535)},
+    {"served-model-name", FLAG_TEXTS, .help = "names for requests; replies use the first"},
+    {"tokenizer", FLAG_TEXT, .help = "a folder or id to take the tokenizer and template from"},
+    {"tokenizer-revision", FLAG_TEXT, .help = NULL},
+    {"skip-tokenizer-init", FLAG_BOOL, .help = "serve token ids only"},
+    {"chat-template", FLAG_TEXT, .help = "a file, or the template itself"},
+    {"chat-template-content-format", FLAG_TEXT, "auto", .help = "auto, string or openai",
+     .choices = "auto|string|openai"},
+    {"default-chat-template-kwargs", FLAG_JSON, .help = "JSON; a request's own keys win"},
+    {"exclude-tools-when-tool-choice-none", FLAG_BOOL, .help = "keep them out of the prompt"},
+    {"generation-config", FLAG_TEXT, "auto", .help = "sampling defaults: auto, vllm (none) or a folder"},
+    {"override-generation-config", FLAG_JSON, .help = "JSON laid over those defaults"},
+    {"max-logprobs", FLAG_INT, "20", .help = "alternatives for a token", RANGE(0, 1024)},
+    {"enable-prefix-caching", FLAG_BOOL, "true", .help = "do not reuse earlier prompts"},
+    {"scheduling-policy", FLAG_TEXT, "fcfs", .help = "fcfs or priority", .choices = "fcfs|priority"},
+    {"stream-interval", FLAG_INT, "1", .help = "tokens in a streamed chunk", RANGE(1, MOST_TOKENS)},
+    {"enable-force-include-usage", FLAG_BOOL, .help = "end every stream with usage"},
+    {"enable-request-id-headers", FLAG_BOOL, .help = "send X-Request-Id"},
+    {"disable-uvicorn-access-log", FLAG_BOOL, .help = "do not log requests"},
+    {0},
+};
+
+static const Flag BENCH_FLAGS[] = {
+    {"input-len", FLAG_INTS, "512", .help = "prompt tokens", RANGE(1, MOST_TOKENS)},
+    {"output-len", FLAG_INTS, "128", .help = "sampled tokens", RANGE(1, MOST_TOKENS)},
+    {"streams", FLAG_INTS, "1", .help = "sequences at once", RANGE(1, MOST_SEQUENCES)},
+    {0},
+};
+
+static const Flag NO_EFFECT_FLAGS[] = {
+    /* Python and torch internals. */
+    {"trust-remote-code", .type = FLAG_BOOL},
+    {"enforce-eager", .type = FLAG_BOOL},
+    {"async-scheduling", .type = FLAG_BOOL},
+    {"disable-custom-all-reduce", .type = FLAG_BOOL},
+    {"disable-cascade-attn", .type = FLAG_BOOL},
+    {"disable-hybrid-kv-cache-manager", .type = FLAG_BOOL},
+    {"numa-bind", .type = FLAG_BOOL},
+    {"use-tqdm-on-load", .type = FLAG_BOOL},
+    {"disable-fastapi-docs", .type = FLAG_BOOL},
+    {"language-model-only", .type = FLAG_BOOL},
+    {"compilation-config", FLAG_TEXT, .alias = "cc"},
+    {"optimization-level", FLAG_TEXT, .alias = "O"},
+    {"performance-mode", .type = FLAG_TEXT},
+    {"max-cudagraph-capture-size", .type = FLAG_TEXT},
+    {"cudagraph-capture-sizes", .type = FLAG_TEXTS},
+    {"attention-backend", .type = FLAG_TEXT},
+    {"moe-backend", .type = FLAG_TEXT},
+    {"linear-backend", .type = FLAG_TEXT},
+    {"all2all-backend", .type = FLAG_TEXT},
+    {"model-loader-extra-config", .type = FLAG_TEXT},
+    {"max-parallel-loading-workers", .type = FLAG_TEXT},
+    {"tokenizer-mode", .type = FLAG_TEXT},
+    {"config-format", .type = FLAG_TEXT},
+    {"model-impl", .type = FLAG_TEXT},
+    {"block-size", .type = FLAG_TEXT},
+    {"swap-space", .type = FLAG_TEXT},
+    {"prefix-caching-hash-algo", .type = FLAG_TEXT},
+    {"guided-decoding-backend", .type = FLAG_TEXT},
+    {"api-server-count", .type = FLAG_TEXT},
+    {"uvicorn-log-level", .type = FLAG_TEXT},
+    {"limit-mm-per-prompt", .type = FLAG_TEXT},
+    {"mm-encoder-tp-mode", .type = FLAG_TEXT},
+    {"mm-processor-cache-type", .type = FLAG_TEXT},
+    {"allowed-local-media-path", .type = FLAG_TEXT},
+    /* Choices of kernel. Values that would change the weights or the precision are not among them. */
+    {"dtype", FLAG_TEXT, .choices = "auto|half|float16|bfloat16"},
+    {"quantization", FLAG_TEXT, .alias = "q",
+     .choices = "awq|awq_marlin|gptq|gptq_marlin|moe_wna16|compressed-tensors"},
+    /* These mean nothing with one rank. */
+    {"enable-expert-parallel", FLAG_BOOL, .alias = "ep"},
+    {"distributed-executor-backend", .type = FLAG_TEXT},
+    {"master-addr", .type = FLAG_TEXT},
+    {"master-port", .type = FLAG_TEXT},
+    /* Logs that nibble does not write, and a count that it always reports. */
+    {"enable-log-requests", .type = FLAG_BOOL},
+    {"disable-log-requests", .type = FLAG_BOOL},
+    {"disable-log-stats", .type = FLAG_BOOL},
+    {"enable-prompt-tokens-details", .type = FLAG_BOOL},
+    {0},
+};
+
+static const Flag MISSING_FLAGS[] = {
+    {"tensor-parallel-size", FLAG_INT, "1", "several GPUs", .alias = "tp"},
+    {"pipeline-parallel-size", FLAG_INT, "1", "several GPUs", .alias = "pp"},
+    {"data-parallel-size", FLAG_INT, "1", "several GPUs", .alias = "dp"},
+    {"decode-context-parallel-size", FLAG_INT, "1", "several GPUs", .alias = "dcp"},
+    {"nnodes", FLAG_INT, "1", "several machines", .alias = "n"},
+    {"node-rank", FLAG_INT, "0", "several machines", .alias = "r"},
+    {"headless", FLAG_BOOL, "false", .help = "several machines"},
+    {"speculative-config", FLAG_JSON, .help = "speculative decoding", .alias = "sc"},
+    {"spec-method", FLAG_TEXT, .help = "speculative decoding"},
+    {"spec-tokens", FLAG_TEXT, .help = "speculative decoding"},
+    {"spec-model", FLAG_TEXT, .help = "speculative decoding"},
+    {"enable-auto-tool-choice", FLAG_BOOL, "false", .help = "parsing tool calls"},
+    {"tool-call-parser", FLAG_TEXT, .help = "parsing tool calls"},
+    {"reasoning-parser", FLAG_TEXT, .help = "parsing reasoning"},
+    {"structured-outputs-config", FLAG_JSON, .help = "structured output"},
+    {"api-key", FLAG_TEXTS, .help = "API keys"},
+    {"ssl-keyfile", FLAG_TEXT, .help = "TLS"},
+    {"ssl-certfile", FLAG_TEXT, .help = "TLS"},
+    {"ssl-ca-certs", FLAG_TEXT, .help = "TLS"},
+    {"uds", FLAG_TEXT, .help = "Unix sockets"},
+    {"root-path", FLAG_TEXT, .help = "a path prefix"},
+    {"allowed-origins", FLAG_TEXTS, .help = "CORS settings"},
+    {"allowed-methods", FLAG_TEXTS, .help = "CORS settings"},
+    {"allowed-headers", FLAG_TEXTS, .help = "CORS settings"},
+    {"allow-credentials", FLAG_BOOL, "false", .help = "CORS settings"},
+    {"enable-tokenizer-info-endpoint", FLAG_BOOL, "false", .help = "/tokenizer_info"},
+    {"trust-request-chat-template", FLAG_BOOL, "false", .help = "templates in requests"},
+    {"logprobs-mode", FLAG_TEXT, "raw_logprobs", .help = "other kinds of logprobs"},
+    {"enable-chunked-prefill", FLAG_BOOL, "true", .help = "prefill without chunks"},
+    {"kv-cache-dtype", FLAG_TEXT, "auto", .help = "other cache types"},
+    {"cpu-offload-gb", FLAG_REAL, "0", .help = "offloading weights"},
+    {"cpu-offload-params", FLAG_TEXTS, .help = "offloading weights"},
+    {"kv-offloading-size", FLAG_REAL, "0", .help = "offloading the cache"},
+    {"kv-transfer-config", FLAG_JSON, .help = "cache transfer"},
+    {"enable-lora", FLAG_BOOL, "false", .help = "LoRA adapters"},
+    {"lora-modules", FLAG_TEXTS, .help = "LoRA adapters"},
+    {"tool-parser-plugin", FLAG_TEXT, .help = "Python plug-ins"},
+    {"logits-processors", FLAG_TEXTS, .help = "Python plug-ins"},
+    {"middleware", FLAG_TEXT, .help = "Python plug-ins"},
+    {"worker-cls", FLAG_TEXT, .help = "Python plug-ins"},
+    {0},
+};
+
+const FlagGroup FLAG_GROUPS[] = {
+    {"Cases (each takes a list; every combination runs)", FLAG_WORKS, COMMAND_BENCH, BENCH_FLAGS},
+    {"Model", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, MODEL_FLAGS},
+    {"Device and memory", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, DEVICE_FLAGS},
+    {"Server", FLAG_WORKS, COMMAND_SERVE, SERVE_FLAGS},
+    {NULL, FLAG_NO_EFFECT, COMMAND_SERVE | COMMAND_BENCH, NO_EFFECT_FLAGS},
+    {NULL, FLAG_MISSING, COMMAND_SERVE | COMMAND_BENCH, MISSING_FLAGS},
+    {0},
+};
+
+enum { LONGEST_NAME = 64 };
+
+/* Levenshtein distance; `name` is shorter than LONGEST_NAME. */
+static int edits_between(const char *typed, const char *name) {
+    int row[LONGEST_NAME], size = (int)strlen(name);
+    CHECK(size < LONGEST_NAME);
+    for (int j = 0; j < LONGEST_NAME; j++) row[j] = j;
+    for (; *typed; typed++) {
+        int diagonal = row[0]++;
+        for (int j = 1; j <= size; j++) {
+            int replaced = diagonal + (*typed != name[j - 1]);
+            diagonal = row[j];
+            row[j] = MIN(replaced, 1 + MIN(row[j], row[j - 1]));
+        }
+    }
+    return row[size];
+}
+
+static void explain_unknown(Command command, const char *spelling, Error *error) {
+    const char *typed = spelling + strspn(spelling, "-"), *nearest = NULL;
+    int fewest = 1 + MIN(3, (int)strlen(typed) / 2);
+    FOR_EACH_FLAG(command, group, flag) {
+        int edits = edits_between(typed, flag->name);
+        if (edits < fewest) fewest = edits, nearest = flag->name;
+    }
+    if (nearest)
+        error_format(error, "unknown flag %s; did you mean --%s?", spelling, nearest);
+    else
+        error_format(error, "unknown flag %s; --help lists the flags", spelling);
+}
+
+static bool starts(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+const Flag *flag_find(Command command, const char *spelling, bool *negated, Error *error) {
+    const Flag *found = NULL;
+    Buffer candidates = {0};
+    int count = 0;
+    FOR_EACH_FLAG(command, group, flag) {
+        for (int no = 0; no <= (flag->type == FLAG_BOOL); no++) {
+            char full[LONGEST_NAME];
+            snprintf(full, sizeof full, "--%s%s", no ? "no-" : "", flag->name);
+            if (strcmp(full, spelling) == 0 || (flag->alias && strcmp(flag->alias, spelling + 1) == 0)) {
+                buffer_free(&candidates);
+                *negated = no;
+                return flag;
+            }
+            if (strlen(spelling) < 3 || !starts(full, spelling)) continue;
+            buffer_printf(&candidates, "%s%s", count++ ? ", " : "", full);
+            found = flag, *negated = no;
+        }
+    }
+    if (count == 0) explain_unknown(command, spelling, error);
+    if (count > 1) error_format(error, "%s is ambiguous; write one of %s", spelling, candidates.data);
+    buffer_free(&candidates);
+    return count == 1 ? found : NULL;
+}
+
+void flag_print_help(Command command, FILE *out) {
+    static const char *const values[] = {
+        [FLAG_BOOL] = "",          [FLAG_INT] = " N",      [FLAG_REAL] = " X",   [FLAG_TEXT] = " TEXT",
+        [FLAG_TEXTS] = " TEXT...", [FLAG_INTS] = " N,...", [FLAG_JSON] = " JSON"};
+    FOR_EACH_FLAG(command, group, flag) {
+        if (!group->title) break;
+        if (flag == group->flags) fprintf(out, "\n%s:\n", group->title);
+        if (!flag->help) continue;
+        /* A switch that is on by default is shown in the form that changes something. */
+        bool on = flag->type == FLAG_BOOL && flag->fallback;
+        char left[LONGEST_NAME];
+        snprintf(left, sizeof left, "--%s%s%s", on ? "no-" : "", flag->name, values[flag->type]);
+        fprintf(out, "  %-38s %s", left, flag->help);
+        if (flag->fallback && !on) fprintf(out, " [%s]", flag->fallback);
+        fputc('\n', out);
+    }
+}

@@ -1,0 +1,26 @@
+/* The command line, in vLLM's syntax (docs/flags.md). flag_table.c says which flags exist.
+ * Parsed flags never change, so any thread may read them. What a getter returns lives as long as they do. */
+#pragma once
+
+#include <jansson.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+typedef enum { COMMAND_SERVE = 1, COMMAND_BENCH = 2 } Command;
+
+typedef struct Flags Flags;
+
+/* `args` follow the sub-command. Reads the file of --config, refuses flags whose feature is missing, and logs
+ * those that have no effect. The model argument becomes the flag "model", which is set unless "help" is. */
+Flags *flags_parse(Command command, int count, const char *const *args, Error *error);
+void flags_free(Flags *flags);
+
+/* `name` is a flag of the table, without dashes. A flag with no value and no default is false, 0 or NULL. */
+bool flags_given(const Flags *flags, const char *name);
+bool flags_bool(const Flags *flags, const char *name);
+int64_t flags_int(const Flags *flags, const char *name);
+double flags_real(const Flags *flags, const char *name);
+const char *flags_text(const Flags *flags, const char *name);
+bool flags_is(const Flags *flags, const char *name, const char *text);
+json_t *flags_json(const Flags *flags, const char *name); /* also the array of a list */

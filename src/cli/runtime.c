@@ -1,0 +1,177 @@
+#include "cli/runtime.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "checkpoint/hub.h"
+
+/* A CPU gains nothing from larger steps, and every running stream waits for a step to end. */
+enum { GPU_SLOTS = 256, GPU_ROWS = 8192, CPU_SLOTS = 16, CPU_ROWS = 512 };
+
+static bool open_model(Runtime *runtime, Error *error) {
+    const Flags *flags = runtime->flags;
+    json_t *overrides = flags_json(flags, "hf-overrides");
+    char *overrides_text = overrides ? json_dumps(overrides, JSON_COMPACT) : NULL;
+    ModelOptions options = {
+        .folder = runtime->folder,
+        .dummy = runtime->dummy,
+        .seed = (uint64_t)flags_int(flags, "seed"),
+        .quantize_bits = flags_is(flags, "quantize-on-load", "4")   ? 4
+                         : flags_is(flags, "quantize-on-load", "8") ? 8
+                                                                    : 0,
+        .hf_overrides = overrides_text,
+    };
+    runtime->model = model_open(&options, error);
+    free(overrides_text);
+    if (!runtime->model) return false;
+
+    const ModelInfo *info = model_info(runtime->model);
+    log_info("Model: %s from %s", info->family, runtime->folder);
+    log_info("Formats: %s", info->formats);
+    if (runtime->dummy) log_warning("The weights are synthetic (--load-format dummy): replies mean nothing");
+    return true;
+}
+
+bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
+    double now = clock_seconds();
+    *runtime = (Runtime){
+        .flags = flags, .dummy = flags_is(flags, "load-format", "dummy"), .started_at = now, .lap_at = now};
+    if (!device_open(&runtime->device, flags, error)) return false;
+    log_info("nibble %s on %s", NIBBLE_VERSION, runtime->device.backend->device);
+    runtime_lap(runtime, "device");
+
+    HubOptions hub = {.model = flags_text(flags, "model"),
+                      .revision = flags_text(flags, "revision"),
+                      .download_dir = flags_text(flags, "download-dir"),
+                      .skip_weights = runtime->dummy};
+    runtime->folder = hub_resolve(&hub, error);
+    if (!runtime->folder) return false;
+    runtime_lap(runtime, "files");
+
+    if (!open_model(runtime, error)) return false;
+    runtime_lap(runtime, "checks");
+    return true;
+}
+
+static bool choose_length(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
+    int allowed = model_info(runtime->model)->max_len,
+        given = (int)flags_int(runtime->flags, "max-model-len");
+    limits->max_len = given > 0 ? given : options->needed_len ? options->needed_len : allowed;
+    if (limits->max_len < options->needed_len)
+        return error_set(error, "sequences of %d tokens are asked for, but --max-model-len is %d",
+                         options->needed_len, given);
+    if (limits->max_len <= allowed) return true;
+
+    const char *permission = getenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
+    if (!permission || strcmp(permission, "1") != 0)
+        return error_set(
+            error,
+            "%s %d is more than the %d tokens that the model's config.json allows; lower it, or set "
+            "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor output past that length",
+            given > 0 ? "--max-model-len" : "a length of", limits->max_len, allowed);
+    log_warning("Sequences may reach %d tokens, though the model is made for %d", limits->max_len, allowed);
+    return true;
+}
+
+static void choose_batch(const Runtime *runtime, const LoadOptions *options, Limits *limits) {
+    bool gpu = runtime->device.gpu;
+    int slots = (int)flags_int(runtime->flags, "max-num-seqs");
+    int rows = (int)flags_int(runtime->flags, "max-num-batched-tokens");
+    if (!slots) slots = options->max_slots;
+    if (slots > rows && rows)
+        log_warning("Running %d sequences at once, not %d: each needs one of --max-num-batched-tokens", rows,
+                    slots);
+    if (!slots) slots = gpu ? GPU_SLOTS : CPU_SLOTS;
+    limits->max_rows = rows ? rows : MAX(slots, gpu ? GPU_ROWS : CPU_ROWS);
+    limits->max_slots = MIN(slots, limits->max_rows);
+}
+
+static const char *spell_bytes(char text[static 32], size_t bytes) {
+    bool large = bytes >= (size_t)1 << 30;
+    snprintf(text, 32, large ? "%.2f GiB" : "%.1f MiB", (double)bytes / (large ? 0x1p30 : 0x1p20));
+    return text;
+}
+
+static void log_plan(const Runtime *runtime) {
+    const Plan *plan = &runtime->plan;
+    char weights[32], scratch[32], cache[32];
+    log_info("Memory: weights %s, scratch %s, cache %s", spell_bytes(weights, plan->weight_bytes),
+             spell_bytes(scratch, plan->scratch_bytes),
+             spell_bytes(cache, plan->page_bytes * (size_t)plan->page_count));
+    int64_t tokens = engine_capacity(plan, model_program(runtime->model)).tokens;
+    log_info("Cache: %zu bytes per token, capacity %" PRId64 " tokens, %.2f times the longest sequence",
+             runtime_cache_bytes(runtime, 1), tokens, (double)tokens / plan->limits.max_len);
+    log_info("Limits: %d tokens in a sequence, %d sequences at once, %d tokens in a step",
+             plan->limits.max_len, plan->limits.max_slots, plan->limits.max_rows);
+}
+
+bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
+    const Flags *flags = runtime->flags;
+    const Program *program = model_program(runtime->model);
+    Backend *backend = runtime->device.backend;
+    Limits limits = {.max_top = MIN(options->max_top, program->vocab),
+                     .memory_share = flags_real(flags, "gpu-memory-utilization"),
+                     .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
+    if (!choose_length(runtime, options, &limits, error)) return false;
+    choose_batch(runtime, options, &limits);
+    if (!backend->load(backend, program, &limits, &runtime->plan, error)) return false;
+    runtime_lap(runtime, "weights");
+
+    /* Once the engine runs, the back end is its alone. */
+    if (options->measure_bandwidth) {
+        runtime->bandwidth = backend->read_bandwidth(backend);
+        runtime_lap(runtime, "bandwidth");
+    }
+
+    /* The back end planned for the model's whole length, so it can serve any shorter one. */
+    int longest = engine_capacity(&runtime->plan, program).longest;
+    bool automatic = flags_int(flags, "max-model-len") == -1 && !options->needed_len;
+    if (automatic && longest >= 2 && longest < runtime->plan.limits.max_len) {
+        log_info("--max-model-len auto: %d of the model's %d tokens fit", longest, limits.max_len);
+        runtime->plan.limits.max_len = longest;
+    }
+    log_plan(runtime);
+
+    EngineOptions engine = {.backend = backend,
+                            .plan = &runtime->plan,
+                            .program = program,
+                            .no_prefix_cache = options->no_prefix_cache,
+                            .by_priority = options->by_priority,
+                            .long_prefill_threshold = (int)flags_int(flags, "long-prefill-token-threshold")};
+    runtime->engine = engine_open(&engine, error);
+    runtime_lap(runtime, "engine");
+    return runtime->engine != NULL;
+}
+
+void runtime_close(Runtime *runtime) {
+    if (runtime->engine) engine_close(runtime->engine);
+    if (runtime->device.backend) runtime->device.backend->close(runtime->device.backend);
+    model_close(runtime->model);
+    free(runtime->folder);
+    buffer_free(&runtime->laps);
+}
+
+void runtime_lap(Runtime *runtime, const char *name) {
+    double now = clock_seconds();
+    buffer_printf(&runtime->laps, "%s%s %.2f", runtime->laps.size ? ", " : "", name, now - runtime->lap_at);
+    runtime->lap_at = now;
+}
+
+void runtime_log_laps(const Runtime *runtime) {
+    log_info("Started in %.2f s: %s", runtime->lap_at - runtime->started_at, buffer_text(&runtime->laps));
+}
+
+size_t runtime_cache_bytes(const Runtime *runtime, int context) {
+    const Program *program = model_program(runtime->model);
+    size_t positions = 0;
+    for (const Op *op = program->ops; op < program->ops + program->op_count; op++) {
+        if (op->kind != OP_GQA && op->kind != OP_MLA) continue;
+        int window = program->windows[op->kind == OP_GQA ? op->gqa.cache.group : op->mla.cache.group];
+        positions += (size_t)(window ? MIN(window, context) : context);
+    }
+    return positions * runtime->plan.page_bytes / (size_t)(runtime->plan.page_tokens * program->cache_layers);
+}

@@ -1,0 +1,44 @@
+/* What every sub-command starts: a model on a device, behind an engine. In two steps, so that a caller can
+ * fail on its own cheap checks before the weights load. Main thread only. */
+#pragma once
+
+#include "base/buffer.h"
+#include "cli/device.h"
+#include "engine/engine.h"
+#include "model/model.h"
+
+typedef struct {
+    const Flags *flags;
+    bool dummy;
+    Device device;
+    char *folder;
+    Model *model;
+    Plan plan; /* from runtime_load on, like the engine */
+    Engine *engine;
+    double bandwidth; /* bytes a second, if measured */
+
+    double started_at, lap_at;
+    Buffer laps;
+} Runtime;
+
+typedef struct {
+    int needed_len; /* the longest sequence that will come, or 0 if unknown; the default of --max-model-len */
+    int max_slots;  /* the default of --max-num-seqs; 0 takes the device's */
+    int max_top;
+    bool no_prefix_cache, by_priority;
+    bool measure_bandwidth;
+} LoadOptions;
+
+/* Opens the device, finds or downloads the checkpoint and checks its tensors. Close it on failure too. */
+bool runtime_open(Runtime *runtime, const Flags *flags, Error *error);
+
+/* Loads the weights, starts the engine and logs the memory plan. */
+bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error);
+void runtime_close(Runtime *runtime);
+
+/* Books the time since the last lap under `name`; runtime_log_laps tells where start-up went. */
+void runtime_lap(Runtime *runtime, const char *name);
+void runtime_log_laps(const Runtime *runtime);
+
+/* Cache bytes that attention reads with `context` tokens behind it. With 1, what a token takes to store. */
+size_t runtime_cache_bytes(const Runtime *runtime, int context);

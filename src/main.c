@@ -1,0 +1,67 @@
+/* Picks the sub-command. Exit status: 0 done, 1 failed, 2 the command line is wrong. */
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "cli/commands.h"
+#include "cli/flag_table.h"
+
+enum { EXIT_USAGE = 2 };
+
+typedef struct {
+    const char *word;
+    Command command;
+    bool (*run)(const Flags *flags, Error *error);
+    const char *summary, *example;
+} SubCommand;
+
+static const SubCommand SUB_COMMANDS[] = {
+    {"serve", COMMAND_SERVE, serve_run, "Serve a model over the OpenAI API, with vLLM's flags",
+     "nibble serve cyankiwi/GLM-4.7-Flash-AWQ-4bit --max-model-len 65536 --port 8000"},
+    {"bench", COMMAND_BENCH, bench_run, "Measure a model's prefill and decode speed",
+     "nibble bench ./my-model --input-len 512,8192 --output-len 128 --streams 1,16"},
+};
+
+static void print_usage(FILE *out) {
+    fputs("Usage: nibble COMMAND MODEL [FLAGS]\n"
+          "MODEL is a folder or a Hugging Face id.\n",
+          out);
+    for (size_t i = 0; i < COUNT_OF(SUB_COMMANDS); i++)
+        fprintf(out, "\n%s:\n  %s\n", SUB_COMMANDS[i].summary, SUB_COMMANDS[i].example);
+    fputs("\n`nibble COMMAND --help` lists a command's flags; `nibble --version` prints the version.\n", out);
+}
+
+static int run(const SubCommand *sub, int count, const char *const *args) {
+    Error error;
+    Flags *flags = flags_parse(sub->command, count, args, &error);
+    int status = flags ? EXIT_SUCCESS : EXIT_USAGE;
+    if (flags && flags_bool(flags, "help")) {
+        printf("%s:\n  %s\n", sub->summary, sub->example);
+        flag_print_help(sub->command, stdout);
+        puts("\nvLLM's flags about Python internals are accepted; those for missing features are refused.");
+    } else if (flags && !sub->run(flags, &error)) {
+        status = EXIT_FAILURE;
+    }
+    if (status != EXIT_SUCCESS) log_error("%s", error.message);
+    flags_free(flags);
+    return status;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 2) {
+        print_usage(stderr);
+        return EXIT_USAGE;
+    }
+    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) {
+        print_usage(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(argv[1], "--version") == 0 || strcmp(argv[1], "-v") == 0) {
+        puts("nibble " NIBBLE_VERSION);
+        return EXIT_SUCCESS;
+    }
+    for (const SubCommand *sub = SUB_COMMANDS; sub < SUB_COMMANDS + COUNT_OF(SUB_COMMANDS); sub++)
+        if (strcmp(argv[1], sub->word) == 0) return run(sub, argc - 2, (const char *const *)argv + 2);
+    log_error("unknown command '%s'; `nibble --help` lists the commands", argv[1]);
+    return EXIT_USAGE;
+}
