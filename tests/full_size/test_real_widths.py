@@ -1,0 +1,61 @@
+"""Two layers of each model at its real widths, with dummy weights: CUDA against the CPU and the sanitizer."""
+
+import random
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from support.full_size import MODELS
+from support.logprobs import distance, generate
+from support.server import BINARY, Server
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+DUMMY = ["--load-format", "dummy", "--max-model-len", "1024", "--max-num-seqs", "16"]
+# Both sides round: the CPU's fast path to 8 bits, CUDA to 16.
+TOLERANCE = 0.06
+
+
+@pytest.fixture(params=list(MODELS))
+def folder(request, config_folder):
+    config = MODELS[request.param](2)
+    if "sliding_window" in config:
+        config["sliding_window"] = 48  # so that short prompts leave it
+    return config_folder(config)
+
+
+def test_cuda_agrees_with_the_cpu(folder):
+    tokens = random.Random(0).choices(range(150000), k=140)
+    # Kernels are chosen by the number of rows: two chunks of prefill, then 1, 3 and 11 streams.
+    batches = [
+        ([tokens], 10),
+        ([tokens[i : 2 * i + 1] for i in range(3)], 4),
+        ([[t] for t in tokens[:11]], 3),
+    ]
+    with Server(folder, *DUMMY, "--max-num-batched-tokens", 100, device="cuda", timeout=300) as cuda:
+        prefilled = cuda.score(tokens)
+        replies = [generate(cuda, prompts, count, seed=1) for prompts, count in batches]
+
+    with Server(folder, *DUMMY, device="cpu", timeout=600) as cpu:
+        expected = [
+            [cpu.score(prompt + drawn) for prompt, (drawn, _) in zip(prompts, batch, strict=True)]
+            for (prompts, _), batch in zip(batches, replies, strict=True)
+        ]
+    scored = expected[0][0][: len(prefilled)]
+    assert np.std(scored) > 5 * TOLERANCE, "logprobs this flat would hide a fault"
+    distances = {"prefill": distance(prefilled, scored)}
+    for (prompts, count), batch, scores in zip(batches, replies, expected, strict=True):
+        found = [logprobs for _, logprobs in batch]
+        distances[f"{len(prompts)} streams"] = distance(found, [score[-count:] for score in scores])
+    print(distances)
+    assert max(distances.values()) < TOLERANCE, distances
+
+
+def test_compute_sanitizer_finds_nothing(folder):
+    sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    cases = ["--input-len", "3,70", "--output-len", "8", "--streams", "1,11"]
+    memory = ["--max-num-batched-tokens", "300", "--kv-cache-memory-bytes", "128M"]
+    command = [BINARY, "bench", folder, "--device", "cuda", *DUMMY, *cases, *memory]
+    run = subprocess.run([sanitizer, "--error-exitcode", "9", *command], capture_output=True, text=True)
+    assert run.returncode == 0 and "ERROR SUMMARY: 0 errors" in run.stdout, run.stdout[:6000] + run.stderr

@@ -1,0 +1,79 @@
+"""The config.json of each model that nibble is made for, at its real size and in a format that people run.
+
+Each function takes the number of layers. With few, the model still has a layer of every kind.
+"""
+
+from support import families
+from support.formats import CompressedTensors, Gptq
+
+UNPACKED_IN_FLASH = ["lm_head", r"re:model\.layers\.0\..*", r"re:.*\.shared_experts\..*"]
+
+
+def flash(layers=47):
+    """GLM-4.7-Flash as in cyankiwi/GLM-4.7-Flash-AWQ-4bit."""
+    return families.glm4_moe_lite(
+        vocab_size=154880,
+        hidden_size=2048,
+        intermediate_size=10240,
+        moe_intermediate_size=1536,
+        n_routed_experts=64,
+        num_hidden_layers=layers,
+        num_nextn_predict_layers=1,
+        num_attention_heads=20,
+        num_key_value_heads=20,
+        q_lora_rank=768,
+        max_position_embeddings=202752,
+        rope_theta=families.ABSENT,
+        rope_parameters={"rope_type": "default", "rope_theta": 1000000},
+        bos_token_id=0,
+        eos_token_id=[154820, 154827, 154829],
+        pad_token_id=154820,
+        quantization_config={**CompressedTensors().config(), "ignore": UNPACKED_IN_FLASH},
+    )
+
+
+def glm(layers=92):
+    """GLM-4.7 in GPTQ, with 8-bit attention, 4-bit routed experts and 16-bit shared ones."""
+    rules = {r"-:.*\.shared_experts\..*": {}, r"+:.*\.self_attn\..*": {"bits": 8}}
+    return families.glm4_moe(
+        vocab_size=151552,
+        hidden_size=5120,
+        intermediate_size=12288,
+        moe_intermediate_size=1536,
+        n_routed_experts=160,
+        num_experts_per_tok=8,
+        routed_scaling_factor=2.5,
+        num_hidden_layers=layers,
+        first_k_dense_replace=min(3, layers - 1),
+        num_attention_heads=96,
+        num_key_value_heads=8,
+        max_position_embeddings=202752,
+        rope_theta=1000000,
+        bos_token_id=families.ABSENT,
+        eos_token_id=[151329, 151336, 151338],
+        pad_token_id=151329,
+        quantization_config={**Gptq(group=128).config(), "dynamic": rules},
+    )
+
+
+def command_a(layers=64):
+    """Command A in compressed-tensors, with zero points."""
+    return families.cohere2(
+        vocab_size=256000,
+        hidden_size=12288,
+        intermediate_size=36864,
+        num_hidden_layers=layers,
+        num_attention_heads=96,
+        num_key_value_heads=8,
+        max_position_embeddings=262144,
+        rope_theta=50000,
+        sliding_window=4096,
+        sliding_window_pattern=min(4, layers),
+        bos_token_id=5,
+        eos_token_id=255001,
+        pad_token_id=0,
+        quantization_config=CompressedTensors(group=128, symmetric=False).config(),
+    )
+
+
+MODELS = {"flash": flash, "glm": glm, "command-a": command_a}
