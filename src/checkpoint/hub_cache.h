@@ -1,0 +1,39 @@
+/* One model's part of the Hugging Face cache, laid out as huggingface_hub does:
+ *
+ *     models--OWNER--NAME/blobs/ETAG                 a file's bytes, or ETAG.incomplete on their way
+ *     models--OWNER--NAME/snapshots/COMMIT/FILE      a relative link to a blob
+ *     models--OWNER--NAME/refs/REVISION              the commit that a branch or tag last meant
+ *     .locks/models--OWNER--NAME/ETAG.lock           held by whoever writes that blob
+ *
+ * Any thread. The caller frees the strings that are returned. */
+#pragma once
+
+#include "base/error.h"
+
+typedef struct {
+    char *folder, *locks;
+} HubCache;
+
+/* `root` NULL means the standard cache. Touches no file. */
+void hub_cache_init(HubCache *cache, const char *root, const char *model);
+void hub_cache_free(HubCache *cache);
+
+/* The path of `name` in the folder that holds the standard cache and the saved token. */
+char *hub_home_path(const char *name);
+
+bool hub_is_commit(const char *text);
+
+/* Whether `path` stays inside whatever folder it is appended to. */
+bool hub_is_inner_path(const char *path);
+
+char *hub_cache_snapshot(const HubCache *cache, const char *commit);
+
+/* The snapshot that a revision names, or NULL if there is none. */
+char *hub_cache_find(const HubCache *cache, const char *revision);
+bool hub_cache_remember(const HubCache *cache, const char *revision, const char *commit, Error *error);
+
+/* Waits for a blob's lock and makes its folder. Returns a descriptor whose closing unlocks, or -1. */
+int hub_cache_lock(const HubCache *cache, const char *etag, Error *error);
+char *hub_cache_blob(const HubCache *cache, const char *etag);
+bool hub_cache_link(const HubCache *cache, const char *commit, const char *name, const char *etag,
+                    Error *error);

@@ -1,0 +1,38 @@
+/* HTTP for the hub. libcurl and its dependencies take about 18 MB, so they are opened only when needed.
+ * Open from one thread; any number may then make requests. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+typedef struct Http Http;
+
+typedef struct {
+    long status;         /* 0 if no reply came */
+    int64_t size;        /* X-Linked-Size, else Content-Length, else -1 */
+    char etag[256];      /* X-Linked-Etag, else ETag, without quotes */
+    char location[2048]; /* of a redirect */
+    char error_code[64]; /* X-Error-Code, such as "GatedRepo" */
+} HttpReply;
+
+/* Sees the body of a successful reply, piece by piece. False, with a message, ends the transfer. */
+typedef bool HttpSink(void *context, const HttpReply *reply, const char *bytes, size_t size, Error *error);
+
+/* `token` may be NULL. It goes to the host of each URL, and not to other hosts that this one redirects to. */
+Http *http_open(const char *token, Error *error);
+void http_close(Http *http);
+
+/* Both are false if the transfer fails or the status is 400 or more. Only http_get follows redirects. */
+bool http_head(const Http *http, const char *url, HttpReply *reply, Error *error);
+bool http_get(const Http *http, const char *url, int64_t from_byte, HttpSink *sink, void *context,
+              HttpReply *reply, Error *error);
+
+/* Whether a failure may pass, as opposed to a refusal. */
+static inline bool http_is_transient(const HttpReply *reply) {
+    return reply->status < 400 || reply->status == 429 || reply->status >= 500;
+}
+
+/* Percent-encodes all but unreserved characters and those of `keep`. The caller frees the result. */
+char *http_escape(const char *text, const char *keep);
