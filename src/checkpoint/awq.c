@@ -1,0 +1,64 @@
+/* AWQ (GEMM): `qweight [cols, rows / 8]`, `scales [groups, rows]` and `qzeros [groups, rows / 8]`. A word
+ * holds eight rows of one column, the even ones first. */
+#include "checkpoint/stored.h"
+
+enum { TILE_WORDS = 16 }; /* one cache line of the file */
+
+static int field_of(int row) { return (row & 7) >> 1 | (row & 1) << 2; }
+
+/* Exchanges the high fields of `a` with the low fields of `b`, in runs of `shift` bits. */
+static void exchange(uint32_t *a, uint32_t *b, int shift, uint32_t low) {
+    uint32_t difference = ((*a >> shift) ^ *b) & low;
+    *a ^= difference << shift;
+    *b ^= difference;
+}
+
+/* Transposes TILE_WORDS squares of 8 by 8 fields, one in each column of `tile`. */
+static void transpose_squares(uint32_t tile[8][TILE_WORDS]) {
+    static const uint32_t low[] = {0x0F0F0F0F, 0x00FF00FF, 0x0000FFFF};
+#pragma GCC unroll 3
+    for (int level = 0; level < 3; level++)
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; i++)
+            if (!(i >> level & 1))
+                for (int w = 0; w < TILE_WORDS; w++)
+                    exchange(&tile[i][w], &tile[i + (1 << level)][w], 4 << level, low[level]);
+}
+
+static void transpose_fields(const Stored *stored, int first_row, int rows, uint8_t *out) {
+    size_t row_bytes = matrix_row_bytes(&stored->matrix), stride = (size_t)stored->matrix.rows / 2;
+    int end_row = first_row + rows;
+    uint32_t tile[8][TILE_WORDS] = {0};
+    for (int top = first_row / 8 * 8; top < end_row; top += 8 * TILE_WORDS) {
+        int bottom = MIN(top + 8 * TILE_WORDS, end_row);
+        size_t bytes = 4 * (size_t)CEIL_DIV(bottom - top, 8);
+        for (size_t k = 0; k < (size_t)stored->matrix.cols; k += 8) {
+            for (size_t i = 0; i < 8; i++) memcpy(tile[i], stored->codes + (k + i) * stride + top / 2, bytes);
+            transpose_squares(tile);
+            for (int row = MAX(top, first_row); row < bottom; row++)
+                memcpy(out + (size_t)(row - first_row) * row_bytes + k / 2,
+                       &tile[field_of(row)][(row - top) >> 3], 4);
+        }
+    }
+}
+
+static void read_zeros(const Stored *stored, int row, uint8_t *out) {
+    Grid grid = stored->zeros;
+    for (size_t g = 0, groups = (size_t)matrix_groups(&stored->matrix); g < groups; g++)
+        out[g] = load_word(grid.data, g * grid.group_step + (size_t)row / 8) >> 4 * field_of(row) & 15;
+}
+
+bool awq_open(const Module *module, const Tensor *codes, Stored *stored) {
+    if (module->rows % 8 != 0)
+        return tensor_reject(codes, module->error, "%d rows, which AWQ cannot pack", module->rows);
+    if (!tensor_expect(codes, DTYPE_I32, module->cols, module->rows / 8, module->error)) return false;
+    stored->layout = "AWQ ";
+    stored->matrix.format.code = CODE_INT4;
+    stored->read_codes = transpose_fields;
+    const Tensor *scales = module_need(module, "scales");
+    if (!scales || !stored_scales_by_column(module, scales, stored)) return false;
+    const Tensor *zeros = module_need(module, "qzeros");
+    if (!zeros || !stored_packed_zeros(module, zeros, true, stored)) return false;
+    stored->read_zeros = read_zeros;
+    return true;
+}

@@ -1,0 +1,20 @@
+/* Unquantized weights: `weight [rows, cols]`. F32 is rounded to BF16. */
+#include "base/half.h"
+#include "checkpoint/stored.h"
+
+static void narrow_rows(const Stored *stored, int first_row, int rows, uint8_t *out) {
+    size_t cols = (size_t)stored->matrix.cols, first = (size_t)first_row * cols;
+    for (size_t i = 0; i < (size_t)rows * cols; i++) {
+        uint16_t half = bf16_from_float(load_float(stored->codes, DTYPE_F32, first + i));
+        memcpy(out + 2 * i, &half, sizeof half);
+    }
+}
+
+bool plain_open(const Module *module, const Tensor *codes, Stored *stored) {
+    if (!tensor_is_float(codes) || !tensor_is(codes, codes->dtype, module->rows, module->cols))
+        return tensor_reject(codes, module->error, "BF16, F16 or F32 [%d, %d]", module->rows, module->cols);
+    stored->matrix.format.code = codes->dtype == DTYPE_F16 ? CODE_F16 : CODE_BF16;
+    stored->layout = codes->dtype == DTYPE_F32 ? "F32 rounded to " : "";
+    if (codes->dtype == DTYPE_F32) stored->read_codes = narrow_rows;
+    return true;
+}

@@ -1,0 +1,246 @@
+#include "checkpoint/safetensors.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "checkpoint/arena.h"
+#include "checkpoint/config.h"
+
+#define INDEX_FILE "model.safetensors.index.json"
+#define SINGLE_FILE "model.safetensors"
+#define LFS_POINTER "version https://git-lfs"
+
+enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* the format's own limit */
+
+typedef struct {
+    const char *file;
+    uint8_t *bytes;
+    size_t size;
+} Shard;
+
+struct TensorSet {
+    Arena arena;
+    Shard *shards;
+    size_t shard_count, shard_capacity;
+    Tensor *tensors; /* sorted by name */
+    size_t count, capacity;
+};
+
+static const struct {
+    const char *name;
+    size_t bytes;
+} DTYPES[DTYPE_OTHER] = {
+    [DTYPE_BF16] = {"BF16", 2},    [DTYPE_F16] = {"F16", 2}, [DTYPE_F32] = {"F32", 4},
+    [DTYPE_E4M3] = {"F8_E4M3", 1}, [DTYPE_I8] = {"I8", 1},   [DTYPE_U8] = {"U8", 1},
+    [DTYPE_I32] = {"I32", 4},      [DTYPE_I64] = {"I64", 8},
+};
+
+const char *dtype_name(Dtype dtype) { return DTYPES[dtype].name; }
+
+static bool map_shard(Shard *shard, const char *path, Error *error) {
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0) return error_set(error, "cannot be opened (%s)", strerror(errno));
+    struct stat status;
+    bool ok = false;
+    if (fstat(file, &status) != 0 || !S_ISREG(status.st_mode)) {
+        error_format(error, "is not a regular file");
+    } else if (status.st_size < LENGTH_BYTES) {
+        error_format(error, "is truncated: it has %lld bytes", (long long)status.st_size);
+    } else {
+        shard->size = (size_t)status.st_size;
+        shard->bytes = mmap(NULL, shard->size, PROT_READ, MAP_PRIVATE, file, 0);
+        ok = shard->bytes != MAP_FAILED || error_set(error, "cannot be mapped (%s)", strerror(errno));
+    }
+    close(file);
+    return ok;
+}
+
+static bool read_size(const json_t *array, size_t index, size_t *size) {
+    const json_t *value = json_array_get(array, index);
+    *size = (size_t)json_integer_value(value);
+    return json_is_integer(value) && json_integer_value(value) >= 0;
+}
+
+/* Fills in the type and the shape, and `span` with the tensor's first byte and its end. */
+static bool read_entry(TensorSet *set, const json_t *entry, Tensor *tensor, size_t span[2]) {
+    const char *dtype = json_string_value(json_object_get(entry, "dtype"));
+    const json_t *shape = json_object_get(entry, "shape"), *offsets = json_object_get(entry, "data_offsets");
+    if (!dtype || !json_is_array(shape) || !read_size(offsets, 0, &span[0]) ||
+        !read_size(offsets, 1, &span[1]) || span[0] > span[1])
+        return false;
+    tensor->rank = (int)json_array_size(shape);
+    tensor->count = 1;
+    for (int i = 0; i < tensor->rank; i++) {
+        size_t size;
+        if (!read_size(shape, (size_t)i, &size) ||
+            __builtin_mul_overflow(tensor->count, size, &tensor->count))
+            return false;
+        if (i < MAX_RANK) tensor->shape[i] = (int64_t)size;
+    }
+    while (tensor->dtype < DTYPE_OTHER && strcmp(dtype, DTYPES[tensor->dtype].name) != 0) tensor->dtype++;
+    if (tensor->dtype == DTYPE_OTHER) {
+        tensor->dtype_name = arena_keep(&set->arena, xstrdup(dtype));
+        return true;
+    }
+    tensor->dtype_name = DTYPES[tensor->dtype].name;
+    size_t bytes;
+    return !__builtin_mul_overflow(tensor->count, DTYPES[tensor->dtype].bytes, &bytes) &&
+           bytes == span[1] - span[0];
+}
+
+static bool add_tensors(TensorSet *set, Shard shard, json_t *header, size_t data_at, const json_t *homes,
+                        Error *error) {
+    size_t held = shard.size - data_at, described = 0, end = 0;
+    const char *name;
+    json_t *entry;
+    json_object_foreach(header, name, entry) {
+        if (strcmp(name, "__metadata__") == 0) continue;
+        Tensor tensor = {.file = shard.file};
+        size_t span[2];
+        if (!read_entry(set, entry, &tensor, span))
+            return error_set(error, "is damaged: the type, shape and offsets of %.200s disagree", name);
+        described += span[1] - span[0];
+        end = MAX(end, span[1]);
+        /* Where two shards hold a tensor, the index says which is meant. */
+        const char *home = json_string_value(json_object_get(homes, name));
+        if (span[1] > held || (home && strcmp(home, shard.file) != 0)) continue;
+        tensor.name = arena_keep(&set->arena, xstrdup(name));
+        tensor.data = shard.bytes + data_at + span[0];
+        RESERVE(set->tensors, set->capacity, set->count + 1);
+        set->tensors[set->count++] = tensor;
+    }
+    if (end > held)
+        return error_set(error, "is truncated: it has %zu bytes, expected %zu", shard.size, data_at + end);
+    if (described != held)
+        return error_set(error, "is damaged: it has %zu bytes of data, but its header describes %zu", held,
+                         described);
+    return true;
+}
+
+static bool read_header(TensorSet *set, Shard shard, const json_t *homes, Error *error) {
+    uint64_t length;
+    memcpy(&length, shard.bytes, LENGTH_BYTES);
+    if (length == 0 || length > MAX_HEADER_BYTES) return error_set(error, "is not a safetensors file");
+    if (length > shard.size - LENGTH_BYTES)
+        return error_set(error, "is truncated: it has %zu bytes, but its header alone needs %zu", shard.size,
+                         (size_t)length + LENGTH_BYTES);
+    Error cause;
+    json_t *header = json_read_text((const char *)shard.bytes + LENGTH_BYTES, length, &cause);
+    bool ok = json_is_object(header)
+                  ? add_tensors(set, shard, header, LENGTH_BYTES + length, homes, error)
+                  : error_set(error, "has a damaged header (%s)", header ? "not an object" : cause.message);
+    json_decref(header);
+    return ok;
+}
+
+static bool add_shard(TensorSet *set, const char *folder, const char *file, const json_t *homes,
+                      Error *error) {
+    const char *path = arena_printf(&set->arena, "%s/%s", folder, file);
+    Shard shard = {.file = path + strlen(folder) + 1};
+    Error cause;
+    if (!map_shard(&shard, path, &cause))
+        return error_set(error, "%s %s; %sdownload the checkpoint again", path, cause.message,
+                         homes ? INDEX_FILE " names it, so correct that or " : "");
+    RESERVE(set->shards, set->shard_capacity, set->shard_count + 1);
+    set->shards[set->shard_count++] = shard;
+    if (shard.size >= strlen(LFS_POINTER) && memcmp(shard.bytes, LFS_POINTER, strlen(LFS_POINTER)) == 0)
+        return error_set(error, "%s is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
+                         path);
+    return read_header(set, shard, homes, &cause) ||
+           error_set(error, "%s %s; delete it and download it again", path, cause.message);
+}
+
+static bool add_indexed_shards(TensorSet *set, const char *folder, json_t *homes, Error *error) {
+    if (json_object_size(homes) == 0)
+        return error_set(error, "%s/" INDEX_FILE " has no \"weight_map\"; download it again", folder);
+    json_t *seen = json_object(), *home;
+    const char *name;
+    bool ok = true;
+    json_object_foreach(homes, name, home) {
+        const char *file = json_string_value(home);
+        if (!file || file[0] == '/' || strstr(file, "../")) {
+            ok = error_set(error,
+                           "%s/" INDEX_FILE " places %.200s in no file of that folder; download it again",
+                           folder, name);
+        } else if (!json_object_get(seen, file)) {
+            json_object_set_new(seen, file, json_true());
+            ok = add_shard(set, folder, file, homes, error);
+        }
+        if (!ok) break;
+    }
+    json_decref(seen);
+    return ok;
+}
+
+/* The leading period leaves out the "._" companions that macOS puts on foreign disks. */
+static int is_shard(const struct dirent *entry) {
+    return fnmatch("*.safetensors", entry->d_name, FNM_PERIOD) == 0;
+}
+
+static bool add_listed_shards(TensorSet *set, const char *folder, Error *error) {
+    struct dirent **entries;
+    int count = scandir(folder, &entries, is_shard, alphasort);
+    if (count < 0) return error_set(error, "cannot list %s: %s", folder, strerror(errno));
+    bool ok = count > 0 || error_set(error,
+                                     "%s has no .safetensors file; download the weights in that format "
+                                     "(.bin, .pt and .gguf are not read), or pass --load-format dummy",
+                                     folder);
+    bool single = false;
+    for (int i = 0; i < count; i++) single |= strcmp(entries[i]->d_name, SINGLE_FILE) == 0;
+    for (int i = 0; i < count; i++) {
+        if (ok && (!single || strcmp(entries[i]->d_name, SINGLE_FILE) == 0))
+            ok = add_shard(set, folder, entries[i]->d_name, NULL, error);
+        free(entries[i]);
+    }
+    free(entries);
+    return ok;
+}
+
+static int by_name(const void *a, const void *b) {
+    return strcmp(((const Tensor *)a)->name, ((const Tensor *)b)->name);
+}
+
+static bool sort_tensors(TensorSet *set, Error *error) {
+    if (set->count) qsort(set->tensors, set->count, sizeof(Tensor), by_name);
+    for (size_t i = 1; i < set->count; i++) {
+        const Tensor *a = &set->tensors[i - 1], *b = a + 1;
+        if (by_name(a, b) == 0)
+            return error_set(error,
+                             "%.200s is in both %s and %s; remove the stale file, or restore " INDEX_FILE,
+                             a->name, a->file, b->file);
+    }
+    return true;
+}
+
+TensorSet *tensors_open(const char *folder, Error *error) {
+    error->message[0] = 0;
+    json_t *index = config_read(folder, INDEX_FILE, true, error);
+    if (error->message[0]) return NULL;
+    TensorSet *set = xcalloc(1, sizeof *set);
+    bool ok = index ? add_indexed_shards(set, folder, json_object_get(index, "weight_map"), error)
+                    : add_listed_shards(set, folder, error);
+    json_decref(index);
+    if (ok && sort_tensors(set, error)) return set;
+    tensors_close(set);
+    return NULL;
+}
+
+const Tensor *tensors_find(const TensorSet *set, const char *name) {
+    return set->count ? bsearch(&(Tensor){.name = name}, set->tensors, set->count, sizeof(Tensor), by_name)
+                      : NULL;
+}
+
+void tensors_close(TensorSet *set) {
+    if (!set) return;
+    for (size_t i = 0; i < set->shard_count; i++) munmap(set->shards[i].bytes, set->shards[i].size);
+    arena_free(&set->arena);
+    free(set->shards);
+    free(set->tensors);
+    free(set);
+}

@@ -1,0 +1,42 @@
+/* The tensors of a checkpoint folder, mapped read-only. Opening reads only the headers, and checks that every
+ * tensor lies inside its file. An open set may be used from any thread. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+enum { MAX_RANK = 4 };
+
+typedef enum {
+    DTYPE_BF16,
+    DTYPE_F16,
+    DTYPE_F32,
+    DTYPE_E4M3,
+    DTYPE_I8,
+    DTYPE_U8,
+    DTYPE_I32,
+    DTYPE_I64,
+    DTYPE_OTHER, /* no reader takes it, and its size is not checked */
+} Dtype;
+
+const char *dtype_name(Dtype dtype); /* as files spell it; not for DTYPE_OTHER */
+
+typedef struct {
+    const char *name, *file;
+    const char *dtype_name;
+    Dtype dtype;
+    int rank;
+    int64_t shape[MAX_RANK]; /* with a higher rank, the first sizes */
+    size_t count;            /* of elements */
+    const uint8_t *data;     /* row-major, little-endian, at any alignment */
+} Tensor;
+
+typedef struct TensorSet TensorSet;
+
+/* Opens the shards that model.safetensors.index.json names; without it, model.safetensors; without that,
+ * every .safetensors file. */
+TensorSet *tensors_open(const char *folder, Error *error);
+const Tensor *tensors_find(const TensorSet *set, const char *name); /* or NULL */
+void tensors_close(TensorSet *set);                                 /* NULL is allowed */

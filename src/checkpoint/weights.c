@@ -1,0 +1,222 @@
+#include "checkpoint/weights.h"
+
+#include <stdio.h>
+
+#include "checkpoint/dummy.h"
+#include "checkpoint/rounding.h"
+#include "checkpoint/stored.h"
+
+typedef struct {
+    char label[96];
+    size_t matrices, bytes;
+} Tally;
+
+struct Weights {
+    Arena arena;
+    Config config;
+    Recipe *recipe;
+    TensorSet *tensors; /* NULL for dummy weights */
+    uint64_t seed;
+    int quantize_bits;
+    CodeType plain_code; /* of dummy weights */
+    Tally *tallies;
+    size_t tally_count, tally_capacity;
+};
+
+Weights *weights_open(const WeightsOptions *options, Config config) {
+    Weights *weights = xmalloc(sizeof *weights);
+    const char *dtype = config_string(config, config_spelling(config, "dtype", "torch_dtype"), "");
+    *weights = (Weights){.config = config,
+                         .recipe = recipe_open(config, options->folder),
+                         .seed = options->seed,
+                         .quantize_bits = options->quantize_bits,
+                         .plain_code = strcmp(dtype, "float16") == 0 ? CODE_F16 : CODE_BF16};
+    if (config_ok(config) && !options->dummy) weights->tensors = tensors_open(options->folder, config.error);
+    if (config_ok(config)) return weights;
+    weights_close(weights);
+    return NULL;
+}
+
+void weights_close(Weights *weights) {
+    if (!weights) return;
+    arena_free(&weights->arena);
+    recipe_close(weights->recipe);
+    tensors_close(weights->tensors);
+    free(weights->tallies);
+    free(weights);
+}
+
+static const Matrix *count_matrix(Weights *weights, const Matrix *matrix, const char *layout) {
+    static const char *const codes[] = {[CODE_BF16] = "BF16", [CODE_F16] = "F16", [CODE_INT4] = "int4",
+                                        [CODE_INT8] = "int8", [CODE_FP8] = "FP8", [CODE_FP4] = "NVFP4"};
+    MatrixFormat format = matrix->format;
+    char group[24] = "";
+    if (matrix_groups(matrix) == 1) strcpy(group, " per row");
+    if (matrix_groups(matrix) > 1) snprintf(group, sizeof group, " group %d", format.group);
+    Tally tally = {0};
+    snprintf(tally.label, sizeof tally.label, "%s%s%s%s%s", layout, codes[format.code], group,
+             format.has_zeros ? " with zero points" : "", matrix->order ? ", reordered" : "");
+    size_t i = 0;
+    while (i < weights->tally_count && strcmp(weights->tallies[i].label, tally.label) != 0) i++;
+    if (i == weights->tally_count) {
+        RESERVE(weights->tallies, weights->tally_capacity, i + 1);
+        weights->tallies[weights->tally_count++] = tally;
+    }
+    weights->tallies[i].matrices++;
+    weights->tallies[i].bytes += matrix_bytes(matrix);
+    return matrix;
+}
+
+const char *weights_summary(Weights *weights) {
+    Buffer line = {0};
+    for (size_t i = 0; i < weights->tally_count; i++) {
+        const Tally *tally = &weights->tallies[i];
+        double mib = (double)tally->bytes / (1 << 20);
+        buffer_printf(&line, "%s%s (%zu %s, %.2f %s)", i ? "; " : "", tally->label, tally->matrices,
+                      tally->matrices == 1 ? "matrix" : "matrices", mib < 1024 ? mib : mib / 1024,
+                      mib < 1024 ? "MiB" : "GiB");
+    }
+    return arena_keep(&weights->arena, buffer_take(&line));
+}
+
+static bool is_rounded(const Weights *weights, CodeType code, Role role) {
+    return weights->quantize_bits && code_bits(code) == 16 && role != ROLE_ROUTER;
+}
+
+static const Matrix *open_dummy(Weights *weights, const Module *module, MatrixSpec spec) {
+    MatrixFormat format = module->scheme.format;
+    if (module->scheme.method == METHOD_NONE) format = (MatrixFormat){.code = weights->plain_code};
+    if (is_rounded(weights, format.code, spec.role))
+        format = rounded_format(weights->quantize_bits, spec.cols);
+    bool grouped = format.group > 0 && format.group < spec.cols;
+    if (grouped && format.group % 32 != 0 && format.code != CODE_FP4) {
+        config_fail(weights->config,
+                    "a \"group_size\" of %d is not supported; use a checkpoint with a multiple of 32",
+                    format.group);
+        return NULL;
+    }
+    DummyOptions options = {.name = module->name,
+                            .rows = spec.rows,
+                            .cols = spec.cols,
+                            .format = format,
+                            .shuffled = module->scheme.reordered && grouped,
+                            .seed = weights->seed,
+                            .deviation = spec.deviation};
+    return count_matrix(weights, arena_keep(&weights->arena, dummy_matrix(&options)), "dummy ");
+}
+
+typedef bool Reader(const Module *module, const Tensor *codes, Stored *stored);
+
+static const Matrix *open_stored(Weights *weights, const Module *module, Role role, Reader *reader,
+                                 const Tensor *codes) {
+    Stored *stored = stored_new(module);
+    stored->codes = codes->data;
+    if (!reader(module, codes, stored)) return NULL;
+    const Matrix *matrix = &stored->matrix;
+    if (!is_rounded(weights, matrix->format.code, role)) return count_matrix(weights, matrix, stored->layout);
+    matrix = arena_keep(&weights->arena, rounded_matrix(matrix, weights->quantize_bits));
+    return count_matrix(weights, matrix, "rounded on load to ");
+}
+
+/* The suffix, type and shape of the codes tell the format, whatever the settings say. */
+static Reader *choose_reader(const Module *module, const Tensor **codes) {
+    if ((*codes = module_find(module, "qweight"))) {
+        bool is_gptq = (*codes)->shape[1] == module->rows;
+        bool is_awq = !is_gptq && ((*codes)->shape[0] == module->cols || module->scheme.method == METHOD_AWQ);
+        return is_awq ? awq_open : gptq_open;
+    }
+    if ((*codes = module_find(module, "weight_packed")))
+        return (*codes)->dtype == DTYPE_U8 ? nvfp4_open : compressed_open;
+    if (!(*codes = module_find(module, "weight"))) return NULL;
+    switch ((*codes)->dtype) {
+    case DTYPE_E4M3: return fp8_open;
+    case DTYPE_U8: return nvfp4_open;
+    case DTYPE_I8: return compressed_open;
+    default: return plain_open;
+    }
+}
+
+static bool describe_module(Weights *weights, const char *name, MatrixSpec spec, Module *module) {
+    if (spec.cols % 8 != 0)
+        config_fail(weights->config, "%s would have %d columns; use a model whose widths are multiples of 8",
+                    name, spec.cols);
+    if (!config_ok(weights->config)) return false;
+    *module = (Module){.tensors = weights->tensors,
+                       .name = name,
+                       .rows = spec.rows,
+                       .cols = spec.cols,
+                       .scheme = recipe_scheme(weights->recipe, name, spec.role),
+                       .gptq_v2 = recipe_is_gptq_v2(weights->recipe),
+                       .arena = &weights->arena,
+                       .error = weights->config.error};
+    return true;
+}
+
+const Matrix *weights_matrix(Weights *weights, const char *name, MatrixSpec spec) {
+    Module module;
+    if (!describe_module(weights, name, spec, &module)) return NULL;
+    if (!weights->tensors) return open_dummy(weights, &module, spec);
+    const Tensor *codes, *input_scales = module_find(&module, "pre_quant_scale");
+    if (input_scales) {
+        tensor_reject(input_scales, module.error, "no such tensor, as scaled inputs are not supported");
+        return NULL;
+    }
+    Reader *reader = choose_reader(&module, &codes);
+    if (reader) return open_stored(weights, &module, spec.role, reader, codes);
+    tensor_missing(arena_printf(module.arena, "%s.weight, .qweight or .weight_packed", name), module.error);
+    return NULL;
+}
+
+static const Tensor *need_tensor(const Weights *weights, const char *name) {
+    const Tensor *tensor = tensors_find(weights->tensors, name);
+    if (!tensor) tensor_missing(name, weights->config.error);
+    return tensor;
+}
+
+const Matrix *weights_slice(Weights *weights, const char *name, int stacks, int parts_each, int index,
+                            MatrixSpec spec) {
+    Module module;
+    if (!describe_module(weights, name, spec, &module)) return NULL;
+    const Tensor *whole = need_tensor(weights, name);
+    if (!whole) return NULL;
+    if (!tensor_is_float(whole) || whole->rank != 3 || whole->shape[0] != stacks ||
+        whole->shape[1] != parts_each * spec.rows || whole->shape[2] != spec.cols) {
+        tensor_reject(whole, module.error, "BF16, F16 or F32 [%d, %d, %d]", stacks, parts_each * spec.rows,
+                      spec.cols);
+        return NULL;
+    }
+    size_t part_bytes = (size_t)spec.rows * (size_t)spec.cols * (whole->dtype == DTYPE_F32 ? 4 : 2);
+    Tensor part = {.dtype = whole->dtype,
+                   .rank = 2,
+                   .shape = {spec.rows, spec.cols},
+                   .data = whole->data + (size_t)index * part_bytes};
+    return open_stored(weights, &module, spec.role, plain_open, &part);
+}
+
+const float *weights_vector(Weights *weights, const char *name, int count, float mean, float deviation) {
+    if (!config_ok(weights->config)) return NULL;
+    float *values = ARENA_NEW(&weights->arena, float, count);
+    if (!weights->tensors) {
+        dummy_vector(name, weights->seed, mean, deviation, count, values);
+        return values;
+    }
+    const Tensor *tensor = need_tensor(weights, name);
+    if (!tensor) return NULL;
+    if (!tensor_is_float(tensor) || tensor->rank != 1 || tensor->shape[0] != count) {
+        tensor_reject(tensor, weights->config.error, "BF16, F16 or F32 [%d]", count);
+        return NULL;
+    }
+    for (int i = 0; i < count; i++) {
+        values[i] = load_float(tensor->data, tensor->dtype, (size_t)i);
+        if (isfinite(values[i])) continue;
+        error_format(weights->config.error,
+                     "tensor %s in %s holds %f at index %d, expected finite values; download the file again",
+                     name, tensor->file, values[i], i);
+        return NULL;
+    }
+    return values;
+}
+
+bool weights_has(const Weights *weights, const char *name) {
+    return weights->tensors && tensors_find(weights->tensors, name);
+}

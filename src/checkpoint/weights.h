@@ -1,0 +1,40 @@
+/* A model's weights by name: from the tensors of a folder, or seeded random ones in the formats that the
+ * config describes. Results live until weights_close. One thread at a time; the matrices are for any thread.
+ *
+ * Faults go to the config's Error. After the first, every request returns NULL. */
+#pragma once
+
+#include "checkpoint/recipe.h"
+
+typedef struct {
+    const char *folder;
+    bool dummy;
+    uint64_t seed;
+    int quantize_bits; /* 0, 4 or 8 */
+} WeightsOptions;
+
+typedef struct {
+    int rows, cols;
+    Role role;
+    float deviation; /* of dummy weights; 0 means 1 / sqrt(cols) */
+} MatrixSpec;
+
+typedef struct Weights Weights;
+
+Weights *weights_open(const WeightsOptions *options, Config config);
+void weights_close(Weights *weights); /* NULL is allowed */
+
+/* `module` is a name without the tensor's suffix, such as "lm_head". */
+const Matrix *weights_matrix(Weights *weights, const char *module, MatrixSpec spec);
+
+/* Part `index` of an unquantized tensor [stacks, parts_each * rows, cols], counting through all stacks. */
+const Matrix *weights_slice(Weights *weights, const char *tensor, int stacks, int parts_each, int index,
+                            MatrixSpec spec);
+
+/* `mean` and `deviation` are those of dummy values. */
+const float *weights_vector(Weights *weights, const char *tensor, int count, float mean, float deviation);
+
+bool weights_has(const Weights *weights, const char *tensor); /* false for dummy weights */
+
+/* One line: each format of the matrices handed out so far, with their number and bytes. */
+const char *weights_summary(Weights *weights);
