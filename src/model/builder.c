@@ -1,0 +1,173 @@
+#include "model/builder.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "model/rope.h"
+
+/* Dummy weights. Embeddings have unit size and all branches together add about as much, so the token stays
+ * visible in the last layer and routing keeps following it. */
+static const float DUMMY_BIAS = 0.02F, DUMMY_NORM_SPREAD = 0.1F, DUMMY_LOGITS = 2;
+
+Name layer_name(int layer, const char *format, ...) {
+    Name name;
+    int used = snprintf(name.text, sizeof name.text, "model.layers.%d.", layer);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(name.text + used, sizeof name.text - (size_t)used, format, arguments);
+    va_end(arguments);
+    return name;
+}
+
+static Name child(Name parent, const char *last) {
+    size_t used = strlen(parent.text);
+    snprintf(parent.text + used, sizeof parent.text - used, ".%s", last);
+    return parent;
+}
+
+int read_width(Builder *builder, const char *key) {
+    return config_int(builder->config, key, REQUIRED, 1, MAX_WIDTH);
+}
+
+void use_norm(Builder *builder, NormKind kind, const char *eps_key, double usual_eps) {
+    builder->norm_kind = kind;
+    builder->norm_eps = (float)config_number(builder->config, eps_key, usual_eps, 0, 1);
+}
+
+bool layer_is(Builder *builder, const char *key, int layer, const char *yes, const char *no, bool usual) {
+    const json_t *list = config_array(builder->config, key);
+    if (!list) return usual;
+    const char *type = json_string_value(json_array_get(list, (size_t)layer));
+    if (type && strcmp(type, yes) == 0) return true;
+    if (!type || strcmp(type, no) != 0)
+        config_fail(builder->config,
+                    "\"%s\" has %.100s for layer %d of %d, expected \"%s\" or \"%s\"; correct the list", key,
+                    type ? type : "no name", layer, builder->layers, yes, no);
+    return false;
+}
+
+static Linear open_spec(Builder *builder, Name module, MatrixSpec spec, bool bias) {
+    Linear linear = {weights_matrix(builder->weights, module.text, spec), NULL};
+    if (bias)
+        linear.bias = weights_vector(builder->weights, child(module, "bias").text, spec.rows, 0, DUMMY_BIAS);
+    return linear;
+}
+
+Linear open_linear(Builder *builder, Name module, int rows, int cols, bool bias) {
+    return open_spec(builder, module, (MatrixSpec){rows, cols, ROLE_LINEAR, 0}, bias);
+}
+
+Linear open_output(Builder *builder, Name module, int cols, bool bias) {
+    float deviation = 1 / sqrtf((float)cols * (float)builder->layers);
+    return open_spec(builder, module, (MatrixSpec){builder->hidden, cols, ROLE_LINEAR, deviation}, bias);
+}
+
+Norm open_norm(Builder *builder, Name module, int size) {
+    const float *weight =
+        weights_vector(builder->weights, child(module, "weight").text, size, 1, DUMMY_NORM_SPREAD);
+    return (Norm){builder->norm_kind, weight, builder->norm_eps};
+}
+
+Mlp open_mlp(Builder *builder, Name module, int width, bool bias) {
+    Mlp mlp;
+    mlp.gate = open_linear(builder, child(module, "gate_proj"), width, builder->hidden, bias);
+    mlp.up = open_linear(builder, child(module, "up_proj"), width, builder->hidden, bias);
+    mlp.down = open_output(builder, child(module, "down_proj"), width, bias);
+    return mlp;
+}
+
+/* transformers can save a layer's experts as two stacked tensors, each expert's gate rows before its up rows.
+ */
+static Mlp open_stacked_expert(Builder *builder, int layer, int expert, int count, int width) {
+    Name both = layer_name(layer, "mlp.experts.gate_up_proj"),
+         down = layer_name(layer, "mlp.experts.down_proj");
+    MatrixSpec in = {width, builder->hidden, ROLE_LINEAR, 0}, out = {builder->hidden, width, ROLE_LINEAR, 0};
+    Mlp mlp = {0};
+    mlp.gate.matrix = weights_slice(builder->weights, both.text, count, 2, 2 * expert, in);
+    mlp.up.matrix = weights_slice(builder->weights, both.text, count, 2, 2 * expert + 1, in);
+    mlp.down.matrix = weights_slice(builder->weights, down.text, count, 1, expert, out);
+    return mlp;
+}
+
+Moe open_moe(Builder *builder, int layer, const char *count_key) {
+    int count = config_int(builder->config, count_key, REQUIRED, 1, MAX_EXPERTS);
+    int chosen =
+        config_int(builder->config, "num_experts_per_tok", REQUIRED, 1, MIN(count, MAX_CHOSEN_EXPERTS));
+    int width = read_width(builder, "moe_intermediate_size");
+    const Matrix *router = weights_matrix(builder->weights, layer_name(layer, "mlp.gate").text,
+                                          (MatrixSpec){count, builder->hidden, ROLE_ROUTER, 0});
+    bool stacked = weights_has(builder->weights, layer_name(layer, "mlp.experts.gate_up_proj").text);
+    Mlp *experts = ARENA_NEW(builder->arena, Mlp, count);
+    for (int e = 0; e < count && config_ok(builder->config); e++)
+        experts[e] = stacked ? open_stacked_expert(builder, layer, e, count, width)
+                             : open_mlp(builder, layer_name(layer, "mlp.experts.%d", e), width, false);
+    return (Moe){.router = router, .scale = 1, .expert_count = count, .chosen = chosen, .experts = experts};
+}
+
+Gqa read_gqa(Builder *builder, int usual_head_dim, double rotary_share, bool interleaved) {
+    Config config = builder->config;
+    Gqa gqa = {.heads = config_int(config, "num_attention_heads", REQUIRED, 1, MAX_HEADS)};
+    gqa.kv_heads = config_int(config, "num_key_value_heads", gqa.heads, 1, gqa.heads);
+    if (gqa.heads % gqa.kv_heads != 0)
+        config_fail(config, "\"num_key_value_heads\" is %d, expected a divisor of the %d heads; correct it",
+                    gqa.kv_heads, gqa.heads);
+    int head_dim = usual_head_dim ? usual_head_dim : builder->hidden / gqa.heads;
+    bool usable = head_dim >= 2 && head_dim <= MAX_HEAD_DIM;
+    gqa.head_dim = config_int(config, "head_dim", usable ? head_dim : REQUIRED, 2, MAX_HEAD_DIM);
+    gqa.score_scale = (float)(1 / sqrt(gqa.head_dim));
+    gqa.rope = rope_read(builder, (int)(gqa.head_dim * rotary_share), interleaved);
+    return gqa;
+}
+
+Gqa open_gqa(Builder *builder, int layer, Gqa shape, GqaParts parts) {
+    Gqa gqa = shape;
+    Name attention = layer_name(layer, "self_attn");
+    int hidden = builder->hidden, q_rows = gqa.heads * gqa.head_dim, kv_rows = gqa.kv_heads * gqa.head_dim;
+    gqa.q = open_linear(builder, child(attention, "q_proj"), q_rows, hidden, parts.qkv_bias);
+    gqa.k = open_linear(builder, child(attention, "k_proj"), kv_rows, hidden, parts.qkv_bias);
+    gqa.v = open_linear(builder, child(attention, "v_proj"), kv_rows, hidden, parts.qkv_bias);
+    gqa.o = open_output(builder, child(attention, "o_proj"), q_rows, parts.o_bias);
+    if (parts.qk_norm) {
+        gqa.q_norm = open_norm(builder, child(attention, "q_norm"), gqa.head_dim);
+        gqa.k_norm = open_norm(builder, child(attention, "k_norm"), gqa.head_dim);
+    }
+    return gqa;
+}
+
+void add_op(Builder *builder, Op op) {
+    CHECK(builder->op_count < 2 * builder->layers + 2);
+    builder->ops[builder->op_count++] = op;
+}
+
+void add_embedding(Builder *builder) {
+    MatrixSpec spec = {builder->vocab, builder->hidden, ROLE_EMBEDDING, 1};
+    add_op(builder, (Op){OP_EMBED, .embed = weights_matrix(builder->weights, "model.embed_tokens", spec)});
+}
+
+void add_attention(Builder *builder, int layer, Op op) {
+    op.norm = open_norm(builder, layer_name(layer, "input_layernorm"), builder->hidden);
+    add_op(builder, op);
+}
+
+void add_feed_forward(Builder *builder, int layer, Op op) {
+    op.norm = open_norm(builder, layer_name(layer, "post_attention_layernorm"), builder->hidden);
+    add_op(builder, op);
+}
+
+void add_dense_mlp(Builder *builder, int layer, bool bias) {
+    Mlp mlp = open_mlp(builder, layer_name(layer, "mlp"), read_width(builder, "intermediate_size"), bias);
+    add_feed_forward(builder, layer, (Op){OP_MLP, .mlp = mlp});
+}
+
+void add_head(Builder *builder, bool usually_tied, float logit_scale) {
+    /* A dummy norm has random signs, or a tied head would only ever repeat its input token. */
+    float deviation = DUMMY_LOGITS / (logit_scale * sqrtf((float)builder->hidden));
+    const float *weight =
+        weights_vector(builder->weights, "model.norm.weight", builder->hidden, 0, deviation);
+    MatrixSpec spec = {builder->vocab, builder->hidden, ROLE_HEAD, 1};
+    bool tied = config_bool(builder->config, "tie_word_embeddings", usually_tied);
+    const Matrix *matrix = tied ? builder->ops[0].embed : weights_matrix(builder->weights, "lm_head", spec);
+    add_op(builder,
+           (Op){OP_HEAD, {builder->norm_kind, weight, builder->norm_eps}, .head = {matrix, logit_scale}});
+}

@@ -1,0 +1,77 @@
+/* What the families share: reading sizes, opening weights, and the blocks that most of them have.
+ * Faults go to the config's Error and building carries on harmlessly, so a family is straight-line code. */
+#pragma once
+
+#include "checkpoint/arena.h"
+#include "checkpoint/weights.h"
+#include "model/program.h"
+
+/* Products of a width and a head count fit an int. */
+enum {
+    MAX_LAYERS = 1024,
+    MAX_WIDTH = 1 << 20,
+    MAX_HEADS = 1024,
+    MAX_VOCAB = 1 << 24,
+    MAX_POSITIONS = 1 << 30
+};
+
+typedef struct {
+    Config config;
+    Weights *weights;
+    Arena *arena; /* lives as long as the program */
+    int hidden, vocab, layers;
+    int max_len; /* RoPE scaling may raise it */
+    NormKind norm_kind;
+    float norm_eps;
+    Op *ops; /* [2 * layers + 2] */
+    int op_count;
+    int *windows; /* [layers]; 0 shows everything */
+} Builder;
+
+/* The families. Each sets the norm and adds the embedding, its layers and the head. */
+void llama_build(Builder *builder);
+void qwen2_build(Builder *builder);
+void qwen3_build(Builder *builder);
+void qwen3_moe_build(Builder *builder);
+void glm4_moe_build(Builder *builder);
+void glm4_moe_lite_build(Builder *builder);
+void cohere2_build(Builder *builder);
+
+/* A tensor's or module's name, held by value. */
+typedef struct {
+    char text[128];
+} Name;
+
+Name layer_name(int layer, const char *format, ...) PRINTF_LIKE(2); /* "model.layers.<layer>.<...>" */
+
+int read_width(Builder *builder, const char *key);
+void use_norm(Builder *builder, NormKind kind, const char *eps_key, double usual_eps);
+
+/* Whether the config's list `key` calls this layer `yes` rather than `no`; `usual` if there is no list. */
+bool layer_is(Builder *builder, const char *key, int layer, const char *yes, const char *no, bool usual);
+
+Linear open_linear(Builder *builder, Name module, int rows, int cols, bool bias);
+Linear open_output(Builder *builder, Name module, int cols, bool bias); /* one that adds to the residual */
+Norm open_norm(Builder *builder, Name module, int size);
+Mlp open_mlp(Builder *builder, Name module, int width, bool bias);
+
+/* Reads the experts' count from `count_key`, and opens them and the router. */
+Moe open_moe(Builder *builder, int layer, const char *count_key);
+
+/* Grouped-query attention without its weights: sizes, score scale and a RoPE over `rotary_share` of a head.
+ */
+Gqa read_gqa(Builder *builder, int usual_head_dim, double rotary_share, bool interleaved);
+
+typedef struct {
+    bool qkv_bias, o_bias, qk_norm;
+} GqaParts;
+
+Gqa open_gqa(Builder *builder, int layer, Gqa shape, GqaParts parts);
+
+void add_embedding(Builder *builder);
+void add_op(Builder *builder, Op op);
+/* These two put the layer's input_layernorm or post_attention_layernorm in front of `op`. */
+void add_attention(Builder *builder, int layer, Op op);
+void add_feed_forward(Builder *builder, int layer, Op op);
+void add_dense_mlp(Builder *builder, int layer, bool bias);
+void add_head(Builder *builder, bool usually_tied, float logit_scale);

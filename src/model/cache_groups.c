@@ -1,0 +1,39 @@
+#include "model/cache_groups.h"
+
+#include "base/memory.h"
+
+static int group_count(const int counts[2], int size) {
+    return CEIL_DIV(counts[0], size) + CEIL_DIV(counts[1], size);
+}
+
+/* The size that leaves the fewest slices of a page unused, and of those the largest. */
+static int best_size(const int counts[2]) {
+    int best = MAX(counts[0], counts[1]);
+    for (int size = best - 1; size > 0 && group_count(counts, size) <= MAX_CACHE_GROUPS; size--)
+        if (size * group_count(counts, size) < best * group_count(counts, best)) best = size;
+    return best;
+}
+
+void deal_cache_groups(Program *program, Op *ops, const int *windows, int layers) {
+    int counts[2] = {0}; /* full, windowed */
+    for (int layer = 0; layer < layers; layer++) counts[windows[layer] > 0]++;
+    int size = best_size(counts);
+    CHECK(size > 0);
+    program->cache_layers = size;
+    program->cache_groups = group_count(counts, size);
+
+    int next[2] = {0, ROUND_UP(counts[0], size)};
+    for (Op *op = ops; op < ops + program->op_count; op++) {
+        if (op->kind != OP_GQA && op->kind != OP_MLA) continue;
+        int window = *windows++, place = next[window > 0]++;
+        CacheSlice slice = {place / size, place % size};
+        program->windows[slice.group] = window;
+        if (op->kind == OP_GQA) {
+            op->gqa.cache = slice;
+            program->cache_width = 2 * op->gqa.kv_heads * op->gqa.head_dim;
+        } else {
+            op->mla.cache = slice;
+            program->cache_width = op->mla.latent_dim + op->mla.rope.dims;
+        }
+    }
+}

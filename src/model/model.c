@@ -1,0 +1,102 @@
+#include "model/model.h"
+
+#include <string.h>
+
+#include "model/builder.h"
+#include "model/cache_groups.h"
+#include "model/generation.h"
+
+struct Model {
+    Arena arena;
+    Weights *weights;
+    Program program;
+    ModelInfo info;
+};
+
+typedef struct {
+    const char *model_type;
+    void (*build)(Builder *builder);
+} Family;
+
+static const Family FAMILIES[] = {
+    {"glm4_moe", glm4_moe_build},   {"glm4_moe_lite", glm4_moe_lite_build},
+    {"cohere2", cohere2_build},     {"llama", llama_build},
+    {"qwen2", qwen2_build},         {"qwen3", qwen3_build},
+    {"qwen3_moe", qwen3_moe_build},
+};
+
+static const Family *find_family(Config config) {
+    if (!config_find(config, "model_type"))
+        config_fail(config, "\"model_type\" is missing; use a checkpoint in the layout of transformers");
+    const char *names[COUNT_OF(FAMILIES) + 1] = {0};
+    for (size_t i = 0; i < COUNT_OF(FAMILIES); i++) names[i] = FAMILIES[i].model_type;
+    return &FAMILIES[config_choice(config, "model_type", names)];
+}
+
+static bool apply_overrides(json_t *config, const char *text, Error *error) {
+    json_t *overrides = json_read_text(text, strlen(text), error);
+    if (!overrides) return error_wrap(error, "--hf-overrides");
+    bool ok = json_object_update(config, overrides) == 0 ||
+              error_set(error, "--hf-overrides is %s, expected an object such as {\"num_hidden_layers\": 4}",
+                        json_type_name(overrides));
+    json_decref(overrides);
+    return ok;
+}
+
+static Builder start_builder(Model *model, Config config) {
+    Builder builder = {.config = config, .arena = &model->arena};
+    builder.hidden = read_width(&builder, "hidden_size");
+    builder.vocab = config_int(config, "vocab_size", REQUIRED, 1, MAX_VOCAB);
+    builder.layers = config_int(config, "num_hidden_layers", REQUIRED, 1, MAX_LAYERS);
+    builder.max_len = config_int(config, "max_position_embeddings", REQUIRED, 1, MAX_POSITIONS);
+    config_choice(config, "hidden_act", CHOICES("silu", "swish"));
+    builder.ops = ARENA_NEW(&model->arena, Op, 2 * builder.layers + 2);
+    builder.windows = ARENA_NEW(&model->arena, int, builder.layers);
+    return builder;
+}
+
+static bool build(Model *model, const ModelOptions *options, Config config) {
+    const Family *family = find_family(config);
+    Builder builder = start_builder(model, config);
+    if (config_ok(config)) generation_read(&model->info, config, options->folder, builder.vocab);
+    if (!config_ok(config)) return false;
+
+    WeightsOptions source = {options->folder, options->dummy, options->seed, options->quantize_bits};
+    builder.weights = model->weights = weights_open(&source, config);
+    if (!model->weights) return false;
+    family->build(&builder);
+    if (!config_ok(config)) return false;
+
+    model->program = (Program){
+        .hidden = builder.hidden, .vocab = builder.vocab, .ops = builder.ops, .op_count = builder.op_count};
+    deal_cache_groups(&model->program, builder.ops, builder.windows, builder.layers);
+    model->info.family = family->model_type;
+    model->info.formats = weights_summary(model->weights);
+    model->info.max_len = builder.max_len;
+    return true;
+}
+
+Model *model_open(const ModelOptions *options, Error *error) {
+    error->message[0] = 0;
+    json_t *settings = config_read(options->folder, "config.json", false, error);
+    if (!settings) return NULL;
+    Model *model = xcalloc(1, sizeof *model);
+    Config config = {settings, options->hf_overrides ? "config.json with --hf-overrides" : "config.json",
+                     error};
+    bool ok = (!options->hf_overrides || apply_overrides(settings, options->hf_overrides, error)) &&
+              build(model, options, config);
+    json_decref(settings);
+    if (ok) return model;
+    model_close(model);
+    return NULL;
+}
+
+const Program *model_program(const Model *model) { return &model->program; }
+const ModelInfo *model_info(const Model *model) { return &model->info; }
+
+void model_close(Model *model) {
+    if (!model) return;
+    weights_close(model->weights);
+    arena_free(&model->arena);
+    free(model);
+}

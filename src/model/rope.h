@@ -1,0 +1,14 @@
+/* Rotary positions, from either spelling of the config: `rope_parameters`, or top-level keys and
+ * `rope_scaling`.
+ */
+#pragma once
+
+#include "model/builder.h"
+
+/* Builds the frequency table, and raises the builder's max_len if the scaling extends the context. */
+Rope rope_read(Builder *builder, int dims, bool interleaved);
+
+double rope_partial_factor(Config config, double usual);
+
+/* What YaRN multiplies the scores of latent attention by; 1 without it. */
+double rope_latent_gain(Config config);
