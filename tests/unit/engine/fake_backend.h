@@ -1,0 +1,48 @@
+/* A back end whose cache holds, for each position, a hash of the history up to it. Every row checks all that
+ * it may see, so a wrong, stale or overwritten page aborts, as does any breach of backend.h and step.h. */
+#pragma once
+
+#include "backend/backend.h"
+
+enum { FAKE_VOCAB = 37, FAKE_MAX_TOP = 3 };
+
+typedef struct {
+    Admission admission;
+    int32_t *history;
+    uint64_t *states; /* [max_len]: the hash of history[0 .. i] */
+    int length;
+    uint32_t banned[2];
+    int *tables; /* [groups][plan_table_pages] */
+    uint64_t last_step;
+} FakeSlot;
+
+typedef struct {
+    uint64_t value, step;
+    int slot;
+} FakeCell;
+
+typedef struct {
+    Backend backend;
+    Plan plan;
+    Program program;
+    uint64_t failing_step; /* whose wait fails, from 1; 0 for none */
+
+    uint64_t submitted, waited, rows_run;
+    uint64_t overlaps; /* steps submitted while another was in flight */
+    Entry *entries;    /* of the newest step */
+    int entry_count;
+
+    FakeSlot *slots;
+    FakeCell *cells; /* [page_count][page_tokens] */
+    bool owes_masks;
+    StepResult results[STEPS_IN_FLIGHT];
+} Fake;
+
+/* `windows` has one entry for each cache group. */
+Fake *fake_open(const Plan *plan, const int *windows, int groups);
+
+/* The model: the state after a token, the token that a state draws, and the scores that it gives. */
+uint64_t fake_advance(uint64_t state, int32_t token);
+int32_t fake_draw(uint64_t state, uint64_t seed, const uint32_t *allowed);
+Score fake_score(uint64_t state, int32_t token);
+Alternative fake_alternative(uint64_t state, int place);

@@ -1,0 +1,125 @@
+/* Random traffic on random layouts with barely enough pages. The fake back end checks every page that is
+ * read, and the clients every event. */
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/mix.h"
+#include "engine/client.h"
+
+enum { SEEDS = 2000, CLIENTS = 40 };
+
+static int below(uint64_t *random, int bound) { return (int)(mix64((*random)++) % (uint64_t)bound); }
+
+static Rig *random_rig(uint64_t *random) {
+    Plan plan = {.page_tokens = 1 + below(random, 8)};
+    plan.limits.max_len = 2 + below(random, 100);
+    plan.limits.max_slots = 1 + below(random, 8);
+    plan.limits.max_rows = plan.limits.max_slots + below(random, 24);
+    Program program = {.cache_groups = 1 + below(random, 3)};
+    for (int group = 0; group < program.cache_groups; group++)
+        program.windows[group] = below(random, 2) ? 1 + below(random, 30) : 0;
+    while (engine_capacity(&plan, &program).longest < plan.limits.max_len) plan.page_count++;
+    if (below(random, 3)) plan.page_count += below(random, 2 * plan.page_count);
+
+    EngineOptions options = {.no_prefix_cache = !below(random, 6)};
+    options.by_priority = !below(random, 3);
+    options.long_prefill_threshold = below(random, 4) ? 0 : 1 + below(random, 8);
+    return rig_open(fake_open(&plan, program.windows, program.cache_groups), options);
+}
+
+static void submit_random(Rig *rig, uint64_t *random) {
+    int max_len = rig->layout.plan.limits.max_len;
+    int max_tokens = below(random, 8) ? 1 + below(random, max_len) : 0;
+    int prompt_count = 1 + below(random, max_len - (max_tokens > 0));
+    Client *client = rig_client(rig, below(random, 3), prompt_count, max_tokens);
+    if (below(random, 2)) { /* a next turn, or a fork, of an earlier conversation */
+        const Client *earlier = rig->clients[below(random, rig->client_count)];
+        int known = MIN(prompt_count, earlier->options.prompt_count + earlier->output_count);
+        memmove(client->tokens, earlier->tokens, known * sizeof(int32_t));
+    }
+    SequenceOptions *options = &client->options;
+    options->sampling.seed = below(random, 2);
+    options->stop_count = below(random, 3);
+    for (int i = 0; i < options->stop_count; i++) client->stops[i] = below(random, FAKE_VOCAB);
+    options->min_tokens = below(random, 3) ? 0 : below(random, max_len);
+    options->logprobs = !below(random, 3);
+    options->top = below(random, FAKE_MAX_TOP + 1);
+    options->prompt_logprobs = !below(random, 4);
+    options->prompt_top = below(random, FAKE_MAX_TOP + 1);
+    options->priority = below(random, 3);
+    options->cache_salt = below(random, 8) ? NULL : "salt";
+    if (!below(random, 8)) client_constrain(client);
+    client->may_fail = rig->fake->failing_step > 0;
+    rig_submit(rig, client);
+}
+
+static void run_traffic(Rig *rig, uint64_t *random, bool cancels) {
+    int pause = 2 + below(random, 20);
+    while (rig->client_count < CLIENTS) {
+        submit_random(rig, random);
+        for (int turns = below(random, pause); turns > 0; turns--) {
+            rig_turn(rig);
+            if (cancels && !below(random, pause))
+                rig_cancel(rig,
+                           rig->clients[rig->client_count - 1 - below(random, MIN(rig->client_count, 8))]);
+        }
+    }
+}
+
+static void every_sequence_gets_what_it_would_alone(void **state) {
+    (void)state;
+    uint64_t preemptions = 0, hits = 0, overlaps = 0;
+    for (uint64_t seed = 0; seed < SEEDS; seed++) {
+        uint64_t random = seed << 32;
+        Rig *rig = random_rig(&random);
+        run_traffic(rig, &random, seed % 2);
+        rig_drain(rig);
+        EngineStats stats = pipeline_stats(rig->pipeline);
+        uint64_t output = 0, cached = 0;
+        for (int i = 0; i < rig->client_count; i++) {
+            output += rig->clients[i]->output_count;
+            cached += rig->clients[i]->finish.cached_tokens;
+        }
+        assert_int_equal(stats.output_tokens, output);
+        assert_int_equal(stats.prefix_hits, cached);
+        assert_int_equal(stats.steps, rig->fake->submitted);
+        preemptions += stats.preemptions;
+        hits += stats.prefix_hits;
+        overlaps += rig->fake->overlaps;
+        rig_close(rig);
+    }
+    /* The traffic must keep reaching the paths that it is here for. */
+    assert_true(preemptions > SEEDS && hits > 50 * SEEDS && overlaps > 100 * SEEDS);
+}
+
+static void a_device_failure_ends_every_sequence_once(void **state) {
+    (void)state;
+    for (uint64_t seed = 0; seed < SEEDS / 10; seed++) {
+        uint64_t random = seed << 32;
+        Rig *rig = random_rig(&random);
+        rig->fake->failing_step = 1 + below(&random, 5);
+        run_traffic(rig, &random, true);
+        rig_drain(rig);
+        assert_string_equal(pipeline_stats(rig->pipeline).failure, "the device fell off the bus");
+        rig_close(rig);
+    }
+}
+
+static void closing_under_load_waits_for_the_device_and_frees_the_constraints(void **state) {
+    (void)state;
+    for (uint64_t seed = 0; seed < SEEDS / 10; seed++) {
+        uint64_t random = seed << 32;
+        Rig *rig = random_rig(&random);
+        run_traffic(rig, &random, true);
+        rig_close(rig);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_sequence_gets_what_it_would_alone),
+        cmocka_unit_test(a_device_failure_ends_every_sequence_once),
+        cmocka_unit_test(closing_under_load_waits_for_the_device_and_frees_the_constraints),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
