@@ -4,8 +4,6 @@
  * parse, render and tokenize requests. */
 #pragma once
 
-#include <jansson.h>
-
 #include "engine/engine.h"
 #include "text/tokenizer.h"
 
@@ -34,15 +32,13 @@ typedef struct {
 
     const Tokenizer *tokenizer; /* or NULL: prompts are then token ids and the text of replies is empty */
     const ChatTemplate *chat_template; /* or NULL: chat requests are then refused */
-    json_t *chat_template_kwargs;      /* an object of defaults, or NULL; a request's own keys win */
     bool exclude_tools_when_none;      /* tool_choice "none" keeps the tools out of the prompt */
 
     const char *model;        /* the folder or id as the user gave it: `root` in /v1/models */
     const char *const *names; /* at least one; requests may use any, and replies use the first */
     int name_count;
 
-    /* For what a request leaves out; set every field. Requests without a seed derive theirs from this seed.
-     */
+    /* For what a request leaves out; set every field. Requests without a seed derive theirs from it. */
     Sampling sampling;
     int max_new_tokens;        /* caps every request; 0 for no cap */
     const int32_t *eos_tokens; /* the primary one first; each below vocab */
@@ -51,7 +47,7 @@ typedef struct {
     int stream_interval;       /* tokens in a streamed chunk; 0 means 1 */
     double keep_alive_seconds; /* a stream silent for this long gets a comment line; 0 means 10 */
     bool force_include_usage;  /* streams end with usage, asked for or not */
-    bool request_id_headers;   /* generated replies carry X-Request-Id */
+    bool request_id_headers;   /* replies carry X-Request-Id */
     bool no_access_log;
 } ServerOptions;
 

@@ -1,0 +1,259 @@
+#include "server/call.h"
+
+#include <time.h>
+
+#include "base/memory.h"
+#include "base/mix.h"
+
+typedef struct Call Call;
+
+/* Ties a sequence's events to its choice. */
+typedef struct {
+    Call *call;
+    Choice *choice;
+    SequenceId id; /* 0 unless the engine has it */
+} Ticket;
+
+struct Call {
+    /* The event thread's at all times. */
+    Calls *calls;
+    LIST_ENTRY(Call) link;
+    Exchange *exchange; /* NULL once answered or abandoned */
+    bool streaming, with_worker;
+    Ticket *tickets; /* one for each choice */
+    int in_engine;   /* sequences whose last event has not come */
+    int choices_ended;
+
+    /* A worker's while `with_worker`. */
+    Job job;
+    const Handler *handler;
+    Buffer body, out;
+    Refusal refusal;
+    Request request;
+    Reply reply;
+};
+
+void exchange_refuse(Exchange *exchange, const Refusal *refusal) {
+    Buffer out = {0};
+    refusal_write(refusal, &out);
+    exchange_reply(exchange, refusal->status, &out);
+}
+
+/* The last thing that each entry from the event loop does with a call. */
+static void free_if_over(Call *call) {
+    if (call->exchange || call->with_worker || call->in_engine) return;
+    LIST_REMOVE(call, link);
+    call->calls->count--;
+    for (int i = 0; i < call->reply.choice_count; i++) choice_free(&call->reply.choices[i]);
+    free(call->reply.choices);
+    free(call->reply.id);
+    free(call->tickets);
+    request_free(&call->request);
+    buffer_free(&call->out);
+    free(call);
+}
+
+static void abandon(Call *call) {
+    call->exchange = NULL;
+    for (int i = 0; i < call->reply.choice_count; i++)
+        if (call->tickets[i].id) engine_cancel(call->calls->server->engine, call->tickets[i].id);
+}
+
+static void on_leave(void *context) {
+    abandon(context);
+    free_if_over(context);
+}
+
+static void send_events(Call *call) {
+    exchange_send(call->exchange, buffer_text(&call->out), call->out.size);
+    buffer_truncate(&call->out, 0);
+}
+
+static void end_stream(Call *call, const Refusal *failure) {
+    call->handler->format->write_end(&call->reply, failure, &call->out);
+    send_events(call);
+    exchange_end_stream(call->exchange);
+    call->exchange = NULL;
+}
+
+static void fail(Call *call, const Refusal *failure) {
+    if (!call->exchange) return;
+    if (call->streaming)
+        end_stream(call, failure);
+    else
+        exchange_refuse(call->exchange, failure);
+    abandon(call);
+}
+
+static void hand_to_worker(Call *call, void (*run)(void *), void (*done)(void *)) {
+    call->with_worker = true;
+    call->job = (Job){.run = run, .done = done, .context = call};
+    workers_add(call->calls->workers, &call->job);
+}
+
+static void send_reply(void *context) {
+    Call *call = context;
+    call->with_worker = false;
+    if (call->exchange) exchange_reply(call->exchange, 200, &call->out);
+    call->exchange = NULL;
+    free_if_over(call);
+}
+
+/* On a worker: the logprobs of a long prompt take long enough to stall every stream. */
+static void write_reply(void *context) {
+    Call *call = context;
+    call->handler->format->write_reply(&call->reply, &call->out);
+}
+
+/* The first token goes out at once, whatever the interval. */
+static bool is_due(const Choice *choice) {
+    size_t unsent = choice->output.count - choice->sent.tokens;
+    if (choice->ending) return true;
+    return unsent && (!choice->sent.anything || unsent >= (size_t)choice->request->server->stream_interval);
+}
+
+static void advance(Call *call, const Ticket *ticket, const Event *event) {
+    Choice *choice = ticket->choice;
+    if (event->kind == EVENT_FINISH && event->reason == FINISH_ERROR) {
+        Refusal failure = {0};
+        refusal_set(&failure, 500, NULL, "Generation failed: %s", event->message);
+        fail(call, &failure);
+        return;
+    }
+    choice_take(choice, event);
+    if (choice->ending == ENDING_STOP_STRING) engine_cancel(call->calls->server->engine, ticket->id);
+    if (call->streaming && is_due(choice)) {
+        call->handler->format->write_delta(&call->reply, choice, &call->out);
+        choice_mark_sent(choice);
+        send_events(call);
+    }
+    if (!choice->ending || ++call->choices_ended < call->reply.choice_count) return;
+    if (call->streaming)
+        end_stream(call, NULL);
+    else
+        hand_to_worker(call, write_reply, send_reply);
+}
+
+void calls_take_events(Calls *calls) {
+    const Event *events;
+    size_t count = engine_take_events(calls->server->engine, &events);
+    for (const Event *event = events; count; event++, count--) {
+        Ticket *ticket = event->owner;
+        Call *call = ticket->call;
+        if (call->exchange && !ticket->choice->ending) advance(call, ticket, event);
+        if (event->kind != EVENT_FINISH) continue;
+        ticket->id = 0;
+        call->in_engine--;
+        free_if_over(call);
+    }
+}
+
+/* A seeded choice depends on its place among the prompt's samples, not on the other prompts. */
+static uint64_t draw_seed(Call *call, const Choice *choice) {
+    const Request *request = &call->request;
+    uint64_t key = request->seeded ? (uint64_t)(choice->index % request->samples)
+                                   : MAX_SAMPLES + call->calls->seeds_drawn++;
+    return mix64(mix64(request->sampling.seed) + key);
+}
+
+static bool submit(Call *call, Ticket *ticket) {
+    const Request *request = &call->request;
+    const Prompt *prompt = ticket->choice->prompt;
+    int prompt_top = request_prompt_top(request);
+    SequenceOptions options = {
+        .owner = ticket,
+        .prompt = prompt->tokens.ids,
+        .prompt_count = (int)prompt->tokens.count,
+        .sampling = request->sampling,
+        .biases = request->biases,
+        .bias_count = request->bias_count,
+        .stop_tokens = request->stop_tokens.ids,
+        .stop_count = (int)request->stop_tokens.count,
+        .min_tokens = request->min_tokens,
+        .max_tokens = prompt->max_tokens,
+        .logprobs = request->logprobs != NO_LOGPROBS,
+        .top = MAX(request->logprobs, 0),
+        .prompt_logprobs = prompt_top != NO_LOGPROBS,
+        .prompt_top = MAX(prompt_top, 0),
+        .priority = request->priority,
+        .cache_salt = request->cache_salt,
+    };
+    options.sampling.seed = draw_seed(call, ticket->choice);
+    Error error;
+    ticket->id = engine_submit(request->server->engine, &options, &error);
+    if (!ticket->id) return refuse(&call->refusal, 400, NULL, "%s", error.message);
+    call->in_engine++;
+    return true;
+}
+
+static bool generate(Call *call) {
+    const Request *request = &call->request;
+    const char *id =
+        request->id && !exchange_id_is_given(call->exchange) ? request->id : exchange_id(call->exchange);
+    int count = (int)request->prompt_count * request->samples;
+    call->reply = (Reply){.request = request,
+                          .id = xasprintf("%s%s", call->handler->format->id_prefix, id),
+                          .created = time(NULL),
+                          .choices = xcalloc(count, sizeof(Choice)),
+                          .choice_count = count};
+    call->tickets = xcalloc(count, sizeof *call->tickets);
+    for (int i = 0; i < count; i++) {
+        Choice *choice = &call->reply.choices[i];
+        *choice = (Choice){.request = request, .prompt = &request->prompts[i / request->samples], .index = i};
+        call->tickets[i] = (Ticket){.call = call, .choice = choice};
+        if (!submit(call, &call->tickets[i])) return false;
+    }
+    call->streaming = request->stream;
+    if (call->streaming) exchange_start_stream(call->exchange);
+    return true;
+}
+
+static void on_read(void *context) {
+    Call *call = context;
+    if (call->handler->answer && !call->refusal.status) {
+        send_reply(call);
+        return;
+    }
+    call->with_worker = false;
+    if (call->exchange && (call->refusal.status || !generate(call))) fail(call, &call->refusal);
+    free_if_over(call);
+}
+
+/* On a worker. */
+static void read_body(void *context) {
+    Call *call = context;
+    const ServerOptions *server = call->request.server;
+    Fields fields = {.object = fields_parse(&call->body, &call->refusal), .refusal = &call->refusal};
+    buffer_free(&call->body);
+    bool ok = fields.object && request_check_model(server, &fields) &&
+              (call->handler->format ? call->handler->format->read(&call->request, &fields)
+                                     : call->handler->answer(server, &fields, &call->out));
+    CHECK(ok == !call->refusal.status);
+    json_decref(fields.object);
+}
+
+void calls_start(Calls *calls, Exchange *exchange, const Handler *handler) {
+    Buffer body;
+    if (!exchange_take_body(exchange, &body)) {
+        Refusal refusal = {0};
+        refusal_set(&refusal, 413, NULL, "The body is larger than %d MiB; shorten or split the request.",
+                    MAX_BODY_BYTES >> 20);
+        exchange_refuse(exchange, &refusal);
+        return;
+    }
+    Call *call = xmalloc(sizeof *call);
+    *call = (Call){.calls = calls, .exchange = exchange, .handler = handler, .body = body};
+    request_init(&call->request, calls->server);
+    LIST_INSERT_HEAD(&calls->open, call, link);
+    calls->count++;
+    exchange_watch(exchange, on_leave, call);
+    hand_to_worker(call, read_body, on_read);
+}
+
+void calls_fail(Calls *calls, const Refusal *failure) {
+    for (Call *call = LIST_FIRST(&calls->open), *next; call; call = next) {
+        next = LIST_NEXT(call, link);
+        fail(call, failure);
+        free_if_over(call);
+    }
+}

@@ -1,0 +1,36 @@
+/* The life of a request with a body. A worker reads it; the event thread hands its sequences to the engine
+ * and collects or streams their tokens; a worker writes a reply that is not streamed.
+ *
+ * A call outlives its client: it is freed once it is answered or abandoned, and neither a worker nor the
+ * engine refers to it. Only the event thread calls these functions. */
+#pragma once
+
+#include "server/format.h"
+#include "server/http.h"
+#include "server/workers.h"
+
+/* One of the two is set. */
+typedef struct {
+    const Format *format;
+    bool (*answer)(const ServerOptions *server, const Fields *fields, Buffer *out); /* without the engine */
+} Handler;
+
+/* Set `server` and `workers`, and zero the rest. */
+typedef struct {
+    const ServerOptions *server;
+    Workers *workers;
+    LIST_HEAD(, Call) open;
+    int count;
+    uint64_t seeds_drawn;
+} Calls;
+
+void calls_start(Calls *calls, Exchange *exchange, const Handler *handler);
+
+/* Passes the engine's waiting events to their calls. */
+void calls_take_events(Calls *calls);
+
+/* Ends every open call with this error. `count` falls to 0 as the workers and the engine let go. */
+void calls_fail(Calls *calls, const Refusal *failure);
+
+/* Answers an exchange with an error. */
+void exchange_refuse(Exchange *exchange, const Refusal *refusal);

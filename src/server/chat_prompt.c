@@ -1,0 +1,35 @@
+#include "server/chat_prompt.h"
+
+#include "chat/template.h"
+
+bool chat_prompt_render(const ServerOptions *server, const Fields *fields, bool without_tools,
+                        Buffer *prompt) {
+    if (!server->tokenizer || !server->chat_template)
+        return refuse_field(fields->refusal, "messages",
+                            "this server has no tokenizer; send token ids to /v1/completions");
+    if (field_value(fields, "chat_template"))
+        return refuse_field(fields->refusal, "chat_template",
+                            "a request cannot bring its own; start the server with --chat-template");
+    PromptOptions options = {
+        .add_generation_prompt = field_bool(fields, "add_generation_prompt", true),
+        .continue_final_message = field_bool(fields, "continue_final_message", false),
+        .kwargs = field_object(fields, "chat_template_kwargs").object,
+        .reasoning_effort = field_string(fields, "reasoning_effort"),
+    };
+    /* The two exclude each other, so continuing turns off a generation prompt that was only the default. */
+    if (options.continue_final_message && !field_value(fields, "add_generation_prompt"))
+        options.add_generation_prompt = false;
+    if (!fields_ok(fields)) return false;
+
+    Conversation conversation;
+    Error error;
+    bool ok = conversation_read(&conversation, field_value(fields, "messages"),
+                                without_tools ? NULL : field_value(fields, "tools"),
+                                field_value(fields, "documents"), &error);
+    if (ok) {
+        ok = chat_template_render(server->chat_template, &conversation, &options, prompt, &error);
+        conversation_free(&conversation);
+    }
+    if (!ok) refusal_adopt(fields->refusal, &error);
+    return ok;
+}

@@ -1,0 +1,48 @@
+/* The output of one sequence: the engine's events in, and text, tokens and logprobs out. All of it is kept,
+ * with a mark at what a stream has sent, so that whole and streamed replies are written by the same code. */
+#pragma once
+
+#include "server/request.h"
+#include "text/detokenizer.h"
+#include "text/stop_matcher.h"
+
+typedef struct {
+    Score *scores;
+    Alternative *top; /* [count][top_count] */
+    int top_count;
+    size_t count, capacity, top_capacity;
+} ScoreList;
+
+typedef enum { ENDING_NONE, ENDING_EOS, ENDING_STOP_TOKEN, ENDING_STOP_STRING, ENDING_LENGTH } Ending;
+
+/* Set `request`, `prompt` and `index`, and zero the rest. */
+typedef struct {
+    const Request *request;
+    const Prompt *prompt;
+    int index;
+
+    Buffer text;
+    ScoreList prompt_scores; /* from the prompt's second token on */
+    ScoreList output;        /* a final stop token too; logprobs are set only if the request asks for them */
+    int cached_tokens;
+    Ending ending;
+    int stop; /* the token of ENDING_STOP_TOKEN, or the index of ENDING_STOP_STRING's string */
+
+    /* A stream has sent all before this. */
+    struct {
+        bool anything;
+        size_t text_bytes, tokens;
+        size_t characters; /* of the tokens' texts: where a completion's `text_offset` goes on */
+    } sent;
+
+    Detokenizer detokenizer;
+    StopMatcher *stops; /* only while tokens are coming, which bounds their memory by the engine's slots */
+    Buffer piece;
+} Choice;
+
+/* Takes the next event of a choice that has not ended, except a failure or a cancellation. A stop string
+ * ends the choice before its sequence: the caller then cancels that. */
+void choice_take(Choice *choice, const Event *event);
+
+void choice_mark_sent(Choice *choice);
+void choice_free(Choice *choice);

@@ -1,0 +1,287 @@
+#include "server/http.h"
+
+#include <errno.h>
+#include <event2/buffer.h>
+#include <event2/bufferevent.h>
+#include <event2/http.h>
+#include <event2/listener.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+
+enum {
+    MAX_HEADER_BYTES = 64 << 10,
+    /* evhttp refuses larger bodies itself, but in HTML. The margin gives most such clients a JSON error. */
+    MAX_READ_BYTES = 2 * MAX_BODY_BYTES,
+    /* For a client that sends nothing, or reads nothing. It does not run while a client waits for us. */
+    STALL_SECONDS = 300,
+};
+
+struct Http {
+    HttpOptions options;
+    struct evhttp *evhttp;
+    struct evbuffer *outgoing;
+    /* evhttp does not read while a reply is due, so it misses a client leaving until it writes. This epoll
+     * set reports hang-ups without reading. */
+    int hangup_fd;
+    struct event *hangups;
+};
+
+struct Exchange {
+    Http *http;
+    struct evhttp_request *request;
+    struct evhttp_connection *connection;
+    char id[MAX_REQUEST_ID_BYTES + 1];
+    bool id_is_given;
+    void (*on_leave)(void *context); /* set while watched */
+    void *context;
+    struct event *keep_alive; /* set while streaming */
+};
+
+static struct timeval interval(double seconds) {
+    return (struct timeval){(time_t)seconds, (suseconds_t)((seconds - (double)(time_t)seconds) * 1e6)};
+}
+
+static int socket_of(const Exchange *exchange) {
+    return bufferevent_getfd(evhttp_connection_get_bufferevent(exchange->connection));
+}
+
+const char *exchange_method(const Exchange *exchange) {
+    switch (evhttp_request_get_command(exchange->request)) {
+    case EVHTTP_REQ_GET: return "GET";
+    case EVHTTP_REQ_POST: return "POST";
+    case EVHTTP_REQ_HEAD: return "HEAD";
+    case EVHTTP_REQ_PUT: return "PUT";
+    case EVHTTP_REQ_DELETE: return "DELETE";
+    case EVHTTP_REQ_PATCH: return "PATCH";
+    default: return "OPTIONS";
+    }
+}
+
+const char *exchange_path(const Exchange *exchange) {
+    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(exchange->request));
+    return path ? path : "";
+}
+
+const char *exchange_id(const Exchange *exchange) { return exchange->id; }
+
+bool exchange_id_is_given(const Exchange *exchange) { return exchange->id_is_given; }
+
+bool exchange_take_body(Exchange *exchange, Buffer *body) {
+    struct evbuffer *input = evhttp_request_get_input_buffer(exchange->request);
+    size_t size = evbuffer_get_length(input);
+    if (size > MAX_BODY_BYTES) return false;
+    *body = (Buffer){.data = xmalloc(size + 1), .size = size, .capacity = size + 1};
+    evbuffer_remove(input, body->data, size);
+    body->data[size] = 0;
+    return true;
+}
+
+static void log_access(const Exchange *exchange, const char *outcome) {
+    if (!exchange->http->options.access_log) return;
+    char *address;
+    ev_uint16_t port;
+    evhttp_connection_get_peer(exchange->connection, &address, &port);
+    log_info("%s:%d %s %.200s %s", address, port, exchange_method(exchange), exchange_path(exchange),
+             outcome);
+}
+
+/* Returns the request, which is then the caller's to finish. */
+static struct evhttp_request *release(Exchange *exchange) {
+    struct evhttp_request *request = exchange->request;
+    if (exchange->on_leave) {
+        evhttp_connection_set_closecb(exchange->connection, NULL, NULL);
+        epoll_ctl(exchange->http->hangup_fd, EPOLL_CTL_DEL, socket_of(exchange), NULL);
+    }
+    if (exchange->keep_alive) event_free(exchange->keep_alive);
+    free(exchange);
+    return request;
+}
+
+static void on_close(struct evhttp_connection *connection, void *argument) {
+    (void)connection;
+    Exchange *exchange = argument;
+    log_access(exchange, "cancelled: the client left");
+    exchange->on_leave(exchange->context);
+    /* After a failed write, evhttp detaches an unanswered request instead of freeing it. */
+    struct evhttp_request *request = release(exchange);
+    if (!evhttp_request_get_connection(request)) evhttp_request_free(request);
+}
+
+static void on_hangups(evutil_socket_t fd, short what, void *argument) {
+    (void)what, (void)argument;
+    struct epoll_event event;
+    while (epoll_wait(fd, &event, 1, 0) == 1) {
+        Exchange *exchange = event.data.ptr;
+        evhttp_connection_free(exchange->connection);
+    }
+}
+
+void exchange_watch(Exchange *exchange, void (*on_leave)(void *context), void *context) {
+    exchange->on_leave = on_leave;
+    exchange->context = context;
+    evhttp_connection_set_closecb(exchange->connection, on_close, exchange);
+    /* Bytes that come early, such as a pipelined request, stay in the socket until the reply is out. */
+    bufferevent_disable(evhttp_connection_get_bufferevent(exchange->connection), EV_READ);
+    struct epoll_event event = {.events = EPOLLRDHUP, .data.ptr = exchange};
+    if (epoll_ctl(exchange->http->hangup_fd, EPOLL_CTL_ADD, socket_of(exchange), &event) != 0)
+        log_warning("Cannot watch a client for leaving: %s", strerror(errno));
+}
+
+void exchange_add_header(Exchange *exchange, const char *name, const char *value) {
+    evhttp_add_header(evhttp_request_get_output_headers(exchange->request), name, value);
+}
+
+static void free_sent(const void *data, size_t size, void *argument) {
+    (void)size, (void)argument;
+    free((void *)data);
+}
+
+void exchange_reply(Exchange *exchange, int status, Buffer *json) {
+    char outcome[16];
+    snprintf(outcome, sizeof outcome, "%d", status);
+    log_access(exchange, outcome);
+    exchange_add_header(exchange, "Content-Type", json->size ? "application/json" : "text/plain");
+    /* evhttp would send a body even after HEAD. */
+    if (json->size && evhttp_request_get_command(exchange->request) != EVHTTP_REQ_HEAD) {
+        size_t size = json->size;
+        CHECK(evbuffer_add_reference(evhttp_request_get_output_buffer(exchange->request), buffer_take(json),
+                                     size, free_sent, NULL) == 0);
+    }
+    buffer_free(json);
+    evhttp_send_reply(release(exchange), status, NULL, NULL);
+}
+
+static void postpone_keep_alive(Exchange *exchange) {
+    struct timeval delay = interval(exchange->http->options.keep_alive_seconds);
+    evtimer_add(exchange->keep_alive, &delay);
+}
+
+void exchange_send(Exchange *exchange, const char *events, size_t size) {
+    CHECK(evbuffer_add(exchange->http->outgoing, events, size) == 0);
+    evhttp_send_reply_chunk(exchange->request, exchange->http->outgoing);
+    postpone_keep_alive(exchange);
+}
+
+static void on_silence(evutil_socket_t fd, short what, void *argument) {
+    (void)fd, (void)what;
+    static const char comment[] = ": keep-alive\n\n";
+    exchange_send(argument, comment, sizeof comment - 1);
+}
+
+void exchange_start_stream(Exchange *exchange) {
+    log_access(exchange, "200");
+    exchange_add_header(exchange, "Content-Type", "text/event-stream; charset=utf-8");
+    exchange_add_header(exchange, "Cache-Control", "no-cache");
+    /* An HTTP/1.0 stream can end only by closing. Asked to keep it alive, evhttp declares a length of 0. */
+    struct evkeyvalq *headers = evhttp_request_get_input_headers(exchange->request);
+    const char *connection = evhttp_find_header(headers, "Connection");
+    if (connection && strcasecmp(connection, "keep-alive") == 0) evhttp_remove_header(headers, "Connection");
+    evhttp_send_reply_start(exchange->request, 200, NULL);
+    exchange->keep_alive = evtimer_new(exchange->http->options.base, on_silence, exchange);
+    CHECK(exchange->keep_alive);
+    postpone_keep_alive(exchange);
+}
+
+void exchange_end_stream(Exchange *exchange) { evhttp_send_reply_end(release(exchange)); }
+
+static bool is_usable_id(const char *id) {
+    size_t size = 0;
+    while (id[size] >= ' ' && id[size] <= '~') size++;
+    return size && size <= MAX_REQUEST_ID_BYTES && !id[size];
+}
+
+static void choose_id(Exchange *exchange) {
+    const char *given =
+        evhttp_find_header(evhttp_request_get_input_headers(exchange->request), "X-Request-Id");
+    exchange->id_is_given = given && is_usable_id(given);
+    if (exchange->id_is_given) {
+        snprintf(exchange->id, sizeof exchange->id, "%s", given);
+        return;
+    }
+    unsigned long long random[2];
+    evutil_secure_rng_get_bytes(random, sizeof random);
+    snprintf(exchange->id, sizeof exchange->id, "%016llx%016llx", random[0], random[1]);
+}
+
+static void on_request(struct evhttp_request *request, void *argument) {
+    Http *http = argument;
+    Exchange *exchange = xmalloc(sizeof *exchange);
+    *exchange =
+        (Exchange){.http = http, .request = request, .connection = evhttp_request_get_connection(request)};
+    choose_id(exchange);
+    if (http->options.request_id_headers) exchange_add_header(exchange, "X-Request-Id", exchange->id);
+    http->options.on_request(http->options.context, exchange);
+}
+
+/* evhttp bounds headers and bodies, but not all that it buffers: a chunk's size line, for one. */
+static void bound_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *stream) {
+    if (change->n_added && evbuffer_get_length(input) > MAX_READ_BYTES + MAX_HEADER_BYTES)
+        bufferevent_trigger_event(stream, BEV_EVENT_READING | BEV_EVENT_ERROR, BEV_TRIG_DEFER_CALLBACKS);
+}
+
+static struct bufferevent *new_stream(struct event_base *base, void *argument) {
+    (void)argument;
+    struct bufferevent *stream = bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
+    CHECK(stream && evbuffer_add_cb(bufferevent_get_input(stream), bound_input, stream));
+    return stream;
+}
+
+static void resume_accepting(evutil_socket_t fd, short what, void *listener) {
+    (void)fd, (void)what;
+    evconnlistener_enable(listener);
+}
+
+/* Out of descriptors, the listening socket stays readable, and retrying at once would spin. */
+static void pause_accepting(struct evconnlistener *listener, void *argument) {
+    (void)argument;
+    log_warning("Cannot accept a connection: %s; trying again in a second", strerror(errno));
+    struct timeval delay = interval(1);
+    evconnlistener_disable(listener);
+    event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_accepting, listener, &delay);
+}
+
+Http *http_open(const HttpOptions *options, Error *error) {
+    int hangup_fd = epoll_create1(EPOLL_CLOEXEC);
+    if (hangup_fd < 0) {
+        error_format(error, "cannot open an epoll descriptor: %s", strerror(errno));
+        return NULL;
+    }
+    Http *http = xmalloc(sizeof *http);
+    *http = (Http){.options = *options,
+                   .evhttp = evhttp_new(options->base),
+                   .outgoing = evbuffer_new(),
+                   .hangup_fd = hangup_fd,
+                   .hangups = event_new(options->base, hangup_fd, EV_READ | EV_PERSIST, on_hangups, NULL)};
+    CHECK(http->evhttp && http->outgoing && http->hangups && event_add(http->hangups, NULL) == 0);
+
+    evhttp_set_gencb(http->evhttp, on_request, http);
+    evhttp_set_bevcb(http->evhttp, new_stream, NULL);
+    evhttp_set_allowed_methods(http->evhttp, EVHTTP_REQ_GET | EVHTTP_REQ_POST | EVHTTP_REQ_HEAD |
+                                                 EVHTTP_REQ_PUT | EVHTTP_REQ_DELETE | EVHTTP_REQ_PATCH |
+                                                 EVHTTP_REQ_OPTIONS);
+    evhttp_set_max_headers_size(http->evhttp, MAX_HEADER_BYTES);
+    evhttp_set_max_body_size(http->evhttp, MAX_READ_BYTES);
+    evhttp_set_timeout(http->evhttp, STALL_SECONDS);
+    /* Closing on a client that is still sending would reset the connection before it reads the 413. */
+    evhttp_set_flags(http->evhttp, EVHTTP_SERVER_LINGERING_CLOSE);
+
+    struct evconnlistener *listener =
+        evconnlistener_new(options->base, NULL, NULL, LEV_OPT_CLOSE_ON_EXEC, 0, options->listening_fd);
+    CHECK(listener && evhttp_bind_listener(http->evhttp, listener));
+    evconnlistener_set_error_cb(listener, pause_accepting);
+    return http;
+}
+
+void http_close(Http *http) {
+    if (!http) return;
+    evhttp_free(http->evhttp);
+    evbuffer_free(http->outgoing);
+    event_free(http->hangups);
+    close(http->hangup_fd);
+    free(http);
+}

@@ -1,0 +1,51 @@
+/* HTTP over libevent's evhttp: requests in, and replies or event streams out. It knows no routes.
+ * Everything here belongs to the event thread. */
+#pragma once
+
+#include <event2/event.h>
+
+#include "base/buffer.h"
+
+enum { MAX_BODY_BYTES = 32 << 20, MAX_REQUEST_ID_BYTES = 256 };
+
+typedef struct Http Http;
+
+/* A request that waits for its reply. It is freed by exchange_reply, by exchange_end_stream, or after its
+ * client has left. */
+typedef struct Exchange Exchange;
+
+typedef struct {
+    struct event_base *base;
+    int listening_fd; /* stays the caller's */
+    void (*on_request)(void *context, Exchange *exchange);
+    void *context;
+    double keep_alive_seconds; /* of silence in a stream, before it gets a comment line */
+    bool request_id_headers, access_log;
+} HttpOptions;
+
+Http *http_open(const HttpOptions *options, Error *error);
+void http_close(Http *http); /* drops every connection */
+
+const char *exchange_method(const Exchange *exchange);
+const char *exchange_path(const Exchange *exchange); /* without the query */
+
+/* The client's X-Request-Id if that is short and printable, else random hexadecimal digits. */
+const char *exchange_id(const Exchange *exchange);
+bool exchange_id_is_given(const Exchange *exchange);
+
+/* Moves the body to `body`, unless it is longer than MAX_BODY_BYTES. */
+bool exchange_take_body(Exchange *exchange, Buffer *body);
+
+/* For a reply that comes later. `on_leave` runs if the client goes first, and never from within a call to
+ * this module but http_close. The exchange may not be used from then on. */
+void exchange_watch(Exchange *exchange, void (*on_leave)(void *context), void *context);
+
+void exchange_add_header(Exchange *exchange, const char *name, const char *value);
+
+/* Takes the bytes of `json`, leaving it empty. No bytes means no body. */
+void exchange_reply(Exchange *exchange, int status, Buffer *json);
+
+/* A 200 of server-sent events. Sending never blocks: what a slow client has not read waits in memory. */
+void exchange_start_stream(Exchange *exchange);
+void exchange_send(Exchange *exchange, const char *events, size_t size);
+void exchange_end_stream(Exchange *exchange);
