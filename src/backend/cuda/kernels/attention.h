@@ -1,0 +1,47 @@
+/* Causal attention over the paged cache, for grouped heads and for latents alike.
+ *
+ * The query heads that share a KV head are lined up token by token, and a block takes a tile of that line, so
+ * it reads each record once for all of them. Where tiles are too few to fill the GPU, the positions are split
+ * among blocks as well, and a second kernel merges their results. */
+#pragma once
+
+#include "backend/cuda/kernels/cache.h"
+
+C_BEGIN
+
+enum { MAX_LATENT_DIM = 512, MAX_LATENT_KEY_DIM = 576 };
+
+/* Queries first to first + count - 1 of the line that starts at the step's row `row`, which is at `position`. */
+typedef struct {
+    int32_t slot, row, position, first, count;
+} QueryTile;
+
+typedef struct {
+    bool latent; /* the value is the start of the key */
+    int heads, kv_heads;
+    int key_dim, value_dim;
+} AttentionShape;
+
+typedef struct {
+    AttentionShape shape;
+    const QueryTile *tiles;
+    int tile_count;
+    bool prefill; /* picks the size of tile; see attention_tile_queries */
+
+    /* A query is key_dim - rotation.dims values of q, then those of `rotary`, which are rotated here. */
+    const Bf16 *q, *rotary;
+    int q_stride, q_head_step, rotary_stride, rotary_head_step;
+    Rotation rotation;
+    float score_scale;
+    int window; /* 0 for none */
+
+    CacheView cache;
+    Slots slots;
+    Bf16 *out;    /* [row][heads][value_dim] */
+    float *parts; /* attention_part_floats of scratch */
+} Attention;
+
+int attention_tile_queries(const AttentionShape *shape, bool prefill);
+size_t attention_part_floats(const Gpu *gpu);
+void launch_attention(const Gpu *gpu, const Attention *attention);
+C_END

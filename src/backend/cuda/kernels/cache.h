@@ -1,0 +1,46 @@
+/* The paged cache, and the kernels that norm, rotate and store a step's keys and values.
+ *
+ * A page is [layer][KV head][PAGE_TOKENS] records. A record is a key and then a value, or a latent and then
+ * its rotary key. */
+#pragma once
+
+#include "backend/cuda/kernels/slots.h"
+
+C_BEGIN
+
+/* One layer's part of the cache. */
+typedef struct {
+    Bf16 *records;     /* of page 0 */
+    size_t page_step;  /* values from a page to the next */
+    int record_values; /* a multiple of 8 */
+    int group;
+} CacheView;
+
+typedef struct {
+    const float2 *turns; /* from RowFacts */
+    int dims;            /* 0 for none */
+    bool interleaved;
+} Rotation;
+
+typedef struct {
+    Bf16 *qkv; /* [count][heads + 2 * kv_heads][head_dim]; the queries are finished in place */
+    int count, heads, kv_heads, head_dim;
+    Norm q_norm, k_norm;
+    Rotation rotation;
+    const int32_t *places; /* from RowFacts */
+    CacheView cache;
+} StoreHeads;
+
+void launch_store_heads(const Gpu *gpu, const StoreHeads *store);
+
+typedef struct {
+    Bf16 *rows; /* [count][query_dim + latent_dim + rotation.dims]; the query part is normed in place */
+    int count, query_dim, latent_dim;
+    Norm q_norm, kv_norm;
+    Rotation rotation;
+    const int32_t *places;
+    CacheView cache;
+} StoreLatent;
+
+void launch_store_latent(const Gpu *gpu, const StoreLatent *store);
+C_END

@@ -1,0 +1,126 @@
+/* Hopper's own instructions: transaction barriers, bulk copies and warpgroup products. For sm_90a only. */
+#pragma once
+
+#include <cuda.h>
+
+#include "backend/cuda/kernels/device.cuh"
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
+#define HOPPER_CODE 1
+#else
+#define HOPPER_CODE 0
+#endif
+
+/* A map of a BF16 array [rows][cols] whose boxes are 64 columns by `box_rows`, swizzled for wgmma. Values
+ * outside the array read as zeros. */
+static inline CUtensorMap make_tensor_map(const Bf16 *array, size_t rows, size_t cols, size_t stride, int box_rows) {
+    void *encode = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault);
+    CUtensorMap map;
+    cuuint64_t sizes[2] = {cols, rows}, stride_bytes = stride * sizeof(Bf16);
+    cuuint32_t box[2] = {64, (cuuint32_t)box_rows}, steps[2] = {1, 1};
+    CHECK(encode && ((decltype(&cuTensorMapEncodeTiled))encode)(
+                        &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, (void *)array, sizes, &stride_bytes, box, steps,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS);
+    return map;
+}
+
+#if HOPPER_CODE
+DEVICE void barrier_init(uint32_t barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_arrive(uint32_t barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/* Arrives, and makes the phase wait for so many bytes of bulk copies as well. */
+DEVICE void barrier_expect(uint32_t barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+/* Arrives once this thread's copy_async calls so far have landed. */
+DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/* Returns once the phase of this parity has ended. On a new barrier, parity 1 passes at once. */
+DEVICE void barrier_wait(uint32_t barrier, int parity) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 "@!done bra again; }" ::"r"(barrier), "r"(parity)
+                 : "memory");
+}
+
+/* Orders ordinary writes to shared memory before reads by wgmma or the copy engine. */
+DEVICE void fence_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier)
+                 : "memory");
+}
+
+DEVICE void copy_box(uint32_t to, const CUtensorMap *map, int row, int col, uint32_t barrier) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(col), "r"(row), "r"(barrier)
+                 : "memory");
+}
+
+template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void yield_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+/* An operand of rows of 128 bytes, in which chunk c of row r lies at c ^ (r % 8). Adding 2 moves it on by 16
+ * columns. */
+DEVICE uint64_t swizzled_operand(uint32_t address) {
+    return (uint64_t)(1 << 30 | 1024 >> 4) << 32 | (1 << 16 | (address & 0x3FFFF) >> 4);
+}
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Keeps the compiler from moving the use of sums across a wait. */
+template <int TILES> DEVICE void pin(float (&sums)[TILES][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * TILES; i++) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+}
+
+// clang-format off
+#define SUMS_1(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define SUMS_2(i) SUMS_1(i), SUMS_1(i + 1)
+#define SUMS_4(i) SUMS_2(i), SUMS_2(i + 2)
+#define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define NAMES_1 "%0, %1, %2, %3"
+#define NAMES_2 NAMES_1 ", %4, %5, %6, %7"
+#define NAMES_4 NAMES_2 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_8 NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29" \
+    ", %30, %31"
+#define NAMES_16 NAMES_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45" \
+    ", %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59" \
+    ", %60, %61, %62, %63"
+#define NAMES_32 NAMES_16 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77" \
+    ", %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91" \
+    ", %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105" \
+    ", %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119" \
+    ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+/* d [64 x N] += a [64 x 16] b [N x 16]^T. Each warp holds 16 rows of a and d, laid out as for mma. */
+#define DEFINE_WGMMA(TILES, N, INPUTS) \
+    DEVICE void wgmma(float (&d)[TILES][4], const uint32_t (&a)[4], uint64_t b) { \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " INPUTS \
+                     ", 1, 1, 1, 0;" : SUMS_##TILES(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+    }
+DEFINE_WGMMA(1, 8, "{%4, %5, %6, %7}, %8")
+DEFINE_WGMMA(2, 16, "{%8, %9, %10, %11}, %12")
+DEFINE_WGMMA(4, 32, "{%16, %17, %18, %19}, %20")
+DEFINE_WGMMA(8, 64, "{%32, %33, %34, %35}, %36")
+DEFINE_WGMMA(16, 128, "{%64, %65, %66, %67}, %68")
+DEFINE_WGMMA(32, 256, "{%128, %129, %130, %131}, %132")
+// clang-format on
+#endif

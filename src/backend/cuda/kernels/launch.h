@@ -1,0 +1,29 @@
+/* What every kernel's launcher shares. Launchers only queue work; a failure surfaces at the next
+ * synchronisation or cudaGetLastError. Pointers in their arguments are device pointers. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define C_BEGIN extern "C" {
+#define C_END }
+#else
+#define C_BEGIN
+#define C_END
+#endif
+
+C_BEGIN
+#include "base/memory.h"
+#include "base/mix.h"
+C_END
+
+typedef uint16_t Bf16;
+
+typedef struct {
+    cudaStream_t stream;
+    int processors;
+    bool overlap; /* a kernel may start before its predecessor ends: programmatic dependent launch */
+    bool wgmma;   /* use Hopper's own kernels */
+} Gpu;

@@ -1,0 +1,72 @@
+/* y = x W^T for packed weights: one matrix, one matrix for each head, or one expert for each run of rows.
+ * Sums are FP32 and meet in a fixed order. */
+#pragma once
+
+#include "backend/cuda/kernels/packed.h"
+
+C_BEGIN
+
+/* What becomes of v = scale * sum + bias. */
+typedef enum {
+    OUT_BF16,
+    OUT_F32,
+    OUT_ADD,   /* FP32: y += v */
+    OUT_GLU,   /* BF16: y[j] = silu(v[2j]) * v[2j + 1], for interleaved gate and up rows */
+    OUT_GATED, /* BF16: y = silu(y) * v, where y holds the gate */
+} Output;
+
+/* Rows first to first + count - 1 of x and y go through one expert. A count of 0 is an unused entry. */
+typedef struct __attribute__((aligned(16))) {
+    int32_t expert, first, count;
+} ExpertRun;
+
+enum { SPLIT_FLOATS = 12 << 20, SPLIT_COUNTERS = 1 << 14 };
+
+/* Where blocks that share an output tile meet. The counters start at zero, and each launch leaves them so. */
+typedef struct {
+    float *sums;
+    int32_t *counters;
+} SplitSpace;
+
+typedef struct {
+    /* With `experts`, only the code counts: experts of other codes are left to another launch. */
+    Packed weights;
+    int m, n, k; /* k is a multiple of 8. An odd n writes one more column. */
+
+    const Bf16 *x; /* rows start on 16-byte boundaries */
+    void *y;
+    int x_stride, y_stride; /* in elements; y_stride is even */
+    Output output;
+    float scale;
+    const float *bias; /* [n, rounded up to even], or NULL */
+
+    /* Head h has its own matrix, right after that of h - 1, and its x and y start h steps into a row. */
+    int heads; /* 0 for a plain product */
+    int x_head_step, y_head_step;
+
+    const Packed *experts; /* or NULL */
+    const ExpertRun *runs; /* [run_count], none longer than run_rows */
+    const int32_t *used_runs; /* the first so many have rows */
+    int run_count, run_rows;
+    const int32_t *x_rows; /* row i reads x's row x_rows[i]; or NULL */
+
+    SplitSpace split;
+} Matmul;
+
+/* A block's share of the product. Each family has a list of the shapes that it is built for. */
+typedef struct {
+    bool wgmma;
+    int tokens, rows;
+    int variant;
+    int splits; /* of k, at most; 1 keeps every sum in one block */
+} Tiling;
+
+Tiling matmul_tiling(const Gpu *gpu, const Matmul *matmul);
+void launch_matmul(const Gpu *gpu, const Matmul *matmul);
+
+/* For tests and tuning: false if there is no such kernel for the matrix's code. */
+bool launch_matmul_tiled(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
+
+/* The run_rows to use when `rows` are dealt among `experts`. */
+int matmul_run_rows(const Gpu *gpu, int rows, int experts);
+C_END

@@ -1,0 +1,206 @@
+/* The matrix kernel for every GPU, on mma.sync. Weights are the A operand and tokens lie along N, so one token
+ * wastes an eighth of the arithmetic rather than a sixteenth. Both pass through a ring of stages in shared
+ * memory, and the first weights are on their way before the previous kernel has ended. */
+#pragma once
+
+#include "backend/cuda/kernels/matmul_tile.cuh"
+
+/* A warp multiplies STRIPS strips by TILES tiles of 8 tokens, over 64 of each stage's columns. */
+template <CodeType CODE_, int TILES_, int STRIPS_, int ROW_WARPS_, int COL_WARPS_, int SHARED_KB>
+struct MmaShape {
+    using L = Layout<CODE_>;
+    static constexpr CodeType CODE = CODE_;
+    static constexpr int TILES = TILES_, STRIPS = STRIPS_, ROW_WARPS = ROW_WARPS_, COL_WARPS = COL_WARPS_;
+    static constexpr int THREADS = 32 * ROW_WARPS * COL_WARPS, TOKENS = 8 * TILES;
+    static constexpr int BLOCK_STRIPS = STRIPS * ROW_WARPS, ROWS = BLOCK_STRIPS * STRIP_ROWS;
+
+    /* A stage is HIGH x WIDE pieces, each some strips of one tile with all its scales, and then x. */
+    static constexpr int HIGH = CEIL_DIV(BLOCK_STRIPS, TILE_STRIPS), WIDE = COL_WARPS / 2;
+    static constexpr int PIECE_CODE_BYTES = MIN(BLOCK_STRIPS, TILE_STRIPS) * L::STRIP_BYTES;
+    static constexpr int PIECE_BYTES = PIECE_CODE_BYTES + L::MAX_EXTRA_BYTES;
+    static constexpr int X_AT = ROUND_UP(HIGH * WIDE * PIECE_BYTES, 128), X_ROW_BYTES = WIDE * TILE_COLS * 2;
+    static constexpr int STAGE_BYTES = X_AT + TOKENS * X_ROW_BYTES;
+    static constexpr int STAGES = MAX(2, SHARED_KB * 1024 / STAGE_BYTES);
+    static constexpr int SUM_BYTES = (COL_WARPS - 1) * ROWS * TOKENS * 4;
+    static constexpr int SHARED_BYTES = MAX(STAGES * STAGE_BYTES, SUM_BYTES);
+    static constexpr bool FITS = SHARED_BYTES <= PORTABLE_SHARED_BYTES;
+    static constexpr int BLOCKS = STRIPS * TILES > 16 ? 1 : 2; /* that registers must allow on a processor */
+};
+
+/* Each piece is copied by its own threads. */
+template <typename S> struct WeightCopier {
+    static constexpr int TEAM = S::THREADS / (S::HIGH * S::WIDE);
+    const uint8_t *codes; /* this thread's first 16 bytes of the next stage */
+    int to, extras_distance, extras_left, stage_step, tiles_left;
+
+    __device__ __forceinline__ WeightCopier(const Matmul &p, const Packed &weights, int strip, int begin, int end) {
+        int piece = threadIdx.x / TEAM, at = threadIdx.x % TEAM * 16;
+        int row_block = strip / TILE_STRIPS + piece / S::WIDE, col_block = begin + piece % S::WIDE;
+        int skipped = strip % TILE_STRIPS * S::L::STRIP_BYTES;
+        codes = weights.tiles + ((size_t)row_block * CEIL_DIV(p.k, TILE_COLS) + col_block) * weights.tile_bytes +
+                skipped + at;
+        to = piece * S::PIECE_BYTES + at;
+        extras_distance = S::L::CODE_BYTES - skipped;
+        extras_left = weights.tile_bytes - S::L::CODE_BYTES - at;
+        stage_step = S::WIDE * weights.tile_bytes;
+        tiles_left = row_block * TILE_ROWS < p.n ? end - col_block : 0;
+    }
+
+    __device__ __forceinline__ void copy_next(uint32_t stage) {
+        if (tiles_left > 0) {
+#pragma unroll
+            for (int at = 0; at < S::PIECE_CODE_BYTES; at += TEAM * 16) copy_async(stage + to + at, codes + at);
+#pragma unroll
+            for (int at = 0; at < S::L::MAX_EXTRA_BYTES; at += TEAM * 16)
+                if (at < extras_left) copy_async(stage + to + S::PIECE_CODE_BYTES + at, codes + extras_distance + at);
+        }
+        codes += stage_step, tiles_left -= S::WIDE;
+    }
+};
+
+/* Within a token's row, 16-byte chunk c lies at c ^ (token % 8), which spreads ldmatrix over the banks.
+ * Rows past the last token keep what they held: it reaches only sums that nobody writes. */
+template <typename S> struct TokenCopier {
+    static constexpr int CHUNKS = S::X_ROW_BYTES / 16, TOKEN_STEP = S::THREADS / CHUNKS;
+    static constexpr int COUNT = CEIL_DIV(S::TOKENS, TOKEN_STEP);
+    const Bf16 *rows[COUNT];
+    int col, end_col;
+
+    __device__ __forceinline__ TokenCopier(const Matmul &p, const Job &job, int begin, int end) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            int token = threadIdx.x / CHUNKS + i * TOKEN_STEP, row = job.first + token;
+            rows[i] = token < job.count ? p.x + (size_t)(p.x_rows ? p.x_rows[row] : row) * p.x_stride + job.x_offset
+                                        : nullptr;
+        }
+        col = begin * TILE_COLS + threadIdx.x % CHUNKS * 8, end_col = end * TILE_COLS;
+    }
+
+    __device__ __forceinline__ void copy_next(uint32_t stage, int k) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            int token = threadIdx.x / CHUNKS + i * TOKEN_STEP;
+            uint32_t to = stage + S::X_AT + token * S::X_ROW_BYTES + (threadIdx.x % CHUNKS ^ token % 8) * 16;
+            if (rows[i] && col < end_col) copy_async(to, rows[i] + (col < k ? col : 0), col < k);
+        }
+        col += S::WIDE * TILE_COLS;
+    }
+};
+
+template <typename S>
+DEVICE void multiply_stage(const uint8_t *stage, const Packed &format, int block_strip, int row_warp, int col_warp,
+                           float (&sums)[S::STRIPS][S::TILES][4]) {
+    int lane = threadIdx.x % 32, strip = row_warp * S::STRIPS, half = col_warp % 2;
+    const uint8_t *piece = stage + (strip / TILE_STRIPS * S::WIDE + col_warp / 2) * S::PIECE_BYTES;
+    int pair = (block_strip + strip) % TILE_STRIPS * 8 + lane / 4;
+    Codes<S::CODE> codes[S::STRIPS];
+#pragma unroll
+    for (int s = 0; s < S::STRIPS; s++) codes[s].load(piece + (strip % TILE_STRIPS + s) * S::L::STRIP_BYTES, half, lane);
+
+    uint32_t x = shared_address(stage) + S::X_AT + lane % 8 * S::X_ROW_BYTES + col_warp * 128;
+    Scales scales[S::STRIPS];
+#pragma unroll
+    for (int step = 0; step < 4; step += 2) {
+        uint32_t a[S::STRIPS][2][4];
+#pragma unroll
+        for (int s = 0; s < S::STRIPS; s++) {
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                if (S::L::STEPS_PER_SCALE == 1 || (i == 0 && (step == 0 || format.group_shift == 5)))
+                    scales[s] = load_scales<S::CODE>(format, piece + S::PIECE_CODE_BYTES, pair + 8 * s,
+                                                     half * 64 + (step + i) * 16);
+                codes[s].decode(step + i, scales[s], a[s][i]);
+            }
+        }
+#pragma unroll
+        for (int tile = 0; tile < S::TILES; tile++) {
+            uint32_t b[4];
+            load_matrices(b, x + tile * 8 * S::X_ROW_BYTES + ((2 * step + lane / 8) ^ lane % 8) * 16);
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+#pragma unroll
+                for (int s = 0; s < S::STRIPS; s++) mma(sums[s][tile], a[s][i], b[2 * i], b[2 * i + 1]);
+        }
+    }
+}
+
+/* Leaves the block's sums with the warps of the first columns. */
+template <typename S>
+DEVICE void join_warps(float4 *space, int row_warp, int col_warp, float (&sums)[S::STRIPS][S::TILES][4]) {
+    constexpr int COUNT = S::STRIPS * S::TILES, PLANE = S::ROW_WARPS * COUNT * 32;
+    space += row_warp * COUNT * 32 + threadIdx.x % 32;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        float(&sum)[4] = sums[i / S::TILES][i % S::TILES];
+        if (col_warp) space[(col_warp - 1) * PLANE + i * 32] = {sum[0], sum[1], sum[2], sum[3]};
+    }
+    __syncthreads();
+    if (col_warp) return;
+#pragma unroll
+    for (int plane = 0; plane < S::COL_WARPS - 1; plane++) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            float(&sum)[4] = sums[i / S::TILES][i % S::TILES];
+            float4 part = space[plane * PLANE + i * 32];
+            sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
+        }
+    }
+}
+
+/* The grid is (row blocks, splits of k, jobs). */
+template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_mma(const Matmul p) {
+    extern __shared__ __align__(128) uint8_t ring[];
+    release_successor();
+    if (p.experts) await_inputs();
+    Job job = find_job(p, blockIdx.z, S::TOKENS);
+    if (job.count == 0) return;
+
+    int col_blocks = CEIL_DIV(p.k, TILE_COLS), block_strip = blockIdx.x * S::BLOCK_STRIPS;
+    int begin = col_blocks * blockIdx.y / gridDim.y, end = col_blocks * (blockIdx.y + 1) / gridDim.y;
+    uint32_t base = shared_address(ring);
+    WeightCopier<S> weights(p, job.weights, block_strip, begin, end);
+    if (!p.experts) {
+#pragma unroll 1
+        for (int stage = 0; stage < S::STAGES - 1; stage++) weights.copy_next(base + stage * S::STAGE_BYTES);
+        await_inputs();
+    }
+    TokenCopier<S> tokens(p, job, begin, end);
+#pragma unroll 1
+    for (int stage = 0; stage < S::STAGES - 1; stage++) {
+        if (p.experts) weights.copy_next(base + stage * S::STAGE_BYTES);
+        tokens.copy_next(base + stage * S::STAGE_BYTES, p.k);
+        commit_copies();
+    }
+
+    int row_warp = threadIdx.x / 32 % S::ROW_WARPS, col_warp = threadIdx.x / 32 / S::ROW_WARPS;
+    float sums[S::STRIPS][S::TILES][4] = {};
+    int full = 0, vacant = (S::STAGES - 1) * S::STAGE_BYTES;
+#pragma unroll 1
+    for (int col_block = begin; col_block < end; col_block += S::WIDE) {
+        await_copies<S::STAGES - 2>();
+        __syncthreads();
+        weights.copy_next(base + vacant);
+        tokens.copy_next(base + vacant, p.k);
+        commit_copies();
+        if (S::WIDE == 1 || col_block + col_warp / 2 < end)
+            multiply_stage<S>(ring + full, job.weights, block_strip, row_warp, col_warp, sums);
+        vacant = full;
+        full = full == (S::STAGES - 1) * S::STAGE_BYTES ? 0 : full + S::STAGE_BYTES;
+    }
+
+    join_warps<S>((float4 *)ring, row_warp, col_warp, sums);
+    if (col_warp) return;
+    int slot = (blockIdx.z * gridDim.x + blockIdx.x) * S::ROW_WARPS + row_warp;
+    if (gridDim.y > 1 && !join_splits(p.split, slot, slot * gridDim.y, blockIdx.y, gridDim.y, job.count, sums)) return;
+#pragma unroll
+    for (int s = 0; s < S::STRIPS; s++) write_strip(p, job, block_strip + row_warp * S::STRIPS + s, sums[s]);
+}
+
+template <typename S> static void launch_mma(const Gpu *gpu, const Matmul *p, int splits) {
+    dim3 grid(CEIL_DIV(p->n, S::ROWS), 1, count_jobs(p, S::TOKENS));
+    size_t blocks = (size_t)grid.x * grid.z;
+    size_t room = blocks * S::ROW_WARPS > SPLIT_COUNTERS ? 1 : SPLIT_FLOATS / (blocks * S::ROWS * S::TOKENS);
+    grid.y = MAX(1, MIN(MIN(splits, (int)room), CEIL_DIV(p->k, TILE_COLS)));
+    launch(gpu, matmul_mma<S>, grid, S::THREADS, S::SHARED_BYTES, *p);
+}

@@ -1,0 +1,33 @@
+/* From the FP32 residual stream to a matrix's BF16 input. */
+#pragma once
+
+#include "backend/cuda/kernels/matmul.h"
+
+C_BEGIN
+#include "model/program.h"
+
+enum { MAX_HIDDEN = 16384 };
+
+/* Experts' results that the residual stream is still owed: x[row] += weights[row][j] * values[places[row][j]]. */
+typedef struct {
+    const Bf16 *values; /* NULL if nothing is owed */
+    const int32_t *places;
+    const float *weights;
+    int chosen;
+} ExpertSum;
+
+typedef struct {
+    float *x;
+    int count, hidden;
+    const int32_t *rows; /* out's row i comes from x's row rows[i]; or NULL */
+    ExpertSum owed;      /* paid first */
+    Norm norm;           /* NORM_NONE only pays */
+    Bf16 *out;
+} NormRows;
+
+void launch_norm(const Gpu *gpu, const NormRows *norm);
+
+/* For a matrix with its own column order: out[i][k] = x[i][order[k]]. x, its rows and its experts are those of
+ * `matmul`, and `orders` has an entry for each expert, or just one. A NULL order copies. */
+void launch_reorder(const Gpu *gpu, const Matmul *matmul, const int32_t *const *orders, Bf16 *out);
+C_END

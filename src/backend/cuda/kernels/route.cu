@@ -1,0 +1,140 @@
+#include "backend/cuda/kernels/device.cuh"
+#include "backend/cuda/kernels/route.h"
+
+constexpr int SORT_WARPS = 32;
+
+/* One warp. A lane holds every 32nd expert, and lane j ends with the j-th choice, which it returns. */
+template <int EACH> DEVICE int choose(const Route &p, int token, const float (&bias)[EACH]) {
+    int lane = threadIdx.x % 32;
+    float scores[EACH], largest = -INFINITY, total = 0;
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        scores[i] = lane + 32 * i < p.expert_count ? p.logits[token * p.logit_stride + lane + 32 * i] : -INFINITY;
+        largest = fmaxf(largest, scores[i]);
+    }
+    if (p.route == ROUTE_SOFTMAX) {
+        largest = warp_reduce(largest, Max());
+#pragma unroll
+        for (int i = 0; i < EACH; i++) total += expf(scores[i] - largest);
+        total = warp_reduce(total, Add());
+    }
+    uint32_t keys[EACH];
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        scores[i] = p.route == ROUTE_SOFTMAX ? expf(scores[i] - largest) / total : 1 / (1 + expf(-scores[i]));
+        keys[i] = lane + 32 * i < p.expert_count ? ordered(scores[i] + bias[i]) : 0;
+    }
+
+    int choice = 0;
+    float weight = 0, sum = 0;
+    for (int j = 0; j < p.chosen; j++) {
+        uint32_t key = 0, expert = 0;
+        float score = 0;
+#pragma unroll
+        for (int i = 0; i < EACH; i++)
+            if (keys[i] > key) key = keys[i], expert = lane + 32 * i, score = scores[i];
+        expert = __reduce_min_sync(ALL_LANES, key == __reduce_max_sync(ALL_LANES, key) ? expert : MAX_EXPERTS);
+        score = __shfl_sync(ALL_LANES, score, expert % 32);
+#pragma unroll
+        for (int i = 0; i < EACH; i++)
+            if (lane + 32 * i == expert) keys[i] = 0;
+        sum += score;
+        if (lane == j) choice = expert, weight = score;
+    }
+    if (lane < p.chosen) {
+        p.choices[token * p.chosen + lane] = choice;
+        p.weights[token * p.chosen + lane] = p.scale * (p.normalize ? weight / (sum + 1e-20F) : weight);
+    }
+    return choice;
+}
+
+/* One warp: turns each expert's count into its first row, and writes the runs. */
+DEVICE void lay_out_runs(const Route &p, int *counts) {
+    int lane = threadIdx.x % 32, rows = 0, runs = 0;
+    for (int expert = lane; expert < ROUND_UP(p.expert_count, 32); expert += 32) {
+        int count = expert < p.expert_count ? counts[expert] : 0, own_runs = CEIL_DIV(count, p.run_rows);
+        int row_end = count, run_end = own_runs;
+#pragma unroll
+        for (int step = 1; step < 32; step *= 2) {
+            int more_rows = __shfl_up_sync(ALL_LANES, row_end, step), more_runs = __shfl_up_sync(ALL_LANES, run_end, step);
+            if (lane >= step) row_end += more_rows, run_end += more_runs;
+        }
+        int first = rows + row_end - count;
+        if (expert < p.expert_count) counts[expert] = first;
+        for (int i = 0; i < own_runs; i++)
+            p.runs[runs + run_end - own_runs + i] = {expert, first + i * p.run_rows, min(p.run_rows, count - i * p.run_rows)};
+        rows += __shfl_sync(ALL_LANES, row_end, 31), runs += __shfl_sync(ALL_LANES, run_end, 31);
+    }
+    for (int i = runs + lane; i < route_max_runs(&p); i += 32) p.runs[i] = {};
+    if (lane == 0) *p.used_runs = runs;
+}
+
+/* One block: a counting sort in which each warp has a stretch of the pairs and its own counts. */
+DEVICE void sort_pairs(const Route &p) {
+    extern __shared__ int counts[]; /* [warps + 1][expert_count]; the last row is for all warps */
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32, pairs = p.tokens * p.chosen;
+    int stretch = ROUND_UP(CEIL_DIV(pairs, blockDim.x / 32), 32), warps = CEIL_DIV(pairs, stretch);
+    int *own = counts + warp * p.expert_count, *all = counts + warps * p.expert_count;
+    int end = min(pairs, (warp + 1) * stretch);
+    for (int i = threadIdx.x; i < warps * p.expert_count; i += blockDim.x) counts[i] = 0;
+    __syncthreads();
+    for (int pair = warp * stretch + lane; pair < end; pair += 32) atomicAdd(own + p.choices[pair], 1);
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < p.expert_count; expert += blockDim.x) {
+        int before = 0;
+        for (int w = 0; w < warps; w++) {
+            int count = counts[w * p.expert_count + expert];
+            counts[w * p.expert_count + expert] = before;
+            before += count;
+        }
+        all[expert] = before;
+    }
+    __syncthreads();
+    if (warp == 0) lay_out_runs(p, all);
+    __syncthreads();
+    for (int pair = warp * stretch + lane; pair - lane < end; pair += 32) {
+        int expert = pair < end ? p.choices[pair] : -1;
+        unsigned alike = __match_any_sync(ALL_LANES, expert);
+        int rank = __popc(alike & ((1U << lane) - 1));
+        if (pair < end) {
+            int place = all[expert] + own[expert] + rank;
+            p.places[pair] = place;
+            p.x_rows[place] = pair / p.chosen;
+        }
+        __syncwarp();
+        if (pair < end && rank == 0) own[expert] += __popc(alike);
+        __syncwarp();
+    }
+}
+
+/* A warp for each token. A lone block also sorts, and one token's pairs need no sorting. */
+template <int EACH> static __global__ __launch_bounds__(1024) void choose_experts(const Route p) {
+    release_successor();
+    int lane = threadIdx.x % 32, token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    float bias[EACH];
+#pragma unroll
+    for (int i = 0; i < EACH; i++) bias[i] = p.choice_bias && lane + 32 * i < p.expert_count ? p.choice_bias[lane + 32 * i] : 0;
+    await_inputs();
+    int choice = token < p.tokens ? choose(p, token, bias) : 0;
+    if (p.tokens == 1) {
+        if (lane < p.chosen) p.runs[lane] = {choice, lane, 1}, p.places[lane] = lane, p.x_rows[lane] = 0;
+        if (lane == 0) *p.used_runs = p.chosen;
+    } else if (gridDim.x == 1) {
+        sort_pairs(p);
+    }
+}
+
+static __global__ __launch_bounds__(1024) void sort_choices(const Route p) {
+    enter_kernel();
+    sort_pairs(p);
+}
+
+void launch_route(const Gpu *gpu, const Route *p) {
+    bool lone = p->tokens <= SORT_WARPS;
+    int warps = lone ? p->tokens : 8, bytes = (MIN(p->tokens, SORT_WARPS) + 1) * p->expert_count * sizeof(int);
+    auto kernel = p->expert_count <= 64    ? choose_experts<2>
+                  : p->expert_count <= 160 ? choose_experts<5>
+                                           : choose_experts<MAX_EXPERTS / 32>;
+    launch(gpu, kernel, CEIL_DIV(p->tokens, warps), 32 * warps, lone ? bytes : 0, *p);
+    if (!lone) launch(gpu, sort_choices, 1, 32 * SORT_WARPS, bytes, *p);
+}

@@ -1,0 +1,38 @@
+/* From logits to tokens and logprobs, as backend/step.h defines them. */
+#pragma once
+
+#include "backend/cuda/kernels/slots.h"
+
+C_BEGIN
+
+enum { VOCAB_SLICES = 64 };
+
+/* One row of logits. The token that it scores stands, or will stand, at `position` of the slot's history. */
+typedef struct {
+    int32_t slot, position;
+    int32_t samples, top, mask; /* as in Entry */
+} Draw;
+
+/* What one block found in its slice of a row. Totals are of exp(logit - largest). */
+typedef struct {
+    uint64_t best;
+    float raw_largest, raw_total, largest, total;
+} SliceSummary;
+
+typedef struct {
+    const Draw *draws;
+    int count;
+    const float *logits; /* [count][stride] */
+    int stride;          /* a multiple of 4 */
+    const uint32_t *masks;
+    Slots slots;
+
+    float *adjusted;         /* scratch, like logits */
+    SliceSummary *summaries; /* scratch, [count][VOCAB_SLICES] */
+    Score *scores;           /* out, [count] */
+    Alternative *top;        /* out, [count][max_top] */
+    int max_top;
+} Sample;
+
+void launch_sample(const Gpu *gpu, const Sample *sample);
+C_END
