@@ -1,0 +1,24 @@
+/* Causal attention over the paged cache, for both grouped-query and latent layers.
+ *
+ * A layer's share of a page is a number of planes [PAGE_TOKENS][key_dim]. KV head h has its keys in plane h
+ * and its values at the start of the vectors of plane value_plane + h. */
+#pragma once
+
+#include "backend/cpu/context.h"
+
+typedef struct {
+    CacheSlice cache;
+    int heads, kv_heads;
+    int key_dim, value_dim;
+    int value_plane;
+    float score_scale;
+} Attention;
+
+void attention_plan(Context *context, const Attention *attention);
+
+/* Caches key_dim values of a row. */
+void attention_store(const Context *context, const Attention *attention, Row row, int plane, const float *x);
+
+/* Rows of `queries` are [heads][key_dim] and rows of `out` [heads][value_dim]. The pass is already stored. */
+void attention_run(const Context *context, const Attention *attention, const Pass *pass, Floats queries,
+                   Floats out);

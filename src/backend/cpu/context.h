@@ -1,0 +1,60 @@
+/* What the operations share: threads, kernels, weights, the cache and scratch memory. */
+#pragma once
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/slots.h"
+#include "backend/cpu/weights.h"
+
+/* An operation takes a step's rows PASS_ROWS at a time, which bounds its scratch memory. */
+enum { PASS_ROWS = 512, WORK_BUFFERS = 5 };
+
+typedef struct {
+    int slot, position;
+} Row;
+
+/* Rows of one slot are adjacent and in order. */
+typedef struct {
+    const Row *rows;
+    int count;
+    float *x;      /* [count][hidden], the residual stream */
+    float *normed; /* [count][hidden], the operation's input */
+} Pass;
+
+typedef struct {
+    const Program *program;
+    const Kernels *kernels;
+    Pool *pool;
+    Weights weights;
+    Slots slots;
+    int pass_rows;
+
+    /* Nothing in scratch memory outlives an operation. Operations state their needs before it is reserved. */
+    size_t work_bytes[WORK_BUFFERS], worker_bytes;
+    void *work[WORK_BUFFERS];
+    uint8_t *workers; /* [threads][worker_bytes] */
+} Context;
+
+static inline void need_work_bytes(Context *context, int buffer, size_t bytes) {
+    if (bytes > context->work_bytes[buffer]) context->work_bytes[buffer] = bytes;
+}
+
+/* `floats` for each row of a pass. */
+static inline void need_work(Context *context, int buffer, size_t floats) {
+    need_work_bytes(context, buffer, context->pass_rows * floats * sizeof(float));
+}
+
+static inline void need_worker_bytes(Context *context, size_t bytes) {
+    if (bytes > context->worker_bytes) context->worker_bytes = bytes;
+}
+
+static inline Floats work_floats(const Context *context, int buffer, size_t width, int rows) {
+    return (Floats){context->work[buffer], width, rows};
+}
+
+static inline void *worker_memory(const Context *context, int worker) {
+    return context->workers + worker * context->worker_bytes;
+}
+
+/* Calls `task` for each row, on several threads if `row_cost`, in floats handled, makes that worth while. */
+typedef void RowTask(void *argument, int row);
+void for_each_row(const Context *context, int rows, size_t row_cost, RowTask *task, void *argument);

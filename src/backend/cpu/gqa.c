@@ -1,0 +1,76 @@
+#include "backend/cpu/ops.h"
+#include "backend/cpu/product.h"
+#include "backend/cpu/vector.h"
+#include "base/memory.h"
+
+enum { QUERIES, KEYS, VALUES, ATTENDED }; /* the work buffers */
+
+typedef struct {
+    const Context *context;
+    const GqaLayer *layer;
+    const Pass *pass;
+    Floats q, k, v;
+} Job;
+
+GqaLayer gqa_plan(Context *context, const Gqa *op) {
+    GqaLayer layer = {.op = op,
+                      .attention = {.cache = op->cache,
+                                    .heads = op->heads,
+                                    .kv_heads = op->kv_heads,
+                                    .key_dim = op->head_dim,
+                                    .value_dim = op->head_dim,
+                                    .value_plane = op->kv_heads,
+                                    .score_scale = op->score_scale}};
+    layer.q = weights_add(&context->weights, op->q.matrix);
+    layer.k = weights_add(&context->weights, op->k.matrix);
+    layer.v = weights_add(&context->weights, op->v.matrix);
+    layer.o = weights_add(&context->weights, op->o.matrix);
+    need_work(context, QUERIES, layer.q->rows);
+    need_work(context, KEYS, layer.k->rows);
+    need_work(context, VALUES, layer.v->rows);
+    need_work(context, ATTENDED, layer.q->rows);
+    attention_plan(context, &layer.attention);
+    return layer;
+}
+
+static void rotate_and_store(void *argument, int r) {
+    const Job *job = argument;
+    const Gqa *op = job->layer->op;
+    const Attention *attention = &job->layer->attention;
+    Row row = job->pass->rows[r];
+    Turns turns;
+    rope_turns(&op->rope, row.position, &turns);
+    for (int h = 0; h < op->heads; h++) {
+        float *q = floats_row(job->q, r) + h * op->head_dim;
+        norm_apply(&op->q_norm, q, op->head_dim, q);
+        rope_apply(&op->rope, &turns, q);
+    }
+    for (int h = 0; h < op->kv_heads; h++) {
+        float *k = floats_row(job->k, r) + h * op->head_dim, *v = floats_row(job->v, r) + h * op->head_dim;
+        norm_apply(&op->k_norm, k, op->head_dim, k);
+        rope_apply(&op->rope, &turns, k);
+        attention_store(job->context, attention, row, h, k);
+        attention_store(job->context, attention, row, attention->value_plane + h, v);
+    }
+}
+
+void gqa_run(const Context *context, const GqaLayer *layer, const Pass *pass) {
+    const Gqa *op = layer->op;
+    int hidden = context->program->hidden, rows = pass->count;
+    Floats x = {pass->x, hidden, rows}, normed = {pass->normed, hidden, rows};
+    Floats attended = work_floats(context, ATTENDED, layer->q->rows, rows);
+    Job job = {.context = context,
+               .layer = layer,
+               .pass = pass,
+               .q = work_floats(context, QUERIES, layer->q->rows, rows),
+               .k = work_floats(context, KEYS, layer->k->rows, rows),
+               .v = work_floats(context, VALUES, layer->v->rows, rows)};
+    Product inputs[] = {{.weights = layer->q, .bias = op->q.bias, .x = normed, .y = job.q},
+                        {.weights = layer->k, .bias = op->k.bias, .x = normed, .y = job.k},
+                        {.weights = layer->v, .bias = op->v.bias, .x = normed, .y = job.v}};
+    products_run(context, inputs, COUNT_OF(inputs));
+    for_each_row(context, rows, job.q.stride + 2 * job.k.stride, rotate_and_store, &job);
+    attention_run(context, &layer->attention, pass, job.q, attended);
+    Product output = {.weights = layer->o, .bias = op->o.bias, .x = attended, .y = x, .accumulate = true};
+    products_run(context, &output, 1);
+}

@@ -1,0 +1,17 @@
+/* Runs steps of a Program, one operation after another. */
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cpu/kernels.h"
+#include "base/pool.h"
+
+typedef struct Interpreter Interpreter;
+
+/* Plans the memory and packs the weights. The arguments must outlive it, except `limits` and `plan`. */
+Interpreter *interpreter_open(const Program *program, const Limits *limits, const Kernels *kernels,
+                              Pool *pool, Plan *plan, Error *error);
+void interpreter_close(Interpreter *interpreter); /* NULL is allowed */
+
+/* The result holds until the next run. `tap` may be NULL. */
+StepResult interpreter_run(Interpreter *interpreter, const Step *step, const uint32_t *masks,
+                           TapFunction *tap, void *tap_context);

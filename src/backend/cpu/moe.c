@@ -1,0 +1,153 @@
+/* Every (row, chosen expert) pair gets a place in a list sorted by expert, so that each expert reads its
+ * weights once for all of its rows. */
+#include <math.h>
+
+#include "backend/cpu/ops.h"
+#include "backend/cpu/product.h"
+#include "base/memory.h"
+
+enum { GATE, UP, RESULTS, LOGITS, ROUTING }; /* the work buffers */
+
+typedef struct {
+    int expert, place;
+    float weight;
+} Choice;
+
+typedef struct {
+    Product products[2 * MAX_EXPERTS];
+    int starts[MAX_EXPERTS + 1];              /* each expert's first place */
+    int rows[PASS_ROWS * MAX_CHOSEN_EXPERTS]; /* by place */
+    Choice choices[PASS_ROWS][MAX_CHOSEN_EXPERTS];
+} Routing;
+
+typedef struct {
+    const Context *context;
+    const Moe *op;
+    Routing *routing;
+    Floats x, logits, results;
+} Job;
+
+MoeLayer moe_plan(Context *context, const Moe *op) {
+    CHECK(op->expert_count <= MAX_EXPERTS && op->chosen <= MIN(op->expert_count, MAX_CHOSEN_EXPERTS));
+    MoeLayer layer = {.op = op,
+                      .router = weights_add(&context->weights, op->router),
+                      .experts = xcalloc(op->expert_count, sizeof(MlpLayer))};
+    for (int e = 0; e < op->expert_count; e++) layer.experts[e] = mlp_plan(context, &op->experts[e]);
+    if (op->shared) layer.shared = mlp_plan(context, op->shared);
+    need_work(context, GATE, op->chosen * op->experts->gate.matrix->rows);
+    need_work(context, UP, op->chosen * op->experts->up.matrix->rows);
+    need_work(context, RESULTS, op->chosen * context->program->hidden);
+    need_work(context, LOGITS, op->expert_count);
+    need_work_bytes(context, ROUTING, sizeof(Routing));
+    return layer;
+}
+
+void moe_close(MoeLayer *layer) { free(layer->experts); }
+
+static void logits_to_scores(const Kernels *kernels, const Moe *op, float *values) {
+    int count = op->expert_count;
+    if (op->route == ROUTE_SIGMOID) {
+        for (int e = 0; e < count; e++) values[e] = 1 / (1 + expf(-values[e]));
+        return;
+    }
+    float sum = kernels->exp_sum(values, count, kernels->largest(values, count), values);
+    for (int e = 0; e < count; e++) values[e] /= sum;
+}
+
+static void route_row(void *argument, int r) {
+    const Job *job = argument;
+    const Moe *op = job->op;
+    float *scores = floats_row(job->logits, r), sum = 0;
+    Choice *choices = job->routing->choices[r];
+    bool taken[MAX_EXPERTS] = {0};
+    logits_to_scores(job->context->kernels, op, scores);
+    for (int c = 0; c < op->chosen; c++) {
+        int best = -1;
+        float best_value = 0;
+        for (int e = 0; e < op->expert_count; e++) {
+            float value = scores[e] + (op->choice_bias ? op->choice_bias[e] : 0);
+            if (taken[e] || (best >= 0 && !(value > best_value))) continue;
+            best = e;
+            best_value = value;
+        }
+        CHECK(best >= 0);
+        taken[best] = true;
+        choices[c] = (Choice){.expert = best, .weight = scores[best]};
+        sum += scores[best];
+    }
+    for (int c = 0; c < op->chosen; c++)
+        choices[c].weight = choices[c].weight / (op->normalize ? sum + 1e-20F : 1) * op->scale;
+}
+
+static void sort_by_expert(const Moe *op, int rows, Routing *routing) {
+    int *starts = routing->starts;
+    memset(starts, 0, (op->expert_count + 1) * sizeof *starts);
+    for (int r = 0; r < rows; r++)
+        for (int c = 0; c < op->chosen; c++) starts[routing->choices[r][c].expert]++;
+    for (int e = 0; e < op->expert_count; e++) starts[e + 1] += starts[e];
+    /* These are the ends now; filling backwards turns them into the starts. */
+    for (int r = rows - 1; r >= 0; r--)
+        for (Choice *choice = routing->choices[r]; choice < routing->choices[r] + op->chosen; choice++) {
+            choice->place = --starts[choice->expert];
+            routing->rows[choice->place] = r;
+        }
+}
+
+static Floats places_of(const Routing *routing, int expert, Floats all) {
+    int first = routing->starts[expert];
+    return (Floats){floats_row(all, first), all.stride, routing->starts[expert + 1] - first};
+}
+
+static void run_experts(const Context *context, const MoeLayer *layer, Routing *routing, Floats normed,
+                        Floats results) {
+    Floats gate = work_floats(context, GATE, layer->experts->gate->rows, results.rows);
+    Floats up = work_floats(context, UP, gate.stride, results.rows);
+    Product *products = routing->products;
+    int count = 0;
+    for (int e = 0; e < layer->op->expert_count; e++) {
+        if (routing->starts[e] == routing->starts[e + 1]) continue;
+        const int *picks = routing->rows + routing->starts[e];
+        products[count++] = (Product){
+            .weights = layer->experts[e].gate, .x = normed, .picks = picks, .y = places_of(routing, e, gate)};
+        products[count++] = (Product){
+            .weights = layer->experts[e].up, .x = normed, .picks = picks, .y = places_of(routing, e, up)};
+    }
+    products_run(context, products, count);
+    mlp_activate(context, gate, up);
+    count = 0;
+    for (int e = 0; e < layer->op->expert_count; e++) {
+        if (routing->starts[e] == routing->starts[e + 1]) continue;
+        products[count++] = (Product){.weights = layer->experts[e].down,
+                                      .x = places_of(routing, e, gate),
+                                      .y = places_of(routing, e, results)};
+    }
+    products_run(context, products, count);
+}
+
+static void combine_row(void *argument, int r) {
+    const Job *job = argument;
+    float *restrict x = floats_row(job->x, r);
+    for (int c = 0; c < job->op->chosen; c++) {
+        Choice choice = job->routing->choices[r][c];
+        const float *result = floats_row(job->results, choice.place);
+        for (size_t i = 0; i < job->x.stride; i++) x[i] += choice.weight * result[i];
+    }
+}
+
+void moe_run(const Context *context, const MoeLayer *layer, const Pass *pass) {
+    const Moe *op = layer->op;
+    int hidden = context->program->hidden, rows = pass->count;
+    Floats normed = {pass->normed, hidden, rows};
+    Job job = {.context = context,
+               .op = op,
+               .routing = context->work[ROUTING],
+               .x = {pass->x, hidden, rows},
+               .logits = work_floats(context, LOGITS, op->expert_count, rows),
+               .results = work_floats(context, RESULTS, hidden, rows * op->chosen)};
+    products_run(context, &(Product){.weights = layer->router, .x = normed, .y = job.logits}, 1);
+    for_each_row(context, rows, op->expert_count * op->chosen, route_row, &job);
+    sort_by_expert(op, rows, job.routing);
+    run_experts(context, layer, job.routing, normed, job.results);
+    for_each_row(context, rows, op->chosen * hidden, combine_row, &job);
+    if (op->shared) mlp_run(context, &layer->shared, pass);
+}

@@ -1,0 +1,72 @@
+/* The operations of a Program. Each has a `plan`, which lists its weights and states its scratch needs, and a
+ * `run`, which adds its result for a pass to the residual stream. */
+#pragma once
+
+#include "backend/cpu/attention.h"
+
+typedef struct {
+    const Gqa *op;
+    const Packed *q, *k, *v, *o;
+    Attention attention;
+} GqaLayer;
+
+GqaLayer gqa_plan(Context *context, const Gqa *op);
+void gqa_run(const Context *context, const GqaLayer *layer, const Pass *pass);
+
+typedef struct {
+    const Mla *op;
+    const Packed *q_a, *q_b, *kv_a, *o;
+    const Packed **value_halves; /* [heads] */
+    /* The key halves of kv_b are used transposed, so they are kept like the cache instead of packed. */
+    uint8_t *key_halves;   /* [heads][plain_dim][latent_dim] stored values */
+    const void **key_rows; /* [heads][plain_dim], into key_halves */
+    Attention attention;
+} MlaLayer;
+
+MlaLayer mla_plan(Context *context, const Mla *op);
+size_t mla_key_bytes(const Context *context, const MlaLayer *layer);
+void mla_load(const Context *context, MlaLayer *layer); /* reads the key halves */
+void mla_run(const Context *context, const MlaLayer *layer, const Pass *pass);
+void mla_close(MlaLayer *layer);
+
+typedef struct {
+    const Mlp *op;
+    const Packed *gate, *up, *down;
+} MlpLayer;
+
+MlpLayer mlp_plan(Context *context, const Mlp *op);
+void mlp_run(const Context *context, const MlpLayer *layer, const Pass *pass);
+
+/* gate = silu(gate) * up, where rows have no gaps between them. */
+void mlp_activate(const Context *context, Floats gate, Floats up);
+
+typedef struct {
+    const Moe *op;
+    const Packed *router;
+    MlpLayer *experts; /* [expert_count] */
+    MlpLayer shared;
+} MoeLayer;
+
+MoeLayer moe_plan(Context *context, const Moe *op);
+void moe_run(const Context *context, const MoeLayer *layer, const Pass *pass);
+void moe_close(MoeLayer *layer);
+
+typedef struct {
+    const Head *op;
+    const Packed *matrix;
+} HeadLayer;
+
+/* A row that yields a Score. */
+typedef struct {
+    int row;              /* of the step */
+    bool samples;         /* draws the next token instead of finding it in the history */
+    int top;              /* as in Entry */
+    const uint32_t *mask; /* or NULL */
+} ScoredRow;
+
+/* `embedding` is reused if the head is tied to it. */
+HeadLayer head_plan(Context *context, const Head *op, const Packed *embedding);
+
+/* `step` is all rows of the step, not yet normed. Fills `count` scores, and max_top alternatives for each. */
+void head_run(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *step,
+              const ScoredRow *scored, int count, Score *scores, Alternative *top);

@@ -1,0 +1,83 @@
+/* The reference kernels: exact weights and FP32 everywhere, in C that any compiler takes. */
+#include <math.h>
+
+#include "backend/cpu/kernels.h"
+
+static void prepare(const Matrix *matrix, const float *x, void *input) {
+    memcpy(input, x, matrix->cols * sizeof *x);
+}
+
+static void multiply(const Packed *packed, int panel, const void *inputs, int rows, float out[][PANEL_ROWS]) {
+    int cols = packed->matrix->cols;
+    float weights[BLOCK_COLS][PANEL_ROWS];
+    memset(out, 0, rows * sizeof *out);
+    for (int first = 0; first < cols; first += BLOCK_COLS) {
+        int count = packed_expand(packed, panel, first, weights);
+        for (int r = 0; r < rows; r++) {
+            const float *x = (const float *)((const char *)inputs + r * input_bytes(cols)) + first;
+            float sums[PANEL_ROWS] = {0};
+            for (int k = 0; k < count; k++) {
+#pragma GCC unroll 16
+                for (int n = 0; n < PANEL_ROWS; n++) sums[n] += weights[k][n] * x[k];
+            }
+            for (int n = 0; n < PANEL_ROWS; n++) out[r][n] += sums[n];
+        }
+    }
+}
+
+static void store(const float *x, int count, void *out) { memcpy(out, x, count * sizeof *x); }
+
+/* Several partial sums, because a compiler may not reorder a single one to vectorize it. */
+static float dot(const float *a, const float *b, int count) {
+    enum { LANES = 8 };
+    float sums[LANES] = {0}, sum = 0;
+    int i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (int lane = 0; lane < LANES; lane++) sums[lane] += a[i + lane] * b[i + lane];
+    for (; i < count; i++) sum += a[i] * b[i];
+    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+    return sum;
+}
+
+static void dots(Floats x, Stored vectors, Floats out) {
+    for (int r = 0; r < x.rows; r++)
+        for (int i = 0; i < vectors.count; i++)
+            floats_row(out, r)[i] = dot(floats_row(x, r), vectors.at[i], vectors.width);
+}
+
+static void mix(Floats weights, Stored vectors, Floats out) {
+    for (int r = 0; r < weights.rows; r++) {
+        float *restrict sums = floats_row(out, r);
+        for (int i = 0; i < vectors.count; i++) {
+            const float *vector = vectors.at[i], weight = floats_row(weights, r)[i];
+            for (int d = 0; d < vectors.width; d++) sums[d] += weight * vector[d];
+        }
+    }
+}
+
+static float largest(const float *x, int count) {
+    float most = -INFINITY;
+    for (int i = 0; i < count; i++) most = x[i] > most ? x[i] : most;
+    return most;
+}
+
+static float exp_sum(const float *x, int count, float shift, float *out) {
+    double sum = 0;
+    for (int i = 0; i < count; i++) sum += out[i] = expf(x[i] - shift);
+    return (float)sum;
+}
+
+static void swiglu(float *gate, const float *up, int count) {
+    for (int i = 0; i < count; i++) gate[i] = gate[i] / (1 + expf(-gate[i])) * up[i];
+}
+
+const Kernels PLAIN_KERNELS = {.name = "plain",
+                               .prepare = prepare,
+                               .multiply = multiply,
+                               .value_bytes = sizeof(float),
+                               .store = store,
+                               .dots = dots,
+                               .mix = mix,
+                               .largest = largest,
+                               .exp_sum = exp_sum,
+                               .swiglu = swiglu};

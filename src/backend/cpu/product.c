@@ -1,0 +1,118 @@
+/* A task is some panels times up to TASK_ROWS inputs. Each thread gathers and prepares the inputs for itself,
+ * which spares a barrier and leaves them in its own cache, and keeps them while its tasks share them. */
+#include "backend/cpu/product.h"
+
+#include "base/memory.h"
+
+enum {
+    TASK_ROWS = 48,
+    TASKS_PER_THREAD = 4,
+    LEAST_TASK_WEIGHTS = 1 << 15,
+    MOST_TASK_WEIGHTS = 1 << 21,
+};
+
+/* A thread's scratch memory. */
+typedef struct {
+    const Product *held; /* whose inputs are prepared, from row held_first on */
+    int held_first;
+    _Alignas(64) float sums[TASK_ROWS][PANEL_ROWS];
+    uint8_t inputs[]; /* [TASK_ROWS + 1][input_bytes]; the last is for reordering columns */
+} Desk;
+
+typedef struct {
+    const Context *context;
+    const Product *products;
+    int count;
+} Job;
+
+void products_plan(Context *context) {
+    need_worker_bytes(context, sizeof(Desk) + (TASK_ROWS + 1) * input_bytes(context->weights.widest));
+}
+
+static bool same_inputs(const Product *a, const Product *b) {
+    const Matrix *left = a->weights->matrix, *right = b->weights->matrix;
+    return a->x.data == b->x.data && a->x.stride == b->x.stride && a->picks == b->picks &&
+           a->y.rows == b->y.rows && left->cols == right->cols && left->order == right->order &&
+           left->format.code == right->format.code;
+}
+
+static void prepare_inputs(const Kernels *kernels, const Product *product, int first, int rows, Desk *desk) {
+    if (desk->held && desk->held_first == first && same_inputs(desk->held, product)) return;
+    desk->held = product;
+    desk->held_first = first;
+    const Matrix *matrix = product->weights->matrix;
+    size_t stride = input_bytes(matrix->cols);
+    float *ordered = (float *)(desk->inputs + TASK_ROWS * stride);
+    for (int r = 0; r < rows; r++) {
+        const float *x = floats_row(product->x, product->picks ? product->picks[first + r] : first + r);
+        if (matrix->order)
+            for (int k = 0; k < matrix->cols; k++) ordered[k] = x[matrix->order[k]];
+        kernels->prepare(matrix, matrix->order ? ordered : x, desk->inputs + r * stride);
+    }
+}
+
+static void deliver(const Product *product, int panel, int first, int rows, float sums[][PANEL_ROWS]) {
+    int column = panel * PANEL_ROWS, count = MIN(PANEL_ROWS, product->weights->rows - column);
+    for (int r = 0; r < rows; r++) {
+        float *restrict y = floats_row(product->y, first + r) + column, *restrict sum = sums[r];
+        if (product->bias)
+            for (int n = 0; n < count; n++) sum[n] += product->bias[column + n];
+        if (product->accumulate)
+            for (int n = 0; n < count; n++) y[n] += sum[n];
+        else if (count == PANEL_ROWS)
+            memcpy(y, sum, sizeof *sums);
+        else
+            memcpy(y, sum, count * sizeof *y);
+    }
+}
+
+static const Product *product_of_task(const Job *job, int task) {
+    int low = 0, high = job->count - 1;
+    while (low < high) {
+        int middle = (low + high + 1) / 2;
+        if (job->products[middle].first_task <= task)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return &job->products[low];
+}
+
+static int panel_ranges(const Product *product) {
+    return CEIL_DIV(product->weights->panels, product->panels_per_task);
+}
+
+static void run_task(void *argument, int task, int worker) {
+    const Job *job = argument;
+    const Kernels *kernels = job->context->kernels;
+    const Product *product = product_of_task(job, task);
+    Desk *desk = worker_memory(job->context, worker);
+    int index = task - product->first_task, ranges = panel_ranges(product);
+    int first = index / ranges * TASK_ROWS, rows = MIN(TASK_ROWS, product->y.rows - first);
+    int panel = index % ranges * product->panels_per_task;
+    int end = MIN(panel + product->panels_per_task, product->weights->panels);
+    prepare_inputs(kernels, product, first, rows, desk);
+    for (; panel < end; panel++) {
+        kernels->multiply(product->weights, panel, desk->inputs, rows, desk->sums);
+        deliver(product, panel, first, rows, desk->sums);
+    }
+}
+
+static size_t panel_weights(const Product *product) {
+    return (size_t)PANEL_ROWS * product->weights->matrix->cols;
+}
+
+void products_run(const Context *context, Product *products, int count) {
+    int threads = pool_threads(context->pool), tasks = 0;
+    size_t total = 0;
+    for (const Product *product = products; product < products + count; product++)
+        total += panel_weights(product) * product->weights->panels * CEIL_DIV(product->y.rows, TASK_ROWS);
+    size_t share = MIN(MAX(total / (threads * TASKS_PER_THREAD), LEAST_TASK_WEIGHTS), MOST_TASK_WEIGHTS);
+    for (Product *product = products; product < products + count; product++) {
+        product->first_task = tasks;
+        product->panels_per_task = (int)CEIL_DIV(share, panel_weights(product));
+        tasks += panel_ranges(product) * CEIL_DIV(product->y.rows, TASK_ROWS);
+    }
+    for (int worker = 0; worker < threads; worker++) ((Desk *)worker_memory(context, worker))->held = NULL;
+    pool_run(context->pool, tasks, run_task, &(Job){context, products, count});
+}

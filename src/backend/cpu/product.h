@@ -1,0 +1,20 @@
+/* Matrix products on all threads. Any number of them, of any shapes and formats, share one barrier. */
+#pragma once
+
+#include "backend/cpu/context.h"
+
+/* y[r] = W x[r] + bias for each row of y. No product of a run may write what another reads or writes. */
+typedef struct {
+    const Packed *weights;
+    const float *bias; /* or NULL */
+    Floats x;
+    const int *picks; /* if not NULL, row r reads x[picks[r]] */
+    Floats y;
+    bool accumulate; /* y += instead */
+
+    int first_task, panels_per_task; /* products_run's own */
+} Product;
+
+/* Call it once all weights are listed. */
+void products_plan(Context *context);
+void products_run(const Context *context, Product *products, int count);

@@ -1,0 +1,179 @@
+#include "backend/cpu/sampler.h"
+
+#include <float.h>
+
+#include "backend/noise.h"
+#include "base/memory.h"
+
+/* The tokens still in the running. A gap is how far a logit lies below the largest, after temperature. */
+typedef struct {
+    float *gaps, *weights;
+    int32_t *tokens;
+    int count;
+} Candidates;
+
+size_t sampler_scratch_bytes(int vocab) { return (size_t)vocab * (2 * sizeof(float) + sizeof(int32_t)); }
+
+/* `counts` is scratch for one number a token: 1 for any occurrence, and 1 more for each in the output. */
+static void penalize(float *logits, const Slot *slot, int position, int32_t *counts) {
+    const Sampling *sampling = &slot->sampling;
+    if (sampling->repetition_penalty == 1 && sampling->presence_penalty == 0 &&
+        sampling->frequency_penalty == 0)
+        return;
+    for (int i = 0; i < position; i++) counts[slot->history[i]] = 1;
+    for (int i = slot->prompt_count; i < position; i++) counts[slot->history[i]]++;
+    for (int i = 0; i < position; i++) {
+        int token = slot->history[i], produced = counts[token] - 1;
+        if (produced < 0) continue;
+        counts[token] = 0;
+        float logit = logits[token];
+        logit = logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
+        if (produced > 0)
+            logit = logit - sampling->frequency_penalty * (float)produced - sampling->presence_penalty;
+        /* An extreme penalty must not make a token infinite, or as impossible as a masked one. */
+        if (isfinite(logits[token])) logits[token] = fmaxf(fminf(logit, FLT_MAX), -FLT_MAX);
+    }
+}
+
+static void adjust(float *logits, int vocab, const Slot *slot, int position, const uint32_t *mask) {
+    if (mask)
+        for (int token = 0; token < vocab; token++)
+            if (!(mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
+    for (int i = 0; i < slot->bias_count; i++) logits[slot->biases[i].token] += slot->biases[i].bias;
+    if (position < slot->ban_until)
+        for (int i = 0; i < slot->ban_count; i++) logits[slot->bans[i]] = -INFINITY;
+}
+
+static uint32_t float_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* The bits of the largest gap whose smaller gaps weigh less than `limit`. Gaps are not negative, so their
+ * bits sort as they do, and histograms of a few bits at a time find the edge without sorting. */
+static uint32_t find_edge(const Candidates *candidates, double limit) {
+    enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };
+    uint32_t edge = 0;
+    double below = 0;
+    for (int shift = 2 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        double histogram[DIGITS] = {0};
+        for (int i = 0; i < candidates->count; i++) {
+            uint32_t digit = (float_bits(candidates->gaps[i]) ^ edge) >> shift;
+            if (digit < DIGITS) histogram[digit] += candidates->weights[i];
+        }
+        uint32_t digit = 0;
+        while (digit < DIGITS - 1 && below + histogram[digit] < limit) below += histogram[digit++];
+        edge |= digit << shift;
+    }
+    return edge;
+}
+
+static void keep_weight(Candidates *candidates, double limit) {
+    uint32_t edge = find_edge(candidates, limit);
+    int kept = 0;
+    for (int i = 0; i < candidates->count; i++) {
+        float gap = candidates->gaps[i];
+        candidates->gaps[kept] = gap;
+        candidates->tokens[kept] = candidates->tokens[i];
+        kept += float_bits(gap) <= edge;
+    }
+    candidates->count = kept;
+}
+
+static void keep_top_k(Candidates *candidates, int top_k) {
+    for (int i = 0; i < candidates->count; i++) candidates->weights[i] = 1;
+    keep_weight(candidates, top_k);
+}
+
+static void keep_top_p(const Kernels *kernels, Candidates *candidates, float top_p) {
+    double total = 0;
+    for (int i = 0; i < candidates->count; i++) candidates->weights[i] = -candidates->gaps[i];
+    kernels->exp_sum(candidates->weights, candidates->count, 0, candidates->weights);
+    for (int i = 0; i < candidates->count; i++) total += candidates->weights[i];
+    keep_weight(candidates, top_p * total);
+}
+
+/* At least gumbel_noise(key, token), without its logarithms: that is below -log u, and the leading zeros of
+ * the random word bound u from below. */
+static float noise_bound(uint64_t key, int token) {
+    return 0.7F * (float)(__builtin_clzll(mix64(key + (uint64_t)token) | 1) + 1);
+}
+
+static int draw(const Candidates *candidates, uint64_t key) {
+    int winner = 0;
+    float best = -INFINITY;
+    for (int i = 0; i < candidates->count; i++) {
+        int token = candidates->tokens[i];
+        if (noise_bound(key, token) - candidates->gaps[i] < best) continue;
+        float value = gumbel_noise(key, token) - candidates->gaps[i];
+        if (value > best) {
+            best = value;
+            winner = token;
+        }
+    }
+    return winner;
+}
+
+static int first_equal(const float *values, int count, float value) {
+    for (int i = 0; i < count; i++)
+        if (values[i] == value) return i;
+    return 0;
+}
+
+int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
+                 const uint32_t *mask, void *scratch) {
+    const Sampling *sampling = &slot->sampling;
+    float *values = memcpy(scratch, logits, vocab * sizeof *logits);
+    Candidates candidates = {
+        .gaps = values, .weights = values + vocab, .tokens = (int32_t *)scratch + 2 * vocab};
+    adjust(values, vocab, slot, position, mask);
+    penalize(values, slot, position, candidates.tokens);
+    float peak = kernels->largest(values, vocab);
+    if (peak == -INFINITY) return 0;
+    if (sampling->temperature == 0 || peak == INFINITY) return first_equal(values, vocab, peak);
+
+    float widest = sampling->min_p > 0 ? -logf(sampling->min_p) : FLT_MAX;
+    for (int token = 0; token < vocab; token++) {
+        float gap = fabsf((peak - values[token]) / sampling->temperature);
+        candidates.gaps[candidates.count] = gap;
+        candidates.tokens[candidates.count] = token;
+        candidates.count += gap <= widest;
+    }
+    if (sampling->top_k > 0 && sampling->top_k < candidates.count) keep_top_k(&candidates, sampling->top_k);
+    if (sampling->top_p < 1) keep_top_p(kernels, &candidates, sampling->top_p);
+    return draw(&candidates, noise_key(sampling->seed, position));
+}
+
+/* In pieces, since a float sum of a whole vocabulary would lose its many small terms. */
+static float log_total(const Kernels *kernels, const float *logits, int vocab, float peak) {
+    enum { PIECE = 512 };
+    float unused[PIECE];
+    double total = 0;
+    for (int first = 0; first < vocab; first += PIECE)
+        total += kernels->exp_sum(logits + first, MIN(PIECE, vocab - first), peak, unused);
+    return (float)log(total);
+}
+
+/* An insertion sort: few tokens displace one of the best so far. Leaves logits in `logprob`. */
+static void list_likeliest(const float *logits, int vocab, int top, Alternative *best) {
+    int count = 0;
+    for (int token = 0; token < vocab; token++) {
+        if (count == top && !(logits[token] > best[top - 1].logprob)) continue;
+        float logit = isnan(logits[token]) ? -INFINITY : logits[token];
+        int at = count < top ? count++ : top - 1;
+        for (; at > 0 && logit > best[at - 1].logprob; at--) best[at] = best[at - 1];
+        best[at] = (Alternative){token, logit};
+    }
+    for (; count < top; count++) best[count] = (Alternative){0, -INFINITY};
+}
+
+Score sampler_score(const Kernels *kernels, const float *logits, int vocab, int token, int top,
+                    Alternative *alternatives) {
+    float peak = kernels->largest(logits, vocab), offset = log_total(kernels, logits, vocab, peak);
+    int larger = 0;
+    for (int i = 0; i < vocab; i++) larger += logits[i] > logits[token];
+    if (top > 0) list_likeliest(logits, vocab, top, alternatives);
+    for (int i = 0; i < top; i++) alternatives[i].logprob = alternatives[i].logprob - peak - offset;
+    return (Score){token, logits[token] - peak - offset, 1 + larger};
+}

@@ -1,0 +1,16 @@
+/* From one row of logits to a token and its logprobs, as step.h defines them. Any thread. A NaN logit counts
+ * as impossible; if every token is impossible, token 0 is drawn. */
+#pragma once
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/slots.h"
+
+size_t sampler_scratch_bytes(int vocab);
+
+/* Draws the token for `position` of the slot, whose history is complete below it. `mask` may be NULL. */
+int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
+                 const uint32_t *mask, void *scratch);
+
+/* Scores a token and lists the `top` likeliest. Places beyond the vocabulary get token 0 and -inf. */
+Score sampler_score(const Kernels *kernels, const float *logits, int vocab, int token, int top,
+                    Alternative *alternatives);

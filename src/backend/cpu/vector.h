@@ -1,0 +1,15 @@
+/* Norms and rotary embeddings of single vectors. */
+#pragma once
+
+#include "model/program.h"
+
+/* `out` may be `x`. NORM_NONE leaves `out` alone. */
+void norm_apply(const Norm *norm, const float *x, int count, float *out);
+
+/* The turns of one position, worked out once for all heads. */
+typedef struct {
+    float cos[MAX_HEAD_DIM / 2], sin[MAX_HEAD_DIM / 2];
+} Turns;
+
+void rope_turns(const Rope *rope, int position, Turns *turns);
+void rope_apply(const Rope *rope, const Turns *turns, float *x);
