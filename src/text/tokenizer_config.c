@@ -80,8 +80,8 @@ static Class choose_class(const Sources *sources) {
     if (strncmp(type, "glm4", 4) == 0) return CLASS_PLAIN;
     if (strcmp(type, "qwen2") == 0 || (!*name && strncmp(type, "qwen3", 5) == 0)) return CLASS_QWEN2;
     if (!*name && strncmp(type, "cohere", 6) == 0) return CLASS_COHERE;
-    for (Class class = CLASS_GPT2; class < COUNT_OF(classes); class ++)
-        if (strncmp(name, classes[class].name, strlen(classes[class].name)) == 0) return class;
+    for (Class each = CLASS_GPT2; each < COUNT_OF(classes); each++)
+        if (strncmp(name, classes[each].name, strlen(classes[each].name)) == 0) return each;
     return CLASS_PLAIN;
 }
 
@@ -236,9 +236,7 @@ static void order_added_tokens(Sources *sources, const json_t *in_file) {
         add(sources, json_incref(json_array_get(in_file, i)));
     for (size_t i = 0; i < json_array_size(sources->declared); i++) {
         json_t *token = json_array_get(sources->declared, i);
-        const char *content = text_of(token, "content");
-        if (json_equal(token, json_object_get(sources->known, content))) continue;
-        if (is_named(sources, content)) json_object_set_new(token, "special", json_true());
+        if (is_named(sources, text_of(token, "content"))) json_object_set_new(token, "special", json_true());
         add(sources, json_incref(token));
     }
     const char *role;
