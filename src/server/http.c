@@ -21,8 +21,8 @@ enum {
     STALL_SECONDS = 300,
 };
 
-struct Http {
-    HttpOptions options;
+struct HttpServer {
+    HttpServerOptions options;
     struct evhttp *evhttp;
     struct evbuffer *outgoing;
     /* evhttp does not read while a reply is due, so it misses a client leaving until it writes. This epoll
@@ -32,7 +32,7 @@ struct Http {
 };
 
 struct Exchange {
-    Http *http;
+    HttpServer *http;
     struct evhttp_request *request;
     struct evhttp_connection *connection;
     char id[MAX_REQUEST_ID_BYTES + 1];
@@ -209,7 +209,7 @@ static void choose_id(Exchange *exchange) {
 }
 
 static void on_request(struct evhttp_request *request, void *argument) {
-    Http *http = argument;
+    HttpServer *http = argument;
     Exchange *exchange = xmalloc(sizeof *exchange);
     *exchange =
         (Exchange){.http = http, .request = request, .connection = evhttp_request_get_connection(request)};
@@ -245,18 +245,19 @@ static void pause_accepting(struct evconnlistener *listener, void *argument) {
     event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_accepting, listener, &delay);
 }
 
-Http *http_open(const HttpOptions *options, Error *error) {
+HttpServer *http_server_open(const HttpServerOptions *options, Error *error) {
     int hangup_fd = epoll_create1(EPOLL_CLOEXEC);
     if (hangup_fd < 0) {
         error_format(error, "cannot open an epoll descriptor: %s", strerror(errno));
         return NULL;
     }
-    Http *http = xmalloc(sizeof *http);
-    *http = (Http){.options = *options,
-                   .evhttp = evhttp_new(options->base),
-                   .outgoing = evbuffer_new(),
-                   .hangup_fd = hangup_fd,
-                   .hangups = event_new(options->base, hangup_fd, EV_READ | EV_PERSIST, on_hangups, NULL)};
+    HttpServer *http = xmalloc(sizeof *http);
+    *http =
+        (HttpServer){.options = *options,
+                     .evhttp = evhttp_new(options->base),
+                     .outgoing = evbuffer_new(),
+                     .hangup_fd = hangup_fd,
+                     .hangups = event_new(options->base, hangup_fd, EV_READ | EV_PERSIST, on_hangups, NULL)};
     CHECK(http->evhttp && http->outgoing && http->hangups && event_add(http->hangups, NULL) == 0);
 
     evhttp_set_gencb(http->evhttp, on_request, http);
@@ -277,7 +278,7 @@ Http *http_open(const HttpOptions *options, Error *error) {
     return http;
 }
 
-void http_close(Http *http) {
+void http_server_close(HttpServer *http) {
     if (!http) return;
     evhttp_free(http->evhttp);
     evbuffer_free(http->outgoing);

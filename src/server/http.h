@@ -8,7 +8,7 @@
 
 enum { MAX_BODY_BYTES = 32 << 20, MAX_REQUEST_ID_BYTES = 256 };
 
-typedef struct Http Http;
+typedef struct HttpServer HttpServer;
 
 /* A request that waits for its reply. It is freed by exchange_reply, by exchange_end_stream, or after its
  * client has left. */
@@ -21,10 +21,10 @@ typedef struct {
     void *context;
     double keep_alive_seconds; /* of silence in a stream, before it gets a comment line */
     bool request_id_headers, access_log;
-} HttpOptions;
+} HttpServerOptions;
 
-Http *http_open(const HttpOptions *options, Error *error);
-void http_close(Http *http); /* drops every connection */
+HttpServer *http_server_open(const HttpServerOptions *options, Error *error);
+void http_server_close(HttpServer *http); /* drops every connection */
 
 const char *exchange_method(const Exchange *exchange);
 const char *exchange_path(const Exchange *exchange); /* without the query */
@@ -37,7 +37,7 @@ bool exchange_id_is_given(const Exchange *exchange);
 bool exchange_take_body(Exchange *exchange, Buffer *body);
 
 /* For a reply that comes later. `on_leave` runs if the client goes first, and never from within a call to
- * this module but http_close. The exchange may not be used from then on. */
+ * this module but http_server_close. The exchange may not be used from then on. */
 void exchange_watch(Exchange *exchange, void (*on_leave)(void *context), void *context);
 
 void exchange_add_header(Exchange *exchange, const char *name, const char *value);

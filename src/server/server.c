@@ -74,7 +74,7 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
     allow_many_clients();
     Server server = {.base = event_base_new(), .calls.server = options};
     if (!server.base) return error_set(error, "cannot start the event loop");
-    HttpOptions http_options = {
+    HttpServerOptions http_options = {
         .base = server.base,
         .listening_fd = listener->fd,
         .on_request = on_request,
@@ -85,10 +85,10 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
         .access_log = !options->no_access_log,
     };
     server.calls.workers = workers_open(server.base, error);
-    Http *http = server.calls.workers ? http_open(&http_options, error) : NULL;
+    HttpServer *http = server.calls.workers ? http_server_open(&http_options, error) : NULL;
     bool started = http != NULL;
     if (started) serve(&server, listener);
-    http_close(http);
+    http_server_close(http);
     workers_close(server.calls.workers);
     event_base_free(server.base);
     return started;
