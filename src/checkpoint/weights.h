@@ -24,17 +24,17 @@ typedef struct Weights Weights;
 Weights *weights_open(const WeightsOptions *options, Config config);
 void weights_close(Weights *weights); /* NULL is allowed */
 
-/* `module` is a name without the tensor's suffix, such as "lm_head". */
-const Matrix *weights_matrix(Weights *weights, const char *module, MatrixSpec spec);
+/* `name` is the module's, without the tensor's suffix, such as "lm_head". */
+const Matrix *weights_matrix(Weights *weights, const char *name, MatrixSpec spec);
 
 /* Part `index` of an unquantized tensor [stacks, parts_each * rows, cols], counting through all stacks. */
-const Matrix *weights_slice(Weights *weights, const char *tensor, int stacks, int parts_each, int index,
+const Matrix *weights_slice(Weights *weights, const char *name, int stacks, int parts_each, int index,
                             MatrixSpec spec);
 
 /* `mean` and `deviation` are those of dummy values. */
-const float *weights_vector(Weights *weights, const char *tensor, int count, float mean, float deviation);
+const float *weights_vector(Weights *weights, const char *name, int count, float mean, float deviation);
 
-bool weights_has(const Weights *weights, const char *tensor); /* false for dummy weights */
+bool weights_has(const Weights *weights, const char *name); /* false for dummy weights */
 
 /* One line: each format of the matrices handed out so far, with their number and bytes. */
 const char *weights_summary(Weights *weights);
