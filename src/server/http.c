@@ -19,6 +19,7 @@ enum {
     MAX_READ_BYTES = 2 * MAX_BODY_BYTES,
     /* For a client that sends nothing, or reads nothing. It does not run while a client waits for us. */
     STALL_SECONDS = 300,
+    KEEP_ALIVE_SECONDS = 10, /* of silence in a stream, before it gets a comment line */
 };
 
 struct HttpServer {
@@ -41,10 +42,6 @@ struct Exchange {
     void *context;
     struct event *keep_alive; /* set while streaming */
 };
-
-static struct timeval interval(double seconds) {
-    return (struct timeval){(time_t)seconds, (suseconds_t)((seconds - (double)(time_t)seconds) * 1e6)};
-}
 
 static int socket_of(const Exchange *exchange) {
     return bufferevent_getfd(evhttp_connection_get_bufferevent(exchange->connection));
@@ -157,7 +154,7 @@ void exchange_reply(Exchange *exchange, int status, Buffer *json) {
 }
 
 static void postpone_keep_alive(Exchange *exchange) {
-    struct timeval delay = interval(exchange->http->options.keep_alive_seconds);
+    struct timeval delay = {.tv_sec = KEEP_ALIVE_SECONDS};
     evtimer_add(exchange->keep_alive, &delay);
 }
 
@@ -240,7 +237,7 @@ static void resume_accepting(evutil_socket_t fd, short what, void *listener) {
 static void pause_accepting(struct evconnlistener *listener, void *argument) {
     (void)argument;
     log_warning("Cannot accept a connection: %s; trying again in a second", strerror(errno));
-    struct timeval delay = interval(1);
+    struct timeval delay = {.tv_sec = 1};
     evconnlistener_disable(listener);
     event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_accepting, listener, &delay);
 }

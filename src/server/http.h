@@ -19,7 +19,6 @@ typedef struct {
     int listening_fd; /* stays the caller's */
     void (*on_request)(void *context, Exchange *exchange);
     void *context;
-    double keep_alive_seconds; /* of silence in a stream, before it gets a comment line */
     bool request_id_headers, access_log;
 } HttpServerOptions;
 

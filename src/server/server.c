@@ -9,8 +9,6 @@
 #include "server/listener.h"
 #include "server/routes.h"
 
-enum { DEFAULT_KEEP_ALIVE_SECONDS = 10 };
-
 typedef struct {
     struct event_base *base;
     Calls calls;
@@ -79,8 +77,6 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
         .listening_fd = listener->fd,
         .on_request = on_request,
         .context = &server,
-        .keep_alive_seconds =
-            options->keep_alive_seconds > 0 ? options->keep_alive_seconds : DEFAULT_KEEP_ALIVE_SECONDS,
         .request_id_headers = options->request_id_headers,
         .access_log = !options->no_access_log,
     };

@@ -44,10 +44,9 @@ typedef struct {
     const int32_t *eos_tokens; /* the primary one first; each below vocab */
     int eos_count;
 
-    int stream_interval;       /* tokens in a streamed chunk; 0 means 1 */
-    double keep_alive_seconds; /* a stream silent for this long gets a comment line; 0 means 10 */
-    bool force_include_usage;  /* streams end with usage, asked for or not */
-    bool request_id_headers;   /* replies carry X-Request-Id */
+    int stream_interval;      /* tokens in a streamed chunk; 0 means 1 */
+    bool force_include_usage; /* streams end with usage, asked for or not */
+    bool request_id_headers;  /* replies carry X-Request-Id */
     bool no_access_log;
 } ServerOptions;
 

@@ -1,0 +1,65 @@
+import json
+
+import numpy as np
+import pytest
+from support import families
+from support.checkpoint import Checkpoint
+from support.formats import Floats
+from support.server import Server
+from support.tokenizer import TURN_END, TURN_START
+
+
+@pytest.fixture(scope="session")
+def reciter_model(tmp_path_factory):
+    """A model that follows a newline with "Why ñ€ok!", a byte at a time, and its end token.
+
+    After the end token it starts again with a newline, and it follows "<" with a special token and then "!".
+    Its layers add nothing, so each token depends on the one before alone.
+    """
+    cycle = [*"\nWhy ñ€ok!".encode(), TURN_END, ord("\n")]
+    successors = dict(zip(cycle, cycle[1:], strict=False)) | {ord("<"): TURN_START, TURN_START: ord("!")}
+    config = families.llama(max_position_embeddings=1 << 19, num_key_value_heads=1, num_hidden_layers=1)
+    checkpoint = Checkpoint(config)
+    embedding = np.random.RandomState(0).choice([-1.0, 1.0], (config["vocab_size"], config["hidden_size"]))
+    head = np.zeros_like(embedding)
+    for token, successor in successors.items():
+        head[successor] += embedding[token] / 4
+    values = {"model.embed_tokens.weight": embedding, "lm_head.weight": head}
+    values["model.norm.weight"] = np.ones(config["hidden_size"])
+    for name, weight in checkpoint.dequantized().items():
+        if "o_proj" in name or "down_proj" in name:
+            values[name] = np.zeros_like(weight)
+    checkpoint.weights |= {name: Floats(value.astype(np.float32), "BF16") for name, value in values.items()}
+    return checkpoint.write(tmp_path_factory.mktemp("reciter"))
+
+
+@pytest.fixture(scope="session")
+def reciter(reciter_model):
+    with Server(reciter_model, "--served-model-name", "reciter", "alias", "--max-model-len", 512) as server:
+        yield server
+    assert server.process.returncode == 0, server.log
+
+
+@pytest.fixture(scope="session")
+def babbler(tiny_model):
+    """Random weights, for what needs real distributions."""
+    with Server(tiny_model) as server:
+        yield server
+    assert server.process.returncode == 0, server.log
+
+
+@pytest.fixture(scope="session")
+def stream():
+    """Gives the chunks of a streamed reply, having checked its framing."""
+
+    def chunks(server, path, **body):
+        response = server.post(path, {**body, "stream": True})
+        assert response.status_code == 200, response.text
+        assert response.headers["Content-Type"].startswith("text/event-stream")
+        *events, done, rest = response.content.decode().split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        events = [event for event in events if not event.startswith(":")]
+        assert all(event.startswith("data: ") and "\n" not in event for event in events)
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    return chunks
