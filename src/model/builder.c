@@ -48,9 +48,10 @@ bool layer_is(Builder *builder, const char *key, int layer, const char *yes, con
 }
 
 static Linear open_spec(Builder *builder, Name module, MatrixSpec spec, bool bias) {
-    Linear linear = {weights_matrix(builder->weights, module.text, spec), NULL};
+    Linear linear = {checkpoint_matrix(builder->checkpoint, module.text, spec), NULL};
     if (bias)
-        linear.bias = weights_vector(builder->weights, child(module, "bias").text, spec.rows, 0, DUMMY_BIAS);
+        linear.bias =
+            checkpoint_vector(builder->checkpoint, child(module, "bias").text, spec.rows, 0, DUMMY_BIAS);
     return linear;
 }
 
@@ -65,7 +66,7 @@ Linear open_output(Builder *builder, Name module, int cols, bool bias) {
 
 Norm open_norm(Builder *builder, Name module, int size) {
     const float *weight =
-        weights_vector(builder->weights, child(module, "weight").text, size, 1, DUMMY_NORM_SPREAD);
+        checkpoint_vector(builder->checkpoint, child(module, "weight").text, size, 1, DUMMY_NORM_SPREAD);
     return (Norm){builder->norm_kind, weight, builder->norm_eps};
 }
 
@@ -84,9 +85,9 @@ static Mlp open_stacked_expert(Builder *builder, int layer, int expert, int coun
          down = layer_name(layer, "mlp.experts.down_proj");
     MatrixSpec in = {width, builder->hidden, ROLE_LINEAR, 0}, out = {builder->hidden, width, ROLE_LINEAR, 0};
     Mlp mlp = {0};
-    mlp.gate.matrix = weights_slice(builder->weights, both.text, count, 2, 2 * expert, in);
-    mlp.up.matrix = weights_slice(builder->weights, both.text, count, 2, 2 * expert + 1, in);
-    mlp.down.matrix = weights_slice(builder->weights, down.text, count, 1, expert, out);
+    mlp.gate.matrix = checkpoint_slice(builder->checkpoint, both.text, count, 2, 2 * expert, in);
+    mlp.up.matrix = checkpoint_slice(builder->checkpoint, both.text, count, 2, 2 * expert + 1, in);
+    mlp.down.matrix = checkpoint_slice(builder->checkpoint, down.text, count, 1, expert, out);
     return mlp;
 }
 
@@ -95,9 +96,9 @@ Moe open_moe(Builder *builder, int layer, const char *count_key) {
     int chosen =
         config_int(builder->config, "num_experts_per_tok", REQUIRED, 1, MIN(count, MAX_CHOSEN_EXPERTS));
     int width = read_width(builder, "moe_intermediate_size");
-    const Matrix *router = weights_matrix(builder->weights, layer_name(layer, "mlp.gate").text,
-                                          (MatrixSpec){count, builder->hidden, ROLE_ROUTER, 0});
-    bool stacked = weights_has(builder->weights, layer_name(layer, "mlp.experts.gate_up_proj").text);
+    const Matrix *router = checkpoint_matrix(builder->checkpoint, layer_name(layer, "mlp.gate").text,
+                                             (MatrixSpec){count, builder->hidden, ROLE_ROUTER, 0});
+    bool stacked = checkpoint_has(builder->checkpoint, layer_name(layer, "mlp.experts.gate_up_proj").text);
     Mlp *experts = ARENA_NEW(builder->arena, Mlp, count);
     for (int e = 0; e < count && config_ok(builder->config); e++)
         experts[e] = stacked ? open_stacked_expert(builder, layer, e, count, width)
@@ -142,7 +143,8 @@ void add_op(Builder *builder, Op op) {
 
 void add_embedding(Builder *builder) {
     MatrixSpec spec = {builder->vocab, builder->hidden, ROLE_EMBEDDING, 1};
-    add_op(builder, (Op){OP_EMBED, .embed = weights_matrix(builder->weights, "model.embed_tokens", spec)});
+    add_op(builder,
+           (Op){OP_EMBED, .embed = checkpoint_matrix(builder->checkpoint, "model.embed_tokens", spec)});
 }
 
 void add_attention(Builder *builder, int layer, Op op) {
@@ -164,10 +166,11 @@ void add_head(Builder *builder, bool usually_tied, float logit_scale) {
     /* A dummy norm has random signs, or a tied head would only ever repeat its input token. */
     float deviation = DUMMY_LOGITS / (logit_scale * sqrtf((float)builder->hidden));
     const float *weight =
-        weights_vector(builder->weights, "model.norm.weight", builder->hidden, 0, deviation);
+        checkpoint_vector(builder->checkpoint, "model.norm.weight", builder->hidden, 0, deviation);
     MatrixSpec spec = {builder->vocab, builder->hidden, ROLE_HEAD, 1};
     bool tied = config_bool(builder->config, "tie_word_embeddings", usually_tied);
-    const Matrix *matrix = tied ? builder->ops[0].embed : weights_matrix(builder->weights, "lm_head", spec);
+    const Matrix *matrix =
+        tied ? builder->ops[0].embed : checkpoint_matrix(builder->checkpoint, "lm_head", spec);
     add_op(builder,
            (Op){OP_HEAD, {builder->norm_kind, weight, builder->norm_eps}, .head = {matrix, logit_scale}});
 }

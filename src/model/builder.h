@@ -3,7 +3,7 @@
 #pragma once
 
 #include "checkpoint/arena.h"
-#include "checkpoint/weights.h"
+#include "checkpoint/checkpoint.h"
 #include "model/program.h"
 
 /* Products of a width and a head count fit an int. */
@@ -17,7 +17,7 @@ enum {
 
 typedef struct {
     Config config;
-    Weights *weights;
+    Checkpoint *checkpoint;
     Arena *arena; /* lives as long as the program */
     int hidden, vocab, layers;
     int max_len; /* RoPE scaling may raise it */

@@ -22,8 +22,8 @@ static Moe open_experts(Builder *builder, int layer, double usual_scale) {
     moe.normalize = config_bool(config, "norm_topk_prob", true);
     moe.scale = (float)config_number(config, "routed_scaling_factor", usual_scale, 0, 1e6);
     moe.choice_bias =
-        weights_vector(builder->weights, layer_name(layer, "mlp.gate.e_score_correction_bias").text,
-                       moe.expert_count, 0, DUMMY_CHOICE_BIAS);
+        checkpoint_vector(builder->checkpoint, layer_name(layer, "mlp.gate.e_score_correction_bias").text,
+                          moe.expert_count, 0, DUMMY_CHOICE_BIAS);
     int width = read_width(builder, "moe_intermediate_size");
     int shared_count = config_int(config, "n_shared_experts", 1, 0, MAX_WIDTH / width);
     if (shared_count > 0) {

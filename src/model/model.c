@@ -8,7 +8,7 @@
 
 struct Model {
     Arena arena;
-    Weights *weights;
+    Checkpoint *checkpoint;
     Program program;
     ModelInfo info;
 };
@@ -61,9 +61,9 @@ static bool build(Model *model, const ModelOptions *options, Config config) {
     if (config_ok(config)) generation_read(&model->info, config, options->folder, builder.vocab);
     if (!config_ok(config)) return false;
 
-    WeightsOptions source = {options->folder, options->dummy, options->seed, options->quantize_bits};
-    builder.weights = model->weights = weights_open(&source, config);
-    if (!model->weights) return false;
+    CheckpointOptions source = {options->folder, options->dummy, options->seed, options->quantize_bits};
+    builder.checkpoint = model->checkpoint = checkpoint_open(&source, config);
+    if (!model->checkpoint) return false;
     family->build(&builder);
     if (!config_ok(config)) return false;
 
@@ -71,7 +71,7 @@ static bool build(Model *model, const ModelOptions *options, Config config) {
         .hidden = builder.hidden, .vocab = builder.vocab, .ops = builder.ops, .op_count = builder.op_count};
     deal_cache_groups(&model->program, builder.ops, builder.windows, builder.layers);
     model->info.family = family->model_type;
-    model->info.formats = weights_summary(model->weights);
+    model->info.formats = checkpoint_summary(model->checkpoint);
     model->info.max_len = builder.max_len;
     return true;
 }
@@ -96,7 +96,7 @@ const ModelInfo *model_info(const Model *model) { return &model->info; }
 
 void model_close(Model *model) {
     if (!model) return;
-    weights_close(model->weights);
+    checkpoint_close(model->checkpoint);
     arena_free(&model->arena);
     free(model);
 }

@@ -1,8 +1,8 @@
 /* Each format is written here one field at a time, and must read back exactly in any range of rows. */
 #include "base/half.h"
 #include "base/mix.h"
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/scratch.h"
-#include "checkpoint/weights.h"
 
 enum { ROWS = 152, COLS = 160 }; /* several tiles, and the last one short */
 
@@ -130,10 +130,10 @@ static void check(Scratch *scratch, const char *settings, int rows, int cols, co
     put_shard(scratch, "model.safetensors");
     json_t *config = json_pack("{so}", "quantization_config", parse(settings));
     scratch->error.message[0] = 0;
-    Weights *weights = weights_open(&(WeightsOptions){.folder = scratch->folder},
-                                    (Config){config, "config", &scratch->error});
-    assert_non_null(weights);
-    const Matrix *matrix = weights_matrix(weights, "m", (MatrixSpec){.rows = rows, .cols = cols});
+    Checkpoint *checkpoint = checkpoint_open(&(CheckpointOptions){.folder = scratch->folder},
+                                             (Config){config, "config", &scratch->error});
+    assert_non_null(checkpoint);
+    const Matrix *matrix = checkpoint_matrix(checkpoint, "m", (MatrixSpec){.rows = rows, .cols = cols});
     if (expected) {
         assert_string_equal(scratch->error.message, "");
         assert_rows(matrix, expected);
@@ -141,7 +141,7 @@ static void check(Scratch *scratch, const char *settings, int rows, int cols, co
     } else {
         assert_null(matrix);
     }
-    weights_close(weights);
+    checkpoint_close(checkpoint);
     json_decref(config);
 }
 

@@ -1,4 +1,4 @@
-#include "checkpoint/weights.h"
+#include "checkpoint/checkpoint.h"
 
 #include <stdio.h>
 
@@ -11,7 +11,7 @@ typedef struct {
     size_t matrices, bytes;
 } Tally;
 
-struct Weights {
+struct Checkpoint {
     Arena arena;
     Config config;
     Recipe *recipe;
@@ -23,30 +23,31 @@ struct Weights {
     size_t tally_count, tally_capacity;
 };
 
-Weights *weights_open(const WeightsOptions *options, Config config) {
-    Weights *weights = xmalloc(sizeof *weights);
+Checkpoint *checkpoint_open(const CheckpointOptions *options, Config config) {
+    Checkpoint *checkpoint = xmalloc(sizeof *checkpoint);
     const char *dtype = config_string(config, config_spelling(config, "dtype", "torch_dtype"), "");
-    *weights = (Weights){.config = config,
-                         .recipe = recipe_open(config, options->folder),
-                         .seed = options->seed,
-                         .quantize_bits = options->quantize_bits,
-                         .plain_code = strcmp(dtype, "float16") == 0 ? CODE_F16 : CODE_BF16};
-    if (config_ok(config) && !options->dummy) weights->tensors = tensors_open(options->folder, config.error);
-    if (config_ok(config)) return weights;
-    weights_close(weights);
+    *checkpoint = (Checkpoint){.config = config,
+                               .recipe = recipe_open(config, options->folder),
+                               .seed = options->seed,
+                               .quantize_bits = options->quantize_bits,
+                               .plain_code = strcmp(dtype, "float16") == 0 ? CODE_F16 : CODE_BF16};
+    if (config_ok(config) && !options->dummy)
+        checkpoint->tensors = tensors_open(options->folder, config.error);
+    if (config_ok(config)) return checkpoint;
+    checkpoint_close(checkpoint);
     return NULL;
 }
 
-void weights_close(Weights *weights) {
-    if (!weights) return;
-    arena_free(&weights->arena);
-    recipe_close(weights->recipe);
-    tensors_close(weights->tensors);
-    free(weights->tallies);
-    free(weights);
+void checkpoint_close(Checkpoint *checkpoint) {
+    if (!checkpoint) return;
+    arena_free(&checkpoint->arena);
+    recipe_close(checkpoint->recipe);
+    tensors_close(checkpoint->tensors);
+    free(checkpoint->tallies);
+    free(checkpoint);
 }
 
-static const Matrix *count_matrix(Weights *weights, const Matrix *matrix, const char *layout) {
+static const Matrix *count_matrix(Checkpoint *checkpoint, const Matrix *matrix, const char *layout) {
     static const char *const codes[] = {[CODE_BF16] = "BF16", [CODE_F16] = "F16", [CODE_INT4] = "int4",
                                         [CODE_INT8] = "int8", [CODE_FP8] = "FP8", [CODE_FP4] = "NVFP4"};
     MatrixFormat format = matrix->format;
@@ -57,40 +58,40 @@ static const Matrix *count_matrix(Weights *weights, const Matrix *matrix, const 
     snprintf(tally.label, sizeof tally.label, "%s%s%s%s%s", layout, codes[format.code], group,
              format.has_zeros ? " with zero points" : "", matrix->order ? ", reordered" : "");
     size_t i = 0;
-    while (i < weights->tally_count && strcmp(weights->tallies[i].label, tally.label) != 0) i++;
-    if (i == weights->tally_count) {
-        RESERVE(weights->tallies, weights->tally_capacity, i + 1);
-        weights->tallies[weights->tally_count++] = tally;
+    while (i < checkpoint->tally_count && strcmp(checkpoint->tallies[i].label, tally.label) != 0) i++;
+    if (i == checkpoint->tally_count) {
+        RESERVE(checkpoint->tallies, checkpoint->tally_capacity, i + 1);
+        checkpoint->tallies[checkpoint->tally_count++] = tally;
     }
-    weights->tallies[i].matrices++;
-    weights->tallies[i].bytes += matrix_bytes(matrix);
+    checkpoint->tallies[i].matrices++;
+    checkpoint->tallies[i].bytes += matrix_bytes(matrix);
     return matrix;
 }
 
-const char *weights_summary(Weights *weights) {
+const char *checkpoint_summary(Checkpoint *checkpoint) {
     Buffer line = {0};
-    for (size_t i = 0; i < weights->tally_count; i++) {
-        const Tally *tally = &weights->tallies[i];
+    for (size_t i = 0; i < checkpoint->tally_count; i++) {
+        const Tally *tally = &checkpoint->tallies[i];
         double mib = (double)tally->bytes / (1 << 20);
         buffer_printf(&line, "%s%s (%zu %s, %.2f %s)", i ? "; " : "", tally->label, tally->matrices,
                       tally->matrices == 1 ? "matrix" : "matrices", mib < 1024 ? mib : mib / 1024,
                       mib < 1024 ? "MiB" : "GiB");
     }
-    return arena_keep(&weights->arena, buffer_take(&line));
+    return arena_keep(&checkpoint->arena, buffer_take(&line));
 }
 
-static bool is_rounded(const Weights *weights, CodeType code, Role role) {
-    return weights->quantize_bits && code_bits(code) == 16 && role != ROLE_ROUTER;
+static bool is_rounded(const Checkpoint *checkpoint, CodeType code, Role role) {
+    return checkpoint->quantize_bits && code_bits(code) == 16 && role != ROLE_ROUTER;
 }
 
-static const Matrix *open_dummy(Weights *weights, const Module *module, MatrixSpec spec) {
+static const Matrix *open_dummy(Checkpoint *checkpoint, const Module *module, MatrixSpec spec) {
     MatrixFormat format = module->scheme.format;
-    if (module->scheme.method == METHOD_NONE) format = (MatrixFormat){.code = weights->plain_code};
-    if (is_rounded(weights, format.code, spec.role))
-        format = rounded_format(weights->quantize_bits, spec.cols);
+    if (module->scheme.method == METHOD_NONE) format = (MatrixFormat){.code = checkpoint->plain_code};
+    if (is_rounded(checkpoint, format.code, spec.role))
+        format = rounded_format(checkpoint->quantize_bits, spec.cols);
     bool grouped = format.group > 0 && format.group < spec.cols;
     if (grouped && format.group % 32 != 0 && format.code != CODE_FP4) {
-        config_fail(weights->config,
+        config_fail(checkpoint->config,
                     "a \"group_size\" of %d is not supported; use a checkpoint with a multiple of 32",
                     format.group);
         return NULL;
@@ -100,22 +101,23 @@ static const Matrix *open_dummy(Weights *weights, const Module *module, MatrixSp
                             .cols = spec.cols,
                             .format = format,
                             .shuffled = module->scheme.reordered && grouped,
-                            .seed = weights->seed,
+                            .seed = checkpoint->seed,
                             .deviation = spec.deviation};
-    return count_matrix(weights, arena_keep(&weights->arena, dummy_matrix(&options)), "dummy ");
+    return count_matrix(checkpoint, arena_keep(&checkpoint->arena, dummy_matrix(&options)), "dummy ");
 }
 
 typedef bool Reader(const Module *module, const Tensor *codes, Stored *stored);
 
-static const Matrix *open_stored(Weights *weights, const Module *module, Role role, Reader *reader,
+static const Matrix *open_stored(Checkpoint *checkpoint, const Module *module, Role role, Reader *reader,
                                  const Tensor *codes) {
     Stored *stored = stored_new(module);
     stored->codes = codes->data;
     if (!reader(module, codes, stored)) return NULL;
     const Matrix *matrix = &stored->matrix;
-    if (!is_rounded(weights, matrix->format.code, role)) return count_matrix(weights, matrix, stored->layout);
-    matrix = arena_keep(&weights->arena, rounded_matrix(matrix, weights->quantize_bits));
-    return count_matrix(weights, matrix, "rounded on load to ");
+    if (!is_rounded(checkpoint, matrix->format.code, role))
+        return count_matrix(checkpoint, matrix, stored->layout);
+    matrix = arena_keep(&checkpoint->arena, rounded_matrix(matrix, checkpoint->quantize_bits));
+    return count_matrix(checkpoint, matrix, "rounded on load to ");
 }
 
 /* The suffix, type and shape of the codes tell the format, whatever the settings say. */
@@ -136,48 +138,48 @@ static Reader *choose_reader(const Module *module, const Tensor **codes) {
     }
 }
 
-static bool describe_module(Weights *weights, const char *name, MatrixSpec spec, Module *module) {
+static bool describe_module(Checkpoint *checkpoint, const char *name, MatrixSpec spec, Module *module) {
     if (spec.cols % 8 != 0)
-        config_fail(weights->config, "%s would have %d columns; use a model whose widths are multiples of 8",
-                    name, spec.cols);
-    if (!config_ok(weights->config)) return false;
-    *module = (Module){.tensors = weights->tensors,
+        config_fail(checkpoint->config,
+                    "%s would have %d columns; use a model whose widths are multiples of 8", name, spec.cols);
+    if (!config_ok(checkpoint->config)) return false;
+    *module = (Module){.tensors = checkpoint->tensors,
                        .name = name,
                        .rows = spec.rows,
                        .cols = spec.cols,
-                       .scheme = recipe_scheme(weights->recipe, name, spec.role),
-                       .gptq_v2 = recipe_is_gptq_v2(weights->recipe),
-                       .arena = &weights->arena,
-                       .error = weights->config.error};
+                       .scheme = recipe_scheme(checkpoint->recipe, name, spec.role),
+                       .gptq_v2 = recipe_is_gptq_v2(checkpoint->recipe),
+                       .arena = &checkpoint->arena,
+                       .error = checkpoint->config.error};
     return true;
 }
 
-const Matrix *weights_matrix(Weights *weights, const char *name, MatrixSpec spec) {
+const Matrix *checkpoint_matrix(Checkpoint *checkpoint, const char *name, MatrixSpec spec) {
     Module module;
-    if (!describe_module(weights, name, spec, &module)) return NULL;
-    if (!weights->tensors) return open_dummy(weights, &module, spec);
+    if (!describe_module(checkpoint, name, spec, &module)) return NULL;
+    if (!checkpoint->tensors) return open_dummy(checkpoint, &module, spec);
     const Tensor *codes, *input_scales = module_find(&module, "pre_quant_scale");
     if (input_scales) {
         tensor_reject(input_scales, module.error, "no such tensor, as scaled inputs are not supported");
         return NULL;
     }
     Reader *reader = choose_reader(&module, &codes);
-    if (reader) return open_stored(weights, &module, spec.role, reader, codes);
+    if (reader) return open_stored(checkpoint, &module, spec.role, reader, codes);
     tensor_missing(arena_printf(module.arena, "%s.weight, .qweight or .weight_packed", name), module.error);
     return NULL;
 }
 
-static const Tensor *need_tensor(const Weights *weights, const char *name) {
-    const Tensor *tensor = tensors_find(weights->tensors, name);
-    if (!tensor) tensor_missing(name, weights->config.error);
+static const Tensor *need_tensor(const Checkpoint *checkpoint, const char *name) {
+    const Tensor *tensor = tensors_find(checkpoint->tensors, name);
+    if (!tensor) tensor_missing(name, checkpoint->config.error);
     return tensor;
 }
 
-const Matrix *weights_slice(Weights *weights, const char *name, int stacks, int parts_each, int index,
-                            MatrixSpec spec) {
+const Matrix *checkpoint_slice(Checkpoint *checkpoint, const char *name, int stacks, int parts_each,
+                               int index, MatrixSpec spec) {
     Module module;
-    if (!describe_module(weights, name, spec, &module)) return NULL;
-    const Tensor *whole = need_tensor(weights, name);
+    if (!describe_module(checkpoint, name, spec, &module)) return NULL;
+    const Tensor *whole = need_tensor(checkpoint, name);
     if (!whole) return NULL;
     if (!tensor_is_float(whole) || whole->rank != 3 || whole->shape[0] != stacks ||
         whole->shape[1] != parts_each * spec.rows || whole->shape[2] != spec.cols) {
@@ -190,26 +192,27 @@ const Matrix *weights_slice(Weights *weights, const char *name, int stacks, int 
                    .rank = 2,
                    .shape = {spec.rows, spec.cols},
                    .data = whole->data + (size_t)index * part_bytes};
-    return open_stored(weights, &module, spec.role, plain_open, &part);
+    return open_stored(checkpoint, &module, spec.role, plain_open, &part);
 }
 
-const float *weights_vector(Weights *weights, const char *name, int count, float mean, float deviation) {
-    if (!config_ok(weights->config)) return NULL;
-    float *values = ARENA_NEW(&weights->arena, float, count);
-    if (!weights->tensors) {
-        dummy_vector(name, weights->seed, mean, deviation, count, values);
+const float *checkpoint_vector(Checkpoint *checkpoint, const char *name, int count, float mean,
+                               float deviation) {
+    if (!config_ok(checkpoint->config)) return NULL;
+    float *values = ARENA_NEW(&checkpoint->arena, float, count);
+    if (!checkpoint->tensors) {
+        dummy_vector(name, checkpoint->seed, mean, deviation, count, values);
         return values;
     }
-    const Tensor *tensor = need_tensor(weights, name);
+    const Tensor *tensor = need_tensor(checkpoint, name);
     if (!tensor) return NULL;
     if (!tensor_is_float(tensor) || tensor->rank != 1 || tensor->shape[0] != count) {
-        tensor_reject(tensor, weights->config.error, "BF16, F16 or F32 [%d]", count);
+        tensor_reject(tensor, checkpoint->config.error, "BF16, F16 or F32 [%d]", count);
         return NULL;
     }
     for (int i = 0; i < count; i++) {
         values[i] = load_float(tensor->data, tensor->dtype, (size_t)i);
         if (isfinite(values[i])) continue;
-        error_format(weights->config.error,
+        error_format(checkpoint->config.error,
                      "tensor %s in %s holds %f at index %d, expected finite values; download the file again",
                      name, tensor->file, values[i], i);
         return NULL;
@@ -217,6 +220,6 @@ const float *weights_vector(Weights *weights, const char *name, int count, float
     return values;
 }
 
-bool weights_has(const Weights *weights, const char *name) {
-    return weights->tensors && tensors_find(weights->tensors, name);
+bool checkpoint_has(const Checkpoint *checkpoint, const char *name) {
+    return checkpoint->tensors && tensors_find(checkpoint->tensors, name);
 }

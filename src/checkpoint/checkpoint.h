@@ -1,0 +1,42 @@
+/* A model's weights by name: from the tensors of a folder, or seeded random ones in the formats that the
+ * config describes. Results live until checkpoint_close. One thread at a time; the matrices are for any
+ * thread.
+ *
+ * Faults go to the config's Error. After the first, every request returns NULL. */
+#pragma once
+
+#include "checkpoint/recipe.h"
+
+typedef struct {
+    const char *folder;
+    bool dummy;
+    uint64_t seed;
+    int quantize_bits; /* 0, 4 or 8 */
+} CheckpointOptions;
+
+typedef struct {
+    int rows, cols;
+    Role role;
+    float deviation; /* of dummy weights; 0 means 1 / sqrt(cols) */
+} MatrixSpec;
+
+typedef struct Checkpoint Checkpoint;
+
+Checkpoint *checkpoint_open(const CheckpointOptions *options, Config config);
+void checkpoint_close(Checkpoint *checkpoint); /* NULL is allowed */
+
+/* `name` is the module's, without the tensor's suffix, such as "lm_head". */
+const Matrix *checkpoint_matrix(Checkpoint *checkpoint, const char *name, MatrixSpec spec);
+
+/* Part `index` of an unquantized tensor [stacks, parts_each * rows, cols], counting through all stacks. */
+const Matrix *checkpoint_slice(Checkpoint *checkpoint, const char *name, int stacks, int parts_each,
+                               int index, MatrixSpec spec);
+
+/* `mean` and `deviation` are those of dummy values. */
+const float *checkpoint_vector(Checkpoint *checkpoint, const char *name, int count, float mean,
+                               float deviation);
+
+bool checkpoint_has(const Checkpoint *checkpoint, const char *name); /* false for dummy weights */
+
+/* One line: each format of the matrices handed out so far, with their number and bytes. */
+const char *checkpoint_summary(Checkpoint *checkpoint);
