@@ -11,7 +11,7 @@
 #include "base/memory.h"
 #include "base/pool.h"
 
-enum { CONNECTIONS = 8, ATTEMPTS = 3, MAX_REDIRECTS = 10 };
+enum { CONNECTIONS = 8, ATTEMPTS = 3 };
 
 typedef struct Download Download;
 
@@ -88,22 +88,12 @@ static bool try_again(File *file, const HttpReply *reply, int *failures) {
     return true;
 }
 
-/* Learns the size and the blob's name. A redirect to storage carries both; one within the hub is followed. */
+/* Learns the size and the blob's name. */
 static bool describe(File *file, Error *error) {
     const HubRepository *repository = file->download->repository;
     HttpReply reply;
-    int failures = 0;
-    for (int hops = 0; hops < MAX_REDIRECTS; hops++) {
-        while (!http_head(repository->http, file->url, &reply, error))
-            if (!try_again(file, &reply, &failures)) return hub_explain(repository, &reply, error);
-        if (reply.status < 300 || reply.location[0] != '/') break;
-        const char *scheme_end = strstr(file->url, "://");
-        size_t origin = scheme_end ? (size_t)(scheme_end + 3 - file->url) : 0;
-        origin += strcspn(file->url + origin, "/");
-        char *url = xasprintf("%.*s%s", (int)origin, file->url, reply.location);
-        free(file->url);
-        file->url = url;
-    }
+    for (int failures = 0; !http_head(repository->http, file->url, &reply, error);)
+        if (!try_again(file, &reply, &failures)) return hub_explain(repository, &reply, error);
     if (reply.size < 0 || !hub_is_inner_path(reply.etag) || strchr(reply.etag, '/'))
         return error_set(error, "%s gave no usable ETag and size; check HF_ENDPOINT and any proxy",
                          repository->endpoint);

@@ -25,6 +25,7 @@ struct Http {
 typedef struct {
     HttpReply *reply;
     bool linked_etag, linked_size;
+    bool described; /* a HEAD has learned enough */
     HttpSink *sink;
     void *context;
     Error *error;
@@ -78,10 +79,8 @@ static void read_field(Transfer *transfer, const char *name, const char *value) 
         transfer->linked_size = true;
     } else if (strcasecmp(name, "ETag") == 0 && !transfer->linked_etag) {
         copy_etag(reply, value);
-    } else if (strcasecmp(name, "Content-Length") == 0 && !transfer->linked_size && reply->status < 300) {
+    } else if (strcasecmp(name, "Content-Length") == 0 && !transfer->linked_size) {
         reply->size = strtoll(value, NULL, 10);
-    } else if (strcasecmp(name, "Location") == 0) {
-        snprintf(reply->location, sizeof reply->location, "%s", value);
     } else if (strcasecmp(name, "X-Error-Code") == 0) {
         snprintf(reply->error_code, sizeof reply->error_code, "%s", value);
     }
@@ -98,9 +97,11 @@ static size_t on_header(char *bytes, size_t one, size_t size, void *context) {
     } else if (colon) {
         *colon = '\0';
         read_field(transfer, line, colon + 1 + strspn(colon + 1, " \t"));
+    } else if (!transfer->sink) { /* the end of the header */
+        transfer->described = transfer->linked_etag && transfer->linked_size;
     }
     free(line);
-    return size;
+    return transfer->described ? 0 : size;
 }
 
 static size_t on_body(char *bytes, size_t one, size_t size, void *context) {
@@ -129,7 +130,8 @@ static bool perform(const Http *http, const char *url, int64_t from_byte, Transf
     http->easy_setopt(curl, CURLOPT_HEADERDATA, transfer);
     http->easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
     http->easy_setopt(curl, CURLOPT_WRITEDATA, transfer);
-    http->easy_setopt(curl, transfer->sink ? CURLOPT_FOLLOWLOCATION : CURLOPT_NOBODY, 1L);
+    http->easy_setopt(curl, CURLOPT_NOBODY, (long)!transfer->sink);
+    http->easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     http->easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
     if (from_byte > 0) http->easy_setopt(curl, CURLOPT_RANGE, range);
     if (http->authorization.data) http->easy_setopt(curl, CURLOPT_HTTPHEADER, &http->authorization);
@@ -138,7 +140,7 @@ static bool perform(const Http *http, const char *url, int64_t from_byte, Transf
     http->easy_cleanup(curl);
 
     if (transfer->sink_failed) return false;
-    if (code != CURLE_OK) {
+    if (code != CURLE_OK && !transfer->described) {
         transfer->reply->status = 0; /* a proxy's refusal is not the hub's */
         return error_set(transfer->error, "%s", *detail ? detail : http->easy_strerror(code));
     }

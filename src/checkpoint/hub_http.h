@@ -13,7 +13,6 @@ typedef struct {
     long status;         /* 0 if no reply came */
     int64_t size;        /* X-Linked-Size, else Content-Length, else -1 */
     char etag[256];      /* X-Linked-Etag, else ETag, without quotes */
-    char location[2048]; /* of a redirect */
     char error_code[64]; /* X-Error-Code, such as "GatedRepo" */
 } HttpReply;
 
@@ -24,7 +23,8 @@ typedef bool HttpSink(void *context, const HttpReply *reply, const char *bytes, 
 Http *http_open(const char *token, Error *error);
 void http_close(Http *http);
 
-/* Both are false if the transfer fails or the status is 400 or more. Only http_get follows redirects. */
+/* Both are false if the transfer fails or the status is 400 or more. Both follow redirects, but
+ * http_head stops at one that gives the linked ETag and size: storage may accept only GET. */
 bool http_head(const Http *http, const char *url, HttpReply *reply, Error *error);
 bool http_get(const Http *http, const char *url, int64_t from_byte, HttpSink *sink, void *context,
               HttpReply *reply, Error *error);

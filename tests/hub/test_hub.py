@@ -1,0 +1,219 @@
+"""Serving a model by its Hugging Face id."""
+
+import fcntl
+import json
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.server import BINARY, Server, refused_start
+
+WEIGHTS = "model.safetensors"
+
+
+def start(hub, *flags, model="acme/tiny", **env):
+    with Server(model, *flags, env=hub.env | env) as server:
+        return server.log
+
+
+def refused(hub, *flags, model="acme/tiny", **env):
+    return refused_start(model, *flags, env=hub.env | env)
+
+
+def weight_ranges(hub):
+    return [request.headers["Range"] for request in hub.downloads() if request.name == WEIGHTS]
+
+
+def leave_partial(hub, data):
+    (hub.folder / "blobs").mkdir(parents=True)
+    (hub.folder / "blobs" / f"{hub.etag(WEIGHTS)}.incomplete").write_bytes(data)
+
+
+def test_the_cache_has_the_standard_layout_and_is_reused(hub):
+    start(hub)
+    assert hub.snapshot() == hub.files
+    assert (hub.folder / "refs" / "main").read_text() == hub.commit
+    for name in hub.files:
+        assert os.readlink(hub.folder / "snapshots" / hub.commit / name) == f"../../blobs/{hub.etag(name)}"
+    assert len(hub.downloads()) == len(hub.files)
+    start(hub)
+    assert len(hub.requests) == 1
+
+
+def test_only_what_is_read_is_downloaded(hub, sharded_files):
+    wanted = sharded_files | {"additional_chat_templates/tool use.jinja": b"{{ tools }}"}
+    others = ["consolidated.safetensors", "pytorch_model.bin", "original/config.json", "modeling.py"]
+    commit = hub.publish(wanted | dict.fromkeys(others, b"unused"))
+    start(hub)
+    assert hub.snapshot(commit) == wanted
+
+
+def test_dummy_weights_are_not_downloaded(hub):
+    start(hub, "--load-format", "dummy")
+    assert set(hub.snapshot()) == set(hub.files) - {WEIGHTS}
+    start(hub)
+    assert hub.snapshot() == hub.files
+
+
+def test_a_new_commit_costs_only_its_changed_files(hub):
+    start(hub)
+    hub.downloads()
+    changed = hub.files | {"config.json": hub.files["config.json"] + b"\n"}
+    commit = hub.publish(changed)
+    start(hub)
+    assert [request.name for request in hub.downloads()] == ["config.json"]
+    assert hub.snapshot(commit) == changed
+    assert (hub.folder / "refs" / "main").read_text() == commit
+
+
+def test_revisions(hub, sharded_files):
+    commit = hub.publish(sharded_files, ref="refs/pr/7")
+    start(hub, "--revision", "refs/pr/7")
+    assert hub.snapshot(commit) == sharded_files
+    start(hub, "--revision", "refs/pr/7", HF_HUB_OFFLINE="1")
+    start(hub, "--revision", commit, HF_HUB_OFFLINE="1")
+    assert "check --revision" in refused(hub, "--revision", "v9")
+    assert "not a branch" in refused(hub, "--revision", "../main")
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_renamed_repository_is_followed(hub, absolute):
+    hub.origin = hub.env["HF_ENDPOINT"] if absolute else ""
+    start(hub, model="acme/old")
+    hub.folder = hub.folder.with_name("models--acme--old")
+    assert hub.snapshot() == hub.files
+
+
+def test_where_the_cache_is(hub, tmp_path):
+    start(hub, "--download-dir", tmp_path / "flag", HF_HUB_CACHE=str(tmp_path / "unused"))
+    start(hub, HF_HUB_CACHE="~/variable", HOME=str(tmp_path))
+    start(hub, HF_HOME="", XDG_CACHE_HOME=str(tmp_path / "xdg"))
+    start(hub, HF_HOME="", HOME=str(tmp_path))
+    found = {str(path.parent.relative_to(tmp_path)) for path in tmp_path.rglob("models--*")}
+    roots = {"flag", "variable", "xdg/huggingface/hub", ".cache/huggingface/hub"}
+    assert found == roots | {f"{root}/.locks" for root in roots}
+    (tmp_path / "file").touch()
+    assert "choose another cache" in refused(hub, "--download-dir", tmp_path / "file")
+
+
+def test_a_broken_connection_is_resumed(hub):
+    hub.cuts = [1000] * 4
+    start(hub)
+    assert weight_ranges(hub) == [None, "bytes=1000-", "bytes=2000-", "bytes=3000-", "bytes=4000-"]
+    assert hub.snapshot() == hub.files
+
+
+def test_a_failed_update_keeps_the_old_commit_and_is_resumed_by_the_next_start(hub):
+    start(hub)
+    changed = hub.files | {WEIGHTS: hub.files[WEIGHTS][:-2] + b"\0\0"}
+    commit = hub.publish(changed)
+    hub.cuts = [1000, 0, 0, 0]
+    assert f"{WEIGHTS}: stopped at byte 1000" in refused(hub)
+    assert (hub.folder / "refs" / "main").read_text() == hub.commit
+    hub.downloads()
+    start(hub)
+    assert weight_ranges(hub) == ["bytes=1000-"]
+    assert hub.snapshot(commit) == changed
+
+
+def test_storage_that_ignores_ranges(hub):
+    hub.ranges = False
+    leave_partial(hub, hub.files[WEIGHTS][:1000])
+    start(hub)
+    assert hub.snapshot() == hub.files
+
+
+@pytest.mark.parametrize(("extra", "ranges"), [(b"", []), (b"too long", [None])])
+def test_a_partial_file_that_is_not_short(hub, extra, ranges):
+    leave_partial(hub, hub.files[WEIGHTS] + extra)
+    start(hub)
+    assert weight_ranges(hub) == ranges
+    assert hub.snapshot() == hub.files
+
+
+def test_servers_that_start_together_download_once(hub):
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: start(hub), range(3)))
+    assert sorted(request.name for request in hub.downloads()) == sorted(hub.files)
+    assert hub.snapshot() == hub.files
+
+
+def test_it_waits_for_the_lock_of_another_client(hub):
+    locks = hub.home / "hub" / ".locks" / hub.folder.name
+    locks.mkdir(parents=True)
+    command = [BINARY, "serve", "acme/tiny", "--device", "cpu", "--port", "0"]
+    with open(locks / f"{hub.etag(WEIGHTS)}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with subprocess.Popen(command, env=os.environ | hub.env, stderr=subprocess.PIPE, text=True) as nibble:
+            line = next((line for line in nibble.stderr if "waiting for" in line or "http://" in line), "")
+            nibble.kill()
+    assert lock.name in line
+    assert weight_ranges(hub) == []
+
+
+def test_the_token_goes_to_the_hub_alone(hub):
+    hub.token = "hf_secret"
+    assert "gated" in refused(hub)
+    log = refused(hub, HF_TOKEN="hf_wrong")
+    assert "is valid" in log and "hf_wrong" not in log
+    assert "hf_secret" not in start(hub, HF_TOKEN="hf_secret")
+    assert [request.headers["Authorization"] for request in hub.requests if request.at_storage] == [None]
+
+
+def test_a_saved_token(hub):
+    hub.token = "hf_secret"
+    hub.home.mkdir()
+    (hub.home / "token").write_bytes(b"\xef\xbb\xbfhf_secret\r\n")
+    start(hub)
+
+
+def test_a_token_cannot_add_a_header(hub):
+    assert "copy the token again" in refused(hub, HF_TOKEN="hf_a\r\nX-Other: b")
+    assert hub.requests == []
+
+
+def test_offline_makes_no_request(hub):
+    assert "unset HF_HUB_OFFLINE" in refused(hub, HF_HUB_OFFLINE="1")
+    assert hub.requests == []
+    start(hub, HF_HUB_OFFLINE="0")
+    hub.downloads()
+    start(hub, HF_HUB_OFFLINE="True")
+    assert hub.requests == []
+
+
+def test_the_cache_serves_while_the_hub_is_down(hub):
+    hub.down = True
+    assert "the hub cannot be reached" in refused(hub)
+    hub.down = False
+    start(hub)
+    hub.down = True
+    assert "using the cached copy" in start(hub)
+
+
+def test_mistaken_names(hub, tiny_model):
+    assert "name the folder" in refused(hub, model=tiny_model / WEIGHTS)
+    for path in [tiny_model / "absent", "./absent", "a/b/c", "acme/tiny?x"]:
+        assert "neither a folder" in refused(hub, model=path)
+    assert hub.requests == []
+    assert "check the spelling" in refused(hub, model="acme/tinny")
+
+
+def test_repositories_that_cannot_be_served(hub, sharded_files):
+    hub.publish({"tiny.gguf": b"GGUF"})
+    assert "GGUF" in refused(hub)
+    hub.publish({"config.json": b"{}", "pytorch_model.bin": b""})
+    assert "no .safetensors" in refused(hub)
+    del sharded_files["model-00002-of-00003.safetensors"]
+    hub.publish(sharded_files)
+    assert "model-00002-of-00003.safetensors: the repository lacks this file" in refused(hub)
+
+
+def test_names_from_the_hub_stay_inside_the_cache(hub):
+    hub.forged_etag = "../outside"
+    assert "no usable ETag" in refused(hub)
+    hub.forged_etag = None
+    index = json.dumps({"weight_map": {"w": "../outside"}}).encode()
+    hub.publish(hub.files | {"model.safetensors.index.json": index, "../outside": b"x"})
+    assert "not a file of the repository" in refused(hub)
+    assert list(hub.home.rglob("outside*")) == []
