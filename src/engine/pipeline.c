@@ -87,6 +87,7 @@ static void report_entry(Pipeline *pipeline, Sequence *sequence, const Entry *en
     int end = entry->position + entry->rows;
     bool ends_unsampled = !entry->samples && end == sequence_row_limit(sequence);
     for (int position = end - entry->scored + 1; position <= end; position++, at++) {
+        CHECK(result->scores && at < result->score_count);
         const Alternative *top =
             entry->top > 0 ? result->top + (size_t)at * pipeline->layout->plan.limits.max_top : NULL;
         if (entry->samples && position == end) {
@@ -120,10 +121,7 @@ static void retire(Pipeline *pipeline) {
         Sequence *sequence = batch->sequences[i];
         sequence->samples_in_flight -= entry->samples;
         sequence->entries_in_flight--;
-        if (!sequence->finished) {
-            CHECK(at + entry->scored <= result.score_count);
-            report_entry(pipeline, sequence, entry, &result, at);
-        }
+        if (!sequence->finished) report_entry(pipeline, sequence, entry, &result, at);
         at += entry->scored;
         free_if_done(sequence);
     }

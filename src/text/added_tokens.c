@@ -133,10 +133,9 @@ int32_t added_tokens_next(const AddedTokens *added, const Trie *trie, const char
 }
 
 int32_t added_tokens_find(const AddedTokens *added, const char *content) {
-    const Trie *tries[] = {&added->raw, &added->normalized};
     size_t size = strlen(content), length = 0;
-    for (size_t i = 0; i < COUNT_OF(tries); i++) {
-        int32_t index = trie_longest(tries[i], content, size, &length);
+    for (int pass = 0; pass < 2; pass++) {
+        int32_t index = trie_longest(pass ? &added->normalized : &added->raw, content, size, &length);
         if (index != TRIE_NO_VALUE && length == size) return added->tokens[index].id;
     }
     return NO_TOKEN;

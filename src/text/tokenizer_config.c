@@ -281,9 +281,14 @@ bool tokenizer_config_apply(json_t *root, const char *folder, Error *error) {
                        .added = json_array(),
                        .known = json_object()};
     bool ok = apply(&sources, root, folder, error);
-    json_t *values[] = {sources.model_config, sources.config, sources.special_tokens_map,
-                        sources.legacy_added, sources.named,  sources.extras,
-                        sources.declared,     sources.added,  sources.known};
-    for (size_t i = 0; i < COUNT_OF(values); i++) json_decref(values[i]);
+    json_decref(sources.model_config);
+    json_decref(sources.config);
+    json_decref(sources.special_tokens_map);
+    json_decref(sources.legacy_added);
+    json_decref(sources.named);
+    json_decref(sources.extras);
+    json_decref(sources.declared);
+    json_decref(sources.added);
+    json_decref(sources.known);
     return ok;
 }

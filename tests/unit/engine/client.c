@@ -135,7 +135,7 @@ Rig *rig_open(Fake *fake, EngineOptions options) {
 }
 
 Client *rig_client(Rig *rig, uint64_t text, int prompt_count, int max_tokens) {
-    CHECK(rig->client_count < (int)COUNT_OF(rig->clients));
+    CHECK(rig->client_count < MAX_CLIENTS);
     Client *client = client_new(rig->layout.plan.limits.max_len, text, prompt_count, max_tokens);
     rig->clients[rig->client_count++] = client;
     client->id = rig->client_count;

@@ -35,12 +35,14 @@ void client_constrain(Client *client);
 void client_see(const Event *event);
 void client_free(Client *client);
 
+enum { MAX_CLIENTS = 64 };
+
 typedef struct {
     Fake *fake;
     Layout layout;
     EventList events;
     Pipeline *pipeline;
-    Client *clients[256];
+    Client *clients[MAX_CLIENTS];
     int client_count;
 } Rig;
 

@@ -8,7 +8,10 @@
 
 enum { SEEDS = 2000, CLIENTS = 40 };
 
-static int below(uint64_t *random, int bound) { return (int)(mix64((*random)++) % (uint64_t)bound); }
+static int below(uint64_t *random, int bound) {
+    CHECK(bound > 0);
+    return (int)(mix64((*random)++) % (uint64_t)bound);
+}
 
 static Rig *random_rig(uint64_t *random) {
     Plan plan = {.page_tokens = 1 + below(random, 8)};
