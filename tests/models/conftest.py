@@ -17,8 +17,8 @@ class Recording:
     bf16_distance: float
 
     def tolerance(self, device):
-        """The plain path rounds nothing but its cache. The others also round activations to 16 or 8 bits."""
-        return self.bf16_distance * (0.5 if device == "plain" else 3)
+        """The plain path rounds nothing. The others round the cache and activations to 16 or 8 bits."""
+        return 0.001 if device == "plain" else 3 * self.bf16_distance
 
 
 @pytest.fixture(scope="session")

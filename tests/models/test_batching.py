@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.logprobs import decoding_distance, distance, generate
-from support.server import Server
+from support.server import CACHE_VALUE_BYTES, Server
 
-# Bytes that one token keeps: layers * values * 2.
-TOKEN_BYTES = {"glm4_moe": 2 * 256 * 2, "ct4-asymmetric": 2 * 576 * 2, "cohere2": 4 * 256 * 2}
+# What one token keeps in the cache: layers * values.
+TOKEN_VALUES = {"glm4_moe": 2 * 256, "ct4-asymmetric": 2 * 576, "cohere2": 4 * 256}
 
 
-@pytest.mark.parametrize("name", TOKEN_BYTES)
+@pytest.mark.parametrize("name", TOKEN_VALUES)
 def test_prompts_scored_together_match_transformers(recorded, name, device):
     model = recorded(name)
     lengths = [150, 33, 64, 97, 65, 128, 40, 149]
@@ -20,7 +20,7 @@ def test_prompts_scored_together_match_transformers(recorded, name, device):
             assert distance(found, model.logprobs[: len(found)]) < 1.5 * model.tolerance(device)
 
 
-@pytest.mark.parametrize("name", TOKEN_BYTES)
+@pytest.mark.parametrize("name", TOKEN_VALUES)
 def test_a_reply_is_the_same_alone_and_in_a_batch(recorded, name, device):
     model = recorded(name)
     prompts = [model.tokens[i : 6 * i + 1] for i in range(12)]
@@ -39,12 +39,13 @@ def test_a_reply_is_the_same_alone_and_in_a_batch(recorded, name, device):
     assert distance(found, expected) < model.tolerance(device)
 
 
-@pytest.mark.parametrize("name", TOKEN_BYTES)
+@pytest.mark.parametrize("name", TOKEN_VALUES)
 def test_preempted_sequences_resume_where_they_were(recorded, name, device):
     """Six short prompts start together, and grow to three times what the cache holds."""
     model = recorded(name)
     prompts = [model.tokens[10 * i : 10 * i + 5] for i in range(6)]
-    flags = ["--kv-cache-memory-bytes", 320 * TOKEN_BYTES[name], "--max-model-len", 192]
+    cache_bytes = 320 * TOKEN_VALUES[name] * CACHE_VALUE_BYTES[device]
+    flags = ["--kv-cache-memory-bytes", cache_bytes, "--max-model-len", 192]
     with Server(
         model.folder, *flags, "--max-num-batched-tokens", 32, "--max-num-seqs", 8, device=device
     ) as server:

@@ -8,7 +8,7 @@ import pytest
 from support import families
 from support.cases import CASES, LATENT_FORMATS
 from support.logprobs import decoding_distance, distance, next_logprob
-from support.server import Server
+from support.server import CACHE_VALUE_BYTES, Server
 
 
 def test_expert_zero_points_over_their_whole_range(recorded, device):
@@ -93,7 +93,7 @@ def test_mla_caches_only_the_latent(tmp_path, device):
     """47 layers of 512 + 64 values in 16 bits are 54,144 bytes a token, whatever the number of heads."""
     config = families.glm4_moe_lite(num_hidden_layers=47, num_attention_heads=4, n_routed_experts=4)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    flags = ["--load-format", "dummy", "--kv-cache-memory-bytes", 4096 * 54144]
+    flags = ["--load-format", "dummy", "--kv-cache-memory-bytes", 4096 * 47 * 576 * CACHE_VALUE_BYTES[device]]
     with Server(tmp_path, *flags, device=device) as server:
         assert re.search(r"\b4,?096 tokens", server.log), server.log
 

@@ -27,7 +27,7 @@ def server(folder, device):
 
 @pytest.fixture
 def tolerance(device):
-    return 0.004 if device == "plain" else 0.045
+    return 0.001 if device == "plain" else 0.045
 
 
 def test_tokenized(server, expected):

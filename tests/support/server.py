@@ -19,6 +19,7 @@ DEVICE_FLAGS = {
     "cpu": ["--device", "cpu"],
     "cuda": ["--device", "cuda", "--kv-cache-memory-bytes", "128M"],
 }
+CACHE_VALUE_BYTES = {"plain": 4, "cpu": 2, "cuda": 2}
 
 
 @functools.cache
