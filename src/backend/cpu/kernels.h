@@ -48,6 +48,7 @@ typedef struct {
 } Kernels;
 
 extern const Kernels PLAIN_KERNELS;
+extern const Kernels AVX2_KERNELS; /* on x86-64 only */
 
 /* `isa` as in CpuOptions. */
 const Kernels *kernels_choose(const char *isa, Error *error);

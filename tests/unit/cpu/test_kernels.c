@@ -1,0 +1,183 @@
+#include "base/mix.h"
+#include "checkpoint/dummy.h"
+#include "cpu/fixtures.h"
+
+enum { FIRST_ROW = 3, MATRIX_ROWS = 37, MOST_INPUTS = 13, MOST_COLS = 328 };
+
+static Packed pack(const Matrix *matrix, int first_row) {
+    Packed packed = packed_describe(matrix, first_row, matrix->rows - first_row);
+    size_t bytes = packed_bytes(&packed);
+    packed_place(&packed, memset(xaligned(bytes), 0, bytes));
+    for (int panel = 0; panel < packed.panels; panel += 2) packed_fill(&packed, panel, 2);
+    return packed;
+}
+
+/* Whole numbers with 127 in every block pass through 8 bits unchanged, so every path must be nearly exact.
+ * A different power of two for each block shows whether its scale is used. */
+static void exact_inputs(uint64_t seed, int cols, float *x) {
+    for (int k = 0; k < cols; k++) {
+        int value = k % BLOCK_COLS == 5 ? 127 : (int)(mix64(seed + k) % 255) - 127;
+        x[k] = ldexpf((float)value, (int)(mix64(~seed + k / BLOCK_COLS) % 4) - 9);
+    }
+}
+
+static void check_products(const Kernels *kernels, const Packed *packed, float x[][MOST_COLS], int rows) {
+    const Matrix *matrix = packed->matrix;
+    uint8_t *inputs = xaligned(rows * input_bytes(matrix->cols));
+    float out[MOST_INPUTS][PANEL_ROWS], weights[MOST_COLS];
+    for (int r = 0; r < rows; r++) kernels->prepare(matrix, x[r], inputs + r * input_bytes(matrix->cols));
+    for (int n = 0; n < packed->rows; n++) {
+        if (n % PANEL_ROWS == 0) kernels->multiply(packed, n / PANEL_ROWS, inputs, rows, out);
+        matrix_dequantize(matrix, packed->first_row + n, 1, weights);
+        for (int r = 0; r < rows; r++) {
+            double sum = 0, size = 0;
+            for (int k = 0; k < matrix->cols; k++) {
+                sum += (double)weights[k] * x[r][k];
+                size += fabsf(weights[k] * x[r][k]);
+            }
+            assert_near(out[r][n % PANEL_ROWS], sum, 2e-6 * size);
+        }
+    }
+    free(inputs);
+}
+
+static void check_format(MatrixFormat format, int cols, uint64_t seed) {
+    Matrix *matrix =
+        dummy_matrix(&(DummyOptions){.rows = MATRIX_ROWS, .cols = cols, .format = format, .seed = seed});
+    Packed packed = pack(matrix, FIRST_ROW);
+    float x[MOST_INPUTS][MOST_COLS], found[MOST_COLS], expected[MOST_COLS];
+    for (int n = 0; n < packed.rows; n++) {
+        packed_row(&packed, n, found);
+        matrix_dequantize(matrix, FIRST_ROW + n, 1, expected);
+        assert_memory_equal(found, expected, cols * sizeof(float));
+    }
+    for (int r = 0; r < MOST_INPUTS; r++) exact_inputs(mix64(seed) + r * MOST_COLS, cols, x[r]);
+    for (int i = 0; kernels_at(i); i++) {
+        check_products(kernels_at(i), &packed, x, 1);
+        check_products(kernels_at(i), &packed, x, 2 + (int)(mix64(seed) % (MOST_INPUTS - 1)));
+    }
+    free(packed.codes);
+    free(matrix);
+}
+
+static void every_format_multiplies_exactly(void **state) {
+    (void)state;
+    static const int COLS[] = {8, 48, 128, MOST_COLS}, GROUPS[] = {0, 32, 128};
+    uint64_t seed = 0;
+    for (CodeType code = CODE_BF16; code <= CODE_FP4; code++)
+        for (ScaleType scale = SCALE_BF16; scale <= SCALE_F32; scale++)
+            for (size_t g = 0; g < COUNT_OF(GROUPS); g++)
+                for (size_t c = 0; c < 2 * COUNT_OF(COLS); c++)
+                    check_format((MatrixFormat){code, scale, code == CODE_FP4 ? 16 : GROUPS[g], c % 2},
+                                 COLS[c / 2], seed++);
+}
+
+static void read_largest_codes(const Matrix *matrix, int first_row, int rows, MatrixRows out) {
+    (void)first_row;
+    memset(out.codes, 0xFF, rows * matrix_row_bytes(matrix));
+    for (int r = 0; r < rows; r++) out.scales[r] = 1;
+}
+
+static void extreme_integers_do_not_saturate(void **state) {
+    (void)state;
+    float x[3][MOST_COLS];
+    for (int k = 0; k < MOST_COLS; k++) x[0][k] = 127, x[1][k] = -127, x[2][k] = 0;
+    for (CodeType code = CODE_INT4; code <= CODE_INT8; code++) {
+        Matrix matrix = {.rows = 16,
+                         .cols = 64,
+                         .format = {code, SCALE_F32, 64, false},
+                         .tensor_scale = 1,
+                         .read = read_largest_codes};
+        Packed packed = pack(&matrix, 0);
+        for (int i = 0; kernels_at(i); i++) check_products(kernels_at(i), &packed, x, 3);
+        free(packed.codes);
+    }
+}
+
+enum { VECTORS = 11, WIDEST = 75, ROWS = 8 };
+
+static void check_stored(const Kernels *kernels, int rows, int count, int width) {
+    float vectors[VECTORS][WIDEST], stored[VECTORS][WIDEST], x[ROWS][WIDEST], dots[ROWS][WIDEST],
+        mixed[ROWS][WIDEST];
+    const void *at[VECTORS];
+    dummy_vector("vectors", width, 0, 1, VECTORS * WIDEST, (float *)vectors);
+    dummy_vector("x", count, 0, 1, ROWS * WIDEST, (float *)x);
+    for (int i = 0; i < count; i++) {
+        for (int d = 0; d < width; d++) vectors[i][d] = f16_to_float(f16_from_float(vectors[i][d]));
+        kernels->store(vectors[i], width, stored[i]);
+        at[i] = stored[i];
+    }
+    memcpy(dots, x, sizeof x);
+    memcpy(mixed, x, sizeof x);
+    Floats inputs = {(float *)x, WIDEST, rows};
+    kernels->dots(inputs, (Stored){at, count, width}, (Floats){(float *)dots, WIDEST, rows});
+    kernels->mix(inputs, (Stored){at, count, width}, (Floats){(float *)mixed, WIDEST, rows});
+    /* What lies outside the results must still be x. */
+    for (int r = 0; r < ROWS; r++)
+        for (int j = 0; j < WIDEST; j++) {
+            double dot = r < rows && j < count ? 0 : x[r][j], mix = x[r][j];
+            for (int d = 0; r < rows && j < count && d < width; d++) dot += (double)x[r][d] * vectors[j][d];
+            for (int i = 0; r < rows && j < width && i < count; i++) mix += (double)x[r][i] * vectors[i][j];
+            assert_near(dots[r][j], dot, 2e-5);
+            assert_near(mixed[r][j], mix, 2e-5);
+        }
+}
+
+static void stored_products_cover_every_tail(void **state) {
+    (void)state;
+    static const int WIDTHS[] = {2, 8, 32, 46, WIDEST};
+    for (int i = 0; kernels_at(i); i++)
+        for (int rows = 1; rows <= ROWS; rows++)
+            for (int count = 1; count <= VECTORS; count++)
+                for (size_t w = 0; w < COUNT_OF(WIDTHS); w++)
+                    check_stored(kernels_at(i), rows, count, WIDTHS[w]);
+}
+
+static void huge_values_are_stored_finite(void **state) {
+    (void)state;
+    float x[9] = {1e9F, -1e9F, [8] = -1e9F}, stored[9], weight = 1;
+    for (int i = 0; kernels_at(i); i++) {
+        float out[9] = {0};
+        kernels_at(i)->store(x, 9, stored);
+        kernels_at(i)->mix((Floats){&weight, 1, 1}, (Stored){&(const void *){stored}, 1, 9},
+                           (Floats){out, 9, 1});
+        for (int d = 0; d < 9; d++) assert_true(isfinite(out[d]) && (x[d] == 0 || out[d] / x[d] > 6e-5));
+    }
+}
+
+static void elementwise_kernels_match_libm(void **state) {
+    (void)state;
+    enum { COUNT = 1003 };
+    float x[COUNT], up[COUNT], out[COUNT];
+    dummy_vector("up", 0, 0, 1, COUNT, up);
+    for (int k = 0; kernels_at(k); k++) {
+        const Kernels *kernels = kernels_at(k);
+        for (int i = 0; i < COUNT; i++) out[i] = x[i] = (float)(i - 500) / 4;
+        kernels->swiglu(out, up, COUNT);
+        for (int i = 0; i < COUNT; i++) {
+            double expected = x[i] / (1 + exp(-(double)x[i])) * up[i];
+            assert_near(out[i], expected, 1e-6 * fabs(expected) + 1e-20);
+        }
+        x[1] = -INFINITY;
+        double sum = 0, peak = x[COUNT - 1];
+        float found = kernels->exp_sum(x, COUNT, x[COUNT - 1], out);
+        for (int i = 0; i < COUNT; i++) {
+            sum += exp(x[i] - peak);
+            assert_near(out[i], exp(x[i] - peak), 1e-6 * exp(x[i] - peak) + 1e-25);
+        }
+        assert_near(found, sum, 1e-5);
+        x[0] = x[15] = x[16] = NAN;
+        assert_true(kernels->largest(x, 17) == x[14] && kernels->largest(x, COUNT) == x[COUNT - 1]);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_format_multiplies_exactly),
+        cmocka_unit_test(extreme_integers_do_not_saturate),
+        cmocka_unit_test(stored_products_cover_every_tail),
+        cmocka_unit_test(huge_values_are_stored_finite),
+        cmocka_unit_test(elementwise_kernels_match_libm),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
