@@ -116,24 +116,27 @@ static bool read_call(json_t *calls, json_t *source, Error *error) {
            read_arguments(function, member(given, "arguments"), error);
 }
 
+/* Clients send it under any of these names, some leaving the others empty, and templates read any of them. */
+static bool read_reasoning(json_t *message, const json_t *source, Error *error) {
+    static const char *const paths[] = {".reasoning", ".reasoning_content", ".thinking"};
+    json_t *reasoning = NULL;
+    for (size_t i = 0; i < COUNT_OF(paths); i++) {
+        json_t *text = member(source, paths[i] + 1);
+        if (text && !json_is_string(text)) return mismatch(error, paths[i], "a string", text);
+        if (text && json_string_length(reasoning) == 0) reasoning = text;
+    }
+    for (size_t i = 0; reasoning && i < COUNT_OF(paths); i++)
+        json_object_set(message, paths[i] + 1, reasoning);
+    return true;
+}
+
 static bool read_assistant(json_t *message, const json_t *source, Error *error) {
     json_t *calls = member(source, "tool_calls");
     bool has_calls = calls && !(json_is_array(calls) && json_array_size(calls) == 0);
     if (has_calls &&
         !read_list(add_member(message, "tool_calls", json_array()), calls, ".tool_calls", read_call, error))
         return false;
-    if (!copy_string(message, source, ".reasoning", false, error) ||
-        !copy_string(message, source, ".reasoning_content", false, error))
-        return false;
-    /* Clients that know both names may leave one of them empty. */
-    json_t *reasoning = member(message, "reasoning"), *older = member(message, "reasoning_content");
-    if (older && json_string_length(reasoning) == 0) reasoning = older;
-    if (reasoning) {
-        json_object_set(message, "reasoning", reasoning);
-        json_object_set(message, "reasoning_content", reasoning);
-    }
-    return copy_string(message, source, ".tool_plan", false, error) &&
-           copy_string(message, source, ".thinking", false, error);
+    return read_reasoning(message, source, error) && copy_string(message, source, ".tool_plan", false, error);
 }
 
 static bool read_message(json_t *messages, json_t *source, Error *error) {

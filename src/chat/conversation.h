@@ -2,7 +2,7 @@
  * JSON, but it is checked, and each thing has one spelling. One thread at a time.
  *
  * A message has `role` and `content`, a list of {"type": "text", "text"}, perhaps empty. It may have `name`,
- * `tool_call_id`, `reasoning` with its twin `reasoning_content`, Cohere's `tool_plan` and `thinking`, and
+ * `tool_call_id`, reasoning (under each name that templates read), Cohere's `tool_plan`, and
  * `tool_calls`, a list of {"id", "type", "function": {"name", "arguments"}} with the arguments parsed.
  * A tool is {"type", "function": {"name", "description", "parameters"}}, absent parts null. */
 #pragma once

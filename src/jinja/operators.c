@@ -15,8 +15,8 @@ Value value_concatenate(Run *run, Value a, Value b) {
     if (b.size == 0) return a;
     size_t left = a.size * unit_bytes(a), right = b.size * unit_bytes(b);
     Room *room = a.growable ? (Room *)a.text - 1 : NULL;
-    if (!room || room->used != left || room->capacity - left < right) {
-        size_t capacity = left + right + (room ? left : 0);
+    if (!a.growable || room->used != left || room->capacity - left < right) {
+        size_t capacity = left + right + (a.growable ? left : 0);
         room = run_allocate(run, sizeof *room + capacity, 1);
         room->capacity = capacity;
         if (left) memcpy(room + 1, a.text, left);

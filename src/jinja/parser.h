@@ -35,6 +35,6 @@ static inline Node **append_node(Node **end, Node *node) {
     return &node->next;
 }
 
-Node *parse_expression(Parser *parser);
+__attribute__((returns_nonnull)) Node *parse_expression(Parser *parser);
 Node *parse_tuple(Parser *parser, bool with_choice); /* expressions with commas, or one alone */
 Node *parse_filter(Parser *parser, Node *input);     /* from the filter's name on */

@@ -20,7 +20,7 @@ typedef enum { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } Flow;
 
 static Value evaluate(Run *run, Frame *frame, const Node *node);
 static Flow execute(Run *run, Frame *frame, const Node *node);
-static Flow run_loop(Run *run, Frame *frame, const Node *node, Value items, uint32_t depth);
+static Flow run_loop(Run *run, Frame *outer, const Node *node, Value items, uint32_t depth);
 
 static Frame *new_frame(Run *run, const Scope *scope, Frame *outer) {
     Frame *frame = run_allocate(run, 1, sizeof *frame + scope->slot_count * sizeof(Value));
@@ -83,6 +83,7 @@ static void assign(Run *run, Frame *frame, const Node *target, Value value) {
 static void bind_parameters(Run *run, Frame *frame, const Node *macro, Arguments arguments) {
     Value rest = arguments.positional, named = arguments.named;
     List unused = {0};
+    run_charge(run, count_nodes(macro->a));
     for (size_t i = 0; i < named.size; i++) {
         const Node *parameter = macro->a;
         for (size_t index = 0; parameter; parameter = parameter->next, index++) {
@@ -181,8 +182,8 @@ static Value evaluate_collection(Run *run, Frame *frame, const Node *node) {
 
 static Value evaluate_slice(Run *run, Frame *frame, const Node *node, Value object) {
     const Node *nodes[] = {node->b, node->c, node->list};
-    Value bounds[COUNT_OF(nodes)];
-    for (size_t i = 0; i < COUNT_OF(nodes); i++)
+    Value bounds[3];
+    for (size_t i = 0; i < COUNT_OF(bounds); i++)
         bounds[i] = nodes[i] ? evaluate(run, frame, nodes[i]) : make_none();
     return value_slice(run, object, bounds[0], bounds[1], bounds[2]);
 }

@@ -14,7 +14,7 @@ enum {
     MAX_OUTPUT_BYTES = 128 << 20,
     MAX_MEMORY_BYTES = 512 << 20,
     MAX_STEPS = 200000000, /* a step is a node evaluated, an item visited or a few bytes scanned */
-    MAX_DEPTH = 1000,      /* of syntax, calls and data together; it keeps the stack under 1 MiB */
+    MAX_DEPTH = 1000,      /* of syntax, calls and data together; it keeps the stack under 2 MiB */
 };
 
 typedef struct Chunk Chunk;

@@ -161,7 +161,7 @@ static const char *number_text(Run *run, Value text) {
 }
 
 static bool read_real(Run *run, Value value, double *real) {
-    if (is_number(need_defined(run, value))) *real = as_real(value);
+    *real = is_number(need_defined(run, value)) ? as_real(value) : 0;
     if (value.kind != KIND_STRING) return is_number(value);
     const char *text = number_text(run, value);
     char *end;
