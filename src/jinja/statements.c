@@ -145,7 +145,7 @@ static Node *parse_for(Parser *parser) {
 static Node *parse_with(Parser *parser) {
     Node *node = NEW_NODE(parser, NODE_BLOCK), **end = &node->a;
     while (parser->token.kind != TOKEN_CLOSE) {
-        if (node->a) parser_expect(parser, ",");
+        if (end != &node->a) parser_expect(parser, ",");
         Node *target = parse_target(parser);
         parser_expect(parser, "=");
         end = append_node(end, NEW_NODE(parser, NODE_SET, .a = target, .b = parse_expression(parser)));
