@@ -1,0 +1,48 @@
+import itertools
+import json
+import re
+
+import pytest
+from support import families
+from support.server import DEVICE_FLAGS
+
+
+def table(output):
+    return [line.split() for line in output.split("bandwidth\n")[1].splitlines()]
+
+
+def test_every_combination_has_a_row_whose_figures_fit_together(nibble, tiny_model, device):
+    cases = ["--input-len", "8,40", "--output-len", "1,24", "--streams", "1,3"]
+    run = nibble("bench", tiny_model, *cases, *DEVICE_FLAGS[device])
+    assert run.returncode == 0, run.stderr
+    rows = table(run.stdout)
+    assert [tuple(map(int, row[:3])) for row in rows] == list(itertools.product((8, 40), (1, 24), (1, 3)))
+    bandwidth = float(re.search(r"reads ([\d.]+) GB/s", run.stdout)[1]) * 1e9
+    for _, output, streams, prefill, decode, size, share in rows:
+        assert float(prefill) > 0
+        assert (decode == "-") == (output == "1")
+        if output == "1" or streams != "1":
+            assert share == "-"
+        else:
+            implied = 100 * float(decode) * int(size) / bandwidth
+            assert float(share.rstrip("%")) == pytest.approx(implied, rel=0.1, abs=0.1)
+
+
+def test_bytes_per_token_count_the_weights_and_cache_that_a_token_reads(nibble, tmp_path):
+    config = families.qwen3_moe()
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["--device", "cpu", "--load-format", "dummy", "--input-len", 100, "--output-len", 8]
+    run = nibble("bench", tmp_path, *flags)
+    assert "synthetic weights" in run.stdout
+    unread = r"embed_tokens|experts\.[4-7]\."  # four experts of eight run
+    weights = sum(
+        2 * shape[0] * shape[-1]
+        for name, shape in families.model_shapes(config)
+        if len(shape) == 2 and not re.search(unread, name)
+    )
+    assert int(table(run.stdout)[0][5]) == pytest.approx(weights + 104 * 1024, rel=0.01)
+
+
+def test_a_case_longer_than_the_model_is_refused(nibble, tiny_model):
+    run = nibble("bench", tiny_model, "--device", "cpu", "--input-len", "8,2k")
+    assert run.returncode == 1 and "2048" in run.stderr and not run.stdout

@@ -1,0 +1,81 @@
+"""Help, and command lines that are refused before any model is opened."""
+
+import re
+
+import pytest
+from support.server import ROOT
+
+
+def test_help_and_version(nibble):
+    assert re.fullmatch(r"nibble \d+\.\d+\.\d+\n", nibble("--version").stdout)
+    assert "nibble serve" in nibble("--help").stdout
+    bare = nibble()
+    assert bare.returncode == 2 and "nibble serve" in bare.stderr
+    unknown = nibble("sevre")
+    assert unknown.returncode == 2 and "'sevre'" in unknown.stderr
+
+
+@pytest.mark.parametrize("command", ["serve", "bench"])
+def test_the_manual_has_every_flag_of_the_help(nibble, command):
+    flags = re.findall(r"^  (--[a-z-]+)", nibble(command, "--help").stdout, re.MULTILINE)
+    manual = (ROOT / "docs" / "flags.md").read_text()
+    assert len(flags) > 15
+    assert [flag for flag in flags if f"`{flag}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("serve", ["no model"]),
+        ("serve a b", ["'b'"]),
+        ("serve a --model b", ["twice"]),
+        ("serve m --max-model-lne 8", ["did you mean --max-model-len"]),
+        ("serve m --max 8", ["ambiguous", "--max-num-seqs"]),
+        ("serve m --port", ["--port needs a value"]),
+        ("serve m --port 65536", ["--port", "65535"]),
+        ("serve m --max-model-len 1.5", ["--max-model-len", "'1.5'"]),
+        ("serve m --gpu-memory-utilization 90", ["--gpu-memory-utilization", "'90'"]),
+        ("serve m --gpu-memory-utilization nan", ["--gpu-memory-utilization"]),
+        ("serve m --quantize-on-load 3", ["4|8"]),
+        ("serve m --dtype float32", ["--dtype"]),
+        ("serve m -q fp8", ["--quantization"]),
+        ("serve m --hf-overrides [1]", ["JSON object"]),
+        ("serve m --port.x 1", ["dotted"]),
+        ("serve m --streams 2", ["unknown flag --streams"]),
+        ("serve m --config absent.yaml", ["absent.yaml"]),
+        ("bench m --streams 1,,2", ["--streams"]),
+        ("bench m --input-len 0", ["--input-len"]),
+        ("serve m --no-enable-chunked-prefill", ["--no-enable-chunked-prefill"]),
+        (
+            "serve m -tp 4 -sc.method mtp --tool-call-parser glm47 --kv-cache-dtype fp8",
+            ["--tensor-parallel-size", "--speculative-config", "--tool-call-parser", "--kv-cache-dtype"],
+        ),
+    ],
+)
+def test_a_wrong_line_is_refused_by_name(nibble, line, words):
+    run = nibble(*line.split())
+    assert run.returncode == 2 and all(word in run.stderr for word in words), run.stderr
+
+
+def test_an_api_key_is_neither_ignored_nor_shown(nibble, tiny_model):
+    by_flag = nibble("serve", tiny_model, "--port", 0, "--api-key", "sesame")
+    by_variable = nibble("serve", tiny_model, "--port", 0, env={"VLLM_API_KEY": "sesame"})
+    for run in (by_flag, by_variable):
+        assert run.returncode > 0 and "API keys" in run.stderr and "sesame" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "word"),
+    [
+        ("port: [1, 2", "line 2"),
+        ("- port", "port: 8000"),
+        ("prot: 1", "did you mean --port"),
+        ("port: [1, 2]", "one value"),
+        ("config: other.yaml", "another"),
+        ("hf-overrides: &a {b: *a}", "4096"),
+    ],
+)
+def test_a_wrong_config_file_is_named(nibble, tmp_path, text, word):
+    (tmp_path / "flags.yaml").write_text(text)
+    run = nibble("serve", "m", "--config", tmp_path / "flags.yaml")
+    assert run.returncode == 2 and "flags.yaml" in run.stderr and word in run.stderr, run.stderr
