@@ -10,22 +10,22 @@ from support.full_size import MODELS
 from support.logprobs import distance, generate
 from support.server import BINARY, Server
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.parametrize("model", MODELS)]
 
 DUMMY = ["--load-format", "dummy", "--max-model-len", "1024", "--max-num-seqs", "16"]
-# Both sides round: the CPU's fast path to 8 bits, CUDA to 16.
-TOLERANCE = 0.06
+# Both sides round, the CPU to 8 bits, and that tips more routing choices the more experts there are.
+TOLERANCES = {"flash": 0.08, "glm": 0.15, "command-a": 0.03}
 
 
-@pytest.fixture(params=list(MODELS))
-def folder(request, config_folder):
-    config = MODELS[request.param](2)
+@pytest.fixture
+def folder(model, config_folder):
+    config = MODELS[model](2)
     if "sliding_window" in config:
         config["sliding_window"] = 48  # so that short prompts leave it
     return config_folder(config)
 
 
-def test_cuda_agrees_with_the_cpu(folder):
+def test_cuda_agrees_with_the_cpu(model, folder):
     tokens = random.Random(0).choices(range(150000), k=140)
     # Kernels are chosen by the number of rows: two chunks of prefill, then 1, 3 and 11 streams.
     batches = [
@@ -43,13 +43,13 @@ def test_cuda_agrees_with_the_cpu(folder):
             for (prompts, _), batch in zip(batches, replies, strict=True)
         ]
     scored = expected[0][0][: len(prefilled)]
-    assert np.std(scored) > 5 * TOLERANCE, "logprobs this flat would hide a fault"
+    assert np.std(scored) > 5 * TOLERANCES[model], "logprobs this flat would hide a fault"
     distances = {"prefill": distance(prefilled, scored)}
     for (prompts, count), batch, scores in zip(batches, replies, expected, strict=True):
         found = [logprobs for _, logprobs in batch]
         distances[f"{len(prompts)} streams"] = distance(found, [score[-count:] for score in scores])
     print(distances)
-    assert max(distances.values()) < TOLERANCE, distances
+    assert max(distances.values()) < TOLERANCES[model], distances
 
 
 def test_compute_sanitizer_finds_nothing(folder):

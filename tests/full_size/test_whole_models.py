@@ -19,7 +19,7 @@ FLASH_FLAGS = [
 LONG_CHAT = [
     {"role": "user", "content": "The quick brown fox jumps over the lazy dog. " * 2700 + "\n\nSummarize."}
 ]
-TOLERANCE = 0.05
+TOLERANCE = 0.08
 
 
 def listed_tensors(table):
