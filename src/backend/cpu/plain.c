@@ -1,4 +1,4 @@
-/* The reference kernels: exact weights and FP32 everywhere, in C that any compiler takes. */
+/* The reference kernels: exact weights and FP32 everywhere, for any processor. */
 #include <math.h>
 
 #include "backend/cpu/kernels.h"
@@ -7,21 +7,29 @@ static void prepare(const Matrix *matrix, const float *x, void *input) {
     memcpy(input, x, matrix->cols * sizeof *x);
 }
 
+/* Spelled out as a vector type, because GCC left to itself vectorizes along k and runs far slower. */
+typedef float Quad __attribute__((vector_size(4 * sizeof(float))));
+
+static void add_block(float weights[][PANEL_ROWS], const float *x, int count, float out[PANEL_ROWS]) {
+    Quad sums[PANEL_ROWS / 4] = {0};
+    for (int k = 0; k < count; k++)
+        for (int q = 0; q < PANEL_ROWS / 4; q++) {
+            Quad column;
+            memcpy(&column, weights[k] + 4 * q, sizeof column);
+            sums[q] += column * x[k];
+        }
+    for (int n = 0; n < PANEL_ROWS; n++) out[n] += sums[n / 4][n % 4];
+}
+
 static void multiply(const Packed *packed, int panel, const void *inputs, int rows, float out[][PANEL_ROWS]) {
     int cols = packed->matrix->cols;
-    float weights[BLOCK_COLS][PANEL_ROWS];
+    size_t stride = input_bytes(cols) / sizeof(float);
+    _Alignas(Quad) float weights[BLOCK_COLS][PANEL_ROWS];
     memset(out, 0, rows * sizeof *out);
     for (int first = 0; first < cols; first += BLOCK_COLS) {
         int count = packed_expand(packed, panel, first, weights);
-        for (int r = 0; r < rows; r++) {
-            const float *x = (const float *)((const char *)inputs + r * input_bytes(cols)) + first;
-            float sums[PANEL_ROWS] = {0};
-            for (int k = 0; k < count; k++) {
-#pragma GCC unroll 16
-                for (int n = 0; n < PANEL_ROWS; n++) sums[n] += weights[k][n] * x[k];
-            }
-            for (int n = 0; n < PANEL_ROWS; n++) out[r][n] += sums[n];
-        }
+        for (int r = 0; r < rows; r++)
+            add_block(weights, (const float *)inputs + r * stride + first, count, out[r]);
     }
 }
 
