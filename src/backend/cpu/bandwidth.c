@@ -7,7 +7,7 @@
 #include "base/machine.h"
 #include "base/memory.h"
 
-enum { PIECE_BYTES = 2 << 20, MOST_PIECES = 512, ROUNDS = 4, CACHE_LINE = 64, STREAMS = 4 };
+enum { PIECE_BYTES = 2 << 20, MOST_PIECES = 256, ROUNDS = 4, CACHE_LINE = 64, STREAMS = 4 };
 
 /* Untouched pages would all be the one page of zeros. */
 static void touch_piece(void *memory, int piece, int worker) {
