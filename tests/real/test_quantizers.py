@@ -1,0 +1,57 @@
+"""A real model, as the real quantizers write it, gives transformers' logprobs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.logprobs import decoding_distance, distance
+from support.server import ROOT, Server
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECIPES = ["llm-compressor-symmetric", "llm-compressor-asymmetric", "gptqmodel-gptq", "gptqmodel-awq"]
+KEPT = ROOT / "build" / "real"  # quantizing takes minutes; delete a folder to have it made again
+ONLINE = {"HF_HUB_OFFLINE": "0"}
+
+
+def prepare(recipe):
+    """The recipe's folder, and transformers' results for it."""
+    folder = KEPT / recipe
+    if not (folder / "expected.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, Path(__file__).with_name("quantize.py"), recipe, MODEL, folder]
+        subprocess.run(command, check=True, cwd=KEPT)  # the tools leave logs where they run
+    return folder, json.loads((folder / "expected.json").read_text())
+
+
+def check(server, expected, device):
+    tokens, tolerance = expected["tokens"], 0.005 if device == "plain" else 0.08
+    assert server.call("/tokenize", prompt=expected["text"])["tokens"] == tokens
+    found = distance(server.score(tokens), expected["logprobs"])
+    print(f"differs from transformers by {found:.4f}")
+    assert found < tolerance
+    assert decoding_distance(server, [tokens[:20]], 24) < tolerance
+    return tolerance
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_quantized(recipe, device):
+    folder, expected = prepare(recipe)
+    with Server(folder, device=device) as server:
+        tolerance = check(server, expected, device)
+    # Quantizing moves the logprobs by far more than is tolerated, so other weights could not pass.
+    assert distance(expected["logprobs"], prepare("unquantized")[1]["logprobs"]) > 2 * tolerance
+
+
+def test_unquantized_from_the_hub(device):
+    _, expected = prepare("unquantized")
+    with Server(MODEL, device=device, env=ONLINE, timeout=600) as server:
+        check(server, expected, device)
+
+
+def test_what_make_run_serves_answers_a_question(device):
+    with Server(MODEL, "--quantize-on-load", 4, device=device, env=ONLINE, timeout=600) as server:
+        question = {"role": "user", "content": "What is the capital of France?"}
+        reply = server.chat([question], temperature=0, max_tokens=20)
+    assert "Paris" in reply["choices"][0]["message"]["content"]
