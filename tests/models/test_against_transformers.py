@@ -12,7 +12,7 @@ def test_prefill_and_decoding(recorded, name, device):
     tokens, tolerance = model.tokens, model.tolerance(device)
     with Server(model.folder, device=device) as server:
         assert distance(server.score(tokens), model.logprobs) < tolerance
-        # Scoring now stands for transformers. Kernels are chosen by the number of rows, so decode with several.
+        # Scoring now stands for transformers. The number of rows picks the kernel, so decode with several.
         assert decoding_distance(server, [tokens[:40]], 40) < tolerance
         for streams, count in ((3, 12), (11, 4)):
             prompts = [tokens[i : 2 * i + 1] for i in range(streams)]
@@ -34,7 +34,7 @@ def test_quantizing_on_load_costs_what_its_width_implies(recorded, name, bits, l
 
 
 def test_quantizing_on_load_leaves_packed_matrices_alone(recorded, device):
-    """Only the head and the embeddings are left to round here; packed matrices would lose 4 of their 8 bits."""
+    """Only the head and the embeddings are left to round; packed matrices would lose 4 of their 8 bits."""
     model = recorded("gptq8-asymmetric-channel")
     with Server(model.folder, "--quantize-on-load", 4, device=device) as server:
         assert distance(server.score(model.tokens), model.logprobs) < 0.25
