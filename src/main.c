@@ -9,16 +9,18 @@
 enum { EXIT_USAGE = 2 };
 
 typedef struct {
-    const char *word;
+    const char *word, *second_word; /* the second may be NULL */
     Command command;
     bool (*run)(const Flags *flags, Error *error);
     const char *summary, *example;
 } SubCommand;
 
 static const SubCommand SUB_COMMANDS[] = {
-    {"serve", COMMAND_SERVE, serve_run, "Serve a model over the OpenAI API, with vLLM's flags",
+    {"serve", NULL, COMMAND_SERVE, serve_run, "Serve a model over the OpenAI API, with vLLM's flags",
      "nibble serve cyankiwi/GLM-4.7-Flash-AWQ-4bit --max-model-len 65536 --port 8000"},
-    {"bench", COMMAND_BENCH, bench_run, "Measure a model's prefill and decode speed",
+    {"bench", "kernels", COMMAND_BENCH_KERNELS, bench_kernels_run, "Time the GPU's matrix kernels",
+     "nibble bench kernels --csv times.csv"},
+    {"bench", NULL, COMMAND_BENCH, bench_run, "Measure a model's prefill and decode speed",
      "nibble bench ./my-model --input-len 512,8192 --output-len 128 --streams 1,16"},
 };
 
@@ -60,8 +62,12 @@ int main(int argc, char **argv) {
         puts("nibble " NIBBLE_VERSION);
         return EXIT_SUCCESS;
     }
-    for (const SubCommand *sub = SUB_COMMANDS; sub < SUB_COMMANDS + COUNT_OF(SUB_COMMANDS); sub++)
-        if (strcmp(argv[1], sub->word) == 0) return run(sub, argc - 2, (const char *const *)argv + 2);
+    for (const SubCommand *sub = SUB_COMMANDS; sub < SUB_COMMANDS + COUNT_OF(SUB_COMMANDS); sub++) {
+        int taken = sub->second_word ? 3 : 2;
+        if (strcmp(argv[1], sub->word) == 0 &&
+            (taken == 2 || (argc > 2 && strcmp(argv[2], sub->second_word) == 0)))
+            return run(sub, argc - taken, (const char *const *)argv + taken);
+    }
     log_error("unknown command '%s'; `nibble --help` lists the commands", argv[1]);
     return EXIT_USAGE;
 }

@@ -5,3 +5,4 @@
 
 bool serve_run(const Flags *flags, Error *error);
 bool bench_run(const Flags *flags, Error *error);
+bool bench_kernels_run(const Flags *flags, Error *error);

@@ -47,10 +47,11 @@ bool device_gpu_present(const char *root) {
     return found;
 }
 
-static Backend *open_gpu(Error *error) {
+static Backend *open_gpu(const char *kernel, Error *error) {
 #ifdef NIBBLE_CUDA
-    return cuda_backend_open(error);
+    return cuda_backend_open(kernel, error);
 #else
+    (void)kernel;
     error_format(error,
                  "this nibble was built without CUDA; install the CUDA toolkit, 12.8 or newer, and run "
                  "make again");
@@ -68,7 +69,7 @@ bool device_open(Device *device, const Flags *flags, Error *error) {
         return device->backend || error_wrap(error, "--cpu-isa");
     }
     Error why;
-    device->backend = open_gpu(&why);
+    device->backend = open_gpu(flags_text(flags, "kernel"), &why);
     return device->backend ||
            error_set(error, "%s: %s. To run on the CPU instead, pass --device cpu",
                      automatic ? "this machine has an NVIDIA GPU, but it cannot be used" : "--device cuda",

@@ -39,6 +39,20 @@ static const Flag DEVICE_FLAGS[] = {
     {0},
 };
 
+static const Flag GPU_FLAGS[] = {
+    {"kernel", FLAG_TEXT, "auto", .help = "auto, mma (every GPU) or wgmma (Hopper)",
+     .choices = "auto|mma|wgmma"},
+    {0},
+};
+
+static const Flag KERNEL_BENCH_FLAGS[] = {
+    {"help", FLAG_BOOL, .alias = "h"},
+    {"csv", FLAG_TEXT, .help = "write the times to this file instead of the terminal"},
+    {"only", FLAG_TEXT, .help = "a regular expression over \"shape,M,format\""},
+    {"sweep", FLAG_BOOL, .help = "also time the kernels that were not chosen"},
+    {0},
+};
+
 static const Flag SERVE_FLAGS[] = {
     {"host", FLAG_TEXT, "127.0.0.1", .help = "address to listen on"},
     {"port", FLAG_INT, "8000", .help = "0 takes any free one", RANGE(0, 65535)},
@@ -171,6 +185,8 @@ const FlagGroup FLAG_GROUPS[] = {
     {"Cases (each takes a list; every combination runs)", FLAG_WORKS, COMMAND_BENCH, BENCH_FLAGS},
     {"Model", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, MODEL_FLAGS},
     {"Device and memory", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, DEVICE_FLAGS},
+    {"Cases", FLAG_WORKS, COMMAND_BENCH_KERNELS, KERNEL_BENCH_FLAGS},
+    {"GPU", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH | COMMAND_BENCH_KERNELS, GPU_FLAGS},
     {"Server", FLAG_WORKS, COMMAND_SERVE, SERVE_FLAGS},
     {NULL, FLAG_NO_EFFECT, COMMAND_SERVE | COMMAND_BENCH, NO_EFFECT_FLAGS},
     {NULL, FLAG_MISSING, COMMAND_SERVE | COMMAND_BENCH, MISSING_FLAGS},

@@ -208,7 +208,11 @@ Flags *flags_parse(Command command, int count, const char *const *args, Error *e
     merge_and_free(flags->given, &file);
     merge_and_free(flags->given, &line);
 
-    if (ok && !flags_bool(flags, "help")) {
+    if (command == COMMAND_BENCH_KERNELS) {
+        const char *extra = json_string_value(json_object_get(flags->given, "model"));
+        if (ok && extra)
+            ok = error_set(error, "unexpected argument '%s': bench kernels takes no model", extra);
+    } else if (ok && !flags_bool(flags, "help")) {
         ok = flags_given(flags, "model")
                  ? check_support(flags, command, error)
                  : error_set(error, "no model: give a folder or a Hugging Face id before the flags");

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-typedef enum { COMMAND_SERVE = 1, COMMAND_BENCH = 2 } Command;
+typedef enum { COMMAND_SERVE = 1, COMMAND_BENCH = 2, COMMAND_BENCH_KERNELS = 4 } Command;
 
 typedef struct Flags Flags;
 

@@ -9,7 +9,8 @@ template <int KEY_, int VALUE_, int TEAMS_, int TEAM_, int POSITIONS_> struct Sh
     static constexpr int KEY = KEY_, VALUE = VALUE_, TEAMS = TEAMS_, TEAM = TEAM_, POSITIONS = POSITIONS_;
     static constexpr bool LATENT = KEY != VALUE;
     static constexpr int THREADS = 32 * TEAMS * TEAM, QUERIES = 16 * TEAMS;
-    static constexpr int KEY_STEPS = KEY / TEAM / 16, VALUE_TILES = VALUE / TEAM / 8, SCORE_TILES = POSITIONS / 8;
+    static constexpr int KEY_STEPS = KEY / TEAM / 16, VALUE_TILES = VALUE / TEAM / 8,
+                         SCORE_TILES = POSITIONS / 8;
     static constexpr int ROW_CHUNKS = (LATENT ? KEY : KEY + VALUE) / 8, VALUE_CHUNK = LATENT ? 0 : KEY / 8;
     static constexpr int ROW_BYTES = 16 * ROW_CHUNKS, STAGE_BYTES = POSITIONS * ROW_BYTES;
     static constexpr int SHARED_BYTES = 2 * STAGE_BYTES + (TEAM > 1 ? THREADS * SCORE_TILES * 16 : 0);
@@ -43,8 +44,9 @@ struct Query {
     }
 };
 
-template <typename S> DEVICE void load_query(const Attention &p, const Query &query, int first_dim, int which,
-                                             uint32_t (&q)[S::KEY_STEPS][4]) {
+template <typename S>
+DEVICE void load_query(const Attention &p, const Query &query, int first_dim, int which,
+                       uint32_t (&q)[S::KEY_STEPS][4]) {
     int plain = p.shape.key_dim - p.rotation.dims;
     const Bf16 *values = p.q + (size_t)query.row * p.q_stride + query.head * p.q_head_step;
     const Bf16 *rotary = p.rotary + (size_t)query.row * p.rotary_stride + query.head * p.rotary_head_step;
@@ -78,13 +80,15 @@ DEVICE void copy_stage(const Attention &p, const Reach &reach, int page, int sta
         int dim = 8 * (in_value ? chunk - S::VALUE_CHUNK : chunk);
         bool real = dim < p.shape.key_dim && first + row >= reach.low && first + row <= reach.high;
         copy_async(to + row * S::ROW_BYTES + (chunk ^ row % 8) * 16,
-                   records + (real ? row * p.cache.record_values + in_value * p.shape.key_dim + dim : 0), real);
+                   records + (real ? row * p.cache.record_values + in_value * p.shape.key_dim + dim : 0),
+                   real);
     }
     commit_copies();
 }
 
 template <typename S>
-DEVICE void score(uint32_t stage, float4 *exchange, const uint32_t (&q)[S::KEY_STEPS][4], float (&scores)[S::SCORE_TILES][4]) {
+DEVICE void score(uint32_t stage, float4 *exchange, const uint32_t (&q)[S::KEY_STEPS][4],
+                  float (&scores)[S::SCORE_TILES][4]) {
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     uint32_t keys = stage + (lane / 16 * 8 + lane % 8) * S::ROW_BYTES;
 #pragma unroll
@@ -101,18 +105,20 @@ DEVICE void score(uint32_t stage, float4 *exchange, const uint32_t (&q)[S::KEY_S
     if constexpr (S::TEAM > 1) {
 #pragma unroll
         for (int tile = 0; tile < S::SCORE_TILES; tile++)
-            exchange[(warp * S::SCORE_TILES + tile) * 32 + lane] = {scores[tile][0], scores[tile][1], scores[tile][2],
-                                                                    scores[tile][3]};
+            exchange[(warp * S::SCORE_TILES + tile) * 32 + lane] = {scores[tile][0], scores[tile][1],
+                                                                    scores[tile][2], scores[tile][3]};
         asm volatile("bar.sync %0, %1;" ::"r"(1 + warp / S::TEAM), "n"(32 * S::TEAM) : "memory");
 #pragma unroll
         for (int tile = 0; tile < S::SCORE_TILES; tile++) {
             float4 sum = {};
 #pragma unroll
             for (int member = 0; member < S::TEAM; member++) {
-                float4 part = exchange[((warp / S::TEAM * S::TEAM + member) * S::SCORE_TILES + tile) * 32 + lane];
+                float4 part =
+                    exchange[((warp / S::TEAM * S::TEAM + member) * S::SCORE_TILES + tile) * 32 + lane];
                 sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
             }
-            scores[tile][0] = sum.x, scores[tile][1] = sum.y, scores[tile][2] = sum.z, scores[tile][3] = sum.w;
+            scores[tile][0] = sum.x, scores[tile][1] = sum.y, scores[tile][2] = sum.z,
+            scores[tile][3] = sum.w;
         }
     }
 }
@@ -141,12 +147,14 @@ template <typename S> struct Running {
     }
 
     __device__ __forceinline__ void add_values(uint32_t stage, const float (&weights)[S::SCORE_TILES][4]) {
-        int lane = threadIdx.x % 32, first_chunk = S::VALUE_CHUNK + threadIdx.x / 32 % S::TEAM * S::VALUE_TILES;
+        int lane = threadIdx.x % 32,
+            first_chunk = S::VALUE_CHUNK + threadIdx.x / 32 % S::TEAM * S::VALUE_TILES;
 #pragma unroll
         for (int step = 0; step < S::SCORE_TILES; step += 2) {
             uint32_t a[4];
 #pragma unroll
-            for (int i = 0; i < 4; i++) a[i] = narrow_pair(weights[step + i / 2][i % 2 * 2], weights[step + i / 2][i % 2 * 2 + 1]);
+            for (int i = 0; i < 4; i++)
+                a[i] = narrow_pair(weights[step + i / 2][i % 2 * 2], weights[step + i / 2][i % 2 * 2 + 1]);
 #pragma unroll
             for (int tile = 0; tile < S::VALUE_TILES; tile += 2) {
                 uint32_t b[4];
@@ -160,15 +168,18 @@ template <typename S> struct Running {
 };
 
 /* A split's result for a query: value_dim values, already divided by their total, and then its logarithm. */
-DEVICE float *find_part(const Attention &p, int tile, int kv_head, int queries, int query, int splits, int split) {
-    return p.parts + ((((size_t)tile * p.shape.kv_heads + kv_head) * queries + query) * splits + split) * (p.shape.value_dim + 4);
+DEVICE float *find_part(const Attention &p, int tile, int kv_head, int queries, int query, int splits,
+                        int split) {
+    return p.parts + ((((size_t)tile * p.shape.kv_heads + kv_head) * queries + query) * splits + split) *
+                         (p.shape.value_dim + 4);
 }
 
 template <typename S>
-DEVICE void write_query(const Attention &p, const Query &query, int tile, int index, int which, const Running<S> &running,
-                        float total) {
+DEVICE void write_query(const Attention &p, const Query &query, int tile, int index, int which,
+                        const Running<S> &running, float total) {
     int first_dim = threadIdx.x / 32 % S::TEAM * S::VALUE_TILES * 8 + threadIdx.x % 4 * 2;
-    float factor = total > 0 ? 1 / total : 0, *part = find_part(p, tile, blockIdx.y, S::QUERIES, index, gridDim.z, blockIdx.z);
+    float factor = total > 0 ? 1 / total : 0,
+          *part = find_part(p, tile, blockIdx.y, S::QUERIES, index, gridDim.z, blockIdx.z);
     Bf16 *out = query.out(p);
 #pragma unroll
     for (int i = 0; i < S::VALUE_TILES; i++) {
@@ -193,7 +204,8 @@ template <typename S> static __global__ __launch_bounds__(S::THREADS) void atten
     int begin = reach.first_stage + blockIdx.z * reach.per_split;
     int end = min(begin + reach.per_split, reach.first_stage + reach.stages);
     if (begin >= end) return;
-    const int32_t *pages = p.slots.pages + ((size_t)tile.slot * p.slots.groups + p.cache.group) * p.slots.table_pages;
+    const int32_t *pages =
+        p.slots.pages + ((size_t)tile.slot * p.slots.groups + p.cache.group) * p.slots.table_pages;
     auto page_of = [&](int stage) { return pages[min(stage, end - 1) * S::POSITIONS / PAGE_TOKENS]; };
     uint32_t base = shared_address(shared);
     copy_stage<S>(p, reach, page_of(begin), begin, base);
@@ -203,14 +215,16 @@ template <typename S> static __global__ __launch_bounds__(S::THREADS) void atten
     Query queries[2] = {{p, tile, (int)blockIdx.y, index}, {p, tile, (int)blockIdx.y, index + 8}};
     uint32_t q[S::KEY_STEPS][4];
 #pragma unroll
-    for (int which = 0; which < 2; which++) load_query<S>(p, queries[which], warp % S::TEAM * S::KEY_STEPS * 16, which, q);
+    for (int which = 0; which < 2; which++)
+        load_query<S>(p, queries[which], warp % S::TEAM * S::KEY_STEPS * 16, which, q);
 
     Running<S> running;
     for (int stage = begin; stage < end; stage++) {
         uint32_t records = base + (stage - begin) % 2 * S::STAGE_BYTES;
         await_copies<0>();
         __syncthreads();
-        if (stage + 1 < end) copy_stage<S>(p, reach, next_page, stage + 1, base + (stage + 1 - begin) % 2 * S::STAGE_BYTES);
+        if (stage + 1 < end)
+            copy_stage<S>(p, reach, next_page, stage + 1, base + (stage + 1 - begin) % 2 * S::STAGE_BYTES);
         next_page = page_of(stage + 2);
 
         float scores[S::SCORE_TILES][4] = {};
@@ -229,17 +243,20 @@ template <typename S> static __global__ __launch_bounds__(S::THREADS) void atten
 #pragma unroll
     for (int which = 0; which < 2; which++) {
         float total = warp_reduce<4>(running.total[which], Add());
-        if (index + 8 * which < tile.count) write_query(p, queries[which], tile_index, index + 8 * which, which, running, total);
+        if (index + 8 * which < tile.count)
+            write_query(p, queries[which], tile_index, index + 8 * which, which, running, total);
     }
 }
 
 /* The grid is (tiles x queries, KV heads, stretches of 128 values). The warps share out the splits. */
-static __global__ __launch_bounds__(MAX_SPLITS) void merge_splits(const Attention p, int queries, int positions, int splits) {
+static __global__ __launch_bounds__(MAX_SPLITS) void merge_splits(const Attention p, int queries,
+                                                                  int positions, int splits) {
     constexpr int WARPS = MAX_SPLITS / 32;
     __shared__ float4 sums[WARPS][32];
     __shared__ float2 weights[WARPS];
     enter_kernel();
-    int tile_index = blockIdx.x / queries, index = blockIdx.x % queries, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    int tile_index = blockIdx.x / queries, index = blockIdx.x % queries, warp = threadIdx.x / 32,
+        lane = threadIdx.x % 32;
     QueryTile tile = p.tiles[tile_index];
     if (index >= tile.count) return;
     Reach reach(p, tile, positions, splits);
@@ -248,7 +265,8 @@ static __global__ __launch_bounds__(MAX_SPLITS) void merge_splits(const Attentio
     float largest = -1e30F, total = 0;
     float4 sum = {};
     auto add = [&](float4 part, float level, float weight) {
-        float top = fmaxf(largest, level), old = power_of_two(largest - top), fresh = power_of_two(level - top);
+        float top = fmaxf(largest, level), old = power_of_two(largest - top),
+              fresh = power_of_two(level - top);
         sum = {sum.x * old + part.x * fresh, sum.y * old + part.y * fresh, sum.z * old + part.z * fresh,
                sum.w * old + part.w * fresh};
         largest = top, total = total * old + weight * fresh;
@@ -278,7 +296,8 @@ static __global__ __launch_bounds__(MAX_SPLITS) void merge_splits(const Attentio
 
 template <typename F> static auto with_shape(const AttentionShape *shape, bool prefill, F f) {
     if (shape->latent) return prefill ? f(Shape<576, 512, 4, 2, 32>()) : f(Shape<576, 512, 2, 4, 32>());
-    if (shape->key_dim <= 128) return prefill ? f(Shape<128, 128, 8, 1, 64>()) : f(Shape<128, 128, 1, 4, 64>());
+    if (shape->key_dim <= 128)
+        return prefill ? f(Shape<128, 128, 8, 1, 64>()) : f(Shape<128, 128, 1, 4, 64>());
     return prefill ? f(Shape<256, 256, 4, 2, 32>()) : f(Shape<256, 256, 1, 4, 32>());
 }
 
@@ -292,10 +311,13 @@ size_t attention_part_floats(const Gpu *gpu) {
 
 void launch_attention(const Gpu *gpu, const Attention *p) {
     int per_processor = p->prefill || p->shape.latent ? 1 : SPLIT_BLOCKS_PER_PROCESSOR;
-    int splits = MAX(1, MIN(MAX_SPLITS, per_processor * gpu->processors / (p->tile_count * p->shape.kv_heads)));
+    int splits =
+        MAX(1, MIN(MAX_SPLITS, per_processor * gpu->processors / (p->tile_count * p->shape.kv_heads)));
     with_shape(&p->shape, p->prefill, [&](auto s) {
-        launch(gpu, attend<decltype(s)>, dim3(p->tile_count, p->shape.kv_heads, splits), s.THREADS, s.SHARED_BYTES, *p);
+        launch(gpu, attend<decltype(s)>, dim3(p->tile_count, p->shape.kv_heads, splits), s.THREADS,
+               s.SHARED_BYTES, *p);
         dim3 grid(p->tile_count * s.QUERIES, p->shape.kv_heads, CEIL_DIV(p->shape.value_dim, 128));
-        if (splits > 1) launch(gpu, merge_splits, grid, MAX_SPLITS, 0, *p, (int)s.QUERIES, (int)s.POSITIONS, splits);
+        if (splits > 1)
+            launch(gpu, merge_splits, grid, MAX_SPLITS, 0, *p, (int)s.QUERIES, (int)s.POSITIONS, splits);
     });
 }

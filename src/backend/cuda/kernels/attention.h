@@ -11,7 +11,8 @@ C_BEGIN
 
 enum { MAX_LATENT_DIM = 512, MAX_LATENT_KEY_DIM = 576 };
 
-/* Queries first to first + count - 1 of the line that starts at the step's row `row`, which is at `position`. */
+/* Queries first to first + count - 1 of the line that starts at the step's row `row`, which is at `position`.
+ */
 typedef struct {
     int32_t slot, row, position, first, count;
 } QueryTile;

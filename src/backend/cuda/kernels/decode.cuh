@@ -14,13 +14,12 @@ template <CodeType CODE> struct Layout {
     static constexpr int MAX_EXTRA_BYTES = CODE == CODE_BF16  ? 0
                                            : CODE == CODE_FP4 ? 8 * TILE_ROWS * 2
                                                               : 4 * TILE_ROWS * (16 + BITS) / 8;
-    static constexpr int STEPS_PER_SCALE = CODE == CODE_FP4 ? 1 : 2; /* in mma steps of 16 columns, at least */
+    static constexpr int STEPS_PER_SCALE =
+        CODE == CODE_FP4 ? 1 : 2; /* in mma steps of 16 columns, at least */
 };
 
 /* Calls f with a value whose ::VALUE is `code` as a constant. */
-template <CodeType CODE> struct CodeConstant {
-    static constexpr CodeType VALUE = CODE;
-};
+template <CodeType CODE> struct CodeConstant { static constexpr CodeType VALUE = CODE; };
 
 template <typename F> static void with_code(int code, F f) {
     switch (code) {
@@ -41,7 +40,8 @@ constexpr uint32_t PAIR_ONE = 0x3F803F80, PAIR_MINUS_ONE = 0xBF80BF80, PAIR_MINU
 constexpr uint32_t PAIR_128 = 0x43004300; /* its last seven bits count in ones */
 
 /* `extras` follows a tile's codes. `pair` is the lane's first row in the tile, halved. */
-template <CodeType CODE> DEVICE Scales load_scales(const Packed &format, const uint8_t *extras, int pair, int col) {
+template <CodeType CODE>
+DEVICE Scales load_scales(const Packed &format, const uint8_t *extras, int pair, int col) {
     Scales result = {};
     if (CODE == CODE_BF16) return result;
     int at = (col >> format.group_shift) * (TILE_ROWS / 2) + pair;
@@ -89,11 +89,12 @@ template <CodeType CODE> struct Codes {
         } else if constexpr (CODE == CODE_INT8) {
             /* 128 + the low seven bits, less 128 or 256 by the top bit, is code - 128. */
             uint32_t word = words[2 * step + i / 2] >> 8 * (i % 2);
-            uint32_t value =
-                fma_pair(pick(word, 0x00800080, 0x43804380), PAIR_MINUS_ONE, pick(word, 0x007F007F, PAIR_128));
+            uint32_t value = fma_pair(pick(word, 0x00800080, 0x43804380), PAIR_MINUS_ONE,
+                                      pick(word, 0x007F007F, PAIR_128));
             return fma_pair(value, PAIR_ONE, offset);
         } else if constexpr (CODE == CODE_FP8) {
-            /* The bits go to BF16's fields as they are; a factor of 2^120 or 2^126 mends the exponent's bias. */
+            /* The bits go to BF16's fields as they are; a factor of 2^120 or 2^126 mends the exponent's bias.
+             */
             uint32_t word = words[2 * step + i / 2] << 8 * (1 - i % 2);
             return fma_pair(pick(word >> 4, 0x07F007F0, word & 0x80008000), 0x7B807B80, PAIR_MINUS_ZERO);
         } else {

@@ -38,7 +38,8 @@ static void launch(const Gpu *gpu, void (*kernel)(Parameters...), dim3 grid, int
     cudaLaunchAttribute overlap = {};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {grid, dim3(threads), (size_t)shared_bytes, gpu->stream, &overlap, gpu->overlap};
+    cudaLaunchConfig_t config = {grid,        dim3(threads), (size_t)shared_bytes,
+                                 gpu->stream, &overlap,      gpu->overlap};
     cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
@@ -124,7 +125,8 @@ struct Max {
 /* Over each aligned run of LANES lanes; all of them get the result. */
 template <int LANES = 32, typename T, typename Combine> DEVICE T warp_reduce(T value, Combine combine) {
 #pragma unroll
-    for (int step = LANES / 2; step; step /= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
+    for (int step = LANES / 2; step; step /= 2)
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
     return value;
 }
 

@@ -13,16 +13,18 @@
 
 /* A map of a BF16 array [rows][cols] whose boxes are 64 columns by `box_rows`, swizzled for wgmma. Values
  * outside the array read as zeros. */
-static inline CUtensorMap make_tensor_map(const Bf16 *array, size_t rows, size_t cols, size_t stride, int box_rows) {
+static inline CUtensorMap make_tensor_map(const Bf16 *array, size_t rows, size_t cols, size_t stride,
+                                          int box_rows) {
     void *encode = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault);
     CUtensorMap map;
     cuuint64_t sizes[2] = {cols, rows}, stride_bytes = stride * sizeof(Bf16);
     cuuint32_t box[2] = {64, (cuuint32_t)box_rows}, steps[2] = {1, 1};
-    CHECK(encode && ((decltype(&cuTensorMapEncodeTiled))encode)(
-                        &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, (void *)array, sizes, &stride_bytes, box, steps,
-                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS);
+    CHECK(encode &&
+          ((decltype(&cuTensorMapEncodeTiled))encode)(
+              &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, (void *)array, sizes, &stride_bytes, box, steps,
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS);
     return map;
 }
 
@@ -37,7 +39,8 @@ DEVICE void barrier_arrive(uint32_t barrier) {
 
 /* Arrives, and makes the phase wait for so many bytes of bulk copies as well. */
 DEVICE void barrier_expect(uint32_t barrier, int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
 }
 
 /* Arrives once this thread's copy_async calls so far have landed. */
@@ -48,7 +51,8 @@ DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
 /* Returns once the phase of this parity has ended. On a new barrier, parity 1 passes at once. */
 DEVICE void barrier_wait(uint32_t barrier, int parity) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "@!done bra again; }" ::"r"(barrier), "r"(parity)
+                 "@!done bra again; }" ::"r"(barrier),
+                 "r"(parity)
                  : "memory");
 }
 
@@ -56,19 +60,25 @@ DEVICE void barrier_wait(uint32_t barrier, int parity) {
 DEVICE void fence_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(barrier)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier)
+        : "memory");
 }
 
 DEVICE void copy_box(uint32_t to, const CUtensorMap *map, int row, int col, uint32_t barrier) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(col), "r"(row), "r"(barrier)
+                 "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+                 "l"(map), "r"(col), "r"(row), "r"(barrier)
                  : "memory");
 }
 
-template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void yield_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT> DEVICE void yield_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 /* An operand of rows of 128 bytes, in which chunk c of row r lies at c ^ (r % 8). Adding 2 moves it on by 16
  * columns. */

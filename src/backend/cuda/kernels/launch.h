@@ -24,6 +24,7 @@ typedef uint16_t Bf16;
 typedef struct {
     cudaStream_t stream;
     int processors;
-    bool overlap; /* a kernel may start before its predecessor ends: programmatic dependent launch */
-    bool wgmma;   /* use Hopper's own kernels */
+    bool overlap;    /* a kernel may start before its predecessor ends: programmatic dependent launch */
+    bool wgmma;      /* use Hopper's own kernels where they are faster */
+    bool only_wgmma; /* and where they are not */
 } Gpu;

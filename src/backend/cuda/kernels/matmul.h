@@ -44,8 +44,8 @@ typedef struct {
     int heads; /* 0 for a plain product */
     int x_head_step, y_head_step;
 
-    const Packed *experts; /* or NULL */
-    const ExpertRun *runs; /* [run_count], none longer than run_rows */
+    const Packed *experts;    /* or NULL */
+    const ExpertRun *runs;    /* [run_count], none longer than run_rows */
     const int32_t *used_runs; /* the first so many have rows */
     int run_count, run_rows;
     const int32_t *x_rows; /* row i reads x's row x_rows[i]; or NULL */
@@ -53,20 +53,21 @@ typedef struct {
     SplitSpace split;
 } Matmul;
 
-/* A block's share of the product. Each family has a list of the shapes that it is built for. */
+/* A kernel, named by a block's share of the product, and how finely it may split k. */
 typedef struct {
     bool wgmma;
     int tokens, rows;
     int variant;
-    int splits; /* of k, at most; 1 keeps every sum in one block */
+    int splits; /* 1 keeps every sum in one block */
 } Tiling;
 
-Tiling matmul_tiling(const Gpu *gpu, const Matmul *matmul);
-void launch_matmul(const Gpu *gpu, const Matmul *matmul);
+enum { MAX_TILINGS = 64 };
 
-/* For tests and tuning: false if there is no such kernel for the matrix's code. */
-bool launch_matmul_tiled(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
+/* Each family adds to `list` the kernels that it has for a code, and returns the new count. */
+int mma_tilings(CodeType code, Tiling *list, int count);
+int wgmma_tilings(CodeType code, Tiling *list, int count);
 
-/* The run_rows to use when `rows` are dealt among `experts`. */
-int matmul_run_rows(const Gpu *gpu, int rows, int experts);
+/* The tiling must be on its family's list, and have at least run_rows tokens if there are experts. */
+void launch_matmul_mma(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
+void launch_matmul_wgmma(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 C_END

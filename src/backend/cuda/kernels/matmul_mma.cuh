@@ -1,6 +1,6 @@
-/* The matrix kernel for every GPU, on mma.sync. Weights are the A operand and tokens lie along N, so one token
- * wastes an eighth of the arithmetic rather than a sixteenth. Both pass through a ring of stages in shared
- * memory, and the first weights are on their way before the previous kernel has ended. */
+/* The matrix kernel for every GPU, on mma.sync. Weights are the A operand and tokens lie along N, so one
+ * token wastes an eighth of the arithmetic rather than a sixteenth. Both pass through a ring of stages in
+ * shared memory, and the first weights are on their way before the previous kernel has ended. */
 #pragma once
 
 #include "backend/cuda/kernels/matmul_tile.cuh"
@@ -33,12 +33,14 @@ template <typename S> struct WeightCopier {
     const uint8_t *codes; /* this thread's first 16 bytes of the next stage */
     int to, extras_distance, extras_left, stage_step, tiles_left;
 
-    __device__ __forceinline__ WeightCopier(const Matmul &p, const Packed &weights, int strip, int begin, int end) {
+    __device__ __forceinline__ WeightCopier(const Matmul &p, const Packed &weights, int strip, int begin,
+                                            int end) {
         int piece = threadIdx.x / TEAM, at = threadIdx.x % TEAM * 16;
         int row_block = strip / TILE_STRIPS + piece / S::WIDE, col_block = begin + piece % S::WIDE;
         int skipped = strip % TILE_STRIPS * S::L::STRIP_BYTES;
-        codes = weights.tiles + ((size_t)row_block * CEIL_DIV(p.k, TILE_COLS) + col_block) * weights.tile_bytes +
-                skipped + at;
+        codes = weights.tiles +
+                ((size_t)row_block * CEIL_DIV(p.k, TILE_COLS) + col_block) * weights.tile_bytes + skipped +
+                at;
         to = piece * S::PIECE_BYTES + at;
         extras_distance = S::L::CODE_BYTES - skipped;
         extras_left = weights.tile_bytes - S::L::CODE_BYTES - at;
@@ -49,10 +51,12 @@ template <typename S> struct WeightCopier {
     __device__ __forceinline__ void copy_next(uint32_t stage) {
         if (tiles_left > 0) {
 #pragma unroll
-            for (int at = 0; at < S::PIECE_CODE_BYTES; at += TEAM * 16) copy_async(stage + to + at, codes + at);
+            for (int at = 0; at < S::PIECE_CODE_BYTES; at += TEAM * 16)
+                copy_async(stage + to + at, codes + at);
 #pragma unroll
             for (int at = 0; at < S::L::MAX_EXTRA_BYTES; at += TEAM * 16)
-                if (at < extras_left) copy_async(stage + to + S::PIECE_CODE_BYTES + at, codes + extras_distance + at);
+                if (at < extras_left)
+                    copy_async(stage + to + S::PIECE_CODE_BYTES + at, codes + extras_distance + at);
         }
         codes += stage_step, tiles_left -= S::WIDE;
     }
@@ -70,8 +74,9 @@ template <typename S> struct TokenCopier {
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
             int token = threadIdx.x / CHUNKS + i * TOKEN_STEP, row = job.first + token;
-            rows[i] = token < job.count ? p.x + (size_t)(p.x_rows ? p.x_rows[row] : row) * p.x_stride + job.x_offset
-                                        : nullptr;
+            rows[i] = token < job.count
+                          ? p.x + (size_t)(p.x_rows ? p.x_rows[row] : row) * p.x_stride + job.x_offset
+                          : nullptr;
         }
         col = begin * TILE_COLS + threadIdx.x % CHUNKS * 8, end_col = end * TILE_COLS;
     }
@@ -88,14 +93,15 @@ template <typename S> struct TokenCopier {
 };
 
 template <typename S>
-DEVICE void multiply_stage(const uint8_t *stage, const Packed &format, int block_strip, int row_warp, int col_warp,
-                           float (&sums)[S::STRIPS][S::TILES][4]) {
+DEVICE void multiply_stage(const uint8_t *stage, const Packed &format, int block_strip, int row_warp,
+                           int col_warp, float (&sums)[S::STRIPS][S::TILES][4]) {
     int lane = threadIdx.x % 32, strip = row_warp * S::STRIPS, half = col_warp % 2;
     const uint8_t *piece = stage + (strip / TILE_STRIPS * S::WIDE + col_warp / 2) * S::PIECE_BYTES;
     int pair = (block_strip + strip) % TILE_STRIPS * 8 + lane / 4;
     Codes<S::CODE> codes[S::STRIPS];
 #pragma unroll
-    for (int s = 0; s < S::STRIPS; s++) codes[s].load(piece + (strip % TILE_STRIPS + s) * S::L::STRIP_BYTES, half, lane);
+    for (int s = 0; s < S::STRIPS; s++)
+        codes[s].load(piece + (strip % TILE_STRIPS + s) * S::L::STRIP_BYTES, half, lane);
 
     uint32_t x = shared_address(stage) + S::X_AT + lane % 8 * S::X_ROW_BYTES + col_warp * 128;
     Scales scales[S::STRIPS];
@@ -192,7 +198,9 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
     join_warps<S>((float4 *)ring, row_warp, col_warp, sums);
     if (col_warp) return;
     int slot = (blockIdx.z * gridDim.x + blockIdx.x) * S::ROW_WARPS + row_warp;
-    if (gridDim.y > 1 && !join_splits(p.split, slot, slot * gridDim.y, blockIdx.y, gridDim.y, job.count, sums)) return;
+    if (gridDim.y > 1 &&
+        !join_splits(p.split, slot, slot * gridDim.y, blockIdx.y, gridDim.y, job.count, sums))
+        return;
 #pragma unroll
     for (int s = 0; s < S::STRIPS; s++) write_strip(p, job, block_strip + row_warp * S::STRIPS + s, sums[s]);
 }

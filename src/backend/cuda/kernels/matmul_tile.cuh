@@ -23,9 +23,11 @@ DEVICE Job find_job(const Matmul &p, int index, int tokens) {
     Packed weights = p.weights;
     if (p.heads) {
         head = index % p.heads, index /= p.heads;
-        weights.tiles += (size_t)head * CEIL_DIV(p.n, TILE_ROWS) * CEIL_DIV(p.k, TILE_COLS) * weights.tile_bytes;
+        weights.tiles +=
+            (size_t)head * CEIL_DIV(p.n, TILE_ROWS) * CEIL_DIV(p.k, TILE_COLS) * weights.tile_bytes;
     }
-    return {weights, index * tokens, min(tokens, p.m - index * tokens), head * p.x_head_step, head * p.y_head_step};
+    return {weights, index * tokens, min(tokens, p.m - index * tokens), head * p.x_head_step,
+            head * p.y_head_step};
 }
 
 static inline int count_jobs(const Matmul *p, int tokens) {
@@ -39,7 +41,8 @@ template <Output OUTPUT, int TILES>
 DEVICE void write_strip_as(const Matmul &p, const Job &job, int row, const float (&sums)[TILES][4]) {
     float2 bias = p.bias ? *(const float2 *)(p.bias + row) : float2{0, 0};
     int first = threadIdx.x % 4 * 2;
-    size_t start = (size_t)(job.first + first) * p.y_stride + job.y_offset + (OUTPUT == OUT_GLU ? row / 2 : row);
+    size_t start =
+        (size_t)(job.first + first) * p.y_stride + job.y_offset + (OUTPUT == OUT_GLU ? row / 2 : row);
     constexpr int BATCH = MIN(2 * TILES, 8); /* old values are fetched together, to wait for memory once */
 #pragma unroll
     for (int batch = 0; batch < 2 * TILES; batch += BATCH) {
@@ -82,8 +85,8 @@ DEVICE void write_strip(const Matmul &p, const Job &job, int strip, const float 
     }
 }
 
-/* A warp leaves its sums as part first_part + split. The last of the `splits` warps to do so adds up all parts,
- * in order, and gets true. Nobody waits, so the blocks need not run at the same time. */
+/* A warp leaves its sums as part first_part + split. The last of the `splits` warps to do so adds up all
+ * parts, in order, and gets true. Nobody waits, so the blocks need not run at the same time. */
 template <int STRIPS, int TILES>
 DEVICE bool join_splits(const SplitSpace &space, int slot, int first_part, int split, int splits, int tokens,
                         float (&sums)[STRIPS][TILES][4]) {
@@ -93,7 +96,8 @@ DEVICE bool join_splits(const SplitSpace &space, int slot, int first_part, int s
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
         float(&sum)[4] = sums[i / TILES][i % TILES];
-        if (i % TILES * 8 + first < tokens) parts[(split * COUNT + i) * 32] = {sum[0], sum[1], sum[2], sum[3]};
+        if (i % TILES * 8 + first < tokens)
+            parts[(split * COUNT + i) * 32] = {sum[0], sum[1], sum[2], sum[3]};
         sum[0] = sum[1] = sum[2] = sum[3] = 0;
     }
     __syncwarp();

@@ -7,7 +7,8 @@
 #include "backend/cuda/kernels/matmul_tile.cuh"
 
 /* Each of GROUPS warpgroups multiplies STRIPS tiles of weights by TILES tiles of 8 tokens. */
-template <CodeType CODE_, int TILES_, int STRIPS_, int GROUPS_, int SHARED_KB, int BLOCKS_> struct WgmmaShape {
+template <CodeType CODE_, int TILES_, int STRIPS_, int GROUPS_, int SHARED_KB, int BLOCKS_>
+struct WgmmaShape {
     using L = Layout<CODE_>;
     static constexpr CodeType CODE = CODE_;
     static constexpr int TILES = TILES_, STRIPS = STRIPS_, GROUPS = GROUPS_, BLOCKS = BLOCKS_;
@@ -45,8 +46,12 @@ struct Schedule {
         unit = first_unit(blockIdx.x), end_unit = first_unit(blockIdx.x + 1);
     }
 
-    __device__ __forceinline__ int first_unit(int block) const { return shared_units * min(block, sharers) / sharers; }
-    __device__ __forceinline__ int owner(int of_unit) const { return ((of_unit + 1) * sharers - 1) / shared_units; }
+    __device__ __forceinline__ int first_unit(int block) const {
+        return shared_units * min(block, sharers) / sharers;
+    }
+    __device__ __forceinline__ int owner(int of_unit) const {
+        return ((of_unit + 1) * sharers - 1) / shared_units;
+    }
 
     __device__ __forceinline__ bool next(Work &work) {
         int index = tile;
@@ -62,7 +67,8 @@ struct Schedule {
             return false;
         }
         /* Bands of eight jobs keep the tiles in flight close to a square, whose inputs fit in L2. */
-        int band = index / (8 * row_blocks), within = index % (8 * row_blocks), width = min(8, jobs - 8 * band);
+        int band = index / (8 * row_blocks), within = index % (8 * row_blocks),
+            width = min(8, jobs - 8 * band);
         work.job = 8 * band + within % width, work.row_block = within / width;
         return true;
     }
@@ -76,7 +82,9 @@ template <typename S> struct Ring {
     int stage = 0, parity = 0;
 
     __device__ __forceinline__ uint32_t bytes() const { return base + stage * S::STAGE_BYTES; }
-    __device__ __forceinline__ uint32_t full() const { return base + S::STAGES * S::STAGE_BYTES + stage * 16; }
+    __device__ __forceinline__ uint32_t full() const {
+        return base + S::STAGES * S::STAGE_BYTES + stage * 16;
+    }
     __device__ __forceinline__ uint32_t vacant() const { return full() + 8; }
     __device__ __forceinline__ void advance() {
         if (++stage == S::STAGES) stage = 0, parity ^= 1;
@@ -85,10 +93,13 @@ template <typename S> struct Ring {
 
 /* One thread. */
 template <typename S>
-DEVICE void feed_weights(const Matmul &p, const Packed &weights, int row_block, int col_block, const Ring<S> &ring) {
-    int pieces = min(S::HIGH, CEIL_DIV(p.n, TILE_ROWS) - row_block * S::HIGH), col_blocks = CEIL_DIV(p.k, TILE_COLS);
+DEVICE void feed_weights(const Matmul &p, const Packed &weights, int row_block, int col_block,
+                         const Ring<S> &ring) {
+    int pieces = min(S::HIGH, CEIL_DIV(p.n, TILE_ROWS) - row_block * S::HIGH),
+        col_blocks = CEIL_DIV(p.k, TILE_COLS);
     barrier_expect(ring.full(), pieces * weights.tile_bytes + (p.x_rows ? 0 : 2 * S::X_HALF_BYTES));
-    const uint8_t *from = weights.tiles + ((size_t)row_block * S::HIGH * col_blocks + col_block) * weights.tile_bytes;
+    const uint8_t *from =
+        weights.tiles + ((size_t)row_block * S::HIGH * col_blocks + col_block) * weights.tile_bytes;
 #pragma unroll
     for (int i = 0; i < S::HIGH; i++)
         if (i < pieces)
@@ -138,9 +149,11 @@ template <typename S> DEVICE void feed_picked(const Matmul &p, Schedule schedule
             if (feeder == 0) feed_weights(p, job.weights, work.row_block, col_block, ring);
 #pragma unroll
             for (int i = 0; i < 2 * COUNT; i++) {
-                int token = feeder / 8 + i / 2 * TOKEN_STEP, col = col_block * TILE_COLS + i % 2 * 64 + chunk * 8;
+                int token = feeder / 8 + i / 2 * TOKEN_STEP,
+                    col = col_block * TILE_COLS + i % 2 * 64 + chunk * 8;
                 if (rows[i / 2] >= 0)
-                    copy_async(ring.bytes() + i % 2 * S::X_HALF_BYTES + token * 128 + (chunk ^ token % 8) * 16,
+                    copy_async(ring.bytes() + i % 2 * S::X_HALF_BYTES + token * 128 +
+                                   (chunk ^ token % 8) * 16,
                                p.x + (size_t)rows[i / 2] * p.x_stride + (col < p.k ? col : 0), col < p.k);
             }
             barrier_arrive_after_copies(ring.full());
@@ -151,8 +164,8 @@ template <typename S> DEVICE void feed_picked(const Matmul &p, Schedule schedule
 }
 
 template <typename S>
-DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, bool picked, int count, Ring<S> &ring,
-                             float (&sums)[S::STRIPS][S::TILES][4]) {
+DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, bool picked, int count,
+                             Ring<S> &ring, float (&sums)[S::STRIPS][S::TILES][4]) {
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, pair = warp * 8 + lane / 4;
     shared += 2 * S::X_HALF_BYTES + threadIdx.x / 128 * S::STRIPS * S::PIECE_BYTES;
     uint32_t previous = 0;
@@ -175,7 +188,8 @@ DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, bool p
 #pragma unroll
                 for (int j = 0; j < 2; j++) {
                     if (S::L::STEPS_PER_SCALE == 1 || (j == 0 && new_group))
-                        scales[s] = load_scales<S::CODE>(format, piece + S::L::CODE_BYTES, pair, (step + j) * 16);
+                        scales[s] =
+                            load_scales<S::CODE>(format, piece + S::L::CODE_BYTES, pair, (step + j) * 16);
                     codes[s].decode(step % 4 + j, scales[s], a[s][j]);
                 }
             }
@@ -196,7 +210,8 @@ DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, bool p
     if (lane == 0) barrier_arrive(previous);
 }
 
-template <typename S> DEVICE void multiply_tiles(const Matmul &p, const uint8_t *shared, Schedule schedule, Ring<S> ring) {
+template <typename S>
+DEVICE void multiply_tiles(const Matmul &p, const uint8_t *shared, Schedule schedule, Ring<S> ring) {
     await_inputs();
     int warp = threadIdx.x / 32;
     for (Schedule::Work work; schedule.next(work);) {
@@ -207,21 +222,24 @@ template <typename S> DEVICE void multiply_tiles(const Matmul &p, const uint8_t 
         if (work.end - work.begin < schedule.col_blocks) {
             int first = schedule.owner(work.shared_tile * schedule.col_blocks);
             int last = schedule.owner((work.shared_tile + 1) * schedule.col_blocks - 1);
-            if (!join_splits(p.split, warp * gridDim.x + first, warp * 2 * gridDim.x + first + work.shared_tile,
-                             blockIdx.x - first, last - first + 1, job.count, sums))
+            if (!join_splits(p.split, warp * gridDim.x + first,
+                             warp * 2 * gridDim.x + first + work.shared_tile, blockIdx.x - first,
+                             last - first + 1, job.count, sums))
                 continue;
         }
 #pragma unroll
         for (int s = 0; s < S::STRIPS; s++)
-            write_strip(p, job, (work.row_block * S::HIGH + warp / 4 * S::STRIPS + s) * TILE_STRIPS + warp % 4, sums[s]);
+            write_strip(p, job,
+                        (work.row_block * S::HIGH + warp / 4 * S::STRIPS + s) * TILE_STRIPS + warp % 4,
+                        sums[s]);
     }
 }
 #endif
 
 template <typename S>
 __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_wgmma(const Matmul p,
-                                                                      const __grid_constant__ CUtensorMap x, int jobs,
-                                                                      int splits) {
+                                                                      const __grid_constant__ CUtensorMap x,
+                                                                      int jobs, int splits) {
 #if HOPPER_CODE
     extern __shared__ __align__(1024) uint8_t stages[];
     release_successor();
@@ -251,7 +269,8 @@ __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_wgmma(const Matm
 #endif
 }
 
-template <typename S> static void launch_wgmma(const Gpu *gpu, const Matmul *p, int splits, int per_processor) {
+template <typename S>
+static void launch_wgmma(const Gpu *gpu, const Matmul *p, int splits, int per_processor) {
     int jobs = count_jobs(p, S::TOKENS), cols = p->k + MAX(p->heads - 1, 0) * p->x_head_step;
     CUtensorMap x = p->x_rows ? CUtensorMap{} : make_tensor_map(p->x, p->m, cols, p->x_stride, S::TOKENS);
     int blocks = MIN(gpu->processors * per_processor, CEIL_DIV(p->n, S::ROWS) * jobs * splits);

@@ -5,7 +5,8 @@ template <int PARTS> DEVICE void pay_experts(const NormRows &p, int row, float4 
 #pragma unroll 4
     for (int j = 0; j < p.owed.chosen; j++) {
         float weight = p.owed.weights[row * p.owed.chosen + j];
-        const uint2 *values = (const uint2 *)(p.owed.values + (size_t)p.owed.places[row * p.owed.chosen + j] * p.hidden);
+        const uint2 *values =
+            (const uint2 *)(p.owed.values + (size_t)p.owed.places[row * p.owed.chosen + j] * p.hidden);
 #pragma unroll
         for (int i = 0; i < PARTS; i++) {
             int at = threadIdx.x + i * blockDim.x;
@@ -24,7 +25,8 @@ template <int PARTS> static __global__ __launch_bounds__(1024) void norm_rows(co
 #pragma unroll
     for (int i = 0; i < PARTS; i++) {
         real[i] = threadIdx.x + i * blockDim.x < p.hidden / 4;
-        if (real[i] && p.norm.kind != NORM_NONE) weight[i] = ((const float4 *)p.norm.weight)[threadIdx.x + i * blockDim.x];
+        if (real[i] && p.norm.kind != NORM_NONE)
+            weight[i] = ((const float4 *)p.norm.weight)[threadIdx.x + i * blockDim.x];
     }
     await_inputs();
     int row = p.rows ? p.rows[blockIdx.x] : blockIdx.x;

@@ -8,7 +8,8 @@ C_BEGIN
 
 enum { MAX_HIDDEN = 16384 };
 
-/* Experts' results that the residual stream is still owed: x[row] += weights[row][j] * values[places[row][j]]. */
+/* Experts' results that the residual stream is still owed: x[row] += weights[row][j] *
+ * values[places[row][j]]. */
 typedef struct {
     const Bf16 *values; /* NULL if nothing is owed */
     const int32_t *places;
@@ -27,7 +28,7 @@ typedef struct {
 
 void launch_norm(const Gpu *gpu, const NormRows *norm);
 
-/* For a matrix with its own column order: out[i][k] = x[i][order[k]]. x, its rows and its experts are those of
- * `matmul`, and `orders` has an entry for each expert, or just one. A NULL order copies. */
+/* For a matrix with its own column order: out[i][k] = x[i][order[k]]. x, its rows and its experts are those
+ * of `matmul`, and `orders` has an entry for each expert, or just one. A NULL order copies. */
 void launch_reorder(const Gpu *gpu, const Matmul *matmul, const int32_t *const *orders, Bf16 *out);
 C_END

@@ -6,8 +6,9 @@
 /* The source row that becomes packed row `row`, or -1. */
 DEVICE int source_row(const PackRows &p, int row) {
     int distance = row - p.first_row;
-    return distance >= 0 && distance % p.row_step == 0 && distance / p.row_step < p.rows ? distance / p.row_step
-                                                                                         : -1;
+    return distance >= 0 && distance % p.row_step == 0 && distance / p.row_step < p.rows
+               ? distance / p.row_step
+               : -1;
 }
 
 /* The codes of columns col and col + 1, one in each half of the word. */
@@ -54,11 +55,13 @@ template <CodeType CODE> static __global__ void pack(PackRows p) {
     uint32_t words[L::BITS] = {};
 #pragma unroll
     for (int i = 0; i < 16; i++)
-        words[i / PER_WORD] |= source_pair<L::BITS>(p, rows[i % 2], col + i / 2 * 8) << i % PER_WORD * L::BITS;
+        words[i / PER_WORD] |= source_pair<L::BITS>(p, rows[i % 2], col + i / 2 * 8)
+                               << i % PER_WORD * L::BITS;
 #pragma unroll
     for (int v = 0; v < L::VECTORS; v++) {
         uint4 *to = (uint4 *)tile + (warp * L::VECTORS + v) * 32 + lane, old = *to;
-        *to = {old.x | words[4 * v], old.y | words[4 * v + 1], old.z | words[4 * v + 2], old.w | words[4 * v + 3]};
+        *to = {old.x | words[4 * v], old.y | words[4 * v + 1], old.z | words[4 * v + 2],
+               old.w | words[4 * v + 3]};
     }
     if constexpr (CODE != CODE_BF16) pack_extras<L::BITS>(p, tile + L::CODE_BYTES, row_block * TILE_ROWS);
 }
@@ -71,13 +74,15 @@ void launch_pack(const Gpu *gpu, const PackRows *p) {
 
 /* A thread decodes what one lane of an mma would, and keeps the row that it wants. */
 template <CodeType CODE>
-static __global__ void embed(Packed matrix, int cols, const int32_t *order, const int32_t *tokens, float *out) {
+static __global__ void embed(Packed matrix, int cols, const int32_t *order, const int32_t *tokens,
+                             float *out) {
     using L = Layout<CODE>;
     enter_kernel();
     int token = tokens[blockIdx.x], col_blocks = CEIL_DIV(cols, TILE_COLS), pair = token % TILE_ROWS / 2;
     for (int i = threadIdx.x; i < col_blocks * 8; i += blockDim.x) {
         int col_block = i / 8, half = i / 4 % 2, t = i % 4;
-        const uint8_t *tile = matrix.tiles + ((size_t)token / TILE_ROWS * col_blocks + col_block) * matrix.tile_bytes;
+        const uint8_t *tile =
+            matrix.tiles + ((size_t)token / TILE_ROWS * col_blocks + col_block) * matrix.tile_bytes;
         Codes<CODE> codes;
         codes.load(tile + pair / 8 * L::STRIP_BYTES, half, pair % 8 * 4 + t);
 #pragma unroll
@@ -97,8 +102,9 @@ static __global__ void embed(Packed matrix, int cols, const int32_t *order, cons
     }
 }
 
-void launch_embed(const Gpu *gpu, Packed matrix, int cols, const int32_t *order, const int32_t *tokens, int count,
-                  float *out) {
-    with_code(matrix.code,
-              [&](auto code) { launch(gpu, embed<code.VALUE>, count, 256, 0, matrix, cols, order, tokens, out); });
+void launch_embed(const Gpu *gpu, Packed matrix, int cols, const int32_t *order, const int32_t *tokens,
+                  int count, float *out) {
+    with_code(matrix.code, [&](auto code) {
+        launch(gpu, embed<code.VALUE>, count, 256, 0, matrix, cols, order, tokens, out);
+    });
 }

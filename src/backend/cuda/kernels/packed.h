@@ -39,6 +39,6 @@ typedef struct {
 void launch_pack(const Gpu *gpu, const PackRows *pack);
 
 /* out[i] = row tokens[i] of the matrix, whose column k is out's order[k], or k if order is NULL. */
-void launch_embed(const Gpu *gpu, Packed matrix, int cols, const int32_t *order, const int32_t *tokens, int count,
-                  float *out);
+void launch_embed(const Gpu *gpu, Packed matrix, int cols, const int32_t *order, const int32_t *tokens,
+                  int count, float *out);
 C_END

@@ -9,7 +9,8 @@ template <int EACH> DEVICE int choose(const Route &p, int token, const float (&b
     float scores[EACH], largest = -INFINITY, total = 0;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        scores[i] = lane + 32 * i < p.expert_count ? p.logits[token * p.logit_stride + lane + 32 * i] : -INFINITY;
+        scores[i] =
+            lane + 32 * i < p.expert_count ? p.logits[token * p.logit_stride + lane + 32 * i] : -INFINITY;
         largest = fmaxf(largest, scores[i]);
     }
     if (p.route == ROUTE_SOFTMAX) {
@@ -33,7 +34,8 @@ template <int EACH> DEVICE int choose(const Route &p, int token, const float (&b
 #pragma unroll
         for (int i = 0; i < EACH; i++)
             if (keys[i] > key) key = keys[i], expert = lane + 32 * i, score = scores[i];
-        expert = __reduce_min_sync(ALL_LANES, key == __reduce_max_sync(ALL_LANES, key) ? expert : MAX_EXPERTS);
+        expert =
+            __reduce_min_sync(ALL_LANES, key == __reduce_max_sync(ALL_LANES, key) ? expert : MAX_EXPERTS);
         score = __shfl_sync(ALL_LANES, score, expert % 32);
 #pragma unroll
         for (int i = 0; i < EACH; i++)
@@ -56,13 +58,15 @@ DEVICE void lay_out_runs(const Route &p, int *counts) {
         int row_end = count, run_end = own_runs;
 #pragma unroll
         for (int step = 1; step < 32; step *= 2) {
-            int more_rows = __shfl_up_sync(ALL_LANES, row_end, step), more_runs = __shfl_up_sync(ALL_LANES, run_end, step);
+            int more_rows = __shfl_up_sync(ALL_LANES, row_end, step),
+                more_runs = __shfl_up_sync(ALL_LANES, run_end, step);
             if (lane >= step) row_end += more_rows, run_end += more_runs;
         }
         int first = rows + row_end - count;
         if (expert < p.expert_count) counts[expert] = first;
         for (int i = 0; i < own_runs; i++)
-            p.runs[runs + run_end - own_runs + i] = {expert, first + i * p.run_rows, min(p.run_rows, count - i * p.run_rows)};
+            p.runs[runs + run_end - own_runs + i] = {expert, first + i * p.run_rows,
+                                                     min(p.run_rows, count - i * p.run_rows)};
         rows += __shfl_sync(ALL_LANES, row_end, 31), runs += __shfl_sync(ALL_LANES, run_end, 31);
     }
     for (int i = runs + lane; i < route_max_runs(&p); i += 32) p.runs[i] = {};
@@ -113,7 +117,8 @@ template <int EACH> static __global__ __launch_bounds__(1024) void choose_expert
     int lane = threadIdx.x % 32, token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     float bias[EACH];
 #pragma unroll
-    for (int i = 0; i < EACH; i++) bias[i] = p.choice_bias && lane + 32 * i < p.expert_count ? p.choice_bias[lane + 32 * i] : 0;
+    for (int i = 0; i < EACH; i++)
+        bias[i] = p.choice_bias && lane + 32 * i < p.expert_count ? p.choice_bias[lane + 32 * i] : 0;
     await_inputs();
     int choice = token < p.tokens ? choose(p, token, bias) : 0;
     if (p.tokens == 1) {
@@ -131,7 +136,8 @@ static __global__ __launch_bounds__(1024) void sort_choices(const Route p) {
 
 void launch_route(const Gpu *gpu, const Route *p) {
     bool lone = p->tokens <= SORT_WARPS;
-    int warps = lone ? p->tokens : 8, bytes = (MIN(p->tokens, SORT_WARPS) + 1) * p->expert_count * sizeof(int);
+    int warps = lone ? p->tokens : 8,
+        bytes = (MIN(p->tokens, SORT_WARPS) + 1) * p->expert_count * sizeof(int);
     auto kernel = p->expert_count <= 64    ? choose_experts<2>
                   : p->expert_count <= 160 ? choose_experts<5>
                                            : choose_experts<MAX_EXPERTS / 32>;

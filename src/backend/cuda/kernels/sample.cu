@@ -1,25 +1,31 @@
 /* The draw is the largest logit + noise among the kept tokens. Noise is costly, so many blocks first find the
- * winner among all tokens. Usually it is kept, which one pass confirms. If not, all that are kept are likelier
- * than it, and the search repeats among those. Nothing is sorted. */
+ * winner among all tokens. Usually it is kept, which one pass confirms. If not, all that are kept are
+ * likelier than it, and the search repeats among those. Nothing is sorted. */
+#include <cfloat>
+
 #include "backend/cuda/kernels/device.cuh"
 #include "backend/cuda/kernels/sample.h"
 #include "backend/noise.h"
 
 /* Orders by value, and then by the lower token. */
-DEVICE uint64_t candidate(float value, int token) { return (uint64_t)ordered(value) << 32 | (uint32_t)~token; }
+DEVICE uint64_t candidate(float value, int token) {
+    return (uint64_t)ordered(value) << 32 | (uint32_t)~token;
+}
 DEVICE int token_of(uint64_t candidate) { return ~(uint32_t)candidate; }
 DEVICE uint64_t block_best(uint64_t own) { return block_reduce(own, Max(), (uint64_t)0); }
 
 DEVICE float adjust(const Sample &p, const Draw &draw, const Slot &slot, int token, float logit) {
     const Sampling &s = slot.sampling;
     uint32_t mark = p.slots.marks[(size_t)draw.slot * p.slots.vocab + token], uses = mark / MARK_ONE_OUTPUT;
-    if (draw.mask >= 0 && !(p.masks[(size_t)draw.mask * CEIL_DIV(p.slots.vocab, 32) + token / 32] >> token % 32 & 1))
+    if (draw.mask >= 0 &&
+        !(p.masks[(size_t)draw.mask * CEIL_DIV(p.slots.vocab, 32) + token / 32] >> token % 32 & 1))
         return -INFINITY;
     if (isnan(logit) || (mark & MARK_BANNED && draw.position < slot.ban_until)) return -INFINITY;
     if (mark & MARK_BIAS) logit += slot.biases[(mark & MARK_BIAS) - 1];
-    if (mark >= MARK_IN_PROMPT) logit = logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
+    if (mark >= MARK_IN_PROMPT)
+        logit = logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
     if (uses) logit -= s.frequency_penalty * uses + s.presence_penalty;
-    return s.temperature > 0 ? logit / s.temperature : logit;
+    return fminf(fmaxf(s.temperature > 0 ? logit / s.temperature : logit, -FLT_MAX), FLT_MAX);
 }
 
 /* The grid is (slices, draws). */
@@ -33,14 +39,16 @@ static __global__ __launch_bounds__(512) void summarize_slices(const Sample p) {
     int begin = blockIdx.x * length + threadIdx.x, end = min(p.slots.vocab, (blockIdx.x + 1) * length);
     uint64_t key = noise_key(slot.sampling.seed, draw.position);
 
-    SliceSummary s = {0, -1e38F, 0, -1e38F, 0};
+    SliceSummary s = {0, -FLT_MAX, 0, -FLT_MAX, 0};
 #pragma unroll 2
     for (int token = begin; token < end; token += blockDim.x) {
         s.raw_largest = fmaxf(s.raw_largest, logits[token]);
         if (!draw.samples) continue;
         float value = adjusted[token] = adjust(p, draw, slot, token, logits[token]);
         s.largest = fmaxf(s.largest, value);
-        s.best = Max()(s.best, candidate(slot.sampling.temperature > 0 ? value + gumbel_noise(key, token) : value, token));
+        s.best =
+            Max()(s.best,
+                  candidate(slot.sampling.temperature > 0 ? value + gumbel_noise(key, token) : value, token));
     }
     s.best = block_best(s.best);
     s.raw_largest = block_reduce(s.raw_largest, Max(), -INFINITY);
@@ -61,8 +69,10 @@ DEVICE SliceSummary join_slices(const SliceSummary *slices) {
     s.raw_largest = warp_reduce(fmaxf(a.raw_largest, b.raw_largest), Max());
     s.largest = warp_reduce(fmaxf(a.largest, b.largest), Max());
     s.raw_total = warp_reduce(a.raw_total * __expf(a.raw_largest - s.raw_largest) +
-                                  b.raw_total * __expf(b.raw_largest - s.raw_largest), Add());
-    s.total = warp_reduce(a.total * __expf(a.largest - s.largest) + b.total * __expf(b.largest - s.largest), Add());
+                                  b.raw_total * __expf(b.raw_largest - s.raw_largest),
+                              Add());
+    s.total =
+        warp_reduce(a.total * __expf(a.largest - s.largest) + b.total * __expf(b.largest - s.largest), Add());
     return s;
 }
 
@@ -73,7 +83,8 @@ template <typename Visit> DEVICE void each_token(const float *row, int vocab, Vi
         float4 values[LOADS];
 #pragma unroll
         for (int i = 0; i < LOADS; i++)
-            if (first + 4 * i * blockDim.x < vocab) values[i] = *(const float4 *)(row + first + 4 * i * blockDim.x);
+            if (first + 4 * i * blockDim.x < vocab)
+                values[i] = *(const float4 *)(row + first + 4 * i * blockDim.x);
 #pragma unroll
         for (int i = 0; i < 4 * LOADS; i++) {
             int token = first + i / 4 * 4 * blockDim.x + i % 4;
@@ -103,7 +114,8 @@ DEVICE float kth_largest(const float *row, int vocab, int k) {
     return from_ordered(prefix);
 }
 
-DEVICE int draw_token(const float *row, int vocab, const Sampling &s, const SliceSummary &summary, uint64_t key) {
+DEVICE int draw_token(const float *row, int vocab, const Sampling &s, const SliceSummary &summary,
+                      uint64_t key) {
     int token = token_of(summary.best);
     if (s.temperature == 0) return token;
     float least = s.min_p > 0 ? summary.largest + logf(s.min_p) : -INFINITY;
@@ -111,17 +123,22 @@ DEVICE int draw_token(const float *row, int vocab, const Sampling &s, const Slic
 
     auto mass_from = [&](uint32_t from) {
         float mass = 0;
-        each_token(row, vocab, [&](float value, int) { mass += ordered(value) >= from ? __expf(value - summary.largest) : 0; });
+        each_token(row, vocab, [&](float value, int) {
+            mass += ordered(value) >= from ? __expf(value - summary.largest) : 0;
+        });
         return block_sum(mass);
     };
-    float allowed = s.top_p < 1 ? s.top_p * (least > -INFINITY ? mass_from(ordered(least)) : summary.total) : 0;
+    float allowed =
+        s.top_p < 1 ? s.top_p * (least > -INFINITY ? mass_from(ordered(least)) : summary.total) : 0;
     for (;;) {
         float own = row[token];
         uint32_t from = max(ordered(own) + 1, ordered(least));
-        if (!(own < summary.largest) || (own >= least && (s.top_p >= 1 || mass_from(from) < allowed))) return token;
+        if (!(own < summary.largest) || (own >= least && (s.top_p >= 1 || mass_from(from) < allowed)))
+            return token;
         uint64_t best = 0;
         each_token(row, vocab, [&](float value, int other) {
-            if (ordered(value) >= from) best = Max()(best, candidate(value + gumbel_noise(key, other), other));
+            if (ordered(value) >= from)
+                best = Max()(best, candidate(value + gumbel_noise(key, other), other));
         });
         best = block_best(best);
         if (!best) return token;
@@ -131,14 +148,16 @@ DEVICE int draw_token(const float *row, int vocab, const Sampling &s, const Slic
 
 DEVICE void list_alternatives(const float *row, int vocab, int count, float log_total, Alternative *out) {
     uint64_t previous = UINT64_MAX;
-    for (int i = 0; i < min(count, vocab); i++) {
+    for (int i = 0; i < count; i++) {
         uint64_t best = 0;
         each_token(row, vocab, [&](float value, int token) {
             uint64_t own = candidate(value, token);
             if (own < previous) best = Max()(best, own);
         });
         previous = block_best(best);
-        if (threadIdx.x == 0) out[i] = {token_of(previous), from_ordered(previous >> 32) - log_total};
+        if (threadIdx.x == 0)
+            out[i] = previous ? Alternative{token_of(previous), from_ordered(previous >> 32) - log_total}
+                              : Alternative{0, -INFINITY};
     }
 }
 

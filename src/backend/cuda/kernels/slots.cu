@@ -22,10 +22,12 @@ static __global__ void admit(Slots s, const Admission *admissions, const int32_t
         slot->biases[i] = bias.bias;
         atomicOr(marks + bias.token, i + 1);
     }
-    for (int i = threadIdx.x; i < a.ban_count; i += blockDim.x) atomicOr(marks + words[a.bans_at + i], MARK_BANNED);
+    for (int i = threadIdx.x; i < a.ban_count; i += blockDim.x)
+        atomicOr(marks + words[a.bans_at + i], MARK_BANNED);
 }
 
-void launch_admit(const Gpu *gpu, const Slots *slots, const Admission *admissions, int count, const int32_t *words) {
+void launch_admit(const Gpu *gpu, const Slots *slots, const Admission *admissions, int count,
+                  const int32_t *words) {
     launch(gpu, admit, count, 1024, 0, *slots, admissions, words);
 }
 
@@ -59,6 +61,7 @@ static __global__ void look_up_rows(Slots s, const Row *rows, const __grid_const
     }
 }
 
-void launch_look_up_rows(const Gpu *gpu, const Slots *slots, const Row *rows, int count, const RowFacts *facts) {
+void launch_look_up_rows(const Gpu *gpu, const Slots *slots, const Row *rows, int count,
+                         const RowFacts *facts) {
     launch(gpu, look_up_rows, count, MAX_HEAD_DIM / 2, 0, *slots, rows, *facts);
 }

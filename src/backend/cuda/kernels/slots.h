@@ -44,8 +44,10 @@ typedef struct {
     float2 *turns[MAX_ROPES]; /* [row][dims / 2]: cos and sin, scaled */
 } RowFacts;
 
-void launch_admit(const Gpu *gpu, const Slots *slots, const Admission *admissions, int count, const int32_t *words);
+void launch_admit(const Gpu *gpu, const Slots *slots, const Admission *admissions, int count,
+                  const int32_t *words);
 /* No two updates may name the same entry. */
 void launch_update_pages(const Gpu *gpu, const Slots *slots, const PageUpdate *updates, int count);
-void launch_look_up_rows(const Gpu *gpu, const Slots *slots, const Row *rows, int count, const RowFacts *facts);
+void launch_look_up_rows(const Gpu *gpu, const Slots *slots, const Row *rows, int count,
+                         const RowFacts *facts);
 C_END

@@ -1,0 +1,37 @@
+# The CUDA back end. cudart is linked statically, so the binary starts on a machine without a driver.
+set(NIBBLE_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
+set(CUDA_ARCHS "90a;120" CACHE STRING "GPU architectures to build kernels for")
+if(NOT NIBBLE_CUDA)
+  return()
+endif()
+if(NIBBLE_CUDA STREQUAL "AUTO")
+  find_package(CUDAToolkit 12.8 QUIET)
+else()
+  find_package(CUDAToolkit 12.8 REQUIRED)
+endif()
+if(NOT CUDAToolkit_FOUND)
+  message(STATUS "No CUDA toolkit of 12.8 or newer: building for the CPU only")
+  return()
+endif()
+
+# nvcc is called directly, because the CMake of long-term distributions does not know targets such as 90a.
+set(nvcc_flags -std=c++20 -O2 -lineinfo -I${PROJECT_SOURCE_DIR}/src -Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics)
+foreach(arch ${CUDA_ARCHS})
+  list(APPEND nvcc_flags -gencode=arch=compute_${arch},code=sm_${arch})
+endforeach()
+if(NIBBLE_WERROR)
+  list(APPEND nvcc_flags -Werror=all-warnings -Xcompiler=-Wall,-Werror)
+endif()
+
+nibble_module(cuda backend/cuda backend CUDA::cudart_static stdc++)
+file(GLOB kernels CONFIGURE_DEPENDS src/backend/cuda/kernels/*.cu)
+foreach(kernel ${kernels})
+  get_filename_component(name ${kernel} NAME)
+  set(object ${PROJECT_BINARY_DIR}/${name}.o)
+  add_custom_command(
+    OUTPUT ${object} DEPENDS ${kernel} DEPFILE ${object}.d COMMENT "Building kernels of ${name}"
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} ${nvcc_flags} -MD -MF ${object}.d -c ${kernel} -o ${object} VERBATIM)
+  target_sources(cuda PRIVATE ${object})
+endforeach()
+target_link_libraries(cli PUBLIC cuda)
+target_compile_definitions(cli PRIVATE NIBBLE_CUDA)

@@ -1,0 +1,84 @@
+#include "backend/cuda/device.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "backend/cuda/kernels/bandwidth.h"
+
+bool cuda_check(cudaError_t status, Error *error) {
+    return status == cudaSuccess ||
+           error_set(error, "CUDA failed with %s: %s", cudaGetErrorName(status), cudaGetErrorString(status));
+}
+
+static bool find_gpu(struct cudaDeviceProp *properties, Error *error) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (driver / 1000 < CUDART_VERSION / 1000) {
+        if (!driver)
+            return error_set(error, "no NVIDIA driver was found; install one for CUDA %d or newer",
+                             CUDART_VERSION / 1000);
+        return error_set(error, "the NVIDIA driver is for CUDA %d.%d; install one for CUDA %d or newer",
+                         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    }
+    if (!cuda_check(cudaGetDeviceProperties(properties, 0), error)) return false;
+    if (properties->major < 8)
+        return error_set(error, "the %s has compute capability %d.%d, and 8.0 (Ampere) or newer is needed",
+                         properties->name, properties->major, properties->minor);
+    return true;
+}
+
+bool cuda_device_open(CudaDevice *device, const char *family, Error *error) {
+    struct cudaDeviceProp properties;
+    if (!find_gpu(&properties, error)) return false;
+    bool hopper = properties.major == 9;
+    if (family && strcmp(family, "wgmma") == 0 && !hopper)
+        return error_set(error, "--kernel wgmma needs a Hopper GPU, and this is the %s; pass --kernel auto",
+                         properties.name);
+    *device = (CudaDevice){.gpu = {.processors = properties.multiProcessorCount,
+                                   .overlap = properties.major >= 9,
+                                   .wgmma = hopper && !(family && strcmp(family, "mma") == 0),
+                                   .only_wgmma = family && strcmp(family, "wgmma") == 0},
+                           .shares_host_memory = properties.integrated};
+    snprintf(device->name, sizeof device->name, "%s", properties.name);
+    if (!cuda_check(cudaStreamCreateWithFlags(&device->gpu.stream, cudaStreamNonBlocking), error))
+        return false;
+
+    launch_read(&device->gpu, NULL, 0);
+    if (device_finish(device, error)) return true;
+    cuda_device_close(device);
+    return error_wrap(error, "this nibble may lack kernels for the %s; build it with CUDA_ARCHS=%d%d%s",
+                      properties.name, properties.major, properties.minor, hopper ? "a" : "");
+}
+
+void cuda_device_close(CudaDevice *device) {
+    cudaStreamSynchronize(device->gpu.stream);
+    for (size_t i = 0; i < device->block_count; i++) cudaFree(device->blocks[i]);
+    free((void *)device->blocks);
+    cudaStreamDestroy(device->gpu.stream);
+}
+
+void *device_alloc(CudaDevice *device, size_t bytes) {
+    device->used_bytes += bytes;
+    void *block = NULL;
+    if (device->exhausted || cudaMalloc(&block, MAX(bytes, 1)) != cudaSuccess) {
+        device->exhausted = true;
+        cudaGetLastError();
+        return NULL;
+    }
+    RESERVE(device->blocks, device->block_capacity, device->block_count + 1);
+    device->blocks[device->block_count++] = block;
+    cudaMemsetAsync(block, 0, bytes, device->gpu.stream);
+    return block;
+}
+
+void *device_copy(CudaDevice *device, const void *data, size_t bytes) {
+    void *block = data ? device_alloc(device, bytes) : NULL;
+    /* From ordinary memory, the call returns only once it has taken the bytes. */
+    if (block) cudaMemcpyAsync(block, data, bytes, cudaMemcpyHostToDevice, device->gpu.stream);
+    return block;
+}
+
+bool device_finish(const CudaDevice *device, Error *error) {
+    return cuda_check(cudaGetLastError(), error) &&
+           cuda_check(cudaStreamSynchronize(device->gpu.stream), error);
+}

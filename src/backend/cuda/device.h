@@ -1,0 +1,29 @@
+/* The GPU and the memory taken from it. All memory is taken at start-up and given back together. */
+#pragma once
+
+#include "backend/cuda/kernels/launch.h"
+
+typedef struct {
+    Gpu gpu;
+    char name[256];
+    bool shares_host_memory;
+
+    size_t used_bytes; /* asked for so far, whether or not it fitted */
+    bool exhausted;    /* an allocation failed: go on counting, but launch nothing */
+    void **blocks;
+    size_t block_count, block_capacity;
+} CudaDevice;
+
+/* `family` is "auto", "mma" or "wgmma"; NULL is "auto". */
+bool cuda_device_open(CudaDevice *device, const char *family, Error *error);
+void cuda_device_close(CudaDevice *device);
+
+/* Cleared memory, or NULL once exhausted. */
+void *device_alloc(CudaDevice *device, size_t bytes);
+
+/* A copy of host data, or NULL for NULL. */
+void *device_copy(CudaDevice *device, const void *data, size_t bytes);
+
+/* Waits for the stream, and reports the first failure of anything queued by this thread. */
+bool device_finish(const CudaDevice *device, Error *error);
+bool cuda_check(cudaError_t status, Error *error);

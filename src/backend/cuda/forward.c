@@ -1,0 +1,250 @@
+#include "backend/cuda/forward.h"
+
+#include "backend/cuda/tiling.h"
+
+/* One pass through the layers. */
+typedef struct {
+    const Forward *forward;
+    const Gpu *gpu;
+    const Multiplier *multiplier;
+    const Rows *rows;
+    int count;
+    ExpertSum owed; /* the next norm adds it, which saves a kernel */
+} Pass;
+
+static void open_routing(Route *route, const RowNeeds *needs, CudaDevice *device, size_t rows) {
+    route->logit_stride = ROUND_UP(needs->experts, 2);
+    route->logits = device_alloc(device, rows * route->logit_stride * sizeof(float));
+    route_take_memory(route, device, rows * needs->chosen);
+}
+
+static void open_sampling(Forward *forward, CudaDevice *device, const Limits *limits) {
+    size_t at_once = MIN(limits->max_rows, MIN(MAX(limits->max_slots, 64), 128)), rows = limits->max_rows;
+    Sample *sample = &forward->sample;
+    forward->draws_at_once = (int)at_once;
+    sample->slots = forward->slots, sample->max_top = limits->max_top;
+    sample->stride = ROUND_UP(forward->slots.vocab, 4);
+    sample->logits = device_alloc(device, at_once * sample->stride * sizeof(float));
+    sample->adjusted = device_alloc(device, at_once * sample->stride * sizeof(float));
+    sample->masks =
+        device_alloc(device, (size_t)limits->max_slots * mask_words(forward->slots.vocab) * sizeof(uint32_t));
+    sample->summaries = device_alloc(device, at_once * VOCAB_SLICES * sizeof(SliceSummary));
+    sample->scores = device_alloc(device, rows * sizeof(Score));
+    sample->top = device_alloc(device, rows * limits->max_top * sizeof(Alternative));
+}
+
+static Slots open_slots(const Program *program, CudaDevice *device, const Plan *plan) {
+    size_t count = plan->limits.max_slots + 1;
+    Slots slots = {.history_stride = plan->limits.max_len + 1,
+                   .vocab = program->vocab,
+                   .groups = program->cache_groups,
+                   .table_pages = plan_table_pages(plan)};
+    slots.slots = device_alloc(device, count * sizeof(Slot));
+    slots.history = device_alloc(device, count * slots.history_stride * sizeof(int32_t));
+    slots.marks = device_alloc(device, count * slots.vocab * sizeof(uint32_t));
+    slots.pages = device_alloc(device, count * slots.groups * slots.table_pages * sizeof(int32_t));
+    return slots;
+}
+
+void forward_open(Forward *forward, const Network *network, CudaDevice *device, const Plan *plan) {
+    const Program *program = network->program;
+    size_t rows = plan->limits.max_rows;
+    *forward = (Forward){.network = network, .slots = open_slots(program, device, plan)};
+    forward->multiplier =
+        (Multiplier){&device->gpu, split_space_of(device),
+                     device_alloc(device, rows * network->needs.reordered * sizeof(Bf16)), NULL};
+    RowFacts *facts = &forward->facts;
+    facts->tokens = device_alloc(device, rows * sizeof(int32_t));
+    facts->places = device_alloc(device, rows * MAX_CACHE_GROUPS * sizeof(int32_t));
+    facts->rope_count = network->rope_count;
+    for (int i = 0; i < network->rope_count; i++) {
+        facts->ropes[i] = network->ropes[i];
+        facts->turns[i] = device_alloc(device, rows * network->ropes[i].dims * sizeof(float));
+    }
+    forward->residual = device_alloc(device, rows * program->hidden * sizeof(float));
+    forward->normed = device_alloc(device, rows * program->hidden * sizeof(Bf16));
+    for (int i = 0; i < 3; i++)
+        forward->work[i] = device_alloc(device, rows * network->needs.work[i] * sizeof(Bf16));
+    forward->attention_parts = device_alloc(device, attention_part_floats(&device->gpu) * sizeof(float));
+    open_routing(&forward->route, &network->needs, device, rows);
+    open_sampling(forward, device, &plan->limits);
+}
+
+static void pay_and_norm(Pass *pass, Norm norm) {
+    const Forward *forward = pass->forward;
+    if (norm.kind == NORM_NONE && !pass->owed.values) return;
+    launch_norm(pass->gpu, &(NormRows){.x = forward->residual,
+                                       .count = pass->count,
+                                       .hidden = forward->network->program->hidden,
+                                       .owed = pass->owed,
+                                       .norm = norm,
+                                       .out = forward->normed});
+    pass->owed = (ExpertSum){0};
+}
+
+static void add_to_residual(const Pass *pass, const Weights *weights, const Bf16 *x) {
+    multiply(pass->multiplier, weights,
+             (Matmul){.m = pass->count, .x = x, .y = pass->forward->residual, .output = OUT_ADD});
+}
+
+static CacheView view_cache(const Forward *forward, CacheSlice slice) {
+    const Program *program = forward->network->program;
+    size_t layer_values = (size_t)PAGE_TOKENS * program->cache_width;
+    return (CacheView){forward->cache + slice.layer * layer_values, program->cache_layers * layer_values,
+                       program->cache_width / forward->network->attention.kv_heads, slice.group};
+}
+
+static Rotation rotation_of(const Forward *forward, const Rope *rope, int index) {
+    return (Rotation){forward->facts.turns[index], rope->dims, rope->interleaved};
+}
+
+static void attend(const Pass *pass, Attention attention) {
+    const Forward *forward = pass->forward;
+    attention.shape = forward->network->attention;
+    attention.window = forward->network->program->windows[attention.cache.group];
+    attention.slots = forward->slots, attention.parts = forward->attention_parts;
+    attention.tiles = pass->rows->decode_tiles, attention.tile_count = pass->rows->decode_tile_count;
+    if (attention.tile_count) launch_attention(pass->gpu, &attention);
+    attention.tiles = pass->rows->prefill_tiles, attention.tile_count = pass->rows->prefill_tile_count;
+    attention.prefill = true;
+    if (attention.tile_count) launch_attention(pass->gpu, &attention);
+}
+
+static void run_gqa(const Pass *pass, const Gqa *gqa, const GqaLayer *layer) {
+    const Forward *forward = pass->forward;
+    Bf16 *qkv = forward->work[0], *attended = forward->work[1];
+    CacheView cache = view_cache(forward, gqa->cache);
+    project(pass->multiplier, &layer->qkv, forward->normed, pass->count, qkv);
+    launch_store_heads(pass->gpu, &(StoreHeads){qkv, pass->count, gqa->heads, gqa->kv_heads, gqa->head_dim,
+                                                layer->q_norm, layer->k_norm,
+                                                rotation_of(forward, &gqa->rope, layer->rope),
+                                                forward->facts.places, cache});
+    attend(pass, (Attention){.q = qkv,
+                             .q_stride = (gqa->heads + 2 * gqa->kv_heads) * gqa->head_dim,
+                             .q_head_step = gqa->head_dim,
+                             .score_scale = gqa->score_scale,
+                             .cache = cache,
+                             .out = attended});
+    add_to_residual(pass, &layer->o, attended);
+}
+
+static void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer) {
+    const Forward *forward = pass->forward;
+    Bf16 *down = forward->work[0], *q = forward->work[1], *absorbed = forward->work[2];
+    Bf16 *attended = forward->work[0], *values = forward->work[1];
+    int m = pass->count, query_dim = layer->q_b.k, head_dim = mla->plain_dim + mla->rope.dims;
+    CacheView cache = view_cache(forward, mla->cache);
+    Rotation rotation = rotation_of(forward, &mla->rope, layer->rope);
+
+    project(pass->multiplier, &layer->down, forward->normed, m, down);
+    launch_store_latent(pass->gpu, &(StoreLatent){down, m, query_dim, mla->latent_dim, layer->q_norm,
+                                                  layer->kv_norm, rotation, forward->facts.places, cache});
+    multiply(pass->multiplier, &layer->q_b,
+             (Matmul){.m = m, .x = down, .x_stride = query_dim + cache.record_values, .y = q});
+    multiply(pass->multiplier, &layer->keys,
+             (Matmul){.m = m, .x = q, .x_head_step = head_dim, .y = absorbed});
+    attend(pass, (Attention){.q = absorbed,
+                             .q_stride = mla->heads * mla->latent_dim,
+                             .q_head_step = mla->latent_dim,
+                             .rotary = q + mla->plain_dim,
+                             .rotary_stride = mla->heads * head_dim,
+                             .rotary_head_step = head_dim,
+                             .rotation = rotation,
+                             .score_scale = mla->score_scale,
+                             .cache = cache,
+                             .out = attended});
+    multiply(pass->multiplier, &layer->values, (Matmul){.m = m, .x = attended, .y = values});
+    add_to_residual(pass, &layer->o, values);
+}
+
+static void run_mlp(const Pass *pass, const MlpWeights *mlp, Bf16 *inner) {
+    multiply_gated(pass->multiplier, mlp, (Matmul){.m = pass->count, .x = pass->forward->normed, .y = inner});
+    add_to_residual(pass, &mlp->down, inner);
+}
+
+static ExpertSum expert_sum(const Forward *forward, const Op *op) {
+    if (op->kind != OP_MOE) return (ExpertSum){0};
+    return (ExpertSum){forward->work[1], forward->route.places, forward->route.weights, op->moe.chosen};
+}
+
+static void run_moe(const Pass *pass, const Moe *moe, const MoeLayer *layer) {
+    const Forward *forward = pass->forward;
+    Route route = forward->route;
+    route.tokens = pass->count, route.choice_bias = layer->choice_bias, route.route = moe->route;
+    route.normalize = moe->normalize, route.scale = moe->scale;
+    route.expert_count = moe->expert_count, route.chosen = moe->chosen;
+    route.run_rows = choose_run_rows(pass->gpu, pass->count * moe->chosen, moe->expert_count);
+    multiply(pass->multiplier, &layer->router,
+             (Matmul){.m = pass->count,
+                      .x = forward->normed,
+                      .y = (float *)route.logits,
+                      .y_stride = route.logit_stride,
+                      .output = OUT_F32});
+    launch_route(pass->gpu, &route);
+    if (moe->shared) run_mlp(pass, &layer->shared, forward->work[2]);
+    multiply_experts(pass->multiplier, &layer->experts, &route, forward->normed, forward->work[0],
+                     forward->work[1]);
+}
+
+static void run_layer(Pass *pass, const Layer *layer) {
+    const Forward *forward = pass->forward;
+    const Op *op = layer->op;
+    pay_and_norm(pass, layer->norm);
+    switch (op->kind) {
+    case OP_EMBED:
+        launch_embed(pass->gpu, layer->table.packed, layer->table.k, layer->order, forward->facts.tokens,
+                     pass->count, forward->residual);
+        break;
+    case OP_GQA: run_gqa(pass, &op->gqa, &layer->gqa); break;
+    case OP_MLA: run_mla(pass, &op->mla, &layer->mla); break;
+    case OP_MLP: run_mlp(pass, &layer->mlp, forward->work[0]); break;
+    case OP_MOE: run_moe(pass, &op->moe, &layer->moe); break;
+    case OP_HEAD: break;
+    }
+    pass->owed = expert_sum(forward, op);
+}
+
+static void call_tap(Pass *pass, int op_index, TapFunction *tap, void *context) {
+    size_t bytes = (size_t)pass->count * pass->forward->network->program->hidden * sizeof(float);
+    float *residual = xmalloc(bytes);
+    pay_and_norm(pass, (Norm){0});
+    cudaMemcpyAsync(residual, pass->forward->residual, bytes, cudaMemcpyDeviceToHost, pass->gpu->stream);
+    if (cudaStreamSynchronize(pass->gpu->stream) == cudaSuccess)
+        tap(context, op_index, residual, pass->count);
+    free(residual);
+}
+
+void forward_layers(const Forward *forward, const Rows *rows, TapFunction *tap, void *tap_context) {
+    Pass pass = {forward, forward->multiplier.gpu, &forward->multiplier, rows, rows->row_count, {0}};
+    launch_look_up_rows(pass.gpu, &forward->slots, rows->rows, pass.count, &forward->facts);
+    for (int i = 0; i < forward->network->program->op_count - 1; i++) {
+        run_layer(&pass, &forward->network->layers[i]);
+        if (tap) call_tap(&pass, i, tap, tap_context);
+    }
+    pay_and_norm(&pass, (Norm){0});
+}
+
+void forward_draws(const Forward *forward, const Draw *draws, const int32_t *draw_rows, int count) {
+    const Program *program = forward->network->program;
+    const Layer *head = &forward->network->layers[program->op_count - 1];
+    const Gpu *gpu = forward->multiplier.gpu;
+    for (int first = 0; first < count; first += forward->draws_at_once) {
+        Sample sample = forward->sample;
+        sample.draws = draws + first, sample.count = MIN(forward->draws_at_once, count - first);
+        sample.scores += first, sample.top += (size_t)first * sample.max_top;
+        launch_norm(gpu, &(NormRows){.x = forward->residual,
+                                     .count = sample.count,
+                                     .hidden = program->hidden,
+                                     .rows = draw_rows + first,
+                                     .norm = head->norm,
+                                     .out = forward->normed});
+        multiply(&forward->multiplier, &head->table,
+                 (Matmul){.m = sample.count,
+                          .x = forward->normed,
+                          .y = (float *)sample.logits,
+                          .y_stride = sample.stride,
+                          .output = OUT_F32,
+                          .scale = head->op->head.scale});
+        launch_sample(gpu, &sample);
+    }
+}

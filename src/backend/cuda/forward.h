@@ -1,0 +1,40 @@
+/* Queues the kernels of a step. Nothing here waits for the GPU, so a pass can be captured in a graph. */
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cuda/kernels/norm.h"
+#include "backend/cuda/kernels/route.h"
+#include "backend/cuda/kernels/sample.h"
+#include "backend/cuda/network.h"
+
+/* The rows of a step, in device memory. */
+typedef struct {
+    const Row *rows;
+    const QueryTile *decode_tiles, *prefill_tiles;
+    int row_count, decode_tile_count, prefill_tile_count;
+} Rows;
+
+/* Everything but the weights: the slots, the cache and the scratch. */
+typedef struct {
+    const Network *network;
+    Multiplier multiplier;
+    Slots slots;
+    Bf16 *cache; /* set by the caller, once it knows what memory is left */
+
+    RowFacts facts;
+    float *residual, *attention_parts;
+    Bf16 *normed, *work[3];
+    Route route; /* its buffers only */
+    Sample sample;
+    int draws_at_once;
+} Forward;
+
+/* Takes the memory. There is one slot more than the plan's, for the rows that pad a graph's batch. */
+void forward_open(Forward *forward, const Network *network, CudaDevice *device, const Plan *plan);
+
+/* All operations but the head. With a tap, it waits for each and calls it. */
+void forward_layers(const Forward *forward, const Rows *rows, TapFunction *tap, void *tap_context);
+
+/* The head and the sampler: draws[i] is for the step's row draw_rows[i]. Results go to sample.scores and
+ * sample.top. */
+void forward_draws(const Forward *forward, const Draw *draws, const int32_t *draw_rows, int count);

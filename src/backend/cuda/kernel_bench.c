@@ -1,0 +1,170 @@
+#include "backend/cuda/kernel_bench.h"
+
+#include <math.h>
+#include <regex.h>
+#include <unistd.h>
+
+#include "backend/cuda/trial.h"
+
+typedef struct {
+    const char *name;
+    int k, n, experts, chosen;
+} Shape;
+
+typedef struct {
+    const char *name;
+    MatrixFormat format;
+} Format;
+
+static const Shape SHAPES[] = {
+    {"flash_q_b", 768, 5120, 0, 0},          {"flash_o", 5120, 2048, 0, 0},
+    {"flash_dense_down", 10240, 2048, 0, 0}, {"flash_dense_gate_up", 2048, 20480, 0, 0},
+    {"glm47_tp4_qkv", 5120, 3584, 0, 0},     {"glm47_tp4_o", 3072, 5120, 0, 0},
+    {"flash_moe", 2048, 1536, 64, 4},        {"cmda_o", 12288, 12288, 0, 0},
+    {"cmda_qkv", 12288, 14336, 0, 0},        {"cmda_down", 36864, 12288, 0, 0},
+    {"cmda_gate_up", 12288, 73728, 0, 0},
+};
+
+static const Format FORMATS[] = {
+    {"w4a16_g128_zp", {CODE_INT4, SCALE_BF16, 128, true}},
+    {"w4a16_g128_sym", {CODE_INT4, SCALE_BF16, 128, false}},
+    {"w4a16_g32_sym", {CODE_INT4, SCALE_BF16, 32, false}},
+    {"w8a16_g128_sym", {CODE_INT8, SCALE_BF16, 128, false}},
+    {"bf16", {CODE_BF16, SCALE_BF16, 0, false}},
+};
+
+static const int TOKENS[] = {1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192};
+
+typedef struct {
+    const KernelBench *options;
+    regex_t only;
+    const Shape *shape;
+    const Format *format;
+    CudaDevice device;
+    Trial *trial;
+    int wrong;
+} Bench;
+
+static int compare_floats(const void *a, const void *b) {
+    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+}
+
+/* The median over replays of a graph of `runs`, in microseconds a run. */
+static double time_graph(Bench *bench, int m, const Tiling *tiling, int runs, int replays, bool rest) {
+    cudaStream_t stream = bench->device.gpu.stream;
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t ready = NULL;
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
+    for (int i = 0; i < runs; i++) trial_run(bench->trial, m, i, tiling);
+    cudaStreamEndCapture(stream, &graph);
+    cudaGraphInstantiate(&ready, graph, 0);
+
+    cudaEvent_t marks[8];
+    float times[COUNT_OF(marks)] = {0};
+    if (rest) usleep(60000);
+    for (int i = 0; i <= replays; i++) {
+        cudaEventCreate(&marks[i]);
+        cudaGraphLaunch(ready, stream);
+        cudaEventRecord(marks[i], stream);
+    }
+    cudaStreamSynchronize(stream);
+    for (int i = 0; i < replays; i++) cudaEventElapsedTime(&times[i], marks[i], marks[i + 1]);
+    for (int i = 0; i <= replays; i++) cudaEventDestroy(marks[i]);
+    cudaGraphExecDestroy(ready), cudaGraphDestroy(graph);
+    qsort(times, replays, sizeof *times, compare_floats);
+    return 1e3 * times[replays / 2] / runs;
+}
+
+static void measure(Bench *bench, int m, const Tiling *tiling, const char *peer) {
+    const Shape *shape = bench->shape;
+    double error = trial_error(bench->trial, m, tiling), time = NAN;
+    if (error < TRIAL_TOLERANCE) {
+        bool rough = bench->options->sweep;
+        int copies = trial_copies(bench->trial);
+        double first = time_graph(bench, m, tiling, 1, 1, false);
+        /* Every copy takes its turn, unless one run is so long that the weights hardly count. */
+        int runs = (int)ceil((rough ? 600 : 3000) / first);
+        if (first < 200) runs = ROUND_UP(runs, copies);
+        time = time_graph(bench, m, tiling, runs, rough ? 1 : 7, !rough);
+        if (!rough) time = fmin(time, time_graph(bench, m, tiling, runs, 7, true));
+    } else {
+        bench->wrong++;
+    }
+    fprintf(bench->options->csv, "%s,%s,%d,%d,%d,%s,%s,%.2f\n", shape->experts ? "moe_layer" : "gemm",
+            shape->name, shape->k, shape->n, m, bench->format->name, peer, time);
+    fflush(bench->options->csv);
+}
+
+/* Leaves out tilings far from the number of tokens, and splits where there are blocks enough. */
+static void sweep(Bench *bench, int m) {
+    static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
+    const Shape *shape = bench->shape;
+    Tiling tilings[MAX_TILINGS];
+    int count = mma_tilings(bench->format->format.code, tilings, 0);
+    if (bench->device.gpu.wgmma) count = wgmma_tilings(bench->format->format.code, tilings, count);
+    int rows = shape->experts ? CEIL_DIV(3 * m * shape->chosen, 2 * shape->experts) : m;
+    for (Tiling *tiling = tilings; tiling < tilings + count; tiling++) {
+        if (tiling->tokens > MAX(16, 2 * rows - 1) ||
+            tiling->tokens < MIN(rows / 4, tiling->wgmma ? 128 : 64))
+            continue;
+        int blocks = CEIL_DIV(shape->n, tiling->rows) *
+                     MAX(CEIL_DIV(m, tiling->tokens), MIN(m * shape->chosen, shape->experts));
+        for (size_t i = 0; i < COUNT_OF(SPLITS) && SPLITS[i] * 256 <= shape->k; i++) {
+            if (i > 0 && blocks * SPLITS[i] > 1200 && !(tiling->wgmma && SPLITS[i] == 4 && m <= 512))
+                continue;
+            char peer[64];
+            tiling->splits = SPLITS[i];
+            snprintf(peer, sizeof peer, "%s_%dx%d_v%d_s%d", tiling->wgmma ? "wgmma" : "mma", tiling->tokens,
+                     tiling->rows, tiling->variant, tiling->splits);
+            measure(bench, m, tiling, peer);
+        }
+    }
+}
+
+static bool wanted(const Bench *bench, int m) {
+    char name[128];
+    snprintf(name, sizeof name, "%s,%d,%s", bench->shape->name, m, bench->format->name);
+    return regexec(&bench->only, name, 0, NULL, 0) == 0;
+}
+
+static bool bench_matrix(Bench *bench, Error *error) {
+    const Shape *shape = bench->shape;
+    TrialShape trial = {bench->format->format,
+                        false,
+                        shape->n,
+                        shape->k,
+                        0,
+                        shape->experts,
+                        shape->chosen,
+                        (size_t)(shape->experts ? 2400 : 300) * 1000000};
+    for (size_t i = 0; i < COUNT_OF(TOKENS); i++)
+        if (wanted(bench, TOKENS[i])) trial.max_m = TOKENS[i];
+    if (!trial.max_m) return true;
+    if (!cuda_device_open(&bench->device, bench->options->kernel, error)) return false;
+    bench->trial = trial_open(&bench->device, &trial, error);
+    bool ok = bench->trial != NULL;
+    for (size_t i = 0; ok && i < COUNT_OF(TOKENS); i++) {
+        if (!wanted(bench, TOKENS[i])) continue;
+        measure(bench, TOKENS[i], NULL, "nibble");
+        if (bench->options->sweep) sweep(bench, TOKENS[i]);
+        ok = device_finish(&bench->device, error);
+    }
+    if (bench->trial) trial_close(bench->trial);
+    cuda_device_close(&bench->device);
+    return ok;
+}
+
+bool cuda_bench_kernels(const KernelBench *options, Error *error) {
+    Bench bench = {.options = options};
+    if (regcomp(&bench.only, options->only ? options->only : "", REG_EXTENDED | REG_NOSUB))
+        return error_set(error, "--only is \"%s\", which is no regular expression; try flash_o,1,",
+                         options->only);
+    fputs("op,shape,K,N,M,format,peer,microseconds\n", options->csv);
+    bool ok = true;
+    for (bench.shape = SHAPES; ok && bench.shape < SHAPES + COUNT_OF(SHAPES); bench.shape++)
+        for (bench.format = FORMATS; ok && bench.format < FORMATS + COUNT_OF(FORMATS); bench.format++)
+            ok = bench_matrix(&bench, error);
+    regfree(&bench.only);
+    return ok &&
+           (!bench.wrong || error_set(error, "%d results were wrong; their times are nan", bench.wrong));
+}

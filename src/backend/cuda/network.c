@@ -1,0 +1,158 @@
+#include "backend/cuda/network.h"
+
+#include "backend/cuda/kernels/norm.h"
+
+typedef struct {
+    Network *network;
+    Uploader *uploader;
+    const float *rope_sources[MAX_ROPES];
+    Error *error;
+} Lowering;
+
+static void need(int *most, int values) { *most = MAX(*most, values); }
+
+/* `uses` is how many rows of x one row of the step becomes. */
+static Weights noted(Lowering *lowering, Weights weights, int uses) {
+    if (weights.orders) need(&lowering->network->needs.reordered, uses * weights.k);
+    return weights;
+}
+
+static Weights lower_linear(Lowering *lowering, Linear linear) {
+    return noted(lowering, weights_of(lowering->uploader, linear), 1);
+}
+
+static Projection lower_projection(Lowering *lowering, const Linear *linears, int count) {
+    Projection projection = projection_of(lowering->uploader, linears, count);
+    int width = 0;
+    for (int i = 0; i < projection.count; i++) width += noted(lowering, projection.parts[i], 1).n;
+    need(&lowering->network->needs.work[0], width);
+    return projection;
+}
+
+static MlpWeights lower_mlp(Lowering *lowering, const Mlp *mlps, int experts, int uses) {
+    MlpWeights weights = mlp_weights_of(lowering->uploader, mlps, experts);
+    noted(lowering, weights.gate, uses);
+    noted(lowering, weights.up, uses);
+    need(&lowering->network->needs.work[0], uses * noted(lowering, weights.down, uses).k);
+    return weights;
+}
+
+static Norm lower_norm(Lowering *lowering, Norm norm, int width) {
+    if (norm.kind != NORM_NONE)
+        norm.weight = device_copy(lowering->uploader->device, norm.weight, width * sizeof(float));
+    return norm;
+}
+
+static bool lower_rope(Lowering *lowering, Rope rope, int *index) {
+    Network *network = lowering->network;
+    *index = 0;
+    if (!rope.dims) return true;
+    for (; *index < network->rope_count; ++*index)
+        if (lowering->rope_sources[*index] == rope.frequencies && network->ropes[*index].scale == rope.scale)
+            return true;
+    if (*index == MAX_ROPES)
+        return error_set(lowering->error, "it has more than %d rotary tables", MAX_ROPES);
+    lowering->rope_sources[network->rope_count++] = rope.frequencies;
+    rope.frequencies =
+        device_copy(lowering->uploader->device, rope.frequencies, rope.dims / 2 * sizeof(float));
+    network->ropes[*index] = rope;
+    return true;
+}
+
+static bool settle_attention(Lowering *lowering, AttentionShape shape) {
+    AttentionShape *known = &lowering->network->attention;
+    if (known->heads && (known->latent != shape.latent || known->heads != shape.heads ||
+                         known->kv_heads != shape.kv_heads || known->key_dim != shape.key_dim))
+        return error_set(lowering->error, "its attention layers differ in shape");
+    if (shape.key_dim % 8 || shape.value_dim % 8 || shape.key_dim > MAX_LATENT_KEY_DIM ||
+        shape.value_dim > MAX_LATENT_DIM)
+        return error_set(lowering->error,
+                         "its keys have %d values and its values %d, where multiples of 8 up to %d and "
+                         "%d are needed",
+                         shape.key_dim, shape.value_dim, MAX_LATENT_KEY_DIM, MAX_LATENT_DIM);
+    *known = shape;
+    return true;
+}
+
+static bool lower_gqa(Lowering *lowering, const Gqa *gqa, GqaLayer *layer) {
+    if (!settle_attention(lowering,
+                          (AttentionShape){false, gqa->heads, gqa->kv_heads, gqa->head_dim, gqa->head_dim}))
+        return false;
+    layer->qkv = lower_projection(lowering, (Linear[]){gqa->q, gqa->k, gqa->v}, 3);
+    layer->o = lower_linear(lowering, gqa->o);
+    layer->q_norm = lower_norm(lowering, gqa->q_norm, gqa->head_dim);
+    layer->k_norm = lower_norm(lowering, gqa->k_norm, gqa->head_dim);
+    need(&lowering->network->needs.work[1], layer->o.k);
+    return lower_rope(lowering, gqa->rope, &layer->rope);
+}
+
+static bool lower_mla(Lowering *lowering, const Mla *mla, MlaLayer *layer) {
+    if (!settle_attention(lowering, (AttentionShape){true, mla->heads, 1, mla->latent_dim + mla->rope.dims,
+                                                     mla->latent_dim}))
+        return false;
+    if (mla->plain_dim % 8 || mla->value_dim % 8)
+        return error_set(lowering->error,
+                         "its heads have %d plain and %d output values, where multiples of 8 are needed",
+                         mla->plain_dim, mla->value_dim);
+    int step = mla->plain_dim + mla->value_dim;
+    layer->down = lower_projection(lowering, (Linear[]){mla->q_a, mla->kv_a}, 2);
+    layer->q_b = lower_linear(lowering, mla->q_b);
+    layer->keys = weights_per_head(lowering->uploader, mla->kv_b, mla->heads, 0, step, mla->plain_dim, true);
+    layer->values = weights_per_head(lowering->uploader, mla->kv_b, mla->heads, mla->plain_dim, step,
+                                     mla->value_dim, false);
+    noted(lowering, layer->values, mla->heads);
+    layer->o = lower_linear(lowering, mla->o);
+    layer->q_norm = lower_norm(lowering, mla->q_norm, layer->q_b.k);
+    layer->kv_norm = lower_norm(lowering, mla->kv_norm, mla->latent_dim);
+    int *work = lowering->network->needs.work;
+    need(&work[0], mla->heads * mla->latent_dim);
+    need(&work[1], MAX(layer->q_b.n, layer->o.k));
+    need(&work[2], mla->heads * mla->latent_dim);
+    return lower_rope(lowering, mla->rope, &layer->rope);
+}
+
+static void lower_moe(Lowering *lowering, const Moe *moe, MoeLayer *layer) {
+    RowNeeds *needs = &lowering->network->needs;
+    layer->router = lower_linear(lowering, (Linear){.matrix = moe->router});
+    layer->choice_bias =
+        device_copy(lowering->uploader->device, moe->choice_bias, moe->expert_count * sizeof(float));
+    layer->experts = lower_mlp(lowering, moe->experts, moe->expert_count, moe->chosen);
+    if (moe->shared) layer->shared = lower_mlp(lowering, moe->shared, 0, 1);
+    need(&needs->work[1], moe->chosen * layer->experts.down.n);
+    need(&needs->work[2], layer->shared.down.k);
+    need(&needs->experts, moe->expert_count);
+    need(&needs->chosen, moe->chosen);
+}
+
+static bool lower_op(Lowering *lowering, const Op *op, Layer *layer) {
+    const Layer *first = lowering->network->layers;
+    int hidden = lowering->network->program->hidden;
+    layer->op = op;
+    if (op->kind != OP_EMBED) layer->norm = lower_norm(lowering, op->norm, hidden);
+    switch (op->kind) {
+    case OP_EMBED:
+        layer->table = lower_linear(lowering, (Linear){.matrix = op->embed});
+        layer->order = device_copy(lowering->uploader->device, op->embed->order, hidden * sizeof(int32_t));
+        break;
+    case OP_GQA: return lower_gqa(lowering, &op->gqa, &layer->gqa);
+    case OP_MLA: return lower_mla(lowering, &op->mla, &layer->mla);
+    case OP_MLP: layer->mlp = lower_mlp(lowering, &op->mlp, 0, 1); break;
+    case OP_MOE: lower_moe(lowering, &op->moe, &layer->moe); break;
+    case OP_HEAD:
+        layer->table = op->head.matrix == first->op->embed
+                           ? first->table
+                           : lower_linear(lowering, (Linear){.matrix = op->head.matrix});
+        break;
+    }
+    return true;
+}
+
+bool network_lower(Network *network, const Program *program, Uploader *uploader, Error *error) {
+    *network = (Network){.program = program, .layers = xcalloc(program->op_count, sizeof(Layer))};
+    Lowering lowering = {.network = network, .uploader = uploader, .error = error};
+    bool ok = program->hidden <= MAX_HIDDEN ||
+              error_set(error, "its hidden size is %d, and the limit is %d", program->hidden, MAX_HIDDEN);
+    for (int i = 0; ok && i < program->op_count; i++)
+        ok = lower_op(&lowering, &program->ops[i], &network->layers[i]);
+    return ok || error_wrap(error, "this model runs only with --device cpu");
+}

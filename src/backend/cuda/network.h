@@ -1,0 +1,61 @@
+/* A program lowered to the GPU: each operation with its weights and vectors in device memory. */
+#pragma once
+
+#include "backend/cuda/kernels/attention.h"
+#include "backend/cuda/weights.h"
+
+typedef struct {
+    Projection qkv;
+    Weights o;
+    Norm q_norm, k_norm;
+    int rope; /* index into Network.ropes */
+} GqaLayer;
+
+/* kv_b's key half is multiplied into the queries and its value half into the results, so attention runs on
+ * the latents themselves. */
+typedef struct {
+    Projection down; /* q_a, then kv_a */
+    Weights q_b, keys, values, o;
+    Norm q_norm, kv_norm;
+    int rope;
+} MlaLayer;
+
+typedef struct {
+    Weights router;
+    const float *choice_bias;
+    MlpWeights experts, shared;
+} MoeLayer;
+
+typedef struct {
+    const Op *op;
+    Norm norm;
+    union {
+        struct {
+            Weights table; /* the embedding, or the head */
+            const int32_t *order;
+        };
+        GqaLayer gqa;
+        MlaLayer mla;
+        MlpWeights mlp;
+        MoeLayer moe;
+    };
+} Layer;
+
+/* The most scratch that any layer needs for one row of a step, in values. */
+typedef struct {
+    int work[3], reordered;
+    int experts, chosen;
+} RowNeeds;
+
+typedef struct {
+    const Program *program;
+    Layer *layers;            /* [program->op_count] */
+    AttentionShape attention; /* the same in every layer */
+    Rope ropes[MAX_ROPES];
+    int rope_count;
+    RowNeeds needs;
+} Network;
+
+/* Takes the memory and notes the uploads. False if the kernels cannot run this program. Either way, the
+ * caller frees network->layers. */
+bool network_lower(Network *network, const Program *program, Uploader *uploader, Error *error);

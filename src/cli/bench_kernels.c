@@ -1,0 +1,21 @@
+#include <errno.h>
+#include <string.h>
+
+#include "backend/cuda/kernel_bench.h"
+#include "cli/commands.h"
+
+bool bench_kernels_run(const Flags *flags, Error *error) {
+#ifdef NIBBLE_CUDA
+    const char *path = flags_text(flags, "csv");
+    KernelBench bench = {flags_text(flags, "kernel"), flags_text(flags, "only"), flags_bool(flags, "sweep"),
+                         path ? fopen(path, "w") : stdout};
+    if (!bench.csv) return error_set(error, "--csv: cannot write %s: %s", path, strerror(errno));
+    bool ok = cuda_bench_kernels(&bench, error);
+    if (path && fclose(bench.csv) != 0 && ok)
+        return error_set(error, "--csv: cannot write %s: %s", path, strerror(errno));
+    return ok;
+#else
+    (void)flags;
+    return error_set(error, "this nibble was built without CUDA, so it has no GPU kernels to time");
+#endif
+}

@@ -1,0 +1,103 @@
+/* Every matrix kernel, on every format and on awkward shapes, against the exact weights. Needs a GPU. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include <cmocka.h>
+
+#include "backend/cuda/trial.h"
+
+enum { SKIPPED = 77 };
+
+static const MatrixFormat FORMATS[] = {
+    {CODE_INT4, SCALE_BF16, 128, true}, {CODE_INT4, SCALE_F16, 32, false}, {CODE_INT4, SCALE_F32, 64, true},
+    {CODE_INT4, SCALE_BF16, 0, false},  {CODE_INT4, SCALE_F16, 96, true},  {CODE_INT4, SCALE_F16, 256, true},
+    {CODE_INT8, SCALE_F16, 128, false}, {CODE_INT8, SCALE_BF16, 32, true}, {CODE_INT8, SCALE_F32, 0, true},
+    {CODE_FP8, SCALE_F32, 128, false},  {CODE_FP8, SCALE_BF16, 0, false},  {CODE_FP4, SCALE_BF16, 16, false},
+    {CODE_BF16, SCALE_BF16, 0, false},  {CODE_F16, SCALE_BF16, 0, false},
+};
+
+static int check(Trial *trial, const TrialShape *shape, int m, const Tiling *tiling) {
+    double error = trial_error(trial, m, tiling);
+    if (error < TRIAL_TOLERANCE) return 0;
+    Tiling used = tiling ? *tiling : (Tiling){0};
+    print_error("code %d, group %d, m %d, n %d, k %d, %s %dx%d in %d splits: error %g\n", shape->format.code,
+                shape->format.group, m, shape->n, shape->k, used.wgmma ? "wgmma" : "mma", used.tokens,
+                used.rows, used.splits, error);
+    return 1;
+}
+
+static int check_tilings(CudaDevice *device, const TrialShape *shape) {
+    Error error;
+    Trial *trial = trial_open(device, shape, &error);
+    if (!trial) fail_msg("%s", error.message);
+    Tiling tilings[MAX_TILINGS];
+    int count = mma_tilings(shape->format.code, tilings, 0), wrong = 0;
+    if (device->gpu.wgmma) count = wgmma_tilings(shape->format.code, tilings, count);
+    for (int m = shape->max_m; m > 0; m = m > 11 ? 11 : m - 10) {
+        wrong += check(trial, shape, m, NULL);
+        for (int i = 0; i < 2 * count; i++) {
+            tilings[i / 2].splits = i % 2 ? 3 : 1;
+            wrong += check(trial, shape, m, &tilings[i / 2]);
+        }
+    }
+    trial_close(trial);
+    return wrong;
+}
+
+static void check_formats(TrialShape shape) {
+    CudaDevice device;
+    Error error;
+    assert_true(cuda_device_open(&device, NULL, &error));
+    int wrong = 0;
+    for (size_t i = 0; i < COUNT_OF(FORMATS); i++) {
+        shape.format = FORMATS[i];
+        wrong += check_tilings(&device, &shape);
+    }
+    cuda_device_close(&device);
+    assert_int_equal(wrong, 0);
+}
+
+static void smaller_than_a_tile(void **state) {
+    (void)state;
+    check_formats((TrialShape){.n = 7, .k = 32, .max_m = 13});
+}
+
+static void no_multiple_of_a_tile(void **state) {
+    (void)state;
+    check_formats((TrialShape){.n = 333, .k = 2208, .max_m = 301});
+}
+
+static void more_tiles_than_processors_in_activation_order(void **state) {
+    (void)state;
+    check_formats((TrialShape){.n = 9000, .k = 512, .max_m = 530, .shuffled = true});
+}
+
+static void experts(void **state) {
+    (void)state;
+    check_formats((TrialShape){.n = 160, .k = 416, .max_m = 400, .experts = 7, .chosen = 3});
+}
+
+static void many_experts_in_activation_order(void **state) {
+    (void)state;
+    check_formats(
+        (TrialShape){.n = 64, .k = 128, .max_m = 70, .experts = 170, .chosen = 8, .shuffled = true});
+}
+
+int main(void) {
+    CudaDevice device;
+    Error error;
+    if (!cuda_device_open(&device, NULL, &error)) {
+        printf("Skipped, for want of a GPU: %s\n", error.message);
+        return SKIPPED;
+    }
+    cuda_device_close(&device);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(smaller_than_a_tile),
+        cmocka_unit_test(no_multiple_of_a_tile),
+        cmocka_unit_test(more_tiles_than_processors_in_activation_order),
+        cmocka_unit_test(experts),
+        cmocka_unit_test(many_experts_in_activation_order),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
