@@ -1,6 +1,6 @@
 # The CUDA back end. cudart is linked statically, so the binary starts on a machine without a driver.
 set(NIBBLE_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
-set(CUDA_ARCHS "90a;120" CACHE STRING "GPU architectures to build kernels for")
+set(CUDA_ARCHS "" CACHE STRING "GPU architectures, such as 80;90a;120. Empty: those of this machine")
 if(NOT NIBBLE_CUDA)
   return()
 endif()
@@ -14,9 +14,23 @@ if(NOT CUDAToolkit_FOUND)
   return()
 endif()
 
+set(archs ${CUDA_ARCHS})
+if(NOT archs)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE found ERROR_QUIET)
+  string(REGEX MATCHALL "(8|9|1[0-9])\\.[0-9]" archs "${found}")
+  string(REPLACE "." "" archs "${archs}")
+endif()
+if(NOT archs)
+  set(archs 90)
+  message(STATUS "No GPU found: building kernels for Hopper. Set CUDA_ARCHS for another")
+endif()
+# Hopper's own instructions exist only in its "a" target.
+list(TRANSFORM archs REPLACE "^90$" "90a")
+list(REMOVE_DUPLICATES archs)
+
 # nvcc is called directly, because the CMake of long-term distributions does not know targets such as 90a.
 set(nvcc_flags -std=c++20 -O2 -lineinfo -I${PROJECT_SOURCE_DIR}/src -Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics)
-foreach(arch ${CUDA_ARCHS})
+foreach(arch ${archs})
   list(APPEND nvcc_flags -gencode=arch=compute_${arch},code=sm_${arch})
 endforeach()
 if(NIBBLE_WERROR)
