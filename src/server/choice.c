@@ -80,6 +80,11 @@ void choice_take(Choice *choice, const Event *event) {
     choice->stop = event->stop_token;
 }
 
+bool choice_wants_tools(const Choice *choice) {
+    return choice->ending && choice->ending != ENDING_LENGTH && choice->turn.call_count &&
+           !turn_last(&choice->turn)->cut;
+}
+
 void choice_mark_sent(Choice *choice) {
     choice->sent.anything = true;
     choice->sent.text_bytes = choice->text.size;

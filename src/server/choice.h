@@ -21,7 +21,9 @@ typedef struct {
     const Prompt *prompt;
     int index;
 
-    Buffer text;
+    Buffer text;          /* as the model wrote it */
+    Turn turn;            /* of a chat: the same text, parsed. Its blocks are closed once `ending` is set. */
+    int reasoning_tokens; /* of `output` */
     ScoreList prompt_scores; /* from the prompt's second token on */
     ScoreList output;        /* a final stop token too; logprobs are set only if the request asks for them */
     int cached_tokens;
@@ -32,17 +34,22 @@ typedef struct {
     struct {
         bool anything;
         size_t text_bytes, tokens;
+        TurnCursor turn;   /* the format moves it, with turn_next */
         size_t characters; /* of the tokens' texts: where a completion's `text_offset` goes on */
     } sent;
 
     Detokenizer detokenizer;
     StopMatcher *stops; /* only while tokens are coming, which bounds their memory by the engine's slots */
     Buffer piece;
+    Parser *parser;
 } Choice;
 
 /* Takes the next event of a choice that has not ended, except a failure or a cancellation. A stop string
  * ends the choice before its sequence: the caller then cancels that. */
 void choice_take(Choice *choice, const Event *event);
+
+/* Whether the model ended its turn with calls, all whole, for the client to run. */
+bool choice_wants_tools(const Choice *choice);
 
 void choice_mark_sent(Choice *choice);
 void choice_free(Choice *choice);

@@ -29,6 +29,7 @@ void request_free(Request *request) {
     free(request->cache_salt);
     free(request->stop_tokens.ids);
     json_decref(request->stop_strings);
+    json_decref(request->parsing.tools);
     free(request->id);
 }
 

@@ -2,6 +2,7 @@
  * that it does not change. */
 #pragma once
 
+#include "chat/parser.h"
 #include "server/fields.h"
 #include "server/server.h"
 
@@ -17,6 +18,8 @@ typedef struct {
     Buffer text;    /* kept only if the reply shows it */
     int max_tokens; /* what may follow this prompt */
 } Prompt;
+
+typedef enum { TOOL_CHOICE_NONE, TOOL_CHOICE_AUTO, TOOL_CHOICE_REQUIRED, TOOL_CHOICE_NAMED } ToolChoice;
 
 /* Start from request_init. */
 typedef struct {
@@ -43,6 +46,12 @@ typedef struct {
     bool ignore_eos;
     json_t *stop_strings; /* an array, or NULL */
     bool include_stop, skip_special_tokens;
+
+    /* Set by chat_request_read. `parsing.tools` is the request's own, and NULL with TOOL_CHOICE_NONE. */
+    bool is_chat;
+    ParserOptions parsing;
+    ToolChoice tool_choice;
+    const json_t *named_tool; /* TOOL_CHOICE_NAMED: one of parsing.tools */
 
     int logprobs, prompt_logprobs; /* alternatives for each token, or NO_LOGPROBS */
     bool echo;                     /* the reply starts with the prompt, and so do its logprobs */

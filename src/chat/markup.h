@@ -1,0 +1,42 @@
+/* How each model family marks its thinking and its tool calls: what --reasoning-parser and --tool-call-parser
+ * name. The parser reads this markup, and grammars force it. All of it is constant. */
+#pragma once
+
+#include "base/error.h"
+
+typedef struct {
+    const char *name;
+    const char *open, *close; /* "<think>", "</think>" */
+    bool implied;             /* the model thinks first even if neither it nor the prompt writes `open` */
+} ThinkingMarkup;
+
+/* With `~` for the gap:
+ *   CALLS_TAGGED  open NAME ~ {<arg_key>KEY</arg_key> ~ <arg_value>VALUE</arg_value> ~} close
+ *                 A string VALUE is bare text, and any other is JSON.
+ *   CALLS_JSON    open ~ {"name_key": "NAME", "arguments_key": {...}} ~ close
+ *                 If `listed`, one pair of marks holds a JSON array of all the calls. */
+typedef enum { CALLS_TAGGED, CALLS_JSON } CallStyle;
+
+typedef struct {
+    const char *name;
+    CallStyle style;
+    const char *open, *close; /* `close` may be empty */
+    const char *gap;          /* the white space that the model was taught there, and between calls */
+    const char *name_key, *arguments_key;
+    bool listed;
+    bool bare; /* `open` is optional, and a call can only start the answer */
+
+    /* Marks that the model puts around an answer in words; or NULL. */
+    const char *text_open, *text_close;
+
+    /* The family's own marks for a plan, which hold when no reasoning parser is named; or NULL. */
+    const ThinkingMarkup *thinking;
+} CallMarkup;
+
+/* NULL for an unknown name; the message lists the known ones. */
+const ThinkingMarkup *thinking_markup_find(const char *name, Error *error);
+const CallMarkup *call_markup_find(const char *name, Error *error);
+
+/* What a chat template's text teaches the model, or NULL. */
+const ThinkingMarkup *thinking_markup_suggest(const char *template);
+const CallMarkup *call_markup_suggest(const char *template);
