@@ -26,9 +26,10 @@ typedef struct {
     bool drop_reasoning; /* so is the thinking */
 } ParserOptions;
 
-/* Reads the end of the rendered prompt. If the prompt stops inside a message, `continued` is the size of that
- * message's reasoning and text; otherwise it is 0. */
-Opening parser_opening(const ThinkingMarkup *thinking, const char *prompt, size_t size, size_t continued);
+/* Reads the end of the rendered prompt. If that stops inside a message, `continued` is the message's text;
+ * otherwise it is NULL. */
+Opening parser_opening(const ThinkingMarkup *thinking, const char *prompt, size_t size,
+                       const char *continued);
 
 /* Whether this is one of the marks that the parser reads. Its token must not be skipped as special. */
 bool parser_reads_mark(const ParserOptions *options, const char *text, size_t size);
@@ -39,7 +40,7 @@ typedef struct Parser Parser;
 Parser *parser_open(const ParserOptions *options, uint64_t id_seed, Turn *turn);
 void parser_close(Parser *parser);
 
-/* Adds to the turn whatever these bytes settle. The output as a whole is UTF-8. */
+/* Adds to the turn whatever these bytes settle. If they are whole characters, so is what it adds. */
 void parser_push(Parser *parser, const char *text, size_t size);
 
 /* Ends the output: releases what was held back and closes the last block. `cut` says that something other

@@ -12,7 +12,7 @@ typedef enum { BLOCK_REASONING, BLOCK_TEXT, BLOCK_CALL } BlockKind;
 
 typedef struct {
     BlockKind kind;
-    Buffer text; /* whole characters, and never empty but in an open call. A call's are its JSON arguments. */
+    Buffer text; /* never empty but in an open call. A call's are its JSON arguments. */
     bool closed; /* nothing will be added */
 
     /* BLOCK_CALL. All but `cut` are set from the start. */

@@ -1,0 +1,23 @@
+/* Which JSON types a tool's schema allows for one argument. GLM writes the string "3" and the number 3 alike,
+ * so only the schema can tell them apart. */
+#pragma once
+
+#include "base/json.h"
+
+typedef enum {
+    TYPE_STRING = 1,
+    TYPE_INTEGER = 2,
+    TYPE_FRACTION = 4, /* a number that is not whole */
+    TYPE_BOOLEAN = 8,
+    TYPE_NULL = 16,
+    TYPE_ARRAY = 32,
+    TYPE_OBJECT = 64,
+    TYPE_ANY = 127,
+} ArgumentType;
+
+/* A set of ArgumentType, never empty: what a missing or broken schema does not rule out is allowed. Given a
+ * `candidate`, `enum` and `const` allow a type other than string only for that very value. The work is
+ * bounded, however the schema refers to itself. */
+unsigned argument_types(const json_t *parameters, const char *key, const json_t *candidate);
+
+ArgumentType argument_type_of(const json_t *value);
