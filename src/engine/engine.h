@@ -89,12 +89,15 @@ typedef struct {
     const char *message; /* for FINISH_ERROR, else NULL; lives as long as the engine */
 } Event;
 
+enum { STEP_BUCKETS = 16 };
+
 typedef struct {
     int running, waiting;
     double cache_use;                     /* the share of pages that running sequences hold, 0 to 1 */
     uint64_t prefix_queries, prefix_hits; /* in tokens */
     uint64_t prompt_tokens, output_tokens;
-    uint64_t preemptions, steps;
+    uint64_t preemptions, steps, step_rows;
+    uint64_t steps_by_rows[STEP_BUCKETS]; /* a step is in the first bucket i with rows <= 2^i, or the last */
     const char *failure; /* NULL while alive; then why the device failed, for as long as the engine lives */
 } EngineStats;
 

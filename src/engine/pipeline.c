@@ -160,6 +160,15 @@ static void supply_masks(Pipeline *pipeline, const Batch *batch) {
     pipeline->backend->supply_masks(pipeline->backend, pipeline->masks);
 }
 
+static void count_step(EngineStats *stats, const Step *step) {
+    int rows = 0, bucket = 0;
+    for (int i = 0; i < step->entry_count; i++) rows += step->entries[i].rows;
+    while (bucket < STEP_BUCKETS - 1 && rows > 1 << bucket) bucket++;
+    stats->steps++;
+    stats->step_rows += rows;
+    stats->steps_by_rows[bucket]++;
+}
+
 void pipeline_turn(Pipeline *pipeline) {
     Batch *batch = &pipeline->batches[(pipeline->oldest + pipeline->in_flight) % STEPS_IN_FLIGHT];
     if (!scheduler_next(&pipeline->scheduler, batch)) {
@@ -169,7 +178,7 @@ void pipeline_turn(Pipeline *pipeline) {
     }
     pipeline->backend->submit(pipeline->backend, &batch->step);
     pipeline->in_flight++;
-    pipeline->stats.steps++;
+    count_step(&pipeline->stats, &batch->step);
     if (batch->step.mask_count) supply_masks(pipeline, batch);
     if (pipeline->in_flight == STEPS_IN_FLIGHT) retire(pipeline);
 }
