@@ -1,0 +1,32 @@
+# xgrammar, from the source that scripts/setup unpacks, and the C++ half of the grammar module.
+# Its own CMakeLists.txt is not used: that builds Python bindings, with -O3, LTO and -Werror.
+set(xgrammar_root ${PROJECT_SOURCE_DIR}/.deps/xgrammar)
+if(NOT EXISTS ${xgrammar_root}/stamp)
+  message(FATAL_ERROR "The build needs xgrammar's source in .deps/xgrammar. `scripts/setup build` downloads it.")
+endif()
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_C_COMPILER_LAUNCHER})
+endif()
+enable_language(CXX)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+
+file(GLOB xgrammar_sources CONFIGURE_DEPENDS
+  ${xgrammar_root}/cpp/*.cc ${xgrammar_root}/cpp/converter_ext/*.cc ${xgrammar_root}/cpp/support/*.cc)
+list(FILTER xgrammar_sources EXCLUDE REGEX "/testing\\.cc$")
+add_library(xgrammar STATIC ${xgrammar_sources})
+target_compile_features(xgrammar PUBLIC cxx_std_17)
+target_include_directories(xgrammar SYSTEM
+  PUBLIC ${xgrammar_root}/include ${xgrammar_root}/3rdparty/dlpack/include
+  PRIVATE ${xgrammar_root}/3rdparty/picojson)
+target_compile_definitions(xgrammar PRIVATE
+  XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
+target_compile_options(xgrammar PRIVATE -w)
+
+# Only the code that walks the vocabulary is worth the time that -O2 takes to build.
+list(FILTER xgrammar_sources EXCLUDE REGEX "/(earley_parser|grammar_compiler|grammar_matcher)\\.cc$")
+set_source_files_properties(${xgrammar_sources} PROPERTIES COMPILE_OPTIONS -O1)
+
+target_sources(grammar PRIVATE src/grammar/grammar.cc)
+target_link_libraries(grammar PRIVATE xgrammar)
+target_compile_options(grammar PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${NIBBLE_WERROR}>:-Werror>>")

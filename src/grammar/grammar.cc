@@ -1,0 +1,140 @@
+#include <pthread.h>
+#include <unistd.h>
+#include <xgrammar/xgrammar.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+extern "C" {
+#include "base/log.h"
+#include "grammar/grammar.h"
+}
+
+/* xgrammar's hooks. Its own would stamp messages with a source line, and print users' text unescaped. */
+namespace xgrammar {
+[[noreturn]] void LogFatalImpl(const std::string &, int, const std::string &message) {
+    throw std::runtime_error(message);
+}
+
+void LogMessageImpl(const std::string &, int, int, const std::string &message) {
+    log_warning("Grammar: %.300s", message.c_str());
+}
+} // namespace xgrammar
+
+constexpr int MASK_THREADS = 4, NICENESS = 5;
+constexpr int64_t CACHE_BYTES = 512 << 20;
+
+/* xgrammar recurses once for each level of nesting and each link in a chain of rules. This is enough for the
+ * longest text that rule_write gives, and only the pages that are touched cost memory. */
+constexpr size_t STACK_BYTES = size_t{1} << 30;
+
+struct GrammarCompiler {
+    const Tokenizer *tokenizer;
+    int vocab;
+    std::vector<int32_t> end_tokens;
+    std::once_flag indexed{};
+    std::optional<xgrammar::GrammarCompiler> inner{};
+};
+
+struct Grammar {
+    xgrammar::CompiledGrammar inner;
+};
+
+struct Matcher {
+    xgrammar::GrammarMatcher inner;
+    int64_t mask_words;
+};
+
+GrammarCompiler *grammar_compiler_open(const Tokenizer *tokenizer, int vocab, const int32_t *end_tokens,
+                                       int end_count) {
+    CHECK(end_count > 0);
+    return new GrammarCompiler{tokenizer, vocab, {end_tokens, end_tokens + end_count}};
+}
+
+void grammar_compiler_close(GrammarCompiler *compiler) { delete compiler; }
+
+/* An id without a token has no bytes, and xgrammar never allows such a token. */
+static void index_vocabulary(GrammarCompiler *compiler) {
+    std::vector<std::string> tokens(compiler->vocab);
+    for (int32_t id = 0; id < compiler->vocab; id++) {
+        size_t size;
+        const char *bytes = tokenizer_token_bytes(compiler->tokenizer, id, &size);
+        if (size) tokens[id].assign(bytes, size);
+    }
+    xgrammar::TokenizerInfo info(tokens, xgrammar::VocabType::RAW, compiler->vocab, compiler->end_tokens);
+    compiler->inner.emplace(info, MASK_THREADS, true, CACHE_BYTES);
+}
+
+struct Compilation {
+    GrammarCompiler *compiler;
+    const char *text;
+    Error *error;
+    Grammar *grammar;
+};
+
+static void *run_compilation(void *argument) {
+    auto *job = static_cast<Compilation *>(argument);
+    /* On Linux this holds for one thread and those that it starts. */
+    [[maybe_unused]] int niceness = nice(NICENESS);
+    try {
+        std::call_once(job->compiler->indexed, index_vocabulary, job->compiler);
+        job->grammar = new Grammar{job->compiler->inner->CompileStructuralTag(job->text)};
+    } catch (const std::exception &failure) {
+        error_format(job->error, "%.600s", failure.what());
+    }
+    return nullptr;
+}
+
+Grammar *grammar_compile(GrammarCompiler *compiler, const char *text, Error *error) {
+    Compilation job{compiler, text, error, nullptr};
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    pthread_t thread;
+    if (int failure = pthread_create(&thread, &attributes, run_compilation, &job))
+        error_format(error, "cannot start a thread: %s", strerror(failure));
+    else
+        pthread_join(thread, nullptr);
+    pthread_attr_destroy(&attributes);
+    return job.grammar;
+}
+
+void grammar_free(Grammar *grammar) { delete grammar; }
+
+Matcher *matcher_open(const Grammar *grammar) {
+    return new Matcher{xgrammar::GrammarMatcher(grammar->inner),
+                       xgrammar::GetBitmaskSize(grammar->inner.GetTokenizerInfo().GetVocabSize())};
+}
+
+void matcher_close(Matcher *matcher) { delete matcher; }
+
+void matcher_fill_mask(Matcher *matcher, uint32_t *mask) {
+    DLTensor tensor{mask, {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &matcher->mask_words, nullptr, 0};
+    try {
+        if (!matcher->inner.IsTerminated()) {
+            matcher->inner.FillNextTokenBitmask(&tensor);
+            return;
+        }
+        std::fill_n(mask, matcher->mask_words, 0);
+        for (int token : matcher->inner.GetStopTokenIds()) mask[token / 32] |= 1U << token % 32;
+    } catch (const std::exception &failure) {
+        log_warning("Grammar: %.300s", failure.what());
+        std::fill_n(mask, matcher->mask_words, 0);
+    }
+}
+
+bool matcher_accept(Matcher *matcher, int32_t token) {
+    const std::vector<int> &ends = matcher->inner.GetStopTokenIds();
+    if (matcher->inner.IsTerminated()) return std::count(ends.begin(), ends.end(), token);
+    try {
+        return matcher->inner.AcceptToken(token);
+    } catch (const std::exception &failure) {
+        log_warning("Grammar: %.300s", failure.what());
+        return false;
+    }
+}
+
+bool matcher_may_end(const Matcher *matcher) {
+    return matcher->inner.IsTerminated() || matcher->inner.IsCompleted();
+}

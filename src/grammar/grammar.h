@@ -1,0 +1,36 @@
+/* Grammars over a model's tokens, through xgrammar. No exception leaves these functions. */
+#pragma once
+
+#include "text/tokenizer.h"
+
+/* Keeps recent grammars, so that a repeated schema costs nothing. Any number of threads may compile at once.
+ * Opening is instant: the vocabulary is indexed by the first compilation. */
+typedef struct GrammarCompiler GrammarCompiler;
+
+/* `vocab` is the model's. `end_tokens`, at least one, are copied; a grammar allows them only where it may
+ * end. */
+GrammarCompiler *grammar_compiler_open(const Tokenizer *tokenizer, int vocab, const int32_t *end_tokens,
+                                       int end_count);
+void grammar_compiler_close(GrammarCompiler *compiler);
+
+/* Never changes. Any other token counts as its bytes, a special one too. */
+typedef struct Grammar Grammar;
+
+/* `text` is from rule_write. This can take seconds, which it spends on threads of low priority. */
+Grammar *grammar_compile(GrammarCompiler *compiler, const char *text, Error *error);
+void grammar_free(Grammar *grammar);
+
+/* A place in a grammar, which it keeps alive. One thread at a time. */
+typedef struct Matcher Matcher;
+
+Matcher *matcher_open(const Grammar *grammar);
+void matcher_close(Matcher *matcher);
+
+/* Overwrites `mask`, a bit for each token of the vocabulary, with the tokens that may come next. */
+void matcher_fill_mask(Matcher *matcher, uint32_t *mask);
+
+/* False if the token may not come next. An end token leaves the matcher at the end, so it may be repeated. */
+bool matcher_accept(Matcher *matcher, int32_t token);
+
+/* Whether the text so far is whole. More may still be allowed. */
+bool matcher_may_end(const Matcher *matcher);
