@@ -10,7 +10,9 @@
 #include "checkpoint/hub.h"
 #include "cli/commands.h"
 #include "cli/defaults.h"
+#include "cli/network.h"
 #include "cli/runtime.h"
+#include "cli/tokenizer_info.h"
 
 typedef struct {
     const Flags *flags;
@@ -20,17 +22,15 @@ typedef struct {
     Tokenizer *tokenizer;
     double tokenizer_seconds;
     ChatTemplate *chat;
+    json_t *tokenizer_info;
     const char **names;
     int32_t eos[MAX_EOS_IDS + 1];
     ServerOptions server;
 } Serve;
 
-/* Someone who sets these relies on them, for safety or for results. */
+/* Someone who sets this relies on it for results. */
 static bool check_environment(Error *error) {
-    const char *key = getenv("VLLM_API_KEY"), *invariant = getenv("VLLM_BATCH_INVARIANT");
-    if (key && *key)
-        return error_set(error, "VLLM_API_KEY is set, but this version checks no API keys; unset it to serve "
-                                "without one");
+    const char *invariant = getenv("VLLM_BATCH_INVARIANT");
     if (invariant && *invariant && strcmp(invariant, "0") != 0)
         return error_set(error, "VLLM_BATCH_INVARIANT is set, but this version has no such mode; unset it");
     return true;
@@ -115,6 +115,7 @@ static bool load(Serve *serve, Error *error) {
                            .no_prefix_cache = !flags_bool(serve->flags, "enable-prefix-caching"),
                            .by_priority = flags_is(serve->flags, "scheduling-policy", "priority")};
     serve->server.by_priority = options.by_priority;
+    serve->server.no_prefix_cache = options.no_prefix_cache;
     if (!serve->tokenizer_folder) return runtime_load(&serve->runtime, &options, error);
 
     pthread_t thread;
@@ -142,15 +143,24 @@ static int choose_eos(Serve *serve, int vocab) {
     return count;
 }
 
+static bool describe_tokenizer(Serve *serve, Error *error) {
+    if (!serve->tokenizer || !flags_bool(serve->flags, "enable-tokenizer-info-endpoint")) return true;
+    serve->server.tokenizer_info = serve->tokenizer_info = tokenizer_info_read(
+        serve->tokenizer, serve->tokenizer_folder, flags_text(serve->flags, "chat-template"), error);
+    return serve->tokenizer_info != NULL;
+}
+
 static void log_example(const Serve *serve) {
+    if (flags_given(serve->flags, "uds")) return;
     const char *route = "completions", *input = "\"prompt\": [1, 2, 3]";
     if (serve->tokenizer) input = "\"prompt\": \"San Francisco is a\"";
     if (serve->chat && chat_template_origin(serve->chat)) {
         route = "chat/completions";
         input = "\"messages\": [{\"role\": \"user\", \"content\": \"Why is the sky blue?\"}]";
     }
-    log_info("Try: curl %s/v1/%s -H 'Content-Type: application/json' -d '{%s, \"max_tokens\": 64}'",
-             listener_url(serve->listener), route, input);
+    log_info("Try: curl %s/v1/%s -H 'Content-Type: application/json'%s -d '{%s, \"max_tokens\": 64}'",
+             listener_url(serve->listener), route,
+             serve->server.access.keys ? " -H \"Authorization: Bearer $KEY\"" : "", input);
 }
 
 static bool run_server(Serve *serve, Error *error) {
@@ -160,6 +170,8 @@ static bool run_server(Serve *serve, Error *error) {
     server->vocab = model_program(serve->runtime.model)->vocab;
     server->max_len = serve->runtime.plan.limits.max_len;
     server->max_logprobs = serve->runtime.plan.limits.max_top;
+    server->page_tokens = serve->runtime.plan.page_tokens;
+    server->page_count = serve->runtime.plan.page_count;
     server->tokenizer = serve->tokenizer;
     server->chat_template = serve->chat;
     server->exclude_tools_when_none = flags_bool(flags, "exclude-tools-when-tool-choice-none");
@@ -176,17 +188,18 @@ static bool run_server(Serve *serve, Error *error) {
 
 bool serve_run(const Flags *flags, Error *error) {
     if (!check_environment(error)) return false;
-    ListenerOptions address = {.host = flags_text(flags, "host"), .port = (int)flags_int(flags, "port")};
-    Serve serve = {.flags = flags, .listener = listener_open(&address, error)};
+    Serve serve = {.flags = flags};
+    serve.listener = network_open(flags, &serve.server.access, error);
     if (!serve.listener) return false;
 
     bool ok = choose_names(&serve, error) && runtime_open(&serve.runtime, flags, error) &&
               defaults_choose(&serve.server, flags, &model_info(serve.runtime.model)->defaults, error) &&
               find_tokenizer(&serve, error) && open_template(&serve, error);
     if (ok) runtime_lap(&serve.runtime, "template");
-    ok = ok && load(&serve, error) && run_server(&serve, error);
+    ok = ok && load(&serve, error) && describe_tokenizer(&serve, error) && run_server(&serve, error);
 
-    listener_close(serve.listener);
+    network_close(serve.listener, &serve.server.access);
+    json_decref(serve.tokenizer_info);
     runtime_close(&serve.runtime);
     if (serve.chat) chat_template_close(serve.chat);
     if (serve.tokenizer) tokenizer_close(serve.tokenizer);

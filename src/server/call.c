@@ -2,6 +2,7 @@
 
 #include <time.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/mix.h"
 
@@ -12,6 +13,7 @@ typedef struct {
     Call *call;
     Choice *choice;
     SequenceId id; /* 0 unless the engine has it */
+    Meter meter;
 } Ticket;
 
 struct Call {
@@ -32,12 +34,6 @@ struct Call {
     Request request;
     Reply reply;
 };
-
-void exchange_refuse(Exchange *exchange, const Refusal *refusal) {
-    Buffer out = {0};
-    refusal_write(refusal, &out);
-    exchange_reply(exchange, refusal->status, &out);
-}
 
 /* The last thing that each entry from the event loop does with a call. */
 static void free_if_over(Call *call) {
@@ -69,6 +65,15 @@ static void send_events(Call *call) {
     buffer_truncate(&call->out, 0);
 }
 
+static void on_silence(void *context) {
+    Call *call = context;
+    if (call->handler->format->write_ping)
+        call->handler->format->write_ping(&call->reply, &call->out);
+    else
+        buffer_puts(&call->out, ": keep-alive\n\n");
+    send_events(call);
+}
+
 static void end_stream(Call *call, const Refusal *failure) {
     call->handler->format->write_end(&call->reply, failure, &call->out);
     send_events(call);
@@ -76,10 +81,19 @@ static void end_stream(Call *call, const Refusal *failure) {
     call->exchange = NULL;
 }
 
+static void stream_overflow(Call *call, const Refusal *failure) {
+    exchange_start_stream(call->exchange, on_silence);
+    call->handler->format->write_overflow(&call->request, failure, &call->out);
+    send_events(call);
+    exchange_end_stream(call->exchange);
+}
+
 static void fail(Call *call, const Refusal *failure) {
     if (!call->exchange) return;
     if (call->streaming)
         end_stream(call, failure);
+    else if (failure->needed_tokens && call->request.stream && call->handler->format->write_overflow)
+        stream_overflow(call, failure);
     else
         exchange_refuse(call->exchange, failure);
     abandon(call);
@@ -137,10 +151,12 @@ static void advance(Call *call, const Ticket *ticket, const Event *event) {
 void calls_take_events(Calls *calls) {
     const Event *events;
     size_t count = engine_take_events(calls->server->engine, &events);
+    double now = clock_seconds();
     for (const Event *event = events; count; event++, count--) {
         Ticket *ticket = event->owner;
         Call *call = ticket->call;
         if (call->exchange && !ticket->choice->ending) advance(call, ticket, event);
+        metrics_observe(calls->metrics, &ticket->meter, ticket->choice, event, now);
         if (event->kind != EVENT_FINISH) continue;
         ticket->id = 0;
         call->in_engine--;
@@ -204,7 +220,7 @@ static bool generate(Call *call) {
         if (!submit(call, &call->tickets[i])) return false;
     }
     call->streaming = request->stream;
-    if (call->streaming) exchange_start_stream(call->exchange);
+    if (call->streaming) exchange_start_stream(call->exchange, on_silence);
     return true;
 }
 

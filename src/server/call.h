@@ -7,6 +7,7 @@
 
 #include "server/format.h"
 #include "server/http.h"
+#include "server/metrics.h"
 #include "server/workers.h"
 
 /* One of the two is set. */
@@ -15,10 +16,11 @@ typedef struct {
     bool (*answer)(const ServerOptions *server, const Fields *fields, Buffer *out); /* without the engine */
 } Handler;
 
-/* Set `server` and `workers`, and zero the rest. */
+/* Set `server`, `workers` and `metrics`, and zero the rest. */
 typedef struct {
     const ServerOptions *server;
     Workers *workers;
+    Metrics *metrics;
     LIST_HEAD(, Call) open;
     int count;
     uint64_t seeds_drawn;
@@ -31,6 +33,3 @@ void calls_take_events(Calls *calls);
 
 /* Ends every open call with this error. `count` falls to 0 as the workers and the engine let go. */
 void calls_fail(Calls *calls, const Refusal *failure);
-
-/* Answers an exchange with an error. */
-void exchange_refuse(Exchange *exchange, const Refusal *refusal);

@@ -113,4 +113,8 @@ static void write_end(const Reply *reply, const Refusal *failure, Buffer *out) {
     openai_write_end(reply, failure, chunk_object, out);
 }
 
-const Format chat_format = {"chatcmpl-", read_request, write_reply, write_delta, write_end};
+const Format chat_format = {.id_prefix = "chatcmpl-",
+                            .read = read_request,
+                            .write_reply = write_reply,
+                            .write_delta = write_delta,
+                            .write_end = write_end};

@@ -34,6 +34,7 @@ typedef struct {
     struct {
         bool anything;
         size_t text_bytes, tokens;
+        int events;        /* for a format that numbers them */
         TurnCursor turn;   /* the format moves it, with turn_next */
         size_t characters; /* of the tokens' texts: where a completion's `text_offset` goes on */
     } sent;

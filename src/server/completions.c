@@ -86,4 +86,8 @@ static void write_end(const Reply *reply, const Refusal *failure, Buffer *out) {
     openai_write_end(reply, failure, object, out);
 }
 
-const Format completions_format = {"cmpl-", read_request, write_reply, write_delta, write_end};
+const Format completions_format = {.id_prefix = "cmpl-",
+                                   .read = read_request,
+                                   .write_reply = write_reply,
+                                   .write_delta = write_delta,
+                                   .write_end = write_end};

@@ -26,6 +26,11 @@ typedef struct {
      * stream, after every choice has ended or because of `failure`. */
     void (*write_delta)(const Reply *reply, Choice *choice, Buffer *out);
     void (*write_end)(const Reply *reply, const Refusal *failure, Buffer *out);
+
+    /* Optional: an event for a stream that has long been silent, where clients overlook comments; and a whole
+     * stream that says the context is too short, where clients do not look for that in a 400. */
+    void (*write_ping)(const Reply *reply, Buffer *out);
+    void (*write_overflow)(const Request *request, const Refusal *refusal, Buffer *out);
 } Format;
 
 extern const Format completions_format, chat_format;

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
+#include <event2/bufferevent_ssl.h>
 #include <event2/http.h>
 #include <event2/listener.h>
 #include <stdio.h>
@@ -19,7 +20,7 @@ enum {
     MAX_READ_BYTES = 2 * MAX_BODY_BYTES,
     /* For a client that sends nothing, or reads nothing. It does not run while a client waits for us. */
     STALL_SECONDS = 300,
-    KEEP_ALIVE_SECONDS = 10, /* of silence in a stream, before it gets a comment line */
+    KEEP_ALIVE_SECONDS = 10, /* of silence in a stream, before it gets a sign of life */
 };
 
 struct HttpServer {
@@ -41,6 +42,8 @@ struct Exchange {
     void (*on_leave)(void *context); /* set while watched */
     void *context;
     struct event *keep_alive; /* set while streaming */
+    void (*on_silence)(void *context);
+    RefusalWriter *write_refusal;
 };
 
 static int socket_of(const Exchange *exchange) {
@@ -62,6 +65,10 @@ const char *exchange_method(const Exchange *exchange) {
 const char *exchange_path(const Exchange *exchange) {
     const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(exchange->request));
     return path ? path : "";
+}
+
+const char *exchange_header(const Exchange *exchange, const char *name) {
+    return evhttp_find_header(evhttp_request_get_input_headers(exchange->request), name);
 }
 
 const char *exchange_id(const Exchange *exchange) { return exchange->id; }
@@ -138,19 +145,30 @@ static void free_sent(const void *data, size_t size, void *argument) {
     free((void *)data);
 }
 
-void exchange_reply(Exchange *exchange, int status, Buffer *json) {
+void exchange_reply(Exchange *exchange, int status, Buffer *body) {
     char outcome[16];
     snprintf(outcome, sizeof outcome, "%d", status);
     log_access(exchange, outcome);
-    exchange_add_header(exchange, "Content-Type", json->size ? "application/json" : "text/plain");
+    if (!evhttp_find_header(evhttp_request_get_output_headers(exchange->request), "Content-Type"))
+        exchange_add_header(exchange, "Content-Type", body->size ? "application/json" : "text/plain");
     /* evhttp would send a body even after HEAD. */
-    if (json->size && evhttp_request_get_command(exchange->request) != EVHTTP_REQ_HEAD) {
-        size_t size = json->size;
-        CHECK(evbuffer_add_reference(evhttp_request_get_output_buffer(exchange->request), buffer_take(json),
+    if (body->size && evhttp_request_get_command(exchange->request) != EVHTTP_REQ_HEAD) {
+        size_t size = body->size;
+        CHECK(evbuffer_add_reference(evhttp_request_get_output_buffer(exchange->request), buffer_take(body),
                                      size, free_sent, NULL) == 0);
     }
-    buffer_free(json);
+    buffer_free(body);
     evhttp_send_reply(release(exchange), status, NULL, NULL);
+}
+
+void exchange_choose_refusal_writer(Exchange *exchange, RefusalWriter *write) {
+    exchange->write_refusal = write;
+}
+
+void exchange_refuse(Exchange *exchange, const Refusal *refusal) {
+    Buffer out = {0};
+    exchange->write_refusal(refusal, &out);
+    exchange_reply(exchange, refusal->status, &out);
 }
 
 static void postpone_keep_alive(Exchange *exchange) {
@@ -164,13 +182,14 @@ void exchange_send(Exchange *exchange, const char *events, size_t size) {
     postpone_keep_alive(exchange);
 }
 
-static void on_silence(evutil_socket_t fd, short what, void *argument) {
+static void on_keep_alive(evutil_socket_t fd, short what, void *argument) {
     (void)fd, (void)what;
-    static const char comment[] = ": keep-alive\n\n";
-    exchange_send(argument, comment, sizeof comment - 1);
+    Exchange *exchange = argument;
+    exchange->on_silence(exchange->context);
 }
 
-void exchange_start_stream(Exchange *exchange) {
+void exchange_start_stream(Exchange *exchange, void (*on_silence)(void *context)) {
+    exchange->on_silence = on_silence;
     log_access(exchange, "200");
     exchange_add_header(exchange, "Content-Type", "text/event-stream; charset=utf-8");
     exchange_add_header(exchange, "Cache-Control", "no-cache");
@@ -179,7 +198,7 @@ void exchange_start_stream(Exchange *exchange) {
     const char *connection = evhttp_find_header(headers, "Connection");
     if (connection && strcasecmp(connection, "keep-alive") == 0) evhttp_remove_header(headers, "Connection");
     evhttp_send_reply_start(exchange->request, 200, NULL);
-    exchange->keep_alive = evtimer_new(exchange->http->options.base, on_silence, exchange);
+    exchange->keep_alive = evtimer_new(exchange->http->options.base, on_keep_alive, exchange);
     CHECK(exchange->keep_alive);
     postpone_keep_alive(exchange);
 }
@@ -193,8 +212,7 @@ static bool is_usable_id(const char *id) {
 }
 
 static void choose_id(Exchange *exchange) {
-    const char *given =
-        evhttp_find_header(evhttp_request_get_input_headers(exchange->request), "X-Request-Id");
+    const char *given = exchange_header(exchange, "X-Request-Id");
     exchange->id_is_given = given && is_usable_id(given);
     if (exchange->id_is_given) {
         snprintf(exchange->id, sizeof exchange->id, "%s", given);
@@ -208,8 +226,10 @@ static void choose_id(Exchange *exchange) {
 static void on_request(struct evhttp_request *request, void *argument) {
     HttpServer *http = argument;
     Exchange *exchange = xmalloc(sizeof *exchange);
-    *exchange =
-        (Exchange){.http = http, .request = request, .connection = evhttp_request_get_connection(request)};
+    *exchange = (Exchange){.http = http,
+                           .request = request,
+                           .connection = evhttp_request_get_connection(request),
+                           .write_refusal = refusal_write};
     choose_id(exchange);
     if (http->options.request_id_headers) exchange_add_header(exchange, "X-Request-Id", exchange->id);
     http->options.on_request(http->options.context, exchange);
@@ -222,8 +242,11 @@ static void bound_input(struct evbuffer *input, const struct evbuffer_cb_info *c
 }
 
 static struct bufferevent *new_stream(struct event_base *base, void *argument) {
-    (void)argument;
-    struct bufferevent *stream = bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
+    SSL_CTX *tls = argument;
+    struct bufferevent *stream =
+        tls ? bufferevent_openssl_socket_new(base, -1, SSL_new(tls), BUFFEREVENT_SSL_ACCEPTING,
+                                             BEV_OPT_CLOSE_ON_FREE)
+            : bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
     CHECK(stream && evbuffer_add_cb(bufferevent_get_input(stream), bound_input, stream));
     return stream;
 }
@@ -258,7 +281,7 @@ HttpServer *http_server_open(const HttpServerOptions *options, Error *error) {
     CHECK(http->evhttp && http->outgoing && http->hangups && event_add(http->hangups, NULL) == 0);
 
     evhttp_set_gencb(http->evhttp, on_request, http);
-    evhttp_set_bevcb(http->evhttp, new_stream, NULL);
+    evhttp_set_bevcb(http->evhttp, new_stream, options->tls);
     evhttp_set_allowed_methods(http->evhttp, EVHTTP_REQ_GET | EVHTTP_REQ_POST | EVHTTP_REQ_HEAD |
                                                  EVHTTP_REQ_PUT | EVHTTP_REQ_DELETE | EVHTTP_REQ_PATCH |
                                                  EVHTTP_REQ_OPTIONS);

@@ -3,8 +3,9 @@
 #pragma once
 
 #include <event2/event.h>
+#include <openssl/ssl.h>
 
-#include "base/buffer.h"
+#include "server/refusal.h"
 
 enum { MAX_BODY_BYTES = 32 << 20, MAX_REQUEST_ID_BYTES = 256 };
 
@@ -17,6 +18,7 @@ typedef struct Exchange Exchange;
 typedef struct {
     struct event_base *base;
     int listening_fd; /* stays the caller's */
+    SSL_CTX *tls;     /* or NULL; stays the caller's */
     void (*on_request)(void *context, Exchange *exchange);
     void *context;
     bool request_id_headers, access_log;
@@ -26,7 +28,8 @@ HttpServer *http_server_open(const HttpServerOptions *options, Error *error);
 void http_server_close(HttpServer *http); /* drops every connection */
 
 const char *exchange_method(const Exchange *exchange);
-const char *exchange_path(const Exchange *exchange); /* without the query */
+const char *exchange_path(const Exchange *exchange);                     /* without the query */
+const char *exchange_header(const Exchange *exchange, const char *name); /* or NULL */
 
 /* The client's X-Request-Id if that is short and printable, else random hexadecimal digits. */
 const char *exchange_id(const Exchange *exchange);
@@ -41,10 +44,15 @@ void exchange_watch(Exchange *exchange, void (*on_leave)(void *context), void *c
 
 void exchange_add_header(Exchange *exchange, const char *name, const char *value);
 
-/* Takes the bytes of `json`, leaving it empty. No bytes means no body. */
-void exchange_reply(Exchange *exchange, int status, Buffer *json);
+/* Takes the bytes of `body`, leaving it empty. They are JSON unless a Content-Type was added. */
+void exchange_reply(Exchange *exchange, int status, Buffer *body);
 
-/* A 200 of server-sent events. Sending never blocks: what a slow client has not read waits in memory. */
-void exchange_start_stream(Exchange *exchange);
+/* Replies with an error, spelled by refusal_write unless another writer was chosen. */
+void exchange_choose_refusal_writer(Exchange *exchange, RefusalWriter *write);
+void exchange_refuse(Exchange *exchange, const Refusal *refusal);
+
+/* A 200 of server-sent events. Sending never blocks: what a slow client has not read waits in memory.
+ * `on_silence` gets the watcher's context whenever nothing was sent for a while, and must send something. */
+void exchange_start_stream(Exchange *exchange, void (*on_silence)(void *context));
 void exchange_send(Exchange *exchange, const char *events, size_t size);
 void exchange_end_stream(Exchange *exchange);

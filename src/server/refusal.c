@@ -33,6 +33,7 @@ void refusal_adopt(Refusal *refusal, const Error *error) {
 
 static const char *type_of(int status) {
     switch (status) {
+    case 401: return "AuthenticationError";
     case 404: return "NotFoundError";
     case 500: return "InternalServerError";
     case 503: return "ServiceUnavailableError";

@@ -7,6 +7,7 @@ typedef struct {
     int status;      /* of HTTP; 0 while nothing is wrong */
     char param[128]; /* the field at fault, or empty */
     Error error;
+    size_t needed_tokens, allowed_tokens; /* set only if the context is too short */
 } Refusal;
 
 /* The first refusal stands: later calls change nothing. So a reader can check a run of fields and look at
@@ -23,5 +24,6 @@ void refusal_adopt(Refusal *refusal, const Error *error);
 #define refuse(...) (refusal_set(__VA_ARGS__), false)
 #define refuse_field(...) (refusal_set_field(__VA_ARGS__), false)
 
-/* Appends vLLM's error object. */
+/* Appends the body of an error reply. refusal_write gives vLLM's. */
+typedef void RefusalWriter(const Refusal *refusal, Buffer *out);
 void refusal_write(const Refusal *refusal, Buffer *out);

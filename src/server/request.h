@@ -57,7 +57,8 @@ typedef struct {
     bool echo;                     /* the reply starts with the prompt, and so do its logprobs */
     bool return_token_ids, tokens_as_ids, return_prompt_text;
     bool stream, stream_usage, usage_in_every_chunk;
-    char *id; /* the client's own, or NULL */
+    char *id;           /* the client's own, or NULL */
+    json_t *remembered; /* what the wire format keeps of the body for its reply; or NULL */
 } Request;
 
 void request_init(Request *request, const ServerOptions *server);

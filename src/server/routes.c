@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "base/memory.h"
+#include "server/access.h"
 #include "server/tokenize.h"
 
 typedef struct {
@@ -11,6 +12,9 @@ typedef struct {
     const char *methods; /* as the Allow header lists them */
     bool (*report)(const Calls *calls, JsonWriter *json, Refusal *refusal); /* for a route without a body */
     Handler handler;                                                        /* for one with a body */
+    bool keyless;                 /* for probes and scrapers, which have no key */
+    const char *content_type;     /* of a report, if it is not JSON */
+    RefusalWriter *write_refusal; /* if its errors are not vLLM's */
 } Route;
 
 static bool report_health(const Calls *calls, JsonWriter *json, Refusal *refusal) {
@@ -59,40 +63,81 @@ static bool report_models(const Calls *calls, JsonWriter *json, Refusal *refusal
     return true;
 }
 
+static bool report_tokenizer(const Calls *calls, JsonWriter *json, Refusal *refusal) {
+    if (!calls->server->tokenizer_info)
+        return refuse(refusal, 404, NULL, "This route needs a server with --enable-tokenizer-info-endpoint.");
+    json_write_value(json, NULL, calls->server->tokenizer_info);
+    return true;
+}
+
+static bool report_metrics(const Calls *calls, JsonWriter *json, Refusal *refusal) {
+    (void)refusal;
+    metrics_write(calls->metrics, calls->server, json->out);
+    return true;
+}
+
 static const Route routes[] = {
     {"/v1/chat/completions", "POST", .handler.format = &chat_format},
     {"/v1/completions", "POST", .handler.format = &completions_format},
     {"/tokenize", "POST", .handler.answer = tokenize_answer},
     {"/detokenize", "POST", .handler.answer = detokenize_answer},
+    {"/tokenizer_info", "GET, HEAD", .report = report_tokenizer},
     {"/v1/models", "GET, HEAD", .report = report_models},
-    {"/health", "GET, HEAD", .report = report_health},
-    {"/ping", "GET, HEAD, POST", .report = report_health},
+    {"/health", "GET, HEAD", .report = report_health, .keyless = true},
+    {"/ping", "GET, HEAD, POST", .report = report_health, .keyless = true},
+    {"/metrics", "GET, HEAD", .report = report_metrics, .keyless = true,
+     .content_type = "text/plain; version=0.0.4; charset=utf-8"},
     {"/version", "GET, HEAD", .report = report_version},
     {"/load", "GET, HEAD", .report = report_load},
 };
 
-static const Route *find_route(Exchange *exchange, Refusal *refusal) {
-    const char *path = exchange_path(exchange), *method = exchange_method(exchange);
+static const Route *find_route(const char *path) {
     for (const Route *route = routes; route < routes + COUNT_OF(routes); route++) {
         size_t size = strlen(route->path);
-        if (strncmp(path, route->path, size) != 0 || path[size + (path[size] == '/')]) continue;
-        if (strstr(route->methods, method)) return route;
-        exchange_add_header(exchange, "Allow", route->methods);
-        refusal_set(refusal, 405, NULL, "%s takes %s, not %s.", route->path, route->methods, method);
-        return NULL;
+        if (strncmp(path, route->path, size) == 0 && !path[size + (path[size] == '/')]) return route;
     }
-    refusal_set(refusal, 404, NULL, "There is no route %.200s. Chats go to /v1/chat/completions.", path);
     return NULL;
 }
 
-void routes_dispatch(Calls *calls, Exchange *exchange) {
+/* A proxy may pass the prefix on or strip it, so a path is tried both ways. */
+static const Route *find_below_root(const char *root, const char *path) {
+    size_t size = root ? strlen(root) : 0;
+    if (size && root[size - 1] == '/') size--;
+    const Route *route = size && strncmp(path, root, size) == 0 ? find_route(path + size) : NULL;
+    return route ? route : find_route(path);
+}
+
+static bool admit(const AccessOptions *access, const Route *route, Exchange *exchange, Refusal *refusal) {
+    if (!(route && route->keyless) && !access_check_key(access, exchange, refusal)) return false;
+    if (!route)
+        return refuse(refusal, 404, NULL, "There is no route %.200s. Chats go to /v1/chat/completions.",
+                      exchange_path(exchange));
+    const char *method = exchange_method(exchange);
+    if (strstr(route->methods, method)) return true;
+    exchange_add_header(exchange, "Allow", route->methods);
+    return refuse(refusal, 405, NULL, "%s takes %s, not %s.", route->path, route->methods, method);
+}
+
+static void report(const Calls *calls, const Route *route, Exchange *exchange) {
     Refusal refusal = {0};
     Buffer out = {0};
-    const Route *route = find_route(exchange, &refusal);
-    if (route && !route->report)
-        calls_start(calls, exchange, &route->handler);
-    else if (route && route->report(calls, &(JsonWriter){.out = &out}, &refusal))
+    if (route->content_type) exchange_add_header(exchange, "Content-Type", route->content_type);
+    if (route->report(calls, &(JsonWriter){.out = &out}, &refusal))
         exchange_reply(exchange, 200, &out);
     else
         exchange_refuse(exchange, &refusal);
+}
+
+void routes_dispatch(Calls *calls, Exchange *exchange, const Refusal *stopping) {
+    const AccessOptions *access = &calls->server->access;
+    if (!access_apply_cors(access, exchange)) return;
+    const Route *route = find_below_root(access->root_path, exchange_path(exchange));
+    if (route && route->write_refusal) exchange_choose_refusal_writer(exchange, route->write_refusal);
+    Refusal refusal = *stopping;
+    if (refusal.status || !admit(access, route, exchange, &refusal))
+        exchange_refuse(exchange, &refusal);
+    else if (route->report)
+        report(calls, route, exchange);
+    else
+        calls_start(calls, exchange, &route->handler);
 }

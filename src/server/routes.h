@@ -3,4 +3,5 @@
 
 #include "server/call.h"
 
-void routes_dispatch(Calls *calls, Exchange *exchange);
+/* If `stopping` has a status, it is the answer. */
+void routes_dispatch(Calls *calls, Exchange *exchange, const Refusal *stopping);

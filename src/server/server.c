@@ -17,10 +17,7 @@ typedef struct {
 
 static void on_request(void *context, Exchange *exchange) {
     Server *server = context;
-    if (server->stopping.status)
-        exchange_refuse(exchange, &server->stopping);
-    else
-        routes_dispatch(&server->calls, exchange);
+    routes_dispatch(&server->calls, exchange, &server->stopping);
 }
 
 static void on_engine(evutil_socket_t fd, short what, void *context) {
@@ -75,17 +72,20 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
     HttpServerOptions http_options = {
         .base = server.base,
         .listening_fd = listener->fd,
+        .tls = listener->tls,
         .on_request = on_request,
         .context = &server,
         .request_id_headers = options->request_id_headers,
         .access_log = !options->no_access_log,
     };
+    server.calls.metrics = metrics_new();
     server.calls.workers = workers_open(server.base, error);
     HttpServer *http = server.calls.workers ? http_server_open(&http_options, error) : NULL;
     bool started = http != NULL;
     if (started) serve(&server, listener);
     http_server_close(http);
     workers_close(server.calls.workers);
+    free(server.calls.metrics);
     event_base_free(server.base);
     return started;
 }

@@ -4,6 +4,7 @@
  * parse, render and tokenize requests. */
 #pragma once
 
+#include "base/json.h"
 #include "engine/engine.h"
 #include "text/tokenizer.h"
 
@@ -12,15 +13,41 @@ typedef struct ChatTemplate ChatTemplate;
 /* A bound socket. Clients that connect before server_run wait in its queue. */
 typedef struct Listener Listener;
 
+/* The values of --ssl-cert-reqs. */
+typedef enum {
+    CLIENT_CERTIFICATE_NONE,
+    CLIENT_CERTIFICATE_OPTIONAL,
+    CLIENT_CERTIFICATE_REQUIRED
+} ClientCertificate;
+
+/* Paths of PEM files. Without `certificate` there is no TLS. */
 typedef struct {
-    const char *host; /* a name or an address, IPv4 or IPv6 */
-    int port;         /* 0 takes any free one */
+    const char *certificate;
+    const char *key, *key_password; /* NULL: in the certificate's file; not encrypted */
+    const char *authorities;        /* that sign clients' certificates; or NULL */
+    ClientCertificate client_certificate;
+} TlsOptions;
+
+typedef struct {
+    const char *host;        /* a name or an address, IPv4 or IPv6 */
+    int port;                /* 0 takes any free one */
+    const char *socket_path; /* of a Unix socket to use instead; or NULL */
+    TlsOptions tls;
 } ListenerOptions;
 
 /* Call it before loading weights, so that a busy port is reported at once. */
 Listener *listener_open(const ListenerOptions *options, Error *error);
 const char *listener_url(const Listener *listener); /* "http://127.0.0.1:8000", with the real port */
+bool listener_is_local(const Listener *listener);   /* whether only this machine can connect */
 void listener_close(Listener *listener);
+
+/* The lists are arrays of strings; NULL is empty. */
+typedef struct {
+    json_t *keys;                        /* any of them passes; with none, so does every request */
+    json_t *origins, *methods, *headers; /* of CORS; "*" allows all */
+    bool allow_credentials;
+    const char *root_path; /* a prefix that paths may have; or NULL */
+} AccessOptions;
 
 /* Everything is borrowed until server_run returns. */
 typedef struct {
@@ -48,6 +75,12 @@ typedef struct {
     bool force_include_usage; /* streams end with usage, asked for or not */
     bool request_id_headers;  /* replies carry X-Request-Id */
     bool no_access_log;
+    AccessOptions access;
+    const json_t *tokenizer_info; /* the reply of /tokenizer_info; without it that route is a 404 */
+
+    /* Only reported, in /metrics. */
+    int page_tokens, page_count;
+    bool no_prefix_cache;
 } ServerOptions;
 
 /* Logs "Listening on <url>" and serves until SIGINT or SIGTERM. Open requests then get an error, and it
