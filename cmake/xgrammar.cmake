@@ -12,7 +12,6 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 
 file(GLOB xgrammar_sources CONFIGURE_DEPENDS
   ${xgrammar_root}/cpp/*.cc ${xgrammar_root}/cpp/converter_ext/*.cc ${xgrammar_root}/cpp/support/*.cc)
-list(FILTER xgrammar_sources EXCLUDE REGEX "/testing\\.cc$")
 add_library(xgrammar STATIC ${xgrammar_sources})
 target_compile_features(xgrammar PUBLIC cxx_std_17)
 target_include_directories(xgrammar SYSTEM

@@ -143,6 +143,20 @@ static int choose_eos(Serve *serve, int vocab) {
     return count;
 }
 
+/* Its other keys name the reasoning parser, or choose among vLLM's grammar libraries. */
+static bool read_structured_config(Serve *serve, Error *error) {
+    int compact = 0, thinking = 0;
+    json_t *config = flags_json(serve->flags, "structured-outputs-config");
+    if (config && json_unpack(config, "{s?b s?b}", "disable_any_whitespace", &compact, "enable_in_reasoning",
+                              &thinking) != 0)
+        return error_set(error,
+                         "--structured-outputs-config: expected an object in which disable_any_whitespace "
+                         "and enable_in_reasoning are true or false");
+    serve->server.compact_json = compact;
+    serve->server.constrain_thinking = thinking;
+    return true;
+}
+
 static bool describe_tokenizer(Serve *serve, Error *error) {
     if (!serve->tokenizer || !flags_bool(serve->flags, "enable-tokenizer-info-endpoint")) return true;
     serve->server.tokenizer_info = serve->tokenizer_info = tokenizer_info_read(
@@ -192,7 +206,8 @@ bool serve_run(const Flags *flags, Error *error) {
     serve.listener = network_open(flags, &serve.server.access, error);
     if (!serve.listener) return false;
 
-    bool ok = choose_names(&serve, error) && runtime_open(&serve.runtime, flags, error) &&
+    bool ok = choose_names(&serve, error) && read_structured_config(&serve, error) &&
+              runtime_open(&serve.runtime, flags, error) &&
               defaults_choose(&serve.server, flags, &model_info(serve.runtime.model)->defaults, error) &&
               find_tokenizer(&serve, error) && open_template(&serve, error);
     if (ok) runtime_lap(&serve.runtime, "template");

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/mix.h"
+#include "server/structured.h"
 
 typedef struct Call Call;
 
@@ -99,10 +100,10 @@ static void fail(Call *call, const Refusal *failure) {
     abandon(call);
 }
 
-static void hand_to_worker(Call *call, void (*run)(void *), void (*done)(void *)) {
+static void hand_to_worker(Call *call, Workers *workers, void (*run)(void *), void (*done)(void *)) {
     call->with_worker = true;
     call->job = (Job){.run = run, .done = done, .context = call};
-    workers_add(call->calls->workers, &call->job);
+    workers_add(workers, &call->job);
 }
 
 static void send_reply(void *context) {
@@ -145,7 +146,7 @@ static void advance(Call *call, const Ticket *ticket, const Event *event) {
     if (call->streaming)
         end_stream(call, NULL);
     else
-        hand_to_worker(call, write_reply, send_reply);
+        hand_to_worker(call, call->calls->workers, write_reply, send_reply);
 }
 
 void calls_take_events(Calls *calls) {
@@ -195,6 +196,7 @@ static bool submit(Call *call, Ticket *ticket) {
         .cache_salt = request->cache_salt,
     };
     options.sampling.seed = draw_seed(call, ticket->choice);
+    structured_constrain(request, &options);
     Error error;
     ticket->id = engine_submit(request->server->engine, &options, &error);
     if (!ticket->id) return refuse(&call->refusal, 400, NULL, "%s", error.message);
@@ -224,10 +226,21 @@ static bool generate(Call *call) {
     return true;
 }
 
+/* On a compiler. */
+static void compile(void *context) {
+    Call *call = context;
+    (void)structured_compile(&call->request, call->calls->compiler, &call->refusal);
+}
+
 static void on_read(void *context) {
     Call *call = context;
     if (call->handler->answer && !call->refusal.status) {
         send_reply(call);
+        return;
+    }
+    const Structure *structure = &call->request.structure;
+    if (call->exchange && !call->refusal.status && structure->text && !structure->grammar) {
+        hand_to_worker(call, call->calls->compilers, compile, on_read);
         return;
     }
     call->with_worker = false;
@@ -263,7 +276,7 @@ void calls_start(Calls *calls, Exchange *exchange, const Handler *handler) {
     LIST_INSERT_HEAD(&calls->open, call, link);
     calls->count++;
     exchange_watch(exchange, on_leave, call);
-    hand_to_worker(call, read_body, on_read);
+    hand_to_worker(call, calls->workers, read_body, on_read);
 }
 
 void calls_fail(Calls *calls, const Refusal *failure) {

@@ -16,10 +16,12 @@ typedef struct {
     bool (*answer)(const ServerOptions *server, const Fields *fields, Buffer *out); /* without the engine */
 } Handler;
 
-/* Set `server`, `workers` and `metrics`, and zero the rest. */
+/* Set the pointers, and zero the rest. */
 typedef struct {
     const ServerOptions *server;
     Workers *workers;
+    Workers *compilers;        /* apart, so that slow grammars delay only requests that have one */
+    GrammarCompiler *compiler; /* NULL without a tokenizer or an end token */
     Metrics *metrics;
     LIST_HEAD(, Call) open;
     int count;

@@ -1,6 +1,7 @@
 /* POST /v1/completions */
 #include "server/logprobs.h"
 #include "server/openai.h"
+#include "server/structured.h"
 
 enum { DEFAULT_MAX_TOKENS = 16 };
 
@@ -38,7 +39,7 @@ static bool read_request(Request *request, const Fields *fields) {
     /* The one place where null differs from absent: it lifts the default. */
     if (!json_object_get(fields->object, "max_tokens")) request->default_max_tokens = DEFAULT_MAX_TOKENS;
     openai_read_fields(request, fields);
-    return fields_ok(fields) && read_prompts(request, fields);
+    return fields_ok(fields) && read_prompts(request, fields) && structured_read(request, fields);
 }
 
 /* Writes what the choice has not sent yet, and returns the text offset that follows it. */

@@ -141,22 +141,9 @@ static void read_scheduling(Request *request, const Fields *fields) {
 
 /* Ignoring these would give a reply that looks right and is not what was asked for. */
 static void refuse_constraints(const Fields *fields) {
-    static const char *const names[] = {"structured_outputs",
-                                        "structural_tag",
-                                        "guided_json",
-                                        "guided_regex",
-                                        "guided_choice",
-                                        "guided_grammar",
-                                        "allowed_token_ids",
-                                        "bad_words",
-                                        "use_beam_search",
-                                        "logits_processors",
-                                        NULL};
+    static const char *const names[] = {"allowed_token_ids", "bad_words", "use_beam_search",
+                                        "logits_processors", NULL};
     fields_refuse_unsupported(fields, names);
-    Fields format = field_object(fields, "response_format");
-    const char *type = field_string(&format, "type");
-    if (format.object && !(type && strcmp(type, "text") == 0))
-        refusal_set_field(fields->refusal, "response_format", "this version supports only the type \"text\"");
 }
 
 int openai_read_top(const Request *request, const Fields *fields, const char *name, int fallback) {

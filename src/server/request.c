@@ -30,6 +30,9 @@ void request_free(Request *request) {
     free(request->stop_tokens.ids);
     json_decref(request->stop_strings);
     json_decref(request->parsing.tools);
+    free(request->structure.text);
+    grammar_free(request->structure.grammar);
+    free(request->structure.unseen.ids);
     free(request->id);
     json_decref(request->remembered);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "chat/parser.h"
+#include "grammar/grammar.h"
 #include "server/fields.h"
 #include "server/server.h"
 
@@ -18,6 +19,14 @@ typedef struct {
     Buffer text;    /* kept only if the reply shows it */
     int max_tokens; /* what may follow this prompt */
 } Prompt;
+
+/* The grammar of a constrained output (structured.h). Zeroed, there is none. */
+typedef struct {
+    char *text;
+    const char *field; /* that asked for it */
+    Grammar *grammar;
+    TokenList unseen; /* tokens that would not show in the reply */
+} Structure;
 
 typedef enum { TOOL_CHOICE_NONE, TOOL_CHOICE_AUTO, TOOL_CHOICE_REQUIRED, TOOL_CHOICE_NAMED } ToolChoice;
 
@@ -52,6 +61,8 @@ typedef struct {
     ParserOptions parsing;
     ToolChoice tool_choice;
     const json_t *named_tool; /* TOOL_CHOICE_NAMED: one of parsing.tools */
+
+    Structure structure;
 
     int logprobs, prompt_logprobs; /* alternatives for each token, or NO_LOGPROBS */
     bool echo;                     /* the reply starts with the prompt, and so do its logprobs */

@@ -80,11 +80,17 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
     };
     server.calls.metrics = metrics_new();
     server.calls.workers = workers_open(server.base, error);
-    HttpServer *http = server.calls.workers ? http_server_open(&http_options, error) : NULL;
+    server.calls.compilers = server.calls.workers ? workers_open(server.base, error) : NULL;
+    if (options->tokenizer && options->eos_count)
+        server.calls.compiler = grammar_compiler_open(options->tokenizer, options->vocab, options->eos_tokens,
+                                                      options->eos_count);
+    HttpServer *http = server.calls.compilers ? http_server_open(&http_options, error) : NULL;
     bool started = http != NULL;
     if (started) serve(&server, listener);
     http_server_close(http);
     workers_close(server.calls.workers);
+    workers_close(server.calls.compilers);
+    grammar_compiler_close(server.calls.compiler);
     free(server.calls.metrics);
     event_base_free(server.base);
     return started;

@@ -71,6 +71,9 @@ typedef struct {
     const int32_t *eos_tokens; /* the primary one first; each below vocab */
     int eos_count;
 
+    bool compact_json;       /* the default of structured_outputs.disable_any_whitespace */
+    bool constrain_thinking; /* a constraint on the text starts at the first token, not after thinking */
+
     int stream_interval;      /* tokens in a streamed chunk; 0 means 1 */
     bool force_include_usage; /* streams end with usage, asked for or not */
     bool request_id_headers;  /* replies carry X-Request-Id */
