@@ -199,3 +199,12 @@ void conversation_free(Conversation *conversation) {
     json_decref(conversation->documents);
     *conversation = (Conversation){0};
 }
+
+void conversation_last_text(const Conversation *conversation, Buffer *out) {
+    const json_t *messages = conversation->messages;
+    const json_t *parts = json_object_get(json_array_get(messages, json_array_size(messages) - 1), "content");
+    for (size_t i = 0; i < json_array_size(parts); i++) {
+        const json_t *text = json_object_get(json_array_get(parts, i), "text");
+        buffer_append(out, json_string_value(text), json_string_length(text));
+    }
+}

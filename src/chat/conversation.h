@@ -20,3 +20,6 @@ typedef struct {
 bool conversation_read(Conversation *conversation, json_t *messages, json_t *tools, json_t *documents,
                        Error *error);
 void conversation_free(Conversation *conversation);
+
+/* Appends the text of the last message. */
+void conversation_last_text(const Conversation *conversation, Buffer *out);

@@ -16,6 +16,8 @@ struct ChatTemplate {
     Variant plain, tool_use;
     json_t *variables; /* the special tokens, then the default kwargs */
     char *origin;
+    const ThinkingMarkup *thinking;
+    const CallMarkup *calls;
 };
 
 /* Names that transformers or the request's own fields have taken. */
@@ -55,6 +57,8 @@ static bool compile(ChatTemplate *chat, Variant *variant, const json_t *file, Co
                          origin, cause.message);
     variant->dialect = dialect_detect(variant->template, json_string_value(text), format, chat->variables);
     if (!chat->origin) chat->origin = xstrdup(origin);
+    if (!chat->thinking) chat->thinking = thinking_markup_suggest(json_string_value(text));
+    if (!chat->calls) chat->calls = call_markup_suggest(json_string_value(text));
     return true;
 }
 
@@ -81,6 +85,8 @@ void chat_template_close(ChatTemplate *chat) {
 }
 
 const char *chat_template_origin(const ChatTemplate *chat) { return chat->origin; }
+const ThinkingMarkup *chat_template_thinking(const ChatTemplate *chat) { return chat->thinking; }
+const CallMarkup *chat_template_calls(const ChatTemplate *chat) { return chat->calls; }
 
 static json_t *request_variables(const ChatTemplate *chat, const Conversation *conversation,
                                  const PromptOptions *options) {

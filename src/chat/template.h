@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "chat/conversation.h"
+#include "chat/markup.h"
 
 typedef struct ChatTemplate ChatTemplate;
 
@@ -25,6 +26,10 @@ void chat_template_close(ChatTemplate *chat);
 
 /* Where the template came from, for the start-up log; NULL if there is none. */
 const char *chat_template_origin(const ChatTemplate *chat);
+
+/* The markup that the template teaches the model, or NULL. */
+const ThinkingMarkup *chat_template_thinking(const ChatTemplate *chat);
+const CallMarkup *chat_template_calls(const ChatTemplate *chat);
 
 /* The request's fields of the same names. */
 typedef struct {

@@ -11,6 +11,7 @@
 #include "cli/commands.h"
 #include "cli/defaults.h"
 #include "cli/network.h"
+#include "cli/parsers.h"
 #include "cli/runtime.h"
 #include "cli/tokenizer_info.h"
 
@@ -209,7 +210,8 @@ bool serve_run(const Flags *flags, Error *error) {
     bool ok = choose_names(&serve, error) && read_structured_config(&serve, error) &&
               runtime_open(&serve.runtime, flags, error) &&
               defaults_choose(&serve.server, flags, &model_info(serve.runtime.model)->defaults, error) &&
-              find_tokenizer(&serve, error) && open_template(&serve, error);
+              find_tokenizer(&serve, error) && open_template(&serve, error) &&
+              parsers_choose(&serve.server, flags, serve.chat, error);
     if (ok) runtime_lap(&serve.runtime, "template");
     ok = ok && load(&serve, error) && describe_tokenizer(&serve, error) && run_server(&serve, error);
 

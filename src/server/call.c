@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/mix.h"
+#include "server/restriction.h"
 #include "server/structured.h"
 
 typedef struct Call Call;
@@ -197,6 +198,7 @@ static bool submit(Call *call, Ticket *ticket) {
     };
     options.sampling.seed = draw_seed(call, ticket->choice);
     structured_constrain(request, &options);
+    restriction_apply(request, &options);
     Error error;
     ticket->id = engine_submit(request->server->engine, &options, &error);
     if (!ticket->id) return refuse(&call->refusal, 400, NULL, "%s", error.message);

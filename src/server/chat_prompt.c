@@ -2,8 +2,9 @@
 
 #include "chat/template.h"
 
-bool chat_prompt_render(const ServerOptions *server, const Fields *fields, bool without_tools,
-                        Buffer *prompt) {
+bool chat_prompt_read(const ServerOptions *server, const Fields *fields, bool without_tools,
+                      Conversation *conversation, Buffer *prompt) {
+    *conversation = (Conversation){0};
     if (!server->tokenizer || !server->chat_template)
         return refuse_field(fields->refusal, "messages",
                             "this server has no tokenizer; send token ids to /v1/completions");
@@ -21,15 +22,19 @@ bool chat_prompt_render(const ServerOptions *server, const Fields *fields, bool 
         options.add_generation_prompt = false;
     if (!fields_ok(fields)) return false;
 
-    Conversation conversation;
     Error error;
-    bool ok = conversation_read(&conversation, field_value(fields, "messages"),
+    bool ok = conversation_read(conversation, field_value(fields, "messages"),
                                 without_tools ? NULL : field_value(fields, "tools"),
-                                field_value(fields, "documents"), &error);
-    if (ok) {
-        ok = chat_template_render(server->chat_template, &conversation, &options, prompt, &error);
-        conversation_free(&conversation);
-    }
+                                field_value(fields, "documents"), &error) &&
+              chat_template_render(server->chat_template, conversation, &options, prompt, &error);
     if (!ok) refusal_adopt(fields->refusal, &error);
+    return ok;
+}
+
+bool chat_prompt_render(const ServerOptions *server, const Fields *fields, bool without_tools,
+                        Buffer *prompt) {
+    Conversation conversation;
+    bool ok = chat_prompt_read(server, fields, without_tools, &conversation, prompt);
+    conversation_free(&conversation);
     return ok;
 }

@@ -1,6 +1,7 @@
 #include "server/choice.h"
 
 #include <string.h>
+#include <sys/random.h>
 
 #include "base/memory.h"
 
@@ -18,6 +19,12 @@ static void start_text(Choice *choice) {
     const Request *request = choice->request;
     choice->detokenizer = (Detokenizer){.tokenizer = request->server->tokenizer,
                                         .skip_special_tokens = request->skip_special_tokens};
+    if (request->is_chat) {
+        /* Not from the request's seed: agents need ids that differ between turns. */
+        uint64_t id_seed;
+        CHECK(getrandom(&id_seed, sizeof id_seed, 0) == sizeof id_seed);
+        choice->parser = parser_open(&request->parsing, id_seed, &choice->turn);
+    }
     size_t count = json_array_size(request->stop_strings);
     if (!count) return;
     const char **strings = xcalloc(count, sizeof *strings);
@@ -48,11 +55,20 @@ static void add_piece(Choice *choice) {
     choice->stop = stop;
 }
 
+/* Some families' marks are special tokens, which the parser needs to see. */
+static void detokenize(Choice *choice, int32_t token) {
+    const Request *request = choice->request;
+    size_t size;
+    const char *bytes = tokenizer_token_bytes(request->server->tokenizer, token, &size);
+    choice->detokenizer.skip_special_tokens =
+        request->skip_special_tokens && !parser_reads_mark(&request->parsing, bytes, size);
+    detokenizer_push(&choice->detokenizer, token, &choice->piece);
+}
+
 static void add_text(Choice *choice, const Event *event) {
     if (choice->output.count == 1) start_text(choice);
     bool is_stop_token = event->last && event->reason == FINISH_STOP;
-    if (!is_stop_token || choice->request->include_stop)
-        detokenizer_push(&choice->detokenizer, event->score.token, &choice->piece);
+    if (!is_stop_token || choice->request->include_stop) detokenize(choice, event->score.token);
     if (event->last) detokenizer_finish(&choice->detokenizer, &choice->piece);
     add_piece(choice);
     if (!choice->stops || !(event->last || choice->ending)) return;
@@ -68,16 +84,35 @@ static Ending ending_of(const Request *request, const Event *event) {
     return is_eos ? ENDING_EOS : ENDING_STOP_TOKEN;
 }
 
+/* Takes the text that the last token released, from `start` on. The marks of thinking count as thinking. */
+static void parse(Choice *choice, size_t start) {
+    bool was_thinking = parser_is_thinking(choice->parser);
+    parser_push(choice->parser, buffer_text(&choice->text) + start, choice->text.size - start);
+    choice->reasoning_tokens += was_thinking || parser_is_thinking(choice->parser);
+}
+
+/* A stop string cuts a call short, unless it is the mark that ends calls. */
+static bool was_cut(const Choice *choice) {
+    if (choice->ending != ENDING_STOP_STRING) return choice->ending == ENDING_LENGTH;
+    const CallMarkup *calls = choice->request->parsing.calls;
+    const char *stop = json_string_value(json_array_get(choice->request->stop_strings, (size_t)choice->stop));
+    return !calls || strcmp(stop, calls->close) != 0;
+}
+
 void choice_take(Choice *choice, const Event *event) {
     choice->cached_tokens = event->cached_tokens;
     if (event->kind == EVENT_PROMPT_SCORE) add_score(&choice->prompt_scores, event);
     if (event->kind == EVENT_TOKEN) {
+        size_t start = choice->text.size;
         add_score(&choice->output, event);
         if (choice->request->server->tokenizer) add_text(choice, event);
+        if (choice->parser) parse(choice, start);
     }
-    if (choice->ending || !(event->last || event->kind == EVENT_FINISH)) return;
-    choice->ending = ending_of(choice->request, event);
-    choice->stop = event->stop_token;
+    if (!choice->ending && (event->last || event->kind == EVENT_FINISH)) {
+        choice->ending = ending_of(choice->request, event);
+        choice->stop = event->stop_token;
+    }
+    if (choice->ending && choice->parser) parser_finish(choice->parser, was_cut(choice));
 }
 
 bool choice_wants_tools(const Choice *choice) {
@@ -94,6 +129,8 @@ void choice_mark_sent(Choice *choice) {
 void choice_free(Choice *choice) {
     buffer_free(&choice->text);
     buffer_free(&choice->piece);
+    parser_close(choice->parser);
+    turn_free(&choice->turn);
     free(choice->prompt_scores.scores);
     free(choice->prompt_scores.top);
     free(choice->output.scores);

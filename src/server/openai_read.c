@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "server/http.h"
+#include "server/restriction.h"
 
 enum { MAX_STOP_BYTES = 16 << 10 };
 
@@ -139,13 +140,6 @@ static void read_scheduling(Request *request, const Fields *fields) {
     if (id) request->id = xstrdup(id);
 }
 
-/* Ignoring these would give a reply that looks right and is not what was asked for. */
-static void refuse_constraints(const Fields *fields) {
-    static const char *const names[] = {"allowed_token_ids", "bad_words", "use_beam_search",
-                                        "logits_processors", NULL};
-    fields_refuse_unsupported(fields, names);
-}
-
 int openai_read_top(const Request *request, const Fields *fields, const char *name, int fallback) {
     const ServerOptions *server = request->server;
     if (!field_value(fields, name)) return fallback;
@@ -159,7 +153,10 @@ int openai_read_top(const Request *request, const Fields *fields, const char *na
 }
 
 void openai_read_fields(Request *request, const Fields *fields) {
-    refuse_constraints(fields);
+    /* Ignoring these would give a reply that looks right and is not what was asked for. */
+    static const char *const unsupported[] = {"use_beam_search", "logits_processors", NULL};
+    fields_refuse_unsupported(fields, unsupported);
+    restriction_read(request, fields);
     read_sampling(request, fields);
     read_biases(request, fields);
     read_stop_strings(request, fields);

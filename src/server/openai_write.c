@@ -10,9 +10,10 @@ void openai_begin_reply(JsonWriter *json, const Reply *reply, const char *object
 
 /* A prompt counts once, however many samples it has. */
 static void write_usage(JsonWriter *json, const Choice *choices, int count) {
-    int64_t prompt = 0, cached = 0, output = 0;
+    int64_t prompt = 0, cached = 0, output = 0, reasoning = 0;
     for (int i = 0; i < count; i++) {
         output += (int64_t)choices[i].output.count;
+        reasoning += choices[i].reasoning_tokens;
         if (i % choices->request->samples) continue;
         prompt += (int64_t)choices[i].prompt->tokens.count;
         cached += choices[i].cached_tokens;
@@ -24,6 +25,11 @@ static void write_usage(JsonWriter *json, const Choice *choices, int count) {
     json_begin_object(json, "prompt_tokens_details");
     json_write_int(json, "cached_tokens", cached);
     json_end_object(json);
+    if (choices->request->parsing.thinking) {
+        json_begin_object(json, "completion_tokens_details");
+        json_write_int(json, "reasoning_tokens", reasoning);
+        json_end_object(json);
+    }
     json_end_object(json);
 }
 
@@ -56,6 +62,7 @@ void openai_end_chunk(JsonWriter *json, const Choice *choice) {
 void openai_write_outcome(JsonWriter *json, const Choice *choice) {
     const Request *request = choice->request;
     const char *reason = choice->ending == ENDING_LENGTH ? "length" : "stop";
+    if (choice_wants_tools(choice) && request->tool_choice != TOOL_CHOICE_NAMED) reason = "tool_calls";
     json_write_string(json, "finish_reason", choice->ending ? reason : NULL);
     if (choice->ending == ENDING_STOP_TOKEN)
         json_write_int(json, "stop_reason", choice->stop);

@@ -33,6 +33,9 @@ void request_free(Request *request) {
     free(request->structure.text);
     grammar_free(request->structure.grammar);
     free(request->structure.unseen.ids);
+    free(request->restriction.allowed);
+    free(request->restriction.bad_words.ids);
+    free(request->restriction.thinking_close.ids);
     free(request->id);
     json_decref(request->remembered);
 }

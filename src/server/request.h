@@ -28,6 +28,14 @@ typedef struct {
     TokenList unseen; /* tokens that would not show in the reply */
 } Structure;
 
+/* Other limits on the output's tokens (restriction.h). Zeroed, there are none. */
+typedef struct {
+    uint32_t *allowed;        /* a mask, or NULL for all */
+    TokenList bad_words;      /* each followed by NO_TOKEN */
+    TokenList thinking_close; /* forced once thinking has taken `thinking_budget` tokens; or empty */
+    int thinking_budget;
+} Restriction;
+
 typedef enum { TOOL_CHOICE_NONE, TOOL_CHOICE_AUTO, TOOL_CHOICE_REQUIRED, TOOL_CHOICE_NAMED } ToolChoice;
 
 /* Start from request_init. */
@@ -63,6 +71,7 @@ typedef struct {
     const json_t *named_tool; /* TOOL_CHOICE_NAMED: one of parsing.tools */
 
     Structure structure;
+    Restriction restriction;
 
     int logprobs, prompt_logprobs; /* alternatives for each token, or NO_LOGPROBS */
     bool echo;                     /* the reply starts with the prompt, and so do its logprobs */

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "chat/markup.h"
 #include "engine/engine.h"
 #include "text/tokenizer.h"
 
@@ -60,6 +61,9 @@ typedef struct {
     const Tokenizer *tokenizer; /* or NULL: prompts are then token ids and the text of replies is empty */
     const ChatTemplate *chat_template; /* or NULL: chat requests are then refused */
     bool exclude_tools_when_none;      /* tool_choice "none" keeps the tools out of the prompt */
+    const ThinkingMarkup *thinking;    /* --reasoning-parser, or NULL */
+    const CallMarkup *calls;           /* --tool-call-parser, or NULL */
+    bool auto_tool_choice;             /* needs `calls`; without it tool_choice "auto" is refused */
 
     const char *model;        /* the folder or id as the user gave it: `root` in /v1/models */
     const char *const *names; /* at least one; requests may use any, and replies use the first */
