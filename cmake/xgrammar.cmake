@@ -25,7 +25,7 @@ target_compile_options(xgrammar PRIVATE -w)
 list(FILTER xgrammar_sources EXCLUDE REGEX "/(earley_parser|grammar_compiler|grammar_matcher)\\.cc$")
 set_source_files_properties(${xgrammar_sources} PROPERTIES COMPILE_OPTIONS -O1)
 
-target_sources(grammar PRIVATE src/grammar/grammar.cc)
+target_sources(grammar PRIVATE src/grammar/grammar.cc src/grammar/matcher.cc)
 target_link_libraries(grammar PRIVATE xgrammar)
 target_compile_options(grammar PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${NIBBLE_WERROR}>:-Werror>>")

@@ -25,6 +25,9 @@ struct Constraint {
     /* Sees each sampled token once, stop tokens too. False ends the sequence with FINISH_ERROR. */
     bool (*accept)(Constraint *constraint, int32_t token);
     void (*free)(Constraint *constraint);
+    /* Optional. Whether fill_mask would hold up the next step, which the sequence then sits out. With
+     * `token_in_flight`, accept has yet to see the token that the mask depends on. */
+    bool (*is_behind)(Constraint *constraint, bool token_in_flight);
 };
 
 /* Everything is copied by engine_submit, but for `owner` and `constraint`. */

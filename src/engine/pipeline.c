@@ -1,10 +1,13 @@
 #include "engine/pipeline.h"
 
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
 #include "engine/scheduler.h"
+
+enum { MASK_POLL_MICROSECONDS = 200 };
 
 struct Pipeline {
     const Layout *layout;
@@ -154,7 +157,8 @@ static void supply_masks(Pipeline *pipeline, const Batch *batch) {
         Sequence *sequence = batch->sequences[i];
         uint32_t *mask = pipeline->masks + batch->entries[i].mask * words;
         if (!sequence->finished && !fill_mask(sequence, mask, vocab))
-            finish(pipeline, sequence, FINISH_ERROR, "the output constraint and min_tokens allow no token");
+            finish(pipeline, sequence, FINISH_ERROR,
+                   "the output constraint allows no next token, or is too slow to find one");
         if (sequence->finished) memset(mask, 0xFF, words * sizeof *mask); /* the draw is discarded */
     }
     pipeline->backend->supply_masks(pipeline->backend, pipeline->masks);
@@ -172,8 +176,12 @@ static void count_step(EngineStats *stats, const Step *step) {
 void pipeline_turn(Pipeline *pipeline) {
     Batch *batch = &pipeline->batches[(pipeline->oldest + pipeline->in_flight) % STEPS_IN_FLIGHT];
     if (!scheduler_next(&pipeline->scheduler, batch)) {
-        CHECK(pipeline->in_flight || !pipeline->unfinished.count);
-        if (pipeline->in_flight) retire(pipeline);
+        if (pipeline->in_flight)
+            retire(pipeline);
+        else if (pipeline->scheduler.sat_out)
+            usleep(MASK_POLL_MICROSECONDS);
+        else
+            CHECK(!pipeline->unfinished.count);
         return;
     }
     pipeline->backend->submit(pipeline->backend, &batch->step);

@@ -106,6 +106,12 @@ static void note_first_step(Scheduler *scheduler, Sequence *sequence) {
     scheduler->stats->prefix_hits += sequence->cached_tokens;
 }
 
+static bool sits_out(const Sequence *sequence) {
+    Constraint *constraint = sequence->options.constraint;
+    return constraint && constraint->is_behind &&
+           constraint->is_behind(constraint, sequence->samples_in_flight);
+}
+
 bool scheduler_next(Scheduler *scheduler, Batch *batch) {
     const Roster *running = &scheduler->running;
     admit(scheduler);
@@ -113,8 +119,13 @@ bool scheduler_next(Scheduler *scheduler, Batch *batch) {
 
     /* In order of rank, so that a victim never has a part in this step. */
     batch_clear(batch);
+    scheduler->sat_out = false;
     for (int i = 0; i < running->count; i++) {
         Sequence *sequence = running->items[i];
+        if (sits_out(sequence)) {
+            sequence->rows = 0;
+            scheduler->sat_out = true;
+        }
         if (!sequence->rows) continue;
         int missing = cache_missing(&scheduler->cache, sequence);
         if (!batch_has_room(batch, sequence, missing) || !make_room(scheduler, sequence, missing)) {

@@ -12,6 +12,7 @@ typedef struct {
     int *free_slots; /* a stack of max_slots - running.count */
     Sequence **scratch;
     EngineStats *stats;
+    bool sat_out; /* the last call of scheduler_next left out a sequence whose constraint was behind */
 } Scheduler;
 
 void scheduler_init(Scheduler *scheduler, const Layout *layout, EngineStats *stats);

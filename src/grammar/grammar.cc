@@ -1,10 +1,10 @@
 #include <pthread.h>
 #include <unistd.h>
-#include <xgrammar/xgrammar.h>
 
-#include <algorithm>
 #include <cstring>
 #include <mutex>
+
+#include "grammar/compiled.h"
 
 extern "C" {
 #include "base/log.h"
@@ -35,15 +35,6 @@ struct GrammarCompiler {
     std::vector<int32_t> end_tokens;
     std::once_flag indexed{};
     std::optional<xgrammar::GrammarCompiler> inner{};
-};
-
-struct Grammar {
-    xgrammar::CompiledGrammar inner;
-};
-
-struct Matcher {
-    xgrammar::GrammarMatcher inner;
-    int64_t mask_words;
 };
 
 GrammarCompiler *grammar_compiler_open(const Tokenizer *tokenizer, int vocab, const int32_t *end_tokens,
@@ -101,40 +92,3 @@ Grammar *grammar_compile(GrammarCompiler *compiler, const char *text, Error *err
 }
 
 void grammar_free(Grammar *grammar) { delete grammar; }
-
-Matcher *matcher_open(const Grammar *grammar) {
-    return new Matcher{xgrammar::GrammarMatcher(grammar->inner),
-                       xgrammar::GetBitmaskSize(grammar->inner.GetTokenizerInfo().GetVocabSize())};
-}
-
-void matcher_close(Matcher *matcher) { delete matcher; }
-
-void matcher_fill_mask(Matcher *matcher, uint32_t *mask) {
-    DLTensor tensor{mask, {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &matcher->mask_words, nullptr, 0};
-    try {
-        if (!matcher->inner.IsTerminated()) {
-            matcher->inner.FillNextTokenBitmask(&tensor);
-            return;
-        }
-        std::fill_n(mask, matcher->mask_words, 0);
-        for (int token : matcher->inner.GetStopTokenIds()) mask[token / 32] |= 1U << token % 32;
-    } catch (const std::exception &failure) {
-        log_warning("Grammar: %.300s", failure.what());
-        std::fill_n(mask, matcher->mask_words, 0);
-    }
-}
-
-bool matcher_accept(Matcher *matcher, int32_t token) {
-    const std::vector<int> &ends = matcher->inner.GetStopTokenIds();
-    if (matcher->inner.IsTerminated()) return std::count(ends.begin(), ends.end(), token);
-    try {
-        return matcher->inner.AcceptToken(token);
-    } catch (const std::exception &failure) {
-        log_warning("Grammar: %.300s", failure.what());
-        return false;
-    }
-}
-
-bool matcher_may_end(const Matcher *matcher) {
-    return matcher->inner.IsTerminated() || matcher->inner.IsCompleted();
-}

@@ -19,18 +19,3 @@ typedef struct Grammar Grammar;
 /* `text` is from rule_write. This can take seconds, which it spends on threads of low priority. */
 Grammar *grammar_compile(GrammarCompiler *compiler, const char *text, Error *error);
 void grammar_free(Grammar *grammar);
-
-/* A place in a grammar, which it keeps alive. One thread at a time. */
-typedef struct Matcher Matcher;
-
-Matcher *matcher_open(const Grammar *grammar);
-void matcher_close(Matcher *matcher);
-
-/* Overwrites `mask`, a bit for each token of the vocabulary, with the tokens that may come next. */
-void matcher_fill_mask(Matcher *matcher, uint32_t *mask);
-
-/* False if the token may not come next. An end token leaves the matcher at the end, so it may be repeated. */
-bool matcher_accept(Matcher *matcher, int32_t token);
-
-/* Whether the text so far is whole. More may still be allowed. */
-bool matcher_may_end(const Matcher *matcher);

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "grammar/schema.h"
+
 static Rule *rule_of(const char *type, const char *key, json_t *value) {
     Rule *rule = json_pack("{ss so}", "type", type, key, value);
     CHECK(rule);
@@ -25,7 +27,7 @@ Rule *rule_grammar(const char *source) {
 }
 
 Rule *rule_json(const json_t *schema, int spaces) {
-    Rule *rule = rule_of("json_schema", "json_schema", json_incref((json_t *)schema));
+    Rule *rule = rule_of("json_schema", "json_schema", schema_loosened(schema));
     json_object_set_new(rule, "max_whitespace_cnt", json_integer(spaces));
     return rule;
 }
@@ -46,7 +48,23 @@ Rule *rule_sequence_of(Rule *const *rules, size_t count) {
     return rule_sequence(list);
 }
 
+static bool is_deeper(json_t *value, int depth) {
+    const char *key;
+    json_t *member;
+    json_object_foreach(value, key, member) {
+        if (!depth || is_deeper(member, depth - 1)) return true;
+    }
+    for (size_t i = 0; i < json_array_size(value); i++)
+        if (!depth || is_deeper(json_array_get(value, i), depth - 1)) return true;
+    return false;
+}
+
 char *rule_write(Rule *rule, Error *error) {
+    if (is_deeper(rule, MAX_RULE_DEPTH)) {
+        error_format(error, "its grammar is nested more than %d levels deep", MAX_RULE_DEPTH);
+        json_decref(rule);
+        return NULL;
+    }
     json_t *tag = rule_of("structural_tag", "format", rule);
     Buffer text = {0};
     json_write_value(&(JsonWriter){.out = &text}, NULL, tag);

@@ -8,6 +8,7 @@ typedef json_t Rule;
 
 enum {
     MAX_RULE_BYTES = 1 << 20,
+    MAX_RULE_DEPTH = 128, /* of the JSON; compiling takes time cubic in it */
     /* White space in a row inside JSON. Without a limit, a model that dislikes its choices can pad for ever.
      */
     JSON_SPACES = 20,
@@ -34,5 +35,5 @@ Rule *rule_repeated(Rule *rule); /* any number of times, or none */
     rule_sequence_of((Rule *[]){__VA_ARGS__}, sizeof((Rule *[]){__VA_ARGS__}) / sizeof(Rule *))
 Rule *rule_sequence_of(Rule *const *rules, size_t count);
 
-/* The text for grammar_compile, which the caller frees. NULL if it is longer than MAX_RULE_BYTES. */
+/* The text for grammar_compile, which the caller frees. NULL if it is too long or too deep. */
 char *rule_write(Rule *rule, Error *error);

@@ -167,6 +167,11 @@ static bool accept_token(Constraint *constraint, int32_t token) {
     return !restrictor->inner || restrictor->inner->accept(restrictor->inner, token);
 }
 
+static bool is_behind(Constraint *constraint, bool token_in_flight) {
+    Constraint *inner = ((Restrictor *)constraint)->inner;
+    return inner && inner->is_behind(inner, token_in_flight);
+}
+
 static void free_restrictor(Constraint *constraint) {
     Restrictor *restrictor = (Restrictor *)constraint;
     if (restrictor->inner) restrictor->inner->free(restrictor->inner);
@@ -182,7 +187,7 @@ void restriction_apply(const Request *request, SequenceOptions *options) {
     bool has_budget = restriction->thinking_close.count && restriction->thinking_budget < options->max_tokens;
     if (!has_budget && !restriction->allowed && !restriction->bad_words.count) return;
     Restrictor *restrictor = xmalloc(sizeof *restrictor);
-    *restrictor = (Restrictor){.constraint = {fill_mask, accept_token, free_restrictor},
+    *restrictor = (Restrictor){.constraint = {fill_mask, accept_token, free_restrictor, is_behind},
                                .inner = options->constraint,
                                .request = request};
     if (has_budget) restrictor->parser = parser_open(&request->parsing, 0, &restrictor->turn);

@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "grammar/schema.h"
 #include "grammar/turn_rule.h"
 #include "server/structured.h"
 
@@ -33,13 +34,16 @@ static json_t *read_object(const Ask *ask, const char *expected) {
 
 static Rule *read_schema(const Ask *ask) {
     json_t *schema = json_is_true(ask->value) ? json_object() : read_object(ask, "a JSON schema");
-    Rule *rule = schema ? rule_json(schema, ask->spaces) : NULL;
+    Error error;
+    bool ok = schema &&
+              (schema_check(schema, &error) || refuse_field(ask->refusal, ask->field, "%s", error.message));
+    Rule *rule = ok ? rule_json(schema, ask->spaces) : NULL;
     json_decref(schema);
     return rule;
 }
 
 static Rule *any_object(int spaces) {
-    json_t *schema = json_pack("{ss sb}", "type", "object", "additionalProperties", true);
+    json_t *schema = json_pack("{ss}", "type", "object");
     Rule *rule = rule_json(schema, spaces);
     json_decref(schema);
     return rule;

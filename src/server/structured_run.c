@@ -1,6 +1,8 @@
 #include "server/structured.h"
 
+#include "base/log.h"
 #include "base/memory.h"
+#include "grammar/matcher.h"
 
 typedef struct {
     Constraint constraint;
@@ -28,9 +30,13 @@ static void fill_mask(Constraint *constraint, uint32_t *mask) {
     const Request *request = follower->request;
     const ServerOptions *server = request->server;
     if (!follower->matcher) follower->matcher = matcher_open(request->structure.grammar);
-    matcher_fill_mask(follower->matcher, mask);
+    if (!matcher_read_mask(follower->matcher, mask)) {
+        log_warning("A grammar took more than %d s over one token, and is given up", MASK_PATIENCE_SECONDS);
+        return;
+    }
+    bool may_end = mask[server->eos_tokens[0] / 32] >> server->eos_tokens[0] % 32 & 1;
     clear_tokens(mask, &request->structure.unseen);
-    if (!matcher_may_end(follower->matcher)) return;
+    if (!may_end) return;
     if (follower->accepted < request->min_tokens) {
         clear_tokens(mask, &request->stop_tokens);
         if (!is_empty(mask, server->vocab)) return;
@@ -44,6 +50,11 @@ static bool accept_token(Constraint *constraint, int32_t token) {
     return matcher_accept(follower->matcher, token);
 }
 
+static bool is_behind(Constraint *constraint, bool token_in_flight) {
+    Matcher *matcher = ((Follower *)constraint)->matcher;
+    return matcher && matcher_is_slow(matcher) && (token_in_flight || matcher_would_wait(matcher));
+}
+
 static void free_follower(Constraint *constraint) {
     matcher_close(((Follower *)constraint)->matcher);
     free(constraint);
@@ -51,7 +62,8 @@ static void free_follower(Constraint *constraint) {
 
 static Constraint *follow(const Request *request) {
     Follower *follower = xmalloc(sizeof *follower);
-    *follower = (Follower){.constraint = {fill_mask, accept_token, free_follower}, .request = request};
+    *follower =
+        (Follower){.constraint = {fill_mask, accept_token, free_follower, is_behind}, .request = request};
     return &follower->constraint;
 }
 
@@ -98,5 +110,6 @@ bool structured_compile(Request *request, GrammarCompiler *compiler, Refusal *re
     structure->grammar = grammar_compile(compiler, structure->text, &error);
     if (!structure->grammar) return refuse_field(refusal, structure->field, "%s", error.message);
     list_unseen(request);
-    return can_start(request) || refuse_field(refusal, structure->field, "no output can satisfy it");
+    return can_start(request) ||
+           refuse_field(refusal, structure->field, "no output can satisfy it, or finding one takes too long");
 }

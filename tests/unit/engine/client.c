@@ -38,7 +38,7 @@ static bool accept(Constraint *constraint, int32_t token) {
 static void free_constraint(Constraint *constraint) { ((Client *)constraint)->constraint_frees++; }
 
 void client_constrain(Client *client) {
-    client->constraint = (Constraint){fill_mask, accept, free_constraint};
+    client->constraint = (Constraint){fill_mask, accept, free_constraint, NULL};
     client->options.constraint = &client->constraint;
 }
 

@@ -193,7 +193,31 @@ static void a_dead_end_in_a_constraint_ends_only_its_sequence(void **state) {
     stuck->may_fail = true;
     run(rig, stuck);
     assert_int_equal(stuck->finish.reason, FINISH_ERROR);
-    assert_non_null(strstr(stuck->finish.message, "allow no token"));
+    assert_non_null(strstr(stuck->finish.message, "allows no next token"));
+    rig_close(rig);
+}
+
+/* As long as the client's priority, which this engine ignores, is not 0. */
+static bool lags(Constraint *constraint, bool token_in_flight) {
+    const Client *client = (Client *)constraint;
+    return token_in_flight || (client->accepted >= 3 && client->options.priority);
+}
+
+static void a_slow_constraint_holds_up_only_its_sequence(void **state) {
+    (void)state;
+    Rig *rig = open_rig(1024, 64, 0, (EngineOptions){0});
+    Client *slow = rig_client(rig, 2, 5, 20);
+    client_constrain(slow);
+    slow->constraint.is_behind = lags;
+    slow->options.priority = 1;
+    rig_submit(rig, slow);
+    Client *other = submit(rig, 1, 5, 20);
+    for (int turn = 0; turn < 25; turn++) rig_turn(rig);
+    assert_true(other->finished);
+    assert_int_equal(slow->output_count, 3);
+    slow->options.priority = 0;
+    rig_drain(rig);
+    assert_int_equal(slow->output_count, 20);
     rig_close(rig);
 }
 
@@ -212,6 +236,7 @@ int main(void) {
         cmocka_unit_test(the_last_in_rank_is_preempted),
         cmocka_unit_test(cancelling_frees_pages_at_once_and_keeps_the_work_cached),
         cmocka_unit_test(a_dead_end_in_a_constraint_ends_only_its_sequence),
+        cmocka_unit_test(a_slow_constraint_holds_up_only_its_sequence),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
