@@ -58,6 +58,7 @@ void json_write_string(JsonWriter *json, const char *key, const char *text); /* 
 void json_write_text(JsonWriter *json, const char *key, const char *text, size_t size);
 
 void json_write_null(JsonWriter *json, const char *key);
+void json_write_raw(JsonWriter *json, const char *key, const char *value); /* already JSON */
 void json_write_bool(JsonWriter *json, const char *key, bool value);
 void json_write_int(JsonWriter *json, const char *key, int64_t value);
 void json_write_float(JsonWriter *json, const char *key, float value); /* the fewest digits for a float */

@@ -120,6 +120,11 @@ void json_write_null(JsonWriter *json, const char *key) {
     buffer_puts(json->out, "null");
 }
 
+void json_write_raw(JsonWriter *json, const char *key, const char *value) {
+    begin_value(json, key);
+    buffer_puts(json->out, value);
+}
+
 void json_write_bool(JsonWriter *json, const char *key, bool value) {
     begin_value(json, key);
     buffer_puts(json->out, value ? "true" : "false");

@@ -177,6 +177,14 @@ static void write_histogram(Page *page, const char *name, const char *help, cons
     buffer_printf(page->out, "vllm:%s_sum{%s} %.15g\n", name, labels, histogram->sum);
 }
 
+static void write_steps(Page *page, const EngineStats *stats) {
+    double bounds[STEP_BUCKETS] = {0};
+    Histogram steps = {.sum = (double)stats->step_rows};
+    for (int i = 0; i < STEP_BUCKETS - 1; i++) bounds[i] = 1 << i;
+    memcpy(steps.counts, stats->steps_by_rows, sizeof stats->steps_by_rows);
+    write_histogram(page, "iteration_tokens_total", "Tokens in a step.", bounds, &steps);
+}
+
 static void write_engine(Page *page, const ServerOptions *server) {
     EngineStats stats = engine_stats(server->engine);
     write_single(page, "num_requests_running", "gauge", "Sequences in the batch.", stats.running);
@@ -187,6 +195,7 @@ static void write_engine(Page *page, const ServerOptions *server) {
     write_counter(page, "prefix_cache_queries_total", "Tokens sought in the cache.", stats.prefix_queries);
     write_counter(page, "prefix_cache_hits_total", "Tokens found in the cache.", stats.prefix_hits);
     write_counter(page, "num_preemptions_total", "Sequences sent back to the queue.", stats.preemptions);
+    write_steps(page, &stats);
 
     write_head(page, "cache_config_info", "gauge", "The cache's settings, as labels.");
     buffer_printf(page->out,

@@ -5,6 +5,8 @@
 
 #include "base/memory.h"
 #include "server/access.h"
+#include "server/messages.h"
+#include "server/responses.h"
 #include "server/tokenize.h"
 
 typedef struct {
@@ -79,6 +81,10 @@ static bool report_metrics(const Calls *calls, JsonWriter *json, Refusal *refusa
 static const Route routes[] = {
     {"/v1/chat/completions", "POST", .handler.format = &chat_format},
     {"/v1/completions", "POST", .handler.format = &completions_format},
+    {"/v1/messages", "POST", .handler.format = &messages_format, .write_refusal = messages_write_refusal},
+    {"/v1/messages/count_tokens", "POST", .handler.answer = messages_count_tokens,
+     .write_refusal = messages_write_refusal},
+    {"/v1/responses", "POST", .handler.format = &responses_format, .write_refusal = responses_write_refusal},
     {"/tokenize", "POST", .handler.answer = tokenize_answer},
     {"/detokenize", "POST", .handler.answer = detokenize_answer},
     {"/tokenizer_info", "GET, HEAD", .report = report_tokenizer},
