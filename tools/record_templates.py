@@ -135,16 +135,49 @@ def spell_message(message: Json, as_parts: bool) -> Json:
     return result
 
 
+def place_instructions(name: str, source: str, messages: list[Json]) -> list[Json]:
+    """The requests have instructions only at the start, alone, and after a user's message."""
+    if not re.search("['\"]developer['\"]", source):
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    trial = [{"role": "user", "content": "<1>"}, {"role": "system", "content": "<2>"}]
+    if re.search("<1>.*<2>", render(name, source, {"messages": trial}) or "", re.DOTALL):
+        return messages
+    placed = messages[:1]
+    for message in messages[1:]:
+        if message["role"] in ("system", "developer"):
+            placed[-1] = placed[-1] | {"content": placed[-1]["content"] + "\n\n" + message["content"]}
+        else:
+            placed.append(message)
+    return placed
+
+
+def split_calls(messages: list[Json]) -> list[Json]:
+    """In the requests, every call has its result."""
+    result, rest = [], iter(messages)
+    for message in rest:
+        if not message.get("tool_calls"):
+            result.append(message)
+        for i, call in enumerate(message.get("tool_calls", [])):
+            result += [({"role": "assistant"} if i else message) | {"tool_calls": [call]}, next(rest)]
+    return result
+
+
 def render_request(name: str, source: str, request: Json) -> str | None:
+    messages = place_instructions(name, source, request["messages"])
+    if "only supports single tool-calls" in source:
+        messages = split_calls(messages)
+    return render(name, source, request | {"messages": messages})
+
+
+def render(name: str, source: str, request: Json) -> str | None:
     messages = request["messages"]
-    if any(m["role"] == "developer" for m in messages) and not re.search("['\"]developer['\"]", source):
-        system = [m for m in messages if m["role"] in ("system", "developer")]
-        merged = {"role": "system", "content": "\n\n".join(m["content"] for m in system)}
-        messages = [merged, *(m for m in messages if m not in system)]
     tool_parts = next((value for key, value in TAKES_PARTS.items() if key in name), None)
     messages = [
         spell_message(m, tool_parts is not None and (tool_parts or m["role"] != "tool")) for m in messages
     ]
+    for message in messages:
+        if "tool_plan" in source and "tool_calls" in message and "reasoning" in message:
+            message.setdefault("tool_plan", message["reasoning"])
     tools = [
         {
             "type": "function",

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "chat/json_scan.h"
 
 /* A reader's message starts with the path from where it stands, such as ".role: ", and each caller puts its
  * own step in front. Results are attached before they are filled, so that one release frees them all. */
@@ -97,14 +98,32 @@ static json_t *function_of(const json_t *item, Error *error) {
     return NULL;
 }
 
-static bool read_arguments(json_t *function, json_t *arguments, Error *error) {
-    const char *path = ".function.arguments", *text = json_string_value(arguments);
-    size_t size = json_string_length(arguments);
-    bool is_blank = text && strspn(text, " \t\r\n") == size;
-    json_t *parsed = is_blank ? NULL : text ? json_read_text(text, size, error) : json_incref(arguments);
-    if (text && !is_blank && !parsed) return error_wrap(error, "%s", path);
-    parsed = add_member(function, "arguments", parsed && !json_is_null(parsed) ? parsed : json_object());
-    return json_is_object(parsed) || mismatch(error, path, "a JSON object", parsed);
+/* NULL unless the string holds JSON, or its start: a call that was cut short is shown as far as it went. */
+static json_t *parse_arguments(const json_t *string) {
+    const char *text = json_string_value(string);
+    size_t size = json_string_length(string);
+    if (strspn(text, " \t\r\n") == size) return json_null();
+    Error error;
+    json_t *value = json_read_text(text, size, &error);
+    Buffer whole = {0};
+    if (!value && json_complete(&whole, text, size)) value = json_read_text(whole.data, whole.size, &error);
+    buffer_free(&whole);
+    return value;
+}
+
+/* Agents replay the model's mistakes on every later turn, so refusing one would end the session. Templates
+ * need an object, and whatever is not one stays visible inside one. */
+static json_t *read_arguments(json_t *given) {
+    json_t *value = json_is_string(given) ? parse_arguments(given) : given ? json_incref(given) : json_null();
+    if (json_is_string(value)) { /* encoded twice */
+        json_t *inner = parse_arguments(value);
+        json_decref(value);
+        value = inner;
+    }
+    if (json_is_object(value)) return value;
+    if (json_is_null(value)) return json_object();
+    json_decref(value);
+    return json_pack("{sO}", "arguments", given);
 }
 
 static bool read_call(json_t *calls, json_t *source, Error *error) {
@@ -112,8 +131,9 @@ static bool read_call(json_t *calls, json_t *source, Error *error) {
     if (!given || !copy_string(call, source, ".id", false, error)) return false;
     add_member(call, "type", json_string("function"));
     json_t *function = add_member(call, "function", json_object());
-    return copy_string(function, given, ".function.name", true, error) &&
-           read_arguments(function, member(given, "arguments"), error);
+    if (!copy_string(function, given, ".function.name", true, error)) return false;
+    add_member(function, "arguments", read_arguments(member(given, "arguments")));
+    return true;
 }
 
 /* Clients send it under any of these names, some leaving the others empty, and templates read any of them. */

@@ -40,70 +40,123 @@ static json_t *extended(json_t *parts, const char *suffix) {
     return copy;
 }
 
-/* Developer messages become system messages. Many templates accept only one of those, and only first, so
- * vLLM merges them all there. */
-static json_t *without_developer(const json_t *messages) {
-    json_t *result = json_array(), *message, *last = NULL;
-    Buffer text = {0};
-    size_t i, count = 0;
-    json_array_foreach(messages, i, message) {
-        if (!has_role(message, "system") && !has_role(message, "developer")) {
-            json_array_append(result, message);
-            continue;
-        }
-        json_t *content = joined(json_object_get(message, "content"));
-        if (text.size && json_string_length(content)) buffer_puts(&text, "\n\n");
-        append_string(&text, content);
-        json_decref(content);
-        last = message;
-        count++;
+static bool is_instruction(const json_t *message) {
+    return has_role(message, "system") || has_role(message, "developer");
+}
+
+/* Adds a paragraph to `text`. */
+static void add_content(Buffer *text, const json_t *message) {
+    json_t *content = joined(json_object_get(message, "content"));
+    if (text->size && json_string_length(content)) buffer_puts(text, "\n\n");
+    append_string(text, content);
+    json_decref(content);
+}
+
+/* Appends one message for those from `start` to `end`, with the fields of the first. */
+static void add_merged(json_t *result, const json_t *messages, size_t start, size_t end, const char *role) {
+    json_t *message = json_copy(json_array_get(messages, start));
+    if (role) json_object_set_new(message, "role", json_string(role));
+    if (end > start + 1) {
+        Buffer text = {0};
+        for (size_t i = start; i < end; i++) add_content(&text, json_array_get(messages, i));
+        json_object_set_new(message, "content",
+                            json_pack("[{ss so}]", "type", "text", "text", take_string(&text)));
     }
-    json_t *system = count == 1 ? json_copy(last)
-                                : json_pack("{sn s[{ss so}]}", "role", "content", "type", "text", "text",
-                                            take_string(&text));
-    buffer_free(&text);
-    json_object_set_new(system, "role", json_string("system"));
-    json_array_insert_new(result, 0, system);
+    json_array_append_new(result, message);
+}
+
+/* Instructions inside the conversation never move to its front: every later turn would miss the prefix cache.
+ * Only those that open it are merged for a developer's sake, since many templates expect one there. */
+static json_t *place_instructions(Dialect dialect, const json_t *messages) {
+    json_t *result = json_array();
+    size_t count = json_array_size(messages), start = 0;
+    bool merges = !dialect.late_system;
+    for (; start < count && is_instruction(json_array_get(messages, start)); start++)
+        merges |= !dialect.developer && has_role(json_array_get(messages, start), "developer");
+    if (start && merges)
+        add_merged(result, messages, 0, start, dialect.developer ? NULL : "system");
+    else
+        start = 0;
+    for (size_t end; start < count; start = end) {
+        const json_t *message = json_array_get(messages, start);
+        bool absorbs = !dialect.late_system && !has_role(message, "assistant");
+        for (end = start + 1; absorbs && end < count && is_instruction(json_array_get(messages, end));) end++;
+        const char *role = !dialect.late_system ? "user" : dialect.developer ? NULL : "system";
+        add_merged(result, messages, start, end, is_instruction(message) ? role : NULL);
+    }
     return result;
 }
 
+/* Each call gets a message, and the next result goes after it. */
+static json_t *split_calls(const json_t *messages) {
+    json_t *result = json_array();
+    for (size_t i = 0; i < json_array_size(messages);) {
+        json_t *message = json_array_get(messages, i++), *calls = json_object_get(message, "tool_calls");
+        if (!calls) json_array_append(result, message);
+        for (size_t j = 0; j < json_array_size(calls); j++) {
+            json_t *one = j ? json_pack("{ss s[]}", "role", "assistant", "content") : json_copy(message);
+            json_object_set_new(one, "tool_calls", json_pack("[O]", json_array_get(calls, j)));
+            json_array_append_new(result, one);
+            if (i < json_array_size(messages) && has_role(json_array_get(messages, i), "tool"))
+                json_array_append(result, json_array_get(messages, i++));
+        }
+    }
+    return result;
+}
+
+static void add_plan(json_t *message) {
+    json_t *reasoning = json_object_get(message, "reasoning");
+    if (reasoning && json_object_get(message, "tool_calls") && !json_object_get(message, "tool_plan"))
+        json_object_set(message, "tool_plan", reasoning);
+}
+
 json_t *dialect_spell(Dialect dialect, const json_t *messages, const char *suffix) {
-    json_t *result = json_array(), *converted = NULL, *message;
-    for (size_t i = 0; !dialect.developer && !converted && i < json_array_size(messages); i++)
-        if (has_role(json_array_get(messages, i), "developer")) converted = without_developer(messages);
-    if (converted) messages = converted;
+    json_t *result = json_array(), *placed = place_instructions(dialect, messages), *message;
+    json_t *converted = dialect.parallel_calls ? json_incref(placed) : split_calls(placed);
+    json_decref(placed);
     size_t i;
-    json_array_foreach(messages, i, message) {
+    json_array_foreach(converted, i, message) {
         json_t *parts = json_object_get(message, "content"), *copy = json_copy(message);
-        const char *ending = suffix && i + 1 == json_array_size(messages) ? suffix : "";
+        const char *ending = suffix && i + 1 == json_array_size(converted) ? suffix : "";
         parts = *ending || json_array_size(parts) == 0 ? extended(parts, ending) : json_incref(parts);
         bool as_parts = has_role(message, "tool") ? dialect.tool_parts : dialect.parts;
         json_object_set_new(copy, "content", as_parts ? json_incref(parts) : joined(parts));
         json_decref(parts);
+        if (dialect.plans) add_plan(copy);
         json_array_append_new(result, copy);
     }
     json_decref(converted);
     return result;
 }
 
-static bool shows_tool_result(const JinjaTemplate *template, Dialect dialect, const json_t *variables) {
-    static const char result[] = "sample result", id[] = "call12345";
-    json_t *user = json_pack("{ss s[]}", "role", "user", "content");
-    json_t *call =
-        json_pack("{ss ss s{ss s{}}}", "id", id, "type", "function", "function", "name", "f", "arguments");
-    json_t *assistant = json_pack("{ss s[] s[o]}", "role", "assistant", "content", "tool_calls", call);
-    json_t *part = json_pack("{ss ss}", "type", "text", "text", result);
-    json_t *tool = json_pack("{ss ss s[o]}", "role", "tool", "tool_call_id", id, "content", part);
-    json_t *messages = json_pack("[ooo]", user, assistant, tool);
-    json_t *all = json_copy((json_t *)variables);
+/* Conversations that show what a template can do. It passes if the prompt has both sample texts, in order. */
+#define SAYS(role, words)                                                                                    \
+    "{\"role\": \"" role "\", \"content\": [{\"type\": \"text\", \"text\": \"" words "\"}]"
+#define CALL(id)                                                                                             \
+    "{\"id\": \"" id "\", \"type\": \"function\", \"function\": {\"name\": \"f\", \"arguments\": {}}}"
+#define CALLS(list) "{\"role\": \"assistant\", \"content\": [], \"tool_calls\": [" list "]}"
+#define RESULT(id, words) SAYS("tool", words) ", \"tool_call_id\": \"" id "\"}"
+#define QUESTION "[" SAYS("user", "sample-first") "}, "
+// clang-format off
+static const char result_sample[] = QUESTION CALLS(CALL("call12345")) ", " RESULT("call12345", "sample-second") "]";
+static const char system_sample[] = QUESTION SAYS("system", "sample-second") "}]";
+static const char calls_sample[] = QUESTION CALLS(CALL("call12345") ", " CALL("call67890")) ", "
+                                   RESULT("call12345", "") ", " RESULT("call67890", "sample-second") "]";
+// clang-format on
+
+static bool shows(const JinjaTemplate *template, Dialect dialect, const json_t *variables,
+                  const char *sample) {
+    json_t *messages = json_loads(sample, 0, NULL), *all = json_copy((json_t *)variables);
     json_object_set_new(all, "messages", dialect_spell(dialect, messages, NULL));
     Buffer prompt = {0};
     Error error;
-    bool shows = jinja_render(template, all, &prompt, &error) && strstr(buffer_text(&prompt), result);
+    const char *first =
+        jinja_render(template, all, &prompt, &error) ? strstr(buffer_text(&prompt), "sample-first") : NULL;
+    bool passes = first && strstr(first, "sample-second");
     buffer_free(&prompt);
     json_decref(all);
     json_decref(messages);
-    return shows;
+    return passes;
 }
 
 Dialect dialect_detect(const JinjaTemplate *template, const char *source, ContentFormat format,
@@ -112,12 +165,18 @@ Dialect dialect_detect(const JinjaTemplate *template, const char *source, Conten
         .parts = format == CONTENT_FORMAT_AUTO ? jinja_loops_over_field(template, "messages", "content")
                                                : format == CONTENT_FORMAT_OPENAI,
         .developer = strstr(source, "'developer'") || strstr(source, "\"developer\""),
+        .late_system = true,
+        .parallel_calls = true,
+        .plans = strstr(source, "tool_plan"),
     };
     /* Most templates garble or drop a tool's result unless it is a string, whatever they do with other
      * content. A few loop over it, and would print a string letter by letter. Only a trial tells. */
-    if (dialect.parts && !shows_tool_result(template, dialect, variables)) {
+    if (dialect.parts && !shows(template, dialect, variables, result_sample)) {
         dialect.tool_parts = true;
-        dialect.tool_parts = shows_tool_result(template, dialect, variables);
+        dialect.tool_parts = shows(template, dialect, variables, result_sample);
     }
+    dialect.late_system = shows(template, dialect, variables, system_sample);
+    dialect.parallel_calls = shows(template, dialect, variables, calls_sample) ||
+                             !shows(template, dialect, variables, result_sample);
     return dialect;
 }

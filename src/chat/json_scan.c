@@ -38,13 +38,16 @@ static Scanned open_bracket(JsonScan *scan, bool is_object) {
     return move(scan, is_object ? KEY_OR_END : VALUE_OR_END, SCANNED_MARK);
 }
 
+static bool in_object(const JsonScan *scan) {
+    int top = scan->depth - 1;
+    return scan->is_object[top / 8] >> top % 8 & 1;
+}
+
 static Scanned after_value(JsonScan *scan, char byte) {
     if (is_space(byte)) return move(scan, AFTER_VALUE, SCANNED_SPACE);
     if (!scan->depth) return SCANNED_BAD;
-    int top = scan->depth - 1;
-    bool in_object = scan->is_object[top / 8] >> top % 8 & 1;
-    if (byte == ',') return move(scan, in_object ? KEY : VALUE, SCANNED_MARK);
-    if (byte != (in_object ? '}' : ']')) return SCANNED_BAD;
+    if (byte == ',') return move(scan, in_object(scan) ? KEY : VALUE, SCANNED_MARK);
+    if (byte != (in_object(scan) ? '}' : ']')) return SCANNED_BAD;
     scan->depth--;
     return move(scan, AFTER_VALUE, SCANNED_MARK);
 }
@@ -116,6 +119,30 @@ Scanned json_scan(JsonScan *scan, char byte) {
 
 bool json_scan_is_whole(const JsonScan *scan) {
     return !scan->depth && (scan->state == AFTER_VALUE || scan->state >= AFTER_ZERO);
+}
+
+bool json_complete(Buffer *out, const char *text, size_t size) {
+    JsonScan scan = {0};
+    size_t kept = out->size;
+    bool in_text = false;
+    for (size_t at = 0; at < size; at++) {
+        Scanned scanned = json_scan(&scan, text[at]);
+        if (scanned == SCANNED_BAD) return false;
+        if (scanned == SCANNED_CONTROL)
+            json_escape(out, text + at, 1);
+        else
+            buffer_putc(out, text[at]);
+        bool in_value = scan.state == STRING && !scan.in_key;
+        if (in_value || scan.state == VALUE_OR_END || scan.state == KEY_OR_END || scan.state == AFTER_VALUE ||
+            scan.state >= AFTER_ZERO) {
+            kept = out->size;
+            in_text = in_value;
+        }
+    }
+    buffer_truncate(out, kept);
+    if (in_text) buffer_putc(out, '"');
+    for (; scan.depth; scan.depth--) buffer_putc(out, in_object(&scan) ? '}' : ']');
+    return true;
 }
 
 void json_escape(Buffer *out, const char *text, size_t size) {

@@ -31,6 +31,10 @@ Scanned json_scan(JsonScan *scan, char byte);
 /* Whether the bytes so far are one whole value. */
 bool json_scan_is_whole(const JsonScan *scan);
 
+/* Appends the value that unfinished JSON was becoming: its open string and brackets are closed, and a member
+ * without a value is dropped. False if the text is wrong rather than unfinished. */
+bool json_complete(Buffer *out, const char *text, size_t size);
+
 /* Appends the inside of a JSON string. The text may start or end inside a character. */
 void json_escape(Buffer *out, const char *text, size_t size);
 

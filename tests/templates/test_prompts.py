@@ -93,3 +93,34 @@ def test_an_agent_turn_of_glm(tiny_model, shared):
             assert "check first" not in prompt_of(server, request)
             request["chat_template_kwargs"] = {"clear_thinking": False}
             assert "<think>check first</think>" in prompt_of(server, request)
+
+
+REFUSES_LATE_SYSTEM = (
+    "{% for m in messages %}{{ raise_exception('late') if m.role == 'system' and not loop.first }}"
+    "<{{ m.role }}>{{ m.content }}{% endfor %}"
+)
+
+
+def check_reminders_keep_the_prefix(server, role):
+    first = [*agent_turns({"reasoning": "hm"}, "09:30"), {"role": role, "content": "900 left"}]
+    second = [*first, *agent_turns({}, "09:31")[1:], {"role": role, "content": "800 left"}]
+    short, long = (
+        prompt_of(server, {"messages": m, "add_generation_prompt": False}) for m in (first, second)
+    )
+    assert long.startswith(short)
+    assert short.index("09:30") < short.index("900 left") < long.index("800 left")
+    return long
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize("template", [FOLDER / "plain.jinja", REFUSES_LATE_SYSTEM], ids=["shown", "refused"])
+def test_instructions_inside_a_conversation_stay_there(tiny_model, template, role):
+    with serve(tiny_model, template) as server:
+        assert check_reminders_keep_the_prefix(server, role).count("<user>") == 1
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_instructions_inside_a_conversation_of_glm(tiny_model, shared, role):
+    with serve(tiny_model, shared / "reference/real/GLM-4.7-Flash/chat_template.jinja") as server:
+        prompt = check_reminders_keep_the_prefix(server, role)
+        assert "<think>hm</think>" in prompt and "<|system|>900 left" in prompt

@@ -46,10 +46,6 @@ static void a_refusal_starts_with_the_path(void **state) {
         {CALL("'type': 'custom'"), "messages[1].tool_calls[0].type: "},
         {CALL("'id': 'a'"), "messages[1].tool_calls[0].function: "},
         {CALL("'function': {}"), "messages[1].tool_calls[0].function.name: "},
-        {CALL("'function': {'name': 'f', 'arguments': '{'}"),
-         "messages[1].tool_calls[0].function.arguments: invalid"},
-        {CALL("'function': {'name': 'f', 'arguments': '[]'}"),
-         "messages[1].tool_calls[0].function.arguments: "},
         {WITH("'tools': {}"), "tools: "},
         {WITH("'tools': [{'function': {}}]"), "tools[0].function.name: "},
         {WITH("'tools': [{'function': {'name': 'f', 'parameters': []}}]"), "tools[0].function.parameters: "},
@@ -89,9 +85,40 @@ static void each_thing_gets_one_spelling_and_the_request_is_untouched(void **sta
     json_decref(wanted);
 }
 
+static void past_arguments_always_become_an_object(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {
+        {" ", "{}"},
+        {"{", "{}"},
+        {"{\"a\": 1, \"b", "{'a': 1}"},
+        {"{\"a\": 1, \"b\": tr", "{'a': 1}"},
+        {"{\"a\": [1, {\"b\": \"x\ny\\u00", "{'a': [1, {'b': 'x\\ny'}]}"},
+        {"\"{\\\"a\\\": 1}\"", "{'a': 1}"},
+        {"[1]", "{'arguments': '[1]'}"},
+        {"{}{}", "{'arguments': '{}{}'}"},
+        {"ls -l", "{'arguments': 'ls -l'}"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        json_t *messages = json_pack("[{ss s[{s{ss ss}}]}]", "role", "assistant", "tool_calls", "function",
+                                     "name", "f", "arguments", cases[i][0]);
+        json_t *wanted = parse(cases[i][1]), *found;
+        Conversation conversation;
+        Error error;
+        assert_true(conversation_read(&conversation, messages, NULL, NULL, &error));
+        assert_int_equal(json_unpack(conversation.messages, "[{s[{s{so}}]}]", "tool_calls", "function",
+                                     "arguments", &found),
+                         0);
+        if (!json_equal(found, wanted)) fail_msg("%s", cases[i][0]);
+        conversation_free(&conversation);
+        json_decref(messages);
+        json_decref(wanted);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_refusal_starts_with_the_path),
+        cmocka_unit_test(past_arguments_always_become_an_object),
         cmocka_unit_test(each_thing_gets_one_spelling_and_the_request_is_untouched),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
