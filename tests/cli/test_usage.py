@@ -47,21 +47,14 @@ def test_the_manual_has_every_flag_of_the_help(nibble, command):
         ("bench m --input-len 0", ["--input-len"]),
         ("serve m --no-enable-chunked-prefill", ["--no-enable-chunked-prefill"]),
         (
-            "serve m -tp 4 -sc.method mtp --tool-call-parser glm47 --kv-cache-dtype fp8",
-            ["--tensor-parallel-size", "--speculative-config", "--tool-call-parser", "--kv-cache-dtype"],
+            "serve m -tp 4 -sc.method mtp --enable-lora --kv-cache-dtype fp8",
+            ["--tensor-parallel-size", "--speculative-config", "--enable-lora", "--kv-cache-dtype"],
         ),
     ],
 )
 def test_a_wrong_line_is_refused_by_name(nibble, line, words):
     run = nibble(*line.split())
     assert run.returncode == 2 and all(word in run.stderr for word in words), run.stderr
-
-
-def test_an_api_key_is_neither_ignored_nor_shown(nibble, tiny_model):
-    by_flag = nibble("serve", tiny_model, "--port", 0, "--api-key", "sesame")
-    by_variable = nibble("serve", tiny_model, "--port", 0, env={"VLLM_API_KEY": "sesame"})
-    for run in (by_flag, by_variable):
-        assert run.returncode > 0 and "API keys" in run.stderr and "sesame" not in run.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,83 @@
+import json
+from pathlib import Path
+
+import pytest
+from support.actor import write_actor
+from support.server import Server
+
+SCRIPTS = {
+    "[cue:calls]<think>": [
+        "Two things ",
+        "to do.</think>",
+        "Let me look.",
+        "<tool_call>scan<arg_key>dir",
+        "</arg_key><arg_value>20",
+        "24</arg_value><arg_key>depth</arg_key>",
+        "<arg_value>3</arg_value>",
+        "</tool_call><tool_call>clo",
+        "ck</tool_call>",
+    ],
+    "[cue:answer]<think>": ["Now I ", "know.</think>", "It is 09:30 ", "in Köln."],
+    "[cue:terse]</think>": ["No thoughts."],
+    "[cue:patch]<think>": [
+        "Edit it.</think><tool_call>apply_patch<arg_key>input</arg_key>",
+        '<arg_value>*** Begin\n+\t"é"\n',
+        "*** End</arg_value></tool_call>",
+        "<tool_call>files__list</tool_call>",
+    ],
+}
+PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
+
+
+@pytest.fixture(scope="session")
+def actor_model(tmp_path_factory):
+    """With tools it thinks, speaks and calls `scan` and `clock`. Given results, or no tools, it answers."""
+    template = (Path(__file__).parent / "template.jinja").read_text()
+    return write_actor(tmp_path_factory.mktemp("actor"), SCRIPTS, template)
+
+
+@pytest.fixture(scope="session")
+def actor(actor_model):
+    flags = ["--served-model-name", "actor", "--max-model-len", 4096, "--api-key", "sesame"]
+    with Server(actor_model, *PARSERS, *flags) as server:
+        server.session.headers["X-Api-Key"] = "sesame"
+        yield server
+    assert server.process.returncode == 0, server.log
+
+
+@pytest.fixture(scope="session")
+def trained(shared):
+    """A small GLM with the published template, and the chats that it has learned."""
+    folder = shared / "models" / "glm4-moe-lite-w4g32"
+    with Server(folder, *PARSERS) as server:
+        yield server, json.loads((folder / "expected.json").read_text())["chats"]
+
+
+@pytest.fixture(scope="session")
+def functions():
+    scan = {"type": "object", "properties": {"dir": {"type": "string"}, "depth": {"type": "integer"}}}
+    return [
+        {"name": "scan", "description": "List files.", "parameters": scan},
+        {
+            "name": "clock",
+            "description": "Tell the time.",
+            "parameters": {"type": "object", "properties": {}},
+        },
+    ]
+
+
+@pytest.fixture(scope="session")
+def events():
+    """Gives the events of a stream that names each one's type, having checked its framing."""
+
+    def read(server, path, **body):
+        response = server.post(path, {**body, "stream": True})
+        assert response.status_code == 200, response.text
+        assert response.headers["Content-Type"].startswith("text/event-stream")
+        *frames, rest = response.content.decode().split("\n\n")
+        assert rest == ""
+        parsed = [json.loads(frame.split("\ndata: ")[1]) for frame in frames]
+        assert [frame.split("\n")[0] for frame in frames] == [f"event: {e['type']}" for e in parsed]
+        return parsed
+
+    return read

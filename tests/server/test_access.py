@@ -1,0 +1,120 @@
+"""Keys, CORS, a path prefix and /tokenizer_info."""
+
+import pytest
+from support.server import Server, refused_start
+from support.tokenizer import CHAT_TEMPLATE
+
+SITE = "https://chat.example"
+POSTS = ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/messages/count_tokens"]
+POSTS += ["/v1/responses", "/tokenize", "/detokenize"]
+GETS = ["/v1/models", "/version", "/load", "/tokenizer_info", "/llm/v1/models", "/absent", "/health/../load"]
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny_model):
+    flags = ["--api-key", "sesame", "second", "--root-path", "/llm/", "--enable-tokenizer-info-endpoint"]
+    flags += ["--allowed-origins", f'["{SITE}"]', "--allowed-methods", "GET", "POST"]
+    flags += ["--allowed-headers", '["Authorization"]', "--allow-credentials"]
+    with Server(tiny_model, *flags, env={"VLLM_API_KEY": "overruled"}) as server:
+        yield server
+    assert server.process.returncode == 0 and "sesame" not in server.log
+
+
+def test_a_key_guards_all_but_the_probes(guarded):
+    for response in [*(guarded.post(path, {}) for path in POSTS), *map(guarded.get, GETS)]:
+        assert response.status_code == 401, response.url
+        assert response.headers["WWW-Authenticate"] == "Bearer" and "Unauthorized" in response.text
+    assert [guarded.get(path).status_code for path in ("/health", "/ping", "/metrics")] == [200] * 3
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Authorization": "Bearer sesame"}, 200),
+        ({"authorization": "bearer second"}, 200),
+        ({"x-api-key": "sesame"}, 200),
+        ({"Authorization": "Bearer stale", "X-Api-Key": "second"}, 200),
+        ({"Authorization": "Bearer sesam"}, 401),
+        ({"Authorization": "Bearer sesame2"}, 401),
+        ({"Authorization": "Bearer overruled"}, 401),
+        ({"Authorization": "Bearer"}, 401),
+        ({"Authorization": "sesame"}, 401),
+        ({"X-Api-Key": ""}, 401),
+    ],
+)
+def test_only_a_whole_key_passes(guarded, headers, status):
+    assert guarded.get("/v1/models", headers=headers).status_code == status
+
+
+def test_a_key_may_come_from_the_environment(tiny_model):
+    with Server(tiny_model, env={"VLLM_API_KEY": "sesame"}) as server:
+        assert server.get("/version").status_code == 401
+        assert server.get("/version", headers={"X-Api-Key": "sesame"}).ok
+
+
+@pytest.mark.parametrize(
+    ("flags", "warned"),
+    [([], False), (["--host", "0.0.0.0"], True), (["--host", "0.0.0.0", "--api-key", "k"], False)],
+)
+def test_an_open_door_draws_a_warning(tmp_path, flags, warned):
+    """It comes before the model is opened, so the server need never answer."""
+    assert ("without --api-key" in refused_start(tmp_path, *flags)) == warned
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--api-key", ""],
+        ["--api-key", "sesame\r"],
+        ["--allowed-origins", "[*]"],
+        ["--allowed-headers", "[1]"],
+        ["--root-path", "llm"],
+    ],
+)
+def test_a_setting_that_cannot_work_stops_the_start(tiny_model, flags):
+    log = refused_start(tiny_model, *flags)
+    assert flags[0] in log and "sesame" not in log
+
+
+def test_paths_work_with_and_without_the_prefix(guarded):
+    statuses = [guarded.get(path).status_code for path in ("/llm/health", "/health", "/llmhealth")]
+    assert statuses == [200, 200, 401]
+
+
+def preflight(server, origin=SITE, method="POST", headers="content-type, authorization"):
+    asked = {"Access-Control-Request-Method": method, "Access-Control-Request-Headers": headers}
+    return server.session.options(f"{server.url}/v1/messages", headers={"Origin": origin, **asked})
+
+
+def test_a_preflight_needs_no_key_and_keeps_to_the_lists(guarded):
+    allowed = preflight(guarded)
+    assert allowed.status_code == 200
+    assert {k[21:]: v for k, v in allowed.headers.items() if k.startswith("Access-Control-Allow-")} == {
+        "Origin": SITE,
+        "Credentials": "true",
+        "Methods": "POST",
+        "Headers": "content-type, authorization",
+    }
+    assert "--allowed-origins" in preflight(guarded, origin=f"{SITE}.other").text
+    assert "--allowed-methods" in preflight(guarded, method="PUT").text
+    assert "--allowed-headers" in preflight(guarded, headers="authorization,x-other").text
+
+
+def test_replies_name_only_an_allowed_origin(guarded):
+    ours, theirs = (guarded.get("/version", headers={"Origin": o}).headers for o in (SITE, "null"))
+    assert (ours["Access-Control-Allow-Origin"], ours["Vary"]) == (SITE, "Origin")
+    assert "Access-Control-Allow-Origin" not in theirs
+
+
+def test_by_default_every_origin_is_allowed(reciter):
+    streamed = reciter.post("/v1/completions", {"prompt": "\n", "stream": True}, headers={"Origin": SITE})
+    for response in (preflight(reciter, headers="x-anything"), streamed):
+        assert (response.status_code, response.headers["Access-Control-Allow-Origin"]) == (200, "*")
+
+
+def test_tokenizer_info_needs_its_flag(guarded, reciter):
+    info = guarded.get("/tokenizer_info", headers={"X-Api-Key": "sesame"}).json()
+    assert (info["eos_token"], info["chat_template"]) == ("<|im_end|>", CHAT_TEMPLATE)
+    assert info["tokenizer_class"] == "PreTrainedTokenizerFast"
+    absent = reciter.get("/tokenizer_info")
+    assert absent.status_code == 404 and "--enable-tokenizer-info-endpoint" in absent.text
