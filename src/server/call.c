@@ -94,7 +94,7 @@ static void fail(Call *call, const Refusal *failure) {
     if (!call->exchange) return;
     if (call->streaming)
         end_stream(call, failure);
-    else if (failure->needed_tokens && call->request.stream && call->handler->format->write_overflow)
+    else if (failure->overflow.context && call->request.stream && call->handler->format->write_overflow)
         stream_overflow(call, failure);
     else
         exchange_refuse(call->exchange, failure);

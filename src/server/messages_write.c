@@ -17,10 +17,15 @@ static const char *error_type(int status) {
 
 static void write_error(JsonWriter *json, const Refusal *refusal) {
     Buffer message = {0};
-    /* Claude Code compacts its history on this wording, and reads the numbers. */
-    if (refusal->needed_tokens)
-        buffer_printf(&message, "prompt is too long: %zu tokens > %zu maximum. ", refusal->needed_tokens,
-                      refusal->allowed_tokens);
+    /* Claude Code reads these numbers. On the second sentence it asks for less output, if enough is left; on
+     * the first it compacts its history. */
+    size_t prompt = refusal->overflow.prompt, output = refusal->overflow.output,
+           context = refusal->overflow.context;
+    if (context)
+        buffer_printf(&message, "prompt is too long: %zu tokens > %zu maximum. ", prompt + output, context);
+    if (prompt < context)
+        buffer_printf(&message, "input length and `max_tokens` exceed context limit: %zu + %zu > %zu. ",
+                      prompt, output, context);
     buffer_puts(&message, refusal->error.message);
     json_begin_object(json, "error");
     json_write_string(json, "type", error_type(refusal->status));

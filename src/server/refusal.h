@@ -7,7 +7,9 @@ typedef struct {
     int status;      /* of HTTP; 0 while nothing is wrong */
     char param[128]; /* the field at fault, or empty */
     Error error;
-    size_t needed_tokens, allowed_tokens; /* set only if the context is too short */
+    struct {
+        size_t prompt, output, context; /* in tokens */
+    } overflow;                         /* zero unless the context is too short */
 } Refusal;
 
 /* The first refusal stands: later calls change nothing. So a reader can check a run of fields and look at

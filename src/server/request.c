@@ -61,8 +61,9 @@ static int output_room(const Request *request) {
 /* Clients match this wording, and read its numbers, to decide when to shorten their history. */
 static bool refuse_length(const Request *request, const Fields *fields, const char *name, size_t tokens) {
     if (!fields_ok(fields)) return false;
-    fields->refusal->needed_tokens = tokens + output_room(request);
-    fields->refusal->allowed_tokens = (size_t)request->server->max_len;
+    fields->refusal->overflow.prompt = tokens;
+    fields->refusal->overflow.output = (size_t)output_room(request);
+    fields->refusal->overflow.context = (size_t)request->server->max_len;
     return refuse(fields->refusal, 400, name,
                   "This model's maximum context length is %d tokens. However, you requested %d output tokens "
                   "and your prompt contains at least %zu input tokens, for a total of at least %zu tokens. "

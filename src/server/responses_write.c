@@ -7,7 +7,7 @@
 static const char overflow_code[] = "context_length_exceeded";
 
 void responses_write_refusal(const Refusal *refusal, Buffer *out) {
-    if (!refusal->needed_tokens) {
+    if (!refusal->overflow.context) {
         refusal_write(refusal, out);
         return;
     }
@@ -153,7 +153,7 @@ static void write_failure(JsonWriter *json, const Refusal *failure) {
         return;
     }
     json_begin_object(json, "error");
-    json_write_string(json, "code", failure->needed_tokens ? overflow_code : "server_error");
+    json_write_string(json, "code", failure->overflow.context ? overflow_code : "server_error");
     json_write_string(json, "message", failure->error.message);
     json_end_object(json);
 }

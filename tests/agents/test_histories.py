@@ -175,7 +175,8 @@ THOUGHT = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_t
         ),
         (
             [ASK, called("{}", namespace="files"), returned([{"type": "input_image", "image_url": "data:"}])],
-            "[user]go[assistant]<call>files__scan{}</call>[tool][input_image omitted: this model reads only text]",
+            "[user]go[assistant]<call>files__scan{}</call>"
+            "[tool][input_image omitted: this model reads only text]",
         ),
         (
             [

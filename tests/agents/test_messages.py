@@ -93,6 +93,7 @@ def test_overflow_is_worded_for_compaction_and_can_be_counted(actor, size, max_t
     message = response.json()["error"]["message"]
     assert response.status_code == 400 and count > size
     assert message.startswith(f"prompt is too long: {count + max_tokens} tokens > 4096 maximum")
+    assert (f"exceed context limit: {count} + {max_tokens} > 4096" in message) == (count < 4096)
     assert "maximum context length is 4096 tokens" in message
 
 
