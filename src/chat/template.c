@@ -15,6 +15,7 @@ typedef struct {
 struct ChatTemplate {
     Variant plain, tool_use;
     json_t *variables; /* the special tokens, then the default kwargs */
+    ContentFormat format;
     char *origin;
     const ThinkingMarkup *thinking;
     const CallMarkup *calls;
@@ -44,19 +45,21 @@ static bool read_variables(ChatTemplate *chat, const ChatTemplateOptions *option
     return ok;
 }
 
-static bool compile(ChatTemplate *chat, Variant *variant, const json_t *file, ContentFormat format,
-                    Error *error) {
+static bool compile(ChatTemplate *chat, Variant *variant, const json_t *file, Error *error) {
     if (!file) return true;
     const json_t *text = json_object_get(file, "text");
     const char *origin = json_string_value(json_object_get(file, "origin"));
-    Error cause;
-    variant->template = jinja_compile(json_string_value(text), json_string_length(text), &cause);
-    if (!variant->template)
+    variant->template = jinja_compile(json_string_value(text), json_string_length(text), error);
+    if (!variant->template) {
+        Error cause = *error;
+        if (!origin) return error_wrap(error, "chat_template");
         return error_set(error,
                          "the chat template in %s, %s; repair it, or give another with --chat-template",
                          origin, cause.message);
-    variant->dialect = dialect_detect(variant->template, json_string_value(text), format, chat->variables);
-    if (!chat->origin) chat->origin = xstrdup(origin);
+    }
+    variant->dialect =
+        dialect_detect(variant->template, json_string_value(text), chat->format, chat->variables);
+    if (!chat->origin && origin) chat->origin = xstrdup(origin);
     if (!chat->thinking) chat->thinking = thinking_markup_suggest(json_string_value(text));
     if (!chat->calls) chat->calls = call_markup_suggest(json_string_value(text));
     return true;
@@ -64,12 +67,24 @@ static bool compile(ChatTemplate *chat, Variant *variant, const json_t *file, Co
 
 ChatTemplate *chat_template_open(const ChatTemplateOptions *options, Error *error) {
     ChatTemplate *chat = xcalloc(1, sizeof *chat);
+    chat->format = options->content_format;
     json_t *files = template_files_read(options->folder, options->override, error);
-    bool ok =
-        files && read_variables(chat, options, error) &&
-        compile(chat, &chat->plain, json_object_get(files, "default"), options->content_format, error) &&
-        compile(chat, &chat->tool_use, json_object_get(files, "tool_use"), options->content_format, error);
+    bool ok = files && read_variables(chat, options, error) &&
+              compile(chat, &chat->plain, json_object_get(files, "default"), error) &&
+              compile(chat, &chat->tool_use, json_object_get(files, "tool_use"), error);
     json_decref(files);
+    if (ok) return chat;
+    chat_template_close(chat);
+    return NULL;
+}
+
+ChatTemplate *chat_template_derive(const ChatTemplate *base, json_t *text, Error *error) {
+    ChatTemplate *chat = xcalloc(1, sizeof *chat);
+    chat->format = base->format;
+    chat->variables = json_incref(base->variables);
+    json_t *file = json_pack("{sO}", "text", text);
+    bool ok = compile(chat, &chat->plain, file, error);
+    json_decref(file);
     if (ok) return chat;
     chat_template_close(chat);
     return NULL;

@@ -22,6 +22,9 @@ typedef struct {
 /* A checkpoint without a template opens all the same, since it can serve completions; rendering then fails
  * with advice. A template that does not compile is an error. */
 ChatTemplate *chat_template_open(const ChatTemplateOptions *options, Error *error);
+
+/* A request's own template, with the settings of `base`. The text is never taken for a path. */
+ChatTemplate *chat_template_derive(const ChatTemplate *base, json_t *text, Error *error);
 void chat_template_close(ChatTemplate *chat);
 
 /* Where the template came from, for the start-up log; NULL if there is none. */

@@ -190,6 +190,7 @@ static bool run_server(Serve *serve, Error *error) {
     server->tokenizer = serve->tokenizer;
     server->chat_template = serve->chat;
     server->exclude_tools_when_none = flags_bool(flags, "exclude-tools-when-tool-choice-none");
+    server->trust_request_template = flags_bool(flags, "trust-request-chat-template");
     server->eos_tokens = serve->eos;
     server->eos_count = choose_eos(serve, server->vocab);
     server->stream_interval = (int)flags_int(flags, "stream-interval");

@@ -61,6 +61,7 @@ typedef struct {
     const Tokenizer *tokenizer; /* or NULL: prompts are then token ids and the text of replies is empty */
     const ChatTemplate *chat_template; /* or NULL: chat requests are then refused */
     bool exclude_tools_when_none;      /* tool_choice "none" keeps the tools out of the prompt */
+    bool trust_request_template;       /* a request may bring its own `chat_template` */
     const ThinkingMarkup *thinking;    /* --reasoning-parser, or NULL */
     const CallMarkup *calls;           /* --tool-call-parser, or NULL */
     bool auto_tool_choice;             /* needs `calls`; without it tool_choice "auto" is refused */

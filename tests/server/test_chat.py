@@ -110,3 +110,14 @@ def test_tokenize_and_back(reciter):
     assert reciter.call("/tokenize", prompt="")["tokens"] == []
     assert reciter.call("/detokenize", tokens=[]) == {"prompt": ""}
     assert reciter.call("/tokenize", prompt="x" * 9000)["count"] == 9000
+
+
+def test_a_request_brings_its_own_template_only_if_trusted(tiny_model, babbler):
+    body = {"messages": HELLO, "chat_template": "{{ messages[0].role }}{{ eos_token }}", "max_tokens": 1}
+    assert "--trust-request-chat-template" in babbler.post("/v1/chat/completions", body).text
+    with Server(tiny_model, "--trust-request-chat-template") as server:
+        assert server.chat(**body, return_prompt_text=True)["prompt_text"] == "user<|im_end|>"
+        path = str(tiny_model / "config.json")
+        assert server.chat(**body | {"chat_template": path}, return_prompt_text=True)["prompt_text"] == path
+        error = server.post("/v1/chat/completions", body | {"chat_template": "{% if %}"}).json()["error"]
+        assert (error["code"], error["param"]) == (400, "chat_template")
