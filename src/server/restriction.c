@@ -15,6 +15,7 @@ static void append_token(TokenList *tokens, int32_t token) {
 
 static bool has_token(const uint32_t *mask, int32_t token) { return mask[token / 32] >> token % 32 & 1; }
 static void set_token(uint32_t *mask, int32_t token) { mask[token / 32] |= 1U << token % 32; }
+static void clear_token(uint32_t *mask, uint32_t token) { mask[token / 32] &= ~(1U << token % 32); }
 
 static bool read_allowed(Request *request, const Fields *fields) {
     const json_t *list = field_value(fields, "allowed_token_ids");
@@ -116,7 +117,7 @@ static void ban_words(const Restrictor *restrictor, uint32_t *mask) {
         if (others <= output->count &&
             (!others ||
              memcmp(words->ids + start, output->ids + output->count - others, others * sizeof(int32_t)) == 0))
-            mask[words->ids[end - 1] / 32] &= ~(1U << words->ids[end - 1] % 32);
+            clear_token(mask, (uint32_t)words->ids[end - 1]);
         start = end + 1;
     }
 }

@@ -39,11 +39,11 @@ BAD_IN_BOTH = {
     "request_id": ["x" * 257],
     "truncate_prompt_tokens": [-2, 513],
     "truncation_side": ["up"],
-    "response_format": [{"type": "json_object"}, {}, "text"],
-    "structured_outputs": [{"regex": "a"}],
-    "guided_json": [{}],
-    "allowed_token_ids": [[1]],
-    "bad_words": [["a"]],
+    "response_format": [{"type": "yaml"}, {}, "text"],
+    "structured_outputs": ["a"],
+    "guided_json": [1],
+    "allowed_token_ids": [[], [-1], 1],
+    "bad_words": [[""], [1], "a"],
     "use_beam_search": [True],
 }
 BAD = {
@@ -88,7 +88,7 @@ def test_a_bad_field_is_named(reciter, path, field):
     "fields, named",
     [
         ({"tools": TOOLS}, "tool_choice"),
-        ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
         ({"stream": True, "prompt_logprobs": 1}, "prompt_logprobs"),
         ({"stream": True, "stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
