@@ -12,6 +12,31 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 
 file(GLOB xgrammar_sources CONFIGURE_DEPENDS
   ${xgrammar_root}/cpp/*.cc ${xgrammar_root}/cpp/converter_ext/*.cc ${xgrammar_root}/cpp/support/*.cc)
+
+# One correction. A JSON string with a minLength or maxLength would take raw control characters, which is not
+# JSON, and no escapes. Counting escapes makes masks a hundred times slower, so only a string without a
+# maxLength gets them, after its first minLength characters.
+set(converter ${xgrammar_root}/cpp/json_schema_converter.cc)
+set(wrong [[{'\r', '\r'}, {'\n', '\n'}}, true);
+      int32_t body]])
+set(right [[{0, 0x1f}}, true);
+      if (spec.max_length == -1)
+        return Sequence({ByteString("\""),
+                         Repeat(rule_name + "_characters", character, spec.min_length, spec.min_length),
+                         RuleRef(kBasicStringSub)});
+      int32_t body]])
+file(READ ${converter} text)
+string(REPLACE "${wrong}" "${right}" corrected "${text}")
+if(corrected STREQUAL text)
+  message(FATAL_ERROR "${converter} has changed: check whether it still needs its correction")
+endif()
+file(WRITE ${PROJECT_BINARY_DIR}/json_schema_converter.new "${corrected}")
+configure_file(${PROJECT_BINARY_DIR}/json_schema_converter.new json_schema_converter.cc COPYONLY)
+list(REMOVE_ITEM xgrammar_sources ${converter})
+list(APPEND xgrammar_sources ${PROJECT_BINARY_DIR}/json_schema_converter.cc)
+set_source_files_properties(${PROJECT_BINARY_DIR}/json_schema_converter.cc
+  PROPERTIES INCLUDE_DIRECTORIES ${xgrammar_root}/cpp)
+
 add_library(xgrammar STATIC ${xgrammar_sources})
 target_compile_features(xgrammar PUBLIC cxx_std_17)
 target_include_directories(xgrammar SYSTEM

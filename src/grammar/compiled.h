@@ -3,6 +3,9 @@
 
 #include <xgrammar/xgrammar.h>
 
+#include "grammar/utf8_filter.h"
+
 struct Grammar {
     xgrammar::CompiledGrammar inner;
+    std::shared_ptr<const Utf8Filter> utf8;
 };

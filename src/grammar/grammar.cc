@@ -35,6 +35,7 @@ struct GrammarCompiler {
     std::vector<int32_t> end_tokens;
     std::once_flag indexed{};
     std::optional<xgrammar::GrammarCompiler> inner{};
+    std::shared_ptr<const Utf8Filter> utf8{};
 };
 
 GrammarCompiler *grammar_compiler_open(const Tokenizer *tokenizer, int vocab, const int32_t *end_tokens,
@@ -54,6 +55,7 @@ static void index_vocabulary(GrammarCompiler *compiler) {
         if (size) tokens[id].assign(bytes, size);
     }
     xgrammar::TokenizerInfo info(tokens, xgrammar::VocabType::RAW, compiler->vocab, compiler->end_tokens);
+    compiler->utf8 = std::make_shared<Utf8Filter>(tokens);
     compiler->inner.emplace(info, MASK_THREADS, true, CACHE_BYTES);
 }
 
@@ -70,7 +72,8 @@ static void *run_compilation(void *argument) {
     [[maybe_unused]] int niceness = nice(NICENESS);
     try {
         std::call_once(job->compiler->indexed, index_vocabulary, job->compiler);
-        job->grammar = new Grammar{job->compiler->inner->CompileStructuralTag(job->text)};
+        job->grammar =
+            new Grammar{job->compiler->inner->CompileStructuralTag(job->text), job->compiler->utf8};
     } catch (const std::exception &failure) {
         error_format(job->error, "%.600s", failure.what());
     }

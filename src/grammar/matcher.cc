@@ -63,11 +63,16 @@ static void give_up(Mailbox &mailbox, const std::exception &failure) {
     mailbox.changed.notify_all();
 }
 
-static void follow(const std::shared_ptr<Mailbox> &mailbox, const xgrammar::CompiledGrammar &grammar) try {
-    xgrammar::GrammarMatcher inner(grammar);
+static void follow(const std::shared_ptr<Mailbox> &mailbox, const Grammar &grammar) try {
+    xgrammar::GrammarMatcher inner(grammar.inner);
+    xgrammar::TokenizerInfo vocabulary = grammar.inner.GetTokenizerInfo();
+    Utf8Filter::State utf8 = 0;
     for (bool closed = false; !closed;) {
         double start = thread_seconds();
         advance(inner, mailbox->token, mailbox->mask);
+        if (mailbox->token != NO_TOKEN)
+            utf8 = Utf8Filter::resume(utf8, vocabulary.GetDecodedVocab()[mailbox->token]);
+        grammar.utf8->apply(utf8, mailbox->mask);
         bool slow = thread_seconds() - start > SLOW_SECONDS;
 
         std::unique_lock guard(mailbox->lock);
@@ -87,7 +92,7 @@ Matcher *matcher_open(const Grammar *grammar) {
     auto mailbox = std::make_shared<Mailbox>();
     mailbox->mask.resize(xgrammar::GetBitmaskSize(grammar->inner.GetTokenizerInfo().GetVocabSize()));
     try {
-        std::thread(follow, mailbox, grammar->inner).detach();
+        std::thread(follow, mailbox, *grammar).detach();
     } catch (const std::system_error &failure) {
         give_up(*mailbox, failure);
     }

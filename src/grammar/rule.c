@@ -18,7 +18,20 @@ Rule *rule_bytes(const char *text, size_t size) {
 
 Rule *rule_token(int32_t id) { return rule_of("token", "token", json_integer(id)); }
 
-Rule *rule_regex(const char *pattern) { return rule_of("regex", "pattern", json_string_nocheck(pattern)); }
+/* xgrammar wants the line breaks of a character class escaped. */
+Rule *rule_regex(const char *pattern) {
+    Buffer text = {0};
+    for (bool escaped = false; *pattern; pattern++) {
+        if (*pattern == '\n' || *pattern == '\r')
+            buffer_printf(&text, "%s%c", escaped ? "" : "\\", *pattern == '\n' ? 'n' : 'r');
+        else
+            buffer_putc(&text, *pattern);
+        escaped = !escaped && *pattern == '\\';
+    }
+    Rule *rule = rule_of("regex", "pattern", json_string_nocheck(buffer_text(&text)));
+    buffer_free(&text);
+    return rule;
+}
 
 Rule *rule_grammar(const char *source) {
     Rule *rule = rule_of("grammar", "grammar", json_string_nocheck(source));

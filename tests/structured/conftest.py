@@ -1,0 +1,71 @@
+"""A model with random weights, which writes whatever a mask allows, so each reply samples the grammar."""
+
+import json
+
+import pytest
+from support import families
+from support.checkpoint import Checkpoint
+from support.server import Server
+from support.tokenizer import TOKEN_COUNT
+
+WORDS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>"]
+WORDS += ["</arg_value>", "Sure", "</think", ">Sure", ">{"]
+SPECIALS = ["<|START_THINKING|>", "<|END_THINKING|>", "<|START_ACTION|>", "<|END_ACTION|>"]
+SPECIALS += ["<|START_RESPONSE|>", "<|END_RESPONSE|>"]
+TEMPLATE = (
+    "{% for message in messages %}{{ '<|im_start|>' + message.content + '<|im_end|>' }}{% endfor %}"
+    "{{ opening | default('<think>') }}"
+)
+
+
+@pytest.fixture(scope="session")
+def ids():
+    """The id of each added token, and of each ASCII character."""
+    added = {text: i for i, text in enumerate(WORDS + SPECIALS, TOKEN_COUNT)}
+    return added | {chr(byte): byte for byte in range(128)}
+
+
+@pytest.fixture(scope="session")
+def marked_model(tmp_path_factory, ids):
+    """Its prompt ends with the template argument `opening`. Some rows of its head have no token."""
+    folder = tmp_path_factory.mktemp("marked")
+    Checkpoint(families.llama(vocab_size=300)).write(folder, chat_template=TEMPLATE)
+    path = folder / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    like = tokenizer["added_tokens"][0]
+    tokenizer["added_tokens"] += [
+        like | {"id": ids[text], "content": text, "special": text in SPECIALS} for text in WORDS + SPECIALS
+    ]
+    path.write_text(json.dumps(tokenizer))
+    return folder
+
+
+def serve(model, device):
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
+    with Server(model, *flags, device=device) as server:
+        yield server
+    assert server.process.returncode == 0, server.log
+
+
+@pytest.fixture(scope="session")
+def glm(marked_model, device):
+    yield from serve(marked_model, device)
+
+
+@pytest.fixture(scope="session")
+def glm_on_cpu(marked_model):
+    """For what no device changes."""
+    yield from serve(marked_model, "cpu")
+
+
+@pytest.fixture(scope="session")
+def sample(ids):
+    """Gives the choices of a seeded chat. The biases make thinking, strings and lists end soon."""
+    enders = {"</think>": 4, "</arg_value>": 4, '"': 4, "]": 3, "}": 2, ",": 2}
+
+    def choices(server, bias=None, **fields):
+        biases = {ids[text]: value for text, value in (enders if bias is None else bias).items()}
+        fields = {"n": 8, "seed": 1, "temperature": 1.5, "max_tokens": 1500, "logit_bias": biases, **fields}
+        return server.chat([{"role": "user", "content": "go"}], **fields)["choices"]
+
+    return choices
