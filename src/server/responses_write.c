@@ -286,7 +286,8 @@ static void write_end(const Reply *reply, const Refusal *failure, Buffer *out) {
 /* Codex compacts its history on this event. After a 400 it would send the same again. */
 static void write_overflow(const Request *request, const Refusal *refusal, Buffer *out) {
     Reply reply = {.request = request, .id = "resp_refused", .created = time(NULL), .choices = &(Choice){0}};
-    write_end(&reply, refusal, out);
+    write_ping(&reply, out);
+    send_response(out, "response.failed", &reply, false, refusal);
 }
 
 const Format responses_format = {.id_prefix = "resp_",
