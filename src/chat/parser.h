@@ -24,6 +24,7 @@ typedef struct {
     bool continues;      /* the output goes on from the middle of a message: its first white space counts */
     bool single_call;    /* calls after the first are dropped */
     bool drop_reasoning; /* so is the thinking */
+    bool forced;         /* a grammar shapes the calls, so a JSON value does not end before it is whole */
 } ParserOptions;
 
 /* Reads the end of the rendered prompt. If that stops inside a message, `continued` is the message's text;

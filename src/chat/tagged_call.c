@@ -176,6 +176,11 @@ static ReadStatus read_value(TaggedCall *call, Reader *reader) {
 
 /* The closing tag is part of the value unless the call goes on after it. */
 static ReadStatus read_after_value(TaggedCall *call, Reader *reader) {
+    if (reader->options->forced && !(call->types & TYPE_STRING) && !call->is_string &&
+        !json_scan_is_whole(&call->scan)) {
+        call->state = VALUE;
+        return READ_ON;
+    }
     if (!reader_skip_space(reader)) return READ_WAIT;
     int sequel = which_sequel(reader);
     if (sequel == MARK_WAIT) return READ_WAIT;

@@ -171,6 +171,10 @@ static void find_in_response_format(Found *found, const Fields *fields, int spac
     }
 }
 
+static bool forces_calls(const Request *request) {
+    return request->tool_choice == TOOL_CHOICE_REQUIRED || request->tool_choice == TOOL_CHOICE_NAMED;
+}
+
 /* The rule for the whole output, if there is one and nothing was refused. */
 static Found read_rule(const Request *request, const Fields *fields) {
     const ServerOptions *server = request->server;
@@ -178,7 +182,7 @@ static Found read_rule(const Request *request, const Fields *fields) {
     int spaces = field_bool(&outputs, "disable_any_whitespace", server->compact_json) ? 1 : JSON_SPACES;
     Found found = {0};
     find_in_vllm_fields(&found, fields, &outputs, spaces);
-    bool calls = request->tool_choice == TOOL_CHOICE_REQUIRED || request->tool_choice == TOOL_CHOICE_NAMED;
+    bool calls = forces_calls(request);
     if (calls && found.field) (void)refuse_both(fields->refusal, "tool_choice", found.field);
     find_in_response_format(&found, fields, spaces);
     if (!calls && !found.field) return found;
@@ -207,6 +211,7 @@ bool structured_read(Request *request, const Fields *fields) {
     Found found = read_rule(request, fields);
     if (!found.rule) return fields_ok(fields);
     Error error;
+    request->parsing.forced = forces_calls(request);
     request->structure = (Structure){.field = found.field, .text = rule_write(found.rule, &error)};
     return request->structure.text || refuse_field(fields->refusal, found.field, "%s", error.message);
 }

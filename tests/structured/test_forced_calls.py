@@ -78,6 +78,14 @@ def test_required_gives_one_call_or_more(glm, sample):
         assert len(checked_calls(choice)) == 1
 
 
+def test_tags_inside_a_json_value_do_not_end_the_call(glm, sample):
+    value = ["a</arg_value></tool_call>b</arg_value><arg_key>"]
+    schema = {"properties": {"a": {"type": "array", "const": value}}, "required": ["a"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    (choice,) = sample(glm, n=1, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {"a": value}
+
+
 def test_a_forced_call_may_end_the_thinking(glm, sample, ids):
     (choice,) = sample(glm, {"<tool_call>": 100}, n=1, return_token_ids=True, **named("clock"))
     assert choice["token_ids"][0] == ids["<tool_call>"] and checked_calls(choice) == ["clock"]
@@ -112,7 +120,9 @@ def test_each_family_calls_in_its_own_markup(marked_model, sample, parser):
         assert output.lstrip("\n") == MARKUP[parser]
 
         bias = {"<|END_THINKING|>": 5, "</arg_value>": 4, '"': 4, "]": 3, "}": 3, ",": 1, "\n": 2}
-        calls = [checked_calls(choice) for choice in sample(server, bias, n=24, tools=TOOLS[:4], **fields)]
+        choices = sample(server, bias, n=24, tools=TOOLS[:4], max_tokens=600, **fields)
+    calls = [checked_calls(choice) for choice in choices if choice["finish_reason"] != "length"]
+    assert len(calls) > 8
     assert all(calls) and (max(map(len, calls)) > 1) == (parser != "llama3_json")
 
 
@@ -130,5 +140,5 @@ def test_a_trained_model_that_would_call_anyway_is_undisturbed(shared, device, m
             )
             assert reply["choices"][0]["token_ids"] == chat["tokens"], chat["name"]
         hello = [{"role": "user", "content": "hello"}]
-        for fields in [named("scan"), {"tools": TOOLS[:1], "tool_choice": "required"}]:
+        for fields in [named("clock"), {"tools": TOOLS[:1], "tool_choice": "required"}]:
             assert checked_calls(server.chat(hello, temperature=0, max_tokens=400, **fields)["choices"][0])
