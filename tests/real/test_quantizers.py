@@ -1,28 +1,11 @@
 """A real model, as the real quantizers write it, gives transformers' logprobs."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 from support.logprobs import decoding_distance, distance
-from support.server import ROOT, Server
+from support.server import Server
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPES = ["llm-compressor-symmetric", "llm-compressor-asymmetric", "gptqmodel-gptq", "gptqmodel-awq"]
-KEPT = ROOT / "build" / "real"  # quantizing takes minutes; delete a folder to have it made again
 ONLINE = {"HF_HUB_OFFLINE": "0"}
-
-
-def prepare(recipe):
-    """The recipe's folder, and transformers' results for it."""
-    folder = KEPT / recipe
-    if not (folder / "expected.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, Path(__file__).with_name("quantize.py"), recipe, MODEL, folder]
-        subprocess.run(command, check=True, cwd=KEPT)  # the tools leave logs where they run
-    return folder, json.loads((folder / "expected.json").read_text())
 
 
 def check(server, expected, device):
@@ -36,7 +19,7 @@ def check(server, expected, device):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_quantized(recipe, device):
+def test_quantized(prepare, recipe, device):
     folder, expected = prepare(recipe)
     with Server(folder, device=device) as server:
         tolerance = check(server, expected, device)
@@ -44,14 +27,14 @@ def test_quantized(recipe, device):
     assert distance(expected["logprobs"], prepare("unquantized")[1]["logprobs"]) > 2 * tolerance
 
 
-def test_unquantized_from_the_hub(device):
+def test_unquantized_from_the_hub(prepare, hub_model, device):
     _, expected = prepare("unquantized")
-    with Server(MODEL, device=device, env=ONLINE, timeout=600) as server:
+    with Server(hub_model, device=device, env=ONLINE, timeout=600) as server:
         check(server, expected, device)
 
 
-def test_what_make_run_serves_answers_a_question(device):
-    with Server(MODEL, "--quantize-on-load", 4, device=device, env=ONLINE, timeout=600) as server:
+def test_what_make_run_serves_answers_a_question(hub_model, device):
+    with Server(hub_model, "--quantize-on-load", 4, device=device, env=ONLINE, timeout=600) as server:
         question = {"role": "user", "content": "What is the capital of France?"}
         reply = server.chat([question], temperature=0, max_tokens=20)
     assert "Paris" in reply["choices"][0]["message"]["content"]
