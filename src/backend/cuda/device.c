@@ -35,10 +35,13 @@ bool cuda_device_open(CudaDevice *device, const char *family, Error *error) {
         return error_set(error, "--kernel wgmma needs a Hopper GPU, and this is the %s; pass --kernel auto",
                          properties.name);
     *device = (CudaDevice){.gpu = {.processors = properties.multiProcessorCount,
+                                   .shared_bytes = (int)properties.sharedMemPerBlockOptin,
                                    .overlap = properties.major >= 9,
                                    .wgmma = hopper && !(family && strcmp(family, "mma") == 0),
                                    .only_wgmma = family && strcmp(family, "wgmma") == 0},
                            .shares_host_memory = properties.integrated};
+    /* --kernel mma runs what a card without Hopper's instructions or shared memory would. */
+    if (family && strcmp(family, "mma") == 0) device->gpu.shared_bytes = PORTABLE_SHARED_BYTES;
     snprintf(device->name, sizeof device->name, "%s", properties.name);
     if (!cuda_check(cudaStreamCreateWithFlags(&device->gpu.stream, cudaStreamNonBlocking), error))
         return false;

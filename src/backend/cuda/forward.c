@@ -9,7 +9,8 @@ typedef struct {
     const Multiplier *multiplier;
     const Rows *rows;
     int count;
-    ExpertSum owed; /* the next norm adds it, which saves a kernel */
+    ExpertSum owed;    /* the next norm adds it, which saves a kernel */
+    Prefetch ahead[2]; /* weights to fetch into L2 while attention's small kernels run */
 } Pass;
 
 static void open_routing(Route *route, const RowNeeds *needs, CudaDevice *device, size_t rows) {
@@ -82,9 +83,39 @@ static void pay_and_norm(Pass *pass, Norm norm) {
     pass->owed = (ExpertSum){0};
 }
 
-static void add_to_residual(const Pass *pass, const Weights *weights, const Bf16 *x) {
+/* The start of a product with the layer's normed input. For a token or two, the product's kernel does the
+ * norm. */
+static Matmul normed_input(Pass *pass, const Layer *layer, bool may_fuse) {
+    const Forward *forward = pass->forward;
+    bool fused = may_fuse && layer->norm.kind == NORM_RMS && layer[1].norm.kind != NORM_NONE &&
+                 !layer->reorders && can_fuse_norm(pass->gpu, pass->count, forward->network->program->hidden);
+    pay_and_norm(pass, fused ? (Norm){0} : layer->norm);
+    Matmul product = {.m = pass->count, .x = forward->normed};
+    if (fused) product.norm = (InputNorm){layer->norm.weight, layer->norm.eps, forward->residual};
+    return product;
+}
+
+static void look_ahead(Pass *pass, const Layer *next) {
+    if (next->op->kind != OP_MOE) return;
+    const MlpWeights *shared = &next->moe.shared;
+    pass->ahead[0] = (Prefetch){shared->gate.packed.tiles, (uint32_t)shared->gate.bytes};
+    pass->ahead[1] = (Prefetch){shared->down.packed.tiles, (uint32_t)shared->down.bytes};
+}
+
+static Prefetch next_ahead(Pass *pass) {
+    Prefetch *left = &pass->ahead[!pass->ahead[0].bytes],
+             taken = {left->first, MIN(left->bytes, KNOB("AHEAD", 4200) * 1024U)};
+    if (taken.bytes) left->first += taken.bytes, left->bytes -= taken.bytes;
+    return taken;
+}
+
+static void add_to_residual(Pass *pass, const Weights *weights, const Bf16 *x) {
     multiply(pass->multiplier, weights,
-             (Matmul){.m = pass->count, .x = x, .y = pass->forward->residual, .output = OUT_ADD});
+             (Matmul){.m = pass->count,
+                      .x = x,
+                      .y = pass->forward->residual,
+                      .output = OUT_ADD,
+                      .ahead = next_ahead(pass)});
 }
 
 static CacheView view_cache(const Forward *forward, CacheSlice slice) {
@@ -110,25 +141,26 @@ static void attend(const Pass *pass, Attention attention) {
     if (attention.tile_count) launch_attention(pass->gpu, &attention);
 }
 
-static void run_gqa(const Pass *pass, const Gqa *gqa, const GqaLayer *layer) {
+static void run_gqa(Pass *pass, const Gqa *gqa, const GqaLayer *layer, Matmul input) {
     const Forward *forward = pass->forward;
     Bf16 *qkv = forward->work[0], *attended = forward->work[1];
     CacheView cache = view_cache(forward, gqa->cache);
-    project(pass->multiplier, &layer->qkv, forward->normed, pass->count, qkv);
+    input.y = qkv;
+    project(pass->multiplier, &layer->qkv, input);
     launch_store_heads(pass->gpu, &(StoreHeads){qkv, pass->count, gqa->heads, gqa->kv_heads, gqa->head_dim,
                                                 layer->q_norm, layer->k_norm,
                                                 rotation_of(forward, &gqa->rope, layer->rope),
                                                 forward->facts.places, cache});
     attend(pass, (Attention){.q = qkv,
                              .q_stride = (gqa->heads + 2 * gqa->kv_heads) * gqa->head_dim,
-                             .q_head_step = gqa->head_dim,
+
                              .score_scale = gqa->score_scale,
                              .cache = cache,
                              .out = attended});
     add_to_residual(pass, &layer->o, attended);
 }
 
-static void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer) {
+static void run_mla(Pass *pass, const Mla *mla, const MlaLayer *layer, Matmul input) {
     const Forward *forward = pass->forward;
     Bf16 *down = forward->work[0], *q = forward->work[1], *absorbed = forward->work[2];
     Bf16 *attended = forward->work[0], *values = forward->work[1];
@@ -136,72 +168,98 @@ static void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer) {
     CacheView cache = view_cache(forward, mla->cache);
     Rotation rotation = rotation_of(forward, &mla->rope, layer->rope);
 
-    project(pass->multiplier, &layer->down, forward->normed, m, down);
-    launch_store_latent(pass->gpu, &(StoreLatent){down, m, query_dim, mla->latent_dim, layer->q_norm,
-                                                  layer->kv_norm, rotation, forward->facts.places, cache});
-    multiply(pass->multiplier, &layer->q_b,
-             (Matmul){.m = m, .x = down, .x_stride = query_dim + cache.record_values, .y = q});
+    input.y = down, input.ahead = next_ahead(pass);
+    project(pass->multiplier, &layer->down, input);
+    int down_stride = query_dim + cache.record_values, q_stride = mla->heads * cache.record_values;
+    Matmul queries = {.m = m, .x = down, .x_stride = down_stride, .y = q, .ahead = next_ahead(pass)};
+    if (layer->q_norm.kind == NORM_RMS && !layer->q_b.orders && can_fuse_norm(pass->gpu, m, query_dim))
+        queries.norm = (InputNorm){layer->q_norm.weight, layer->q_norm.eps, NULL};
+    else
+        launch_norm_in_place(pass->gpu, down, m, query_dim, down_stride, layer->q_norm);
+    multiply(pass->multiplier, &layer->q_b, queries);
     multiply(pass->multiplier, &layer->keys,
-             (Matmul){.m = m, .x = q, .x_head_step = head_dim, .y = absorbed});
+             (Matmul){.m = m,
+                      .x = q,
+                      .x_head_step = head_dim,
+                      .y = absorbed,
+                      .y_head_step = cache.record_values,
+                      .ahead = next_ahead(pass),
+                      .release_late = true});
+    launch_store_latent(pass->gpu, &(StoreLatent){down + query_dim, m, down_stride, mla->latent_dim,
+                                                  layer->kv_norm, rotation, forward->facts.places, cache, q,
+                                                  absorbed, mla->heads, mla->plain_dim});
     attend(pass, (Attention){.q = absorbed,
-                             .q_stride = mla->heads * mla->latent_dim,
-                             .q_head_step = mla->latent_dim,
-                             .rotary = q + mla->plain_dim,
-                             .rotary_stride = mla->heads * head_dim,
-                             .rotary_head_step = head_dim,
-                             .rotation = rotation,
+                             .q_stride = q_stride,
                              .score_scale = mla->score_scale,
                              .cache = cache,
                              .out = attended});
-    multiply(pass->multiplier, &layer->values, (Matmul){.m = m, .x = attended, .y = values});
+    multiply(pass->multiplier, &layer->values,
+             (Matmul){.m = m, .x = attended, .y = values, .ahead = next_ahead(pass)});
     add_to_residual(pass, &layer->o, values);
 }
 
-static void run_mlp(const Pass *pass, const MlpWeights *mlp, Bf16 *inner) {
-    multiply_gated(pass->multiplier, mlp, (Matmul){.m = pass->count, .x = pass->forward->normed, .y = inner});
+static void run_mlp(Pass *pass, const MlpWeights *mlp, Matmul input, Bf16 *inner) {
+    input.y = inner;
+    multiply_gated(pass->multiplier, mlp, input);
     add_to_residual(pass, &mlp->down, inner);
 }
 
-static ExpertSum expert_sum(const Forward *forward, const Op *op) {
-    if (op->kind != OP_MOE) return (ExpertSum){0};
-    return (ExpertSum){forward->work[1], forward->route.places, forward->route.weights, op->moe.chosen};
-}
-
-static void run_moe(const Pass *pass, const Moe *moe, const MoeLayer *layer) {
-    const Forward *forward = pass->forward;
-    Route route = forward->route;
+static Route route_for(const Pass *pass, const Moe *moe, const MoeLayer *layer) {
+    Route route = pass->forward->route;
     route.tokens = pass->count, route.choice_bias = layer->choice_bias, route.route = moe->route;
     route.normalize = moe->normalize, route.scale = moe->scale;
     route.expert_count = moe->expert_count, route.chosen = moe->chosen;
     route.run_rows = choose_run_rows(pass->gpu, pass->count * moe->chosen, moe->expert_count);
-    multiply(pass->multiplier, &layer->router,
-             (Matmul){.m = pass->count,
-                      .x = forward->normed,
-                      .y = (float *)route.logits,
-                      .y_stride = route.logit_stride,
-                      .output = OUT_F32});
-    launch_route(pass->gpu, &route);
-    if (moe->shared) run_mlp(pass, &layer->shared, forward->work[2]);
-    multiply_experts(pass->multiplier, &layer->experts, &route, forward->normed, forward->work[0],
-                     forward->work[1]);
+    return route;
+}
+
+/* The direct kernels would read the shared expert once for each token, so they take it only for a token or
+ * two. */
+static void run_moe(Pass *pass, const Layer *whole) {
+    const Forward *forward = pass->forward;
+    const Moe *moe = &whole->op->moe;
+    const MoeLayer *layer = &whole->moe;
+    Route route = route_for(pass, moe, layer);
+    DirectExperts direct = {.route = route,
+                            .between = forward->work[0],
+                            .residual = forward->residual,
+                            .variant = KNOB("DIRECT", 0)};
+    bool few = pass->count <= DIRECT_TOKENS && !pass->gpu->only_wgmma;
+    bool with_shared =
+        few && moe->shared && pass->count <= 2 && direct_experts_of(&layer->experts, &layer->shared, &direct);
+    bool directly = with_shared || (few && direct_experts_of(&layer->experts, NULL, &direct));
+
+    Matmul input = normed_input(pass, whole, directly && (with_shared || !moe->shared)), logits = input;
+    logits.y = (float *)route.logits, logits.y_stride = route.logit_stride, logits.output = OUT_F32;
+    multiply(pass->multiplier, &layer->router, logits);
+    pass->ahead[0].bytes = pass->ahead[1].bytes = 0;
+    if (!directly) launch_route(pass->gpu, &route);
+    if (moe->shared && !with_shared) run_mlp(pass, &layer->shared, input, forward->work[2]);
+    if (directly) {
+        direct.x = input.x, direct.norm = input.norm;
+        launch_direct_experts(pass->gpu, &direct);
+    } else {
+        multiply_experts(pass->multiplier, &layer->experts, &route, input.x, forward->work[0],
+                         forward->work[1]);
+        pass->owed = (ExpertSum){forward->work[1], route.places, route.weights, moe->chosen};
+    }
 }
 
 static void run_layer(Pass *pass, const Layer *layer) {
     const Forward *forward = pass->forward;
     const Op *op = layer->op;
-    pay_and_norm(pass, layer->norm);
+    look_ahead(pass, layer + 1);
     switch (op->kind) {
     case OP_EMBED:
         launch_embed(pass->gpu, layer->table.packed, layer->table.k, layer->order, forward->facts.tokens,
                      pass->count, forward->residual);
         break;
-    case OP_GQA: run_gqa(pass, &op->gqa, &layer->gqa); break;
-    case OP_MLA: run_mla(pass, &op->mla, &layer->mla); break;
-    case OP_MLP: run_mlp(pass, &layer->mlp, forward->work[0]); break;
-    case OP_MOE: run_moe(pass, &op->moe, &layer->moe); break;
+    case OP_GQA: run_gqa(pass, &op->gqa, &layer->gqa, normed_input(pass, layer, true)); break;
+    case OP_MLA: run_mla(pass, &op->mla, &layer->mla, normed_input(pass, layer, true)); break;
+    case OP_MLP: run_mlp(pass, &layer->mlp, normed_input(pass, layer, true), forward->work[0]); break;
+    case OP_MOE: run_moe(pass, layer); break;
     case OP_HEAD: break;
     }
-    pass->owed = expert_sum(forward, op);
 }
 
 static void call_tap(Pass *pass, int op_index, TapFunction *tap, void *context) {
@@ -215,7 +273,7 @@ static void call_tap(Pass *pass, int op_index, TapFunction *tap, void *context) 
 }
 
 void forward_layers(const Forward *forward, const Rows *rows, TapFunction *tap, void *tap_context) {
-    Pass pass = {forward, forward->multiplier.gpu, &forward->multiplier, rows, rows->row_count, {0}};
+    Pass pass = {forward, forward->multiplier.gpu, &forward->multiplier, rows, .count = rows->row_count};
     launch_look_up_rows(pass.gpu, &forward->slots, rows->rows, pass.count, &forward->facts);
     for (int i = 0; i < forward->network->program->op_count - 1; i++) {
         run_layer(&pass, &forward->network->layers[i]);

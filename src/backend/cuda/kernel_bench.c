@@ -4,6 +4,7 @@
 #include <regex.h>
 #include <unistd.h>
 
+#include "backend/cuda/tiling.h"
 #include "backend/cuda/trial.h"
 
 typedef struct {
@@ -100,21 +101,26 @@ static void sweep(Bench *bench, int m) {
     static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
     const Shape *shape = bench->shape;
     Tiling tilings[MAX_TILINGS];
-    int count = mma_tilings(bench->format->format.code, tilings, 0);
-    if (bench->device.gpu.wgmma) count = wgmma_tilings(bench->format->format.code, tilings, count);
+    int count = list_tilings(&bench->device.gpu, bench->format->format.code, tilings);
     int rows = shape->experts ? CEIL_DIV(3 * m * shape->chosen, 2 * shape->experts) : m;
+    for (int v = 5; shape->experts && m <= 16 && v < 16; v++) {
+        char peer[64];
+        snprintf(peer, sizeof peer, "direct_%dw%d_s1", (v & 3) - 1, v / 4 * 4);
+        if (v & 3) measure(bench, m, &(Tiling){.variant = v}, peer);
+    }
     for (Tiling *tiling = tilings; tiling < tilings + count; tiling++) {
         if (tiling->tokens > MAX(16, 2 * rows - 1) ||
-            tiling->tokens < MIN(rows / 4, tiling->wgmma ? 128 : 64))
+            tiling->tokens < MIN(rows / 4, tiling->family == FAMILY_WGMMA ? 128 : 64))
             continue;
         int blocks = CEIL_DIV(shape->n, tiling->rows) *
                      MAX(CEIL_DIV(m, tiling->tokens), MIN(m * shape->chosen, shape->experts));
         for (size_t i = 0; i < COUNT_OF(SPLITS) && SPLITS[i] * 256 <= shape->k; i++) {
-            if (i > 0 && blocks * SPLITS[i] > 1200 && !(tiling->wgmma && SPLITS[i] == 4 && m <= 512))
+            if (i > 0 && blocks * SPLITS[i] > 1200 &&
+                !(tiling->family == FAMILY_WGMMA && SPLITS[i] == 4 && m <= 512))
                 continue;
             char peer[64];
             tiling->splits = SPLITS[i];
-            snprintf(peer, sizeof peer, "%s_%dx%d_v%d_s%d", tiling->wgmma ? "wgmma" : "mma", tiling->tokens,
+            snprintf(peer, sizeof peer, "%s_%dx%d_v%d_s%d", family_name(tiling->family), tiling->tokens,
                      tiling->rows, tiling->variant, tiling->splits);
             measure(bench, m, tiling, peer);
         }

@@ -107,7 +107,7 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, MlaLayer *layer) {
     int *work = lowering->network->needs.work;
     need(&work[0], mla->heads * mla->latent_dim);
     need(&work[1], MAX(layer->q_b.n, layer->o.k));
-    need(&work[2], mla->heads * mla->latent_dim);
+    need(&work[2], mla->heads * (mla->latent_dim + mla->rope.dims));
     return lower_rope(lowering, mla->rope, &layer->rope);
 }
 
@@ -119,6 +119,7 @@ static void lower_moe(Lowering *lowering, const Moe *moe, MoeLayer *layer) {
     layer->experts = lower_mlp(lowering, moe->experts, moe->expert_count, moe->chosen);
     if (moe->shared) layer->shared = lower_mlp(lowering, moe->shared, 0, 1);
     need(&needs->work[1], moe->chosen * layer->experts.down.n);
+    need(&needs->work[0], (moe->chosen + 1) * layer->experts.down.k);
     need(&needs->work[2], layer->shared.down.k);
     need(&needs->experts, moe->expert_count);
     need(&needs->chosen, moe->chosen);
@@ -147,12 +148,30 @@ static bool lower_op(Lowering *lowering, const Op *op, Layer *layer) {
     return true;
 }
 
+static bool any_order(const Projection *projection) {
+    bool any = false;
+    for (int i = 0; i < projection->count; i++) any |= projection->parts[i].orders != NULL;
+    return any;
+}
+
+static bool reorders_input(const Layer *layer) {
+    switch (layer->op->kind) {
+    case OP_GQA: return any_order(&layer->gqa.qkv);
+    case OP_MLA: return any_order(&layer->mla.down);
+    case OP_MLP: return layer->mlp.gate.orders || layer->mlp.up.orders;
+    case OP_MOE: return layer->moe.router.orders;
+    default: return layer->table.orders;
+    }
+}
+
 bool network_lower(Network *network, const Program *program, Uploader *uploader, Error *error) {
     *network = (Network){.program = program, .layers = xcalloc(program->op_count, sizeof(Layer))};
     Lowering lowering = {.network = network, .uploader = uploader, .error = error};
     bool ok = program->hidden <= MAX_HIDDEN ||
               error_set(error, "its hidden size is %d, and the limit is %d", program->hidden, MAX_HIDDEN);
-    for (int i = 0; ok && i < program->op_count; i++)
+    for (int i = 0; ok && i < program->op_count; i++) {
         ok = lower_op(&lowering, &program->ops[i], &network->layers[i]);
+        network->layers[i].reorders = reorders_input(&network->layers[i]);
+    }
     return ok || error_wrap(error, "this model runs only with --device cpu");
 }

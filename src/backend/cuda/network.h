@@ -29,6 +29,7 @@ typedef struct {
 typedef struct {
     const Op *op;
     Norm norm;
+    bool reorders; /* a matrix that reads the normed input has a column order */
     union {
         struct {
             Weights table; /* the embedding, or the head */

@@ -6,5 +6,16 @@
 
 Tiling choose_tiling(const Gpu *gpu, const Matmul *matmul);
 
+/* Fills `list` with every kernel that this GPU has for the code, and returns their number. */
+int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]);
+void launch_tiled(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
+const char *family_name(Family family);
+
+/* Whether a product may have an InputNorm. */
+bool can_fuse_norm(const Gpu *gpu, int m, int k);
+
+/* Up to so many tokens, experts run without sorting. */
+enum { DIRECT_TOKENS = 8 };
+
 /* The longest run to make when `rows` are dealt among `experts`. */
 int choose_run_rows(const Gpu *gpu, int rows, int experts);

@@ -132,6 +132,15 @@ void trial_run(Trial *trial, int m, int index, const Tiling *tiling) {
     Route route = trial->route;
     route.tokens = m,
     route.logits = trial->device_logits + (size_t)(index % ROUTINGS * 17 % ROUTINGS) * shape->experts;
+    DirectExperts direct = {.route = route,
+                            .x = trial->device_x,
+                            .between = trial->inner,
+                            .residual = out,
+                            .variant = tiling ? tiling->variant : 0};
+    if ((tiling ? !tiling->tokens : m <= DIRECT_TOKENS) && direct_experts_of(weights, NULL, &direct)) {
+        launch_direct_experts(gpu, &direct);
+        return;
+    }
     route.run_rows = tiling ? tiling->tokens : choose_run_rows(gpu, m * shape->chosen, shape->experts);
     launch_route(gpu, &route);
     multiply_experts(&trial->multiplier, weights, &route, trial->device_x, trial->inner, trial->expert_out);

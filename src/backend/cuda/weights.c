@@ -80,7 +80,10 @@ static Weights join(Uploader *uploader, const Linear *linears, int count, int ex
             first += matrix->rows;
         }
     }
-    weights.packed = packed[0];
+    weights.packed = packed[0], weights.bytes = starts[sets], weights.expert_step = starts[1];
+    for (int set = 1; set < sets; set++)
+        if (packed[set].code != packed->code || packed[set].tile_bytes != packed->tile_bytes)
+            weights.expert_step = 0;
     weights.experts = device_copy(device, experts ? packed : NULL, experts * sizeof *packed);
     weights.orders = copy_orders(device, linears, count, sets);
     weights.bias = copy_biases(device, linears, count, weights.n, in_turn);
@@ -127,16 +130,18 @@ Weights weights_per_head(Uploader *uploader, const Matrix *matrix, int heads, in
     }
     weights.codes = 1U << weights.packed.code;
     size_t head_bytes = settle_tiles(&weights.packed, weights.n, weights.k);
-    weights.packed.tiles = device_alloc(uploader->device, heads * head_bytes);
+    weights.bytes = heads * head_bytes;
+    weights.packed.tiles = device_alloc(uploader->device, weights.bytes);
     for (int head = 0; head < heads; head++)
         upload_later(uploader, (Upload){matrix, first + head * step, rows, weights.packed,
                                         head * ROUND_UP(weights.n, TILE_ROWS), 1, transposed});
     return weights;
 }
 
-SplitSpace split_space_of(CudaDevice *device) {
-    return (SplitSpace){device_alloc(device, SPLIT_FLOATS * sizeof(float)),
-                        device_alloc(device, SPLIT_COUNTERS * sizeof(int32_t))};
+float *split_space_of(CudaDevice *device) {
+    float *space = device_alloc(device, SPLIT_FLOATS * sizeof(float));
+    if (space) cudaMemsetAsync(space, 0xFF, SPLIT_FLOATS * sizeof(float), device->gpu.stream);
+    return space;
 }
 
 /* Heads with an order must lie end to end in x, so that each can count as a row. */
@@ -156,24 +161,27 @@ void multiply(const Multiplier *multiplier, const Weights *weights, Matmul produ
     product.weights = weights->packed, product.experts = weights->experts, product.bias = weights->bias;
     product.n = weights->n, product.k = weights->k, product.heads = weights->heads;
     product.split = multiplier->split;
-    product.y_head_step = product.n;
+    if (!product.y_head_step) product.y_head_step = product.n;
     if (!product.x_head_step) product.x_head_step = product.k;
     if (!product.x_stride) product.x_stride = heads * product.x_head_step;
-    if (!product.y_stride) product.y_stride = product.output == OUT_GLU ? product.n / 2 : heads * product.n;
+    if (!product.y_stride)
+        product.y_stride = product.output == OUT_GLU ? product.n / 2 : heads * product.y_head_step;
     if (product.scale == 0) product.scale = 1;
     if (weights->orders) reorder(multiplier, weights, &product);
     for (unsigned codes = weights->codes; codes; codes &= codes - 1) {
         product.weights.code = __builtin_ctz(codes);
         Tiling tiling = multiplier->tiling ? *multiplier->tiling : choose_tiling(multiplier->gpu, &product);
-        (tiling.wgmma ? launch_matmul_wgmma : launch_matmul_mma)(multiplier->gpu, &product, tiling);
+        launch_tiled(multiplier->gpu, &product, tiling);
     }
 }
 
-void project(const Multiplier *multiplier, const Projection *projection, const Bf16 *x, int rows, Bf16 *y) {
-    int width = 0;
-    for (int i = 0; i < projection->count; i++) width += projection->parts[i].n;
-    for (int i = 0; i < projection->count; y += projection->parts[i++].n)
-        multiply(multiplier, &projection->parts[i], (Matmul){.m = rows, .x = x, .y = y, .y_stride = width});
+void project(const Multiplier *multiplier, const Projection *projection, Matmul product) {
+    for (int i = 0; i < projection->count; i++) product.y_stride += projection->parts[i].n;
+    for (int i = 0; i < projection->count; i++) {
+        multiply(multiplier, &projection->parts[i], product);
+        product.y = (Bf16 *)product.y + projection->parts[i].n;
+        product.ahead.bytes = 0;
+    }
 }
 
 void multiply_gated(const Multiplier *multiplier, const MlpWeights *mlp, Matmul product) {
@@ -196,6 +204,21 @@ void multiply_experts(const Multiplier *multiplier, const MlpWeights *experts, c
     multiply_gated(multiplier, experts, product);
     product.x = inner, product.x_rows = NULL, product.y = out;
     multiply(multiplier, &experts->down, product);
+}
+
+static bool runs_directly(const MlpWeights *mlp) {
+    return mlp->joined && !mlp->gate.orders && !mlp->down.orders;
+}
+
+bool direct_experts_of(const MlpWeights *experts, const MlpWeights *shared, DirectExperts *direct) {
+    const Weights *up = &experts->gate, *down = &experts->down;
+    direct->hidden = down->n, direct->inner = down->k;
+    direct->up =
+        (ExpertSet){up->experts, up->packed, up->expert_step, shared ? shared->gate.packed : (Packed){0}};
+    direct->down = (ExpertSet){down->experts, down->packed, down->expert_step,
+                               shared ? shared->down.packed : (Packed){0}};
+    return runs_directly(experts) && (!shared || (runs_directly(shared) && shared->down.k == down->k)) &&
+           direct_experts_fit(down->n, down->k, direct->route.chosen);
 }
 
 void route_take_memory(Route *route, CudaDevice *device, size_t pairs) {

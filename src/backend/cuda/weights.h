@@ -2,7 +2,7 @@
  * formats allow, and run one by one where not, so any mix of formats works. */
 #pragma once
 
-#include "backend/cuda/kernels/route.h"
+#include "backend/cuda/kernels/direct_experts.h"
 #include "backend/cuda/upload.h"
 #include "model/program.h"
 
@@ -11,6 +11,8 @@ typedef struct {
     int n, k, heads;
     Packed packed;
     const Packed *experts;
+    size_t expert_step; /* bytes from one to the next; 0 if their formats differ */
+    size_t bytes;
     unsigned codes;               /* a bit for each CodeType in use */
     const int32_t *const *orders; /* as launch_reorder takes them; NULL if no matrix has an order */
     const float *bias;
@@ -40,17 +42,17 @@ Weights weights_per_head(Uploader *uploader, const Matrix *matrix, int heads, in
 
 typedef struct {
     const Gpu *gpu;
-    SplitSpace split;
+    float *split;
     Bf16 *reordered;      /* room for any x whose weights have an order */
     const Tiling *tiling; /* for tests and tuning; NULL chooses by shape */
 } Multiplier;
 
-SplitSpace split_space_of(CudaDevice *device);
+float *split_space_of(CudaDevice *device);
 
 /* `product` gives the operands; the weights' own fields are filled in. Strides and a scale of 0 mean dense
  * rows and 1. */
 void multiply(const Multiplier *multiplier, const Weights *weights, Matmul product);
-void project(const Multiplier *multiplier, const Projection *projection, const Bf16 *x, int rows, Bf16 *y);
+void project(const Multiplier *multiplier, const Projection *projection, Matmul product);
 
 /* product.y = silu(gate x) * up x */
 void multiply_gated(const Multiplier *multiplier, const MlpWeights *mlp, Matmul product);
@@ -58,6 +60,9 @@ void multiply_gated(const Multiplier *multiplier, const MlpWeights *mlp, Matmul 
 /* out[i] = the MLP of sorted row i's expert, on its token's row of x. `inner` is scratch. */
 void multiply_experts(const Multiplier *multiplier, const MlpWeights *experts, const Route *route,
                       const Bf16 *x, Bf16 *inner, Bf16 *out);
+
+/* Fills in the weights of `direct`, if that path can take them. `shared` may be NULL. */
+bool direct_experts_of(const MlpWeights *experts, const MlpWeights *shared, DirectExperts *direct);
 
 /* Gives a route the buffers for its results. */
 void route_take_memory(Route *route, CudaDevice *device, size_t pairs);

@@ -5,6 +5,7 @@
 
 #include <cmocka.h>
 
+#include "backend/cuda/tiling.h"
 #include "backend/cuda/trial.h"
 
 enum { SKIPPED = 77 };
@@ -22,8 +23,8 @@ static int check(Trial *trial, const TrialShape *shape, int m, const Tiling *til
     if (error < TRIAL_TOLERANCE) return 0;
     Tiling used = tiling ? *tiling : (Tiling){0};
     print_error("code %d, group %d, m %d, n %d, k %d, %s %dx%d in %d splits: error %g\n", shape->format.code,
-                shape->format.group, m, shape->n, shape->k, used.wgmma ? "wgmma" : "mma", used.tokens,
-                used.rows, used.splits, error);
+                shape->format.group, m, shape->n, shape->k, family_name(used.family), used.tokens, used.rows,
+                used.splits, error);
     return 1;
 }
 
@@ -32,8 +33,7 @@ static int check_tilings(CudaDevice *device, const TrialShape *shape) {
     Trial *trial = trial_open(device, shape, &error);
     if (!trial) fail_msg("%s", error.message);
     Tiling tilings[MAX_TILINGS];
-    int count = mma_tilings(shape->format.code, tilings, 0), wrong = 0;
-    if (device->gpu.wgmma) count = wgmma_tilings(shape->format.code, tilings, count);
+    int count = list_tilings(&device->gpu, shape->format.code, tilings), wrong = 0;
     for (int m = shape->max_m; m > 0; m = m > 11 ? 11 : m - 10) {
         wrong += check(trial, shape, m, NULL);
         for (int i = 0; i < 2 * count; i++) {

@@ -1,11 +1,12 @@
 #include "backend/cuda/kernels/attention.h"
-#include "backend/cuda/kernels/rotate.cuh"
+#include "backend/cuda/kernels/device.cuh"
 
 constexpr int MAX_SPLITS = 256, MAX_TILE_VALUES = 128 * (256 + 4), SPLIT_BLOCKS_PER_PROCESSOR = 2;
 
 /* Each 16 queries have a team of TEAM warps. A warp takes its share of the key's dimensions for the scores,
  * which the team adds up, and then its share of the value's. Smaller heads are padded with zeros. */
-template <int KEY_, int VALUE_, int TEAMS_, int TEAM_, int POSITIONS_> struct Shape {
+template <int KEY_, int VALUE_, int TEAMS_, int TEAM_, int POSITIONS_, int STAGES_ = 2> struct Shape {
+    static constexpr int STAGES = STAGES_;
     static constexpr int KEY = KEY_, VALUE = VALUE_, TEAMS = TEAMS_, TEAM = TEAM_, POSITIONS = POSITIONS_;
     static constexpr bool LATENT = KEY != VALUE;
     static constexpr int THREADS = 32 * TEAMS * TEAM, QUERIES = 16 * TEAMS;
@@ -13,8 +14,9 @@ template <int KEY_, int VALUE_, int TEAMS_, int TEAM_, int POSITIONS_> struct Sh
                          SCORE_TILES = POSITIONS / 8;
     static constexpr int ROW_CHUNKS = (LATENT ? KEY : KEY + VALUE) / 8, VALUE_CHUNK = LATENT ? 0 : KEY / 8;
     static constexpr int ROW_BYTES = 16 * ROW_CHUNKS, STAGE_BYTES = POSITIONS * ROW_BYTES;
-    static constexpr int SHARED_BYTES = 2 * STAGE_BYTES + (TEAM > 1 ? THREADS * SCORE_TILES * 16 : 0);
-    static_assert(SHARED_BYTES <= PORTABLE_SHARED_BYTES && QUERIES * (VALUE + 4) <= MAX_TILE_VALUES);
+    static constexpr int SHARED_BYTES = STAGES * STAGE_BYTES + (TEAM > 1 ? THREADS * SCORE_TILES * 16 : 0);
+    static_assert((STAGES > 2 || SHARED_BYTES <= PORTABLE_SHARED_BYTES) &&
+                  QUERIES * (VALUE + 4) <= MAX_TILE_VALUES);
 };
 
 /* The positions that a tile's queries see, and how its stages are dealt among the splits. */
@@ -47,43 +49,31 @@ struct Query {
 template <typename S>
 DEVICE void load_query(const Attention &p, const Query &query, int first_dim, int which,
                        uint32_t (&q)[S::KEY_STEPS][4]) {
-    int plain = p.shape.key_dim - p.rotation.dims;
-    const Bf16 *values = p.q + (size_t)query.row * p.q_stride + query.head * p.q_head_step;
-    const Bf16 *rotary = p.rotary + (size_t)query.row * p.rotary_stride + query.head * p.rotary_head_step;
-    auto value = [&](int i) { return widen(rotary[i]); };
+    int dim = first_dim + threadIdx.x % 4 * 2;
+    const Bf16 *values = p.q + (size_t)query.row * p.q_stride + query.head * p.shape.key_dim + dim;
 #pragma unroll
-    for (int i = 0; i < 2 * S::KEY_STEPS; i++) {
-        int dim = first_dim + 8 * i + threadIdx.x % 4 * 2;
-        q[i / 2][i % 2 * 2 + which] = dim < plain ? *(const uint32_t *)(values + dim) : 0;
-    }
-    if constexpr (S::LATENT) {
-#pragma unroll
-        for (int i = 0; i < 2 * S::KEY_STEPS; i++) {
-            int dim = first_dim + 8 * i + threadIdx.x % 4 * 2 - plain;
-            if (dim >= 0 && dim < p.rotation.dims)
-                q[i / 2][i % 2 * 2 + which] = narrow_pair(rotated(p.rotation, query.row, dim, value),
-                                                          rotated(p.rotation, query.row, dim + 1, value));
-        }
-    }
+    for (int i = 0; i < 2 * S::KEY_STEPS; i++)
+        q[i / 2][i % 2 * 2 + which] = 8 * i < p.shape.key_dim - dim ? *(const uint32_t *)(values + 8 * i) : 0;
 }
 
-/* Records that no query sees become zeros: a page may hold anything there, and 0 * NaN is NaN. */
+/* Eight threads copy a record. Those that no query sees become zeros: a page may hold anything there, and
+ * 0 * NaN is NaN. */
 template <typename S>
 DEVICE void copy_stage(const Attention &p, const Reach &reach, int page, int stage, uint32_t to) {
-    int first = stage * S::POSITIONS;
-    const Bf16 *records = p.cache.records + page * p.cache.page_step +
-                          (blockIdx.y * PAGE_TOKENS + first % PAGE_TOKENS) * p.cache.record_values;
+    int row = threadIdx.x / 8, dim = threadIdx.x % 8 * 8, position = stage * S::POSITIONS + row;
+    const Bf16 *record = p.cache.records + page * p.cache.page_step +
+                         (blockIdx.y * PAGE_TOKENS + position % PAGE_TOKENS) * p.cache.record_values + dim;
+    uint64_t policy = cache_policy(!p.prefill);
+    to = whole_address(to + settled(row * S::ROW_BYTES + (threadIdx.x % 8 ^ row % 8) * 16));
 #pragma unroll
-    for (int i = 0; i < S::POSITIONS * S::ROW_CHUNKS / S::THREADS; i++) {
-        int index = threadIdx.x + i * S::THREADS, row = index / S::ROW_CHUNKS, chunk = index % S::ROW_CHUNKS;
-        bool in_value = !S::LATENT && chunk >= S::VALUE_CHUNK;
-        int dim = 8 * (in_value ? chunk - S::VALUE_CHUNK : chunk);
-        bool real = dim < p.shape.key_dim && first + row >= reach.low && first + row <= reach.high;
-        copy_async(to + row * S::ROW_BYTES + (chunk ^ row % 8) * 16,
-                   records + (real ? row * p.cache.record_values + in_value * p.shape.key_dim + dim : 0),
-                   real);
+    for (int i = 0; i < S::POSITIONS; i += S::THREADS / 8, record += S::THREADS / 8 * p.cache.record_values) {
+        int real_dims = position + i >= reach.low && position + i <= reach.high ? p.shape.key_dim - dim : 0;
+#pragma unroll
+        for (int col = 0; col < 8 * S::ROW_CHUNKS; col += 64)
+            copy_async(to + i * S::ROW_BYTES + 2 * col,
+                       record + col % S::KEY + col / S::KEY * p.shape.key_dim, col % S::KEY < real_dims,
+                       policy);
     }
-    commit_copies();
 }
 
 template <typename S>
@@ -178,57 +168,69 @@ template <typename S>
 DEVICE void write_query(const Attention &p, const Query &query, int tile, int index, int which,
                         const Running<S> &running, float total) {
     int first_dim = threadIdx.x / 32 % S::TEAM * S::VALUE_TILES * 8 + threadIdx.x % 4 * 2;
-    float factor = total > 0 ? 1 / total : 0,
+    float factor = total > 0 ? reciprocal(total) : 0,
           *part = find_part(p, tile, blockIdx.y, S::QUERIES, index, gridDim.z, blockIdx.z);
-    Bf16 *out = query.out(p);
+    if (gridDim.z == 1) {
+        Bf16 *out = query.out(p) + first_dim;
 #pragma unroll
-    for (int i = 0; i < S::VALUE_TILES; i++) {
-        int dim = first_dim + 8 * i;
-        float2 pair = {running.out[i][2 * which] * factor, running.out[i][2 * which + 1] * factor};
-        if (dim >= p.shape.value_dim) continue;
-        if (gridDim.z > 1)
-            *(float2 *)(part + dim) = pair;
-        else
-            *(uint32_t *)(out + dim) = narrow_pair(pair.x, pair.y);
+        for (int i = 0; i < S::VALUE_TILES; i++)
+            if (8 * i < p.shape.value_dim - first_dim)
+                *(uint32_t *)(out + 8 * i) =
+                    narrow_pair(running.out[i][2 * which] * factor, running.out[i][2 * which + 1] * factor);
+        return;
     }
-    if (gridDim.z > 1 && first_dim == 0) part[p.shape.value_dim] = running.largest[which] + log2f(total);
+#pragma unroll
+    for (int i = 0; i < S::VALUE_TILES; i++)
+        if (8 * i < p.shape.value_dim - first_dim)
+            *(float2 *)(part + first_dim + 8 * i) = {running.out[i][2 * which] * factor,
+                                                     running.out[i][2 * which + 1] * factor};
+    if (first_dim == 0) part[p.shape.value_dim] = running.largest[which] + __log2f(total);
 }
 
 /* The grid is (tiles, KV heads, splits). The last tiles see the most, so they start first. */
 template <typename S> static __global__ __launch_bounds__(S::THREADS) void attend(const Attention p) {
     extern __shared__ __align__(128) uint8_t shared[];
-    enter_kernel();
+    release_successor();
     int tile_index = gridDim.x - 1 - blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     QueryTile tile = p.tiles[tile_index];
     Reach reach(p, tile, S::POSITIONS, gridDim.z);
     int begin = reach.first_stage + blockIdx.z * reach.per_split;
     int end = min(begin + reach.per_split, reach.first_stage + reach.stages);
-    if (begin >= end) return;
+    if (begin >= end) return await_inputs();
     const int32_t *pages =
         p.slots.pages + ((size_t)tile.slot * p.slots.groups + p.cache.group) * p.slots.table_pages;
     auto page_of = [&](int stage) { return pages[min(stage, end - 1) * S::POSITIONS / PAGE_TOKENS]; };
     uint32_t base = shared_address(shared);
-    copy_stage<S>(p, reach, page_of(begin), begin, base);
-    int next_page = page_of(begin + 1);
-
-    int index = warp / S::TEAM * 16 + lane / 4;
+    int index = warp / S::TEAM * 16 + lane / 4, page = page_of(begin);
     Query queries[2] = {{p, tile, (int)blockIdx.y, index}, {p, tile, (int)blockIdx.y, index + 8}};
+    auto copy = [&](int stage) {
+        if (stage < end)
+            copy_stage<S>(p, reach, page, stage, base + (stage - begin) % S::STAGES * S::STAGE_BYTES);
+        commit_copies();
+        page = page_of(stage + 1);
+    };
+    /* What earlier steps stored is fetched without waiting. */
+#pragma unroll 1
+    for (int stage = begin; stage < begin + S::STAGES - 1; stage++) {
+        if (stage < end && (stage + 1) * S::POSITIONS > tile.position) await_inputs();
+        copy(stage);
+    }
+    await_inputs();
     uint32_t q[S::KEY_STEPS][4];
 #pragma unroll
     for (int which = 0; which < 2; which++)
         load_query<S>(p, queries[which], warp % S::TEAM * S::KEY_STEPS * 16, which, q);
 
     Running<S> running;
+#pragma unroll 1
     for (int stage = begin; stage < end; stage++) {
-        uint32_t records = base + (stage - begin) % 2 * S::STAGE_BYTES;
-        await_copies<0>();
+        uint32_t records = base + (stage - begin) % S::STAGES * S::STAGE_BYTES;
+        await_copies<S::STAGES - 2>();
         __syncthreads();
-        if (stage + 1 < end)
-            copy_stage<S>(p, reach, next_page, stage + 1, base + (stage + 1 - begin) % 2 * S::STAGE_BYTES);
-        next_page = page_of(stage + 2);
+        copy(stage + S::STAGES - 1);
 
         float scores[S::SCORE_TILES][4] = {};
-        score<S>(records, (float4 *)(shared + 2 * S::STAGE_BYTES), q, scores);
+        score<S>(records, (float4 *)(shared + S::STAGES * S::STAGE_BYTES), q, scores);
         int first = stage * S::POSITIONS;
         if (first + S::POSITIONS > queries[0].position || (p.window && first <= reach.high - p.window)) {
 #pragma unroll
@@ -254,13 +256,16 @@ static __global__ __launch_bounds__(MAX_SPLITS) void merge_splits(const Attentio
     constexpr int WARPS = MAX_SPLITS / 32;
     __shared__ float4 sums[WARPS][32];
     __shared__ float2 weights[WARPS];
-    enter_kernel();
+    release_successor();
     int tile_index = blockIdx.x / queries, index = blockIdx.x % queries, warp = threadIdx.x / 32,
         lane = threadIdx.x % 32;
     QueryTile tile = p.tiles[tile_index];
-    if (index >= tile.count) return;
     Reach reach(p, tile, positions, splits);
     int used = CEIL_DIV(reach.stages, reach.per_split), dim = blockIdx.z * 128 + 4 * lane;
+
+    Bf16 *out = Query(p, tile, blockIdx.y, index).out(p) + dim;
+    await_inputs();
+    if (index >= tile.count) return;
 
     float largest = -1e30F, total = 0;
     float4 sum = {};
@@ -271,6 +276,7 @@ static __global__ __launch_bounds__(MAX_SPLITS) void merge_splits(const Attentio
                sum.w * old + part.w * fresh};
         largest = top, total = total * old + weight * fresh;
     };
+#pragma unroll 1
     for (int first = warp; first < used; first += 4 * WARPS) {
         float4 parts[4];
         float levels[4];
@@ -290,19 +296,25 @@ static __global__ __launch_bounds__(MAX_SPLITS) void merge_splits(const Attentio
     if (warp || dim >= p.shape.value_dim) return;
 #pragma unroll
     for (int w = 1; w < WARPS; w++) add(sums[w][lane], weights[w].x, weights[w].y);
-    *(uint2 *)(Query(p, tile, blockIdx.y, index).out(p) + dim) = {narrow_pair(sum.x / total, sum.y / total),
-                                                                  narrow_pair(sum.z / total, sum.w / total)};
+    float factor = reciprocal(total);
+    *(uint2 *)out = {narrow_pair(sum.x * factor, sum.y * factor),
+                     narrow_pair(sum.z * factor, sum.w * factor)};
 }
 
-template <typename F> static auto with_shape(const AttentionShape *shape, bool prefill, F f) {
-    if (shape->latent) return prefill ? f(Shape<576, 512, 4, 2, 32>()) : f(Shape<576, 512, 2, 4, 32>());
+template <typename F> static auto with_shape(const AttentionShape *shape, bool prefill, bool roomy, F f) {
+    if (shape->latent)
+        return prefill ? f(Shape<576, 512, 4, 2, 32>())
+               : roomy ? f(Shape<576, 512, 2, 4, 32, 3>())
+                       : f(Shape<576, 512, 2, 4, 32>());
     if (shape->key_dim <= 128)
-        return prefill ? f(Shape<128, 128, 8, 1, 64>()) : f(Shape<128, 128, 1, 4, 64>());
+        return prefill ? f(Shape<128, 128, 8, 1, 64>())
+               : roomy ? f(Shape<128, 128, 1, 4, 64, 3>())
+                       : f(Shape<128, 128, 1, 4, 64>());
     return prefill ? f(Shape<256, 256, 4, 2, 32>()) : f(Shape<256, 256, 1, 4, 32>());
 }
 
 int attention_tile_queries(const AttentionShape *shape, bool prefill) {
-    return with_shape(shape, prefill, [](auto s) { return s.QUERIES; });
+    return with_shape(shape, prefill, false, [](auto s) { return s.QUERIES; });
 }
 
 size_t attention_part_floats(const Gpu *gpu) {
@@ -313,7 +325,7 @@ void launch_attention(const Gpu *gpu, const Attention *p) {
     int per_processor = p->prefill || p->shape.latent ? 1 : SPLIT_BLOCKS_PER_PROCESSOR;
     int splits =
         MAX(1, MIN(MAX_SPLITS, per_processor * gpu->processors / (p->tile_count * p->shape.kv_heads)));
-    with_shape(&p->shape, p->prefill, [&](auto s) {
+    with_shape(&p->shape, p->prefill, gpu->shared_bytes > 200 * 1024, [&](auto s) {
         launch(gpu, attend<decltype(s)>, dim3(p->tile_count, p->shape.kv_heads, splits), s.THREADS,
                s.SHARED_BYTES, *p);
         dim3 grid(p->tile_count * s.QUERIES, p->shape.kv_heads, CEIL_DIV(p->shape.value_dim, 128));

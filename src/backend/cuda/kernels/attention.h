@@ -29,10 +29,8 @@ typedef struct {
     int tile_count;
     bool prefill; /* picks the size of tile; see attention_tile_queries */
 
-    /* A query is key_dim - rotation.dims values of q, then those of `rotary`, which are rotated here. */
-    const Bf16 *q, *rotary;
-    int q_stride, q_head_step, rotary_stride, rotary_head_step;
-    Rotation rotation;
+    const Bf16 *q; /* [row][heads][key_dim] */
+    int q_stride;
     float score_scale;
     int window; /* 0 for none */
 

@@ -1,4 +1,15 @@
-#include "backend/cuda/kernels/rotate.cuh"
+#include "backend/cuda/kernels/cache.h"
+#include "backend/cuda/kernels/device.cuh"
+
+/* Value i of a rotated head in the step's row `row`; value(j) gives those of the head before. */
+template <typename Value> DEVICE float rotated(const Rotation &rotation, int row, int i, Value value) {
+    if (i >= rotation.dims) return value(i);
+    int half = rotation.dims / 2;
+    bool second = rotation.interleaved ? i % 2 : i >= half;
+    int distance = rotation.interleaved ? 1 : half;
+    float2 turn = rotation.turns[row * half + (rotation.interleaved ? i / 2 : i - second * half)];
+    return value(i) * turn.x + (second ? value(i - distance) : -value(i + distance)) * turn.y;
+}
 
 DEVICE Bf16 *find_record(const CacheView &cache, const int32_t *places, int row, int kv_head) {
     int place = places[row * MAX_CACHE_GROUPS + cache.group];
@@ -19,10 +30,11 @@ struct Normed {
         if (norm.kind == NORM_NONE) return;
         float squares = 0;
         if (norm.kind == NORM_LAYER) {
+#pragma unroll 1
             for (int i = member; i < count; i += team) mean += widen(values[i]);
             mean = sum(mean) / count;
         }
-#pragma unroll 4
+#pragma unroll 2
         for (int i = member; i < count; i += team)
             squares += (widen(values[i]) - mean) * (widen(values[i]) - mean);
         factor = rsqrtf(sum(squares) / count + norm.eps);
@@ -66,25 +78,44 @@ void launch_store_heads(const Gpu *gpu, const StoreHeads *p) {
     launch(gpu, store_heads, dim3(p->count, CEIL_DIV(p->heads + 2 * p->kv_heads, 8)), 256, 0, *p);
 }
 
-/* For each row, a block for the query and one for the record. */
-static __global__ void store_latent(const StoreLatent p) {
+DEVICE void norm_row(const Norm &norm, const Bf16 *from, int width, Bf16 *to) {
+    Normed normed(norm, from, width, threadIdx.x, blockDim.x, [](float value) { return block_sum(value); });
+#pragma unroll 2
+    for (int i = threadIdx.x; i < width; i += blockDim.x) to[i] = narrow(normed(i));
+}
+
+static __global__ void norm_in_place(Bf16 *rows, int width, int stride, Norm norm) {
     enter_kernel();
-    int row = blockIdx.x;
-    bool is_query = blockIdx.y == 0;
-    Bf16 *from =
-        p.rows + (size_t)row * (p.query_dim + p.latent_dim + p.rotation.dims) + (is_query ? 0 : p.query_dim);
-    Bf16 *to = is_query ? from : find_record(p.cache, p.places, row, 0);
-    int count = is_query ? p.query_dim : p.latent_dim;
-    if (!is_query)
-        for (int i = threadIdx.x; i < p.rotation.dims; i += blockDim.x)
-            to[count + i] =
-                narrow(rotated(p.rotation, row, i, [&](int j) { return widen(from[count + j]); }));
-    Normed normed(is_query ? p.q_norm : p.kv_norm, from, count, threadIdx.x, blockDim.x,
-                  [](float value) { return block_sum(value); });
-#pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += blockDim.x) to[i] = narrow(normed(i));
+    Bf16 *row = rows + (size_t)blockIdx.x * stride;
+    norm_row(norm, row, width, row);
+}
+
+void launch_norm_in_place(const Gpu *gpu, Bf16 *rows, int count, int width, int stride, Norm norm) {
+    launch(gpu, norm_in_place, count, 256, 0, rows, width, stride, norm);
+}
+
+/* For each row, a block for the latent, and then a warp for the rotary key and for each query. */
+static __global__ void store_latent(const StoreLatent p) {
+    release_successor();
+    int row = blockIdx.x, head = ((blockIdx.y - 1) * blockDim.x + threadIdx.x) / 32, dims = p.rotation.dims;
+    const Bf16 *latent = p.latents + (size_t)row * p.latent_stride;
+    if (blockIdx.y == 0) {
+        norm_row(p.norm, latent, p.latent_dim, find_record(p.cache, p.places, row, 0));
+    } else if (head <= p.heads) {
+        size_t query = (size_t)row * p.heads + head;
+        const Bf16 *from =
+            head < p.heads ? p.q + query * (p.plain_dim + dims) + p.plain_dim : latent + p.latent_dim;
+        Bf16 *to = head < p.heads ? p.absorbed + query * (p.latent_dim + dims)
+                                  : find_record(p.cache, p.places, row, 0);
+        auto value = [&](int i) { return widen(from[i]); };
+#pragma unroll 1
+        for (int i = threadIdx.x % 32 * 2; i < dims; i += 64)
+            *(uint32_t *)(to + p.latent_dim + i) =
+                narrow_pair(rotated(p.rotation, row, i, value), rotated(p.rotation, row, i + 1, value));
+    }
+    await_inputs();
 }
 
 void launch_store_latent(const Gpu *gpu, const StoreLatent *p) {
-    launch(gpu, store_latent, dim3(p->count, 2), 256, 0, *p);
+    launch(gpu, store_latent, dim3(p->count, 1 + CEIL_DIV(p->heads + 1, 8)), 256, 0, *p);
 }

@@ -8,7 +8,6 @@
 #define DEVICE static __device__ __forceinline__
 
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
-constexpr int PORTABLE_SHARED_BYTES = 99 * 1024; /* the limit of sm_86, sm_89 and sm_120 */
 
 /* Every kernel calls both. Before await_inputs it may read only what no kernel writes, such as weights, and
  * write nothing. No block may skip the wait: that is what orders a kernel after all earlier ones. */
@@ -54,15 +53,21 @@ DEVICE uint32_t narrow_pair(float low, float high) {
     return pair;
 }
 
-DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
-    uint32_t result;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-    return result;
-}
+/* For a value that all lanes share: tells the compiler so, which frees registers and instructions. */
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+/* Keeps the compiler from working a value out anew in every turn of a loop. */
+DEVICE int settled(int value) { return __shfl_sync(ALL_LANES, value, threadIdx.x % 32); }
 
 DEVICE float power_of_two(float exponent) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+    return result;
+}
+
+DEVICE float reciprocal(float value) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
     return result;
 }
 
@@ -80,6 +85,55 @@ DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_ge
 DEVICE void copy_async(uint32_t to, const void *from, bool real = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0)
                  : "memory");
+}
+
+DEVICE void copy_async_if(bool wanted, uint32_t to, const void *from) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+        "l"(from), "r"((int)wanted)
+        : "memory");
+}
+
+/* What is read once should leave L2 first. Otherwise it pushes out the activations and the kernels' own code,
+ * and every small kernel starts with trips to memory. */
+DEVICE uint64_t cache_policy(bool read_once) {
+    uint64_t policy;
+    if (read_once)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+/* The target of a copy with a policy must pass through this. ptxas 13.0 makes an illegal instruction of the
+ * copy if it can keep part of the address in a uniform register. */
+DEVICE uint32_t whole_address(uint32_t address) { return address & ~15U; }
+
+DEVICE void copy_async_if(bool wanted, uint32_t to, const void *from, uint64_t policy) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], "
+                 "[%1], 16, %3; }" ::"r"(to),
+                 "l"(from), "r"((int)wanted), "l"(policy)
+                 : "memory");
+}
+
+DEVICE void copy_async(uint32_t to, const void *from, bool real, uint64_t policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+                 "r"(real ? 16 : 0), "l"(policy)
+                 : "memory");
+}
+
+/* The grid's blocks share the work of asking L2 for these bytes. */
+DEVICE void prefetch_share(const Prefetch &wanted) {
+#if __CUDA_ARCH__ >= 900
+    uint32_t block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    uint32_t blocks = gridDim.x * gridDim.y * gridDim.z;
+    constexpr uint32_t PIECE = 4096;
+    if (threadIdx.x < blockDim.x - 32) return;
+    for (uint32_t at = (threadIdx.x % 32 * blocks + block) * PIECE; at < wanted.bytes;
+         at += 32 * blocks * PIECE)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(wanted.first + at),
+                     "r"(min(PIECE, wanted.bytes - at)));
+#endif
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

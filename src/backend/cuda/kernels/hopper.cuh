@@ -33,8 +33,11 @@ DEVICE void barrier_init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-DEVICE void barrier_arrive(uint32_t barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+DEVICE void barrier_arrive_if(bool wanted, uint32_t barrier) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+        "r"((int)wanted)
+        : "memory");
 }
 
 /* Arrives, and makes the phase wait for so many bytes of bulk copies as well. */
@@ -59,11 +62,11 @@ DEVICE void barrier_wait(uint32_t barrier, int parity) {
 /* Orders ordinary writes to shared memory before reads by wgmma or the copy engine. */
 DEVICE void fence_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t barrier) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-        "l"(from), "r"(bytes), "r"(barrier)
-        : "memory");
+DEVICE void copy_bulk(uint32_t to, const void *from, int bytes, uint32_t barrier, uint64_t policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+                 "[%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+                 : "memory");
 }
 
 DEVICE void copy_box(uint32_t to, const CUtensorMap *map, int row, int col, uint32_t barrier) {
@@ -82,9 +85,8 @@ template <int COUNT> DEVICE void yield_registers() {
 
 /* An operand of rows of 128 bytes, in which chunk c of row r lies at c ^ (r % 8). Adding 2 moves it on by 16
  * columns. */
-DEVICE uint64_t swizzled_operand(uint32_t address) {
-    return (uint64_t)(1 << 30 | 1024 >> 4) << 32 | (1 << 16 | (address & 0x3FFFF) >> 4);
-}
+DEVICE uint32_t swizzled_operand(uint32_t address) { return 1 << 16 | (address & 0x3FFFF) >> 4; }
+constexpr uint64_t SWIZZLED_ROWS = (uint64_t)(1 << 30 | 1024 >> 4) << 32;
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -122,9 +124,10 @@ template <int TILES> DEVICE void pin(float (&sums)[TILES][4]) {
 
 /* d [64 x N] += a [64 x 16] b [N x 16]^T. Each warp holds 16 rows of a and d, laid out as for mma. */
 #define DEFINE_WGMMA(TILES, N, INPUTS) \
-    DEVICE void wgmma(float (&d)[TILES][4], const uint32_t (&a)[4], uint64_t b) { \
+    DEVICE void wgmma(float (&d)[TILES][4], const uint32_t (&a)[4], uint32_t b) { \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " INPUTS \
-                     ", 1, 1, 1, 0;" : SUMS_##TILES(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+                     ", 1, 1, 1, 0;" : SUMS_##TILES(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
+                     "l"(SWIZZLED_ROWS | b)); \
     }
 DEFINE_WGMMA(1, 8, "{%4, %5, %6, %7}, %8")
 DEFINE_WGMMA(2, 16, "{%8, %9, %10, %11}, %12")

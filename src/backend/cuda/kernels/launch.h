@@ -21,10 +21,21 @@ C_END
 
 typedef uint16_t Bf16;
 
+enum { PORTABLE_SHARED_BYTES = 99 * 1024 }; /* the limit of sm_86, sm_89 and sm_120 */
+
+#define KNOB(name, usual) (getenv(name) ? atoi(getenv(name)) : (usual))
+
+/* Weights that a later kernel will read. Small kernels leave the memory idle, so they fetch these into L2. */
+typedef struct {
+    const uint8_t *first;
+    uint32_t bytes; /* a multiple of 16 */
+} Prefetch;
+
 typedef struct {
     cudaStream_t stream;
     int processors;
-    bool overlap;    /* a kernel may start before its predecessor ends: programmatic dependent launch */
-    bool wgmma;      /* use Hopper's own kernels where they are faster */
-    bool only_wgmma; /* and where they are not */
+    int shared_bytes; /* the most that a block may have */
+    bool overlap;     /* a kernel may start before its predecessor ends: programmatic dependent launch */
+    bool wgmma;       /* use Hopper's own kernels where they are faster */
+    bool only_wgmma;  /* and where they are not */
 } Gpu;

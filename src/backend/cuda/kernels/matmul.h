@@ -20,13 +20,16 @@ typedef struct __attribute__((aligned(16))) {
     int32_t expert, first, count;
 } ExpertRun;
 
-enum { SPLIT_FLOATS = 12 << 20, SPLIT_COUNTERS = 1 << 14 };
+/* Blocks that share an output tile pass their sums through this many floats. All its bytes start as 0xFF, and
+ * each launch leaves them so. */
+enum { SPLIT_FLOATS = 12 << 20 };
 
-/* Where blocks that share an output tile meet. The counters start at zero, and each launch leaves them so. */
+/* An RMS norm that the matvec kernel applies as it reads x. */
 typedef struct {
-    float *sums;
-    int32_t *counters;
-} SplitSpace;
+    const float *weight; /* NULL for none */
+    float eps;
+    const float *wide; /* FP32 rows of k values to read in x's stead; or NULL */
+} InputNorm;
 
 typedef struct {
     /* With `experts`, only the code counts: experts of other codes are left to another launch. */
@@ -50,24 +53,37 @@ typedef struct {
     int run_count, run_rows;
     const int32_t *x_rows; /* row i reads x's row x_rows[i]; or NULL */
 
-    SplitSpace split;
+    float *split;
+
+    bool release_late; /* the next kernel starts only once this one's inputs are complete */
+
+    /* Only for the matvec kernel. */
+    InputNorm norm;
+    Prefetch ahead;
 } Matmul;
+
+typedef enum { FAMILY_MATVEC, FAMILY_MMA, FAMILY_WGMMA } Family;
 
 /* A kernel, named by a block's share of the product, and how finely it may split k. */
 typedef struct {
-    bool wgmma;
+    Family family;
     int tokens, rows;
     int variant;
-    int splits; /* 1 keeps every sum in one block */
+    int splits; /* 1 keeps every sum in one block, unless matvec's x does not fit */
 } Tiling;
 
 enum { MAX_TILINGS = 64 };
 
+/* matvec gives each of 8 warps a ring, deep in variant 1, and x has the rest of its shared memory. */
+enum { MATVEC_TOKENS = 8, MATVEC_RING = 4864, MATVEC_DEEP_RING = 8512, MATVEC_SHARED_BYTES = 98 * 1024 };
+
 /* Each family adds to `list` the kernels that it has for a code, and returns the new count. */
+int matvec_tilings(Tiling *list, int count);
 int mma_tilings(CodeType code, Tiling *list, int count);
 int wgmma_tilings(CodeType code, Tiling *list, int count);
 
 /* The tiling must be on its family's list, and have at least run_rows tokens if there are experts. */
+void launch_matvec(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 void launch_matmul_mma(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 void launch_matmul_wgmma(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 C_END

@@ -24,13 +24,15 @@ struct MmaShape {
     static constexpr int SUM_BYTES = (COL_WARPS - 1) * ROWS * TOKENS * 4;
     static constexpr int SHARED_BYTES = MAX(STAGES * STAGE_BYTES, SUM_BYTES);
     static constexpr bool FITS = SHARED_BYTES <= PORTABLE_SHARED_BYTES;
-    static constexpr int BLOCKS = STRIPS * TILES > 16 ? 1 : 2; /* that registers must allow on a processor */
+    static constexpr int BLOCKS =
+        STRIPS * TILES > 16 || THREADS > 256 ? 1 : 2; /* that registers must allow on a processor */
 };
 
 /* Each piece is copied by its own threads. */
 template <typename S> struct WeightCopier {
     static constexpr int TEAM = S::THREADS / (S::HIGH * S::WIDE);
     const uint8_t *codes; /* this thread's first 16 bytes of the next stage */
+    uint64_t policy;
     int to, extras_distance, extras_left, stage_step, tiles_left;
 
     __device__ __forceinline__ WeightCopier(const Matmul &p, const Packed &weights, int strip, int begin,
@@ -41,7 +43,8 @@ template <typename S> struct WeightCopier {
         codes = weights.tiles +
                 ((size_t)row_block * CEIL_DIV(p.k, TILE_COLS) + col_block) * weights.tile_bytes + skipped +
                 at;
-        to = piece * S::PIECE_BYTES + at;
+        to = settled(piece * S::PIECE_BYTES + at);
+        policy = weight_policy(p, S::TOKENS);
         extras_distance = S::L::CODE_BYTES - skipped;
         extras_left = weights.tile_bytes - S::L::CODE_BYTES - at;
         stage_step = S::WIDE * weights.tile_bytes;
@@ -49,15 +52,15 @@ template <typename S> struct WeightCopier {
     }
 
     __device__ __forceinline__ void copy_next(uint32_t stage) {
-        if (tiles_left > 0) {
+        uint32_t first = whole_address(stage + to);
+
 #pragma unroll
-            for (int at = 0; at < S::PIECE_CODE_BYTES; at += TEAM * 16)
-                copy_async(stage + to + at, codes + at);
+        for (int at = 0; at < S::PIECE_CODE_BYTES; at += TEAM * 16)
+            copy_async_if(tiles_left > 0, first + at, codes + at, policy);
 #pragma unroll
-            for (int at = 0; at < S::L::MAX_EXTRA_BYTES; at += TEAM * 16)
-                if (at < extras_left)
-                    copy_async(stage + to + S::PIECE_CODE_BYTES + at, codes + extras_distance + at);
-        }
+        for (int at = 0; at < S::L::MAX_EXTRA_BYTES; at += TEAM * 16)
+            copy_async_if(tiles_left > 0 && at < extras_left, first + S::PIECE_CODE_BYTES + at,
+                          codes + extras_distance + at, policy);
         codes += stage_step, tiles_left -= S::WIDE;
     }
 };
@@ -67,68 +70,84 @@ template <typename S> struct WeightCopier {
 template <typename S> struct TokenCopier {
     static constexpr int CHUNKS = S::X_ROW_BYTES / 16, TOKEN_STEP = S::THREADS / CHUNKS;
     static constexpr int COUNT = CEIL_DIV(S::TOKENS, TOKEN_STEP);
+    static_assert(TOKEN_STEP % 8 == 0);
     const Bf16 *rows[COUNT];
-    int col, end_col;
+    int to, tokens_left, col, end_col;
 
     __device__ __forceinline__ TokenCopier(const Matmul &p, const Job &job, int begin, int end) {
+        int token = threadIdx.x / CHUNKS;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            int token = threadIdx.x / CHUNKS + i * TOKEN_STEP, row = job.first + token;
-            rows[i] = token < job.count
-                          ? p.x + (size_t)(p.x_rows ? p.x_rows[row] : row) * p.x_stride + job.x_offset
-                          : nullptr;
+            int row = job.first + min(token + i * TOKEN_STEP, job.count - 1);
+            rows[i] = p.x + (size_t)(p.x_rows ? p.x_rows[row] : row) * p.x_stride + job.x_offset;
         }
+        to = settled(S::X_AT + token * S::X_ROW_BYTES + (threadIdx.x % CHUNKS ^ token % 8) * 16);
+        tokens_left = job.count - token;
         col = begin * TILE_COLS + threadIdx.x % CHUNKS * 8, end_col = end * TILE_COLS;
     }
 
     __device__ __forceinline__ void copy_next(uint32_t stage, int k) {
+        if (col >= k && col < end_col) {
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            int token = threadIdx.x / CHUNKS + i * TOKEN_STEP;
-            uint32_t to = stage + S::X_AT + token * S::X_ROW_BYTES + (threadIdx.x % CHUNKS ^ token % 8) * 16;
-            if (rows[i] && col < end_col) copy_async(to, rows[i] + (col < k ? col : 0), col < k);
+            for (int i = 0; i < COUNT; i++)
+                if (i * TOKEN_STEP < tokens_left)
+                    copy_async(stage + to + i * TOKEN_STEP * S::X_ROW_BYTES, rows[i], false);
         }
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            copy_async_if(i * TOKEN_STEP < tokens_left && col < min(k, end_col),
+                          stage + to + i * TOKEN_STEP * S::X_ROW_BYTES, rows[i] + col);
         col += S::WIDE * TILE_COLS;
     }
 };
 
-template <typename S>
-DEVICE void multiply_stage(const uint8_t *stage, const Packed &format, int block_strip, int row_warp,
-                           int col_warp, float (&sums)[S::STRIPS][S::TILES][4]) {
-    int lane = threadIdx.x % 32, strip = row_warp * S::STRIPS, half = col_warp % 2;
-    const uint8_t *piece = stage + (strip / TILE_STRIPS * S::WIDE + col_warp / 2) * S::PIECE_BYTES;
-    int pair = (block_strip + strip) % TILE_STRIPS * 8 + lane / 4;
-    Codes<S::CODE> codes[S::STRIPS];
-#pragma unroll
-    for (int s = 0; s < S::STRIPS; s++)
-        codes[s].load(piece + (strip % TILE_STRIPS + s) * S::L::STRIP_BYTES, half, lane);
+/* Where a lane finds its operands in a stage. */
+template <typename S> struct StageReader {
+    int piece, codes_at, x_at[2];
+    ScalePlaces<S::CODE, S::L::SPANS / 2> places;
 
-    uint32_t x = shared_address(stage) + S::X_AT + lane % 8 * S::X_ROW_BYTES + col_warp * 128;
-    Scales scales[S::STRIPS];
+    __device__ __forceinline__ StageReader(const Packed &format, int block_strip, int strip, int col_warp)
+        : places(format, (block_strip + strip) % TILE_STRIPS * 8 + threadIdx.x % 32 / 4,
+                 col_warp % 2 * S::L::SPANS / 2) {
+        int lane = threadIdx.x % 32;
+        piece = uniform((strip / TILE_STRIPS * S::WIDE + col_warp / 2) * S::PIECE_BYTES);
+        codes_at =
+            settled(piece + (strip % TILE_STRIPS * 2 + col_warp % 2) * S::L::STRIP_BYTES / 2 + lane * 16);
 #pragma unroll
-    for (int step = 0; step < 4; step += 2) {
-        uint32_t a[S::STRIPS][2][4];
+        for (int i = 0; i < 2; i++)
+            x_at[i] = settled(S::X_AT + lane % 8 * S::X_ROW_BYTES + col_warp * 128 +
+                              ((4 * i + lane / 8) ^ lane % 8) * 16);
+    }
+
+    template <int GROUPS>
+    __device__ __forceinline__ void multiply(const uint8_t *stage,
+                                             float (&sums)[S::STRIPS][S::TILES][4]) const {
+        Codes<S::CODE> codes[S::STRIPS];
+        Scales<S::CODE> scales[S::STRIPS][2];
 #pragma unroll
-        for (int s = 0; s < S::STRIPS; s++) {
+        for (int s = 0; s < S::STRIPS; s++) codes[s].load(stage + codes_at + s * S::L::STRIP_BYTES);
 #pragma unroll
-            for (int i = 0; i < 2; i++) {
-                if (S::L::STEPS_PER_SCALE == 1 || (i == 0 && (step == 0 || format.group_shift == 5)))
-                    scales[s] = load_scales<S::CODE>(format, piece + S::PIECE_CODE_BYTES, pair + 8 * s,
-                                                     half * 64 + (step + i) * 16);
-                codes[s].decode(step + i, scales[s], a[s][i]);
+        for (int step = 0; step < 4; step += 2) {
+            uint32_t b[S::TILES][4];
+#pragma unroll
+            for (int i = 0; i < 2 * S::STRIPS && (step == 0 || GROUPS > 1); i++)
+                scales[i / 2][i % 2] = places.load(stage + piece + S::PIECE_CODE_BYTES,
+                                                   (step + i % 2) / S::L::SPAN_STEPS % GROUPS, i / 2);
+#pragma unroll
+            for (int tile = 0; tile < S::TILES; tile++)
+                load_matrices(b[tile], shared_address(stage) + x_at[step / 2] + tile * 8 * S::X_ROW_BYTES);
+#pragma unroll
+            for (int i = 0; i < 2 * S::STRIPS; i++) {
+                uint32_t a[4];
+                int s = i % S::STRIPS, j = i / S::STRIPS;
+                codes[s].decode(step + j, scales[s][j], a);
+#pragma unroll
+                for (int tile = 0; tile < S::TILES; tile++)
+                    mma(sums[s][tile], a, b[tile][2 * j], b[tile][2 * j + 1]);
             }
         }
-#pragma unroll
-        for (int tile = 0; tile < S::TILES; tile++) {
-            uint32_t b[4];
-            load_matrices(b, x + tile * 8 * S::X_ROW_BYTES + ((2 * step + lane / 8) ^ lane % 8) * 16);
-#pragma unroll
-            for (int i = 0; i < 2; i++)
-#pragma unroll
-                for (int s = 0; s < S::STRIPS; s++) mma(sums[s][tile], a[s][i], b[2 * i], b[2 * i + 1]);
-        }
     }
-}
+};
 
 /* Leaves the block's sums with the warps of the first columns. */
 template <typename S>
@@ -157,6 +176,7 @@ DEVICE void join_warps(float4 *space, int row_warp, int col_warp, float (&sums)[
 /* The grid is (row blocks, splits of k, jobs). */
 template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_mma(const Matmul p) {
     extern __shared__ __align__(128) uint8_t ring[];
+    if (p.release_late) await_inputs();
     release_successor();
     if (p.experts) await_inputs();
     Job job = find_job(p, blockIdx.z, S::TOKENS);
@@ -165,6 +185,8 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
     int col_blocks = CEIL_DIV(p.k, TILE_COLS), block_strip = blockIdx.x * S::BLOCK_STRIPS;
     int begin = col_blocks * blockIdx.y / gridDim.y, end = col_blocks * (blockIdx.y + 1) / gridDim.y;
     uint32_t base = shared_address(ring);
+    int warp = uniform(threadIdx.x / 32), row_warp = warp % S::ROW_WARPS, col_warp = warp / S::ROW_WARPS;
+    StageReader<S> reader(job.weights, block_strip, row_warp * S::STRIPS, col_warp);
     WeightCopier<S> weights(p, job.weights, block_strip, begin, end);
     if (!p.experts) {
 #pragma unroll 1
@@ -179,8 +201,8 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
         commit_copies();
     }
 
-    int row_warp = threadIdx.x / 32 % S::ROW_WARPS, col_warp = threadIdx.x / 32 / S::ROW_WARPS;
     float sums[S::STRIPS][S::TILES][4] = {};
+    bool one_group = S::CODE == CODE_INT4 && uniform(job.weights.group_shift) >= 6;
     int full = 0, vacant = (S::STAGES - 1) * S::STAGE_BYTES;
 #pragma unroll 1
     for (int col_block = begin; col_block < end; col_block += S::WIDE) {
@@ -189,8 +211,9 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
         weights.copy_next(base + vacant);
         tokens.copy_next(base + vacant, p.k);
         commit_copies();
-        if (S::WIDE == 1 || col_block + col_warp / 2 < end)
-            multiply_stage<S>(ring + full, job.weights, block_strip, row_warp, col_warp, sums);
+        bool idle = S::WIDE > 1 && col_block + col_warp / 2 >= end;
+        if (!idle && one_group) reader.template multiply<1>(ring + full, sums);
+        if (!idle && !one_group) reader.template multiply<S::L::SPANS / 2>(ring + full, sums);
         vacant = full;
         full = full == (S::STAGES - 1) * S::STAGE_BYTES ? 0 : full + S::STAGE_BYTES;
     }
@@ -198,9 +221,7 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
     join_warps<S>((float4 *)ring, row_warp, col_warp, sums);
     if (col_warp) return;
     int slot = (blockIdx.z * gridDim.x + blockIdx.x) * S::ROW_WARPS + row_warp;
-    if (gridDim.y > 1 &&
-        !join_splits(p.split, slot, slot * gridDim.y, blockIdx.y, gridDim.y, job.count, sums))
-        return;
+    if (gridDim.y > 1 && !join_at_last(p.split, slot, job.count, sums)) return;
 #pragma unroll
     for (int s = 0; s < S::STRIPS; s++) write_strip(p, job, block_strip + row_warp * S::STRIPS + s, sums[s]);
 }
@@ -208,7 +229,7 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
 template <typename S> static void launch_mma(const Gpu *gpu, const Matmul *p, int splits) {
     dim3 grid(CEIL_DIV(p->n, S::ROWS), 1, count_jobs(p, S::TOKENS));
     size_t blocks = (size_t)grid.x * grid.z;
-    size_t room = blocks * S::ROW_WARPS > SPLIT_COUNTERS ? 1 : SPLIT_FLOATS / (blocks * S::ROWS * S::TOKENS);
+    size_t room = SPLIT_FLOATS / (blocks * S::ROWS * S::TOKENS);
     grid.y = MAX(1, MIN(MIN(splits, (int)room), CEIL_DIV(p->k, TILE_COLS)));
     launch(gpu, matmul_mma<S>, grid, S::THREADS, S::SHARED_BYTES, *p);
 }

@@ -30,93 +30,138 @@ DEVICE Job find_job(const Matmul &p, int index, int tokens) {
             head * p.y_head_step};
 }
 
+DEVICE uint64_t weight_policy(const Matmul &p, int tokens) {
+    return cache_policy(p.experts ? tokens <= 64 : p.m <= tokens);
+}
+
 static inline int count_jobs(const Matmul *p, int tokens) {
     return p->experts ? p->run_count : CEIL_DIV(p->m, tokens) * MAX(p->heads, 1);
 }
 
-DEVICE float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
+DEVICE float silu(float value) { return value * reciprocal(1 + power_of_two(-(float)M_LOG2E * value)); }
 
-/* A lane's results for the matrix rows `row` and `row + 1`, over TILES tiles of 8 tokens. */
-template <Output OUTPUT, int TILES>
-DEVICE void write_strip_as(const Matmul &p, const Job &job, int row, const float (&sums)[TILES][4]) {
-    float2 bias = p.bias ? *(const float2 *)(p.bias + row) : float2{0, 0};
-    int first = threadIdx.x % 4 * 2;
-    size_t start =
-        (size_t)(job.first + first) * p.y_stride + job.y_offset + (OUTPUT == OUT_GLU ? row / 2 : row);
-    constexpr int BATCH = MIN(2 * TILES, 8); /* old values are fetched together, to wait for memory once */
+/* Calls write(place, a, b) with a lane's results for two rows of the matrix, token by token. */
+template <typename T, int TILES, typename Write>
+DEVICE void each_token(const Matmul &p, const Job &job, int col, const float (&sums)[TILES][4], Write write) {
+    int first = threadIdx.x % 4 * 2, left = job.count - first;
+    T *place = (T *)p.y + (size_t)(job.first + first) * p.y_stride + job.y_offset + col;
 #pragma unroll
-    for (int batch = 0; batch < 2 * TILES; batch += BATCH) {
-        float2 old[BATCH];
-#pragma unroll
-        for (int i = batch; i < batch + BATCH; i++) {
-            int token = i / 2 * 8 + i % 2;
-            if (OUTPUT == OUT_ADD && first + token < job.count)
-                old[i - batch] = *(const float2 *)((const float *)p.y + start + token * p.y_stride);
-        }
-#pragma unroll
-        for (int i = batch; i < batch + BATCH; i++) {
-            int token = i / 2 * 8 + i % 2;
-            if (first + token >= job.count) continue;
-            float a = sums[i / 2][i % 2] * p.scale + bias.x, b = sums[i / 2][i % 2 + 2] * p.scale + bias.y;
-            float2 *wide = (float2 *)((float *)p.y + start + token * p.y_stride);
-            Bf16 *half = (Bf16 *)p.y + start + token * p.y_stride;
-            if (OUTPUT == OUT_BF16) *(uint32_t *)half = narrow_pair(a, b);
-            if (OUTPUT == OUT_F32) *wide = {a, b};
-            if (OUTPUT == OUT_ADD) *wide = {old[i - batch].x + a, old[i - batch].y + b};
-            if (OUTPUT == OUT_GLU) *half = narrow(silu(a) * b);
-            if (OUTPUT == OUT_GATED) {
-                uint32_t gate = *(uint32_t *)half;
-                *(uint32_t *)half = narrow_pair(silu(low_half(gate)) * a, silu(high_half(gate)) * b);
-            }
-        }
+    for (int i = 0; i < 2 * TILES; i++) {
+        if (i / 2 * 8 + i % 2 < left) write(place, sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
+        place += i % 2 ? 7 * p.y_stride : p.y_stride;
+        /* Otherwise all the offsets are worked out ahead of the main loop, and push its values out of
+         * registers. */
+        asm volatile("" : "+l"(place));
     }
+}
+
+/* Each value has one writer, so the order of these additions is fixed. Unlike a load, they wait for nothing.
+ */
+DEVICE void add_pair(float *place, float a, float b) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(place), "f"(a), "f"(b) : "memory");
+#else
+    atomicAdd(place, a), atomicAdd(place + 1, b);
+#endif
 }
 
 template <int TILES>
-DEVICE void write_strip(const Matmul &p, const Job &job, int strip, const float (&sums)[TILES][4]) {
+DEVICE void write_strip(const Matmul &p, const Job &job, int strip, float (&sums)[TILES][4]) {
     int row = strip * STRIP_ROWS + threadIdx.x % 32 / 4 * 2;
     if (row >= p.n) return;
-    switch (p.output) {
-    case OUT_BF16: return write_strip_as<OUT_BF16>(p, job, row, sums);
-    case OUT_F32: return write_strip_as<OUT_F32>(p, job, row, sums);
-    case OUT_ADD: return write_strip_as<OUT_ADD>(p, job, row, sums);
-    case OUT_GLU: return write_strip_as<OUT_GLU>(p, job, row, sums);
-    case OUT_GATED: return write_strip_as<OUT_GATED>(p, job, row, sums);
+    if (p.bias || p.scale != 1) {
+        float2 bias = p.bias ? *(const float2 *)(p.bias + row) : float2{};
+#pragma unroll
+        for (int i = 0; i < 4 * TILES; i++)
+            sums[i / 4][i % 4] = sums[i / 4][i % 4] * p.scale + (i % 4 < 2 ? bias.x : bias.y);
     }
+    if (p.output == OUT_BF16)
+        each_token<Bf16>(p, job, row, sums,
+                         [](Bf16 *y, float a, float b) { __stcg((uint32_t *)y, narrow_pair(a, b)); });
+    else if (p.output == OUT_ADD)
+        each_token<float>(p, job, row, sums, [](float *y, float a, float b) { add_pair(y, a, b); });
+    else if (p.output == OUT_GLU)
+        each_token<Bf16>(p, job, row / 2, sums,
+                         [](Bf16 *y, float a, float b) { __stcg(y, narrow(silu(a) * b)); });
+    else if (p.output == OUT_F32)
+        each_token<float>(p, job, row, sums, [](float *y, float a, float b) { __stcg((float2 *)y, {a, b}); });
+    else
+        each_token<Bf16>(p, job, row, sums, [](Bf16 *y, float a, float b) {
+            uint32_t gate = __ldcg((uint32_t *)y);
+            __stcg((uint32_t *)y, narrow_pair(silu(low_half(gate)) * a, silu(high_half(gate)) * b));
+        });
 }
 
-/* A warp leaves its sums as part first_part + split. The last of the `splits` warps to do so adds up all
- * parts, in order, and gets true. Nobody waits, so the blocks need not run at the same time. */
+/* Split sums pass from warp to warp as numbered parts. A part announces itself, since no sum has all bits
+ * set: a flag would cost two more trips to memory. Only the tokens that exist are passed. */
+constexpr uint32_t ABSENT = 0xFFFFFFFF;
+
+template <int COUNT> DEVICE uint4 *find_part(float *space, int part) {
+    return (uint4 *)space + (size_t)part * COUNT * 32 + threadIdx.x % 32;
+}
+
 template <int STRIPS, int TILES>
-DEVICE bool join_splits(const SplitSpace &space, int slot, int first_part, int split, int splits, int tokens,
-                        float (&sums)[STRIPS][TILES][4]) {
-    constexpr int COUNT = STRIPS * TILES;
-    int lane = threadIdx.x % 32, first = lane % 4 * 2;
-    float4 *parts = (float4 *)space.sums + (size_t)first_part * COUNT * 32 + lane;
+DEVICE void give_part(float *space, int part, int tokens, const float (&sums)[STRIPS][TILES][4]) {
+    uint4 *to = find_part<STRIPS * TILES>(space, part);
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        float(&sum)[4] = sums[i / TILES][i % TILES];
-        if (i % TILES * 8 + first < tokens)
-            parts[(split * COUNT + i) * 32] = {sum[0], sum[1], sum[2], sum[3]};
-        sum[0] = sum[1] = sum[2] = sum[3] = 0;
+    for (int i = 0; i < STRIPS * TILES; i++) {
+        const float(&sum)[4] = sums[i / TILES][i % TILES];
+        if (i % TILES * 8 + threadIdx.x % 4 * 2 < tokens)
+            asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + i * 32),
+                         "f"(sum[0] + 0), "f"(sum[1] + 0), "f"(sum[2] + 0), "f"(sum[3] + 0));
     }
     __syncwarp();
-    unsigned arrived = 0;
-    if (lane == 0)
-        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                     : "=r"(arrived)
-                     : "l"(space.counters + slot), "r"(splits - 1)
-                     : "memory");
-    if (__shfl_sync(ALL_LANES, arrived, 0) != splits - 1) return false;
-    __syncwarp();
-#pragma unroll(COUNT <= 4 ? 4 : 1)
-    for (int s = 0; s < splits; s++) {
+}
+
+/* Waits for `count` parts and adds them in order. Their givers must be running, or sure to start. */
+template <int STRIPS, int TILES>
+DEVICE void take_parts(float *space, int first_part, int count, int tokens, float (&sums)[STRIPS][TILES][4]) {
+    constexpr int COUNT = STRIPS * TILES, LOADS = COUNT >= 32 ? 16 : 8;
+    constexpr int WIDE = MIN(COUNT, LOADS), DEEP = LOADS / WIDE;
+#pragma unroll 1
+    for (int part = 0; part < count; part += DEEP) {
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            float(&sum)[4] = sums[i / TILES][i % TILES];
-            float4 part = i % TILES * 8 + first < tokens ? __ldcg(parts + (s * COUNT + i) * 32) : float4{};
-            sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
+        for (int first = 0; first < COUNT; first += WIDE) {
+            uint4 *from = find_part<COUNT>(space, first_part + part) + first * 32, got[LOADS];
+            auto wanted = [&](int i) {
+                return part + i / WIDE < count &&
+                       (first + i % WIDE) % TILES * 8 + threadIdx.x % 4 * 2 < tokens;
+            };
+            uint32_t highest;
+            do {
+#pragma unroll
+                for (int i = 0; i < LOADS; i++) {
+                    got[i] = {};
+                    if (wanted(i))
+                        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                                     : "=r"(got[i].x), "=r"(got[i].y), "=r"(got[i].z), "=r"(got[i].w)
+                                     : "l"(from + i * 32));
+                }
+                highest = 0;
+#pragma unroll
+                for (int i = 0; i < LOADS; i++)
+                    highest = max(max(highest, max(got[i].x, got[i].y)), max(got[i].z, got[i].w));
+            } while (__any_sync(ALL_LANES, highest == ABSENT));
+#pragma unroll
+            for (int i = 0; i < LOADS; i++) {
+                float(&sum)[4] = sums[(first + i % WIDE) / TILES][(first + i % WIDE) % TILES];
+                sum[0] += __uint_as_float(got[i].x), sum[1] += __uint_as_float(got[i].y);
+                sum[2] += __uint_as_float(got[i].z), sum[3] += __uint_as_float(got[i].w);
+                if (wanted(i)) from[i * 32] = {ABSENT, ABSENT, ABSENT, ABSENT};
+            }
         }
     }
+    __syncwarp();
+}
+
+/* For grids that split k along y. The last split's block starts last, so it takes the sums, and gets true. */
+template <int STRIPS, int TILES>
+DEVICE bool join_at_last(float *space, int slot, int tokens, float (&sums)[STRIPS][TILES][4]) {
+    int others = gridDim.y - 1;
+    if (blockIdx.y < others) {
+        give_part(space, slot * others + blockIdx.y, tokens, sums);
+        return false;
+    }
+    take_parts(space, slot * others, others, tokens, sums);
     return true;
 }

@@ -2,31 +2,31 @@
 #include "backend/cuda/kernels/matmul_wgmma.cuh"
 
 template <typename S, typename F> static void offer(F f, int variant = 0, int per_processor = 1) {
-    if constexpr (S::FITS) f(S(), Tiling{true, S::TOKENS, S::ROWS, variant, 1}, per_processor);
+    if constexpr (S::FITS) f(S(), Tiling{FAMILY_WGMMA, S::TOKENS, S::ROWS, variant, 1}, per_processor);
 }
 
 template <CodeType CODE, typename F> static void each_shape(F f) {
-    offer<WgmmaShape<CODE, 2, 1, 2, 108, 2>>(f);
+    offer<WgmmaShape<CODE, 2, 1, 2, 108, 2>>(f, 1, 2);
     offer<WgmmaShape<CODE, 8, 1, 2, 224, 1>>(f);
     offer<WgmmaShape<CODE, 16, 1, 2, 224, 1>>(f);
-    offer<WgmmaShape<CODE, 16, 2, 2, 224, 1>>(f);
     if constexpr (CODE == CODE_INT4 || CODE == CODE_BF16) {
-        offer<WgmmaShape<CODE, 2, 1, 2, 108, 2>>(f, 1, 2);
-        offer<WgmmaShape<CODE, 4, 1, 2, 108, 2>>(f, 1, 2);
+        offer<WgmmaShape<CODE, 16, 2, 2, 224, 1>>(f);
         offer<WgmmaShape<CODE, 4, 1, 1, 108, 2>>(f);
         offer<WgmmaShape<CODE, 8, 1, 1, 108, 2>>(f);
         offer<WgmmaShape<CODE, 32, 1, 2, 224, 1>>(f);
     }
     if constexpr (CODE == CODE_INT4) {
-        offer<WgmmaShape<CODE, 1, 1, 2, 72, 3>>(f, 1, 2);
-        offer<WgmmaShape<CODE, 1, 2, 2, 108, 2>>(f, 1, 2);
+        offer<WgmmaShape<CODE, 2, 1, 2, 108, 2>>(f);
         offer<WgmmaShape<CODE, 2, 1, 4, 224, 1>>(f);
         offer<WgmmaShape<CODE, 4, 1, 2, 108, 2>>(f);
+        offer<WgmmaShape<CODE, 4, 1, 2, 108, 2>>(f, 1, 2);
         offer<WgmmaShape<CODE, 4, 1, 4, 224, 1>>(f);
-        offer<WgmmaShape<CODE, 8, 1, 2, 108, 2>>(f, 1, 2);
+        offer<WgmmaShape<CODE, 8, 1, 2, 112, 2>>(f, 2, 1);
         offer<WgmmaShape<CODE, 8, 1, 3, 224, 1>>(f);
-        offer<WgmmaShape<CODE, 8, 2, 2, 224, 1>>(f);
+        offer<WgmmaShape<CODE, 8, 1, 4, 224, 1>>(f);
+        offer<WgmmaShape<CODE, 8, 2, 2, 224, 1>>(f, 1);
         offer<WgmmaShape<CODE, 16, 1, 3, 224, 1>>(f);
+        offer<WgmmaShape<CODE, 16, 1, 1, 224, 1>>(f);
     }
 }
 

@@ -6,6 +6,16 @@
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/matmul_tile.cuh"
 
+/* What the feeder tells the others with a tile's first stage. That keeps the schedule out of their registers.
+ */
+struct __align__(16) Task {
+    int col_blocks;   /* 0 ends the kernel */
+    int strip, parts; /* to take from the next blocks, or -1 to give one */
+    int first, count, y_offset;
+    uint8_t group_shift;
+    bool has_zeros;
+};
+
 /* Each of GROUPS warpgroups multiplies STRIPS tiles of weights by TILES tiles of 8 tokens. */
 template <CodeType CODE_, int TILES_, int STRIPS_, int GROUPS_, int SHARED_KB, int BLOCKS_>
 struct WgmmaShape {
@@ -13,15 +23,16 @@ struct WgmmaShape {
     static constexpr CodeType CODE = CODE_;
     static constexpr int TILES = TILES_, STRIPS = STRIPS_, GROUPS = GROUPS_, BLOCKS = BLOCKS_;
     static constexpr int TOKENS = 8 * TILES, HIGH = STRIPS * GROUPS, ROWS = HIGH * TILE_ROWS;
-    /* Registers move between whole warpgroups only. Where few are needed, one warp does the feeding. */
+    /* Registers move between whole warpgroups only. Blocks that share a processor have one warp to feed them.
+     */
     static constexpr bool LARGE = STRIPS * TILES > 16;
-    static constexpr int FEEDERS = LARGE ? 128 : 32, THREADS = 128 * GROUPS + FEEDERS;
+    static constexpr int FEEDERS = LARGE || BLOCKS == 1 ? 128 : 32, THREADS = 128 * GROUPS + FEEDERS;
 
     static constexpr int X_HALF_BYTES = TOKENS * 128, PIECE_BYTES = L::CODE_BYTES + L::MAX_EXTRA_BYTES;
     static constexpr int STAGE_BYTES = ROUND_UP(2 * X_HALF_BYTES + HIGH * PIECE_BYTES, 1024);
     static constexpr int STAGES = SHARED_KB * 1024 / STAGE_BYTES;
-    static constexpr int SHARED_BYTES = STAGES * (STAGE_BYTES + 16);
-    static constexpr bool FITS = STAGES >= 2;
+    static constexpr int SHARED_BYTES = STAGES * (STAGE_BYTES + 16 + sizeof(Task));
+    static constexpr bool FITS = STAGES >= 2 && (STAGES > 2 || L::BITS > 4);
 };
 
 /* Blocks take whole output tiles in turn while all get one. The column blocks of the tiles that are left are
@@ -32,8 +43,7 @@ struct Schedule {
     int tile, unit, end_unit;
 
     struct Work {
-        int row_block, job, begin, end;
-        int shared_tile; /* counted from the first tile that is left over */
+        int row_block, job, begin, end, parts;
     };
 
     __device__ __forceinline__ Schedule(const Matmul &p, int rows, int job_count, int splits) {
@@ -56,17 +66,20 @@ struct Schedule {
     __device__ __forceinline__ bool next(Work &work) {
         int index = tile;
         if (tile < whole_tiles) {
-            work.begin = 0, work.end = col_blocks;
+            work.begin = 0, work.end = col_blocks, work.parts = 0;
             tile += gridDim.x;
         } else if (unit < end_unit) {
-            work.shared_tile = unit / col_blocks;
+            int left_over = unit / col_blocks;
             work.begin = unit % col_blocks, work.end = min(col_blocks, work.begin + end_unit - unit);
-            index = whole_tiles + work.shared_tile;
+            /* Of the blocks that share a tile, the first comes to it last, so that one takes the others'
+             * sums. */
+            work.parts = work.begin ? -1 : owner(unit + col_blocks - 1) - (int)blockIdx.x;
+            index = whole_tiles + left_over;
             unit += work.end - work.begin;
         } else {
             return false;
         }
-        /* Bands of eight jobs keep the tiles in flight close to a square, whose inputs fit in L2. */
+        /* Bands jobs keep the tiles in flight close to a square, whose inputs fit in L2. */
         int band = index / (8 * row_blocks), within = index % (8 * row_blocks),
             width = min(8, jobs - 8 * band);
         work.job = 8 * band + within % width, work.row_block = within / width;
@@ -86,6 +99,9 @@ template <typename S> struct Ring {
         return base + S::STAGES * S::STAGE_BYTES + stage * 16;
     }
     __device__ __forceinline__ uint32_t vacant() const { return full() + 8; }
+    __device__ __forceinline__ Task *task() const {
+        return (Task *)__cvta_shared_to_generic(base + S::STAGES * (S::STAGE_BYTES + 16)) + stage;
+    }
     __device__ __forceinline__ void advance() {
         if (++stage == S::STAGES) stage = 0, parity ^= 1;
     }
@@ -93,8 +109,19 @@ template <typename S> struct Ring {
 
 /* One thread. */
 template <typename S>
-DEVICE void feed_weights(const Matmul &p, const Packed &weights, int row_block, int col_block,
+DEVICE void feed_weights(const Matmul &p, const Job &job, const Schedule::Work &work, int col_block,
                          const Ring<S> &ring) {
+    const Packed &weights = job.weights;
+    int row_block = work.row_block;
+    if (col_block == work.begin)
+        *ring.task() = {work.end - work.begin,
+                        row_block * S::HIGH * TILE_STRIPS,
+                        work.parts,
+                        job.first,
+                        job.count,
+                        job.y_offset,
+                        weights.group_shift,
+                        weights.has_zeros};
     int pieces = min(S::HIGH, CEIL_DIV(p.n, TILE_ROWS) - row_block * S::HIGH),
         col_blocks = CEIL_DIV(p.k, TILE_COLS);
     barrier_expect(ring.full(), pieces * weights.tile_bytes + (p.x_rows ? 0 : 2 * S::X_HALF_BYTES));
@@ -104,7 +131,14 @@ DEVICE void feed_weights(const Matmul &p, const Packed &weights, int row_block, 
     for (int i = 0; i < S::HIGH; i++)
         if (i < pieces)
             copy_bulk(ring.bytes() + 2 * S::X_HALF_BYTES + i * S::PIECE_BYTES,
-                      from + (size_t)i * col_blocks * weights.tile_bytes, weights.tile_bytes, ring.full());
+                      from + (size_t)i * col_blocks * weights.tile_bytes, weights.tile_bytes, ring.full(),
+                      weight_policy(p, S::TOKENS));
+}
+
+template <typename S> DEVICE void feed_end(const Ring<S> &ring) {
+    barrier_wait(ring.vacant(), ring.parity ^ 1);
+    ring.task()->col_blocks = 0;
+    barrier_arrive_if(true, ring.full());
 }
 
 /* One thread, for rows of x that lie in order. */
@@ -117,18 +151,19 @@ DEVICE void feed_in_order(const Matmul &p, const CUtensorMap *x, Schedule schedu
         int ahead = first && !p.experts ? min(work.end, work.begin + S::STAGES) : work.begin;
         Ring<S> early = ring;
         for (int col_block = work.begin; col_block < ahead; col_block++, early.advance())
-            feed_weights(p, job.weights, work.row_block, col_block, early);
+            feed_weights(p, job, work, col_block, early);
         await_inputs();
         for (int col_block = work.begin; col_block < work.end; col_block++, ring.advance()) {
             if (col_block >= ahead) {
                 barrier_wait(ring.vacant(), ring.parity ^ 1);
-                feed_weights(p, job.weights, work.row_block, col_block, ring);
+                feed_weights(p, job, work, col_block, ring);
             }
             int col = job.x_offset + col_block * TILE_COLS;
             copy_box(ring.bytes(), x, job.first, col, ring.full());
             copy_box(ring.bytes() + S::X_HALF_BYTES, x, job.first, col + 64, ring.full());
         }
     }
+    feed_end(ring);
 }
 
 /* All feeders, for rows that are picked through x_rows, which the copy engine cannot do. */
@@ -146,7 +181,7 @@ template <typename S> DEVICE void feed_picked(const Matmul &p, Schedule schedule
         }
         for (int col_block = work.begin; col_block < work.end; col_block++, ring.advance()) {
             barrier_wait(ring.vacant(), ring.parity ^ 1);
-            if (feeder == 0) feed_weights(p, job.weights, work.row_block, col_block, ring);
+            if (feeder == 0) feed_weights(p, job, work, col_block, ring);
 #pragma unroll
             for (int i = 0; i < 2 * COUNT; i++) {
                 int token = feeder / 8 + i / 2 * TOKEN_STEP,
@@ -159,79 +194,109 @@ template <typename S> DEVICE void feed_picked(const Matmul &p, Schedule schedule
             barrier_arrive_after_copies(ring.full());
         }
     }
+    if (feeder == 0) feed_end(ring);
+    barrier_wait(ring.vacant(), ring.parity ^ 1);
+    barrier_arrive_after_copies(ring.full());
     commit_copies();
     await_copies<0>();
 }
 
-template <typename S>
-DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, bool picked, int count,
-                             Ring<S> &ring, float (&sums)[S::STRIPS][S::TILES][4]) {
-    int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, pair = warp * 8 + lane / 4;
-    shared += 2 * S::X_HALF_BYTES + threadIdx.x / 128 * S::STRIPS * S::PIECE_BYTES;
+/* A lane's codes and scales for half a stage. */
+template <typename S, int GROUPS> struct HalfStage {
+    static constexpr int SPANS = S::L::SPANS / 2;
+    using Places = ScalePlaces<S::CODE, GROUPS>;
+    Codes<S::CODE> codes[S::STRIPS];
+    Scales<S::CODE> scales[S::STRIPS][SPANS];
+
+    __device__ __forceinline__ void load(const uint8_t *pieces, int codes_at, const Places &places,
+                                         int half) {
+#pragma unroll
+        for (int s = 0; s < S::STRIPS; s++) {
+            codes[s].load(pieces + s * S::PIECE_BYTES + codes_at + half * S::L::STRIP_BYTES / 2);
+#pragma unroll
+            for (int i = 0; i < SPANS; i++)
+                scales[s][i] = places.load(pieces + s * S::PIECE_BYTES + S::L::CODE_BYTES, half * SPANS + i);
+        }
+    }
+
+    /* Starts two steps of 16 columns, and returns once the two before them are done. */
+    __device__ __forceinline__ void multiply(int step, uint32_t x,
+                                             float (&sums)[S::STRIPS][S::TILES][4]) const {
+        uint32_t a[2 * S::STRIPS][4];
+#pragma unroll
+        for (int i = 0; i < 2 * S::STRIPS; i++) {
+            int s = i % S::STRIPS, j = step + i / S::STRIPS;
+            codes[s].decode(j, scales[s][j / S::L::SPAN_STEPS], a[i]);
+        }
+        wgmma_begin();
+#pragma unroll
+        for (int i = 0; i < 2 * S::STRIPS; i++)
+            wgmma(sums[i % S::STRIPS], a[i], x + 2 * (step + i / S::STRIPS));
+        wgmma_commit();
+        wgmma_wait<1>();
+    }
+};
+
+/* Each half of a stage is read while the half before it is multiplied. */
+template <typename S, int GROUPS>
+DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, int warp, int count, Ring<S> &ring,
+                             float (&sums)[S::STRIPS][S::TILES][4]) {
+    int lane = threadIdx.x % 32, codes_at = settled(warp % 4 * S::L::STRIP_BYTES + lane * 16);
+    typename HalfStage<S, GROUPS>::Places places(format, warp % 4 * 8 + lane / 4, 0);
+    shared += 2 * S::X_HALF_BYTES + warp / 4 * S::STRIPS * S::PIECE_BYTES;
+
+    HalfStage<S, GROUPS> first, second;
+    first.load(shared + ring.stage * S::STAGE_BYTES, codes_at, places, 0);
     uint32_t previous = 0;
 #pragma unroll 1
-    for (int i = 0; i < count; i++, previous = ring.vacant(), ring.advance()) {
-        barrier_wait(ring.full(), ring.parity);
-        if (picked) fence_for_async();
-        const uint8_t *pieces = shared + ring.stage * S::STAGE_BYTES;
-        uint64_t x = swizzled_operand(ring.bytes());
-        Codes<S::CODE> codes[S::STRIPS];
-        Scales scales[S::STRIPS];
-#pragma unroll
-        for (int step = 0; step < 8; step += 2) {
-            uint32_t a[S::STRIPS][2][4];
-            bool new_group = step == 0 || format.group_shift <= (step == 4 ? 6 : 5);
-#pragma unroll
-            for (int s = 0; s < S::STRIPS; s++) {
-                const uint8_t *piece = pieces + s * S::PIECE_BYTES;
-                if (step % 4 == 0) codes[s].load(piece + warp * S::L::STRIP_BYTES, step / 4, lane);
-#pragma unroll
-                for (int j = 0; j < 2; j++) {
-                    if (S::L::STEPS_PER_SCALE == 1 || (j == 0 && new_group))
-                        scales[s] =
-                            load_scales<S::CODE>(format, piece + S::L::CODE_BYTES, pair, (step + j) * 16);
-                    codes[s].decode(step % 4 + j, scales[s], a[s][j]);
-                }
-            }
-            wgmma_begin();
-#pragma unroll
-            for (int j = 0; j < 2; j++)
-#pragma unroll
-                for (int s = 0; s < S::STRIPS; s++)
-                    wgmma(sums[s], a[s][j], x + step / 4 * (S::X_HALF_BYTES / 16) + (step % 4 + j) * 2);
-            wgmma_commit();
-            wgmma_wait<1>();
-            if (step == 0 && i > 0 && lane == 0) barrier_arrive(previous);
+    for (; count > 0; count--) {
+        uint32_t x = swizzled_operand(ring.bytes());
+        first.multiply(0, x, sums);
+        barrier_arrive_if(previous && lane == 0, previous);
+        second.load(shared + ring.stage * S::STAGE_BYTES, codes_at, places, 1);
+        if (GROUPS == 1) memcpy(second.scales, first.scales, sizeof first.scales);
+        first.multiply(2, x, sums);
+        second.multiply(0, x + S::X_HALF_BYTES / 16, sums);
+        previous = ring.vacant();
+        ring.advance();
+        if (count > 1) {
+            barrier_wait(ring.full(), ring.parity);
+            first.load(shared + ring.stage * S::STAGE_BYTES, codes_at, places, 0);
         }
+        second.multiply(2, x + S::X_HALF_BYTES / 16, sums);
     }
     wgmma_wait<0>();
 #pragma unroll
     for (int s = 0; s < S::STRIPS; s++) pin(sums[s]);
-    if (lane == 0) barrier_arrive(previous);
+    barrier_arrive_if(lane == 0, previous);
 }
 
-template <typename S>
-DEVICE void multiply_tiles(const Matmul &p, const uint8_t *shared, Schedule schedule, Ring<S> ring) {
+template <typename S> DEVICE void multiply_tiles(const Matmul &p, const uint8_t *shared, Ring<S> ring) {
     await_inputs();
-    int warp = threadIdx.x / 32;
-    for (Schedule::Work work; schedule.next(work);) {
-        Job job = find_job(p, work.job, S::TOKENS);
-        if (job.count == 0) continue;
+    for (;;) {
+        barrier_wait(ring.full(), ring.parity);
+        Task task = *ring.task();
+        int count = uniform(task.col_blocks), warp = uniform(threadIdx.x / 32);
+        if (count == 0) return;
         float sums[S::STRIPS][S::TILES][4] = {};
-        multiply_columns(shared, job.weights, p.x_rows, work.end - work.begin, ring, sums);
-        if (work.end - work.begin < schedule.col_blocks) {
-            int first = schedule.owner(work.shared_tile * schedule.col_blocks);
-            int last = schedule.owner((work.shared_tile + 1) * schedule.col_blocks - 1);
-            if (!join_splits(p.split, warp * gridDim.x + first,
-                             warp * 2 * gridDim.x + first + work.shared_tile, blockIdx.x - first,
-                             last - first + 1, job.count, sums))
-                continue;
-        }
+        Packed format = {.group_shift = task.group_shift, .has_zeros = task.has_zeros};
+        if (S::CODE == CODE_INT4 && uniform(format.group_shift) == 7)
+            multiply_columns<S, 1>(shared, format, warp, count, ring, sums);
+        else
+            multiply_columns<S, S::L::SPANS>(shared, format, warp, count, ring, sums);
+
+        int own_part = warp * gridDim.x + blockIdx.x, parts = uniform(task.parts);
+        if (parts < 0) {
+            give_part(p.split, own_part, task.count, sums);
+        } else {
+            take_parts(p.split, own_part + 1, parts, task.count, sums);
+            Job job = {.first = task.first, .count = task.count, .y_offset = task.y_offset};
 #pragma unroll
-        for (int s = 0; s < S::STRIPS; s++)
-            write_strip(p, job,
-                        (work.row_block * S::HIGH + warp / 4 * S::STRIPS + s) * TILE_STRIPS + warp % 4,
-                        sums[s]);
+            for (int s = 0; s < S::STRIPS; s++)
+                write_strip(p, job, task.strip + (warp / 4 * S::STRIPS + s) * TILE_STRIPS + warp % 4,
+                            sums[s]);
+        }
+        __syncwarp();
     }
 }
 #endif
@@ -242,6 +307,7 @@ __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_wgmma(const Matm
                                                                       int jobs, int splits) {
 #if HOPPER_CODE
     extern __shared__ __align__(1024) uint8_t stages[];
+    if (p.release_late) await_inputs();
     release_successor();
     Ring<S> ring = {shared_address(stages)};
     if (threadIdx.x < S::STAGES) {
@@ -251,20 +317,17 @@ __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_wgmma(const Matm
         fence_for_async();
     }
     __syncthreads();
-    if (p.experts) {
-        await_inputs();
-        jobs = *p.used_runs;
-    }
-    Schedule schedule(p, S::ROWS, jobs, splits);
-    if (threadIdx.x >= 128 * S::GROUPS) {
+    if (uniform(threadIdx.x / 128) == S::GROUPS) {
         if constexpr (S::LARGE) yield_registers<56>();
+        if (p.experts) await_inputs();
+        Schedule schedule(p, S::ROWS, p.experts ? *p.used_runs : jobs, splits);
         if (p.x_rows)
             feed_picked(p, schedule, ring);
         else if (threadIdx.x == 128 * S::GROUPS)
             feed_in_order(p, &x, schedule, ring);
     } else {
         if constexpr (S::LARGE) take_registers<224>();
-        multiply_tiles(p, stages, schedule, ring);
+        multiply_tiles(p, stages, ring);
     }
 #endif
 }
@@ -274,6 +337,6 @@ static void launch_wgmma(const Gpu *gpu, const Matmul *p, int splits, int per_pr
     int jobs = count_jobs(p, S::TOKENS), cols = p->k + MAX(p->heads - 1, 0) * p->x_head_step;
     CUtensorMap x = p->x_rows ? CUtensorMap{} : make_tensor_map(p->x, p->m, cols, p->x_stride, S::TOKENS);
     int blocks = MIN(gpu->processors * per_processor, CEIL_DIV(p->n, S::ROWS) * jobs * splits);
-    CHECK(2 * blocks * S::ROWS * S::TOKENS <= SPLIT_FLOATS);
+    CHECK(blocks * S::ROWS * S::TOKENS <= SPLIT_FLOATS);
     launch(gpu, matmul_wgmma<S>, blocks, S::THREADS, S::SHARED_BYTES, *p, x, jobs, splits);
 }

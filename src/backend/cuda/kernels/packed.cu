@@ -22,7 +22,8 @@ template <int BITS> DEVICE uint32_t source_pair(const PackRows &p, int row, int 
     return narrow_pair(pair.x, pair.y);
 }
 
-template <int BITS> DEVICE void pack_extras(const PackRows &p, uint8_t *extras, int first_row) {
+template <typename L> DEVICE void pack_extras(const PackRows &p, uint8_t *extras, int first_row) {
+    constexpr int BITS = L::BITS;
     int groups = TILE_COLS >> p.to.group_shift, group = threadIdx.x / 32, pair = threadIdx.x % 32;
     int col = blockIdx.x * TILE_COLS + (group << p.to.group_shift);
     if (group >= groups || col >= p.cols) return;
@@ -31,7 +32,8 @@ template <int BITS> DEVICE void pack_extras(const PackRows &p, uint8_t *extras, 
         int row = source_row(p, first_row + 2 * pair + i);
         if (row < 0) continue;
         size_t at = (size_t)row * CEIL_DIV(p.cols, p.format.group) + col / p.format.group;
-        ((Bf16 *)extras)[group * TILE_ROWS + 2 * pair + i] = narrow(p.from.scales[at] * p.tensor_scale);
+        ((Bf16 *)extras)[group * TILE_ROWS + 2 * pair + i] =
+            narrow(p.from.scales[at] * p.tensor_scale * (1 << L::SCALE_SHIFT));
         if (!p.to.has_zeros) continue;
         uint8_t zero = p.format.has_zeros ? p.from.zeros[at] : 1 << (BITS - 1);
         if (BITS == 4)
@@ -63,7 +65,7 @@ template <CodeType CODE> static __global__ void pack(PackRows p) {
         *to = {old.x | words[4 * v], old.y | words[4 * v + 1], old.z | words[4 * v + 2],
                old.w | words[4 * v + 3]};
     }
-    if constexpr (CODE != CODE_BF16) pack_extras<L::BITS>(p, tile + L::CODE_BYTES, row_block * TILE_ROWS);
+    if constexpr (CODE != CODE_BF16) pack_extras<L>(p, tile + L::CODE_BYTES, row_block * TILE_ROWS);
 }
 
 void launch_pack(const Gpu *gpu, const PackRows *p) {
@@ -79,22 +81,23 @@ static __global__ void embed(Packed matrix, int cols, const int32_t *order, cons
     using L = Layout<CODE>;
     enter_kernel();
     int token = tokens[blockIdx.x], col_blocks = CEIL_DIV(cols, TILE_COLS), pair = token % TILE_ROWS / 2;
-    for (int i = threadIdx.x; i < col_blocks * 8; i += blockDim.x) {
-        int col_block = i / 8, half = i / 4 % 2, t = i % 4;
+    for (int i = threadIdx.x; i < ROUND_UP(col_blocks * 8, 32); i += blockDim.x) {
+        int col_block = min(i / 8, col_blocks - 1), half = i / 4 % 2, t = i % 4;
         const uint8_t *tile =
             matrix.tiles + ((size_t)token / TILE_ROWS * col_blocks + col_block) * matrix.tile_bytes;
         Codes<CODE> codes;
-        codes.load(tile + pair / 8 * L::STRIP_BYTES, half, pair % 8 * 4 + t);
+        codes.load(tile + pair / 8 * L::STRIP_BYTES + half * codes.HALF_BYTES + (pair % 8 * 4 + t) * 16);
+        ScalePlaces<CODE, L::SPANS / 2> places(matrix, pair, half * L::SPANS / 2);
 #pragma unroll
         for (int step = 0; step < 4; step++) {
             uint32_t a[4];
             int first = half * 64 + step * 16;
-            codes.decode(step, load_scales<CODE>(matrix, tile + L::CODE_BYTES, pair, first), a);
+            codes.decode(step, places.load(tile + L::CODE_BYTES, step / L::SPAN_STEPS), a);
 #pragma unroll
             for (int j = 0; j < 4; j++) {
                 int col = col_block * TILE_COLS + first + j / 2 * 8 + 2 * t + j % 2;
                 uint32_t both = token % 2 ? a[j / 2 * 2 + 1] : a[j / 2 * 2];
-                if (col < cols)
+                if (i / 8 < col_blocks && col < cols)
                     out[(size_t)blockIdx.x * cols + (order ? order[col] : col)] =
                         j % 2 ? high_half(both) : low_half(both);
             }

@@ -1,54 +1,7 @@
-#include "backend/cuda/kernels/device.cuh"
+#include "backend/cuda/kernels/choose.cuh"
 #include "backend/cuda/kernels/route.h"
 
 constexpr int SORT_WARPS = 32;
-
-/* One warp. A lane holds every 32nd expert, and lane j ends with the j-th choice, which it returns. */
-template <int EACH> DEVICE int choose(const Route &p, int token, const float (&bias)[EACH]) {
-    int lane = threadIdx.x % 32;
-    float scores[EACH], largest = -INFINITY, total = 0;
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        scores[i] =
-            lane + 32 * i < p.expert_count ? p.logits[token * p.logit_stride + lane + 32 * i] : -INFINITY;
-        largest = fmaxf(largest, scores[i]);
-    }
-    if (p.route == ROUTE_SOFTMAX) {
-        largest = warp_reduce(largest, Max());
-#pragma unroll
-        for (int i = 0; i < EACH; i++) total += expf(scores[i] - largest);
-        total = warp_reduce(total, Add());
-    }
-    uint32_t keys[EACH];
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        scores[i] = p.route == ROUTE_SOFTMAX ? expf(scores[i] - largest) / total : 1 / (1 + expf(-scores[i]));
-        keys[i] = lane + 32 * i < p.expert_count ? ordered(scores[i] + bias[i]) : 0;
-    }
-
-    int choice = 0;
-    float weight = 0, sum = 0;
-    for (int j = 0; j < p.chosen; j++) {
-        uint32_t key = 0, expert = 0;
-        float score = 0;
-#pragma unroll
-        for (int i = 0; i < EACH; i++)
-            if (keys[i] > key) key = keys[i], expert = lane + 32 * i, score = scores[i];
-        expert =
-            __reduce_min_sync(ALL_LANES, key == __reduce_max_sync(ALL_LANES, key) ? expert : MAX_EXPERTS);
-        score = __shfl_sync(ALL_LANES, score, expert % 32);
-#pragma unroll
-        for (int i = 0; i < EACH; i++)
-            if (lane + 32 * i == expert) keys[i] = 0;
-        sum += score;
-        if (lane == j) choice = expert, weight = score;
-    }
-    if (lane < p.chosen) {
-        p.choices[token * p.chosen + lane] = choice;
-        p.weights[token * p.chosen + lane] = p.scale * (p.normalize ? weight / (sum + 1e-20F) : weight);
-    }
-    return choice;
-}
 
 /* One warp: turns each expert's count into its first row, and writes the runs. */
 DEVICE void lay_out_runs(const Route &p, int *counts) {
@@ -111,22 +64,18 @@ DEVICE void sort_pairs(const Route &p) {
     }
 }
 
-/* A warp for each token. A lone block also sorts, and one token's pairs need no sorting. */
+/* A warp for each token. A lone block also sorts. */
 template <int EACH> static __global__ __launch_bounds__(1024) void choose_experts(const Route p) {
     release_successor();
     int lane = threadIdx.x % 32, token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
-    float bias[EACH];
-#pragma unroll
-    for (int i = 0; i < EACH; i++)
-        bias[i] = p.choice_bias && lane + 32 * i < p.expert_count ? p.choice_bias[lane + 32 * i] : 0;
+    Chooser<EACH> chooser(p);
     await_inputs();
-    int choice = token < p.tokens ? choose(p, token, bias) : 0;
-    if (p.tokens == 1) {
-        if (lane < p.chosen) p.runs[lane] = {choice, lane, 1}, p.places[lane] = lane, p.x_rows[lane] = 0;
-        if (lane == 0) *p.used_runs = p.chosen;
-    } else if (gridDim.x == 1) {
-        sort_pairs(p);
+    if (token < p.tokens) {
+        Choice own = chooser.choose(p, token);
+        if (lane < p.chosen)
+            p.choices[token * p.chosen + lane] = own.expert, p.weights[token * p.chosen + lane] = own.weight;
     }
+    if (gridDim.x == 1) sort_pairs(p);
 }
 
 static __global__ __launch_bounds__(1024) void sort_choices(const Route p) {
@@ -138,9 +87,8 @@ void launch_route(const Gpu *gpu, const Route *p) {
     bool lone = p->tokens <= SORT_WARPS;
     int warps = lone ? p->tokens : 8,
         bytes = (MIN(p->tokens, SORT_WARPS) + 1) * p->expert_count * sizeof(int);
-    auto kernel = p->expert_count <= 64    ? choose_experts<2>
-                  : p->expert_count <= 160 ? choose_experts<5>
-                                           : choose_experts<MAX_EXPERTS / 32>;
-    launch(gpu, kernel, CEIL_DIV(p->tokens, warps), 32 * warps, lone ? bytes : 0, *p);
+    with_chooser(p, [&](auto each) {
+        launch(gpu, choose_experts<each.value>, CEIL_DIV(p->tokens, warps), 32 * warps, lone ? bytes : 0, *p);
+    });
     if (!lone) launch(gpu, sort_choices, 1, 32 * SORT_WARPS, bytes, *p);
 }

@@ -43,8 +43,10 @@ void launch_update_pages(const Gpu *gpu, const Slots *slots, const PageUpdate *u
     launch(gpu, update_pages, CEIL_DIV(count, 256), 256, 0, *slots, updates, count);
 }
 
+/* It waits before it releases, so no kernel of the step starts before all of the last step is written. */
 static __global__ void look_up_rows(Slots s, const Row *rows, const __grid_constant__ RowFacts facts) {
-    enter_kernel();
+    await_inputs();
+    release_successor();
     Row row = rows[blockIdx.x];
     int i = threadIdx.x;
     if (i == 0) facts.tokens[blockIdx.x] = s.history[(size_t)row.slot * s.history_stride + row.position];

@@ -1,0 +1,32 @@
+/* An MoE layer for a few tokens in two kernels. Nothing is sorted: each block works out its token's choice
+ * from the router's logits, and runs that one token through the expert. */
+#pragma once
+
+#include "backend/cuda/kernels/route.h"
+
+C_BEGIN
+
+/* Experts that are alike and evenly spaced are found without a read of the table. */
+typedef struct {
+    const Packed *table;
+    Packed first;
+    size_t step;   /* bytes from one to the next; 0 if they differ */
+    Packed shared; /* without tiles if there is none */
+} ExpertSet;
+
+typedef struct {
+    Route route;        /* its results are not used */
+    ExpertSet up, down; /* `up` has gate and up rows in turn; none has a column order */
+    int hidden, inner;  /* the shared expert's too */
+
+    const Bf16 *x; /* [tokens][hidden], unless norm.wide is set */
+    InputNorm norm;
+    Bf16 *between;   /* scratch, [tokens][chosen + 1][inner] */
+    float *residual; /* the weighted results are added to it */
+
+    int variant;
+} DirectExperts;
+
+bool direct_experts_fit(int hidden, int inner, int chosen);
+void launch_direct_experts(const Gpu *gpu, const DirectExperts *experts);
+C_END
