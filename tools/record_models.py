@@ -2,8 +2,9 @@
 
     PYTHONPATH=tests python tools/record_models.py [CASE...]
 
-Needs torch and transformers. Each case runs in FP32 on its dequantized weights. How far transformers' own
-BF16 run lies from that is recorded too, as the yardstick for the tests' tolerances.
+Needs torch, transformers and compressed-tensors. Each case runs in FP32 on its dequantized weights, which for
+FP8 and NVFP4 come from compressed-tensors. How far transformers' own BF16 run lies from that is recorded too,
+as the yardstick for the tests' tolerances.
 """
 
 import argparse
@@ -13,8 +14,33 @@ from pathlib import Path
 
 import torch
 import transformers
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.quantization import QuantizationArgs, dequantize
 from support.cases import CASES, RECORDED, fingerprint
 from support.logprobs import distance
+from support.minifloats import Fp8, Minifloats
+
+
+def decode(matrix: Minifloats) -> torch.Tensor:
+    """The weights that torch and compressed-tensors read from a matrix's stored bytes."""
+
+    def load(*suffixes: str) -> torch.Tensor:
+        (array,) = (matrix.stored[suffix] for suffix in suffixes if suffix in matrix.stored)
+        types = {"void8": torch.float8_e4m3fn, "uint16": torch.bfloat16}
+        dtype = types.get(array.dtype.name) or getattr(torch, array.dtype.name)
+        return torch.frombuffer(bytearray(array.tobytes()), dtype=dtype).reshape(array.shape)
+
+    codes, scales = load("weight", "weight_packed"), load("weight_scale", "weight_scale_inv").float()
+    if isinstance(matrix.format, Fp8):
+        block = [128, 128] if matrix.format.strategy == "block" else None
+        args = QuantizationArgs(
+            num_bits=8, type="float", strategy=matrix.format.strategy, block_structure=block
+        )
+        return dequantize(codes.float(), scales, args=args, dtype=torch.float32)
+    whole = load("weight_global_scale") if "weight_packed" in matrix.stored else 1 / load("weight_scale_2")
+    values = unpack_fp4_from_uint8(codes, len(codes), 2 * codes.shape[1], dtype=torch.float32)
+    args = QuantizationArgs(num_bits=4, type="float", strategy="tensor_group", group_size=16)
+    return dequantize(values, scales, args=args, dtype=torch.float32, global_scale=whole)
 
 
 def score(folder: Path, tokens: list[int], dtype: torch.dtype) -> torch.Tensor:
@@ -38,8 +64,14 @@ def score(folder: Path, tokens: list[int], dtype: torch.dtype) -> torch.Tensor:
 def record(name: str) -> None:
     tokens, checkpoint = CASES[name].tokens, CASES[name].build()
     checkpoint.config.pop("quantization_config", None)
+    tensors = checkpoint.dequantized()
+    for key, matrix in checkpoint.weights.items():
+        if isinstance(matrix, Minifloats):
+            theirs = decode(matrix)
+            torch.testing.assert_close(torch.from_numpy(tensors[key]), theirs, rtol=1e-6, atol=0)
+            tensors[key] = theirs.numpy()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = checkpoint.write(Path(scratch), tensors=checkpoint.dequantized())
+        folder = checkpoint.write(Path(scratch), tensors=tensors)
         exact, rounded = (score(folder, tokens, dtype) for dtype in (torch.float32, torch.bfloat16))
     recording = {
         "transformers": transformers.__version__,

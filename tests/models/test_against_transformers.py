@@ -60,6 +60,18 @@ def forget_column_order_of_kv_b(checkpoint):
     checkpoint.weights["model.layers.1.self_attn.kv_b_proj.weight"].groups.sort()
 
 
+def share_tensor_scale_of_gate_and_up(checkpoint):
+    for name, matrix in checkpoint.weights.items():
+        if "up_proj" in name:
+            gate = checkpoint.weights[name.replace("up_proj", "gate_proj")]
+            matrix.stored["weight_scale_2"] = gate.stored["weight_scale_2"]
+
+
+def shift_block_scales_of_kv_b(checkpoint):
+    scales = checkpoint.weights["model.layers.0.self_attn.kv_b_proj.weight"].stored["weight_scale_inv"]
+    scales[1:] = scales[:-1].copy()
+
+
 FAULTS = {
     "window-off-by-one": ("cohere2", set_keys(sliding_window=17)),
     "window-on-every-layer": ("cohere2", set_keys(layer_types=["sliding_attention"] * 4)),
@@ -70,6 +82,8 @@ FAULTS = {
     "zero-points-off-by-one": ("gptq4-v2-asymmetric", mislabel_as_version_1),
     "zero-points-of-one-expert": ("ct4-asymmetric", shift_one_experts_zero_points),
     "column-order": ("gptq8-v2-desc_act", forget_column_order_of_kv_b),
+    "fp8-block-off-by-one": ("fp8-block-ragged", shift_block_scales_of_kv_b),
+    "nvfp4-shared-scale": ("nvfp4-modelopt", share_tensor_scale_of_gate_and_up),
 }
 
 

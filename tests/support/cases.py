@@ -12,6 +12,7 @@ import numpy as np
 from support.checkpoint import Checkpoint
 from support.families import ABSENT, cohere2, glm4_moe, glm4_moe_lite, llama, qwen2, qwen3, qwen3_moe
 from support.formats import BF16, F16, Awq, CompressedTensors, Gptq
+from support.minifloats import Fp8, Nvfp4
 
 RECORDED = Path(__file__).resolve().parents[1] / "models" / "recorded"
 
@@ -67,16 +68,27 @@ EVERY_FORMAT = [
 ]
 
 
-def mixed(config, head):
+EVERY_MINIFLOAT = [
+    Fp8("block"),
+    Nvfp4("compressed-tensors"),
+    Fp8("tensor", scale_dtype="F16"),
+    CompressedTensors(symmetric=False),
+    Nvfp4("modelopt"),
+    Fp8("channel", "compressed-tensors"),
+    BF16,
+]
+
+
+def mixed(config, head, every=EVERY_FORMAT):
     """No two neighbouring projections share a format, be they q and k or one expert's gate and up."""
 
     def build():
-        formats = itertools.cycle(EVERY_FORMAT)
+        formats = itertools.cycle(every)
 
         def choose(name):
             return head if name == "lm_head.weight" else next(formats) if "_proj" in name else None
 
-        return Checkpoint(config, EVERY_FORMAT[0], choose)
+        return Checkpoint(config, every[0], choose)
 
     return Case(build, shards=3)
 
@@ -218,6 +230,15 @@ FORMATS = {
     ),
     "mixed-glm4_moe": mixed(glm4_moe(), head=Gptq(bits=8, reordered=True)),
     "mixed-glm4_moe_lite": mixed(glm4_moe_lite(vocab_size=301), head=CompressedTensors(symmetric=False)),
+    "fp8-tensor": case(glm4_moe(), Fp8("tensor")),
+    "fp8-channel": case(glm4_moe_lite(), Fp8("channel", "compressed-tensors", "BF16")),
+    # Edge blocks are partial, and latent attention's heads do not line up with blocks.
+    "fp8-block-ragged": case(glm4_moe_lite(**RAGGED), Fp8("block")),
+    "fp8-block-ct": case(qwen3_moe(hidden_size=256), Fp8("block", "compressed-tensors", "BF16")),
+    "nvfp4-modelopt": case(glm4_moe(), Nvfp4("modelopt")),
+    "nvfp4-ct": case(glm4_moe_lite(), Nvfp4("compressed-tensors")),
+    "nvfp4-ragged": case(qwen3_moe(hidden_size=144, moe_intermediate_size=80), Nvfp4("modelopt")),
+    "mixed-fp8-nvfp4": mixed(glm4_moe(vocab_size=301), Nvfp4("modelopt"), EVERY_MINIFLOAT),
 }
 
 LATENT_FORMATS = {

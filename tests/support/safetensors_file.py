@@ -1,21 +1,23 @@
-"""Writes safetensors files. numpy has no BF16, so a uint16 array stands for those bits."""
+"""Writes safetensors files. numpy lacks two of their types: uint16 stands for BF16, and raw bytes for FP8."""
 
 import json
 import math
 
 import numpy as np
 
+E4M3 = np.dtype("V1")
 DTYPE_NAMES = {
-    "uint16": "BF16",
-    "float16": "F16",
-    "float32": "F32",
-    "float64": "F64",
-    "int8": "I8",
-    "uint8": "U8",
-    "int32": "I32",
-    "int64": "I64",
+    E4M3: "F8_E4M3",
+    np.dtype("uint16"): "BF16",
+    np.dtype("float16"): "F16",
+    np.dtype("float32"): "F32",
+    np.dtype("float64"): "F64",
+    np.dtype("int8"): "I8",
+    np.dtype("uint8"): "U8",
+    np.dtype("int32"): "I32",
+    np.dtype("int64"): "I64",
 }
-DTYPE_BYTES = {name: np.dtype(dtype).itemsize for dtype, name in DTYPE_NAMES.items()}
+DTYPE_BYTES = {name: dtype.itemsize for dtype, name in DTYPE_NAMES.items()}
 
 
 def narrow(values, dtype):
@@ -49,6 +51,6 @@ def write_safetensors(path, tensors):
     # Widest types first, as the safetensors library does, which keeps every tensor aligned.
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
     with open(path, "wb") as file:
-        file.write(file_header((n, DTYPE_NAMES[tensors[n].dtype.name], tensors[n].shape) for n in names))
+        file.write(file_header((n, DTYPE_NAMES[tensors[n].dtype], tensors[n].shape) for n in names))
         for name in names:
             file.write(tensors[name].tobytes())
