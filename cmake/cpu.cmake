@@ -2,9 +2,16 @@
 # every processor.
 target_compile_options(cpu PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3> -ffp-contract=off -fno-math-errno)
 
-# Only the folder of an instruction set is compiled for it, so the binary runs on any processor.
+# Only the file of an instruction set is compiled for it, so the binary runs on any processor.
+function(nibble_isa name)
+  target_sources(cpu PRIVATE src/backend/cpu/simd/${name}.c)
+  set_source_files_properties(src/backend/cpu/simd/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  file(GLOB avx2_sources CONFIGURE_DEPENDS src/backend/cpu/avx2/*.c)
-  target_sources(cpu PRIVATE ${avx2_sources})
-  set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  nibble_isa(avx2 -mavx2 -mfma -mf16c)
+  nibble_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  nibble_isa(neon -march=armv8.2-a+dotprod)
+  nibble_isa(i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()

@@ -27,7 +27,8 @@ static const Flag MODEL_FLAGS[] = {
 static const Flag DEVICE_FLAGS[] = {
     {"device", FLAG_TEXT, "auto", .help = "auto, cpu or cuda", .choices = "auto|cpu|cuda"},
     {"threads", FLAG_INT, "0", .help = "on the CPU; 0 is one for each processor", RANGE(0, 1024)},
-    {"cpu-isa", FLAG_TEXT, "auto", .help = "auto, plain or avx2", .choices = "auto|plain|avx2"},
+    {"cpu-isa", FLAG_TEXT, "auto", .help = "auto, avx512, avx2, i8mm, neon or plain",
+     .choices = "auto|avx512|avx2|i8mm|neon|plain"},
     {"max-model-len", FLAG_INT, .help = "tokens of prompt and output; auto is the longest that fits",
      .choices = "auto", RANGE(2, MOST_TOKENS)},
     {"gpu-memory-utilization", FLAG_REAL, "0.92", .help = "share of the GPU's memory", RANGE(0.001, 1)},

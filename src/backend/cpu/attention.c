@@ -1,20 +1,32 @@
-/* A task takes a tile of queries that read the same keys (some rows of one slot, times some heads of one KV
- * head) through the cache with a running softmax. Chunks of the cache start at multiples of CHUNK, so a query
- * sums in the same order whatever tile it is in. */
+/* A tile is some queries that read the same keys: some rows of one slot, times some heads of one KV head. It
+ * goes through each span of the cache with a running softmax, a chunk at a time, and the spans' results are
+ * merged in order. When there are too few tiles for the threads, each span is a task of its own.
+ *
+ * Spans and chunks start at fixed positions, so a query sums in the same order however the work is divided.
+ */
 #include "backend/cpu/attention.h"
 
 #include <math.h>
 
 #include "base/memory.h"
 
-enum { TILE_QUERIES = 48, CHUNK = 64 };
+enum {
+    TILE_QUERIES = 48,
+    CHUNK = 128,
+    CHUNK_PAGES = CHUNK / PAGE_TOKENS,
+    SPAN = 512,
+    TILES_PER_THREAD = 4,   /* with so many, threads finish together without dividing any */
+    SPANS_BYTES = 16 << 20, /* for the results of spans that are tasks */
+};
+
+/* A query's softmax over some positions is a row of floats: the sum of values times exp(score - peak), and
+ * then these. The padding keeps rows on cache lines. */
+enum { PEAK, TOTAL, SOFTMAX_EXTRA = 16 };
 
 /* A thread's scratch memory. Query q is row q / heads and head q % heads of the tile. */
 typedef struct {
-    float peak[TILE_QUERIES], total[TILE_QUERIES]; /* the largest score, and the sum of exp(score - peak) */
     float scores[TILE_QUERIES][CHUNK];
-    const void *keys[CHUNK], *values[CHUNK];
-    float vectors[]; /* the queries [TILE_QUERIES][key_dim], then the sums [TILE_QUERIES][value_dim] */
+    float vectors[]; /* the queries [TILE_QUERIES][key_dim], and two softmaxes for each */
 } Desk;
 
 typedef struct {
@@ -24,27 +36,50 @@ typedef struct {
     Floats queries, out;
     int tile_heads, head_tiles; /* the tiles that the heads of one KV head make */
     int row_tiles, starts[PASS_ROWS + 1];
+    int spans, tile_queries; /* the most of any tile */
 } Job;
 
 typedef struct {
     const Row *rows;
-    int row_count, heads, kv_head;
-    Floats queries, sums;
+    int first_row, row_count, first_head, heads, kv_head;
+    int first, end; /* the positions that it reads; the first starts a page */
+    Floats queries;
 } Tile;
+
+static size_t softmax_floats(const Attention *attention) { return attention->value_dim + SOFTMAX_EXTRA; }
 
 void attention_plan(Context *context, const Attention *attention) {
     need_worker_bytes(context, sizeof(Desk) + sizeof(float) * TILE_QUERIES *
-                                                  (attention->key_dim + attention->value_dim));
+                                                  (attention->key_dim + 2 * softmax_floats(attention)));
+    need_work_bytes(context, ATTENTION_BUFFER, SPANS_BYTES);
 }
 
-static size_t vector_bytes(const Context *context, const Attention *attention) {
-    return attention->key_dim * context->kernels->value_bytes;
+static uint8_t *plane_at(const Context *context, const Attention *attention, int slot, int position,
+                         int plane) {
+    return slots_page(&context->slots, slot, attention->cache, position) +
+           context->kernels->value_bytes * plane * PAGE_TOKENS * attention->key_dim;
+}
+
+static inline void store_column(uint8_t *to, const void *from, int count, size_t value_bytes) {
+    for (int d = 0; d < count; d++)
+        memcpy(to + d * PAGE_TOKENS * value_bytes, (const uint8_t *)from + d * value_bytes, value_bytes);
 }
 
 void attention_store(const Context *context, const Attention *attention, Row row, int plane, const float *x) {
-    uint8_t *page = slots_page(&context->slots, row.slot, attention->cache, row.position);
-    int index = plane * PAGE_TOKENS + row.position % PAGE_TOKENS;
-    context->kernels->store(x, attention->key_dim, page + index * vector_bytes(context, attention));
+    const Kernels *kernels = context->kernels;
+    uint8_t *page = plane_at(context, attention, row.slot, row.position, plane);
+    size_t offset = row.position % PAGE_TOKENS * kernels->value_bytes;
+    if (plane >= attention->value_plane) {
+        kernels->store(x, attention->key_dim, page + offset * attention->key_dim);
+        return;
+    }
+    float stored[MAX_HEAD_DIM];
+    CHECK(attention->key_dim <= MAX_HEAD_DIM);
+    kernels->store(x, attention->key_dim, stored);
+    if (kernels->value_bytes == sizeof(float))
+        store_column(page + offset, stored, attention->key_dim, sizeof(float));
+    else
+        store_column(page + offset, stored, attention->key_dim, sizeof(uint16_t));
 }
 
 static int first_visible(const Job *job, int position) {
@@ -52,107 +87,195 @@ static int first_visible(const Job *job, int position) {
     return window > 0 ? MAX(position - window + 1, 0) : 0;
 }
 
-static void locate(const Job *job, const Tile *tile, int first, int end, Desk *desk) {
-    const Attention *attention = job->attention;
-    size_t stride = vector_bytes(job->context, attention), plane = PAGE_TOKENS * stride;
-    for (int position = first; position < end;) {
-        const uint8_t *keys = slots_page(&job->context->slots, tile->rows->slot, attention->cache, position) +
-                              tile->kv_head * plane;
-        do {
-            const uint8_t *key = keys + position % PAGE_TOKENS * stride;
-            desk->keys[position - first] = key;
-            desk->values[position - first] = key + attention->value_plane * plane;
-        } while (++position < end && position % PAGE_TOKENS != 0);
-    }
+static int spans_between(int first, int end) { return (end - 1) / SPAN - first / SPAN + 1; }
+
+static Tile tile_at(const Job *job, int index) {
+    int sharing = job->attention->heads / job->attention->kv_heads;
+    /* Later rows see more, and the longest tasks should start first. */
+    int row_tile = job->row_tiles - 1 - index % job->row_tiles, head_tile = index / job->row_tiles;
+    int first_row = job->starts[row_tile], skipped = head_tile % job->head_tiles * job->tile_heads;
+    Tile tile = {.rows = job->pass->rows + first_row,
+                 .first_row = first_row,
+                 .row_count = job->starts[row_tile + 1] - first_row,
+                 .heads = MIN(job->tile_heads, sharing - skipped),
+                 .kv_head = head_tile / job->head_tiles};
+    tile.first_head = tile.kv_head * sharing + skipped;
+    tile.first = first_visible(job, tile.rows->position) / PAGE_TOKENS * PAGE_TOKENS;
+    tile.end = tile.rows[tile.row_count - 1].position + 1;
+    tile.queries = (Floats){NULL, job->attention->key_dim, tile.row_count * tile.heads};
+    return tile;
+}
+
+/* Query q's part of `all`, whose rows are [heads][width]. */
+static float *head_of(const Tile *tile, Floats all, int q, int width) {
+    return floats_row(all, tile->first_row + q / tile->heads) + (tile->first_head + q % tile->heads) * width;
+}
+
+static void scale_into(float *out, const float *x, float scale, int count) {
+    for (int i = 0; i < count; i++) out[i] = x[i] * scale;
+}
+
+static void load_queries(const Job *job, Tile *tile, Desk *desk) {
+    int key_dim = job->attention->key_dim;
+    tile->queries.data = desk->vectors;
+    for (int q = 0; q < tile->queries.rows; q++)
+        scale_into(floats_row(tile->queries, q), head_of(tile, job->queries, q, key_dim),
+                   job->attention->score_scale, key_dim);
+}
+
+/* The pages of a chunk. Those past the tile's end repeat its last. */
+static void locate(const Job *job, const Tile *tile, int first, int plane, const void *pages[CHUNK_PAGES]) {
+    for (int i = 0; i < CHUNK_PAGES; i++)
+        pages[i] = plane_at(job->context, job->attention, tile->rows->slot,
+                            MIN(first + i * PAGE_TOKENS, tile->end - 1), plane + tile->kv_head);
 }
 
 /* Turns a query's scores from `low` to `high` into weights, and the rest of `count` into zeros. */
-static void soften(const Kernels *kernels, const Tile *tile, int q, int low, int high, int count,
-                   Desk *desk) {
-    float *scores = desk->scores[q];
+static void soften(const Job *job, float *scores, int low, int high, int count, float *softmax) {
+    const Kernels *kernels = job->context->kernels;
+    float *state = softmax + job->attention->value_dim;
     for (int i = 0; i < MIN(low, count); i++) scores[i] = 0;
     for (int i = MAX(high, 0); i < count; i++) scores[i] = 0;
     if (low >= high) return;
     float peak = kernels->largest(scores + low, high - low);
-    if (peak > desk->peak[q]) {
-        float shrink = expf(desk->peak[q] - peak), *sums = floats_row(tile->sums, q);
-        for (size_t d = 0; d < tile->sums.stride; d++) sums[d] *= shrink;
-        desk->total[q] *= shrink;
-        desk->peak[q] = peak;
+    if (peak > state[PEAK]) {
+        if (state[TOTAL] != 0) {
+            float shrink = expf(state[PEAK] - peak);
+            scale_into(softmax, softmax, shrink, job->attention->value_dim);
+            state[TOTAL] *= shrink;
+        }
+        state[PEAK] = peak;
     }
-    desk->total[q] += kernels->exp_sum(scores + low, high - low, desk->peak[q], scores + low);
+    state[TOTAL] += kernels->exp_sum(scores + low, high - low, state[PEAK], scores + low);
 }
 
-static void attend_chunk(const Job *job, const Tile *tile, int first, int end, Desk *desk) {
+static void attend_chunk(const Job *job, const Tile *tile, int first, int end, Desk *desk, Floats softmaxes) {
     const Kernels *kernels = job->context->kernels;
+    const Attention *attention = job->attention;
+    const void *keys[CHUNK_PAGES], *values[CHUNK_PAGES], *next_keys[CHUNK_PAGES];
+    locate(job, tile, first, 0, keys);
+    locate(job, tile, first, attention->value_plane, values);
+    locate(job, tile, end, 0, next_keys);
     Floats scores = {desk->scores[0], CHUNK, tile->queries.rows};
-    int count = end - first;
-    locate(job, tile, first, end, desk);
-    kernels->dots(tile->queries, (Stored){desk->keys, count, job->attention->key_dim}, scores);
+    int count = end - first, key_dim = attention->key_dim;
+    (attention->value_plane > 0 ? kernels->dots_across : kernels->dots)(
+        tile->queries, (Stored){keys, values, count, key_dim, key_dim}, scores);
     for (int r = 0; r < tile->row_count; r++) {
         int position = tile->rows[r].position;
         int low = MAX(first_visible(job, position) - first, 0), high = MIN(position + 1 - first, count);
-        for (int h = 0; h < tile->heads; h++)
-            soften(kernels, tile, r * tile->heads + h, low, high, count, desk);
+        for (int q = r * tile->heads; q < (r + 1) * tile->heads; q++)
+            soften(job, desk->scores[q], low, high, count, floats_row(softmaxes, q));
     }
-    kernels->mix(scores, (Stored){desk->values, count, job->attention->value_dim}, tile->sums);
+    kernels->mix(scores, (Stored){values, next_keys, count, attention->value_dim, key_dim}, softmaxes);
 }
 
-static void scale_into(float *restrict out, const float *x, float scale, int count) {
-    for (int i = 0; i < count; i++) out[i] = x[i] * scale;
-}
-
-static void run_tile(void *argument, int task, int worker) {
-    const Job *job = argument;
-    const Attention *attention = job->attention;
-    Desk *desk = worker_memory(job->context, worker);
-    int key_dim = attention->key_dim, value_dim = attention->value_dim;
-    int sharing = attention->heads / attention->kv_heads;
-    /* Later rows see more, and the longest tasks should start first. */
-    int row_tile = job->row_tiles - 1 - task % job->row_tiles, head_tile = task / job->row_tiles;
-    int first_row = job->starts[row_tile], skipped = head_tile % job->head_tiles * job->tile_heads;
-    Tile tile = {.rows = job->pass->rows + first_row,
-                 .row_count = job->starts[row_tile + 1] - first_row,
-                 .heads = MIN(job->tile_heads, sharing - skipped),
-                 .kv_head = head_tile / job->head_tiles};
-    int first_head = tile.kv_head * sharing + skipped, count = tile.row_count * tile.heads;
-    tile.queries = (Floats){desk->vectors, key_dim, count};
-    tile.sums = (Floats){desk->vectors + TILE_QUERIES * key_dim, value_dim, count};
-
-    memset(tile.sums.data, 0, sizeof(float) * count * value_dim);
-    for (int q = 0; q < count; q++) {
-        const float *row = floats_row(job->queries, first_row + q / tile.heads);
-        scale_into(floats_row(tile.queries, q), row + (first_head + q % tile.heads) * key_dim,
-                   attention->score_scale, key_dim);
-        desk->peak[q] = -INFINITY;
-        desk->total[q] = 0;
-    }
-    int end = tile.rows[tile.row_count - 1].position + 1;
-    for (int first = first_visible(job, tile.rows->position), next; first < end; first = next) {
+/* `span` counts from the tile's first. */
+static void attend_span(const Job *job, const Tile *tile, int span, Desk *desk, Floats softmaxes) {
+    memset(softmaxes.data, 0, sizeof(float) * softmaxes.rows * softmaxes.stride);
+    for (int q = 0; q < softmaxes.rows; q++)
+        floats_row(softmaxes, q)[job->attention->value_dim + PEAK] = -INFINITY;
+    int start = (tile->first / SPAN + span) * SPAN, end = MIN(start + SPAN, tile->end);
+    for (int first = MAX(start, tile->first), next; first < end; first = next) {
         next = MIN(ROUND_UP(first + 1, CHUNK), end);
-        attend_chunk(job, &tile, first, next, desk);
+        attend_chunk(job, tile, first, next, desk, softmaxes);
     }
-    for (int q = 0; q < count; q++) {
-        float *row = floats_row(job->out, first_row + q / tile.heads);
-        scale_into(row + (first_head + q % tile.heads) * value_dim, floats_row(tile.sums, q),
-                   1 / desk->total[q], value_dim);
+}
+
+/* A span of which a query saw nothing changes no bit, as it would be absent if the query were alone. */
+static void merge(Floats into, Floats from, int value_dim) {
+    for (int q = 0; q < into.rows; q++) {
+        float *restrict sums = floats_row(into, q), *state = sums + value_dim;
+        const float *more = floats_row(from, q), *other = more + value_dim;
+        if (other[TOTAL] == 0) continue;
+        float peak = MAX(state[PEAK], other[PEAK]);
+        float kept = expf(state[PEAK] - peak), added = expf(other[PEAK] - peak);
+        for (int d = 0; d < value_dim; d++) sums[d] = sums[d] * kept + more[d] * added;
+        state[TOTAL] = state[TOTAL] * kept + other[TOTAL] * added;
+        state[PEAK] = peak;
     }
+}
+
+static void finish(const Job *job, const Tile *tile, Floats softmaxes) {
+    int value_dim = job->attention->value_dim;
+    for (int q = 0; q < softmaxes.rows; q++) {
+        const float *sums = floats_row(softmaxes, q);
+        scale_into(head_of(tile, job->out, q, value_dim), sums, 1 / sums[value_dim + TOTAL], value_dim);
+    }
+}
+
+static void run_tile(void *argument, int index, int worker) {
+    const Job *job = argument;
+    Desk *desk = worker_memory(job->context, worker);
+    Tile tile = tile_at(job, index);
+    load_queries(job, &tile, desk);
+    Floats all = {floats_row(tile.queries, TILE_QUERIES), softmax_floats(job->attention), tile.queries.rows};
+    Floats one = {floats_row(all, TILE_QUERIES), all.stride, all.rows};
+    attend_span(job, &tile, 0, desk, all);
+    for (int span = 1; span < spans_between(tile.first, tile.end); span++) {
+        attend_span(job, &tile, span, desk, one);
+        merge(all, one, job->attention->value_dim);
+    }
+    finish(job, &tile, all);
+}
+
+static Floats span_results(const Job *job, const Tile *tile, int index, int span) {
+    Floats all = work_floats(job->context, ATTENTION_BUFFER, softmax_floats(job->attention), 0);
+    return (Floats){floats_row(all, (index * job->spans + span) * job->tile_queries), all.stride,
+                    tile->queries.rows};
+}
+
+static void run_span(void *argument, int task, int worker) {
+    const Job *job = argument;
+    Desk *desk = worker_memory(job->context, worker);
+    int index = task / job->spans, span = task % job->spans;
+    Tile tile = tile_at(job, index);
+    if (span >= spans_between(tile.first, tile.end)) return;
+    load_queries(job, &tile, desk);
+    attend_span(job, &tile, span, desk, span_results(job, &tile, index, span));
+}
+
+static void merge_spans(void *argument, int index) {
+    const Job *job = argument;
+    Tile tile = tile_at(job, index);
+    Floats all = span_results(job, &tile, index, 0);
+    for (int span = 1; span < spans_between(tile.first, tile.end); span++)
+        merge(all, span_results(job, &tile, index, span), job->attention->value_dim);
+    finish(job, &tile, all);
+}
+
+/* Returns the number of tiles. Heads that share keys stay together, unless a tile cannot hold them or threads
+ * would go without. */
+static int make_tiles(Job *job, int threads) {
+    const Row *rows = job->pass->rows;
+    int count = job->pass->count, kv_heads = job->attention->kv_heads,
+        sharing = job->attention->heads / kv_heads;
+    int spans = spans_between(first_visible(job, rows->position), rows->position + 1);
+    int splits = MAX(CEIL_DIV(sharing, TILE_QUERIES), CEIL_DIV(threads, count * kv_heads * spans));
+    job->tile_heads = CEIL_DIV(sharing, splits);
+    job->head_tiles = CEIL_DIV(sharing, job->tile_heads);
+    int tile_rows = TILE_QUERIES / job->tile_heads;
+    for (int r = 0; r < count; r++)
+        if (r == 0 || rows[r].slot != rows[r - 1].slot || r - job->starts[job->row_tiles - 1] == tile_rows)
+            job->starts[job->row_tiles++] = r;
+    job->starts[job->row_tiles] = count;
+    for (int index = 0; index < job->row_tiles; index++) {
+        Tile tile = tile_at(job, index);
+        job->spans = MAX(job->spans, spans_between(tile.first, tile.end));
+        job->tile_queries = MAX(job->tile_queries, tile.queries.rows);
+    }
+    return job->row_tiles * job->head_tiles * kv_heads;
 }
 
 void attention_run(const Context *context, const Attention *attention, const Pass *pass, Floats queries,
                    Floats out) {
     Job job = {.context = context, .attention = attention, .pass = pass, .queries = queries, .out = out};
-    int sharing = attention->heads / attention->kv_heads;
-    /* Heads that share keys stay together, unless a tile cannot hold them or threads would go without. */
-    int splits = MAX(CEIL_DIV(sharing, TILE_QUERIES),
-                     CEIL_DIV(pool_threads(context->pool), pass->count * attention->kv_heads));
-    job.tile_heads = CEIL_DIV(sharing, splits);
-    job.head_tiles = CEIL_DIV(sharing, job.tile_heads);
-    int tile_rows = TILE_QUERIES / job.tile_heads;
-    for (int r = 0; r < pass->count; r++)
-        if (r == 0 || pass->rows[r].slot != pass->rows[r - 1].slot ||
-            r - job.starts[job.row_tiles - 1] == tile_rows)
-            job.starts[job.row_tiles++] = r;
-    job.starts[job.row_tiles] = pass->count;
-    pool_run(context->pool, job.row_tiles * job.head_tiles * attention->kv_heads, run_tile, &job);
+    int threads = pool_threads(context->pool), tiles = make_tiles(&job, threads);
+    size_t tile_floats = softmax_floats(attention) * job.tile_queries * job.spans;
+    if (job.spans == 1 || threads == 1 || tiles >= TILES_PER_THREAD * threads ||
+        tiles * tile_floats * sizeof(float) > SPANS_BYTES) {
+        pool_run(context->pool, tiles, run_tile, &job);
+        return;
+    }
+    pool_run(context->pool, tiles * job.spans, run_span, &job);
+    for_each_row(context, tiles, tile_floats, merge_spans, &job);
 }

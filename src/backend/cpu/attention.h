@@ -1,7 +1,8 @@
 /* Causal attention over the paged cache, for both grouped-query and latent layers.
  *
  * A layer's share of a page is a number of planes [PAGE_TOKENS][key_dim]. KV head h has its keys in plane h
- * and its values at the start of the vectors of plane value_plane + h. */
+ * and its values at the start of the vectors of plane value_plane + h. Planes that hold only keys are
+ * transposed. */
 #pragma once
 
 #include "backend/cpu/context.h"

@@ -6,7 +6,8 @@
 #include "backend/cpu/weights.h"
 
 /* An operation takes a step's rows PASS_ROWS at a time, which bounds its scratch memory. */
-enum { PASS_ROWS = 512, WORK_BUFFERS = 5 };
+enum { PASS_ROWS = 512, WORK_BUFFERS = 6 };
+enum { ATTENTION_BUFFER = WORK_BUFFERS - 1 }; /* the others are the operation's to name */
 
 typedef struct {
     int slot, position;

@@ -5,7 +5,7 @@
 
 typedef struct {
     int threads; /* 0 means one for each processor that this process may use */
-    /* NULL or "auto" for the fastest that the processor has, else "avx2" or "plain". Plain C is the
+    /* NULL or "auto" for the fastest that the processor has, else a choice of --cpu-isa. Plain C is the
      * reference: exact weights, FP32 activations and an FP32 cache. */
     const char *isa;
 } CpuOptions;

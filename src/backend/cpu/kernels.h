@@ -14,11 +14,20 @@ typedef struct {
 
 static inline float *floats_row(Floats floats, int row) { return floats.data + row * floats.stride; }
 
-/* `count` vectors of `width` values, anywhere in memory, as `store` wrote them. */
+enum { PAGE_TOKENS = 16 };
+
+/* `count` vectors of `width` values as `store` wrote them, PAGE_TOKENS to a page and `stride` values apart.
+ */
 typedef struct {
-    const void *const *at;
-    int count, width;
+    const void *const *pages;
+    const void *const *ahead; /* as many pages that are needed next, which a kernel may prefetch */
+    int count, width, stride;
 } Stored;
+
+static inline const void *stored_vector(const Stored *vectors, int i, size_t value_bytes) {
+    return (const uint8_t *)vectors->pages[i / PAGE_TOKENS] +
+           value_bytes * (i % PAGE_TOKENS) * vectors->stride;
+}
 
 /* Bytes from one prepared input to the next. The extra line keeps them out of each other's cache sets. */
 static inline size_t input_bytes(int cols) { return (size_t)(cols + BLOCK_COLS - 1) / BLOCK_COLS * 128 + 64; }
@@ -36,6 +45,9 @@ typedef struct {
     void (*store)(const float *x, int count, void *out);
     /* out[r][i] = x[r] . vectors[i] */
     void (*dots)(Floats x, Stored vectors, Floats out);
+    /* The same for pages that are transposed, [width][PAGE_TOKENS], so that no sum crosses lanes. It may
+     * write anything to the rest of the last page's results. */
+    void (*dots_across)(Floats x, Stored vectors, Floats out);
     /* out[r] += sum over i of weights[r][i] * vectors[i] */
     void (*mix)(Floats weights, Stored vectors, Floats out);
 
@@ -48,7 +60,8 @@ typedef struct {
 } Kernels;
 
 extern const Kernels PLAIN_KERNELS;
-extern const Kernels AVX2_KERNELS; /* on x86-64 only */
+extern const Kernels AVX2_KERNELS, AVX512_KERNELS; /* on x86-64 only */
+extern const Kernels NEON_KERNELS, I8MM_KERNELS;   /* on ARM64 only */
 
 /* `isa` as in CpuOptions. */
 const Kernels *kernels_choose(const char *isa, Error *error);

@@ -47,6 +47,10 @@ size_t mla_key_bytes(const Context *context, const MlaLayer *layer) {
     return context->kernels->value_bytes * layer->op->heads * layer->op->plain_dim * layer->op->latent_dim;
 }
 
+static const void **head_pages(const MlaLayer *layer, int head) {
+    return layer->key_pages + head * CEIL_DIV(layer->op->plain_dim, PAGE_TOKENS);
+}
+
 static void load_key_half(void *argument, int head, int worker) {
     (void)worker;
     const Job *job = argument;
@@ -58,21 +62,22 @@ static void load_key_half(void *argument, int head, int worker) {
         int index = head * op->plain_dim + d;
         uint8_t *row = job->layer->key_halves + kernels->value_bytes * index * op->latent_dim;
         kernels->store(weights + d * op->latent_dim, op->latent_dim, row);
-        job->layer->key_rows[index] = row;
+        if (d % PAGE_TOKENS == 0) head_pages(job->layer, head)[d / PAGE_TOKENS] = row;
     }
     free(weights);
 }
 
 void mla_load(const Context *context, MlaLayer *layer) {
     layer->key_halves = xaligned(mla_key_bytes(context, layer));
-    layer->key_rows = xcalloc(layer->op->heads * layer->op->plain_dim, sizeof(void *));
+    layer->key_pages =
+        xcalloc(layer->op->heads * CEIL_DIV(layer->op->plain_dim, PAGE_TOKENS), sizeof(void *));
     pool_run(context->pool, layer->op->heads, load_key_half, &(Job){.context = context, .layer = layer});
 }
 
 void mla_close(MlaLayer *layer) {
     free(layer->value_halves);
     free(layer->key_halves);
-    free(layer->key_rows);
+    free(layer->key_pages);
 }
 
 static void norm_row(void *argument, int r) {
@@ -110,7 +115,8 @@ static void absorb(void *argument, int task, int worker) {
     int rows = MIN(ABSORB_ROWS, job->pass->count - first);
     float *query = floats_row(job->queries, first) + head * (op->plain_dim + op->rope.dims);
     float *absorbed = floats_row(job->absorbed, first) + head * job->layer->attention.key_dim;
-    Stored key_half = {job->layer->key_rows + head * op->plain_dim, op->plain_dim, op->latent_dim};
+    Stored key_half = {head_pages(job->layer, head), head_pages(job->layer, (head + 1) % op->heads),
+                       op->plain_dim, op->latent_dim, op->latent_dim};
     job->context->kernels->mix((Floats){query, job->queries.stride, rows}, key_half,
                                (Floats){absorbed, job->absorbed.stride, rows});
 }

@@ -18,8 +18,8 @@ typedef struct {
     const Packed *q_a, *q_b, *kv_a, *o;
     const Packed **value_halves; /* [heads] */
     /* The key halves of kv_b are used transposed, so they are kept like the cache instead of packed. */
-    uint8_t *key_halves;   /* [heads][plain_dim][latent_dim] stored values */
-    const void **key_rows; /* [heads][plain_dim], into key_halves */
+    uint8_t *key_halves;    /* [heads][plain_dim][latent_dim] stored values */
+    const void **key_pages; /* for each head, every PAGE_TOKENS-th row of its half */
     Attention attention;
 } MlaLayer;
 

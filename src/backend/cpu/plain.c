@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "backend/cpu/kernels.h"
+#include "base/memory.h"
 
 static void prepare(const Matrix *matrix, const float *x, void *input) {
     memcpy(input, x, matrix->cols * sizeof *x);
@@ -50,14 +51,26 @@ static float dot(const float *a, const float *b, int count) {
 static void dots(Floats x, Stored vectors, Floats out) {
     for (int r = 0; r < x.rows; r++)
         for (int i = 0; i < vectors.count; i++)
-            floats_row(out, r)[i] = dot(floats_row(x, r), vectors.at[i], vectors.width);
+            floats_row(out, r)[i] =
+                dot(floats_row(x, r), stored_vector(&vectors, i, sizeof(float)), vectors.width);
+}
+
+static void dots_across(Floats x, Stored vectors, Floats out) {
+    for (int r = 0; r < x.rows; r++)
+        for (int i = 0; i < vectors.count; i += PAGE_TOKENS) {
+            float *sums = memset(floats_row(out, r) + i, 0, PAGE_TOKENS * sizeof(float));
+            float(*page)[PAGE_TOKENS] = (void *)vectors.pages[i / PAGE_TOKENS];
+            for (int d = 0; d < vectors.width; d += BLOCK_COLS)
+                add_block(page + d, floats_row(x, r) + d, MIN(BLOCK_COLS, vectors.width - d), sums);
+        }
 }
 
 static void mix(Floats weights, Stored vectors, Floats out) {
     for (int r = 0; r < weights.rows; r++) {
         float *restrict sums = floats_row(out, r);
         for (int i = 0; i < vectors.count; i++) {
-            const float *vector = vectors.at[i], weight = floats_row(weights, r)[i];
+            const float *vector = stored_vector(&vectors, i, sizeof(float)),
+                        weight = floats_row(weights, r)[i];
             for (int d = 0; d < vectors.width; d++) sums[d] += weight * vector[d];
         }
     }
@@ -85,6 +98,7 @@ const Kernels PLAIN_KERNELS = {.name = "plain",
                                .value_bytes = sizeof(float),
                                .store = store,
                                .dots = dots,
+                               .dots_across = dots_across,
                                .mix = mix,
                                .largest = largest,
                                .exp_sum = exp_sum,

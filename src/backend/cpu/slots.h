@@ -2,9 +2,8 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/cpu/kernels.h"
 #include "backend/cpu/region.h"
-
-enum { PAGE_TOKENS = 16 };
 
 typedef struct {
     Sampling sampling;

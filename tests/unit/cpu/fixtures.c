@@ -3,9 +3,13 @@
 #include "checkpoint/dummy.h"
 
 const Kernels *kernels_at(int index) {
-    static const char *const NAMES[] = {"plain", "avx2"};
+    static const char *const NAMES[] = {"plain", "avx2", "avx512", "neon", "i8mm"};
     Error error;
-    return index < (int)COUNT_OF(NAMES) ? kernels_choose(NAMES[index], &error) : NULL;
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
+        const Kernels *kernels = kernels_choose(NAMES[i], &error);
+        if (kernels && index-- == 0) return kernels;
+    }
+    return NULL;
 }
 
 static void *own(Toy *toy, void *memory) {

@@ -176,6 +176,26 @@ static void bits_depend_on_neither_batch_nor_threads(void **state) {
     toy_close(toy);
 }
 
+/* A prompt's tiles take span after span, while a few rows make a task of each. The window crosses an edge. */
+static void bits_do_not_depend_on_who_takes_a_span(void **state) {
+    (void)state;
+    enum { PROMPT = 505, REST = MAX_LEN - 1 - PROMPT };
+    Toy *toy = toy_open(true);
+    for (int i = 0; kernels_at(i); i++) {
+        Rig *rig = rig_open(toy, kernels_at(i), 3);
+        Score whole[REST];
+        Entry all = {.rows = PROMPT + REST, .scored = REST, .mask = -1};
+        memcpy(whole, run(rig, &all, 1).scores, sizeof whole);
+        for (int done = 0, rows; done < REST; done += rows) {
+            rows = MIN(1 + done % 3 * 4, REST - done);
+            Entry some = {.position = PROMPT + done, .rows = rows, .scored = rows, .mask = -1};
+            assert_memory_equal(run(rig, &some, 1).scores, whole + done, rows * sizeof *whole);
+        }
+        rig_close(rig);
+    }
+    toy_close(toy);
+}
+
 static void pages_behind_the_window_are_not_read(void **state) {
     (void)state;
     enum { POSITION = 2 * 16 + TOY_WINDOW - 1 }; /* the first that sees nothing of two pages */
@@ -258,6 +278,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(operations_match_their_definition),
         cmocka_unit_test(bits_depend_on_neither_batch_nor_threads),
+        cmocka_unit_test(bits_do_not_depend_on_who_takes_a_span),
         cmocka_unit_test(pages_behind_the_window_are_not_read),
         cmocka_unit_test(queued_steps_continue_from_drawn_tokens),
         cmocka_unit_test(impossible_requests_are_named),

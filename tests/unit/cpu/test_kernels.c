@@ -94,54 +94,79 @@ static void extreme_integers_do_not_saturate(void **state) {
     }
 }
 
-enum { VECTORS = 11, WIDEST = 75, ROWS = 8 };
+enum { PAGES = 5, VECTORS = PAGES * PAGE_TOKENS, WIDEST = 91, ROWS = 11 };
 
-static void check_stored(const Kernels *kernels, int rows, int count, int width) {
-    float vectors[VECTORS][WIDEST], stored[VECTORS][WIDEST], x[ROWS][WIDEST], dots[ROWS][WIDEST],
-        mixed[ROWS][WIDEST];
-    const void *at[VECTORS];
-    dummy_vector("vectors", width, 0, 1, VECTORS * WIDEST, (float *)vectors);
-    dummy_vector("x", count, 0, 1, ROWS * WIDEST, (float *)x);
-    for (int i = 0; i < count; i++) {
-        for (int d = 0; d < width; d++) vectors[i][d] = f16_to_float(f16_from_float(vectors[i][d]));
-        kernels->store(vectors[i], width, stored[i]);
-        at[i] = stored[i];
+/* Vectors that F16 holds exactly, stored both ways. Each page has room for FP32. */
+typedef struct {
+    float vectors[VECTORS][WIDEST], x[ROWS][WIDEST];
+    float pages[PAGES][PAGE_TOKENS * WIDEST], transposed[PAGES][WIDEST * PAGE_TOKENS];
+} Cache;
+
+static void fill_cache(const Kernels *kernels, Cache *cache) {
+    dummy_vector("vectors", 0, 0, 1, VECTORS * WIDEST, (float *)cache->vectors);
+    dummy_vector("x", 0, 0, 1, ROWS * WIDEST, (float *)cache->x);
+    for (int page = 0; page < PAGES; page++) {
+        float across[WIDEST][PAGE_TOKENS], (*vectors)[WIDEST] = cache->vectors + page * PAGE_TOKENS;
+        for (int i = 0; i < PAGE_TOKENS; i++)
+            for (int d = 0; d < WIDEST; d++)
+                across[d][i] = vectors[i][d] = f16_to_float(f16_from_float(vectors[i][d]));
+        kernels->store((float *)vectors, PAGE_TOKENS * WIDEST, cache->pages[page]);
+        kernels->store((float *)across, PAGE_TOKENS * WIDEST, cache->transposed[page]);
     }
-    memcpy(dots, x, sizeof x);
-    memcpy(mixed, x, sizeof x);
+}
+
+static void check_stored(const Kernels *kernels, Cache *cache, int rows, int count, int width) {
+    float dots[ROWS][WIDEST], across[ROWS][WIDEST], mixed[ROWS][WIDEST], (*x)[WIDEST] = cache->x;
+    const void *pages[PAGES], *transposed[PAGES];
+    for (int page = 0; page < PAGES; page++) {
+        pages[page] = cache->pages[page];
+        transposed[page] = cache->transposed[page];
+    }
     Floats inputs = {(float *)x, WIDEST, rows};
-    kernels->dots(inputs, (Stored){at, count, width}, (Floats){(float *)dots, WIDEST, rows});
-    kernels->mix(inputs, (Stored){at, count, width}, (Floats){(float *)mixed, WIDEST, rows});
+    Stored stored = {pages, pages, count, width, WIDEST};
+    kernels->dots(inputs, stored, (Floats){memcpy(dots, x, sizeof dots), WIDEST, rows});
+    kernels->mix(inputs, stored, (Floats){memcpy(mixed, x, sizeof mixed), WIDEST, rows});
+    stored.pages = transposed;
+    kernels->dots_across(inputs, stored, (Floats){memcpy(across, x, sizeof across), WIDEST, rows});
     /* What lies outside the results must still be x. */
     for (int r = 0; r < ROWS; r++)
         for (int j = 0; j < WIDEST; j++) {
             double dot = r < rows && j < count ? 0 : x[r][j], mix = x[r][j];
-            for (int d = 0; r < rows && j < count && d < width; d++) dot += (double)x[r][d] * vectors[j][d];
-            for (int i = 0; r < rows && j < width && i < count; i++) mix += (double)x[r][i] * vectors[i][j];
+            for (int d = 0; r < rows && j < count && d < width; d++)
+                dot += (double)x[r][d] * cache->vectors[j][d];
+            for (int i = 0; r < rows && j < width && i < count; i++)
+                mix += (double)x[r][i] * cache->vectors[i][j];
             assert_near(dots[r][j], dot, 2e-5);
             assert_near(mixed[r][j], mix, 2e-5);
+            if (j < count || j >= ROUND_UP(count, PAGE_TOKENS)) assert_near(across[r][j], dot, 2e-5);
         }
 }
 
 static void stored_products_cover_every_tail(void **state) {
     (void)state;
-    static const int WIDTHS[] = {2, 8, 32, 46, WIDEST};
-    for (int i = 0; kernels_at(i); i++)
+    static const int WIDTHS[] = {2, 8, 46, 64, WIDEST}, COUNTS[] = {1, 6, 16, 35, 64, 79};
+    Cache *cache = xmalloc(sizeof *cache);
+    for (int i = 0; kernels_at(i); i++) {
+        fill_cache(kernels_at(i), cache);
         for (int rows = 1; rows <= ROWS; rows++)
-            for (int count = 1; count <= VECTORS; count++)
+            for (size_t c = 0; c < COUNT_OF(COUNTS); c++)
                 for (size_t w = 0; w < COUNT_OF(WIDTHS); w++)
-                    check_stored(kernels_at(i), rows, count, WIDTHS[w]);
+                    check_stored(kernels_at(i), cache, rows, COUNTS[c], WIDTHS[w]);
+    }
+    free(cache);
 }
 
 static void huge_values_are_stored_finite(void **state) {
     (void)state;
-    float x[9] = {1e9F, -1e9F, [8] = -1e9F}, stored[9], weight = 1;
+    enum { COUNT = 17 };
+    float x[COUNT] = {1e9F, -1e9F, [COUNT - 1] = -1e9F}, stored[COUNT], weight = 1;
+    const void *page = stored;
     for (int i = 0; kernels_at(i); i++) {
-        float out[9] = {0};
-        kernels_at(i)->store(x, 9, stored);
-        kernels_at(i)->mix((Floats){&weight, 1, 1}, (Stored){&(const void *){stored}, 1, 9},
-                           (Floats){out, 9, 1});
-        for (int d = 0; d < 9; d++) assert_true(isfinite(out[d]) && (x[d] == 0 || out[d] / x[d] > 6e-5));
+        float out[COUNT] = {0};
+        kernels_at(i)->store(x, COUNT, stored);
+        kernels_at(i)->mix((Floats){&weight, 1, 1}, (Stored){&page, &page, 1, COUNT, COUNT},
+                           (Floats){out, COUNT, 1});
+        for (int d = 0; d < COUNT; d++) assert_true(isfinite(out[d]) && (x[d] == 0 || out[d] / x[d] > 6e-5));
     }
 }
 

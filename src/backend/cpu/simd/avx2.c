@@ -1,0 +1,74 @@
+/* AVX2 with FMA and F16C. vpmaddubsw saturates at 16 bits, which only 4-bit codes cannot reach in a whole
+ * block: 16 products of at most 15 * 127 meet in a lane. */
+#include <immintrin.h>
+
+enum { LANES = 8, REGISTERS = 16, DOT_ROWS = 1, DOT_BITS = 4, DOT_SIGNED = 0 };
+
+#include "backend/cpu/simd/vectors.h"
+
+static inline Reals splat(float x) { return _mm256_set1_ps(x); }
+static inline Reals fused(Reals a, Reals b, Reals c) { return _mm256_fmadd_ps(a, b, c); }
+static inline Reals larger(Reals x, Reals most) { return _mm256_max_ps(x, most); }
+static inline Reals nearest(Reals x) { return _mm256_round_ps(x, _MM_FROUND_NO_EXC); }
+
+static inline float sum_lanes(Reals x) {
+    __m128 four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+static inline float largest_lane(Reals x) {
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
+}
+
+static inline Reals load_f16(const uint16_t *halves) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)halves));
+}
+
+static inline Reals load_bf16(const uint16_t *halves) {
+    return (Reals)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)halves)) << 16);
+}
+
+static inline Reals load_bytes(const uint8_t *bytes) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)bytes)));
+}
+
+static inline void store_f16(uint16_t *halves, Reals x) {
+    _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+static inline void split_f16(Words pairs, Reals *low, Reals *high) {
+    __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    __m256i sorted = _mm256_permute4x64_epi64(
+        _mm256_shuffle_epi8((__m256i)pairs, _mm256_broadcastsi128_si256(order)), 0xD8);
+    *low = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted));
+    *high = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
+}
+
+static inline Reals fp4_values(Words codes) {
+    Reals sizes = _mm256_permutevar8x32_ps((Reals){0, 0.5F, 1, 1.5F, 2, 3, 4, 6}, (__m256i)codes);
+    return (Reals)((Words)sizes | (codes << 28 & 0x80000000));
+}
+
+static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]) {
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)values[0], (__m256i)values[1]),
+                                       _mm256_packs_epi32((__m256i)values[2], (__m256i)values[3]));
+    bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    out[0] = (Bytes)_mm256_castsi256_si128(bytes);
+    out[1] = (Bytes)_mm256_extracti128_si256(bytes, 1);
+}
+
+SPECIALIZED void dot_blocks(int rows, const Words codes[QUADS], const Block *const blocks[], Ints sums[]) {
+    for (int r = 0; r < rows; r++) {
+        Shorts pairs = {0};
+        for (int j = 0; j < QUADS; j++)
+            pairs += (Shorts)_mm256_maddubs_epi16((__m256i)codes[j], _mm256_set1_epi32(blocks[r]->quads[j]));
+        sums[r] = (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+    }
+}
+
+#include "backend/cpu/simd/table.h"
+
+const Kernels AVX2_KERNELS = VECTOR_KERNELS("avx2");

@@ -1,0 +1,60 @@
+/* What the two ARM64 sets share: all but dot_blocks. */
+#pragma once
+
+#include <arm_neon.h>
+
+enum { LANES = 4, REGISTERS = 32, DOT_ROWS = 4, DOT_BITS = 8, DOT_SIGNED = 1 };
+
+#include "backend/cpu/simd/vectors.h"
+
+static inline Reals splat(float x) { return vdupq_n_f32(x); }
+static inline Reals fused(Reals a, Reals b, Reals c) { return vfmaq_f32(c, a, b); }
+static inline Reals larger(Reals x, Reals most) { return vmaxnmq_f32(x, most); }
+static inline Reals nearest(Reals x) { return vrndnq_f32(x); }
+static inline float sum_lanes(Reals x) { return vaddvq_f32(x); }
+static inline float largest_lane(Reals x) { return vmaxvq_f32(x); }
+
+static inline Reals widen_f16(uint16x4_t halves) { return vcvt_f32_f16(vreinterpret_f16_u16(halves)); }
+static inline Reals load_f16(const uint16_t *halves) { return widen_f16(vld1_u16(halves)); }
+static inline Reals load_bf16(const uint16_t *halves) { return (Reals)vshll_n_u16(vld1_u16(halves), 16); }
+
+static inline Reals load_bytes(const uint8_t *bytes) {
+    uint32_t four;
+    memcpy(&four, bytes, sizeof four);
+    return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four)))));
+}
+
+static inline void store_f16(uint16_t *halves, Reals x) {
+    vst1_u16(halves, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
+
+static inline void split_f16(Words pairs, Reals *low, Reals *high) {
+    *low = widen_f16(vmovn_u32(pairs));
+    *high = widen_f16(vshrn_n_u32(pairs, 16));
+}
+
+/* The upper byte of an F16 holds any of the values. An index out of range gives a zero byte. */
+static inline Reals fp4_values(Words codes) {
+    uint8x16_t uppers = {0,    0x38, 0x3C, 0x3E, 0x40, 0x42, 0x44, 0x46,
+                         0x80, 0xB8, 0xBC, 0xBE, 0xC0, 0xC2, 0xC4, 0xC6};
+    uint16x4_t indices = vsli_n_u16(vdup_n_u16(0xFF), vmovn_u32(codes & 15), 8);
+    return widen_f16((uint16x4_t)vqtbl1_u8(uppers, (uint8x8_t)indices));
+}
+
+static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]) {
+    for (int i = 0; i < 2; i++, values += 4)
+        out[i] = vuzp1q_s8((Bytes)vuzp1q_s16((Shorts)values[0], (Shorts)values[1]),
+                           (Bytes)vuzp1q_s16((Shorts)values[2], (Shorts)values[3]));
+}
+
+static inline Ints dot_block(const Words codes[QUADS], const Block *block) {
+    Ints sum = {0};
+    for (int j = 0; j < QUADS; j += 4) {
+        Bytes quads = (Bytes)vld1q_s32(block->quads + j);
+        sum = vdotq_laneq_s32(sum, (Bytes)codes[j], quads, 0);
+        sum = vdotq_laneq_s32(sum, (Bytes)codes[j + 1], quads, 1);
+        sum = vdotq_laneq_s32(sum, (Bytes)codes[j + 2], quads, 2);
+        sum = vdotq_laneq_s32(sum, (Bytes)codes[j + 3], quads, 3);
+    }
+    return sum;
+}

@@ -1,0 +1,89 @@
+/* The vector kernels are written once, on registers of LANES floats. The file of an instruction set defines
+ * LANES and REGISTERS, includes this, defines the functions declared here, and then includes table.h. Only
+ * that file is compiled for the set, so the binary runs on any processor. */
+#pragma once
+
+#include "backend/cpu/kernels.h"
+#include "base/memory.h"
+
+/* For functions whose constant arguments must fold away, so that their arrays live in registers. */
+#define SPECIALIZED static inline __attribute__((always_inline))
+
+typedef float Reals __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(16)));
+
+enum {
+    SLICES = PANEL_ROWS / LANES, /* registers in a line of a panel */
+    BLOCK_PARTS = BLOCK_COLS / LANES,
+    QUADS = BLOCK_COLS / 4,
+};
+
+/* A block of activations in 8 bits. For 4-bit codes, the four even columns of every eight come first, as they
+ * do among the halves of a word of codes. */
+typedef struct {
+    int32_t quads[QUADS];
+    float scale, sum; /* x = scale * value; the sum is of the values */
+} Block;
+
+static inline Reals splat(float x);
+static inline Reals fused(Reals a, Reals b, Reals c); /* a * b + c, rounded once */
+static inline Reals larger(Reals x, Reals most);      /* `most` where x is NaN */
+static inline Reals nearest(Reals x);                 /* whole number */
+static inline float sum_lanes(Reals x);
+static inline float largest_lane(Reals x);
+
+static inline Reals load_f16(const uint16_t *halves);
+static inline Reals load_bf16(const uint16_t *halves);
+static inline Reals load_bytes(const uint8_t *bytes);
+static inline void store_f16(uint16_t *halves, Reals x);
+static inline void split_f16(Words pairs, Reals *low, Reals *high);
+static inline Reals fp4_values(Words codes); /* of the lowest four bits */
+static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]);
+
+/* sums[r] = the codes of each lane times block r, for up to DOT_ROWS blocks. Codes are bytes: unsigned and of
+ * at most DOT_BITS bits, or signed if DOT_SIGNED. */
+SPECIALIZED void dot_blocks(int rows, const Words codes[QUADS], const Block *const blocks[], Ints sums[]);
+
+static inline Reals load(const float *x) {
+    Reals lanes;
+    memcpy(&lanes, x, sizeof lanes);
+    return lanes;
+}
+
+static inline void save(float *x, Reals lanes) { memcpy(x, &lanes, sizeof lanes); }
+
+/* Fewer than LANES values, and `filler` after them. */
+static inline Reals load_some(const float *x, int count, float filler) {
+    Reals lanes = splat(filler);
+    memcpy(&lanes, x, count * sizeof *x);
+    return lanes;
+}
+
+static inline Reals choose(Ints mask, Reals yes, Reals no) {
+    return (Reals)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+static inline Reals magnitude(Reals x) { return (Reals)((Ints)x & INT32_MAX); }
+
+/* A word for each of LANES rows. */
+static inline Words load_words(const uint8_t *lines, int line, int slice) {
+    Words words;
+    memcpy(&words, lines + line * LINE_BYTES + slice * sizeof words, sizeof words);
+    return words;
+}
+
+/* `at` is as panel_group gives it. */
+static inline Reals load_scales(const uint8_t *scales, ScaleType type, size_t at) {
+    if (type == SCALE_F32) return load((const float *)scales + at);
+    const uint16_t *halves = (const uint16_t *)scales + at;
+    return type == SCALE_F16 ? load_f16(halves) : load_bf16(halves);
+}
+
+/* Panels follow each other in memory, so this also runs on into the next one. */
+SPECIALIZED void prefetch_lines(const uint8_t *lines, int count) {
+    enum { AHEAD_BYTES = 2048 };
+    for (int i = 0; i < count; i++) __builtin_prefetch(lines + AHEAD_BYTES + i * LINE_BYTES);
+}
