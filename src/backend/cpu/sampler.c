@@ -50,17 +50,17 @@ static uint32_t float_bits(float value) {
     return bits;
 }
 
-/* The bits of the largest gap whose smaller gaps weigh less than `limit`. Gaps are not negative, so their
+/* The bits of the largest gap that has fewer than `limit` smaller ones. Gaps are not negative, so their
  * bits sort as they do, and histograms of a few bits at a time find the edge without sorting. */
-static uint32_t find_edge(const Candidates *candidates, double limit) {
+static uint32_t find_edge(const Candidates *candidates, int limit) {
     enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };
     uint32_t edge = 0;
-    double below = 0;
+    int below = 0;
     for (int shift = 2 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
-        double histogram[DIGITS] = {0};
+        int histogram[DIGITS] = {0};
         for (int i = 0; i < candidates->count; i++) {
             uint32_t digit = (float_bits(candidates->gaps[i]) ^ edge) >> shift;
-            if (digit < DIGITS) histogram[digit] += candidates->weights[i];
+            if (digit < DIGITS) histogram[digit]++;
         }
         uint32_t digit = 0;
         while (digit < DIGITS - 1 && below + histogram[digit] < limit) below += histogram[digit++];
@@ -69,8 +69,8 @@ static uint32_t find_edge(const Candidates *candidates, double limit) {
     return edge;
 }
 
-static void keep_weight(Candidates *candidates, double limit) {
-    uint32_t edge = find_edge(candidates, limit);
+static void keep_top_k(Candidates *candidates, int top_k) {
+    uint32_t edge = find_edge(candidates, top_k);
     int kept = 0;
     for (int i = 0; i < candidates->count; i++) {
         float gap = candidates->gaps[i];
@@ -81,38 +81,61 @@ static void keep_weight(Candidates *candidates, double limit) {
     candidates->count = kept;
 }
 
-static void keep_top_k(Candidates *candidates, int top_k) {
-    for (int i = 0; i < candidates->count; i++) candidates->weights[i] = 1;
-    keep_weight(candidates, top_k);
-}
-
-static void keep_top_p(const Kernels *kernels, Candidates *candidates, float top_p) {
-    double total = 0;
-    for (int i = 0; i < candidates->count; i++) candidates->weights[i] = -candidates->gaps[i];
-    kernels->exp_sum(candidates->weights, candidates->count, 0, candidates->weights);
-    for (int i = 0; i < candidates->count; i++) total += candidates->weights[i];
-    keep_weight(candidates, top_p * total);
-}
-
 /* At least gumbel_noise(key, token), without its logarithms: that is below -log u, and the leading zeros of
  * the random word bound u from below. */
 static float noise_bound(uint64_t key, int token) {
     return 0.7F * (float)(__builtin_clzll(mix64(key + (uint64_t)token) | 1) + 1);
 }
 
-static int draw(const Candidates *candidates, uint64_t key) {
+/* The index of the winner among those whose gap is below `bound`. */
+static int draw(const Candidates *candidates, uint64_t key, float bound) {
     int winner = 0;
     float best = -INFINITY;
     for (int i = 0; i < candidates->count; i++) {
         int token = candidates->tokens[i];
-        if (noise_bound(key, token) - candidates->gaps[i] < best) continue;
+        if (noise_bound(key, token) - candidates->gaps[i] < best || candidates->gaps[i] >= bound) continue;
         float value = gumbel_noise(key, token) - candidates->gaps[i];
         if (value > best) {
             best = value;
-            winner = token;
+            winner = i;
         }
     }
     return winner;
+}
+
+/* Several partial sums, because a compiler may not reorder a single one to vectorize it. */
+static double weight_below(const Candidates *candidates, float bound) {
+    enum { LANES = 16, PIECE = 32 * LANES };
+    const float *gaps = candidates->gaps, *weights = candidates->weights;
+    double total = 0;
+    int i = 0;
+    while (i + PIECE <= candidates->count) {
+        float sums[LANES] = {0};
+        for (int end = i + PIECE; i < end; i += LANES)
+#pragma GCC unroll 1
+            for (int lane = 0; lane < LANES; lane++) {
+                float weight = weights[i + lane];
+                sums[lane] += gaps[i + lane] < bound ? weight : 0;
+            }
+        for (int lane = 0; lane < LANES; lane++) total += sums[lane];
+    }
+    for (; i < candidates->count; i++) total += gaps[i] < bound ? weights[i] : 0;
+    return total;
+}
+
+/* A token's noise is fixed, so a winner that lies within top_p also wins among those that do, and the edge
+ * need not be found. One outside rules out all that are no likelier, which halves the weight left on average.
+ */
+static int draw_top_p(const Kernels *kernels, Candidates *candidates, uint64_t key, float top_p) {
+    for (int i = 0; i < candidates->count; i++) candidates->weights[i] = -candidates->gaps[i];
+    kernels->exp_sum(candidates->weights, candidates->count, 0, candidates->weights);
+    double limit = top_p * weight_below(candidates, INFINITY);
+    float bound = INFINITY;
+    for (;;) {
+        int winner = draw(candidates, key, bound);
+        bound = candidates->gaps[winner];
+        if (bound == 0 || weight_below(candidates, bound) < limit) return winner;
+    }
 }
 
 static int first_equal(const float *values, int count, float value) {
@@ -141,8 +164,9 @@ int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const S
         candidates.count += gap <= widest;
     }
     if (sampling->top_k > 0 && sampling->top_k < candidates.count) keep_top_k(&candidates, sampling->top_k);
-    if (sampling->top_p < 1) keep_top_p(kernels, &candidates, sampling->top_p);
-    return draw(&candidates, noise_key(sampling->seed, position));
+    uint64_t key = noise_key(sampling->seed, position);
+    return candidates.tokens[sampling->top_p < 1 ? draw_top_p(kernels, &candidates, key, sampling->top_p)
+                                                 : draw(&candidates, key, INFINITY)];
 }
 
 /* In pieces, since a float sum of a whole vocabulary would lose its many small terms. */

@@ -178,6 +178,26 @@ static void a_long_tail_counts_toward_logprobs(void **state) {
     free(logits);
 }
 
+/* The even tokens hold 3/4 of the weight, so a top_p just above that admits the odd ones, and one below not.
+ */
+static void top_p_weighs_a_large_vocabulary(void **state) {
+    (void)state;
+    enum { LARGE_VOCAB = 5000, DRAWS = 60 };
+    float *logits = xcalloc(LARGE_VOCAB, sizeof(float));
+    void *scratch = xmalloc(sampler_scratch_bytes(LARGE_VOCAB));
+    for (int token = 0; token < LARGE_VOCAB; token += 2) logits[token] = logf(3);
+    for (int above = 0; above < 2; above++) {
+        Slot slot = {
+            .sampling = {.temperature = 1, .top_p = above ? 0.7501F : 0.7499F, .repetition_penalty = 1}};
+        int odd = 0;
+        for (int position = 0; position < DRAWS; position++)
+            odd += sampler_draw(&PLAIN_KERNELS, logits, LARGE_VOCAB, &slot, position, NULL, scratch) % 2;
+        assert_int_equal(odd > 0, above);
+    }
+    free(scratch);
+    free(logits);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(draws_follow_the_definition),
@@ -185,6 +205,7 @@ int main(void) {
         cmocka_unit_test(extreme_settings_still_draw_the_right_token),
         cmocka_unit_test(scores_are_raw_ranked_and_ordered),
         cmocka_unit_test(a_long_tail_counts_toward_logprobs),
+        cmocka_unit_test(top_p_weighs_a_large_vocabulary),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
