@@ -9,8 +9,7 @@ typedef struct {
     const Multiplier *multiplier;
     const Rows *rows;
     int count;
-    ExpertSum owed;    /* the next norm adds it, which saves a kernel */
-    Prefetch ahead[2]; /* weights to fetch into L2 while attention's small kernels run */
+    ExpertSum owed; /* the next norm adds it, which saves a kernel */
 } Pass;
 
 static void open_routing(Route *route, const RowNeeds *needs, CudaDevice *device, size_t rows) {
@@ -91,31 +90,15 @@ static Matmul normed_input(Pass *pass, const Layer *layer, bool may_fuse) {
                  !layer->reorders && can_fuse_norm(pass->gpu, pass->count, forward->network->program->hidden);
     pay_and_norm(pass, fused ? (Norm){0} : layer->norm);
     Matmul product = {.m = pass->count, .x = forward->normed};
-    if (fused) product.norm = (InputNorm){layer->norm.weight, layer->norm.eps, forward->residual};
+    if (fused)
+        product.norm = (InputNorm){layer->norm.weight, layer->norm.eps, forward->residual,
+                                   forward->network->program->hidden};
     return product;
 }
 
-static void look_ahead(Pass *pass, const Layer *next) {
-    if (next->op->kind != OP_MOE) return;
-    const MlpWeights *shared = &next->moe.shared;
-    pass->ahead[0] = (Prefetch){shared->gate.packed.tiles, (uint32_t)shared->gate.bytes};
-    pass->ahead[1] = (Prefetch){shared->down.packed.tiles, (uint32_t)shared->down.bytes};
-}
-
-static Prefetch next_ahead(Pass *pass) {
-    Prefetch *left = &pass->ahead[!pass->ahead[0].bytes],
-             taken = {left->first, MIN(left->bytes, KNOB("AHEAD", 4200) * 1024U)};
-    if (taken.bytes) left->first += taken.bytes, left->bytes -= taken.bytes;
-    return taken;
-}
-
-static void add_to_residual(Pass *pass, const Weights *weights, const Bf16 *x) {
+static void add_to_residual(const Pass *pass, const Weights *weights, const Bf16 *x) {
     multiply(pass->multiplier, weights,
-             (Matmul){.m = pass->count,
-                      .x = x,
-                      .y = pass->forward->residual,
-                      .output = OUT_ADD,
-                      .ahead = next_ahead(pass)});
+             (Matmul){.m = pass->count, .x = x, .y = pass->forward->residual, .output = OUT_ADD});
 }
 
 static CacheView view_cache(const Forward *forward, CacheSlice slice) {
@@ -141,7 +124,7 @@ static void attend(const Pass *pass, Attention attention) {
     if (attention.tile_count) launch_attention(pass->gpu, &attention);
 }
 
-static void run_gqa(Pass *pass, const Gqa *gqa, const GqaLayer *layer, Matmul input) {
+static void run_gqa(const Pass *pass, const Gqa *gqa, const GqaLayer *layer, Matmul input) {
     const Forward *forward = pass->forward;
     Bf16 *qkv = forward->work[0], *attended = forward->work[1];
     CacheView cache = view_cache(forward, gqa->cache);
@@ -160,22 +143,28 @@ static void run_gqa(Pass *pass, const Gqa *gqa, const GqaLayer *layer, Matmul in
     add_to_residual(pass, &layer->o, attended);
 }
 
-static void run_mla(Pass *pass, const Mla *mla, const MlaLayer *layer, Matmul input) {
+static void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer, Matmul input) {
     const Forward *forward = pass->forward;
-    Bf16 *down = forward->work[0], *q = forward->work[1], *absorbed = forward->work[2];
+    float *down = (float *)forward->work[0];
+    Bf16 *q = forward->work[1], *absorbed = forward->work[2];
     Bf16 *attended = forward->work[0], *values = forward->work[1];
     int m = pass->count, query_dim = layer->q_b.k, head_dim = mla->plain_dim + mla->rope.dims;
     CacheView cache = view_cache(forward, mla->cache);
     Rotation rotation = rotation_of(forward, &mla->rope, layer->rope);
 
-    input.y = down, input.ahead = next_ahead(pass);
-    project(pass->multiplier, &layer->down, input);
     int down_stride = query_dim + cache.record_values, q_stride = mla->heads * cache.record_values;
-    Matmul queries = {.m = m, .x = down, .x_stride = down_stride, .y = q, .ahead = next_ahead(pass)};
+    input.y = down, input.output = OUT_F32;
+    project(pass->multiplier, &layer->down, input);
+    Matmul queries = {.m = m, .x = absorbed, .y = q};
     if (layer->q_norm.kind == NORM_RMS && !layer->q_b.orders && can_fuse_norm(pass->gpu, m, query_dim))
-        queries.norm = (InputNorm){layer->q_norm.weight, layer->q_norm.eps, NULL};
+        queries.norm = (InputNorm){layer->q_norm.weight, layer->q_norm.eps, down, down_stride};
     else
-        launch_norm_in_place(pass->gpu, down, m, query_dim, down_stride, layer->q_norm);
+        launch_norm(pass->gpu, &(NormRows){.x = down,
+                                           .count = m,
+                                           .hidden = query_dim,
+                                           .stride = down_stride,
+                                           .norm = layer->q_norm,
+                                           .out = absorbed});
     multiply(pass->multiplier, &layer->q_b, queries);
     multiply(pass->multiplier, &layer->keys,
              (Matmul){.m = m,
@@ -183,7 +172,6 @@ static void run_mla(Pass *pass, const Mla *mla, const MlaLayer *layer, Matmul in
                       .x_head_step = head_dim,
                       .y = absorbed,
                       .y_head_step = cache.record_values,
-                      .ahead = next_ahead(pass),
                       .release_late = true});
     launch_store_latent(pass->gpu, &(StoreLatent){down + query_dim, m, down_stride, mla->latent_dim,
                                                   layer->kv_norm, rotation, forward->facts.places, cache, q,
@@ -193,12 +181,11 @@ static void run_mla(Pass *pass, const Mla *mla, const MlaLayer *layer, Matmul in
                              .score_scale = mla->score_scale,
                              .cache = cache,
                              .out = attended});
-    multiply(pass->multiplier, &layer->values,
-             (Matmul){.m = m, .x = attended, .y = values, .ahead = next_ahead(pass)});
+    multiply(pass->multiplier, &layer->values, (Matmul){.m = m, .x = attended, .y = values});
     add_to_residual(pass, &layer->o, values);
 }
 
-static void run_mlp(Pass *pass, const MlpWeights *mlp, Matmul input, Bf16 *inner) {
+static void run_mlp(const Pass *pass, const MlpWeights *mlp, Matmul input, Bf16 *inner) {
     input.y = inner;
     multiply_gated(pass->multiplier, mlp, input);
     add_to_residual(pass, &mlp->down, inner);
@@ -232,7 +219,7 @@ static void run_moe(Pass *pass, const Layer *whole) {
     Matmul input = normed_input(pass, whole, directly && (with_shared || !moe->shared)), logits = input;
     logits.y = (float *)route.logits, logits.y_stride = route.logit_stride, logits.output = OUT_F32;
     multiply(pass->multiplier, &layer->router, logits);
-    pass->ahead[0].bytes = pass->ahead[1].bytes = 0;
+
     if (!directly) launch_route(pass->gpu, &route);
     if (moe->shared && !with_shared) run_mlp(pass, &layer->shared, input, forward->work[2]);
     if (directly) {
@@ -248,7 +235,7 @@ static void run_moe(Pass *pass, const Layer *whole) {
 static void run_layer(Pass *pass, const Layer *layer) {
     const Forward *forward = pass->forward;
     const Op *op = layer->op;
-    look_ahead(pass, layer + 1);
+
     switch (op->kind) {
     case OP_EMBED:
         launch_embed(pass->gpu, layer->table.packed, layer->table.k, layer->order, forward->facts.tokens,

@@ -105,7 +105,9 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, MlaLayer *layer) {
     layer->q_norm = lower_norm(lowering, mla->q_norm, layer->q_b.k);
     layer->kv_norm = lower_norm(lowering, mla->kv_norm, mla->latent_dim);
     int *work = lowering->network->needs.work;
-    need(&work[0], mla->heads * mla->latent_dim);
+    need(&work[0],
+         MAX(2 * (layer->q_b.k + mla->kv_a.matrix->rows), mla->heads * mla->latent_dim)); /* FP32 first */
+    need(&work[2], layer->q_b.k);
     need(&work[1], MAX(layer->q_b.n, layer->o.k));
     need(&work[2], mla->heads * (mla->latent_dim + mla->rope.dims));
     return lower_rope(lowering, mla->rope, &layer->rope);

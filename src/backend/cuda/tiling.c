@@ -1,12 +1,35 @@
 #include "backend/cuda/tiling.h"
-#include <stdio.h>
 
-int choose_run_rows(const Gpu *gpu, int rows, int experts) {
-    int wanted = 3 * rows / (2 * experts) + 4;
-    return wanted <= 8 ? 8 : wanted <= 16 ? 16 : wanted <= 32 ? 32 : wanted <= 96 || !gpu->wgmma ? 64 : 128;
-}
+#include <math.h>
+
+/* Microseconds that a processor spends on one column block of a tile, with 4-bit weights. These and the
+ * constants in the estimates were fitted to a sweep on Hopper; only their ratios matter. */
+static const struct {
+    Family family;
+    int tokens, rows;
+    float step;
+} STEPS[] = {
+    {FAMILY_WGMMA, 16, 128, 0.348F},  {FAMILY_WGMMA, 32, 64, 0.253F},   {FAMILY_WGMMA, 32, 128, 0.379F},
+    {FAMILY_WGMMA, 48, 192, 0.6F},    {FAMILY_WGMMA, 64, 64, 0.306F},   {FAMILY_WGMMA, 64, 128, 0.512F},
+    {FAMILY_WGMMA, 64, 192, 0.682F},  {FAMILY_WGMMA, 128, 64, 0.436F},  {FAMILY_WGMMA, 128, 128, 0.699F},
+    {FAMILY_WGMMA, 128, 192, 1.005F}, {FAMILY_WGMMA, 256, 128, 1.343F}, {FAMILY_MMA, 8, 64, 0.143F},
+    {FAMILY_MMA, 16, 32, 0.11F},      {FAMILY_MMA, 16, 64, 0.181F},     {FAMILY_MMA, 16, 128, 0.32F},
+    {FAMILY_MMA, 32, 32, 0.171F},     {FAMILY_MMA, 32, 64, 0.262F},     {FAMILY_MMA, 32, 128, 0.46F},
+    {FAMILY_MMA, 64, 64, 0.465F},     {FAMILY_MMA, 64, 128, 0.774F},    {FAMILY_MMA, 64, 256, 1.489F},
+    {FAMILY_MMA, 128, 128, 1.45F},
+};
+
+static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
+
+/* A product as one tiling sees it. */
+typedef struct {
+    int tiles, col_blocks;
+    float step, results; /* of a tile, in units of 1024 */
+    bool shares;         /* two blocks fit on a processor */
+} Load;
 
 int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]) {
+    if (code == CODE_F16) code = CODE_BF16;
     int count = mma_tilings(code, list, matvec_tilings(list, 0));
     return gpu->wgmma ? wgmma_tilings(code, list, count) : count;
 }
@@ -25,32 +48,101 @@ const char *family_name(Family family) {
 
 bool can_fuse_norm(const Gpu *gpu, int m, int k) { return !gpu->only_wgmma && m <= 2 && m * k <= 12288; }
 
+/* Half as much again as the mean, so that few experts need a second run. */
+int choose_run_rows(const Gpu *gpu, int rows, int experts) {
+    int wanted = CEIL_DIV(3 * rows, 2 * experts);
+    if (wanted <= 32) return wanted <= 8 ? 8 : wanted <= 16 ? 16 : 32;
+    return !gpu->wgmma ? 64 : wanted <= 48 ? 48 : wanted <= 96 ? 64 : 128;
+}
+
+static Load load_of(const Matmul *p, Tiling tiling) {
+    int tokens = p->experts ? p->run_rows : MIN(p->m, tiling.tokens);
+    int jobs = p->experts ? p->run_count : CEIL_DIV(p->m, tiling.tokens) * MAX(p->heads, 1);
+    Load load = {jobs * CEIL_DIV(p->n, tiling.rows), CEIL_DIV(p->k, TILE_COLS), 0,
+                 (float)(tokens * tiling.rows) / 1024,
+                 tiling.tokens * tiling.rows <= (tiling.family == FAMILY_WGMMA ? 4096 : 8192)};
+    for (size_t i = 0; i < COUNT_OF(STEPS); i++)
+        if (STEPS[i].family == tiling.family && STEPS[i].tokens == tiling.tokens &&
+            STEPS[i].rows == tiling.rows)
+            load.step = STEPS[i].step;
+    CHECK(load.step > 0);
+    return load;
+}
+
+/* The work and the reading of the weights overlap, but not quite. */
+static float overlapped(float work, float reading) { return sqrtf(hypotf(work * work, reading * reading)); }
+
+static float estimate_wgmma(const Gpu *gpu, Load load, int splits, float reading) {
+    int blocks = MIN(gpu->processors, load.tiles * splits), waves = load.tiles / blocks,
+        left = load.tiles % blocks;
+    /* With some processors idle, the next kernel's blocks would land two on one. */
+    if (load.shares && splits > 1 && blocks < gpu->processors) return INFINITY;
+    int sharers = MAX(1, MIN(blocks, left * splits)),
+        steps = waves * load.col_blocks + CEIL_DIV(left * load.col_blocks, sharers);
+    float parts = left ? (float)(CEIL_DIV(sharers, left) - 1) + (sharers % left ? 0.5F : 0) : 0;
+    float work = (float)steps * load.step + (float)(waves + (left > 0)) * (0.069F + 0.037F * load.results);
+    return 2.07F + overlapped(work, reading) + (parts > 0 ? 0.52F : 0) +
+           parts * (0.017F + 0.101F * load.results);
+}
+
+static float estimate_mma(const Gpu *gpu, Load load, int splits, float reading) {
+    int turns = CEIL_DIV(load.tiles * splits, gpu->processors), steps = CEIL_DIV(load.col_blocks, splits);
+    float idling = turns == 1 && load.shares ? 0.73F : 0; /* a lone block cannot hide its latencies */
+    float work =
+        ((float)turns + idling) * (float)steps * load.step + (float)turns * (0.636F + 0.147F * load.results);
+    return 0.75F + overlapped(work, reading) + (splits > 1 ? 0.85F : 0) +
+           (float)(splits - 1) * (0.175F + 0.101F * load.results);
+}
+
+static bool may_use(const Gpu *gpu, const Matmul *p, Tiling tiling) {
+    if (tiling.family == FAMILY_MATVEC || (p->experts && tiling.tokens < p->run_rows)) return false;
+    /* wgmma reads on into the next head's x, which only weights of zero can cancel. */
+    bool ragged_heads = p->heads && p->k % TILE_COLS && p->weights.code != CODE_BF16;
+    return tiling.family == FAMILY_WGMMA ? !ragged_heads : ragged_heads || !gpu->only_wgmma;
+}
+
+static Tiling choose_tiles(const Gpu *gpu, const Matmul *p) {
+    Tiling list[MAX_TILINGS], best = {0};
+    int count = list_tilings(gpu, p->weights.code, list),
+        matrices = p->experts ? p->run_count : MAX(p->heads, 1);
+    float bytes = (float)p->n * (float)p->k * (float)(matrices * code_bits(p->weights.code)) / 7.7F;
+    float reading = p->experts && p->run_rows > 64 ? 0 : bytes / (23000.0F * (float)gpu->processors),
+          least = INFINITY;
+    for (Tiling *tiling = list; tiling < list + count; tiling++) {
+        if (!may_use(gpu, p, *tiling)) continue;
+        Load load = load_of(p, *tiling);
+        for (size_t i = 0; i < COUNT_OF(SPLITS) && (i == 0 || 2 * SPLITS[i] <= load.col_blocks); i++) {
+            float time = (tiling->family == FAMILY_WGMMA ? estimate_wgmma : estimate_mma)(gpu, load,
+                                                                                          SPLITS[i], reading);
+            if (time < least) least = time, best = *tiling, best.splits = SPLITS[i];
+        }
+    }
+    return best;
+}
+
+/* Each warp costs a few hundred instructions before it starts, so there should be no more of them than it
+ * takes to keep the memory busy. A small matrix should fit in the rings, to be loaded before its input
+ * exists. */
 static Tiling choose_matvec(const Gpu *gpu, const Matmul *p) {
-    int strips = CEIL_DIV(p->n, STRIP_ROWS) * MAX(p->heads, 1), col_blocks = CEIL_DIV(p->k, TILE_COLS),
+    int jobs = p->experts ? p->run_count : MAX(p->heads, 1), strips = jobs * CEIL_DIV(p->n, STRIP_ROWS);
+    int col_blocks = CEIL_DIV(p->k, TILE_COLS), length = col_blocks * code_bits(p->weights.code) / 4,
         warps = 8;
-    while (warps > 1 && (strips * warps > KNOB("MVW", 24) * gpu->processors || warps > col_blocks))
+    bool large = (int64_t)strips * length > (int64_t)256 * gpu->processors;
+    while (warps > 1 && (strips * warps > (large ? 48 : 20) * gpu->processors || warps > col_blocks ||
+                         KNOB("LEN", 3) * warps > length))
         warps /= 2;
-    bool deep = code_bits(p->weights.code) * CEIL_DIV(col_blocks, warps) > 16 &&
-                strips * warps <= 8 * gpu->processors;
-    return (Tiling){FAMILY_MATVEC, MATVEC_TOKENS, 8 * STRIP_ROWS / warps,
-                    deep || p->weights.code == CODE_BF16, 1};
+    Tiling tiling = {FAMILY_MATVEC, MATVEC_TOKENS, 8 * STRIP_ROWS / warps,
+                     !large || p->weights.code == CODE_BF16, 1};
+    if (p->experts && p->k > 1536) tiling.variant = 0; /* eight tokens leave no room for deep rings */
+    if (p->norm.weight || p->experts) return tiling;
+    if (large && col_blocks >= 64)
+        tiling.rows = 64, tiling.splits = MIN(col_blocks / 16, CEIL_DIV(20 * gpu->processors, strips));
+    else if (length > 64 && strips <= gpu->processors)
+        tiling.splits = 2;
+    return tiling;
 }
 
 Tiling choose_tiling(const Gpu *gpu, const Matmul *p) {
-    Tiling t;
-    if (getenv("TILING") &&
-        sscanf(getenv("TILING"), "%u,%d,%d,%d,%d", &t.family, &t.tokens, &t.rows, &t.variant, &t.splits))
-        return t;
-    if (p->norm.weight || (!p->experts && !gpu->only_wgmma && p->m <= 8 && p->m * p->k <= 24576))
-        return choose_matvec(gpu, p);
-    int m = p->experts ? p->run_rows : p->m;
-    bool ragged_heads = p->heads && p->k % TILE_COLS && p->weights.code != CODE_BF16;
-    Tiling tiling = {FAMILY_MMA, m <= 8 ? 8 : m <= 16 ? 16 : m <= 32 ? 32 : 64, m <= 32 ? 64 : 128, 0, 1};
-    if (gpu->wgmma && !ragged_heads && (m > 32 || gpu->only_wgmma))
-        tiling = (Tiling){FAMILY_WGMMA, m <= 16 ? 16 : m <= 64 ? 64 : 128, 128, m <= 16, 1};
-    int jobs = p->experts ? p->run_count : CEIL_DIV(m, tiling.tokens) * MAX(p->heads, 1);
-    int blocks = jobs * CEIL_DIV(p->n, tiling.rows);
-    tiling.splits =
-        MAX(1, MIN(p->k / 1024, tiling.family == FAMILY_WGMMA ? 4 : 2 * gpu->processors / blocks));
-    return tiling;
+    bool few = p->experts ? p->run_rows <= MATVEC_TOKENS && p->k <= 3072 : p->m <= 2;
+    return few && !gpu->only_wgmma ? choose_matvec(gpu, p) : choose_tiles(gpu, p);
 }

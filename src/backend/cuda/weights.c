@@ -80,7 +80,7 @@ static Weights join(Uploader *uploader, const Linear *linears, int count, int ex
             first += matrix->rows;
         }
     }
-    weights.packed = packed[0], weights.bytes = starts[sets], weights.expert_step = starts[1];
+    weights.packed = packed[0], weights.expert_step = starts[1];
     for (int set = 1; set < sets; set++)
         if (packed[set].code != packed->code || packed[set].tile_bytes != packed->tile_bytes)
             weights.expert_step = 0;
@@ -130,8 +130,8 @@ Weights weights_per_head(Uploader *uploader, const Matrix *matrix, int heads, in
     }
     weights.codes = 1U << weights.packed.code;
     size_t head_bytes = settle_tiles(&weights.packed, weights.n, weights.k);
-    weights.bytes = heads * head_bytes;
-    weights.packed.tiles = device_alloc(uploader->device, weights.bytes);
+
+    weights.packed.tiles = device_alloc(uploader->device, heads * head_bytes);
     for (int head = 0; head < heads; head++)
         upload_later(uploader, (Upload){matrix, first + head * step, rows, weights.packed,
                                         head * ROUND_UP(weights.n, TILE_ROWS), 1, transposed});
@@ -179,8 +179,8 @@ void project(const Multiplier *multiplier, const Projection *projection, Matmul 
     for (int i = 0; i < projection->count; i++) product.y_stride += projection->parts[i].n;
     for (int i = 0; i < projection->count; i++) {
         multiply(multiplier, &projection->parts[i], product);
-        product.y = (Bf16 *)product.y + projection->parts[i].n;
-        product.ahead.bytes = 0;
+        product.y = (char *)product.y +
+                    projection->parts[i].n * (product.output == OUT_F32 ? sizeof(float) : sizeof(Bf16));
     }
 }
 
@@ -201,7 +201,9 @@ void multiply_experts(const Multiplier *multiplier, const MlpWeights *experts, c
                       .used_runs = route->used_runs,
                       .run_count = route_max_runs(route),
                       .run_rows = route->run_rows};
+    product.release_late = true;
     multiply_gated(multiplier, experts, product);
+    product.release_late = false, product.runs_ready = true;
     product.x = inner, product.x_rows = NULL, product.y = out;
     multiply(multiplier, &experts->down, product);
 }

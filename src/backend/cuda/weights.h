@@ -12,7 +12,7 @@ typedef struct {
     Packed packed;
     const Packed *experts;
     size_t expert_step; /* bytes from one to the next; 0 if their formats differ */
-    size_t bytes;
+
     unsigned codes;               /* a bit for each CodeType in use */
     const int32_t *const *orders; /* as launch_reorder takes them; NULL if no matrix has an order */
     const float *bias;

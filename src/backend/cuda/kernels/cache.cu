@@ -18,13 +18,13 @@ DEVICE Bf16 *find_record(const CacheView &cache, const int32_t *places, int row,
 }
 
 /* A vector as its norm leaves it. `sum` adds over the `team` threads, of which this is number `member`. */
-struct Normed {
-    const Bf16 *values;
+template <typename T> struct Normed {
+    const T *values;
     const float *weight = nullptr;
     float mean = 0, factor = 1;
 
     template <typename Sum>
-    __device__ __forceinline__ Normed(const Norm &norm, const Bf16 *from, int count, int member, int team,
+    __device__ __forceinline__ Normed(const Norm &norm, const T *from, int count, int member, int team,
                                       Sum sum)
         : values(from) {
         if (norm.kind == NORM_NONE) return;
@@ -78,36 +78,23 @@ void launch_store_heads(const Gpu *gpu, const StoreHeads *p) {
     launch(gpu, store_heads, dim3(p->count, CEIL_DIV(p->heads + 2 * p->kv_heads, 8)), 256, 0, *p);
 }
 
-DEVICE void norm_row(const Norm &norm, const Bf16 *from, int width, Bf16 *to) {
-    Normed normed(norm, from, width, threadIdx.x, blockDim.x, [](float value) { return block_sum(value); });
-#pragma unroll 2
-    for (int i = threadIdx.x; i < width; i += blockDim.x) to[i] = narrow(normed(i));
-}
-
-static __global__ void norm_in_place(Bf16 *rows, int width, int stride, Norm norm) {
-    enter_kernel();
-    Bf16 *row = rows + (size_t)blockIdx.x * stride;
-    norm_row(norm, row, width, row);
-}
-
-void launch_norm_in_place(const Gpu *gpu, Bf16 *rows, int count, int width, int stride, Norm norm) {
-    launch(gpu, norm_in_place, count, 256, 0, rows, width, stride, norm);
-}
-
 /* For each row, a block for the latent, and then a warp for the rotary key and for each query. */
 static __global__ void store_latent(const StoreLatent p) {
     release_successor();
     int row = blockIdx.x, head = ((blockIdx.y - 1) * blockDim.x + threadIdx.x) / 32, dims = p.rotation.dims;
-    const Bf16 *latent = p.latents + (size_t)row * p.latent_stride;
+    const float *latent = p.latents + (size_t)row * p.latent_stride;
     if (blockIdx.y == 0) {
-        norm_row(p.norm, latent, p.latent_dim, find_record(p.cache, p.places, row, 0));
+        Bf16 *record = find_record(p.cache, p.places, row, 0);
+        Normed normed(p.norm, latent, p.latent_dim, threadIdx.x, blockDim.x,
+                      [](float value) { return block_sum(value); });
+#pragma unroll 2
+        for (int i = threadIdx.x; i < p.latent_dim; i += blockDim.x) record[i] = narrow(normed(i));
     } else if (head <= p.heads) {
         size_t query = (size_t)row * p.heads + head;
-        const Bf16 *from =
-            head < p.heads ? p.q + query * (p.plain_dim + dims) + p.plain_dim : latent + p.latent_dim;
+        const Bf16 *from = p.q + query * (p.plain_dim + dims) + p.plain_dim;
         Bf16 *to = head < p.heads ? p.absorbed + query * (p.latent_dim + dims)
                                   : find_record(p.cache, p.places, row, 0);
-        auto value = [&](int i) { return widen(from[i]); };
+        auto value = [&](int i) { return head < p.heads ? widen(from[i]) : latent[p.latent_dim + i]; };
 #pragma unroll 1
         for (int i = threadIdx.x % 32 * 2; i < dims; i += 64)
             *(uint32_t *)(to + p.latent_dim + i) =

@@ -33,13 +33,10 @@ typedef struct {
 
 void launch_store_heads(const Gpu *gpu, const StoreHeads *store);
 
-/* An RMS or layer norm of [count] rows of `width` values, in place. */
-void launch_norm_in_place(const Gpu *gpu, Bf16 *rows, int count, int width, int stride, Norm norm);
-
 /* Stores each row's record, and rotates the end of each query. It runs beside its predecessor, which must not
  * write what it reads, and must have release_late. */
 typedef struct {
-    const Bf16 *latents; /* a row is the latent and then the rotary key */
+    const float *latents; /* a row is the latent and then the rotary key */
     int count, latent_stride, latent_dim;
     Norm norm;
     Rotation rotation;

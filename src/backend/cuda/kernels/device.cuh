@@ -45,6 +45,7 @@ static void launch(const Gpu *gpu, void (*kernel)(Parameters...), dim3 grid, int
 DEVICE float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_half(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }
 DEVICE float widen(Bf16 value) { return low_half(value); }
+DEVICE float widen(float value) { return value; }
 DEVICE Bf16 narrow(float value) { return __bfloat16_as_ushort(__float2bfloat16_rn(value)); }
 
 DEVICE uint32_t narrow_pair(float low, float high) {
@@ -87,13 +88,6 @@ DEVICE void copy_async(uint32_t to, const void *from, bool real = true) {
                  : "memory");
 }
 
-DEVICE void copy_async_if(bool wanted, uint32_t to, const void *from) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
-        "l"(from), "r"((int)wanted)
-        : "memory");
-}
-
 /* What is read once should leave L2 first. Otherwise it pushes out the activations and the kernels' own code,
  * and every small kernel starts with trips to memory. */
 DEVICE uint64_t cache_policy(bool read_once) {
@@ -120,20 +114,6 @@ DEVICE void copy_async(uint32_t to, const void *from, bool real, uint64_t policy
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                  "r"(real ? 16 : 0), "l"(policy)
                  : "memory");
-}
-
-/* The grid's blocks share the work of asking L2 for these bytes. */
-DEVICE void prefetch_share(const Prefetch &wanted) {
-#if __CUDA_ARCH__ >= 900
-    uint32_t block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    uint32_t blocks = gridDim.x * gridDim.y * gridDim.z;
-    constexpr uint32_t PIECE = 4096;
-    if (threadIdx.x < blockDim.x - 32) return;
-    for (uint32_t at = (threadIdx.x % 32 * blocks + block) * PIECE; at < wanted.bytes;
-         at += 32 * blocks * PIECE)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(wanted.first + at),
-                     "r"(min(PIECE, wanted.bytes - at)));
-#endif
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -5,7 +5,7 @@
 #include "backend/cuda/kernels/stage.cuh"
 #include "backend/cuda/kernels/strip.cuh"
 
-constexpr int UP_WARPS = 8, MOST_DOWN_WARPS = 12;
+constexpr int UP_WARPS = 8, MOST_DOWN_WARPS = 16;
 
 DEVICE Packed find_expert(const ExpertSet &set, int expert) {
     if (!set.step) return set.table[expert];
@@ -14,53 +14,60 @@ DEVICE Packed find_expert(const ExpertSet &set, int expert) {
     return found;
 }
 
-/* The grid is (row blocks, the shared expert and then the chosen, tokens). A block has UP_WARPS >> col_shift
- * strips. The successor is released only after the wait, so that it may read the logits before its own. */
-template <int EACH>
-static __global__ __launch_bounds__(32 * UP_WARPS, 3) void experts_up(const DirectExperts p, int col_shift) {
-    extern __shared__ __align__(128) uint8_t rings[];
-    __shared__ float squares[UP_WARPS];
-    int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, token = blockIdx.z;
-    int choice = blockIdx.y - (p.up.shared.tiles != nullptr), col_warp = warp & ((1 << col_shift) - 1);
-    int strip = (blockIdx.x * UP_WARPS + warp) >> col_shift, col_blocks = CEIL_DIV(p.hidden, TILE_COLS);
-    int begin = col_blocks * col_warp >> col_shift;
-    int end = strip * STRIP_ROWS < 2 * p.inner ? col_blocks * (col_warp + 1) >> col_shift : begin;
+/* 1 << col_shift warps share a strip, and an expert takes so many blocks. */
+struct UpShare {
+    int col_shift, blocks;
+};
 
+/* A token's blocks take the shared expert, and then the chosen. The successor is released only after the
+ * wait, so that it may read the logits before its own. */
+template <int EACH>
+static __global__ __launch_bounds__(32 * UP_WARPS, 4) void experts_up(const DirectExperts p, UpShare shared,
+                                                                      UpShare routed) {
+    extern __shared__ __align__(128) uint8_t rings[];
+    __shared__ Squares squares;
+    int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, token = blockIdx.y;
+    int past_shared = blockIdx.x - shared.blocks, choice = past_shared < 0 ? -1 : past_shared / routed.blocks;
+    int block = choice < 0 ? blockIdx.x : past_shared % routed.blocks,
+        col_shift = choice < 0 ? shared.col_shift : routed.col_shift;
+    int strip = (block * UP_WARPS + warp) >> col_shift, col_warp = warp & ((1 << col_shift) - 1);
+    int col_blocks = CEIL_DIV(p.hidden, TILE_COLS), begin = col_blocks * col_warp >> col_shift;
+    int end = strip * STRIP_ROWS < 2 * p.inner ? col_blocks * (col_warp + 1) >> col_shift : begin;
     const void *blank = make_blank();
-    NormStager stager;
-    stager.prepare(p.norm, p.hidden);
+
     Packed weights = p.up.shared;
     if (choice >= 0) {
         Chooser<EACH> chooser(p.route);
         await_inputs();
+        release_successor();
         weights = find_expert(p.up, __shfl_sync(ALL_LANES, chooser.choose(p.route, token).expert, choice));
     }
     StripStream<MATVEC_RING> stream;
     stream.start(rings + warp * MATVEC_RING, weights, col_blocks, strip, begin, end);
-    await_inputs();
-    release_successor();
 
     Bf16 *x = (Bf16 *)(rings + UP_WARPS * MATVEC_RING);
-    const Bf16 *row = p.x + (size_t)token * p.hidden;
     if (p.norm.weight)
-        stager.stage(p.norm, p.hidden, token, row, x, squares);
+        stage_normed(x, 0, token, 1, p.hidden, p.norm, true, &squares);
     else
-        stage_rows(x, 0, 1, 0, col_blocks * TILE_COLS, p.hidden, [&](int) { return row; });
+        stage_rows(x, 0, 1, 0, col_blocks * TILE_COLS, p.hidden, true,
+                   [&](int) { return p.x + (size_t)token * p.hidden; });
     __syncthreads();
 
-    float sum[4] = {};
+    float sum[4] = {}, factor = p.norm.weight ? squares.factors(p.norm, p.hidden).x : 1;
     stream.finish<1>(x + begin * TILE_COLS, 0, 1, blank, sum);
     __syncwarp();
-    if (lane % 4 == 0) ((float2 *)(rings + warp * MATVEC_RING))[lane / 4] = {sum[0], sum[2]};
+    if (lane % 4 == 0)
+        ((float2 *)(rings + warp * MATVEC_RING))[lane / 4] = {sum[0] * factor, sum[2] * factor};
     __syncthreads();
     if (col_warp || lane >= 8 || strip * 8 + lane >= p.inner) return;
-    float gate = 0, up = 0, factor = p.norm.weight ? stager.factor(p.norm, p.hidden, squares) : 1;
+    float gate = 0, up = 0;
+#pragma unroll 2
     for (int i = 0; i < 1 << col_shift; i++) {
         float2 part = ((float2 *)(rings + (warp + i) * MATVEC_RING))[lane];
         gate += part.x, up += part.y;
     }
-    p.between[((size_t)token * gridDim.y + blockIdx.y) * p.inner + strip * 8 + lane] =
-        narrow(silu(gate * factor) * up * factor);
+    int has_shared = shared.blocks > 0, input = token * (p.route.chosen + has_shared) + choice + has_shared;
+    p.between[(size_t)input * p.inner + strip * 8 + lane] = narrow(silu(gate) * up);
 }
 
 /* The grid is (strips, tokens). The first `shared_warps` divide the shared expert's columns among them, and
@@ -77,8 +84,10 @@ static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(c
     int input = 0, team = shared_warps, member = warp;
     Packed weights = p.down.shared;
     float weight = 1;
+    bool idle = false;
     if (warp >= shared_warps) {
         int choice = (warp - shared_warps) / routed_warps;
+        idle = choice >= p.route.chosen, choice = min(choice, p.route.chosen - 1);
         input = choice + (shared_warps > 0), team = routed_warps,
         member = (warp - shared_warps) % routed_warps;
         Choice own = Chooser<EACH>(p.route).choose(p.route, token);
@@ -88,15 +97,11 @@ static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(c
     int begin = col_blocks * member / team, row = blockIdx.x * STRIP_ROWS + 2 * lane;
     StripStream<MATVEC_RING> stream;
     stream.start(rings + warp * MATVEC_RING, weights, col_blocks, blockIdx.x, begin,
-                 col_blocks * (member + 1) / team);
+                 idle ? begin : col_blocks * (member + 1) / team);
     const void *blank = make_blank();
-    await_inputs();
 
-    bool writes = threadIdx.x < 8 && row < p.hidden;
-    float2 *out = (float2 *)(p.residual + (size_t)token * p.hidden + row),
-           total = writes ? __ldcg(out) : float2{};
     Bf16 *x = (Bf16 *)(rings + warps * MATVEC_RING);
-    stage_rows(x, col_blocks * TILE_COLS, inputs, 0, col_blocks * TILE_COLS, p.inner,
+    stage_rows(x, col_blocks * TILE_COLS, inputs, 0, col_blocks * TILE_COLS, p.inner, false,
                [&](int i) { return p.between + ((size_t)token * inputs + i) * p.inner; });
     __syncthreads();
 
@@ -106,44 +111,47 @@ static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(c
     if (lane % 4 == 0)
         ((float2 *)(rings + warp * MATVEC_RING))[lane / 4] = {weight * sum[0], weight * sum[2]};
     __syncthreads();
-    if (!writes) return;
+    if (threadIdx.x >= 8 || row >= p.hidden) return;
+    float2 total = {};
 #pragma unroll 4
     for (int i = 0; i < warps; i++) {
         float2 part = ((float2 *)(rings + i * MATVEC_RING))[lane];
         total.x += part.x, total.y += part.y;
     }
-    *out = total;
+    add_pair(p.residual + (size_t)token * p.hidden + row, total.x, total.y);
 }
 
 static int down_bytes(int warps, int inputs, int inner) {
     return warps * MATVEC_RING + inputs * ROUND_UP(inner, TILE_COLS) * (int)sizeof(Bf16);
 }
 
+static int down_warps(int chosen) { return chosen < 8 ? 8 : MOST_DOWN_WARPS; }
+
 bool direct_experts_fit(int hidden, int inner, int chosen) {
-    return chosen < MOST_DOWN_WARPS && down_bytes(chosen + 1, chosen + 1, inner) <= MATVEC_SHARED_BYTES &&
+    return chosen < MOST_DOWN_WARPS &&
+           down_bytes(down_warps(chosen), chosen + 1, inner) <= MATVEC_SHARED_BYTES &&
            down_bytes(UP_WARPS, 1, hidden) <= MATVEC_SHARED_BYTES;
 }
 
 void launch_direct_experts(const Gpu *gpu, const DirectExperts *p) {
     int shared = p->up.shared.tiles != nullptr, chosen = p->route.chosen, inputs = chosen + shared;
     int strips = CEIL_DIV(2 * p->inner, STRIP_ROWS), col_shift = 3;
-    while (col_shift > 0 && (strips * inputs * p->route.tokens << col_shift) > 16 * gpu->processors)
+    while (col_shift > 0 && (strips * chosen * p->route.tokens << col_shift) > 12 * gpu->processors)
         col_shift--;
     if (p->variant & 3) col_shift = (p->variant & 3) - 1;
+    int shared_shift =
+        MIN(3, col_shift + (p->variant >> 2 ? (p->variant >> 2) - 1
+                                            : p->up.shared.tile_bytes > p->up.first.tile_bytes));
+    UpShare routed = {col_shift, CEIL_DIV(strips << col_shift, UP_WARPS)},
+            of_shared = {shared_shift, shared * CEIL_DIV(strips << shared_shift, UP_WARPS)};
 
-    /* Few blocks need many warps each. A shared expert of wider codes gets more of them. */
-    int down_strips = CEIL_DIV(p->hidden, STRIP_ROWS), col_blocks = CEIL_DIV(p->inner, TILE_COLS);
-    int wanted = MIN(MOST_DOWN_WARPS, 16 * gpu->processors / (down_strips * p->route.tokens));
-    if (p->variant >> 2) wanted = 4 * (p->variant >> 2);
-    while (down_bytes(wanted, inputs, p->inner) > MATVEC_SHARED_BYTES) wanted--;
-    int routed_warps = MAX(1, MIN(col_blocks, wanted / inputs));
-    int shared_warps = shared * MAX(1, MIN(col_blocks, wanted - chosen * routed_warps));
-    int warps = shared_warps + chosen * routed_warps;
+    /* A power of two of warps; those that the chosen experts leave over take the shared one. */
+    int down_strips = CEIL_DIV(p->hidden, STRIP_ROWS), warps = down_warps(chosen);
+    int routed_warps = warps / inputs, shared_warps = shared * (warps - chosen * routed_warps);
 
     with_chooser(&p->route, [&](auto each) {
-        launch(gpu, experts_up<each.value>,
-               dim3(CEIL_DIV(strips << col_shift, UP_WARPS), inputs, p->route.tokens), 32 * UP_WARPS,
-               down_bytes(UP_WARPS, 1, p->hidden), *p, col_shift);
+        launch(gpu, experts_up<each.value>, dim3(of_shared.blocks + chosen * routed.blocks, p->route.tokens),
+               32 * UP_WARPS, down_bytes(UP_WARPS, 1, p->hidden), *p, of_shared, routed);
         launch(gpu, experts_down<each.value>, dim3(down_strips, p->route.tokens), 32 * warps,
                down_bytes(warps, inputs, p->inner), *p, shared_warps, routed_warps);
     });

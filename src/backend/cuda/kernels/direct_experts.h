@@ -19,7 +19,7 @@ typedef struct {
     ExpertSet up, down; /* `up` has gate and up rows in turn; none has a column order */
     int hidden, inner;  /* the shared expert's too */
 
-    const Bf16 *x; /* [tokens][hidden], unless norm.wide is set */
+    const Bf16 *x; /* [tokens][hidden], unless there is a norm */
     InputNorm norm;
     Bf16 *between;   /* scratch, [tokens][chosen + 1][inner] */
     float *residual; /* the weighted results are added to it */

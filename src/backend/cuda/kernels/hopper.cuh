@@ -105,12 +105,14 @@ template <int TILES> DEVICE void pin(float (&sums)[TILES][4]) {
 #define SUMS_1(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define SUMS_2(i) SUMS_1(i), SUMS_1(i + 1)
 #define SUMS_4(i) SUMS_2(i), SUMS_2(i + 2)
+#define SUMS_6(i) SUMS_4(i), SUMS_2(i + 4)
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define NAMES_1 "%0, %1, %2, %3"
 #define NAMES_2 NAMES_1 ", %4, %5, %6, %7"
 #define NAMES_4 NAMES_2 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_6 NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_8 NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29" \
     ", %30, %31"
 #define NAMES_16 NAMES_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45" \
@@ -129,9 +131,9 @@ template <int TILES> DEVICE void pin(float (&sums)[TILES][4]) {
                      ", 1, 1, 1, 0;" : SUMS_##TILES(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
                      "l"(SWIZZLED_ROWS | b)); \
     }
-DEFINE_WGMMA(1, 8, "{%4, %5, %6, %7}, %8")
 DEFINE_WGMMA(2, 16, "{%8, %9, %10, %11}, %12")
 DEFINE_WGMMA(4, 32, "{%16, %17, %18, %19}, %20")
+DEFINE_WGMMA(6, 48, "{%24, %25, %26, %27}, %28")
 DEFINE_WGMMA(8, 64, "{%32, %33, %34, %35}, %36")
 DEFINE_WGMMA(16, 128, "{%64, %65, %66, %67}, %68")
 DEFINE_WGMMA(32, 256, "{%128, %129, %130, %131}, %132")

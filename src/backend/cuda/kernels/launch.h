@@ -25,12 +25,6 @@ enum { PORTABLE_SHARED_BYTES = 99 * 1024 }; /* the limit of sm_86, sm_89 and sm_
 
 #define KNOB(name, usual) (getenv(name) ? atoi(getenv(name)) : (usual))
 
-/* Weights that a later kernel will read. Small kernels leave the memory idle, so they fetch these into L2. */
-typedef struct {
-    const uint8_t *first;
-    uint32_t bytes; /* a multiple of 16 */
-} Prefetch;
-
 typedef struct {
     cudaStream_t stream;
     int processors;

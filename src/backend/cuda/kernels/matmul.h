@@ -28,7 +28,8 @@ enum { SPLIT_FLOATS = 12 << 20 };
 typedef struct {
     const float *weight; /* NULL for none */
     float eps;
-    const float *wide; /* FP32 rows of k values to read in x's stead; or NULL */
+    const float *x; /* read in the product's x's stead; one or two rows */
+    int stride;
 } InputNorm;
 
 typedef struct {
@@ -51,15 +52,14 @@ typedef struct {
     const ExpertRun *runs;    /* [run_count], none longer than run_rows */
     const int32_t *used_runs; /* the first so many have rows */
     int run_count, run_rows;
+    bool runs_ready;       /* an earlier kernel with release_late has read the runs */
     const int32_t *x_rows; /* row i reads x's row x_rows[i]; or NULL */
 
     float *split;
 
     bool release_late; /* the next kernel starts only once this one's inputs are complete */
 
-    /* Only for the matvec kernel. */
     InputNorm norm;
-    Prefetch ahead;
 } Matmul;
 
 typedef enum { FAMILY_MATVEC, FAMILY_MMA, FAMILY_WGMMA } Family;

@@ -1,28 +1,24 @@
 /* The shapes that the mma.sync kernel is built in. */
 #include "backend/cuda/kernels/matmul_mma.cuh"
 
-template <typename S, typename F> static void offer(F f, int variant = 0) {
-    if constexpr (S::FITS) f(S(), Tiling{FAMILY_MMA, S::TOKENS, S::ROWS, variant, 1});
+template <typename S, typename F> static void offer(F f) {
+    if constexpr (S::FITS) f(S(), Tiling{FAMILY_MMA, S::TOKENS, S::ROWS, 0, 1});
 }
 
 template <CodeType CODE, typename F> static void each_shape(F f) {
     offer<MmaShape<CODE, 1, 2, 2, 4, 72>>(f);
+    offer<MmaShape<CODE, 2, 1, 2, 4, 72>>(f);
     offer<MmaShape<CODE, 2, 2, 2, 4, 72>>(f);
     offer<MmaShape<CODE, 4, 2, 2, 4, 99>>(f);
+    offer<MmaShape<CODE, 8, 1, 4, 2, 99>>(f);
     offer<MmaShape<CODE, 8, 2, 4, 2, 99>>(f);
-    if constexpr (CODE == CODE_INT4 || CODE == CODE_BF16) {
-        offer<MmaShape<CODE, 2, 1, 2, 4, 72>>(f);
-        offer<MmaShape<CODE, 4, 1, 2, 4, 99>>(f);
-        offer<MmaShape<CODE, 8, 1, 4, 2, 99>>(f);
-    }
     if constexpr (CODE == CODE_INT4) {
-        offer<MmaShape<CODE, 1, 4, 2, 4, 72>>(f);
         offer<MmaShape<CODE, 2, 4, 2, 4, 99>>(f);
-        offer<MmaShape<CODE, 2, 4, 4, 2, 99>>(f);
-        offer<MmaShape<CODE, 4, 4, 4, 2, 99>>(f);
+        offer<MmaShape<CODE, 4, 1, 2, 4, 99>>(f);
         offer<MmaShape<CODE, 4, 2, 4, 2, 99>>(f);
+
         offer<MmaShape<CODE, 8, 4, 4, 2, 99>>(f);
-        offer<MmaShape<CODE, 8, 2, 8, 2, 99>>(f, 1);
+        offer<MmaShape<CODE, 16, 2, 4, 2, 99>>(f);
     }
 }
 

@@ -6,7 +6,8 @@
 #include "backend/cuda/kernels/matmul_tile.cuh"
 
 /* A warp multiplies STRIPS strips by TILES tiles of 8 tokens, over 64 of each stage's columns. */
-template <CodeType CODE_, int TILES_, int STRIPS_, int ROW_WARPS_, int COL_WARPS_, int SHARED_KB>
+template <CodeType CODE_, int TILES_, int STRIPS_, int ROW_WARPS_, int COL_WARPS_, int SHARED_KB,
+          bool ONE_GROUP = false>
 struct MmaShape {
     using L = Layout<CODE_>;
     static constexpr CodeType CODE = CODE_;
@@ -17,7 +18,13 @@ struct MmaShape {
     /* A stage is HIGH x WIDE pieces, each some strips of one tile with all its scales, and then x. */
     static constexpr int HIGH = CEIL_DIV(BLOCK_STRIPS, TILE_STRIPS), WIDE = COL_WARPS / 2;
     static constexpr int PIECE_CODE_BYTES = MIN(BLOCK_STRIPS, TILE_STRIPS) * L::STRIP_BYTES;
-    static constexpr int PIECE_BYTES = PIECE_CODE_BYTES + L::MAX_EXTRA_BYTES;
+    static constexpr int EXTRA_BYTES = L::MAX_EXTRA_BYTES / (ONE_GROUP ? L::SPANS : 1),
+                         PIECE_BYTES = PIECE_CODE_BYTES + EXTRA_BYTES;
+    static constexpr int HALF_GROUPS = ONE_GROUP ? 1 : L::SPANS / 2;
+
+    /* The same for matrices whose groups are whole tiles: fewer instructions, and room for more stages. */
+    using Coarse = MmaShape<CODE, TILES, STRIPS, ROW_WARPS, COL_WARPS, SHARED_KB, true>;
+
     static constexpr int X_AT = ROUND_UP(HIGH * WIDE * PIECE_BYTES, 128), X_ROW_BYTES = WIDE * TILE_COLS * 2;
     static constexpr int STAGE_BYTES = X_AT + TOKENS * X_ROW_BYTES;
     static constexpr int STAGES = MAX(2, SHARED_KB * 1024 / STAGE_BYTES);
@@ -58,7 +65,7 @@ template <typename S> struct WeightCopier {
         for (int at = 0; at < S::PIECE_CODE_BYTES; at += TEAM * 16)
             copy_async_if(tiles_left > 0, first + at, codes + at, policy);
 #pragma unroll
-        for (int at = 0; at < S::L::MAX_EXTRA_BYTES; at += TEAM * 16)
+        for (int at = 0; at < S::EXTRA_BYTES; at += TEAM * 16)
             copy_async_if(tiles_left > 0 && at < extras_left, first + S::PIECE_CODE_BYTES + at,
                           codes + extras_distance + at, policy);
         codes += stage_step, tiles_left -= S::WIDE;
@@ -83,20 +90,15 @@ template <typename S> struct TokenCopier {
         }
         to = settled(S::X_AT + token * S::X_ROW_BYTES + (threadIdx.x % CHUNKS ^ token % 8) * 16);
         tokens_left = job.count - token;
-        col = begin * TILE_COLS + threadIdx.x % CHUNKS * 8, end_col = end * TILE_COLS;
+        col = begin * TILE_COLS + threadIdx.x % CHUNKS * 8, end_col = min(p.k, end * TILE_COLS);
     }
 
-    __device__ __forceinline__ void copy_next(uint32_t stage, int k) {
-        if (col >= k && col < end_col) {
-#pragma unroll
-            for (int i = 0; i < COUNT; i++)
-                if (i * TOKEN_STEP < tokens_left)
-                    copy_async(stage + to + i * TOKEN_STEP * S::X_ROW_BYTES, rows[i], false);
-        }
+    __device__ __forceinline__ void copy_next(uint32_t stage) {
+        bool real = col < end_col;
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
-            copy_async_if(i * TOKEN_STEP < tokens_left && col < min(k, end_col),
-                          stage + to + i * TOKEN_STEP * S::X_ROW_BYTES, rows[i] + col);
+            if (i * TOKEN_STEP < tokens_left)
+                copy_async(stage + to + i * TOKEN_STEP * S::X_ROW_BYTES, rows[i] + (real ? col : 0), real);
         col += S::WIDE * TILE_COLS;
     }
 };
@@ -104,7 +106,7 @@ template <typename S> struct TokenCopier {
 /* Where a lane finds its operands in a stage. */
 template <typename S> struct StageReader {
     int piece, codes_at, x_at[2];
-    ScalePlaces<S::CODE, S::L::SPANS / 2> places;
+    ScalePlaces<S::CODE, S::HALF_GROUPS> places;
 
     __device__ __forceinline__ StageReader(const Packed &format, int block_strip, int strip, int col_warp)
         : places(format, (block_strip + strip) % TILE_STRIPS * 8 + threadIdx.x % 32 / 4,
@@ -119,31 +121,40 @@ template <typename S> struct StageReader {
                               ((4 * i + lane / 8) ^ lane % 8) * 16);
     }
 
-    template <int GROUPS>
-    __device__ __forceinline__ void multiply(const uint8_t *stage,
-                                             float (&sums)[S::STRIPS][S::TILES][4]) const {
+    /* Calls `meanwhile` once the tensor cores have work to get on with. */
+    template <typename F>
+    __device__ __forceinline__ void multiply(const uint8_t *stage, float (&sums)[S::STRIPS][S::TILES][4],
+                                             F meanwhile) const {
+        constexpr int GROUPS = S::HALF_GROUPS, BATCH = MIN(S::TILES, 4);
         Codes<S::CODE> codes[S::STRIPS];
         Scales<S::CODE> scales[S::STRIPS][2];
 #pragma unroll
         for (int s = 0; s < S::STRIPS; s++) codes[s].load(stage + codes_at + s * S::L::STRIP_BYTES);
 #pragma unroll
         for (int step = 0; step < 4; step += 2) {
-            uint32_t b[S::TILES][4];
+
 #pragma unroll
             for (int i = 0; i < 2 * S::STRIPS && (step == 0 || GROUPS > 1); i++)
                 scales[i / 2][i % 2] = places.load(stage + piece + S::PIECE_CODE_BYTES,
                                                    (step + i % 2) / S::L::SPAN_STEPS % GROUPS, i / 2);
+
+            uint32_t a[2][S::STRIPS][4];
 #pragma unroll
-            for (int tile = 0; tile < S::TILES; tile++)
-                load_matrices(b[tile], shared_address(stage) + x_at[step / 2] + tile * 8 * S::X_ROW_BYTES);
+            for (int i = 0; i < 2 * S::STRIPS; i++)
+                codes[i / 2].decode(step + i % 2, scales[i / 2][i % 2], a[i % 2][i / 2]);
 #pragma unroll
-            for (int i = 0; i < 2 * S::STRIPS; i++) {
-                uint32_t a[4];
-                int s = i % S::STRIPS, j = i / S::STRIPS;
-                codes[s].decode(step + j, scales[s][j], a);
+            for (int first = 0; first < S::TILES; first += BATCH) {
+                uint32_t b[BATCH][4];
 #pragma unroll
-                for (int tile = 0; tile < S::TILES; tile++)
-                    mma(sums[s][tile], a, b[tile][2 * j], b[tile][2 * j + 1]);
+                for (int tile = 0; tile < BATCH; tile++)
+                    load_matrices(b[tile], shared_address(stage) + x_at[step / 2] +
+                                               (first + tile) * 8 * S::X_ROW_BYTES);
+#pragma unroll
+                for (int i = 0; i < 2 * S::STRIPS * BATCH; i++) {
+                    int tile = i % BATCH, s = i / BATCH % S::STRIPS, j = i / BATCH / S::STRIPS;
+                    mma(sums[s][first + tile], a[j][s], b[tile][2 * j], b[tile][2 * j + 1]);
+                }
+                if (step == 0 && first == 0) meanwhile();
             }
         }
     }
@@ -178,9 +189,9 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
     extern __shared__ __align__(128) uint8_t ring[];
     if (p.release_late) await_inputs();
     release_successor();
-    if (p.experts) await_inputs();
+    await_runs(p);
     Job job = find_job(p, blockIdx.z, S::TOKENS);
-    if (job.count == 0) return;
+    if (job.count == 0) return await_inputs();
 
     int col_blocks = CEIL_DIV(p.k, TILE_COLS), block_strip = blockIdx.x * S::BLOCK_STRIPS;
     int begin = col_blocks * blockIdx.y / gridDim.y, end = col_blocks * (blockIdx.y + 1) / gridDim.y;
@@ -188,7 +199,7 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
     int warp = uniform(threadIdx.x / 32), row_warp = warp % S::ROW_WARPS, col_warp = warp / S::ROW_WARPS;
     StageReader<S> reader(job.weights, block_strip, row_warp * S::STRIPS, col_warp);
     WeightCopier<S> weights(p, job.weights, block_strip, begin, end);
-    if (!p.experts) {
+    if (!must_await_runs(p)) {
 #pragma unroll 1
         for (int stage = 0; stage < S::STAGES - 1; stage++) weights.copy_next(base + stage * S::STAGE_BYTES);
         await_inputs();
@@ -196,28 +207,30 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
     TokenCopier<S> tokens(p, job, begin, end);
 #pragma unroll 1
     for (int stage = 0; stage < S::STAGES - 1; stage++) {
-        if (p.experts) weights.copy_next(base + stage * S::STAGE_BYTES);
-        tokens.copy_next(base + stage * S::STAGE_BYTES, p.k);
+        if (must_await_runs(p)) weights.copy_next(base + stage * S::STAGE_BYTES);
+        tokens.copy_next(base + stage * S::STAGE_BYTES);
         commit_copies();
     }
 
     float sums[S::STRIPS][S::TILES][4] = {};
-    bool one_group = S::CODE == CODE_INT4 && uniform(job.weights.group_shift) >= 6;
     int full = 0, vacant = (S::STAGES - 1) * S::STAGE_BYTES;
 #pragma unroll 1
     for (int col_block = begin; col_block < end; col_block += S::WIDE) {
         await_copies<S::STAGES - 2>();
         __syncthreads();
-        weights.copy_next(base + vacant);
-        tokens.copy_next(base + vacant, p.k);
-        commit_copies();
-        bool idle = S::WIDE > 1 && col_block + col_warp / 2 >= end;
-        if (!idle && one_group) reader.template multiply<1>(ring + full, sums);
-        if (!idle && !one_group) reader.template multiply<S::L::SPANS / 2>(ring + full, sums);
+        auto refill = [&] {
+            weights.copy_next(base + vacant);
+            tokens.copy_next(base + vacant);
+            commit_copies();
+        };
+        /* Only the last stage can be short, and nothing follows it. */
+        if (S::WIDE == 1 || col_block + col_warp / 2 < end) reader.multiply(ring + full, sums, refill);
         vacant = full;
         full = full == (S::STAGES - 1) * S::STAGE_BYTES ? 0 : full + S::STAGE_BYTES;
     }
 
+    commit_copies();
+    await_copies<0>();
     join_warps<S>((float4 *)ring, row_warp, col_warp, sums);
     if (col_warp) return;
     int slot = (blockIdx.z * gridDim.x + blockIdx.x) * S::ROW_WARPS + row_warp;
@@ -227,9 +240,16 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
 }
 
 template <typename S> static void launch_mma(const Gpu *gpu, const Matmul *p, int splits) {
+    auto kernel = matmul_mma<S>;
+    int bytes = S::SHARED_BYTES;
+    if constexpr (S::CODE == CODE_INT4) {
+        if (!p->experts && 1 << p->weights.group_shift == TILE_COLS)
+            kernel = matmul_mma<typename S::Coarse>, bytes = S::Coarse::SHARED_BYTES;
+    }
+
     dim3 grid(CEIL_DIV(p->n, S::ROWS), 1, count_jobs(p, S::TOKENS));
     size_t blocks = (size_t)grid.x * grid.z;
     size_t room = SPLIT_FLOATS / (blocks * S::ROWS * S::TOKENS);
     grid.y = MAX(1, MIN(MIN(splits, (int)room), CEIL_DIV(p->k, TILE_COLS)));
-    launch(gpu, matmul_mma<S>, grid, S::THREADS, S::SHARED_BYTES, *p);
+    launch(gpu, kernel, grid, S::THREADS, bytes, *p);
 }

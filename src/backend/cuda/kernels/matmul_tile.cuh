@@ -12,7 +12,13 @@ struct Job {
     int x_offset, y_offset;
 };
 
-/* With experts, this reads what the router wrote, and so must follow await_inputs. */
+DEVICE bool must_await_runs(const Matmul &p) { return p.experts && !p.runs_ready; }
+
+DEVICE void await_runs(const Matmul &p) {
+    if (must_await_runs(p)) await_inputs();
+}
+
+/* Must follow await_runs. */
 DEVICE Job find_job(const Matmul &p, int index, int tokens) {
     if (p.experts) {
         ExpertRun run = p.runs[index];
@@ -22,7 +28,10 @@ DEVICE Job find_job(const Matmul &p, int index, int tokens) {
     int head = 0;
     Packed weights = p.weights;
     if (p.heads) {
-        head = index % p.heads, index /= p.heads;
+        if (p.m <= tokens)
+            head = index, index = 0;
+        else
+            head = index % p.heads, index /= p.heads;
         weights.tiles +=
             (size_t)head * CEIL_DIV(p.n, TILE_ROWS) * CEIL_DIV(p.k, TILE_COLS) * weights.tile_bytes;
     }
@@ -116,8 +125,8 @@ DEVICE void give_part(float *space, int part, int tokens, const float (&sums)[ST
 /* Waits for `count` parts and adds them in order. Their givers must be running, or sure to start. */
 template <int STRIPS, int TILES>
 DEVICE void take_parts(float *space, int first_part, int count, int tokens, float (&sums)[STRIPS][TILES][4]) {
-    constexpr int COUNT = STRIPS * TILES, LOADS = COUNT >= 32 ? 16 : 8;
-    constexpr int WIDE = MIN(COUNT, LOADS), DEEP = LOADS / WIDE;
+    constexpr int COUNT = STRIPS * TILES;
+    constexpr int WIDE = MIN(COUNT, 8), DEEP = 8 / WIDE, LOADS = WIDE * DEEP;
 #pragma unroll 1
     for (int part = 0; part < count; part += DEEP) {
 #pragma unroll

@@ -32,7 +32,7 @@ struct WgmmaShape {
     static constexpr int STAGE_BYTES = ROUND_UP(2 * X_HALF_BYTES + HIGH * PIECE_BYTES, 1024);
     static constexpr int STAGES = SHARED_KB * 1024 / STAGE_BYTES;
     static constexpr int SHARED_BYTES = STAGES * (STAGE_BYTES + 16 + sizeof(Task));
-    static constexpr bool FITS = STAGES >= 2 && (STAGES > 2 || L::BITS > 4);
+    static_assert(STAGES >= 2);
 };
 
 /* Blocks take whole output tiles in turn while all get one. The column blocks of the tiles that are left are
@@ -148,7 +148,7 @@ DEVICE void feed_in_order(const Matmul &p, const CUtensorMap *x, Schedule schedu
     for (bool first = true; schedule.next(work); first = false) {
         Job job = find_job(p, work.job, S::TOKENS);
         if (job.count == 0) continue;
-        int ahead = first && !p.experts ? min(work.end, work.begin + S::STAGES) : work.begin;
+        int ahead = first && !must_await_runs(p) ? min(work.end, work.begin + S::STAGES) : work.begin;
         Ring<S> early = ring;
         for (int col_block = work.begin; col_block < ahead; col_block++, early.advance())
             feed_weights(p, job, work, col_block, early);
@@ -170,6 +170,7 @@ DEVICE void feed_in_order(const Matmul &p, const CUtensorMap *x, Schedule schedu
 template <typename S> DEVICE void feed_picked(const Matmul &p, Schedule schedule, Ring<S> ring) {
     constexpr int TOKEN_STEP = S::FEEDERS / 8, COUNT = CEIL_DIV(S::TOKENS, TOKEN_STEP);
     int feeder = threadIdx.x - 128 * S::GROUPS, chunk = feeder % 8;
+    await_inputs();
     for (Schedule::Work work; schedule.next(work);) {
         Job job = find_job(p, work.job, S::TOKENS);
         if (job.count == 0) continue;
@@ -319,7 +320,7 @@ __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_wgmma(const Matm
     __syncthreads();
     if (uniform(threadIdx.x / 128) == S::GROUPS) {
         if constexpr (S::LARGE) yield_registers<56>();
-        if (p.experts) await_inputs();
+        await_runs(p);
         Schedule schedule(p, S::ROWS, p.experts ? *p.used_runs : jobs, splits);
         if (p.x_rows)
             feed_picked(p, schedule, ring);
@@ -332,11 +333,12 @@ __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_wgmma(const Matm
 #endif
 }
 
-template <typename S>
-static void launch_wgmma(const Gpu *gpu, const Matmul *p, int splits, int per_processor) {
+template <typename S> static void launch_wgmma(const Gpu *gpu, const Matmul *p, int splits) {
     int jobs = count_jobs(p, S::TOKENS), cols = p->k + MAX(p->heads - 1, 0) * p->x_head_step;
     CUtensorMap x = p->x_rows ? CUtensorMap{} : make_tensor_map(p->x, p->m, cols, p->x_stride, S::TOKENS);
-    int blocks = MIN(gpu->processors * per_processor, CEIL_DIV(p->n, S::ROWS) * jobs * splits);
+    int blocks = MIN(gpu->processors, CEIL_DIV(p->n, S::ROWS) * jobs * splits);
     CHECK(blocks * S::ROWS * S::TOKENS <= SPLIT_FLOATS);
-    launch(gpu, matmul_wgmma<S>, blocks, S::THREADS, S::SHARED_BYTES, *p, x, jobs, splits);
+    /* After the router's small kernel, two blocks would land on some processors if they fitted. */
+    int bytes = MAX(S::SHARED_BYTES, p->experts ? gpu->shared_bytes / 2 + 1024 : 0);
+    launch(gpu, matmul_wgmma<S>, blocks, S::THREADS, bytes, *p, x, jobs, splits);
 }

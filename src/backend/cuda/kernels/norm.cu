@@ -30,7 +30,7 @@ template <int PARTS> static __global__ __launch_bounds__(1024) void norm_rows(co
     }
     await_inputs();
     int row = p.rows ? p.rows[blockIdx.x] : blockIdx.x;
-    float4 *stream = (float4 *)(p.x + (size_t)row * p.hidden) + threadIdx.x;
+    float4 *stream = (float4 *)(p.x + (size_t)row * (p.stride ? p.stride : p.hidden)) + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < PARTS; i++) x[i] = real[i] ? stream[i * blockDim.x] : float4{};
     if (p.owed.values) {

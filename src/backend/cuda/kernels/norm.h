@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     float *x;
     int count, hidden;
+    int stride;          /* of x; 0 means hidden */
     const int32_t *rows; /* out's row i comes from x's row rows[i]; or NULL */
     ExpertSum owed;      /* paid first */
     Norm norm;           /* NORM_NONE only pays */

@@ -20,7 +20,7 @@ template <int RING_BYTES> struct StripStream {
     int code, zeros_skip;
     bool has_zeros, copies_extras;
 
-    /* For the tiles `begin` to `end` - 1 of a row of `col_blocks`. */
+    /* For the tiles `begin` to `end` - 1 of a row of `col_blocks`.  */
     __device__ __forceinline__ void start(uint8_t *own_ring, const Packed &weights, int col_blocks, int strip,
                                           int begin, int end) {
         ring = own_ring, code = weights.code, has_zeros = weights.has_zeros, tile_bytes = weights.tile_bytes;
@@ -137,7 +137,7 @@ template <int RING_BYTES> struct StripStream {
         int span_of_column = threadIdx.x % 8 / 2;
         float total[4] = {};
         drain<CODE, 1>(threadIdx.x % 4, [&](const Codes<CODE> *halves, const Scales<CODE> *scales) {
-            float of_codes[4] = {}, of_ones[4] = {};
+            float of_codes[2][4] = {}, of_ones[2][4] = {};
 #pragma unroll
             for (int span = 0; span < 4; span++) {
                 uint32_t b[4];
@@ -146,14 +146,15 @@ template <int RING_BYTES> struct StripStream {
                 for (int i = 0; i < 2; i++) {
                     const Codes<CODE> &c = halves[span / 2];
                     int step = span % 2 * 2 + i;
-                    mma(of_codes, {c.tiny(step, 0), c.tiny(step, 1), c.tiny(step, 2), c.tiny(step, 3)},
+                    mma(of_codes[i], {c.tiny(step, 0), c.tiny(step, 1), c.tiny(step, 2), c.tiny(step, 3)},
                         b[2 * i], b[2 * i + 1]);
-                    mma(of_ones, {ONES, ONES, ONES, ONES}, b[2 * i], b[2 * i + 1]);
+                    mma(of_ones[i], {ONES, ONES, ONES, ONES}, b[2 * i], b[2 * i + 1]);
                 }
             }
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                total[i] += (of_codes[i] - scales->tiny_zero(i / 2) * of_ones[i]) *
+                total[i] += (of_codes[0][i] + of_codes[1][i] -
+                             scales->tiny_zero(i / 2) * (of_ones[0][i % 2] + of_ones[1][i % 2])) *
                             (i < 2 ? low_half(scales->scale) : high_half(scales->scale));
             x += 2 * TILE_COLS;
         });
