@@ -93,6 +93,11 @@ json_t *json_read_file(const char *path, Error *error) {
     return value;
 }
 
+bool json_is_word(const json_t *value, const char *word) {
+    return json_is_string(value) && json_string_length(value) == strlen(word) &&
+           strcmp(json_string_value(value), word) == 0;
+}
+
 const char *json_type_name(const json_t *value) {
     static const char *const names[] = {
         [JSON_OBJECT] = "an object",   [JSON_ARRAY] = "an array", [JSON_STRING] = "a string",

@@ -15,10 +15,6 @@ static json_t *member(const json_t *object, const char *key) {
     return json_is_null(value) ? NULL : value;
 }
 
-static bool is_word(const json_t *value, const char *word) {
-    return json_string_length(value) == strlen(word) && strcmp(json_string_value(value), word) == 0;
-}
-
 static bool mismatch(Error *error, const char *path, const char *expected, const json_t *found) {
     return error_set(error, "%s: expected %s, found %s", path, expected, json_type_name(found));
 }
@@ -74,7 +70,7 @@ static bool read_part(json_t *parts, json_t *part, Error *error) {
     json_t *type = json_object_get(part, "type");
     if (!json_is_string(type)) return mismatch(error, ".type", "a string", type);
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
-        if (!is_word(type, kinds[i].type)) continue;
+        if (!json_is_word(type, kinds[i].type)) continue;
         json_t *text = json_object_get(part, kinds[i].path + 1);
         if (json_is_null(text)) return true;
         if (!json_is_string(text)) return mismatch(error, kinds[i].path, "a string", text);
@@ -89,7 +85,7 @@ static json_t *function_of(const json_t *item, Error *error) {
     json_t *type = member(item, "type"), *function = json_object_get(item, "function");
     if (!json_is_object(item))
         mismatch(error, "", "an object", item);
-    else if (type && !is_word(type, "function"))
+    else if (type && !json_is_word(type, "function"))
         error_format(error, ".type: only 'function' is supported");
     else if (!json_is_object(function))
         mismatch(error, ".function", "an object", function);
@@ -170,8 +166,9 @@ static bool read_message(json_t *messages, json_t *source, Error *error) {
         return mismatch(error, ".content", "a string, an array of parts or null", content);
     else if (content && !read_list(parts, content, ".content", read_part, error))
         return false;
-    if (is_word(role, "assistant") && !read_assistant(message, source, error)) return false;
-    if (is_word(role, "tool") && !copy_string(message, source, ".tool_call_id", false, error)) return false;
+    if (json_is_word(role, "assistant") && !read_assistant(message, source, error)) return false;
+    if (json_is_word(role, "tool") && !copy_string(message, source, ".tool_call_id", false, error))
+        return false;
     return copy_string(message, source, ".name", false, error);
 }
 

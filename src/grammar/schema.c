@@ -30,8 +30,8 @@ static bool has(const json_t *schema, const char *keyword) { return json_object_
 
 static bool lists(const json_t *type, const char *name) {
     for (size_t i = 0; i < json_array_size(type); i++)
-        if (json_is_string(json_array_get(type, i)) && lists(json_array_get(type, i), name)) return true;
-    return json_is_string(type) && strcmp(json_string_value(type), name) == 0;
+        if (json_is_word(json_array_get(type, i), name)) return true;
+    return json_is_word(type, name);
 }
 
 static bool loosen(json_t *schema, Error *error) {

@@ -12,10 +12,6 @@ enum { MAX_VISITS = 256 };
 
 static const char value_close[] = "</arg_value>";
 
-static bool is_text(const json_t *value, const char *text) {
-    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
-}
-
 static const char *local_reference(const json_t *schema) {
     const char *reference = json_string_value(json_object_get(schema, "$ref"));
     return reference && *reference == '#' ? reference + 1 : NULL;
@@ -124,8 +120,8 @@ static void add_values(json_t *rules, const json_t *schema, const json_t *root, 
     } else {
         bool is_json = type || pointer || json_object_get(schema, "properties") ||
                        json_object_get(schema, "items") || json_object_get(schema, "allOf");
-        json_array_append_new(rules, is_json && !is_text(type, "string") ? json_value(schema, root)
-                                                                         : bare_string(schema));
+        json_array_append_new(rules, is_json && !json_is_word(type, "string") ? json_value(schema, root)
+                                                                              : bare_string(schema));
     }
 }
 
@@ -143,7 +139,7 @@ static Rule *member(const char *key, const json_t *schema, const json_t *root, c
 static bool is_required(const json_t *schema, const char *key) {
     const json_t *required = json_object_get(schema, "required");
     for (size_t i = 0; i < json_array_size(required); i++)
-        if (is_text(json_array_get(required, i), key)) return true;
+        if (json_is_word(json_array_get(required, i), key)) return true;
     return false;
 }
 

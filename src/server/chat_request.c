@@ -7,10 +7,6 @@
 #include "server/restriction.h"
 #include "server/structured.h"
 
-static bool is_word(const json_t *value, const char *word) {
-    return json_is_string(value) && strcmp(json_string_value(value), word) == 0;
-}
-
 static const json_t *function_name(const json_t *tool) {
     return json_object_get(json_object_get(tool, "function"), "name");
 }
@@ -34,15 +30,15 @@ static bool read_tool_choice(Request *request, const Fields *fields) {
     if (tools && !json_array_size(tools))
         return refuse_field(fields->refusal, "tools",
                             "expected an array of at least one tool; or leave it out");
-    if (choice ? is_word(choice, "none") : !tools) return true;
+    if (choice ? json_is_word(choice, "none") : !tools) return true;
     if (!tools)
         return refuse_field(fields->refusal, "tool_choice", "only \"none\" is allowed without `tools`");
-    if (!choice || is_word(choice, "auto")) {
+    if (!choice || json_is_word(choice, "auto")) {
         request->tool_choice = TOOL_CHOICE_AUTO;
         return check_auto(request->server, fields);
     }
     request->tool_choice = json_is_string(function_name(choice)) ? TOOL_CHOICE_NAMED : TOOL_CHOICE_REQUIRED;
-    return request->tool_choice == TOOL_CHOICE_NAMED || is_word(choice, "required") ||
+    return request->tool_choice == TOOL_CHOICE_NAMED || json_is_word(choice, "required") ||
            refuse_field(fields->refusal, "tool_choice",
                         "expected \"none\", \"auto\", \"required\" or "
                         "{\"type\": \"function\", \"function\": {\"name\": ...}}");
