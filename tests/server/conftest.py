@@ -1,10 +1,7 @@
 import json
 
-import numpy as np
 import pytest
-from support import families
-from support.checkpoint import Checkpoint
-from support.formats import Floats
+from support.actor import chain_checkpoint
 from support.server import Server
 from support.tokenizer import TURN_END, TURN_START
 
@@ -14,23 +11,10 @@ def reciter_model(tmp_path_factory):
     """A model that follows a newline with "Why ñ€ok!", a byte at a time, and its end token.
 
     After the end token it starts again with a newline, and it follows "<" with a special token and then "!".
-    Its layers add nothing, so each token depends on the one before alone.
     """
     cycle = [*"\nWhy ñ€ok!".encode(), TURN_END, ord("\n")]
     successors = dict(zip(cycle, cycle[1:], strict=False)) | {ord("<"): TURN_START, TURN_START: ord("!")}
-    config = families.llama(max_position_embeddings=1 << 19, num_key_value_heads=1, num_hidden_layers=1)
-    checkpoint = Checkpoint(config)
-    embedding = np.random.RandomState(0).choice([-1.0, 1.0], (config["vocab_size"], config["hidden_size"]))
-    head = np.zeros_like(embedding)
-    for token, successor in successors.items():
-        head[successor] += embedding[token] / 4
-    values = {"model.embed_tokens.weight": embedding, "lm_head.weight": head}
-    values["model.norm.weight"] = np.ones(config["hidden_size"])
-    for name, weight in checkpoint.dequantized().items():
-        if "o_proj" in name or "down_proj" in name:
-            values[name] = np.zeros_like(weight)
-    checkpoint.weights |= {name: Floats(value.astype(np.float32), "BF16") for name, value in values.items()}
-    return checkpoint.write(tmp_path_factory.mktemp("reciter"))
+    return chain_checkpoint(successors, strength=0.25).write(tmp_path_factory.mktemp("reciter"))
 
 
 @pytest.fixture(scope="session")
