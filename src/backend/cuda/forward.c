@@ -207,11 +207,8 @@ static void run_moe(Pass *pass, const Layer *whole) {
     const Moe *moe = &whole->op->moe;
     const MoeLayer *layer = &whole->moe;
     Route route = route_for(pass, moe, layer);
-    DirectExperts direct = {.route = route,
-                            .between = forward->work[0],
-                            .residual = forward->residual,
-                            .variant = KNOB("DIRECT", 0)};
-    bool few = pass->count <= DIRECT_TOKENS && !pass->gpu->only_wgmma;
+    DirectExperts direct = {.route = route, .between = forward->work[0], .residual = forward->residual};
+    bool few = runs_experts_directly(pass->gpu, pass->count);
     bool with_shared =
         few && moe->shared && pass->count <= 2 && direct_experts_of(&layer->experts, &layer->shared, &direct);
     bool directly = with_shared || (few && direct_experts_of(&layer->experts, NULL, &direct));

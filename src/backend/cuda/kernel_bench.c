@@ -103,11 +103,6 @@ static void sweep(Bench *bench, int m) {
     Tiling tilings[MAX_TILINGS];
     int count = list_tilings(&bench->device.gpu, bench->format->format.code, tilings);
     int rows = shape->experts ? CEIL_DIV(3 * m * shape->chosen, 2 * shape->experts) : m;
-    for (int v = 5; shape->experts && m <= 16 && v < 8; v++) {
-        char peer[64];
-        snprintf(peer, sizeof peer, "direct_%dw%dp%d_s1", (v & 3) - 1, v & 12, v / 16);
-        if (v & 3 && v & 12 && m <= 4) measure(bench, m, &(Tiling){.variant = v}, peer);
-    }
     for (Tiling *tiling = tilings; tiling < tilings + count; tiling++) {
         if (tiling->tokens > MAX(16, 2 * rows - 1) ||
             tiling->tokens < MIN(rows / 4, tiling->family == FAMILY_WGMMA ? 128 : 64))

@@ -16,16 +16,20 @@ static const struct {
     {FAMILY_MMA, 16, 32, 0.11F},      {FAMILY_MMA, 16, 64, 0.181F},     {FAMILY_MMA, 16, 128, 0.32F},
     {FAMILY_MMA, 32, 32, 0.171F},     {FAMILY_MMA, 32, 64, 0.262F},     {FAMILY_MMA, 32, 128, 0.46F},
     {FAMILY_MMA, 64, 64, 0.465F},     {FAMILY_MMA, 64, 128, 0.774F},    {FAMILY_MMA, 64, 256, 1.489F},
-    {FAMILY_MMA, 128, 128, 1.45F},
+    {FAMILY_WGMMA, 16, 64, 0.235F},
 };
 
 static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
+
+/* The estimates for mma err more, so where there is a choice it must win clearly. */
+static const float MMA_HANDICAP = 1.25F;
 
 /* A product as one tiling sees it. */
 typedef struct {
     int tiles, col_blocks;
     float step, results; /* of a tile, in units of 1024 */
-    bool shares;         /* two blocks fit on a processor */
+    bool x_fits_l2;
+    bool shares; /* two blocks fit on a processor */
 } Load;
 
 int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]) {
@@ -48,6 +52,8 @@ const char *family_name(Family family) {
 
 bool can_fuse_norm(const Gpu *gpu, int m, int k) { return !gpu->only_wgmma && m <= 2 && m * k <= 12288; }
 
+bool runs_experts_directly(const Gpu *gpu, int tokens) { return !gpu->only_wgmma && tokens <= 4; }
+
 /* Half as much again as the mean, so that few experts need a second run. */
 int choose_run_rows(const Gpu *gpu, int rows, int experts) {
     int wanted = CEIL_DIV(3 * rows, 2 * experts);
@@ -58,8 +64,11 @@ int choose_run_rows(const Gpu *gpu, int rows, int experts) {
 static Load load_of(const Matmul *p, Tiling tiling) {
     int tokens = p->experts ? p->run_rows : MIN(p->m, tiling.tokens);
     int jobs = p->experts ? p->run_count : CEIL_DIV(p->m, tiling.tokens) * MAX(p->heads, 1);
-    Load load = {jobs * CEIL_DIV(p->n, tiling.rows), CEIL_DIV(p->k, TILE_COLS), 0,
+    Load load = {jobs * CEIL_DIV(p->n, tiling.rows),
+                 CEIL_DIV(p->k, TILE_COLS),
+                 0,
                  (float)(tokens * tiling.rows) / 1024,
+                 (int64_t)p->m * p->k <= 8 << 20,
                  tiling.tokens * tiling.rows <= (tiling.family == FAMILY_WGMMA ? 4096 : 8192)};
     for (size_t i = 0; i < COUNT_OF(STEPS); i++)
         if (STEPS[i].family == tiling.family && STEPS[i].tokens == tiling.tokens &&
@@ -81,13 +90,17 @@ static float estimate_wgmma(const Gpu *gpu, Load load, int splits, float reading
         steps = waves * load.col_blocks + CEIL_DIV(left * load.col_blocks, sharers);
     float parts = left ? (float)(CEIL_DIV(sharers, left) - 1) + (sharers % left ? 0.5F : 0) : 0;
     float work = (float)steps * load.step + (float)(waves + (left > 0)) * (0.069F + 0.037F * load.results);
+    /* Blocks that share tiles are at different columns, so they no longer find each other's x in L2. */
+    if (sharers > left && !load.x_fits_l2)
+        work += 0.4F * (float)(steps - waves * load.col_blocks) * load.step;
     return 2.07F + overlapped(work, reading) + (parts > 0 ? 0.52F : 0) +
            parts * (0.017F + 0.101F * load.results);
 }
 
 static float estimate_mma(const Gpu *gpu, Load load, int splits, float reading) {
     int turns = CEIL_DIV(load.tiles * splits, gpu->processors), steps = CEIL_DIV(load.col_blocks, splits);
-    float idling = turns == 1 && load.shares ? 0.73F : 0; /* a lone block cannot hide its latencies */
+    /* A block or two cannot hide their latencies. */
+    float idling = !load.shares || turns > 2 ? 0 : turns == 1 ? 0.73F : 0.3F;
     float work =
         ((float)turns + idling) * (float)steps * load.step + (float)turns * (0.636F + 0.147F * load.results);
     return 0.75F + overlapped(work, reading) + (splits > 1 ? 0.85F : 0) +
@@ -95,7 +108,8 @@ static float estimate_mma(const Gpu *gpu, Load load, int splits, float reading) 
 }
 
 static bool may_use(const Gpu *gpu, const Matmul *p, Tiling tiling) {
-    if (tiling.family == FAMILY_MATVEC || (p->experts && tiling.tokens < p->run_rows)) return false;
+    if (tiling.variant || tiling.family == FAMILY_MATVEC || (p->experts && tiling.tokens < p->run_rows))
+        return false;
     /* wgmma reads on into the next head's x, which only weights of zero can cancel. */
     bool ragged_heads = p->heads && p->k % TILE_COLS && p->weights.code != CODE_BF16;
     return tiling.family == FAMILY_WGMMA ? !ragged_heads : ragged_heads || !gpu->only_wgmma;
@@ -114,35 +128,42 @@ static Tiling choose_tiles(const Gpu *gpu, const Matmul *p) {
         for (size_t i = 0; i < COUNT_OF(SPLITS) && (i == 0 || 2 * SPLITS[i] <= load.col_blocks); i++) {
             float time = (tiling->family == FAMILY_WGMMA ? estimate_wgmma : estimate_mma)(gpu, load,
                                                                                           SPLITS[i], reading);
+            if (gpu->wgmma && tiling->family == FAMILY_MMA) time *= MMA_HANDICAP;
             if (time < least) least = time, best = *tiling, best.splits = SPLITS[i];
         }
     }
     return best;
 }
 
-/* Each warp costs a few hundred instructions before it starts, so there should be no more of them than it
- * takes to keep the memory busy. A small matrix should fit in the rings, to be loaded before its input
- * exists. */
+/* Each warp costs a few hundred instructions before it starts, so it should get several tiles; and about
+ * three blocks on a processor keep the memory busy. */
 static Tiling choose_matvec(const Gpu *gpu, const Matmul *p) {
     int jobs = p->experts ? p->run_count : MAX(p->heads, 1), strips = jobs * CEIL_DIV(p->n, STRIP_ROWS);
     int col_blocks = CEIL_DIV(p->k, TILE_COLS), length = col_blocks * code_bits(p->weights.code) / 4,
         warps = 8;
-    bool large = (int64_t)strips * length > (int64_t)256 * gpu->processors;
-    while (warps > 1 && (strips * warps > (large ? 48 : 20) * gpu->processors || warps > col_blocks ||
-                         KNOB("LEN", 3) * warps > length))
+    while (warps > 1 && (warps > col_blocks || 3 * warps > length ||
+                         (strips * warps > 22 * gpu->processors && length < 12 * warps)))
         warps /= 2;
-    Tiling tiling = {FAMILY_MATVEC, MATVEC_TOKENS, 8 * STRIP_ROWS / warps,
-                     !large || p->weights.code == CODE_BF16, 1};
-    if (p->experts && p->k > 1536) tiling.variant = 0; /* eight tokens leave no room for deep rings */
-    if (p->norm.weight || p->experts) return tiling;
-    if (large && col_blocks >= 64)
-        tiling.rows = 64, tiling.splits = MIN(col_blocks / 16, CEIL_DIV(20 * gpu->processors, strips));
-    else if (length > 64 && strips <= gpu->processors)
-        tiling.splits = 2;
+    Tiling tiling = {FAMILY_MATVEC, MATVEC_TOKENS, 8 * STRIP_ROWS / warps, 0, 1};
+    if (p->experts) {
+        if (strips > 16 * gpu->processors) tiling.rows = 8 * STRIP_ROWS;
+        return tiling;
+    }
+    bool few_blocks = strips * warps <= 16 * gpu->processors;
+    if (!p->norm.weight && strips <= gpu->processors && col_blocks >= 64)
+        tiling.rows = 64, tiling.splits = 6;
+    else if (!p->norm.weight && strips <= gpu->processors && col_blocks >= 32)
+        tiling.splits = 3;
+    else if (!p->norm.weight && p->k > 16384)
+        tiling.rows = 128, tiling.splits = 4;
+    else
+        tiling.variant = p->weights.code == CODE_BF16 || (few_blocks && length > 4 * warps && p->m <= 2);
     return tiling;
 }
 
 Tiling choose_tiling(const Gpu *gpu, const Matmul *p) {
-    bool few = p->experts ? p->run_rows <= MATVEC_TOKENS && p->k <= 3072 : p->m <= 2;
+    bool small = (int64_t)p->n * p->k * MAX(p->heads, 1) * code_bits(p->weights.code) <= 24 << 23;
+    bool few = p->experts ? p->run_rows <= MATVEC_TOKENS && p->k <= 3072 : p->m <= (small ? 4 : 2);
+    if (gpu->wgmma && p->k > 16384) few = false;
     return few && !gpu->only_wgmma ? choose_matvec(gpu, p) : choose_tiles(gpu, p);
 }

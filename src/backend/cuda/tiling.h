@@ -14,8 +14,8 @@ const char *family_name(Family family);
 /* Whether a product may have an InputNorm. */
 bool can_fuse_norm(const Gpu *gpu, int m, int k);
 
-/* Up to so many tokens, experts run without sorting. */
-enum { DIRECT_TOKENS = 8 };
+/* Whether so few tokens are better served without sorting them by expert. */
+bool runs_experts_directly(const Gpu *gpu, int tokens);
 
 /* The longest run to make when `rows` are dealt among `experts`. */
 int choose_run_rows(const Gpu *gpu, int rows, int experts);

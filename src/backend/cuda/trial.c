@@ -132,12 +132,8 @@ void trial_run(Trial *trial, int m, int index, const Tiling *tiling) {
     Route route = trial->route;
     route.tokens = m,
     route.logits = trial->device_logits + (size_t)(index % ROUTINGS * 17 % ROUTINGS) * shape->experts;
-    DirectExperts direct = {.route = route,
-                            .x = trial->device_x,
-                            .between = trial->inner,
-                            .residual = out,
-                            .variant = tiling ? tiling->variant : 0};
-    if ((tiling ? !tiling->tokens : m <= DIRECT_TOKENS) && direct_experts_of(weights, NULL, &direct)) {
+    DirectExperts direct = {.route = route, .x = trial->device_x, .between = trial->inner, .residual = out};
+    if (!tiling && runs_experts_directly(gpu, m) && direct_experts_of(weights, NULL, &direct)) {
         launch_direct_experts(gpu, &direct);
         return;
     }

@@ -160,7 +160,7 @@ void multiply(const Multiplier *multiplier, const Weights *weights, Matmul produ
     int heads = MAX(weights->heads, 1);
     product.weights = weights->packed, product.experts = weights->experts, product.bias = weights->bias;
     product.n = weights->n, product.k = weights->k, product.heads = weights->heads;
-    product.split = multiplier->split;
+    product.expert_step = weights->expert_step, product.split = multiplier->split;
     if (!product.y_head_step) product.y_head_step = product.n;
     if (!product.x_head_step) product.x_head_step = product.k;
     if (!product.x_stride) product.x_stride = heads * product.x_head_step;

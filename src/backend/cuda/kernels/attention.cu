@@ -261,7 +261,8 @@ static __global__ __launch_bounds__(MAX_SPLITS) void merge_splits(const Attentio
         lane = threadIdx.x % 32;
     QueryTile tile = p.tiles[tile_index];
     Reach reach(p, tile, positions, splits);
-    int used = CEIL_DIV(reach.stages, reach.per_split), dim = blockIdx.z * 128 + 4 * lane;
+    int used = CEIL_DIV(reach.stages, reach.per_split), dim = blockIdx.z * 128 + 4 * lane,
+        warps = blockDim.x / 32;
 
     Bf16 *out = Query(p, tile, blockIdx.y, index).out(p) + dim;
     await_inputs();
@@ -277,12 +278,12 @@ static __global__ __launch_bounds__(MAX_SPLITS) void merge_splits(const Attentio
         largest = top, total = total * old + weight * fresh;
     };
 #pragma unroll 1
-    for (int first = warp; first < used; first += 4 * WARPS) {
+    for (int first = warp; first < used; first += 4 * warps) {
         float4 parts[4];
         float levels[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            int split = first + i * WARPS;
+            int split = first + i * warps;
             const float *part = find_part(p, tile_index, blockIdx.y, queries, index, splits, split);
             parts[i] = split < used && dim < p.shape.value_dim ? *(const float4 *)(part + dim) : float4{};
             levels[i] = split < used ? part[p.shape.value_dim] : -INFINITY;
@@ -294,8 +295,8 @@ static __global__ __launch_bounds__(MAX_SPLITS) void merge_splits(const Attentio
     if (lane == 0) weights[warp] = {largest, total};
     __syncthreads();
     if (warp || dim >= p.shape.value_dim) return;
-#pragma unroll
-    for (int w = 1; w < WARPS; w++) add(sums[w][lane], weights[w].x, weights[w].y);
+#pragma unroll 4
+    for (int w = 1; w < warps; w++) add(sums[w][lane], weights[w].x, weights[w].y);
     float factor = reciprocal(total);
     *(uint2 *)out = {narrow_pair(sum.x * factor, sum.y * factor),
                      narrow_pair(sum.z * factor, sum.w * factor)};
@@ -330,6 +331,7 @@ void launch_attention(const Gpu *gpu, const Attention *p) {
                s.SHARED_BYTES, *p);
         dim3 grid(p->tile_count * s.QUERIES, p->shape.kv_heads, CEIL_DIV(p->shape.value_dim, 128));
         if (splits > 1)
-            launch(gpu, merge_splits, grid, MAX_SPLITS, 0, *p, (int)s.QUERIES, (int)s.POSITIONS, splits);
+            launch(gpu, merge_splits, grid, MIN(MAX_SPLITS, 32 * CEIL_DIV(splits, 4)), 0, *p, (int)s.QUERIES,
+                   (int)s.POSITIONS, splits);
     });
 }

@@ -14,23 +14,15 @@ DEVICE Packed find_expert(const ExpertSet &set, int expert) {
     return found;
 }
 
-/* 1 << col_shift warps share a strip, and an expert takes so many blocks. */
-struct UpShare {
-    int col_shift, blocks;
-};
-
-/* A token's blocks take the shared expert, and then the chosen. The successor is released only after the
- * wait, so that it may read the logits before its own. */
-template <int EACH>
-static __global__ __launch_bounds__(32 * UP_WARPS, 4) void experts_up(const DirectExperts p, UpShare shared,
-                                                                      UpShare routed) {
+/* The grid is (row blocks, the shared expert and then the chosen, tokens). 1 << col_shift warps share a
+ * strip. The successor is released only after the wait, so that it may read the logits before its own. */
+template <int EACH, int RING_BYTES>
+static __global__ __launch_bounds__(32 * UP_WARPS, 3) void experts_up(const DirectExperts p, int col_shift) {
     extern __shared__ __align__(128) uint8_t rings[];
     __shared__ Squares squares;
-    int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, token = blockIdx.y;
-    int past_shared = blockIdx.x - shared.blocks, choice = past_shared < 0 ? -1 : past_shared / routed.blocks;
-    int block = choice < 0 ? blockIdx.x : past_shared % routed.blocks,
-        col_shift = choice < 0 ? shared.col_shift : routed.col_shift;
-    int strip = (block * UP_WARPS + warp) >> col_shift, col_warp = warp & ((1 << col_shift) - 1);
+    int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, token = blockIdx.z;
+    int choice = blockIdx.y - (p.up.shared.tiles != nullptr);
+    int strip = (blockIdx.x * UP_WARPS + warp) >> col_shift, col_warp = warp & ((1 << col_shift) - 1);
     int col_blocks = CEIL_DIV(p.hidden, TILE_COLS), begin = col_blocks * col_warp >> col_shift;
     int end = strip * STRIP_ROWS < 2 * p.inner ? col_blocks * (col_warp + 1) >> col_shift : begin;
     const void *blank = make_blank();
@@ -42,10 +34,10 @@ static __global__ __launch_bounds__(32 * UP_WARPS, 4) void experts_up(const Dire
         release_successor();
         weights = find_expert(p.up, __shfl_sync(ALL_LANES, chooser.choose(p.route, token).expert, choice));
     }
-    StripStream<MATVEC_RING> stream;
-    stream.start(rings + warp * MATVEC_RING, weights, col_blocks, strip, begin, end);
+    StripStream<RING_BYTES> stream;
+    stream.start(rings + warp * RING_BYTES, weights, col_blocks, strip, begin, end);
 
-    Bf16 *x = (Bf16 *)(rings + UP_WARPS * MATVEC_RING);
+    Bf16 *x = (Bf16 *)(rings + UP_WARPS * RING_BYTES);
     if (p.norm.weight)
         stage_normed(x, 0, token, 1, p.hidden, p.norm, true, &squares);
     else
@@ -54,20 +46,19 @@ static __global__ __launch_bounds__(32 * UP_WARPS, 4) void experts_up(const Dire
     __syncthreads();
 
     float sum[4] = {}, factor = p.norm.weight ? squares.factors(p.norm, p.hidden).x : 1;
-    stream.finish<1>(x + begin * TILE_COLS, 0, 1, blank, sum);
+    stream.template finish<1>(x + begin * TILE_COLS, 0, 1, blank, sum);
     __syncwarp();
-    if (lane % 4 == 0)
-        ((float2 *)(rings + warp * MATVEC_RING))[lane / 4] = {sum[0] * factor, sum[2] * factor};
+    if (lane % 4 == 0) ((float2 *)(rings + warp * RING_BYTES))[lane / 4] = {sum[0] * factor, sum[2] * factor};
     __syncthreads();
     if (col_warp || lane >= 8 || strip * 8 + lane >= p.inner) return;
     float gate = 0, up = 0;
 #pragma unroll 2
     for (int i = 0; i < 1 << col_shift; i++) {
-        float2 part = ((float2 *)(rings + (warp + i) * MATVEC_RING))[lane];
+        float2 part = ((float2 *)(rings + (warp + i) * RING_BYTES))[lane];
         gate += part.x, up += part.y;
     }
-    int has_shared = shared.blocks > 0, input = token * (p.route.chosen + has_shared) + choice + has_shared;
-    p.between[(size_t)input * p.inner + strip * 8 + lane] = narrow(silu(gate) * up);
+    p.between[((size_t)token * gridDim.y + blockIdx.y) * p.inner + strip * 8 + lane] =
+        narrow(silu(gate) * up);
 }
 
 /* The grid is (strips, tokens). The first `shared_warps` divide the shared expert's columns among them, and
@@ -121,38 +112,35 @@ static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(c
     add_pair(p.residual + (size_t)token * p.hidden + row, total.x, total.y);
 }
 
-static int down_bytes(int warps, int inputs, int inner) {
-    return warps * MATVEC_RING + inputs * ROUND_UP(inner, TILE_COLS) * (int)sizeof(Bf16);
+static int shared_bytes(int warps, int ring, int inputs, int width) {
+    return warps * ring + inputs * ROUND_UP(width, TILE_COLS) * (int)sizeof(Bf16);
 }
 
 static int down_warps(int chosen) { return chosen < 8 ? 8 : MOST_DOWN_WARPS; }
 
 bool direct_experts_fit(int hidden, int inner, int chosen) {
     return chosen < MOST_DOWN_WARPS &&
-           down_bytes(down_warps(chosen), chosen + 1, inner) <= MATVEC_SHARED_BYTES &&
-           down_bytes(UP_WARPS, 1, hidden) <= MATVEC_SHARED_BYTES;
+           shared_bytes(down_warps(chosen), MATVEC_RING, chosen + 1, inner) <= MATVEC_SHARED_BYTES &&
+           shared_bytes(UP_WARPS, MATVEC_DEEP_RING, 1, hidden) <= MATVEC_SHARED_BYTES;
 }
 
 void launch_direct_experts(const Gpu *gpu, const DirectExperts *p) {
-    int shared = p->up.shared.tiles != nullptr, chosen = p->route.chosen, inputs = chosen + shared;
-    int strips = CEIL_DIV(2 * p->inner, STRIP_ROWS), col_shift = 3;
-    while (col_shift > 0 && (strips * chosen * p->route.tokens << col_shift) > 12 * gpu->processors)
-        col_shift--;
-    if (p->variant & 3) col_shift = (p->variant & 3) - 1;
-    int shared_shift =
-        MIN(3, col_shift + (p->variant >> 2 ? (p->variant >> 2) - 1
-                                            : p->up.shared.tile_bytes > p->up.first.tile_bytes));
-    UpShare routed = {col_shift, CEIL_DIV(strips << col_shift, UP_WARPS)},
-            of_shared = {shared_shift, shared * CEIL_DIV(strips << shared_shift, UP_WARPS)};
+    int shared = p->up.shared.tiles != nullptr, chosen = p->route.chosen, inputs = chosen + shared,
+        tokens = p->route.tokens;
+    /* Long stretches of k are the most efficient, so it is split only to occupy most processors. */
+    int strips = CEIL_DIV(2 * p->inner, STRIP_ROWS), col_shift = 0;
+    while (col_shift < 3 && (strips * chosen * tokens << col_shift) < 5 * gpu->processors) col_shift++;
+    int blocks = CEIL_DIV(strips << col_shift, UP_WARPS);
+    bool deep = shared || tokens > 2;
 
-    /* A power of two of warps; those that the chosen experts leave over take the shared one. */
-    int down_strips = CEIL_DIV(p->hidden, STRIP_ROWS), warps = down_warps(chosen);
-    int routed_warps = warps / inputs, shared_warps = shared * (warps - chosen * routed_warps);
-
+    /* The warps that the chosen experts leave over take the shared one. */
+    int warps = down_warps(chosen), routed_warps = warps / inputs,
+        shared_warps = shared * (warps - chosen * routed_warps);
     with_chooser(&p->route, [&](auto each) {
-        launch(gpu, experts_up<each.value>, dim3(of_shared.blocks + chosen * routed.blocks, p->route.tokens),
-               32 * UP_WARPS, down_bytes(UP_WARPS, 1, p->hidden), *p, of_shared, routed);
-        launch(gpu, experts_down<each.value>, dim3(down_strips, p->route.tokens), 32 * warps,
-               down_bytes(warps, inputs, p->inner), *p, shared_warps, routed_warps);
+        launch(gpu, deep ? experts_up<each.value, MATVEC_DEEP_RING> : experts_up<each.value, MATVEC_RING>,
+               dim3(blocks, inputs, tokens), 32 * UP_WARPS,
+               shared_bytes(UP_WARPS, deep ? MATVEC_DEEP_RING : MATVEC_RING, 1, p->hidden), *p, col_shift);
+        launch(gpu, experts_down<each.value>, dim3(CEIL_DIV(p->hidden, STRIP_ROWS), tokens), 32 * warps,
+               shared_bytes(warps, MATVEC_RING, inputs, p->inner), *p, shared_warps, routed_warps);
     });
 }

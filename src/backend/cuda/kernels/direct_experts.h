@@ -24,7 +24,6 @@ typedef struct {
     Bf16 *between;   /* scratch, [tokens][chosen + 1][inner] */
     float *residual; /* the weighted results are added to it */
 
-    int variant;
 } DirectExperts;
 
 bool direct_experts_fit(int hidden, int inner, int chosen);

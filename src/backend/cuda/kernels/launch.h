@@ -23,8 +23,6 @@ typedef uint16_t Bf16;
 
 enum { PORTABLE_SHARED_BYTES = 99 * 1024 }; /* the limit of sm_86, sm_89 and sm_120 */
 
-#define KNOB(name, usual) (getenv(name) ? atoi(getenv(name)) : (usual))
-
 typedef struct {
     cudaStream_t stream;
     int processors;

@@ -49,6 +49,7 @@ typedef struct {
     int x_head_step, y_head_step;
 
     const Packed *experts;    /* or NULL */
+    size_t expert_step;       /* if they are alike, the bytes from `weights` to the next; else 0 */
     const ExpertRun *runs;    /* [run_count], none longer than run_rows */
     const int32_t *used_runs; /* the first so many have rows */
     int run_count, run_rows;

@@ -18,7 +18,6 @@ template <CodeType CODE, typename F> static void each_shape(F f) {
         offer<MmaShape<CODE, 4, 2, 4, 2, 99>>(f);
 
         offer<MmaShape<CODE, 8, 4, 4, 2, 99>>(f);
-        offer<MmaShape<CODE, 16, 2, 4, 2, 99>>(f);
     }
 }
 

@@ -103,59 +103,54 @@ template <typename S> struct TokenCopier {
     }
 };
 
-/* Where a lane finds its operands in a stage. */
+/* Multiplies stages, one step of 16 columns behind: the tensor cores work on each step's operands while the
+ * next are read and decoded, across the barrier between stages too. */
 template <typename S> struct StageReader {
-    int piece, codes_at, x_at[2];
+    static constexpr int PAIRS = CEIL_DIV(S::TILES, 2);
+    int piece, codes_at, x_at;
     ScalePlaces<S::CODE, S::HALF_GROUPS> places;
+    uint32_t a[S::STRIPS][4] = {}, b[PAIRS][4] = {};
 
     __device__ __forceinline__ StageReader(const Packed &format, int block_strip, int strip, int col_warp)
         : places(format, (block_strip + strip) % TILE_STRIPS * 8 + threadIdx.x % 32 / 4,
                  col_warp % 2 * S::L::SPANS / 2) {
-        int lane = threadIdx.x % 32;
+        int lane = threadIdx.x % 32, token = (lane / 16 * 8 + lane % 8) % S::TOKENS;
         piece = uniform((strip / TILE_STRIPS * S::WIDE + col_warp / 2) * S::PIECE_BYTES);
         codes_at =
             settled(piece + (strip % TILE_STRIPS * 2 + col_warp % 2) * S::L::STRIP_BYTES / 2 + lane * 16);
+        x_at = settled(S::X_AT + token * S::X_ROW_BYTES + col_warp * 128 + (lane / 8 % 2 ^ lane % 8) * 16);
+    }
+
+    __device__ __forceinline__ void multiply_strip(int s, float (&sums)[S::STRIPS][S::TILES][4]) const {
 #pragma unroll
-        for (int i = 0; i < 2; i++)
-            x_at[i] = settled(S::X_AT + lane % 8 * S::X_ROW_BYTES + col_warp * 128 +
-                              ((4 * i + lane / 8) ^ lane % 8) * 16);
+        for (int tile = 0; tile < S::TILES; tile++)
+            mma(sums[s][tile], a[s], b[tile / 2][tile % 2 * 2], b[tile / 2][tile % 2 * 2 + 1]);
     }
 
     /* Calls `meanwhile` once the tensor cores have work to get on with. */
     template <typename F>
     __device__ __forceinline__ void multiply(const uint8_t *stage, float (&sums)[S::STRIPS][S::TILES][4],
-                                             F meanwhile) const {
-        constexpr int GROUPS = S::HALF_GROUPS, BATCH = MIN(S::TILES, 4);
+                                             F meanwhile) {
         Codes<S::CODE> codes[S::STRIPS];
-        Scales<S::CODE> scales[S::STRIPS][2];
+        Scales<S::CODE> scales[S::STRIPS];
 #pragma unroll
         for (int s = 0; s < S::STRIPS; s++) codes[s].load(stage + codes_at + s * S::L::STRIP_BYTES);
 #pragma unroll
-        for (int step = 0; step < 4; step += 2) {
-
+        for (int step = 0; step < 4; step++) {
+            uint32_t next[PAIRS][4];
 #pragma unroll
-            for (int i = 0; i < 2 * S::STRIPS && (step == 0 || GROUPS > 1); i++)
-                scales[i / 2][i % 2] = places.load(stage + piece + S::PIECE_CODE_BYTES,
-                                                   (step + i % 2) / S::L::SPAN_STEPS % GROUPS, i / 2);
-
-            uint32_t a[2][S::STRIPS][4];
+            for (int s = 0; s < S::STRIPS && step % (4 / S::HALF_GROUPS) == 0; s++)
+                scales[s] = places.load(stage + piece + S::PIECE_CODE_BYTES, step / S::L::SPAN_STEPS, s);
 #pragma unroll
-            for (int i = 0; i < 2 * S::STRIPS; i++)
-                codes[i / 2].decode(step + i % 2, scales[i / 2][i % 2], a[i % 2][i / 2]);
+            for (int i = 0; i < PAIRS; i++)
+                load_matrices(next[i], shared_address(stage) + (x_at ^ 32 * step) + i * 16 * S::X_ROW_BYTES);
 #pragma unroll
-            for (int first = 0; first < S::TILES; first += BATCH) {
-                uint32_t b[BATCH][4];
-#pragma unroll
-                for (int tile = 0; tile < BATCH; tile++)
-                    load_matrices(b[tile], shared_address(stage) + x_at[step / 2] +
-                                               (first + tile) * 8 * S::X_ROW_BYTES);
-#pragma unroll
-                for (int i = 0; i < 2 * S::STRIPS * BATCH; i++) {
-                    int tile = i % BATCH, s = i / BATCH % S::STRIPS, j = i / BATCH / S::STRIPS;
-                    mma(sums[s][first + tile], a[j][s], b[tile][2 * j], b[tile][2 * j + 1]);
-                }
-                if (step == 0 && first == 0) meanwhile();
+            for (int s = 0; s < S::STRIPS; s++) {
+                multiply_strip(s, sums);
+                codes[s].decode(step, scales[s], a[s]);
             }
+            memcpy(b, next, sizeof b);
+            if (step == 0) meanwhile();
         }
     }
 };
@@ -229,6 +224,8 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
         full = full == (S::STAGES - 1) * S::STAGE_BYTES ? 0 : full + S::STAGE_BYTES;
     }
 
+#pragma unroll
+    for (int s = 0; s < S::STRIPS; s++) reader.multiply_strip(s, sums);
     commit_copies();
     await_copies<0>();
     join_warps<S>((float4 *)ring, row_warp, col_warp, sums);

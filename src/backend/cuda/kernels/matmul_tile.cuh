@@ -22,7 +22,8 @@ DEVICE void await_runs(const Matmul &p) {
 DEVICE Job find_job(const Matmul &p, int index, int tokens) {
     if (p.experts) {
         ExpertRun run = p.runs[index];
-        Packed weights = p.experts[run.expert];
+        Packed weights = p.expert_step ? p.weights : p.experts[run.expert];
+        weights.tiles += run.expert * p.expert_step;
         return {weights, run.first, weights.code == p.weights.code ? run.count : 0, 0, 0};
     }
     int head = 0;

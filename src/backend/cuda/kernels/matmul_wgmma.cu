@@ -1,8 +1,8 @@
 /* The shapes that the wgmma kernel is built in. */
 #include "backend/cuda/kernels/matmul_wgmma.cuh"
 
-template <typename S, typename F> static void offer(F f) {
-    f(S(), Tiling{FAMILY_WGMMA, S::TOKENS, S::ROWS, 0, 1});
+template <typename S, typename F> static void offer(F f, int v = 0) {
+    f(S(), Tiling{FAMILY_WGMMA, S::TOKENS, S::ROWS, v, 1});
 }
 
 /* Where half the shared memory is enough, the next kernel can start loading into the other half. */
@@ -22,6 +22,14 @@ template <CodeType CODE, typename F> static void each_shape(F f) {
     }
     if constexpr (CODE == CODE_INT4) {
         offer<WgmmaShape<CODE, 6, 1, 3, 224, 1>>(f);
+        offer<WgmmaShape<CODE, 2, 1, 1, 72, 3>>(f);
+        offer<WgmmaShape<CODE, 2, 1, 1, 72, 3, 4>>(f, 1);
+        offer<WgmmaShape<CODE, 2, 1, 2, 112, 2, 4>>(f, 1);
+        offer<WgmmaShape<CODE, 4, 1, 2, 112, 2, 4>>(f, 1);
+        offer<WgmmaShape<CODE, 4, 1, 1, 112, 2, 4>>(f, 1);
+        offer<WgmmaShape<CODE, 8, 1, 1, 112, 2, 4>>(f, 1);
+        offer<WgmmaShape<CODE, 16, 1, 1, 224, 1, 4>>(f, 1);
+        offer<WgmmaShape<CODE, 8, 1, 2, 224, 1, 4>>(f, 1);
         offer<WgmmaShape<CODE, 32, 1, 2, 224, 1>>(f);
     }
 }

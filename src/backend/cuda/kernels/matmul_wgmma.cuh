@@ -17,8 +17,9 @@ struct __align__(16) Task {
 };
 
 /* Each of GROUPS warpgroups multiplies STRIPS tiles of weights by TILES tiles of 8 tokens. */
-template <CodeType CODE_, int TILES_, int STRIPS_, int GROUPS_, int SHARED_KB, int BLOCKS_>
+template <CodeType CODE_, int TILES_, int STRIPS_, int GROUPS_, int SHARED_KB, int BLOCKS_, int BATCH_ = 2>
 struct WgmmaShape {
+    static constexpr int BATCH = BATCH_; /* steps of 16 columns between waits */
     using L = Layout<CODE_>;
     static constexpr CodeType CODE = CODE_;
     static constexpr int TILES = TILES_, STRIPS = STRIPS_, GROUPS = GROUPS_, BLOCKS = BLOCKS_;
@@ -220,18 +221,18 @@ template <typename S, int GROUPS> struct HalfStage {
         }
     }
 
-    /* Starts two steps of 16 columns, and returns once the two before them are done. */
+    /* Starts a batch of steps, and returns once the batch before it is done. */
     __device__ __forceinline__ void multiply(int step, uint32_t x,
                                              float (&sums)[S::STRIPS][S::TILES][4]) const {
-        uint32_t a[2 * S::STRIPS][4];
+        uint32_t a[S::BATCH * S::STRIPS][4];
 #pragma unroll
-        for (int i = 0; i < 2 * S::STRIPS; i++) {
+        for (int i = 0; i < S::BATCH * S::STRIPS; i++) {
             int s = i % S::STRIPS, j = step + i / S::STRIPS;
             codes[s].decode(j, scales[s][j / S::L::SPAN_STEPS], a[i]);
         }
         wgmma_begin();
 #pragma unroll
-        for (int i = 0; i < 2 * S::STRIPS; i++)
+        for (int i = 0; i < S::BATCH * S::STRIPS; i++)
             wgmma(sums[i % S::STRIPS], a[i], x + 2 * (step + i / S::STRIPS));
         wgmma_commit();
         wgmma_wait<1>();
@@ -252,19 +253,21 @@ DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, int wa
 #pragma unroll 1
     for (; count > 0; count--) {
         uint32_t x = swizzled_operand(ring.bytes());
-        first.multiply(0, x, sums);
-        barrier_arrive_if(previous && lane == 0, previous);
         second.load(shared + ring.stage * S::STAGE_BYTES, codes_at, places, 1);
         if (GROUPS == 1) memcpy(second.scales, first.scales, sizeof first.scales);
-        first.multiply(2, x, sums);
-        second.multiply(0, x + S::X_HALF_BYTES / 16, sums);
+        first.multiply(0, x, sums);
+        barrier_arrive_if(previous && lane == 0, previous);
+        if (S::BATCH == 2) {
+            first.multiply(2, x, sums);
+            second.multiply(0, x + S::X_HALF_BYTES / 16, sums);
+        }
         previous = ring.vacant();
         ring.advance();
         if (count > 1) {
             barrier_wait(ring.full(), ring.parity);
             first.load(shared + ring.stage * S::STAGE_BYTES, codes_at, places, 0);
         }
-        second.multiply(2, x + S::X_HALF_BYTES / 16, sums);
+        second.multiply(4 - S::BATCH, x + S::X_HALF_BYTES / 16, sums);
     }
     wgmma_wait<0>();
 #pragma unroll

@@ -1,7 +1,7 @@
 #include "backend/cuda/kernels/choose.cuh"
 #include "backend/cuda/kernels/route.h"
 
-constexpr int SORT_WARPS = 32;
+constexpr int SORT_WARPS = 32, LONE_TOKENS = 64;
 
 /* One warp: turns each expert's count into its first row, and writes the runs. */
 DEVICE void lay_out_runs(const Route &p, int *counts) {
@@ -27,7 +27,7 @@ DEVICE void lay_out_runs(const Route &p, int *counts) {
 }
 
 /* One block: a counting sort in which each warp has a stretch of the pairs and its own counts. */
-DEVICE void sort_pairs(const Route &p) {
+DEVICE void sort_pairs(const Route &p, const int32_t *choices) {
     extern __shared__ int counts[]; /* [warps + 1][expert_count]; the last row is for all warps */
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32, pairs = p.tokens * p.chosen;
     int stretch = ROUND_UP(CEIL_DIV(pairs, blockDim.x / 32), 32), warps = CEIL_DIV(pairs, stretch);
@@ -35,7 +35,7 @@ DEVICE void sort_pairs(const Route &p) {
     int end = min(pairs, (warp + 1) * stretch);
     for (int i = threadIdx.x; i < warps * p.expert_count; i += blockDim.x) counts[i] = 0;
     __syncthreads();
-    for (int pair = warp * stretch + lane; pair < end; pair += 32) atomicAdd(own + p.choices[pair], 1);
+    for (int pair = warp * stretch + lane; pair < end; pair += 32) atomicAdd(own + choices[pair], 1);
     __syncthreads();
     for (int expert = threadIdx.x; expert < p.expert_count; expert += blockDim.x) {
         int before = 0;
@@ -50,7 +50,7 @@ DEVICE void sort_pairs(const Route &p) {
     if (warp == 0) lay_out_runs(p, all);
     __syncthreads();
     for (int pair = warp * stretch + lane; pair - lane < end; pair += 32) {
-        int expert = pair < end ? p.choices[pair] : -1;
+        int expert = pair < end ? choices[pair] : -1;
         unsigned alike = __match_any_sync(ALL_LANES, expert);
         int rank = __popc(alike & ((1U << lane) - 1));
         if (pair < end) {
@@ -64,31 +64,35 @@ DEVICE void sort_pairs(const Route &p) {
     }
 }
 
-/* A warp for each token. A lone block also sorts. */
+/* A warp for each token at a time. A lone block keeps the choices to itself, and sorts them too. */
 template <int EACH> static __global__ __launch_bounds__(1024) void choose_experts(const Route p) {
+    __shared__ int32_t own_choices[LONE_TOKENS * MAX_CHOSEN_EXPERTS];
     release_successor();
-    int lane = threadIdx.x % 32, token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     Chooser<EACH> chooser(p);
+    int lane = threadIdx.x % 32;
+    int32_t *choices = gridDim.x == 1 ? own_choices : p.choices;
     await_inputs();
-    if (token < p.tokens) {
+    for (int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32; token < p.tokens;
+         token += gridDim.x * blockDim.x / 32) {
         Choice own = chooser.choose(p, token);
         if (lane < p.chosen)
-            p.choices[token * p.chosen + lane] = own.expert, p.weights[token * p.chosen + lane] = own.weight;
+            choices[token * p.chosen + lane] = own.expert, p.weights[token * p.chosen + lane] = own.weight;
     }
-    if (gridDim.x == 1) sort_pairs(p);
+    if (gridDim.x == 1) sort_pairs(p, own_choices);
 }
 
 static __global__ __launch_bounds__(1024) void sort_choices(const Route p) {
     enter_kernel();
-    sort_pairs(p);
+    sort_pairs(p, p.choices);
 }
 
 void launch_route(const Gpu *gpu, const Route *p) {
-    bool lone = p->tokens <= SORT_WARPS;
-    int warps = lone ? p->tokens : 8,
+    bool lone = p->tokens <= LONE_TOKENS;
+    int warps = lone ? MIN(p->tokens, SORT_WARPS) : 8,
         bytes = (MIN(p->tokens, SORT_WARPS) + 1) * p->expert_count * sizeof(int);
     with_chooser(p, [&](auto each) {
-        launch(gpu, choose_experts<each.value>, CEIL_DIV(p->tokens, warps), 32 * warps, lone ? bytes : 0, *p);
+        launch(gpu, choose_experts<each.value>, lone ? 1 : CEIL_DIV(p->tokens, warps), 32 * warps,
+               lone ? bytes : 0, *p);
     });
     if (!lone) launch(gpu, sort_choices, 1, 32 * SORT_WARPS, bytes, *p);
 }
