@@ -95,7 +95,8 @@ static bool capture_graphs(CudaBackend *self, Error *error) {
     cudaStream_t stream = self->device.gpu.stream;
     for (size_t i = 0; i < COUNT_OF(GRAPH_ROWS) && GRAPH_ROWS[i] <= self->plan.limits.max_rows; i++) {
         if (i > 0 && GRAPH_ROWS[i - 1] >= self->plan.limits.max_slots) break;
-        Packet packet = write_packet(self, &(Step){0}, GRAPH_ROWS[i], self->flights);
+        Step empty = {0};
+        Packet packet = write_packet(self, &empty, GRAPH_ROWS[i], self->flights);
         cudaGraph_t graph = NULL;
         cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
         forward_layers(&self->forward, &packet.rows, NULL, NULL);

@@ -50,9 +50,15 @@ void forward_open(Forward *forward, const Network *network, CudaDevice *device, 
     const Program *program = network->program;
     size_t rows = plan->limits.max_rows;
     *forward = (Forward){.network = network, .slots = open_slots(program, device, plan)};
-    forward->multiplier =
-        (Multiplier){&device->gpu, split_space_of(device),
-                     device_alloc(device, rows * network->needs.reordered * sizeof(Bf16)), NULL};
+    const AttentionShape *shape = &network->attention;
+    if (plan->limits.max_rows > shape->most_tiled_rows)
+        forward->stretch =
+            stretch_open(device, shape, network->needs.expanded, plan->limits.max_len, (int)rows);
+    size_t reordered = rows * network->needs.reordered;
+    if (reordered && shape->latent)
+        reordered = MAX(reordered, (size_t)forward->stretch.positions * shape->value_dim);
+    forward->multiplier = (Multiplier){&device->gpu, split_space_of(device),
+                                       device_alloc(device, reordered * sizeof(Bf16)), NULL};
     RowFacts *facts = &forward->facts;
     facts->tokens = device_alloc(device, rows * sizeof(int32_t));
     facts->places = device_alloc(device, rows * MAX_CACHE_GROUPS * sizeof(int32_t));
@@ -112,11 +118,24 @@ static Rotation rotation_of(const Forward *forward, const Rope *rope, int index)
     return (Rotation){forward->facts.turns[index], rope->dims, rope->interleaved};
 }
 
-static void attend(const Pass *pass, Attention attention) {
-    const Forward *forward = pass->forward;
-    attention.shape = forward->network->attention;
-    attention.window = forward->network->program->windows[attention.cache.group];
-    attention.slots = forward->slots, attention.parts = forward->attention_parts;
+static Attention attention_over(const Forward *forward, CacheView cache, float score_scale) {
+    return (Attention){.shape = forward->network->attention,
+                       .score_scale = score_scale,
+                       .window = forward->network->program->windows[cache.group],
+                       .cache = cache,
+                       .slots = forward->slots,
+                       .parts = forward->attention_parts};
+}
+
+static void attend_long_chunks(const Pass *pass, const Attention *attention, const Weights *expander) {
+    const Step *step = pass->rows->step;
+    for (int i = 0, row = 0; i < step->entry_count; row += step->entries[i++].rows)
+        if (step->entries[i].rows > attention->shape.most_tiled_rows)
+            attend_long_chunk(pass->multiplier, &pass->forward->stretch, attention, expander,
+                              &step->entries[i], row);
+}
+
+static void attend_tiles(const Pass *pass, Attention attention) {
     attention.tiles = pass->rows->decode_tiles, attention.tile_count = pass->rows->decode_tile_count;
     if (attention.tile_count) launch_attention(pass->gpu, &attention);
     attention.tiles = pass->rows->prefill_tiles, attention.tile_count = pass->rows->prefill_tile_count;
@@ -134,12 +153,11 @@ static void run_gqa(const Pass *pass, const Gqa *gqa, const GqaLayer *layer, Mat
                                                 layer->q_norm, layer->k_norm,
                                                 rotation_of(forward, &gqa->rope, layer->rope),
                                                 forward->facts.places, cache});
-    attend(pass, (Attention){.q = qkv,
-                             .q_stride = (gqa->heads + 2 * gqa->kv_heads) * gqa->head_dim,
-
-                             .score_scale = gqa->score_scale,
-                             .cache = cache,
-                             .out = attended});
+    Attention attention = attention_over(forward, cache, gqa->score_scale);
+    attention.q = qkv, attention.q_stride = (gqa->heads + 2 * gqa->kv_heads) * gqa->head_dim;
+    attention.out = attended;
+    attend_tiles(pass, attention);
+    attend_long_chunks(pass, &attention, NULL);
     add_to_residual(pass, &layer->o, attended);
 }
 
@@ -147,7 +165,7 @@ static void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer, Mat
     const Forward *forward = pass->forward;
     float *down = (float *)forward->work[0];
     Bf16 *q = forward->work[1], *absorbed = forward->work[2];
-    Bf16 *attended = forward->work[0], *values = forward->work[1];
+    Bf16 *attended = forward->work[0], *values = forward->work[2];
     int m = pass->count, query_dim = layer->q_b.k, head_dim = mla->plain_dim + mla->rope.dims;
     CacheView cache = view_cache(forward, mla->cache);
     Rotation rotation = rotation_of(forward, &mla->rope, layer->rope);
@@ -166,22 +184,26 @@ static void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer, Mat
                                            .norm = layer->q_norm,
                                            .out = absorbed});
     multiply(pass->multiplier, &layer->q_b, queries);
+    /* Even with no row to absorb, the store needs this product between it and the queries. */
     multiply(pass->multiplier, &layer->keys,
-             (Matmul){.m = m,
+             (Matmul){.m = MAX(pass->rows->tiled_rows, 1),
                       .x = q,
                       .x_head_step = head_dim,
                       .y = absorbed,
                       .y_head_step = cache.record_values,
                       .release_late = true});
-    launch_store_latent(pass->gpu, &(StoreLatent){down + query_dim, m, down_stride, mla->latent_dim,
-                                                  layer->kv_norm, rotation, forward->facts.places, cache, q,
-                                                  absorbed, mla->heads, mla->plain_dim});
-    attend(pass, (Attention){.q = absorbed,
-                             .q_stride = q_stride,
-                             .score_scale = mla->score_scale,
-                             .cache = cache,
-                             .out = attended});
-    multiply(pass->multiplier, &layer->values, (Matmul){.m = m, .x = attended, .y = values});
+    launch_store_latent(pass->gpu,
+                        &(StoreLatent){down + query_dim, m, down_stride, mla->latent_dim, layer->kv_norm,
+                                       rotation, forward->facts.places, cache, q, absorbed, mla->heads,
+                                       mla->plain_dim, m > forward->network->attention.most_tiled_rows});
+    Attention attention = attention_over(forward, cache, mla->score_scale);
+    attention.q = absorbed, attention.q_stride = q_stride, attention.out = attended;
+    attend_tiles(pass, attention);
+    if (pass->rows->tiled_rows)
+        multiply(pass->multiplier, &layer->values,
+                 (Matmul){.m = pass->rows->tiled_rows, .x = attended, .y = values});
+    attention.q = q, attention.q_stride = layer->q_b.n, attention.out = values;
+    attend_long_chunks(pass, &attention, &layer->expander);
     add_to_residual(pass, &layer->o, values);
 }
 

@@ -5,13 +5,16 @@
 #include "backend/cuda/kernels/norm.h"
 #include "backend/cuda/kernels/route.h"
 #include "backend/cuda/kernels/sample.h"
+#include "backend/cuda/long_chunk.h"
 #include "backend/cuda/network.h"
 
 /* The rows of a step, in device memory. */
 typedef struct {
+    const Step *step; /* on the host */
     const Row *rows;
     const QueryTile *decode_tiles, *prefill_tiles;
     int row_count, decode_tile_count, prefill_tile_count;
+    int tiled_rows; /* no later row has a tile */
 } Rows;
 
 /* Everything but the weights: the slots, the cache and the scratch. */
@@ -24,6 +27,7 @@ typedef struct {
     RowFacts facts;
     float *residual, *attention_parts;
     Bf16 *normed, *work[3];
+    Stretch stretch;
     Route route; /* its buffers only */
     Sample sample;
     int draws_at_once;

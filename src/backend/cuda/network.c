@@ -1,6 +1,8 @@
 #include "backend/cuda/network.h"
 
+#include "backend/cuda/kernels/flat_attention.h"
 #include "backend/cuda/kernels/norm.h"
+#include "backend/cuda/long_chunk.h"
 
 typedef struct {
     Network *network;
@@ -59,6 +61,10 @@ static bool lower_rope(Lowering *lowering, Rope rope, int *index) {
     return true;
 }
 
+static int most_tiled_rows(const Lowering *lowering, int head_dim) {
+    return has_flat_attention(&lowering->uploader->device->gpu, head_dim) ? LONG_CHUNK_ROWS - 1 : INT32_MAX;
+}
+
 static bool settle_attention(Lowering *lowering, AttentionShape shape) {
     AttentionShape *known = &lowering->network->attention;
     if (known->heads && (known->latent != shape.latent || known->heads != shape.heads ||
@@ -75,9 +81,9 @@ static bool settle_attention(Lowering *lowering, AttentionShape shape) {
 }
 
 static bool lower_gqa(Lowering *lowering, const Gqa *gqa, GqaLayer *layer) {
-    if (!settle_attention(lowering,
-                          (AttentionShape){false, gqa->heads, gqa->kv_heads, gqa->head_dim, gqa->head_dim}))
-        return false;
+    AttentionShape shape = {false,         gqa->heads,    gqa->kv_heads,
+                            gqa->head_dim, gqa->head_dim, most_tiled_rows(lowering, gqa->head_dim)};
+    if (!settle_attention(lowering, shape)) return false;
     layer->qkv = lower_projection(lowering, (Linear[]){gqa->q, gqa->k, gqa->v}, 3);
     layer->o = lower_linear(lowering, gqa->o);
     layer->q_norm = lower_norm(lowering, gqa->q_norm, gqa->head_dim);
@@ -87,9 +93,11 @@ static bool lower_gqa(Lowering *lowering, const Gqa *gqa, GqaLayer *layer) {
 }
 
 static bool lower_mla(Lowering *lowering, const Mla *mla, MlaLayer *layer) {
-    if (!settle_attention(lowering, (AttentionShape){true, mla->heads, 1, mla->latent_dim + mla->rope.dims,
-                                                     mla->latent_dim}))
-        return false;
+    AttentionShape shape = {true,     mla->heads, 1, mla->latent_dim + mla->rope.dims, mla->latent_dim,
+                            INT32_MAX};
+    if (mla->rope.dims == COMMON_KEY_DIM && mla->plain_dim + mla->rope.dims == mla->value_dim)
+        shape.most_tiled_rows = most_tiled_rows(lowering, mla->value_dim);
+    if (!settle_attention(lowering, shape)) return false;
     if (mla->plain_dim % 8 || mla->value_dim % 8)
         return error_set(lowering->error,
                          "its heads have %d plain and %d output values, where multiples of 8 are needed",
@@ -101,14 +109,17 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, MlaLayer *layer) {
     layer->values = weights_per_head(lowering->uploader, mla->kv_b, mla->heads, mla->plain_dim, step,
                                      mla->value_dim, false);
     noted(lowering, layer->values, mla->heads);
+    if (shape.most_tiled_rows < INT32_MAX)
+        layer->expander = lower_linear(lowering, (Linear){.matrix = mla->kv_b});
+    need(&lowering->network->needs.expanded, layer->expander.n);
     layer->o = lower_linear(lowering, mla->o);
     layer->q_norm = lower_norm(lowering, mla->q_norm, layer->q_b.k);
     layer->kv_norm = lower_norm(lowering, mla->kv_norm, mla->latent_dim);
     int *work = lowering->network->needs.work;
     need(&work[0],
          MAX(2 * (layer->q_b.k + mla->kv_a.matrix->rows), mla->heads * mla->latent_dim)); /* FP32 first */
-    need(&work[2], layer->q_b.k);
-    need(&work[1], MAX(layer->q_b.n, layer->o.k));
+    need(&work[1], layer->q_b.n);
+    need(&work[2], MAX(layer->q_b.k, layer->o.k));
     need(&work[2], mla->heads * (mla->latent_dim + mla->rope.dims));
     return lower_rope(lowering, mla->rope, &layer->rope);
 }

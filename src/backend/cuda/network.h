@@ -16,6 +16,7 @@ typedef struct {
 typedef struct {
     Projection down; /* q_a, then kv_a */
     Weights q_b, keys, values, o;
+    Weights expander; /* kv_b as it is, if there can be long chunks */
     Norm q_norm, kv_norm;
     int rope;
 } MlaLayer;
@@ -46,6 +47,7 @@ typedef struct {
 typedef struct {
     int work[3], reordered;
     int experts, chosen;
+    int expanded; /* for a position of a long chunk's context */
 } RowNeeds;
 
 typedef struct {

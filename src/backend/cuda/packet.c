@@ -33,7 +33,8 @@ static int write_tiles(Writer *writer, const AttentionShape *shape, const Plan *
     int size = attention_tile_queries(shape, prefill), count = 0;
     for (int i = 0, row = 0; i < entries; i++) {
         Entry entry = entry_or_padding(plan, step, i);
-        int queries = (entry.rows > 1) == prefill ? entry.rows * (shape->heads / shape->kv_heads) : 0;
+        bool tiled = (entry.rows > 1) == prefill && entry.rows <= shape->most_tiled_rows;
+        int queries = tiled ? entry.rows * (shape->heads / shape->kv_heads) : 0;
         for (int first = 0; first < queries; first += size, count++)
             append(writer, &(QueryTile){entry.slot, row, entry.position, first, MIN(size, queries - first)},
                    sizeof(QueryTile));
@@ -63,13 +64,14 @@ static void write_draws(Writer *writer, const Step *step, Packet *packet) {
 Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *step, int padding,
                     uint8_t *host, const uint8_t *device) {
     Writer writer = {host, device, 0};
-    Packet packet = {.rows.rows = next_place(&writer)};
+    Packet packet = {.rows = {.step = step, .rows = next_place(&writer)}};
     int entries = step->entry_count + padding;
     for (int i = 0; i < entries; i++) {
         Entry entry = entry_or_padding(plan, step, i);
         for (int j = 0; j < entry.rows; j++)
             append(&writer, &(Row){entry.slot, entry.position + j}, sizeof(Row));
         packet.rows.row_count += entry.rows;
+        if (entry.rows <= shape->most_tiled_rows) packet.rows.tiled_rows = packet.rows.row_count;
     }
     CHECK(packet.rows.row_count <= plan->limits.max_rows);
     packet.rows.decode_tiles = next_place(&writer);

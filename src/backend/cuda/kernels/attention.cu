@@ -1,5 +1,5 @@
 #include "backend/cuda/kernels/attention.h"
-#include "backend/cuda/kernels/device.cuh"
+#include "backend/cuda/kernels/softmax.cuh"
 
 constexpr int MAX_SPLITS = 256, MAX_TILE_VALUES = 128 * (256 + 4), SPLIT_BLOCKS_PER_PROCESSOR = 2;
 
@@ -113,28 +113,8 @@ DEVICE void score(uint32_t stage, float4 *exchange, const uint32_t (&q)[S::KEY_S
     }
 }
 
-/* The running softmax of a lane's two queries, in powers of two. `total` covers only the lane's columns. */
-template <typename S> struct Running {
-    float largest[2] = {-1e30F, -1e30F}, total[2] = {}, out[S::VALUE_TILES][4] = {};
-
-    __device__ __forceinline__ void weigh(float (&scores)[S::SCORE_TILES][4], float scale) {
-#pragma unroll
-        for (int which = 0; which < 2; which++) {
-            float top = -INFINITY;
-#pragma unroll
-            for (int i = 0; i < 2 * S::SCORE_TILES; i++) top = fmaxf(top, scores[i / 2][2 * which + i % 2]);
-            top = fmaxf(largest[which], warp_reduce<4>(top, Max()) * scale);
-            float fade = power_of_two(largest[which] - top);
-            largest[which] = top, total[which] *= fade;
-#pragma unroll
-            for (int i = 0; i < 2 * S::SCORE_TILES; i++) {
-                float &value = scores[i / 2][2 * which + i % 2];
-                total[which] += value = power_of_two(value * scale - top);
-            }
-#pragma unroll
-            for (int i = 0; i < 2 * S::VALUE_TILES; i++) out[i / 2][2 * which + i % 2] *= fade;
-        }
-    }
+template <typename S> struct Running : Softmax {
+    float out[S::VALUE_TILES][4] = {};
 
     __device__ __forceinline__ void add_values(uint32_t stage, const float (&weights)[S::SCORE_TILES][4]) {
         int lane = threadIdx.x % 32,
@@ -142,9 +122,7 @@ template <typename S> struct Running {
 #pragma unroll
         for (int step = 0; step < S::SCORE_TILES; step += 2) {
             uint32_t a[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                a[i] = narrow_pair(weights[step + i / 2][i % 2 * 2], weights[step + i / 2][i % 2 * 2 + 1]);
+            weights_operand(weights, step / 2, a);
 #pragma unroll
             for (int tile = 0; tile < S::VALUE_TILES; tile += 2) {
                 uint32_t b[4];
@@ -240,6 +218,7 @@ template <typename S> static __global__ __launch_bounds__(S::THREADS) void atten
             }
         }
         running.weigh(scores, p.score_scale * (float)M_LOG2E);
+        running.fade(running.out);
         running.add_values(records, scores);
     }
 #pragma unroll

@@ -21,6 +21,7 @@ typedef struct {
     bool latent; /* the value is the start of the key */
     int heads, kv_heads;
     int key_dim, value_dim;
+    int most_tiled_rows; /* longer chunks get no tiles; see long_chunk.h */
 } AttentionShape;
 
 typedef struct {

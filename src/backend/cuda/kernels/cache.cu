@@ -91,18 +91,38 @@ static __global__ void store_latent(const StoreLatent p) {
         for (int i = threadIdx.x; i < p.latent_dim; i += blockDim.x) record[i] = narrow(normed(i));
     } else if (head <= p.heads) {
         size_t query = (size_t)row * p.heads + head;
-        const Bf16 *from = p.q + query * (p.plain_dim + dims) + p.plain_dim;
+        Bf16 *from = p.q + query * (p.plain_dim + dims) + p.plain_dim;
         Bf16 *to = head < p.heads ? p.absorbed + query * (p.latent_dim + dims)
                                   : find_record(p.cache, p.places, row, 0);
         auto value = [&](int i) { return head < p.heads ? widen(from[i]) : latent[p.latent_dim + i]; };
 #pragma unroll 1
-        for (int i = threadIdx.x % 32 * 2; i < dims; i += 64)
-            *(uint32_t *)(to + p.latent_dim + i) =
+        for (int i = threadIdx.x % 32 * 2; i < dims; i += 64) {
+            uint32_t pair =
                 narrow_pair(rotated(p.rotation, row, i, value), rotated(p.rotation, row, i + 1, value));
+            *(uint32_t *)(to + p.latent_dim + i) = pair;
+            if (p.rotates_q && head < p.heads) __syncwarp(), *(uint32_t *)(from + i) = pair;
+        }
     }
     await_inputs();
 }
 
 void launch_store_latent(const Gpu *gpu, const StoreLatent *p) {
     launch(gpu, store_latent, dim3(p->count, 1 + CEIL_DIV(p->heads + 1, 8)), 256, 0, *p);
+}
+
+/* A thread for 16 bytes. */
+static __global__ void gather(const Gather p) {
+    enter_kernel();
+    int index = blockIdx.x * blockDim.x + threadIdx.x, chunks = p.cache.record_values / 8;
+    int kv_head = index / chunks % p.kv_heads, position = p.first + index / chunks / p.kv_heads;
+    if (position >= p.first + p.count) return;
+    int page = p.slots.pages[((size_t)p.slot * p.slots.groups + p.cache.group) * p.slots.table_pages +
+                             position / PAGE_TOKENS];
+    const uint4 *records = (const uint4 *)(p.cache.records + page * p.cache.page_step);
+    ((uint4 *)p.out)[index] =
+        records[(kv_head * PAGE_TOKENS + position % PAGE_TOKENS) * chunks + index % chunks];
+}
+
+void launch_gather(const Gpu *gpu, const Gather *p) {
+    launch(gpu, gather, CEIL_DIV(p->count * p->kv_heads * p->cache.record_values / 8, 256), 256, 0, *p);
 }

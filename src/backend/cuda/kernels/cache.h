@@ -43,10 +43,21 @@ typedef struct {
     const int32_t *places;
     CacheView cache;
 
-    const Bf16 *q;  /* [count][heads][plain_dim + rotation.dims] */
+    Bf16 *q;        /* [count][heads][plain_dim + rotation.dims] */
     Bf16 *absorbed; /* [count][heads][latent_dim + rotation.dims] */
     int heads, plain_dim;
+    bool rotates_q; /* in place as well; for a rotation of 64 dimensions */
 } StoreLatent;
 
 void launch_store_latent(const Gpu *gpu, const StoreLatent *store);
+
+/* Copies a slot's records of `count` positions from `first` on. */
+typedef struct {
+    CacheView cache;
+    Slots slots;
+    int slot, kv_heads, first, count;
+    Bf16 *out; /* [count][kv_heads] records */
+} Gather;
+
+void launch_gather(const Gpu *gpu, const Gather *gather);
 C_END

@@ -86,6 +86,12 @@ template <int COUNT> DEVICE void yield_registers() {
 /* An operand of rows of 128 bytes, in which chunk c of row r lies at c ^ (r % 8). Adding 2 moves it on by 16
  * columns. */
 DEVICE uint32_t swizzled_operand(uint32_t address) { return 1 << 16 | (address & 0x3FFFF) >> 4; }
+
+/* The same rows read as columns, from pieces of 64 columns that lie `piece_bytes` apart. */
+DEVICE uint32_t transposed_operand(uint32_t address, int piece_bytes) {
+    return piece_bytes >> 4 << 16 | (address & 0x3FFFF) >> 4;
+}
+
 constexpr uint64_t SWIZZLED_ROWS = (uint64_t)(1 << 30 | 1024 >> 4) << 32;
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -107,6 +113,7 @@ template <int TILES> DEVICE void pin(float (&sums)[TILES][4]) {
 #define SUMS_4(i) SUMS_2(i), SUMS_2(i + 2)
 #define SUMS_6(i) SUMS_4(i), SUMS_2(i + 4)
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_10(i) SUMS_8(i), SUMS_2(i + 8)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define NAMES_1 "%0, %1, %2, %3"
@@ -115,6 +122,7 @@ template <int TILES> DEVICE void pin(float (&sums)[TILES][4]) {
 #define NAMES_6 NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_8 NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29" \
     ", %30, %31"
+#define NAMES_10 NAMES_8 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define NAMES_16 NAMES_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45" \
     ", %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59" \
     ", %60, %61, %62, %63"
@@ -125,17 +133,29 @@ template <int TILES> DEVICE void pin(float (&sums)[TILES][4]) {
     ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 /* d [64 x N] += a [64 x 16] b [N x 16]^T. Each warp holds 16 rows of a and d, laid out as for mma. */
-#define DEFINE_WGMMA(TILES, N, INPUTS) \
+#define DEFINE_WGMMA(TILES, N, INPUTS, FLAG) \
+    template <bool TRANSPOSED = false> \
     DEVICE void wgmma(float (&d)[TILES][4], const uint32_t (&a)[4], uint32_t b) { \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " INPUTS \
-                     ", 1, 1, 1, 0;" : SUMS_##TILES(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
-                     "l"(SWIZZLED_ROWS | b)); \
+                     ", 1, 1, 1, " FLAG ";" : SUMS_##TILES(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
+                     "l"(SWIZZLED_ROWS | b), "n"((int)TRANSPOSED)); \
     }
-DEFINE_WGMMA(2, 16, "{%8, %9, %10, %11}, %12")
-DEFINE_WGMMA(4, 32, "{%16, %17, %18, %19}, %20")
-DEFINE_WGMMA(6, 48, "{%24, %25, %26, %27}, %28")
-DEFINE_WGMMA(8, 64, "{%32, %33, %34, %35}, %36")
-DEFINE_WGMMA(16, 128, "{%64, %65, %66, %67}, %68")
-DEFINE_WGMMA(32, 256, "{%128, %129, %130, %131}, %132")
+DEFINE_WGMMA(2, 16, "{%8, %9, %10, %11}, %12", "%13")
+DEFINE_WGMMA(4, 32, "{%16, %17, %18, %19}, %20", "%21")
+DEFINE_WGMMA(6, 48, "{%24, %25, %26, %27}, %28", "%29")
+DEFINE_WGMMA(8, 64, "{%32, %33, %34, %35}, %36", "%37")
+DEFINE_WGMMA(16, 128, "{%64, %65, %66, %67}, %68", "%69")
+DEFINE_WGMMA(32, 256, "{%128, %129, %130, %131}, %132", "%133")
+
+/* The same with `a` in shared memory too. Unless it `adds`, d's old values do not count. */
+#define DEFINE_SHARED_WGMMA(TILES, N, INPUTS, FLAG) \
+    DEVICE void wgmma(float (&d)[TILES][4], uint32_t a, uint32_t b, bool adds) { \
+        asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " FLAG ", 0;" \
+                     "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " INPUTS \
+                     ", adds, 1, 1, 0, 0; }" : SUMS_##TILES(0) : "l"(SWIZZLED_ROWS | a), \
+                     "l"(SWIZZLED_ROWS | b), "r"((int)adds)); \
+    }
+DEFINE_SHARED_WGMMA(10, 80, "%40, %41", "%42")
+DEFINE_SHARED_WGMMA(16, 128, "%64, %65", "%66")
 // clang-format on
 #endif

@@ -1,0 +1,48 @@
+"""A GPU attends long chunks of a prompt with other kernels than short ones. Both must agree with the CPU."""
+
+import random
+
+import pytest
+from support.checkpoint import Checkpoint
+from support.families import cohere2, glm4_moe, glm4_moe_lite
+from support.formats import BF16, Gptq
+from support.logprobs import distance
+from support.server import Server, has_gpu
+
+# Every token takes every expert, so rounding cannot tip a router.
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4}
+LONG = {"max_position_embeddings": 18000}
+MODELS = {
+    "gqa": (glm4_moe(**EXPERTS, **LONG), BF16),
+    "windows": (cohere2(sliding_window=300, **LONG), BF16),
+    "mla": (glm4_moe_lite(**EXPERTS, **LONG), BF16),
+    "mla_in_activation_order": (glm4_moe_lite(**EXPERTS, **LONG), Gptq(reordered=True)),
+}
+# Short and long chunks in one step, in both orders; then a context that is copied out in two stretches.
+BATCHES = [[5, 300, 40, 256, 255], [17000]]
+COMPARED = 400  # the last logprobs of each prompt
+ROUNDING = 0.03
+
+
+def score(server):
+    scores = []
+    for lengths in BATCHES:
+        prompts = [random.Random(length).choices(range(256), k=length) for length in lengths]
+        reply = server.complete(prompts, max_tokens=1, temperature=0, echo=True, logprobs=0)
+        choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+        scores += [choice["logprobs"]["token_logprobs"][1:-1][-COMPARED:] for choice in choices]
+    return scores
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_cuda_agrees_with_the_cpu(model, tmp_path):
+    if not has_gpu():
+        pytest.skip("no NVIDIA GPU")
+    folder = Checkpoint(*MODELS[model]).write(tmp_path)
+    with Server(folder, device="cpu") as server:
+        expected = score(server)
+    for chunk in (200, 1500):
+        with Server(folder, "--max-num-batched-tokens", chunk, "--max-num-seqs", 8, device="cuda") as server:
+            distances = [distance(*pair) for pair in zip(score(server), expected, strict=True)]
+        print(model, chunk, distances)
+        assert max(distances) < ROUNDING, (chunk, distances)
