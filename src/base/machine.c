@@ -63,9 +63,14 @@ int machine_processors(const char *root) {
     return MAX(1, (int)count);
 }
 
-size_t machine_free_bytes(const char *root) {
+size_t machine_available_bytes(const char *root) {
     double bytes = 1024 * read_limit(root, "proc/meminfo", "MemAvailable:");
-    if (!isfinite(bytes)) bytes = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    return isfinite(bytes) ? (size_t)bytes : 0;
+}
+
+size_t machine_free_bytes(const char *root) {
+    double bytes = (double)machine_available_bytes(root);
+    if (bytes == 0) bytes = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     bytes = fmin(bytes, group_limit(root, "memory.max"));
     return (size_t)fmin(bytes, read_limit(root, "sys/fs/cgroup/memory/memory.limit_in_bytes", ""));
 }

@@ -7,5 +7,8 @@
 /* Processors in the affinity mask, or fewer under a quota. At least 1. */
 int machine_processors(const char *root);
 
+/* The machine's MemAvailable: free memory, and caches that the kernel would give up. 0 if unknown. */
+size_t machine_available_bytes(const char *root);
+
 /* Memory that can be had without swapping, or a control group's limit if that is less. */
 size_t machine_free_bytes(const char *root);

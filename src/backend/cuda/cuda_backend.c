@@ -4,13 +4,10 @@
 
 #include "backend/cuda/kernels/bandwidth.h"
 #include "backend/cuda/packet.h"
+#include "backend/gpu_memory.h"
 
 /* Steps of single rows run as a graph of the next size up. Larger ones outlast their launches anyway. */
 static const int GRAPH_ROWS[] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64};
-
-/* Left free for the graphs and for the kernels' code, which the driver loads at first use. */
-static const size_t DRIVER_BYTES = 256 << 20;
-static const double GIB = 1 << 30;
 
 /* The pinned memory of one step in flight. */
 typedef struct {
@@ -59,30 +56,16 @@ static bool open_flights(CudaBackend *self, Error *error) {
 }
 
 /* One page more than the plan's takes what the padding rows write. */
-static bool open_cache(CudaBackend *self, size_t free_bytes, size_t total_bytes, Error *error) {
+static bool open_cache(CudaBackend *self, const GpuMemory *memory, Error *error) {
     Plan *plan = &self->plan;
     const Limits *limits = &plan->limits;
-    size_t share = (size_t)(limits->memory_share * (double)total_bytes),
-           used = self->device.used_bytes + DRIVER_BYTES;
-    size_t budget = limits->cache_bytes ? free_bytes : MIN(share, free_bytes);
-    size_t bytes = limits->cache_bytes ? limits->cache_bytes + plan->page_bytes : budget - MIN(used, budget);
-    size_t useful = (size_t)limits->max_slots * self->network.program->cache_groups * plan_table_pages(plan);
-    /* Pages beyond what the slots can hold keep prefixes, but a tiny model has no use for millions. */
-    size_t pages = MIN(bytes / plan->page_bytes, MAX(useful, 1U << 16) + 1);
-    if (pages >= 2 && used + pages * plan->page_bytes <= budget)
-        self->forward.cache = device_alloc(&self->device, pages * plan->page_bytes);
+    if (!gpu_plan_cache(plan, self->network.program->cache_groups, memory, error)) return false;
+    self->forward.cache = device_alloc(&self->device, (plan->page_count + 1) * plan->page_bytes);
     if (!self->forward.cache)
-        return error_set(
-            error,
-            "the weights take %.1f GiB, scratch %.1f GiB and the cache %s%.1f GiB, but only %.1f GiB of the "
-            "%s's %.1f GiB %s; %s, or lower --max-num-batched-tokens or --max-num-seqs",
-            (double)plan->weight_bytes / GIB, (double)(used - plan->weight_bytes) / GIB,
-            limits->cache_bytes ? "" : "at least ", (double)MAX(bytes, 2 * plan->page_bytes) / GIB,
-            (double)budget / GIB, self->device.name, (double)total_bytes / GIB,
-            budget < free_bytes ? "may be used" : "are free",
-            budget < free_bytes ? "raise --gpu-memory-utilization"
-                                : "stop other programs on it, use a smaller checkpoint or cache");
-    plan->page_count = (int)pages - 1;
+        return error_set(error,
+                         "the %s could not give the %.1f GiB that seemed free; stop other programs on it, or "
+                         "lower --gpu-memory-utilization or --kv-cache-memory-bytes",
+                         memory->name, (double)self->device.used_bytes / (1 << 30));
     const Slots *slots = &self->forward.slots;
     for (int group = 0; group < slots->groups; group++)
         cudaMemcpyAsync(slots->pages +
@@ -110,8 +93,10 @@ static bool capture_graphs(CudaBackend *self, Error *error) {
 }
 
 static bool reserve_memory(CudaBackend *self, const Program *program, Uploader *uploader, Error *error) {
-    size_t free_bytes = 0, total_bytes = 0;
-    if (!cuda_check(cudaMemGetInfo(&free_bytes, &total_bytes), error)) return false;
+    GpuMemory memory = {.name = self->device.name};
+    size_t reported = 0;
+    if (!cuda_check(cudaMemGetInfo(&reported, &memory.total_bytes), error)) return false;
+    memory.free_bytes = gpu_free_bytes(reported, self->device.shares_host_memory, "");
     if (!network_lower(&self->network, program, uploader, error)) return false;
     self->plan.weight_bytes = self->device.used_bytes;
     forward_open(&self->forward, &self->network, &self->device, &self->plan);
@@ -119,10 +104,10 @@ static bool reserve_memory(CudaBackend *self, const Program *program, Uploader *
     self->plan.scratch_bytes = self->device.used_bytes - self->plan.weight_bytes;
 
     /* The allocator rounds sizes up, so what is left now is less than the sum says. */
-    size_t left = 0;
-    cudaMemGetInfo(&left, &total_bytes);
-    if (!self->device.exhausted) free_bytes = MIN(free_bytes, left + self->device.used_bytes);
-    return open_cache(self, free_bytes, total_bytes, error);
+    cudaMemGetInfo(&reported, &memory.total_bytes);
+    size_t left = gpu_free_bytes(reported, self->device.shares_host_memory, "");
+    if (!self->device.exhausted) memory.free_bytes = MIN(memory.free_bytes, left + self->device.used_bytes);
+    return open_cache(self, &memory, error);
 }
 
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
