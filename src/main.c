@@ -20,6 +20,8 @@ static const SubCommand SUB_COMMANDS[] = {
      "nibble serve cyankiwi/GLM-4.7-Flash-AWQ-4bit --max-model-len 65536 --port 8000"},
     {"bench", "kernels", COMMAND_BENCH_KERNELS, bench_kernels_run, "Time the GPU's matrix kernels",
      "nibble bench kernels --csv times.csv"},
+    {"bench", "serve", COMMAND_BENCH_SERVE, bench_serve_run, "Load any OpenAI-compatible server, and time it",
+     "nibble bench serve --base-url http://127.0.0.1:8000 --input-len 1024 --streams 1,32"},
     {"bench", NULL, COMMAND_BENCH, bench_run, "Measure a model's prefill and decode speed",
      "nibble bench ./my-model --input-len 512,8192 --output-len 128 --streams 1,16"},
 };
@@ -40,7 +42,9 @@ static int run(const SubCommand *sub, int count, const char *const *args) {
     if (flags && flags_bool(flags, "help")) {
         printf("%s:\n  %s\n", sub->summary, sub->example);
         flag_print_help(sub->command, stdout);
-        puts("\nvLLM's flags about Python internals are accepted; those for missing features are refused.");
+        if (sub->command & (COMMAND_SERVE | COMMAND_BENCH))
+            puts("\nvLLM's flags about Python internals are accepted; those for missing features are "
+                 "refused.");
     } else if (flags && !sub->run(flags, &error)) {
         status = EXIT_FAILURE;
     }

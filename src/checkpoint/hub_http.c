@@ -9,7 +9,7 @@
 #include "base/buffer.h"
 #include "base/memory.h"
 
-enum { STALL_SECONDS = 30 };
+enum { STALL_SECONDS = 30, POST_STALL_SECONDS = 600 };
 
 #define CURL_FUNCTIONS(X)                                                                                    \
     X(global_init) X(easy_init) X(easy_setopt) X(easy_perform) X(easy_cleanup) X(easy_strerror)
@@ -23,6 +23,7 @@ struct Http {
 };
 
 typedef struct {
+    const char *json; /* the body of a POST */
     HttpReply *reply;
     bool linked_etag, linked_size;
     bool described; /* a HEAD has learned enough */
@@ -40,7 +41,7 @@ Http *http_open(const char *token, Error *error) {
 #define FIND(name) found = found && (http.name = dlsym(library, "curl_" #name));
     CURL_FUNCTIONS(FIND)
     if (!found || http.global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK) {
-        error_format(error, "downloading needs libcurl (%s); install the libcurl4 package",
+        error_format(error, "HTTP requests need libcurl (%s); install the libcurl4 package",
                      found ? "it failed to start" : dlerror());
         return NULL;
     }
@@ -106,7 +107,7 @@ static size_t on_header(char *bytes, size_t one, size_t size, void *context) {
 
 static size_t on_body(char *bytes, size_t one, size_t size, void *context) {
     Transfer *transfer = context;
-    if (transfer->reply->status >= 300) return size;
+    if (transfer->reply->status >= 300 && !transfer->json) return size;
     transfer->sink_failed =
         !transfer->sink(transfer->context, transfer->reply, bytes, one * size, transfer->error);
     return transfer->sink_failed ? 0 : size;
@@ -136,6 +137,14 @@ static bool perform(const Http *http, const char *url, int64_t from_byte, Transf
     if (from_byte > 0) http->easy_setopt(curl, CURLOPT_RANGE, range);
     if (http->authorization.data) http->easy_setopt(curl, CURLOPT_HTTPHEADER, &http->authorization);
     if (http->certificates) http->easy_setopt(curl, CURLOPT_CAINFO, http->certificates);
+    struct curl_slist type = {"Content-Type: application/json", NULL}, no_wait = {"Expect:", &type};
+    if (transfer->json) {
+        if (http->authorization.data) type.next = (struct curl_slist *)&http->authorization;
+        http->easy_setopt(curl, CURLOPT_HTTPHEADER, &no_wait);
+        http->easy_setopt(curl, CURLOPT_POSTFIELDS, transfer->json);
+        http->easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 0L);
+        http->easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, (long)POST_STALL_SECONDS);
+    }
     CURLcode code = http->easy_perform(curl);
     http->easy_cleanup(curl);
 
@@ -156,6 +165,12 @@ bool http_get(const Http *http, const char *url, int64_t from_byte, HttpSink *si
               HttpReply *reply, Error *error) {
     Transfer transfer = {.reply = reply, .sink = sink, .context = context, .error = error};
     return perform(http, url, from_byte, &transfer);
+}
+
+bool http_post(const Http *http, const char *url, const char *json, HttpSink *sink, void *context,
+               HttpReply *reply, Error *error) {
+    Transfer transfer = {.json = json, .reply = reply, .sink = sink, .context = context, .error = error};
+    return perform(http, url, 0, &transfer);
 }
 
 char *http_escape(const char *text, const char *keep) {

@@ -1,4 +1,4 @@
-/* HTTP for the hub. libcurl and its dependencies take about 18 MB, so they are opened only when needed.
+/* An HTTP client. libcurl and its dependencies take about 18 MB, so they are opened only when needed.
  * Open from one thread; any number may then make requests. */
 #pragma once
 
@@ -28,6 +28,10 @@ void http_close(Http *http);
 bool http_head(const Http *http, const char *url, HttpReply *reply, Error *error);
 bool http_get(const Http *http, const char *url, int64_t from_byte, HttpSink *sink, void *context,
               HttpReply *reply, Error *error);
+
+/* Sends JSON and waits patiently, since a model may think for minutes. `sink` also sees a refusal's body. */
+bool http_post(const Http *http, const char *url, const char *json, HttpSink *sink, void *context,
+               HttpReply *reply, Error *error);
 
 /* Whether a failure may pass, as opposed to a refusal. */
 static inline bool http_is_transient(const HttpReply *reply) {

@@ -1,4 +1,4 @@
-/* nibble bench: times the engine, without HTTP or a tokenizer. docs/flags.md defines the figures. */
+/* nibble bench: times the engine, without HTTP or a tokenizer. docs/benchmarks.md defines the figures. */
 #include <errno.h>
 #include <math.h>
 #include <poll.h>
@@ -9,13 +9,10 @@
 #include "base/memory.h"
 #include "base/mix.h"
 #include "cli/commands.h"
+#include "cli/report.h"
 #include "cli/runtime.h"
 
 enum { WARM_UP_INPUT = 32, WARM_UP_OUTPUT = 8 };
-
-typedef struct {
-    int input, output, streams;
-} Case;
 
 /* Prefill lasts until every stream has a token. Decoding is timed from then until the first one finishes,
  * which is while each step holds exactly one row of every stream. */
@@ -108,7 +105,7 @@ static void print_figure(bool known, double value, int width, const char *unit) 
         printf(" %*s", width, "-");
 }
 
-static bool report_case(const Runtime *runtime, Case shape, Error *error) {
+static bool report_case(const Runtime *runtime, Case shape, Report *report, Error *error) {
     Case warm_up = {MIN(shape.input, WARM_UP_INPUT), MIN(shape.output, WARM_UP_OUTPUT), shape.streams};
     Timing timing;
     if (!time_case(runtime, warm_up, &timing, error) || !time_case(runtime, shape, &timing, error))
@@ -123,8 +120,11 @@ static bool report_case(const Runtime *runtime, Case shape, Error *error) {
     double steps_per_second = decoded ? timing.decode_steps / timing.decode_seconds : 0;
     double bytes = (double)(program_bytes_per_token(model_program(runtime->model)) +
                             runtime_cache_bytes(runtime, shape.input + shape.output / 2));
+    double prefill = (double)shape.streams * shape.input / timing.prefill_seconds;
+    report_add(report, shape, "prefill_tokens_per_second", prefill);
+    if (decoded) report_add(report, shape, "decode_tokens_per_second", steps_per_second * shape.streams);
     printf("%7d %7d %7d", shape.input, shape.output, shape.streams);
-    print_figure(true, (double)shape.streams * shape.input / timing.prefill_seconds, 14, "");
+    print_figure(true, prefill, 14, "");
     print_figure(decoded, steps_per_second * shape.streams, 13, "");
     printf(" %13.0f", bytes);
     print_figure(decoded && shape.streams == 1, 100 * steps_per_second * bytes / runtime->bandwidth, 10, "%");
@@ -133,45 +133,31 @@ static bool report_case(const Runtime *runtime, Case shape, Error *error) {
     return true;
 }
 
-static int item(const json_t *list, size_t index) {
-    return (int)json_integer_value(json_array_get(list, index));
-}
-
-static int largest(const json_t *list) {
-    int most = 0;
-    for (size_t i = 0; i < json_array_size(list); i++) most = MAX(most, item(list, i));
-    return most;
-}
-
-static bool report_cases(const Runtime *runtime, Error *error) {
+static bool report_cases(const Runtime *runtime, Report *report, Error *error) {
     const Flags *flags = runtime->flags;
-    const json_t *inputs = flags_json(flags, "input-len"), *outputs = flags_json(flags, "output-len");
-    const json_t *streams = flags_json(flags, "streams");
     printf("Model:   %s (%s)%s\n", flags_text(flags, "model"), model_info(runtime->model)->family,
            runtime->dummy ? ", synthetic weights" : "");
     printf("Formats: %s\n", model_info(runtime->model)->formats);
     printf("Device:  %s, reads %.1f GB/s\n\n", runtime->device.backend->device, runtime->bandwidth / 1e9);
     puts("  input  output streams  prefill tok/s  decode tok/s   bytes/token  bandwidth");
-    for (size_t i = 0; i < json_array_size(inputs); i++)
-        for (size_t o = 0; o < json_array_size(outputs); o++)
-            for (size_t s = 0; s < json_array_size(streams); s++) {
-                Case shape = {item(inputs, i), item(outputs, o), item(streams, s)};
-                if (!report_case(runtime, shape, error)) return false;
-            }
-    return true;
+    for (size_t i = 0; i < report->count; i++)
+        if (!report_case(runtime, report->cases[i], report, error)) return false;
+    return report_finish(report, flags_text(flags, "model"), runtime->device.backend->device, error);
 }
 
 bool bench_run(const Flags *flags, Error *error) {
-    LoadOptions options = {
-        .needed_len = largest(flags_json(flags, "input-len")) + largest(flags_json(flags, "output-len")),
-        .max_slots = largest(flags_json(flags, "streams")),
-        .no_prefix_cache = true,
-        .measure_bandwidth = true,
-    };
+    Report report;
+    if (!report_open(&report, flags, "bench", error)) return false;
+    LoadOptions options = {.no_prefix_cache = true, .measure_bandwidth = true};
+    for (const Case *shape = report.cases; shape < report.cases + report.count; shape++) {
+        options.needed_len = MAX(options.needed_len, shape->input + shape->output);
+        options.max_slots = MAX(options.max_slots, shape->streams);
+    }
     Runtime runtime;
     bool ok = runtime_open(&runtime, flags, error) && runtime_load(&runtime, &options, error);
     if (ok) runtime_log_laps(&runtime);
-    ok = ok && report_cases(&runtime, error);
+    ok = ok && report_cases(&runtime, &report, error);
     runtime_close(&runtime);
+    report_close(&report);
     return ok;
 }

@@ -5,4 +5,5 @@
 
 bool serve_run(const Flags *flags, Error *error);
 bool bench_run(const Flags *flags, Error *error);
+bool bench_serve_run(const Flags *flags, Error *error);
 bool bench_kernels_run(const Flags *flags, Error *error);

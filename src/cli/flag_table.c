@@ -109,6 +109,24 @@ static const Flag BENCH_FLAGS[] = {
     {0},
 };
 
+static const Flag LOAD_FLAGS[] = {
+    {"help", FLAG_BOOL, .alias = "h"},
+    {"base-url", FLAG_TEXT, "http://127.0.0.1:8000", .help = "the server"},
+    {"model", FLAG_TEXT, .help = "its name for the model (the first that it lists)"},
+    {"api-key", FLAG_TEXT, .help = "its key (OPENAI_API_KEY)"},
+    {"rounds", FLAG_INT, "3", .help = "requests for each stream", RANGE(1, 10000)},
+    {"prefix-len", FLAG_INT, "0", .help = "shared tokens before every prompt", RANGE(0, MOST_TOKENS)},
+    {"vocab-size", FLAG_INT, "10000", .help = "prompts use the ids below this", RANGE(2, MOST_TOKENS)},
+    {0},
+};
+
+static const Flag REPORT_FLAGS[] = {
+    {"json", FLAG_TEXT, .help = "also write the figures to this file"},
+    {"baseline", FLAG_TEXT, .help = "fail if slower than in this file, which --json wrote"},
+    {"tolerance", FLAG_REAL, "0.05", .help = "the share of a baseline's speed that may be lost", RANGE(0, 1)},
+    {0},
+};
+
 static const Flag NO_EFFECT_FLAGS[] = {
     /* Python and torch internals. */
     {"trust-remote-code", .type = FLAG_BOOL},
@@ -191,7 +209,10 @@ static const Flag MISSING_FLAGS[] = {
 };
 
 const FlagGroup FLAG_GROUPS[] = {
-    {"Cases (each takes a list; every combination runs)", FLAG_WORKS, COMMAND_BENCH, BENCH_FLAGS},
+    {"Cases (each takes a list; every combination runs)", FLAG_WORKS, COMMAND_BENCH | COMMAND_BENCH_SERVE,
+     BENCH_FLAGS},
+    {"Requests", FLAG_WORKS, COMMAND_BENCH_SERVE, LOAD_FLAGS},
+    {"Results", FLAG_WORKS, COMMAND_BENCH | COMMAND_BENCH_SERVE, REPORT_FLAGS},
     {"Model", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, MODEL_FLAGS},
     {"Device and memory", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, DEVICE_FLAGS},
     {"Cases", FLAG_WORKS, COMMAND_BENCH_KERNELS, KERNEL_BENCH_FLAGS},

@@ -118,7 +118,8 @@ static bool take_args(Source *source, int count, const char *const *args) {
     }
     if (json_object_get(source->whole, "model")) {
         if (model) return error_set(source->error, "the model is given twice: as '%s' and by --model", model);
-        log_warning("--model is deprecated: give the model as the first argument");
+        if (source->command != COMMAND_BENCH_SERVE)
+            log_warning("--model is deprecated: give the model as the first argument");
     }
     if (model) json_object_set_new(source->whole, "model", json_string_nocheck(model));
     return true;
@@ -212,6 +213,10 @@ Flags *flags_parse(Command command, int count, const char *const *args, Error *e
         const char *extra = json_string_value(json_object_get(flags->given, "model"));
         if (ok && extra)
             ok = error_set(error, "unexpected argument '%s': bench kernels takes no model", extra);
+    } else if (command == COMMAND_BENCH_SERVE) {
+        const char *name = flags_text(flags, "model");
+        if (ok && name && strstr(name, "://"))
+            ok = error_set(error, "'%s' was taken for the model's name; write --base-url before it", name);
     } else if (ok && !flags_bool(flags, "help")) {
         ok = flags_given(flags, "model")
                  ? check_support(flags, command, error)

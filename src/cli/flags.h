@@ -7,7 +7,12 @@
 
 #include "base/error.h"
 
-typedef enum { COMMAND_SERVE = 1, COMMAND_BENCH = 2, COMMAND_BENCH_KERNELS = 4 } Command;
+typedef enum {
+    COMMAND_SERVE = 1,
+    COMMAND_BENCH = 2,
+    COMMAND_BENCH_KERNELS = 4,
+    COMMAND_BENCH_SERVE = 8,
+} Command;
 
 typedef struct Flags Flags;
 

@@ -46,3 +46,24 @@ def test_bytes_per_token_count_the_weights_and_cache_that_a_token_reads(nibble, 
 def test_a_case_longer_than_the_model_is_refused(nibble, tiny_model):
     run = nibble("bench", tiny_model, "--device", "cpu", "--input-len", "8,2k")
     assert run.returncode == 1 and "2048" in run.stderr and not run.stdout
+
+
+def test_a_baseline_names_what_became_slower(nibble, tiny_model, tmp_path):
+    path = tmp_path / "baseline.json"
+    line = ["bench", tiny_model, "--device", "cpu", "--input-len", 8, "--output-len", 8]
+    assert nibble(*line, "--json", path).returncode == 0
+    recorded = json.loads(path.read_text())
+
+    def against(prefill, decode, *flags):
+        recorded["cases"][0]["prefill_tokens_per_second"] *= prefill
+        recorded["cases"][0]["decode_tokens_per_second"] *= decode
+        path.write_text(json.dumps(recorded), encoding="utf-8-sig")
+        return nibble(*line, "--baseline", path, *flags)
+
+    assert against(1e-6, 1e-6).returncode == 0
+    slower = against(1, 1e12)
+    assert slower.returncode == 1 and "decode_tokens" in slower.stderr and "prefill_" not in slower.stderr
+    other = against(1, 1, "--streams", 2)
+    assert other.returncode == 1 and "has no case" in other.stderr and not other.stdout
+    path.write_text("[]")
+    assert "is not from `nibble bench --json`" in nibble(*line, "--baseline", path).stderr

@@ -15,11 +15,11 @@ def test_help_and_version(nibble):
     assert unknown.returncode == 2 and "'sevre'" in unknown.stderr
 
 
-@pytest.mark.parametrize("command", ["serve", "bench"])
+@pytest.mark.parametrize("command", ["serve", "bench", "bench serve", "bench kernels"])
 def test_the_manual_has_every_flag_of_the_help(nibble, command):
-    flags = re.findall(r"^  (--[a-z-]+)", nibble(command, "--help").stdout, re.MULTILINE)
-    manual = (ROOT / "docs" / "flags.md").read_text()
-    assert len(flags) > 15
+    flags = re.findall(r"^  (--[a-z-]+)", nibble(*command.split(), "--help").stdout, re.MULTILINE)
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("flags.md", "benchmarks.md"))
+    assert len(flags) > 3
     assert [flag for flag in flags if f"`{flag}`" not in manual] == []
 
 

@@ -1,0 +1,127 @@
+#include "cli/client.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/json.h"
+#include "base/memory.h"
+
+enum { MOST_HELD_BYTES = 1 << 20 };
+
+typedef struct {
+    Buffer held; /* an unfinished line, or a refusal's body */
+    Arrivals *arrivals;
+    int64_t tokens;
+} Stream;
+
+static bool hold(void *context, const HttpReply *reply, const char *bytes, size_t size, Error *error) {
+    (void)reply;
+    Buffer *held = context;
+    buffer_append(held, bytes, size);
+    return held->size <= MOST_HELD_BYTES || error_set(error, "the reply has a part of more than 1 MiB");
+}
+
+static bool find_model(Client *client, Error *error) {
+    char *url = xasprintf("%s/models", client->url);
+    Buffer body = {0};
+    HttpReply reply;
+    json_t *list = http_get(client->http, url, 0, hold, &body, &reply, error)
+                       ? json_read_text(buffer_text(&body), body.size, error)
+                       : NULL;
+    const char *id = NULL;
+    if (list && json_unpack(list, "{s[{ss}]}", "data", "id", &id) != 0)
+        error_format(error, "it lists no model; pass --model");
+    if (id) client->model = xstrdup(id);
+    bool ok = id || error_wrap(error, "%s%s", url, reply.status == 401 ? " needs the right --api-key" : "");
+    json_decref(list);
+    buffer_free(&body);
+    free(url);
+    return ok;
+}
+
+bool client_open(Client *client, const char *base_url, const char *model, const char *key, Error *error) {
+    *client = (Client){0};
+    if (strncmp(base_url, "http://", 7) != 0 && strncmp(base_url, "https://", 8) != 0)
+        return error_set(error, "--base-url is '%s', but must start with http:// or https://", base_url);
+    int size = (int)strlen(base_url);
+    if (base_url[size - 1] == '/') size--;
+    if (strncmp(base_url + size - 3, "/v1", 3) == 0) size -= 3;
+    client->url = xasprintf("%.*s/v1", size, base_url);
+    client->http = http_open(key, error);
+    if (model) client->model = xstrdup(model);
+    return client->http && (model || find_model(client, error));
+}
+
+void client_close(Client *client) {
+    http_close(client->http);
+    free(client->url);
+    free(client->model);
+}
+
+static bool take_line(Stream *stream, const char *line, size_t size, double now, Error *error) {
+    if (strncmp(line, "data:", 5) != 0 || line[5 + strspn(line + 5, " ")] == '[') return true; /* [DONE] */
+    json_t *chunk = json_read_text(line + 5, size - 5, error);
+    if (!chunk) return error_wrap(error, "a chunk is not JSON");
+    Arrivals *arrivals = stream->arrivals;
+    if (json_array_size(json_object_get(chunk, "choices"))) {
+        RESERVE(arrivals->chunk_times, arrivals->capacity, arrivals->chunks + 1);
+        arrivals->chunk_times[arrivals->chunks++] = now;
+    }
+    const json_t *tokens = json_object_get(json_object_get(chunk, "usage"), "completion_tokens");
+    if (tokens) stream->tokens = json_integer_value(tokens);
+    bool ok = !json_object_get(chunk, "error") || error_set(error, "%.*s", (int)size - 5, line + 5);
+    json_decref(chunk);
+    return ok;
+}
+
+static bool take_bytes(void *context, const HttpReply *reply, const char *bytes, size_t size, Error *error) {
+    Stream *stream = context;
+    double now = clock_seconds();
+    if (!hold(&stream->held, reply, bytes, size, error)) return false;
+    if (reply->status >= 300) return true;
+    char *line = stream->held.data;
+    for (char *end; (end = strchr(line, '\n')); line = end + 1)
+        if (!take_line(stream, line, (size_t)(end - line), now, error)) return false;
+    buffer_consume(&stream->held, (size_t)(line - stream->held.data));
+    return true;
+}
+
+static char *write_request(const Client *client, const int32_t *prompt, int count, int output) {
+    Buffer body = {0};
+    JsonWriter json = {.out = &body};
+    json_begin_object(&json, NULL);
+    json_write_string(&json, "model", client->model);
+    json_begin_array(&json, "prompt");
+    for (int i = 0; i < count; i++) json_write_int(&json, NULL, prompt[i]);
+    json_end_array(&json);
+    json_write_int(&json, "max_tokens", output);
+    json_write_bool(&json, "ignore_eos", true);
+    json_write_int(&json, "temperature", 1);
+    json_write_double(&json, "top_p", 0.95);
+    json_write_bool(&json, "stream", true);
+    json_write_raw(&json, "stream_options", "{\"include_usage\":true}");
+    json_end_object(&json);
+    return buffer_take(&body);
+}
+
+bool client_complete(const Client *client, const int32_t *prompt, int count, int output, Arrivals *arrivals,
+                     Error *error) {
+    char *url = xasprintf("%s/completions", client->url),
+         *body = write_request(client, prompt, count, output);
+    Stream stream = {.arrivals = arrivals};
+    HttpReply reply;
+    *arrivals = (Arrivals){.sent_at = clock_seconds()};
+    bool ok = http_post(client->http, url, body, take_bytes, &stream, &reply, error);
+    if (reply.status >= 300)
+        ok = error_set(error, "HTTP status %ld: %.400s", reply.status, buffer_text(&stream.held));
+    else if (ok && (stream.tokens != output || !arrivals->chunks))
+        ok = error_set(error,
+                       "asked for %d tokens, but got %zu chunks and a usage of %lld; the server must honour "
+                       "stream, ignore_eos and include_usage",
+                       output, arrivals->chunks, (long long)stream.tokens);
+    ok = ok || error_wrap(error, "%s", url);
+    buffer_free(&stream.held);
+    free(body);
+    free(url);
+    return ok;
+}
