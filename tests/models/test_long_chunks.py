@@ -24,9 +24,9 @@ COMPARED = 400  # the last logprobs of each prompt
 ROUNDING = 0.03
 
 
-def score(server):
+def score(server, batches):
     scores = []
-    for lengths in BATCHES:
+    for lengths in batches:
         prompts = [random.Random(length).choices(range(256), k=length) for length in lengths]
         reply = server.complete(prompts, max_tokens=1, temperature=0, echo=True, logprobs=0)
         choices = sorted(reply["choices"], key=lambda choice: choice["index"])
@@ -39,10 +39,12 @@ def test_cuda_agrees_with_the_cpu(model, tmp_path):
     if not has_gpu():
         pytest.skip("no NVIDIA GPU")
     folder = Checkpoint(*MODELS[model]).write(tmp_path)
-    with Server(folder, device="cpu") as server:
-        expected = score(server)
+    # The fast CPU path rounds the inputs of integer weights, and the plain one is too slow for long contexts.
+    reference, batches = ("cpu", BATCHES) if MODELS[model][1] is BF16 else ("plain", BATCHES[:1])
+    with Server(folder, device=reference) as server:
+        expected = score(server, batches)
     for chunk in (200, 1500):
         with Server(folder, "--max-num-batched-tokens", chunk, "--max-num-seqs", 8, device="cuda") as server:
-            distances = [distance(*pair) for pair in zip(score(server), expected, strict=True)]
+            distances = [distance(*pair) for pair in zip(score(server, batches), expected, strict=True)]
         print(model, chunk, distances)
         assert max(distances) < ROUNDING, (chunk, distances)

@@ -9,14 +9,14 @@ static const struct {
     int tokens, rows;
     float step;
 } STEPS[] = {
-    {FAMILY_WGMMA, 16, 128, 0.348F},  {FAMILY_WGMMA, 32, 64, 0.253F},   {FAMILY_WGMMA, 32, 128, 0.379F},
-    {FAMILY_WGMMA, 48, 192, 0.6F},    {FAMILY_WGMMA, 64, 64, 0.306F},   {FAMILY_WGMMA, 64, 128, 0.512F},
-    {FAMILY_WGMMA, 64, 192, 0.682F},  {FAMILY_WGMMA, 128, 64, 0.436F},  {FAMILY_WGMMA, 128, 128, 0.699F},
-    {FAMILY_WGMMA, 128, 192, 1.005F}, {FAMILY_WGMMA, 256, 128, 1.343F}, {FAMILY_MMA, 8, 64, 0.143F},
-    {FAMILY_MMA, 16, 32, 0.11F},      {FAMILY_MMA, 16, 64, 0.181F},     {FAMILY_MMA, 16, 128, 0.32F},
-    {FAMILY_MMA, 32, 32, 0.171F},     {FAMILY_MMA, 32, 64, 0.262F},     {FAMILY_MMA, 32, 128, 0.46F},
-    {FAMILY_MMA, 64, 64, 0.465F},     {FAMILY_MMA, 64, 128, 0.774F},    {FAMILY_MMA, 64, 256, 1.489F},
-    {FAMILY_WGMMA, 16, 64, 0.235F},
+    {FAMILY_WGMMA, 16, 64, 0.25F},    {FAMILY_WGMMA, 16, 128, 0.342F},  {FAMILY_WGMMA, 32, 64, 0.253F},
+    {FAMILY_WGMMA, 32, 128, 0.379F},  {FAMILY_WGMMA, 48, 192, 0.6F},    {FAMILY_WGMMA, 64, 64, 0.306F},
+    {FAMILY_WGMMA, 64, 128, 0.512F},  {FAMILY_WGMMA, 64, 192, 0.682F},  {FAMILY_WGMMA, 128, 64, 0.436F},
+    {FAMILY_WGMMA, 128, 128, 0.699F}, {FAMILY_WGMMA, 128, 192, 1.005F}, {FAMILY_WGMMA, 256, 128, 1.343F},
+    {FAMILY_MMA, 8, 64, 0.143F},      {FAMILY_MMA, 16, 32, 0.11F},      {FAMILY_MMA, 16, 64, 0.181F},
+    {FAMILY_MMA, 16, 128, 0.32F},     {FAMILY_MMA, 32, 32, 0.171F},     {FAMILY_MMA, 32, 64, 0.262F},
+    {FAMILY_MMA, 32, 128, 0.46F},     {FAMILY_MMA, 64, 64, 0.465F},     {FAMILY_MMA, 64, 128, 0.774F},
+    {FAMILY_MMA, 64, 256, 1.489F},
 };
 
 static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
@@ -94,7 +94,7 @@ static float estimate_wgmma(const Gpu *gpu, Load load, int splits, float reading
     if (sharers > left && !load.x_fits_l2)
         work += 0.4F * (float)(steps - waves * load.col_blocks) * load.step;
     return 2.07F + overlapped(work, reading) + (parts > 0 ? 0.52F : 0) +
-           parts * (0.017F + 0.101F * load.results);
+           parts * (0.017F + 0.13F * load.results);
 }
 
 static float estimate_mma(const Gpu *gpu, Load load, int splits, float reading) {
@@ -108,8 +108,7 @@ static float estimate_mma(const Gpu *gpu, Load load, int splits, float reading) 
 }
 
 static bool may_use(const Gpu *gpu, const Matmul *p, Tiling tiling) {
-    if (tiling.variant || tiling.family == FAMILY_MATVEC || (p->experts && tiling.tokens < p->run_rows))
-        return false;
+    if (tiling.family == FAMILY_MATVEC || (p->experts && tiling.tokens < p->run_rows)) return false;
     /* wgmma reads on into the next head's x, which only weights of zero can cancel. */
     bool ragged_heads = p->heads && p->k % TILE_COLS && p->weights.code != CODE_BF16;
     return tiling.family == FAMILY_WGMMA ? !ragged_heads : ragged_heads || !gpu->only_wgmma;

@@ -84,7 +84,9 @@ static void many_experts_in_activation_order(void **state) {
         (TrialShape){.n = 64, .k = 128, .max_m = 70, .experts = 170, .chosen = 8, .shuffled = true});
 }
 
-int main(void) {
+/* An argument picks tests by name, which helps under a slow sanitizer. */
+int main(int argc, char **argv) {
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
     CudaDevice device;
     Error error;
     if (!cuda_device_open(&device, NULL, &error)) {

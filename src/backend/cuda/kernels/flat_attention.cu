@@ -5,12 +5,11 @@
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/softmax.cuh"
 
-constexpr int QUERIES = 128, THREADS = 384;
+constexpr int QUERIES = 128, THREADS = 384, BAND_KV_HEADS = 4;
 
 /* Operands lie in shared memory in pieces of 64 columns. */
-template <int DIM_, int POSITIONS_, bool TURNS_> struct FlatShape {
+template <int DIM_, int POSITIONS_> struct FlatShape {
     static constexpr int DIM = DIM_, POSITIONS = POSITIONS_, PIECES = DIM / 64;
-    static constexpr bool TURNS = TURNS_; /* the warpgroups take turns at the tensor cores */
     static constexpr int Q_PIECE_BYTES = QUERIES * 128, PIECE_BYTES = POSITIONS * 128;
     static constexpr int Q_BYTES = PIECES * Q_PIECE_BYTES, SLOT_BYTES = PIECES * PIECE_BYTES;
     static constexpr int BARRIERS_AT = Q_BYTES + 4 * SLOT_BYTES, SHARED_BYTES = BARRIERS_AT + 5 * 16;
@@ -137,15 +136,7 @@ template <typename S> struct Attender {
         for (int i = 0; i < STEPS; i++) weights_operand(scores, i, weights[i]);
     }
 
-    __device__ __forceinline__ void await_turn() const {
-        if (S::TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
-    }
-    __device__ __forceinline__ void pass_turn() const {
-        if (S::TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
-    }
-
     __device__ __forceinline__ void attend() {
-        if (group == 1) pass_turn();
         barrier_wait(queries_full<S>(base), 0);
         start_scores(0);
         wgmma_wait<0>();
@@ -153,11 +144,9 @@ template <typename S> struct Attender {
         keep_weights();
 #pragma unroll 1
         for (int stage = 1; stage < tile.stages; stage++) {
-            await_turn();
             start_scores(stage);
             softmax.fade(results);
             start_values(stage - 1);
-            pass_turn();
             wgmma_wait<1>();
             weigh(stage);
             pin(scores);
@@ -170,7 +159,6 @@ template <typename S> struct Attender {
         start_values(tile.stages - 1);
         wgmma_wait<0>();
         pin(results);
-        if (group == 0) await_turn();
     }
 
     __device__ __forceinline__ void write(int which) const {
@@ -231,7 +219,7 @@ template <typename S> static void launch_shape(const Gpu *gpu, const FlatAttenti
     if (p->common_key)
         maps.common_key =
             make_tensor_map(p->common_key, p->count, COMMON_KEY_DIM, p->common_stride, S::POSITIONS);
-    int band = MIN(p->heads, (getenv("BAND") ? atoi(getenv("BAND")) : 4) * p->heads / p->kv_heads);
+    int band = MIN(p->heads, BAND_KV_HEADS * p->heads / p->kv_heads);
     while (p->heads % band) band--;
     launch(gpu, attend_flat<S>, dim3(band, CEIL_DIV(p->rows, QUERIES), p->heads / band), THREADS,
            S::SHARED_BYTES, *p, maps);
@@ -240,9 +228,5 @@ template <typename S> static void launch_shape(const Gpu *gpu, const FlatAttenti
 bool has_flat_attention(const Gpu *gpu, int dim) { return gpu->wgmma && (dim == 128 || dim == 256); }
 
 void launch_flat_attention(const Gpu *gpu, const FlatAttention *p) {
-    bool other = getenv("OTHER");
-    if (p->dim == 128)
-        (other ? launch_shape<FlatShape<128, 128, false>> : launch_shape<FlatShape<128, 128, true>>)(gpu, p);
-    else
-        (other ? launch_shape<FlatShape<256, 80, true>> : launch_shape<FlatShape<256, 80, false>>)(gpu, p);
+    (p->dim == 128 ? launch_shape<FlatShape<128, 128>> : launch_shape<FlatShape<256, 80>>)(gpu, p);
 }

@@ -31,9 +31,7 @@ void launch_matmul_mma(const Gpu *gpu, const Matmul *p, Tiling wanted) {
     bool found = false;
     with_code(p->weights.code, [&](auto code) {
         each_shape<code.VALUE>([&](auto shape, Tiling tiling) {
-            if (tiling.tokens != wanted.tokens || tiling.rows != wanted.rows ||
-                tiling.variant != wanted.variant)
-                return;
+            if (tiling.tokens != wanted.tokens || tiling.rows != wanted.rows) return;
             launch_mma<decltype(shape)>(gpu, p, wanted.splits);
             found = true;
         });
