@@ -18,6 +18,17 @@ static const MatrixFormat FORMATS[] = {
     {CODE_BF16, SCALE_BF16, 0, false},  {CODE_F16, SCALE_BF16, 0, false},
 };
 
+static const struct {
+    const char *name;
+    TrialShape shape;
+} SHAPES[] = {
+    {"smaller than a tile", {.n = 7, .k = 32, .max_m = 13}},
+    {"no multiple of a tile", {.n = 333, .k = 2208, .max_m = 301}},
+    {"more tiles than processors", {.n = 9000, .k = 512, .max_m = 530, .shuffled = true}},
+    {"experts", {.n = 160, .k = 416, .max_m = 400, .experts = 7, .chosen = 3}},
+    {"many experts", {.n = 64, .k = 128, .max_m = 70, .experts = 170, .chosen = 8, .shuffled = true}},
+};
+
 static int check(Trial *trial, const TrialShape *shape, int m, const Tiling *tiling) {
     double error = trial_error(trial, m, tiling);
     if (error < TRIAL_TOLERANCE) return 0;
@@ -45,46 +56,16 @@ static int check_tilings(CudaDevice *device, const TrialShape *shape) {
     return wrong;
 }
 
-static void check_formats(TrialShape shape) {
+static void check_case(void **state) {
     CudaDevice device;
     Error error;
     assert_true(cuda_device_open(&device, NULL, &error));
-    int wrong = 0;
-    for (size_t i = 0; i < COUNT_OF(FORMATS); i++) {
-        shape.format = FORMATS[i];
-        wrong += check_tilings(&device, &shape);
-    }
+    int wrong = check_tilings(&device, *state);
     cuda_device_close(&device);
     assert_int_equal(wrong, 0);
 }
 
-static void smaller_than_a_tile(void **state) {
-    (void)state;
-    check_formats((TrialShape){.n = 7, .k = 32, .max_m = 13});
-}
-
-static void no_multiple_of_a_tile(void **state) {
-    (void)state;
-    check_formats((TrialShape){.n = 333, .k = 2208, .max_m = 301});
-}
-
-static void more_tiles_than_processors_in_activation_order(void **state) {
-    (void)state;
-    check_formats((TrialShape){.n = 9000, .k = 512, .max_m = 530, .shuffled = true});
-}
-
-static void experts(void **state) {
-    (void)state;
-    check_formats((TrialShape){.n = 160, .k = 416, .max_m = 400, .experts = 7, .chosen = 3});
-}
-
-static void many_experts_in_activation_order(void **state) {
-    (void)state;
-    check_formats(
-        (TrialShape){.n = 64, .k = 128, .max_m = 70, .experts = 170, .chosen = 8, .shuffled = true});
-}
-
-/* An argument picks tests by name, which helps under a slow sanitizer. */
+/* An argument such as "experts, format *" picks cases, which helps under a slow sanitizer. */
 int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     CudaDevice device;
@@ -94,12 +75,14 @@ int main(int argc, char **argv) {
         return SKIPPED;
     }
     cuda_device_close(&device);
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(smaller_than_a_tile),
-        cmocka_unit_test(no_multiple_of_a_tile),
-        cmocka_unit_test(more_tiles_than_processors_in_activation_order),
-        cmocka_unit_test(experts),
-        cmocka_unit_test(many_experts_in_activation_order),
-    };
+    struct CMUnitTest tests[COUNT_OF(SHAPES) * COUNT_OF(FORMATS)];
+    TrialShape shapes[COUNT_OF(tests)];
+    char names[COUNT_OF(tests)][80];
+    for (size_t i = 0; i < COUNT_OF(tests); i++) {
+        size_t shape = i / COUNT_OF(FORMATS), format = i % COUNT_OF(FORMATS);
+        shapes[i] = SHAPES[shape].shape, shapes[i].format = FORMATS[format];
+        snprintf(names[i], sizeof names[i], "%s, format %zu", SHAPES[shape].name, format);
+        tests[i] = (struct CMUnitTest){names[i], check_case, NULL, NULL, &shapes[i]};
+    }
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
