@@ -90,7 +90,7 @@ struct Schedule {
 
 #if HOPPER_CODE
 /* A place in the ring. A stage's `full` barrier ends a phase when its bytes have landed, and its `vacant`
- * barrier when every warp has used them. */
+ * barrier when every thread has used them. */
 template <typename S> struct Ring {
     uint32_t base;
     int stage = 0, parity = 0;
@@ -253,10 +253,12 @@ DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, int wa
 #pragma unroll 1
     for (; count > 0; count--) {
         uint32_t x = swizzled_operand(ring.bytes());
+        /* BF16 is not decoded into other registers, so the batch in flight is still reading `second`. */
+        if (S::CODE == CODE_BF16) first.multiply(0, x, sums);
         second.load(shared + ring.stage * S::STAGE_BYTES, codes_at, places, 1);
         if (GROUPS == 1) memcpy(second.scales, first.scales, sizeof first.scales);
-        first.multiply(0, x, sums);
-        barrier_arrive_if(previous && lane == 0, previous);
+        if (S::CODE != CODE_BF16) first.multiply(0, x, sums);
+        barrier_arrive_if(previous, previous);
         if (S::BATCH == 2) {
             first.multiply(2, x, sums);
             second.multiply(0, x + S::X_HALF_BYTES / 16, sums);
@@ -272,7 +274,7 @@ DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, int wa
     wgmma_wait<0>();
 #pragma unroll
     for (int s = 0; s < S::STRIPS; s++) pin(sums[s]);
-    barrier_arrive_if(lane == 0, previous);
+    barrier_arrive_if(true, previous);
 }
 
 template <typename S> DEVICE void multiply_tiles(const Matmul &p, const uint8_t *shared, Ring<S> ring) {
@@ -317,7 +319,7 @@ __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_wgmma(const Matm
     if (threadIdx.x < S::STAGES) {
         Ring<S> own = {ring.base, (int)threadIdx.x};
         barrier_init(own.full(), p.x_rows ? 1 + S::FEEDERS : 1);
-        barrier_init(own.vacant(), 4 * S::GROUPS);
+        barrier_init(own.vacant(), 128 * S::GROUPS);
         fence_for_async();
     }
     __syncthreads();
