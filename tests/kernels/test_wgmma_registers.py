@@ -31,7 +31,9 @@ def clobbers(listing):
     """The instructions that write a register which, on some path, a wgmma still holds."""
     code = {int(address, 16): rest for address, *rest in INSTRUCTION.findall(listing)}
     # A state is an address and the registers of each pending group. The last group is not yet committed.
-    waiting = [(address, (frozenset(),)) for address, (_, name, _) in code.items() if name.startswith("HGMMA")]
+    waiting = [
+        (address, (frozenset(),)) for address, (_, name, _) in code.items() if name.startswith("HGMMA")
+    ]
     seen, found = set(), set()
     while waiting:
         state = address, groups = waiting.pop()

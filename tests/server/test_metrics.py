@@ -59,7 +59,8 @@ def test_the_counts_are_those_of_the_replies(scraped):
     phases = [seconds(f"request_{phase}_time") for phase in ("queue", "prefill", "decode")]
     assert min(phases) >= 0 and sum(phases) == pytest.approx(seconds("e2e_request_latency"))
     assert sum(phases[1:]) == pytest.approx(seconds("request_inference_time"))
-    assert sum(phases[:2]) <= seconds("time_to_first_token") <= sum(phases)
+    rounding = 1e-9  # a short reply's tokens may all come at once
+    assert sum(phases[:2]) - rounding <= seconds("time_to_first_token") <= sum(phases) + rounding
 
 
 def test_promtool_objects_only_to_vllms_names(scraped):

@@ -34,6 +34,8 @@ static const Format FORMATS[] = {
     {"bf16", {CODE_BF16, SCALE_BF16, 0, false}},
 };
 
+enum { REPLAYS = 7 };
+
 static const int TOKENS[] = {1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192};
 
 typedef struct {
@@ -60,8 +62,8 @@ static double time_graph(Bench *bench, int m, const Tiling *tiling, int runs, in
     cudaStreamEndCapture(stream, &graph);
     cudaGraphInstantiate(&ready, graph, 0);
 
-    cudaEvent_t marks[8];
-    float times[COUNT_OF(marks)] = {0};
+    cudaEvent_t marks[REPLAYS + 1];
+    float times[REPLAYS] = {0};
     if (rest) usleep(60000);
     for (int i = 0; i <= replays; i++) {
         cudaEventCreate(&marks[i]);
@@ -86,8 +88,8 @@ static void measure(Bench *bench, int m, const Tiling *tiling, const char *peer)
         /* Every copy takes its turn, unless one run is so long that the weights hardly count. */
         int runs = (int)ceil((rough ? 600 : 3000) / first);
         if (first < 200) runs = ROUND_UP(runs, copies);
-        time = time_graph(bench, m, tiling, runs, rough ? 1 : 7, !rough);
-        if (!rough) time = fmin(time, time_graph(bench, m, tiling, runs, 7, true));
+        time = time_graph(bench, m, tiling, runs, rough ? 1 : REPLAYS, !rough);
+        if (!rough) time = fmin(time, time_graph(bench, m, tiling, runs, REPLAYS, true));
     } else {
         bench->wrong++;
     }

@@ -88,7 +88,8 @@ static float estimate_wgmma(const Gpu *gpu, Load load, int splits, float reading
     if (load.shares && splits > 1 && blocks < gpu->processors) return INFINITY;
     int sharers = MAX(1, MIN(blocks, left * splits)),
         steps = waves * load.col_blocks + CEIL_DIV(left * load.col_blocks, sharers);
-    float parts = left ? (float)(CEIL_DIV(sharers, left) - 1) + (sharers % left ? 0.5F : 0) : 0;
+    int others = left ? CEIL_DIV(sharers, left) - 1 : 0;
+    float parts = (float)others + (left && sharers % left ? 0.5F : 0);
     float work = (float)steps * load.step + (float)(waves + (left > 0)) * (0.069F + 0.037F * load.results);
     /* Blocks that share tiles are at different columns, so they no longer find each other's x in L2. */
     if (sharers > left && !load.x_fits_l2)

@@ -4,7 +4,7 @@
 
 #include "backend/cuda/kernels/matmul.h"
 
-Tiling choose_tiling(const Gpu *gpu, const Matmul *matmul);
+Tiling choose_tiling(const Gpu *gpu, const Matmul *p);
 
 /* Fills `list` with every kernel that this GPU has for the code, and returns their number. */
 int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]);
