@@ -10,11 +10,11 @@ from support.full_size import MODELS
 from support.logprobs import distance, generate
 from support.server import BINARY, Server
 
-pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.parametrize("model", MODELS)]
-
 DUMMY = ["--load-format", "dummy", "--max-model-len", "1024", "--max-num-seqs", "16"]
 # Both sides round, the CPU to 8 bits, and that tips more routing choices the more experts there are.
 TOLERANCES = {"flash": 0.08, "glm": 0.15, "command-a": 0.03}
+
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.parametrize("model", TOLERANCES)]
 
 
 @pytest.fixture
@@ -54,7 +54,8 @@ def test_cuda_agrees_with_the_cpu(model, folder):
 
 def test_compute_sanitizer_finds_nothing(folder):
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    cases = ["--input-len", "3,70", "--output-len", "8", "--streams", "1,11"]
+    # On Hopper, the longest prompt has attention kernels of its own.
+    cases = ["--input-len", "3,70,280", "--output-len", "8", "--streams", "1,11"]
     memory = ["--max-num-batched-tokens", "300", "--kv-cache-memory-bytes", "128M"]
     command = [BINARY, "bench", folder, "--device", "cuda", *DUMMY, *cases, *memory]
     run = subprocess.run([sanitizer, "--error-exitcode", "9", *command], capture_output=True, text=True)

@@ -9,8 +9,9 @@
 #include "backend/cuda/kernels/flat_attention.h"
 #include "backend/cuda/long_chunk.h"
 #include "base/half.h"
+#include "cuda/gpu.h"
 
-enum { SKIPPED = 77, PAGES = 23, STRETCH = 333, NOT_A_NUMBER = 0x7FC0 };
+enum { PAGES = 23, STRETCH = 333, NOT_A_NUMBER = 0x7FC0 };
 
 /* Rounding the weights, and the results after each stretch, stays below this share of a result's size. */
 static const double TOLERANCE = 0.015;
@@ -156,13 +157,7 @@ static void check_shape(void **state) {
 }
 
 int main(void) {
-    CudaDevice device;
-    Error error;
-    if (!cuda_device_open(&device, NULL, &error)) {
-        printf("Skipped, for want of a GPU: %s\n", error.message);
-        return SKIPPED;
-    }
-    cuda_device_close(&device);
+    if (!find_gpu()) return SKIPPED;
     const struct CMUnitTest tests[] = {
         {"narrow heads", check_shape, NULL, NULL, &(AttentionShape){false, 9, 3, 40, 40, 0}},
         {"heads of 128", check_shape, NULL, NULL, &(AttentionShape){false, 15, 5, 128, 128, 0}},

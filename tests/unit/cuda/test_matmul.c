@@ -7,8 +7,7 @@
 
 #include "backend/cuda/tiling.h"
 #include "backend/cuda/trial.h"
-
-enum { SKIPPED = 77 };
+#include "cuda/gpu.h"
 
 static const MatrixFormat FORMATS[] = {
     {CODE_INT4, SCALE_BF16, 128, true}, {CODE_INT4, SCALE_F16, 32, false}, {CODE_INT4, SCALE_F32, 64, true},
@@ -71,13 +70,7 @@ static void check_case(void **state) {
 /* An argument such as "experts, format *" picks cases, which helps under a slow sanitizer. */
 int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
-    CudaDevice device;
-    Error error;
-    if (!cuda_device_open(&device, NULL, &error)) {
-        printf("Skipped, for want of a GPU: %s\n", error.message);
-        return SKIPPED;
-    }
-    cuda_device_close(&device);
+    if (!find_gpu()) return SKIPPED;
     struct CMUnitTest tests[COUNT_OF(SHAPES) * COUNT_OF(FORMATS)];
     TrialShape shapes[COUNT_OF(tests)];
     char names[COUNT_OF(tests)][80];
