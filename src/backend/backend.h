@@ -2,6 +2,7 @@
  * After load, running a step allocates nothing. */
 #pragma once
 
+#include "backend/profile.h"
 #include "backend/step.h"
 #include "base/error.h"
 #include "model/program.h"
@@ -15,6 +16,7 @@ typedef struct {
     int max_top;         /* alternatives with a Score */
     double memory_share; /* of a GPU's total memory, for everything */
     size_t cache_bytes;  /* overrides memory_share; 0 leaves the size to the back end */
+    bool fp8_cache;      /* values are kept as E4M3, unscaled, rounded to the nearest and limited to 448 */
 } Limits;
 
 /* What load settled on. Whether a sequence of max_len fits the pages is for the engine to check. */
@@ -68,6 +70,12 @@ struct Backend {
 
     /* Bytes a second that the device's memory delivers to a plain read, measured now. Only while idle. */
     double (*read_bandwidth)(Backend *backend);
+
+    /* NULL if the device has no clock to read. Between the two, steps are timed by operation, and are slower.
+     * `decode` covers the commonest size of step that only decodes, and `prefill` all that do more. Only
+     * while idle. */
+    bool (*start_profile)(Backend *backend, Error *error);
+    bool (*end_profile)(Backend *backend, Profile *prefill, Profile *decode, Error *error);
 
     void (*close)(Backend *backend);
 };

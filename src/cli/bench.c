@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/mix.h"
+#include "cli/breakdown.h"
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "cli/runtime.h"
@@ -105,7 +106,26 @@ static void print_figure(bool known, double value, int width, const char *unit) 
         printf(" %*s", width, "-");
 }
 
-static bool report_case(const Runtime *runtime, Case shape, Report *report, Error *error) {
+/* Runs the case once more, with the device's clock read after each operation. */
+static bool profile_case(Runtime *runtime, Case shape, double step_seconds, Report *report, Error *error) {
+    const Flags *flags = runtime->flags;
+    Backend *backend = runtime->device.backend;
+    bool wanted =
+        flags_bool(flags, "breakdown") || flags_text(flags, "json") || flags_text(flags, "baseline");
+    if (!wanted || !backend->start_profile) return true;
+    Timing timing;
+    Profile prefill, decode;
+    runtime_stop_engine(runtime);
+    if (!backend->start_profile(backend, error) || !runtime_start_engine(runtime, error) ||
+        !time_case(runtime, shape, &timing, error))
+        return false;
+    runtime_stop_engine(runtime);
+    if (!backend->end_profile(backend, &prefill, &decode, error)) return false;
+    breakdown_report(report, shape, &prefill, &decode, step_seconds);
+    return runtime_start_engine(runtime, error);
+}
+
+static bool report_case(Runtime *runtime, Case shape, Report *report, Error *error) {
     Case warm_up = {MIN(shape.input, WARM_UP_INPUT), MIN(shape.output, WARM_UP_OUTPUT), shape.streams};
     Timing timing;
     if (!time_case(runtime, warm_up, &timing, error) || !time_case(runtime, shape, &timing, error))
@@ -130,11 +150,13 @@ static bool report_case(const Runtime *runtime, Case shape, Report *report, Erro
     print_figure(decoded && shape.streams == 1, 100 * steps_per_second * bytes / runtime->bandwidth, 10, "%");
     putchar('\n');
     fflush(stdout);
-    return true;
+    return profile_case(runtime, shape, decoded ? 1 / steps_per_second : 0, report, error);
 }
 
-static bool report_cases(const Runtime *runtime, Report *report, Error *error) {
+static bool report_cases(Runtime *runtime, Report *report, Error *error) {
     const Flags *flags = runtime->flags;
+    if (flags_bool(flags, "breakdown") && !runtime->device.backend->start_profile)
+        return error_set(error, "--breakdown needs --device cuda; on the CPU, use a profiler such as perf");
     printf("Model:   %s (%s)%s\n", flags_text(flags, "model"), model_info(runtime->model)->family,
            runtime->dummy ? ", synthetic weights" : "");
     printf("Formats: %s\n", model_info(runtime->model)->formats);

@@ -33,6 +33,8 @@ static const Flag DEVICE_FLAGS[] = {
      .choices = "auto", RANGE(2, MOST_TOKENS)},
     {"gpu-memory-utilization", FLAG_REAL, "0.92", .help = "share of the GPU's memory", RANGE(0.001, 1)},
     {"kv-cache-memory-bytes", FLAG_INT, .help = "size of the cache, such as 4G", RANGE(1, 0x1p48)},
+    {"kv-cache-dtype", FLAG_TEXT, "auto", .help = "auto (16 bits) or fp8",
+     .choices = "auto|bfloat16|fp8|fp8_e4m3"},
     {"max-num-seqs", FLAG_INT, .help = "sequences at once (GPU 256, CPU 16)", RANGE(1, MOST_SEQUENCES)},
     {"max-num-batched-tokens", FLAG_INT, .help = "tokens in a step (GPU 8192, CPU 512)", RANGE(1, 1 << 20)},
     {"long-prefill-token-threshold", FLAG_INT, "0", .help = "one prompt's tokens in a step; 0 is no cap",
@@ -127,6 +129,11 @@ static const Flag REPORT_FLAGS[] = {
     {0},
 };
 
+static const Flag ENGINE_BENCH_FLAGS[] = {
+    {"breakdown", FLAG_BOOL, .help = "also give the time of each operation on a GPU"},
+    {0},
+};
+
 static const Flag NO_EFFECT_FLAGS[] = {
     /* Python and torch internals. */
     {"trust-remote-code", .type = FLAG_BOOL},
@@ -194,7 +201,6 @@ static const Flag MISSING_FLAGS[] = {
     {"spec-model", FLAG_TEXT, .help = "speculative decoding"},
     {"logprobs-mode", FLAG_TEXT, "raw_logprobs", .help = "other kinds of logprobs"},
     {"enable-chunked-prefill", FLAG_BOOL, "true", .help = "prefill without chunks"},
-    {"kv-cache-dtype", FLAG_TEXT, "auto", .help = "other cache types"},
     {"cpu-offload-gb", FLAG_REAL, "0", .help = "offloading weights"},
     {"cpu-offload-params", FLAG_TEXTS, .help = "offloading weights"},
     {"kv-offloading-size", FLAG_REAL, "0", .help = "offloading the cache"},
@@ -213,6 +219,7 @@ const FlagGroup FLAG_GROUPS[] = {
      BENCH_FLAGS},
     {"Requests", FLAG_WORKS, COMMAND_BENCH_SERVE, LOAD_FLAGS},
     {"Results", FLAG_WORKS, COMMAND_BENCH | COMMAND_BENCH_SERVE, REPORT_FLAGS},
+    {"Operations", FLAG_WORKS, COMMAND_BENCH, ENGINE_BENCH_FLAGS},
     {"Model", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, MODEL_FLAGS},
     {"Device and memory", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, DEVICE_FLAGS},
     {"Cases", FLAG_WORKS, COMMAND_BENCH_KERNELS, KERNEL_BENCH_FLAGS},

@@ -93,9 +93,25 @@ static double speed_kept(const char *name, double old, double now) {
     return 1;
 }
 
+/* Names the operation of the figure's phase, "prefill" or "decode", whose time grew most. */
+static void log_cause(const json_t *old, json_t *row, const char *figure) {
+    const char *name, *worst = NULL;
+    const json_t *value;
+    double most = 0;
+    json_object_foreach(row, name, value) {
+        bool is_part = strncmp(name, figure, strcspn(figure, "_") + 1) == 0 && strstr(name, "_us");
+        double growth = json_number_value(value) - json_number_value(json_object_get(old, name));
+        if (is_part && growth > most) most = growth, worst = name;
+    }
+    if (worst)
+        log_error("The operation that lost most: %s went from %.5g to %.5g", worst,
+                  json_number_value(json_object_get(old, worst)),
+                  json_number_value(json_object_get(row, worst)));
+}
+
 static int log_slowdowns(const Report *report, Case shape) {
     json_t *old = find_row(json_object_get(report->baseline, "cases"), shape);
-    const json_t *row = find_row(report->rows, shape);
+    json_t *row = find_row(report->rows, shape);
     int count = 0;
     for (void *at = json_object_iter(old); at; at = json_object_iter_next(old, at)) {
         const char *name = json_object_iter_key(at);
@@ -105,6 +121,7 @@ static int log_slowdowns(const Report *report, Case shape) {
             continue;
         log_error("Slower at input %d, output %d and %d streams: %s went from %.5g to %.5g", shape.input,
                   shape.output, shape.streams, name, before, now);
+        log_cause(old, row, name);
         count++;
     }
     return count;

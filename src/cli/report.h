@@ -19,7 +19,8 @@ typedef struct {
 /* Reads the baseline at once, so that a wrong one costs no run. After a failure there is nothing to close. */
 bool report_open(Report *report, const Flags *flags, const char *command, Error *error);
 
-/* Figures whose names end in "_per_second" or "_ms_p50" are held against the baseline. */
+/* Figures whose names end in "_per_second" or "_ms_p50" are held against the baseline. Those that end in
+ * "_us" are operations, which explain a slowdown of the figure that starts with the same word. */
 void report_add(Report *report, Case shape, const char *name, double value);
 
 /* Writes the file, and then logs each slowdown. False if there was any. */

@@ -116,6 +116,8 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     Limits limits = {.max_top = MIN(options->max_top, program->vocab),
                      .memory_share = flags_real(flags, "gpu-memory-utilization"),
                      .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
+    limits.fp8_cache =
+        flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
     if (!choose_length(runtime, options, &limits, error)) return false;
     choose_batch(runtime, options, &limits);
     if (!backend->load(backend, program, &limits, &runtime->plan, error)) return false;
@@ -142,13 +144,24 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
                             .no_prefix_cache = options->no_prefix_cache,
                             .by_priority = options->by_priority,
                             .long_prefill_threshold = (int)flags_int(flags, "long-prefill-token-threshold")};
-    runtime->engine = engine_open(&engine, error);
+    runtime->engine_options = engine;
+    bool ok = runtime_start_engine(runtime, error);
     runtime_lap(runtime, "engine");
+    return ok;
+}
+
+bool runtime_start_engine(Runtime *runtime, Error *error) {
+    runtime->engine = engine_open(&runtime->engine_options, error);
     return runtime->engine != NULL;
 }
 
-void runtime_close(Runtime *runtime) {
+void runtime_stop_engine(Runtime *runtime) {
     if (runtime->engine) engine_close(runtime->engine);
+    runtime->engine = NULL;
+}
+
+void runtime_close(Runtime *runtime) {
+    runtime_stop_engine(runtime);
     if (runtime->device.backend) runtime->device.backend->close(runtime->device.backend);
     model_close(runtime->model);
     free(runtime->folder);

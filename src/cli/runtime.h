@@ -15,6 +15,7 @@ typedef struct {
     Model *model;
     Plan plan; /* from runtime_load on, like the engine */
     Engine *engine;
+    EngineOptions engine_options;
     double bandwidth; /* bytes a second, if measured */
 
     double started_at, lap_at;
@@ -35,6 +36,10 @@ bool runtime_open(Runtime *runtime, const Flags *flags, Error *error);
 /* Loads the weights, starts the engine and logs the memory plan. */
 bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error);
 void runtime_close(Runtime *runtime);
+
+/* While the engine is stopped, the caller may use the back end. */
+void runtime_stop_engine(Runtime *runtime);
+bool runtime_start_engine(Runtime *runtime, Error *error);
 
 /* Books the time since the last lap under `name`; runtime_log_laps tells where start-up went. */
 void runtime_lap(Runtime *runtime, const char *name);

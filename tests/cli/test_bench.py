@@ -67,3 +67,20 @@ def test_a_baseline_names_what_became_slower(nibble, tiny_model, tmp_path):
     assert other.returncode == 1 and "has no case" in other.stderr and not other.stdout
     path.write_text("[]")
     assert "is not from `nibble bench --json`" in nibble(*line, "--baseline", path).stderr
+
+
+def test_a_baseline_names_the_operation_that_lost_most(nibble, tiny_model, tmp_path, device):
+    line = ["bench", tiny_model, *DEVICE_FLAGS[device], "--input-len", 8, "--output-len", 64]
+    path = tmp_path / "baseline.json"
+    run = nibble(*line, "--breakdown", "--json", path)
+    if device != "cuda":
+        assert run.returncode == 1 and "--breakdown needs --device cuda" in run.stderr
+        return
+    assert re.search(r"attend +[\d.]+ +[\d.]+ +[\d.]+%", run.stdout)
+    recorded = json.loads(path.read_text())
+    case = recorded["cases"][0]
+    case |= {name: 1e9 for name in case if name.endswith("_us")}
+    case |= {"decode_tokens_per_second": 1e12, "prefill_tokens_per_second": 1, "decode_mlp_us": 0}
+    path.write_text(json.dumps(recorded))
+    slower = nibble(*line, "--baseline", path)
+    assert slower.returncode == 1 and "lost most: decode_mlp_us" in slower.stderr

@@ -8,6 +8,7 @@
 
 #include <math.h>
 
+#include "backend/cpu/fp8_cache.h"
 #include "base/memory.h"
 
 enum {
@@ -26,7 +27,7 @@ enum { PEAK, TOTAL, SOFTMAX_EXTRA = 16 };
 /* A thread's scratch memory. Query q is row q / heads and head q % heads of the tile. */
 typedef struct {
     float scores[TILE_QUERIES][CHUNK];
-    float vectors[]; /* the queries [TILE_QUERIES][key_dim], and two softmaxes for each */
+    float vectors[]; /* the queries [TILE_QUERIES][key_dim], two softmaxes for each, and widened pages */
 } Desk;
 
 typedef struct {
@@ -48,16 +49,20 @@ typedef struct {
 
 static size_t softmax_floats(const Attention *attention) { return attention->value_dim + SOFTMAX_EXTRA; }
 
+static size_t query_floats(const Attention *attention) {
+    return TILE_QUERIES * (attention->key_dim + 2 * softmax_floats(attention));
+}
+
 void attention_plan(Context *context, const Attention *attention) {
-    need_worker_bytes(context, sizeof(Desk) + sizeof(float) * TILE_QUERIES *
-                                                  (attention->key_dim + 2 * softmax_floats(attention)));
+    size_t widened = context->fp8_cache ? CHUNK * attention->key_dim : 0;
+    need_worker_bytes(context, sizeof(Desk) + sizeof(float) * (query_floats(attention) + widened));
     need_work_bytes(context, ATTENTION_BUFFER, SPANS_BYTES);
 }
 
 static uint8_t *plane_at(const Context *context, const Attention *attention, int slot, int position,
                          int plane) {
     return slots_page(&context->slots, slot, attention->cache, position) +
-           context->kernels->value_bytes * plane * PAGE_TOKENS * attention->key_dim;
+           cache_value_bytes(context) * plane * PAGE_TOKENS * attention->key_dim;
 }
 
 static inline void store_column(uint8_t *to, const void *from, int count, size_t value_bytes) {
@@ -68,7 +73,13 @@ static inline void store_column(uint8_t *to, const void *from, int count, size_t
 void attention_store(const Context *context, const Attention *attention, Row row, int plane, const float *x) {
     const Kernels *kernels = context->kernels;
     uint8_t *page = plane_at(context, attention, row.slot, row.position, plane);
-    size_t offset = row.position % PAGE_TOKENS * kernels->value_bytes;
+    size_t offset = row.position % PAGE_TOKENS * cache_value_bytes(context);
+    if (context->fp8_cache) {
+        bool transposed = plane < attention->value_plane;
+        fp8_store(x, attention->key_dim, page + offset * (transposed ? 1 : attention->key_dim),
+                  transposed ? PAGE_TOKENS : 1);
+        return;
+    }
     if (plane >= attention->value_plane) {
         kernels->store(x, attention->key_dim, page + offset * attention->key_dim);
         return;
@@ -149,6 +160,16 @@ static void soften(const Job *job, float *scores, int low, int high, int count, 
     state[TOTAL] += kernels->exp_sum(scores + low, high - low, state[PEAK], scores + low);
 }
 
+/* The kernels read an FP8 cache from a copy of the chunk in their own type. */
+static void widen_pages(const Job *job, int count, Desk *desk, const void *pages[CHUNK_PAGES]) {
+    int values = PAGE_TOKENS * job->attention->key_dim;
+    for (int i = 0; job->context->fp8_cache && i < CEIL_DIV(count, PAGE_TOKENS); i++) {
+        float *copy = desk->vectors + query_floats(job->attention) + (size_t)i * values;
+        fp8_widen(job->context->kernels, pages[i], values, copy);
+        pages[i] = copy;
+    }
+}
+
 static void attend_chunk(const Job *job, const Tile *tile, int first, int end, Desk *desk, Floats softmaxes) {
     const Kernels *kernels = job->context->kernels;
     const Attention *attention = job->attention;
@@ -158,6 +179,7 @@ static void attend_chunk(const Job *job, const Tile *tile, int first, int end, D
     locate(job, tile, end, 0, next_keys);
     Floats scores = {desk->scores[0], CHUNK, tile->queries.rows};
     int count = end - first, key_dim = attention->key_dim;
+    widen_pages(job, count, desk, keys);
     (attention->value_plane > 0 ? kernels->dots_across : kernels->dots)(
         tile->queries, (Stored){keys, values, count, key_dim, key_dim}, scores);
     for (int r = 0; r < tile->row_count; r++) {
@@ -166,6 +188,7 @@ static void attend_chunk(const Job *job, const Tile *tile, int first, int end, D
         for (int q = r * tile->heads; q < (r + 1) * tile->heads; q++)
             soften(job, desk->scores[q], low, high, count, floats_row(softmaxes, q));
     }
+    widen_pages(job, count, desk, values);
     kernels->mix(scores, (Stored){values, next_keys, count, attention->value_dim, key_dim}, softmaxes);
 }
 

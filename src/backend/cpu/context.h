@@ -28,12 +28,17 @@ typedef struct {
     Weights weights;
     Slots slots;
     int pass_rows;
+    bool fp8_cache;
 
     /* Nothing in scratch memory outlives an operation. Operations state their needs before it is reserved. */
     size_t work_bytes[WORK_BUFFERS], worker_bytes;
     void *work[WORK_BUFFERS];
     uint8_t *workers; /* [threads][worker_bytes] */
 } Context;
+
+static inline size_t cache_value_bytes(const Context *context) {
+    return context->fp8_cache ? 1 : context->kernels->value_bytes;
+}
 
 static inline void need_work_bytes(Context *context, int buffer, size_t bytes) {
     if (bytes > context->work_bytes[buffer]) context->work_bytes[buffer] = bytes;

@@ -90,7 +90,7 @@ static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *pl
     const Program *program = context->program;
     *plan = (Plan){.limits = *limits, .page_tokens = PAGE_TOKENS};
     plan->page_bytes =
-        context->kernels->value_bytes * PAGE_TOKENS * program->cache_layers * program->cache_width;
+        cache_value_bytes(context) * PAGE_TOKENS * program->cache_layers * program->cache_width;
     plan->weight_bytes = plan_layers(interpreter);
     plan->scratch_bytes = lay_out_scratch(interpreter, limits, NULL);
 
@@ -119,8 +119,11 @@ Interpreter *interpreter_open(const Program *program, const Limits *limits, cons
                               Pool *pool, Plan *plan, Error *error) {
     Interpreter *interpreter = xcalloc(1, sizeof *interpreter);
     Context *context = &interpreter->context;
-    *context = (Context){
-        .program = program, .kernels = kernels, .pool = pool, .pass_rows = MIN(PASS_ROWS, limits->max_rows)};
+    *context = (Context){.program = program,
+                         .kernels = kernels,
+                         .pool = pool,
+                         .pass_rows = MIN(PASS_ROWS, limits->max_rows),
+                         .fp8_cache = limits->fp8_cache};
     interpreter->layers = xcalloc(program->op_count, sizeof(Layer));
     if (!plan_memory(interpreter, limits, plan, error) ||
         !slots_open(&context->slots, program, plan, error) ||
