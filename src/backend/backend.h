@@ -12,12 +12,26 @@ enum { STEPS_IN_FLIGHT = 2 };
 typedef struct {
     int max_len;         /* tokens in a sequence, prompt and output */
     int max_slots;       /* sequences running at once */
-    int max_rows;        /* rows in a step; at least max_slots */
+    int max_rows;        /* rows in a step; at least limits_decode_rows() */
     int max_top;         /* alternatives with a Score */
     double memory_share; /* of a GPU's total memory, for everything */
     size_t cache_bytes;  /* overrides memory_share; 0 leaves the size to the back end */
     bool fp8_cache;      /* values are kept as E4M3, unscaled, rounded to the nearest and limited to 448 */
+    int drafts;          /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
+    /* The sizes that lookup tries, up to MAX_NGRAM. With a minimum of 0 it always finds drafts. */
+    int ngram_min, ngram_max;
 } Limits;
+
+/* The rows of a step in which every slot decodes. */
+static inline int limits_decode_rows(const Limits *limits) {
+    return limits->max_slots * (limits->drafts + 1);
+}
+
+/* Every position that a slot is asked to hold, in its history or its page tables, is below this. Each step in
+ * flight may accept k tokens more than the host counts on, and k drafts follow the last. */
+static inline int limits_positions(const Limits *limits) {
+    return limits->max_len + (STEPS_IN_FLIGHT + 1) * limits->drafts;
+}
 
 /* What load settled on. Whether a sequence of max_len fits the pages is for the engine to check. */
 typedef struct {
@@ -33,7 +47,7 @@ static inline int plan_max_words(const Plan *plan) {
 }
 
 static inline int plan_table_pages(const Plan *plan) {
-    return (plan->limits.max_len + plan->page_tokens - 1) / plan->page_tokens;
+    return (limits_positions(&plan->limits) + plan->page_tokens - 1) / plan->page_tokens;
 }
 
 static inline int plan_max_page_updates(const Plan *plan) {
@@ -42,8 +56,9 @@ static inline int plan_max_page_updates(const Plan *plan) {
 
 static inline int mask_words(int vocab) { return (vocab + 31) / 32; }
 
-/* For tests: the residual stream [rows][hidden] after each operation but the head. Steps then run one by one.
- */
+/* For tests: the residual stream [rows][hidden] after each of Program.ops but the head. With op_index =
+ * op_count + j, the logits [rows][vocab] of draft j + 1, for the next `rows` of the entries that sample.
+ * Steps then run one by one. */
 typedef void TapFunction(void *context, int op_index, const float *residual, int rows);
 
 typedef struct Backend Backend;

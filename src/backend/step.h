@@ -2,12 +2,18 @@
  *
  * A sequence holds a slot while it runs. The back end keeps, per slot, the sampling settings, the tokens so
  * far (the history), penalty counts and page tables. It appends what it samples to the history, so the engine
- * can submit the next step before it has seen this one's tokens. */
+ * can submit the next step before it has seen this one's tokens.
+ *
+ * Drafts. With k = Limits.drafts above 0, a slot also has a length n: the admission's token_count, plus every
+ * token appended since. Each entry that samples leaves k guesses at the next tokens in history[n .. n + k),
+ * and the slot's next entry is a verifying one. A draft of NO_DRAFT is never accepted, and only more of them
+ * follow it; its row may be skipped or run on any token. */
 #pragma once
 
 #include <stdint.h>
 
-enum { MAX_BIASES = 1024, MAX_BANS = 1024 };
+enum { MAX_BIASES = 1024, MAX_BANS = 1024, MAX_DRAFTS = 7, MAX_NGRAM = 32 };
+enum { NO_DRAFT = -1, REJECTED = -1 };
 
 /* Applied to the logits in this order: mask, bias, bans, penalties, temperature, min-p, top-k, top-p.
  * Ties at the edge of top-k or top-p are all kept. The draw is the largest logit + gumbel_noise() among the
@@ -53,14 +59,38 @@ typedef struct {
     int32_t mask; /* which of the step's masks limits the draw, or -1 */
 } Entry;
 
-/* Admissions apply first, then page updates, then entries. Entries of one row come before the longer ones. */
+/* A verifying entry has rows = scored = k + 1 and samples = 1. It runs history[n - 1 .. n + k): the last
+ * token and the drafts. Only the back end knows n, so `position` is just an upper bound of n - 1. Row i draws
+ * the token for position n + i exactly as plain decoding would: with that position's noise and bans, with
+ * drafts 1 to i counted as output, and under the mask `mask + i`. Row 0 is accepted, and row i + 1 is if row
+ * i was and drew draft i + 1. The accepted rows' tokens are appended; the others' Scores have the token
+ * REJECTED.
+ *
+ * New drafts come last in a step, for every entry that samples, n being the slot's new length:
+ *
+ * - From the program's draft operations, if it has any. They run over all rows of the step, whether or not
+ *   the entry samples: the row at position p joins its main state with history[p + 1]. What rejected rows
+ *   write is overwritten before it is read. The last accepted row, at n - 2, gives the logits of draft 1.
+ *   Draft j + 1 comes from one more row, at n - 2 + j, which joins the previous row's state with draft j. A
+ *   draft is the largest logit (the lowest id among equals) at temperature 0, else the largest logit /
+ *   temperature + gumbel_noise() of the position that the draft takes. No other setting applies.
+ *
+ * - Otherwise by lookup. For each e below n, count the tokens, up to ngram_max, in which history[0 .. e) and
+ *   history[0 .. n) end alike. Take the e with the largest count, the lowest among equals. If that count is
+ *   below ngram_min, all drafts are NO_DRAFT. Else history[n + j] = history[e + j % (n - e)].
+ *
+ * The pages of a sampling entry cover its rows and, with draft operations, k - 1 positions more. */
+
+/* Admissions apply first, then page updates, then entries. Verifying entries come first, then those of one
+ * row, then the longer ones. */
 typedef struct {
     const Admission *admissions;
     const PageUpdate *pages;
     const Entry *entries;
     const int32_t *words;
     int admission_count, page_count, entry_count, word_count;
-    int mask_count;
+    int verifying_count; /* of the entries */
+    int mask_count;      /* at most limits_decode_rows() */
 } Step;
 
 /* Logprobs are raw: the log-softmax of the model's logits, before any of Sampling. */
@@ -80,4 +110,5 @@ typedef struct {
     const Score *scores;
     const Alternative *top; /* [score_count][Plan.max_top], likeliest first, the lower id among equals */
     int score_count;
+    const int32_t *drafts; /* [entry_count][k]: the new drafts of the entries that sample */
 } StepResult;

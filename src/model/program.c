@@ -25,6 +25,7 @@ static size_t op_bytes(const Op *op) {
     case OP_MLP: return mlp_bytes(&op->mlp);
     case OP_MOE: return moe_bytes(&op->moe);
     case OP_HEAD: return matrix_bytes(op->head.matrix);
+    case OP_JOIN: return matrix_bytes(op->join.matrix);
     }
     return 0;
 }

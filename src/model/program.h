@@ -88,7 +88,14 @@ typedef struct {
     float scale;
 } Head;
 
-typedef enum { OP_EMBED, OP_GQA, OP_MLA, OP_MLP, OP_MOE, OP_HEAD } OpKind;
+/* x = matrix concat(embed_norm(e), n), where e is a token's row of the program's embedding, and n the
+ * operation's norm of a state. */
+typedef struct {
+    const Matrix *matrix; /* [hidden, 2 * hidden], in any format */
+    Norm embed_norm;
+} Join;
+
+typedef enum { OP_EMBED, OP_GQA, OP_MLA, OP_MLP, OP_MOE, OP_HEAD, OP_JOIN } OpKind;
 
 typedef struct {
     OpKind kind;
@@ -100,6 +107,7 @@ typedef struct {
         Mlp mlp;
         Moe moe;
         Head head;
+        Join join;
     };
 } Op;
 
@@ -107,6 +115,14 @@ typedef struct {
     int hidden, vocab;
     const Op *ops; /* OP_EMBED first, OP_HEAD last */
     int op_count;
+
+    /* The multi-token-prediction layer, or none: OP_JOIN, attention, OP_MOE, OP_HEAD. At position p it joins
+     * token p + 1 with a state, and gives logits for token p + 2. For a row that the main model ran, the
+     * state is the main head's input, after its norm. For a further draft, it is this layer's own x at p - 1,
+     * before its head's norm. The head's matrix is the main head's pointer, or a rounded view of it. The
+     * attention has its own slice of the ordinary pages. */
+    const Op *draft_ops;
+    int draft_op_count;
 
     /* Attention layers are dealt into groups of at most `cache_layers` that share a window, so that one pool
      * of equal pages serves them all. A window of w shows positions p - w + 1 to p; 0 shows everything. */

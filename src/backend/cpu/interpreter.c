@@ -49,6 +49,7 @@ static size_t plan_layers(Interpreter *interpreter) {
         case OP_MLP: layer->mlp = mlp_plan(context, &op->mlp); break;
         case OP_MOE: layer->moe = moe_plan(context, &op->moe); break;
         case OP_HEAD: layer->head = head_plan(context, &op->head, interpreter->layers[0].embed); break;
+        case OP_JOIN: break;
         }
     }
     products_plan(context);
