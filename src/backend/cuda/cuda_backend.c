@@ -2,12 +2,10 @@
 
 #include <string.h>
 
+#include "backend/cuda/graphs.h"
 #include "backend/cuda/kernels/bandwidth.h"
 #include "backend/cuda/packet.h"
 #include "backend/gpu_memory.h"
-
-/* Steps of single rows run as a graph of the next size up. Larger ones outlast their launches anyway. */
-static const int GRAPH_ROWS[] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64};
 
 /* The pinned memory of one step in flight. */
 typedef struct {
@@ -16,6 +14,7 @@ typedef struct {
     Score *scores;
     Alternative *top;
     Packet packet;
+    const StepGraph *graph; /* or NULL */
     int mask_count;
     cudaEvent_t done;
 } Flight;
@@ -27,15 +26,13 @@ typedef struct {
     Network network;
     Forward forward;
     uint8_t *input;
-    cudaGraphExec_t graphs[COUNT_OF(GRAPH_ROWS)];
+    Graphs graphs;
+    Clock clock; /* with sums for each size of graph, and last for all other steps */
+    bool profiling;
     Flight flights[STEPS_IN_FLIGHT];
     unsigned submitted, awaited;
     cudaError_t failure;
 } CudaBackend;
-
-static Packet write_packet(const CudaBackend *self, const Step *step, int padding, const Flight *flight) {
-    return packet_write(&self->network.attention, &self->plan, step, padding, flight->input, self->input);
-}
 
 static bool open_flights(CudaBackend *self, Error *error) {
     const Limits *limits = &self->plan.limits;
@@ -45,6 +42,8 @@ static bool open_flights(CudaBackend *self, Error *error) {
     size_t bytes =
         input + masks * sizeof(uint32_t) + rows * (sizeof(Score) + limits->max_top * sizeof(Alternative));
     self->input = device_alloc(&self->device, input);
+    self->clock = (Clock){device_alloc(&self->device, sizeof(uint64_t)),
+                          device_alloc(&self->device, (GRAPH_SIZES + 1) * sizeof(Profile))};
     for (Flight *flight = self->flights; flight < self->flights + STEPS_IN_FLIGHT; flight++) {
         if (!cuda_check(cudaMallocHost((void **)&flight->input, bytes), error)) return false;
         flight->masks = (uint32_t *)(flight->input + input);
@@ -75,21 +74,9 @@ static bool open_cache(CudaBackend *self, const GpuMemory *memory, Error *error)
 }
 
 static bool capture_graphs(CudaBackend *self, Error *error) {
-    cudaStream_t stream = self->device.gpu.stream;
-    for (size_t i = 0; i < COUNT_OF(GRAPH_ROWS) && GRAPH_ROWS[i] <= self->plan.limits.max_rows; i++) {
-        if (i > 0 && GRAPH_ROWS[i - 1] >= self->plan.limits.max_slots) break;
-        Step empty = {0};
-        Packet packet = write_packet(self, &empty, GRAPH_ROWS[i], self->flights);
-        cudaGraph_t graph = NULL;
-        cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
-        forward_layers(&self->forward, &packet.rows, NULL, NULL);
-        cudaError_t launched = cudaGetLastError(), captured = cudaStreamEndCapture(stream, &graph);
-        bool ok = cuda_check(launched, error) && cuda_check(captured, error) &&
-                  cuda_check(cudaGraphInstantiate(&self->graphs[i], graph, 0), error);
-        if (graph) cudaGraphDestroy(graph);
-        if (!ok) return false;
-    }
-    return true;
+    graphs_close(&self->graphs);
+    return graphs_capture(&self->graphs, &self->forward, &self->plan, self->input, self->flights->input,
+                          self->profiling ? self->clock : (Clock){0}, error);
 }
 
 static bool reserve_memory(CudaBackend *self, const Program *program, Uploader *uploader, Error *error) {
@@ -112,10 +99,10 @@ static bool reserve_memory(CudaBackend *self, const Program *program, Uploader *
 
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
     CudaBackend *self = (CudaBackend *)backend;
-    self->plan =
-        (Plan){.limits = *limits,
-               .page_tokens = PAGE_TOKENS,
-               .page_bytes = sizeof(Bf16) * PAGE_TOKENS * program->cache_layers * program->cache_width};
+    self->plan = (Plan){.limits = *limits,
+                        .page_tokens = PAGE_TOKENS,
+                        .page_bytes = (size_t)cache_value_bytes(limits) * PAGE_TOKENS *
+                                      program->cache_layers * program->cache_width};
     Uploader uploader = {.device = &self->device};
     bool ok = reserve_memory(self, program, &uploader, error) &&
               upload_all(&uploader, "Loading weights", error) &&
@@ -130,8 +117,11 @@ static void finish_step(CudaBackend *self, Flight *flight) {
     const Packet *packet = &flight->packet;
     const Sample *sample = &self->forward.sample;
     cudaStream_t stream = self->device.gpu.stream;
-    size_t count = packet->draw_count;
-    forward_draws(&self->forward, packet->draws, packet->draw_rows, packet->draw_count);
+    size_t count = packet->score_count;
+    if (flight->graph)
+        cudaGraphLaunch(flight->graph->draws, stream);
+    else
+        forward_draws(&self->forward, &packet->rows);
     if (count)
         cudaMemcpyAsync(flight->scores, sample->scores, count * sizeof(Score), cudaMemcpyDeviceToHost,
                         stream);
@@ -142,20 +132,16 @@ static void finish_step(CudaBackend *self, Flight *flight) {
     if (self->failure == cudaSuccess) self->failure = cudaGetLastError();
 }
 
-static int find_graph(const CudaBackend *self, const Step *step) {
-    if (!step->entry_count || step->entries[step->entry_count - 1].rows > 1) return -1;
-    for (size_t i = 0; i < COUNT_OF(GRAPH_ROWS) && self->graphs[i]; i++)
-        if (GRAPH_ROWS[i] >= step->entry_count) return (int)i;
-    return -1;
-}
-
 static void submit(Backend *backend, const Step *step) {
     CudaBackend *self = (CudaBackend *)backend;
     const Gpu *gpu = &self->device.gpu;
     CHECK(self->submitted - self->awaited < STEPS_IN_FLIGHT);
     Flight *flight = &self->flights[self->submitted++ % STEPS_IN_FLIGHT];
-    int graph = find_graph(self, step);
-    flight->packet = write_packet(self, step, graph < 0 ? 0 : GRAPH_ROWS[graph] - step->entry_count, flight);
+    const StepGraph *graph = flight->graph = graphs_find(&self->graphs, step);
+    flight->packet = packet_write(&self->network.attention, &self->plan, step,
+                                  graph ? graph->entries - step->entry_count : 0, flight->input, self->input);
+    if (self->profiling)
+        flight->packet.rows.clock = (Clock){self->clock.last, self->clock.sums + GRAPH_SIZES};
     flight->mask_count = step->mask_count;
 
     const Packet *packet = &flight->packet;
@@ -163,8 +149,8 @@ static void submit(Backend *backend, const Step *step) {
     if (step->admission_count)
         launch_admit(gpu, &self->forward.slots, packet->admissions, step->admission_count, packet->words);
     if (step->page_count) launch_update_pages(gpu, &self->forward.slots, packet->pages, step->page_count);
-    if (graph >= 0)
-        cudaGraphLaunch(self->graphs[graph], gpu->stream);
+    if (graph)
+        cudaGraphLaunch(graph->layers, gpu->stream);
     else if (packet->rows.row_count)
         forward_layers(&self->forward, &packet->rows, backend->tap, backend->tap_context);
     if (!step->mask_count) finish_step(self, flight);
@@ -184,7 +170,7 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
     CudaBackend *self = (CudaBackend *)backend;
     CHECK(self->submitted != self->awaited);
     const Flight *flight = &self->flights[self->awaited++ % STEPS_IN_FLIGHT];
-    *result = (StepResult){flight->scores, flight->top, flight->packet.draw_count};
+    *result = (StepResult){flight->scores, flight->top, flight->packet.score_count};
     return cuda_check(self->failure, error) && cuda_check(cudaEventSynchronize(flight->done), error);
 }
 
@@ -209,11 +195,29 @@ static double read_bandwidth(Backend *backend) {
     return (double)bytes / best * 1e3;
 }
 
+static bool start_profile(Backend *backend, Error *error) {
+    CudaBackend *self = (CudaBackend *)backend;
+    cudaMemsetAsync(self->clock.sums, 0, (GRAPH_SIZES + 1) * sizeof(Profile), self->device.gpu.stream);
+    self->profiling = true;
+    return capture_graphs(self, error);
+}
+
+static bool end_profile(Backend *backend, Profile *prefill, Profile *decode, Error *error) {
+    CudaBackend *self = (CudaBackend *)backend;
+    Profile sums[GRAPH_SIZES + 1];
+    cudaMemcpyAsync(sums, self->clock.sums, sizeof sums, cudaMemcpyDeviceToHost, self->device.gpu.stream);
+    if (!device_finish(&self->device, error)) return false;
+    *prefill = sums[GRAPH_SIZES], *decode = sums[0];
+    for (int i = 1; i < GRAPH_SIZES; i++)
+        if (sums[i].readings[PART_IDLE] > decode->readings[PART_IDLE]) *decode = sums[i];
+    self->profiling = false;
+    return capture_graphs(self, error);
+}
+
 static void close_backend(Backend *backend) {
     CudaBackend *self = (CudaBackend *)backend;
     cuda_device_close(&self->device);
-    for (size_t i = 0; i < COUNT_OF(GRAPH_ROWS); i++)
-        if (self->graphs[i]) cudaGraphExecDestroy(self->graphs[i]);
+    graphs_close(&self->graphs);
     for (Flight *flight = self->flights; flight < self->flights + STEPS_IN_FLIGHT; flight++) {
         cudaFreeHost(flight->input);
         if (flight->done) cudaEventDestroy(flight->done);
@@ -234,6 +238,8 @@ Backend *cuda_backend_open(const char *kernel, Error *error) {
                               .supply_masks = supply_masks,
                               .wait = wait_for_step,
                               .read_bandwidth = read_bandwidth,
+                              .start_profile = start_profile,
+                              .end_profile = end_profile,
                               .close = close_backend};
     return &self->backend;
 }

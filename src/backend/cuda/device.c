@@ -36,6 +36,7 @@ bool cuda_device_open(CudaDevice *device, const char *family, Error *error) {
                          properties.name);
     *device = (CudaDevice){.gpu = {.processors = properties.multiProcessorCount,
                                    .shared_bytes = (int)properties.sharedMemPerBlockOptin,
+                                   .seat_bytes = (int)properties.sharedMemPerMultiprocessor / 3,
                                    .overlap = properties.major >= 9,
                                    .wgmma = hopper && !(family && strcmp(family, "mma") == 0),
                                    .only_wgmma = family && strcmp(family, "wgmma") == 0},

@@ -49,7 +49,9 @@ static Slots open_slots(const Program *program, CudaDevice *device, const Plan *
 void forward_open(Forward *forward, const Network *network, CudaDevice *device, const Plan *plan) {
     const Program *program = network->program;
     size_t rows = plan->limits.max_rows;
-    *forward = (Forward){.network = network, .slots = open_slots(program, device, plan)};
+    *forward = (Forward){.network = network,
+                         .slots = open_slots(program, device, plan),
+                         .cache_value_bytes = cache_value_bytes(&plan->limits)};
     const AttentionShape *shape = &network->attention;
     if (plan->limits.max_rows > shape->most_tiled_rows)
         forward->stretch =
@@ -71,10 +73,12 @@ void forward_open(Forward *forward, const Network *network, CudaDevice *device, 
     forward->normed = device_alloc(device, rows * program->hidden * sizeof(Bf16));
     for (int i = 0; i < 3; i++)
         forward->work[i] = device_alloc(device, rows * network->needs.work[i] * sizeof(Bf16));
-    forward->attention_parts = device_alloc(device, attention_part_floats(&device->gpu) * sizeof(float));
+    forward->attention_parts = device_alloc(device, attention_part_bytes(&device->gpu));
     open_routing(&forward->route, &network->needs, device, rows);
     open_sampling(forward, device, &plan->limits);
 }
+
+static void read_clock(const Pass *pass, Part part) { launch_reading(pass->gpu, pass->rows->clock, part); }
 
 static void pay_and_norm(Pass *pass, Norm norm) {
     const Forward *forward = pass->forward;
@@ -110,8 +114,10 @@ static void add_to_residual(const Pass *pass, const Weights *weights, const Bf16
 static CacheView view_cache(const Forward *forward, CacheSlice slice) {
     const Program *program = forward->network->program;
     size_t layer_values = (size_t)PAGE_TOKENS * program->cache_width;
-    return (CacheView){forward->cache + slice.layer * layer_values, program->cache_layers * layer_values,
-                       program->cache_width / forward->network->attention.kv_heads, slice.group};
+    return (CacheView){forward->cache + slice.layer * layer_values * forward->cache_value_bytes,
+                       program->cache_layers * layer_values,
+                       program->cache_width / forward->network->attention.kv_heads, slice.group,
+                       forward->cache_value_bytes};
 }
 
 static Rotation rotation_of(const Forward *forward, const Rope *rope, int index) {
@@ -137,9 +143,10 @@ static void attend_long_chunks(const Pass *pass, const Attention *attention, con
 
 static void attend_tiles(const Pass *pass, Attention attention) {
     attention.tiles = pass->rows->decode_tiles, attention.tile_count = pass->rows->decode_tile_count;
+    attention.read_once = true;
     if (attention.tile_count) launch_attention(pass->gpu, &attention);
     attention.tiles = pass->rows->prefill_tiles, attention.tile_count = pass->rows->prefill_tile_count;
-    attention.prefill = true;
+    attention.prefill = true, attention.read_once = false;
     if (attention.tile_count) launch_attention(pass->gpu, &attention);
 }
 
@@ -149,16 +156,35 @@ static void run_gqa(const Pass *pass, const Gqa *gqa, const GqaLayer *layer, Mat
     CacheView cache = view_cache(forward, gqa->cache);
     input.y = qkv;
     project(pass->multiplier, &layer->qkv, input);
+    read_clock(pass, PART_QKV);
     launch_store_heads(pass->gpu, &(StoreHeads){qkv, pass->count, gqa->heads, gqa->kv_heads, gqa->head_dim,
                                                 layer->q_norm, layer->k_norm,
                                                 rotation_of(forward, &gqa->rope, layer->rope),
                                                 forward->facts.places, cache});
+    read_clock(pass, PART_STORE);
     Attention attention = attention_over(forward, cache, gqa->score_scale);
     attention.q = qkv, attention.q_stride = (gqa->heads + 2 * gqa->kv_heads) * gqa->head_dim;
     attention.out = attended;
     attend_tiles(pass, attention);
     attend_long_chunks(pass, &attention, NULL);
+    read_clock(pass, PART_ATTEND);
     add_to_residual(pass, &layer->o, attended);
+    read_clock(pass, PART_OUTPUT);
+}
+
+static void absorb_and_store(const Pass *pass, const Weights *keys, const StoreLatent *store) {
+    Matmul product = {.m = pass->rows->tiled_rows,
+                      .x = store->q,
+                      .x_head_step = store->plain_dim + store->rotation.dims,
+                      .y = store->absorbed,
+                      .y_head_step = store->cache.record_values};
+    if (pass->count <= 8 && !pass->gpu->only_wgmma) {
+        product = product_with(pass->multiplier, keys, product);
+        launch_absorb_and_store(pass->gpu, &product, store);
+        return;
+    }
+    launch_store_latent(pass->gpu, store);
+    if (product.m) multiply(pass->multiplier, keys, product);
 }
 
 static void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer, Matmul input) {
@@ -166,7 +192,7 @@ static void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer, Mat
     float *down = (float *)forward->work[0];
     Bf16 *q = forward->work[1], *absorbed = forward->work[2];
     Bf16 *attended = forward->work[0], *values = forward->work[2];
-    int m = pass->count, query_dim = layer->q_b.k, head_dim = mla->plain_dim + mla->rope.dims;
+    int m = pass->count, query_dim = layer->q_b.k;
     CacheView cache = view_cache(forward, mla->cache);
     Rotation rotation = rotation_of(forward, &mla->rope, layer->rope);
 
@@ -184,18 +210,12 @@ static void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer, Mat
                                            .norm = layer->q_norm,
                                            .out = absorbed});
     multiply(pass->multiplier, &layer->q_b, queries);
-    /* Even with no row to absorb, the store needs this product between it and the queries. */
-    multiply(pass->multiplier, &layer->keys,
-             (Matmul){.m = MAX(pass->rows->tiled_rows, 1),
-                      .x = q,
-                      .x_head_step = head_dim,
-                      .y = absorbed,
-                      .y_head_step = cache.record_values,
-                      .release_late = true});
-    launch_store_latent(pass->gpu,
-                        &(StoreLatent){down + query_dim, m, down_stride, mla->latent_dim, layer->kv_norm,
-                                       rotation, forward->facts.places, cache, q, absorbed, mla->heads,
-                                       mla->plain_dim, m > forward->network->attention.most_tiled_rows});
+    read_clock(pass, PART_QKV);
+    absorb_and_store(pass, &layer->keys,
+                     &(StoreLatent){down + query_dim, m, down_stride, mla->latent_dim, layer->kv_norm,
+                                    rotation, forward->facts.places, cache, q, absorbed, mla->heads,
+                                    mla->plain_dim, m > forward->network->attention.most_tiled_rows});
+    read_clock(pass, PART_STORE);
     Attention attention = attention_over(forward, cache, mla->score_scale);
     attention.q = absorbed, attention.q_stride = q_stride, attention.out = attended;
     attend_tiles(pass, attention);
@@ -204,7 +224,9 @@ static void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer, Mat
                  (Matmul){.m = pass->rows->tiled_rows, .x = attended, .y = values});
     attention.q = q, attention.q_stride = layer->q_b.n, attention.out = values;
     attend_long_chunks(pass, &attention, &layer->expander);
+    read_clock(pass, PART_ATTEND);
     add_to_residual(pass, &layer->o, values);
+    read_clock(pass, PART_OUTPUT);
 }
 
 static void run_mlp(const Pass *pass, const MlpWeights *mlp, Matmul input, Bf16 *inner) {
@@ -240,14 +262,20 @@ static void run_moe(Pass *pass, const Layer *whole) {
     multiply(pass->multiplier, &layer->router, logits);
 
     if (!directly) launch_route(pass->gpu, &route);
-    if (moe->shared && !with_shared) run_mlp(pass, &layer->shared, input, forward->work[2]);
+    read_clock(pass, PART_ROUTER);
+    if (moe->shared && !with_shared) {
+        run_mlp(pass, &layer->shared, input, forward->work[2]);
+        read_clock(pass, PART_SHARED);
+    }
     if (directly) {
         direct.x = input.x, direct.norm = input.norm;
         launch_direct_experts(pass->gpu, &direct);
+        read_clock(pass, PART_EXPERTS);
     } else {
         multiply_experts(pass->multiplier, &layer->experts, &route, input.x, forward->work[0],
                          forward->work[1]);
         pass->owed = (ExpertSum){forward->work[1], route.places, route.weights, moe->chosen};
+        launch_experts_reading(pass->gpu, pass->rows->clock, route.runs, route.used_runs);
     }
 }
 
@@ -259,10 +287,14 @@ static void run_layer(Pass *pass, const Layer *layer) {
     case OP_EMBED:
         launch_embed(pass->gpu, layer->table.packed, layer->table.k, layer->order, forward->facts.tokens,
                      pass->count, forward->residual);
+        read_clock(pass, PART_EMBED);
         break;
     case OP_GQA: run_gqa(pass, &op->gqa, &layer->gqa, normed_input(pass, layer, true)); break;
     case OP_MLA: run_mla(pass, &op->mla, &layer->mla, normed_input(pass, layer, true)); break;
-    case OP_MLP: run_mlp(pass, &layer->mlp, normed_input(pass, layer, true), forward->work[0]); break;
+    case OP_MLP:
+        run_mlp(pass, &layer->mlp, normed_input(pass, layer, true), forward->work[0]);
+        read_clock(pass, PART_MLP);
+        break;
     case OP_MOE: run_moe(pass, layer); break;
     case OP_HEAD: break;
     }
@@ -280,6 +312,7 @@ static void call_tap(Pass *pass, int op_index, TapFunction *tap, void *context) 
 
 void forward_layers(const Forward *forward, const Rows *rows, TapFunction *tap, void *tap_context) {
     Pass pass = {forward, forward->multiplier.gpu, &forward->multiplier, rows, .count = rows->row_count};
+    read_clock(&pass, PART_IDLE);
     launch_look_up_rows(pass.gpu, &forward->slots, rows->rows, pass.count, &forward->facts);
     for (int i = 0; i < forward->network->program->op_count - 1; i++) {
         run_layer(&pass, &forward->network->layers[i]);
@@ -288,18 +321,19 @@ void forward_layers(const Forward *forward, const Rows *rows, TapFunction *tap, 
     pay_and_norm(&pass, (Norm){0});
 }
 
-void forward_draws(const Forward *forward, const Draw *draws, const int32_t *draw_rows, int count) {
+void forward_draws(const Forward *forward, const Rows *rows) {
+    int count = rows->draw_count;
     const Program *program = forward->network->program;
     const Layer *head = &forward->network->layers[program->op_count - 1];
     const Gpu *gpu = forward->multiplier.gpu;
     for (int first = 0; first < count; first += forward->draws_at_once) {
         Sample sample = forward->sample;
-        sample.draws = draws + first, sample.count = MIN(forward->draws_at_once, count - first);
+        sample.draws = rows->draws + first, sample.count = MIN(forward->draws_at_once, count - first);
         sample.scores += first, sample.top += (size_t)first * sample.max_top;
         launch_norm(gpu, &(NormRows){.x = forward->residual,
                                      .count = sample.count,
                                      .hidden = program->hidden,
-                                     .rows = draw_rows + first,
+                                     .rows = rows->draw_rows + first,
                                      .norm = head->norm,
                                      .out = forward->normed});
         multiply(&forward->multiplier, &head->table,
@@ -309,6 +343,8 @@ void forward_draws(const Forward *forward, const Draw *draws, const int32_t *dra
                           .y_stride = sample.stride,
                           .output = OUT_F32,
                           .scale = head->op->head.scale});
+        launch_reading(gpu, rows->clock, PART_HEAD);
         launch_sample(gpu, &sample);
+        launch_reading(gpu, rows->clock, PART_SAMPLE);
     }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/cuda/kernels/clock.h"
 #include "backend/cuda/kernels/norm.h"
 #include "backend/cuda/kernels/route.h"
 #include "backend/cuda/kernels/sample.h"
@@ -15,6 +16,10 @@ typedef struct {
     const QueryTile *decode_tiles, *prefill_tiles;
     int row_count, decode_tile_count, prefill_tile_count;
     int tiled_rows; /* no later row has a tile */
+    const Draw *draws;
+    const int32_t *draw_rows; /* draws[i] is for the row draw_rows[i] */
+    int draw_count;
+    Clock clock;
 } Rows;
 
 /* Everything but the weights: the slots, the cache and the scratch. */
@@ -22,10 +27,12 @@ typedef struct {
     const Network *network;
     Multiplier multiplier;
     Slots slots;
-    Bf16 *cache; /* set by the caller, once it knows what memory is left */
+    uint8_t *cache; /* set by the caller, once it knows what memory is left */
+    int cache_value_bytes;
 
     RowFacts facts;
-    float *residual, *attention_parts;
+    float *residual;
+    void *attention_parts;
     Bf16 *normed, *work[3];
     Stretch stretch;
     Route route; /* its buffers only */
@@ -33,12 +40,13 @@ typedef struct {
     int draws_at_once;
 } Forward;
 
+static inline int cache_value_bytes(const Limits *limits) { return limits->fp8_cache ? 1 : sizeof(Bf16); }
+
 /* Takes the memory. There is one slot more than the plan's, for the rows that pad a graph's batch. */
 void forward_open(Forward *forward, const Network *network, CudaDevice *device, const Plan *plan);
 
 /* All operations but the head. With a tap, it waits for each and calls it. */
 void forward_layers(const Forward *forward, const Rows *rows, TapFunction *tap, void *tap_context);
 
-/* The head and the sampler: draws[i] is for the step's row draw_rows[i]. Results go to sample.scores and
- * sample.top. */
-void forward_draws(const Forward *forward, const Draw *draws, const int32_t *draw_rows, int count);
+/* The head and the sampler. Results go to sample.scores and sample.top. */
+void forward_draws(const Forward *forward, const Rows *rows);

@@ -102,6 +102,9 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, MlaLayer *layer) {
         return error_set(lowering->error,
                          "its heads have %d plain and %d output values, where multiples of 8 are needed",
                          mla->plain_dim, mla->value_dim);
+    if (mla->rope.dims > MAX_LATENT_ROTARY_DIM)
+        return error_set(lowering->error, "its heads have %d rotary values, and the limit is %d",
+                         mla->rope.dims, MAX_LATENT_ROTARY_DIM);
     int step = mla->plain_dim + mla->value_dim;
     layer->down = lower_projection(lowering, (Linear[]){mla->q_a, mla->kv_a}, 2);
     layer->q_b = lower_linear(lowering, mla->q_b);

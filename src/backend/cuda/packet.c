@@ -16,8 +16,9 @@ static void append(Writer *writer, const void *data, size_t bytes) {
 }
 
 static Entry entry_or_padding(const Plan *plan, const Step *step, int index) {
-    return index < step->entry_count ? step->entries[index]
-                                     : (Entry){.slot = plan->limits.max_slots, .rows = 1};
+    return index < step->entry_count
+               ? step->entries[index]
+               : (Entry){.slot = plan->limits.max_slots, .rows = 1, .scored = 1, .top = -1, .mask = -1};
 }
 
 size_t packet_max_bytes(const AttentionShape *shape, const Plan *plan) {
@@ -43,21 +44,24 @@ static int write_tiles(Writer *writer, const AttentionShape *shape, const Plan *
     return count;
 }
 
-static void write_draws(Writer *writer, const Step *step, Packet *packet) {
-    packet->draws = next_place(writer);
-    for (const Entry *entry = step->entries; entry < step->entries + step->entry_count; entry++) {
-        for (int i = entry->rows - entry->scored; i < entry->rows; i++) {
-            Draw draw = {entry->slot, entry->position + i + 1, entry->samples && i == entry->rows - 1,
-                         entry->top, entry->mask};
+static void write_draws(Writer *writer, const Plan *plan, const Step *step, int entries, Packet *packet) {
+    packet->rows.draws = next_place(writer);
+    for (int e = 0; e < entries; e++) {
+        Entry entry = entry_or_padding(plan, step, e);
+        for (int i = entry.rows - entry.scored; i < entry.rows; i++) {
+            Draw draw = {entry.slot, entry.position + i + 1, entry.samples && i == entry.rows - 1, entry.top,
+                         entry.mask};
             append(writer, &draw, sizeof draw);
         }
-        packet->draw_count += entry->scored;
-        packet->wants_top |= entry->scored && entry->top > 0;
+        packet->rows.draw_count += entry.scored;
+        if (e < step->entry_count) packet->score_count = packet->rows.draw_count;
+        packet->wants_top |= entry.scored && entry.top > 0;
     }
-    packet->draw_rows = next_place(writer);
-    for (int i = 0, end = 0; i < step->entry_count; i++) {
-        end += step->entries[i].rows;
-        for (int32_t row = end - step->entries[i].scored; row < end; row++) append(writer, &row, sizeof row);
+    packet->rows.draw_rows = next_place(writer);
+    for (int e = 0, end = 0; e < entries; e++) {
+        Entry entry = entry_or_padding(plan, step, e);
+        end += entry.rows;
+        for (int32_t row = end - entry.scored; row < end; row++) append(writer, &row, sizeof row);
     }
 }
 
@@ -78,7 +82,7 @@ Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *s
     packet.rows.decode_tile_count = write_tiles(&writer, shape, plan, step, entries, false);
     packet.rows.prefill_tiles = next_place(&writer);
     packet.rows.prefill_tile_count = write_tiles(&writer, shape, plan, step, entries, true);
-    write_draws(&writer, step, &packet);
+    write_draws(&writer, plan, step, entries, &packet);
 
     writer.bytes = ROUND_UP(writer.bytes, _Alignof(Admission));
     packet.admissions = next_place(&writer);

@@ -7,9 +7,7 @@
 typedef struct {
     size_t bytes;
     Rows rows;
-    const Draw *draws;
-    const int32_t *draw_rows;
-    int draw_count;
+    int score_count; /* the draws that are not padding */
     bool wants_top;
     const Admission *admissions;
     const PageUpdate *pages;
@@ -18,7 +16,7 @@ typedef struct {
 
 size_t packet_max_bytes(const AttentionShape *shape, const Plan *plan);
 
-/* `padding` more rows decode position 0 of the spare slot. For steps of single rows, Packet.rows depends only
+/* `padding` more rows score position 0 of the spare slot. For steps of single rows, Packet.rows depends only
  * on their number with the padding, so that a graph can hold it. */
 Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *step, int padding,
                     uint8_t *host, const uint8_t *device);

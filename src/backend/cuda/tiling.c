@@ -13,10 +13,10 @@ static const struct {
     {FAMILY_WGMMA, 32, 128, 0.379F},  {FAMILY_WGMMA, 48, 192, 0.6F},    {FAMILY_WGMMA, 64, 64, 0.306F},
     {FAMILY_WGMMA, 64, 128, 0.512F},  {FAMILY_WGMMA, 64, 192, 0.682F},  {FAMILY_WGMMA, 128, 64, 0.436F},
     {FAMILY_WGMMA, 128, 128, 0.699F}, {FAMILY_WGMMA, 128, 192, 1.005F}, {FAMILY_WGMMA, 256, 128, 1.343F},
-    {FAMILY_MMA, 8, 64, 0.143F},      {FAMILY_MMA, 16, 32, 0.11F},      {FAMILY_MMA, 16, 64, 0.181F},
-    {FAMILY_MMA, 16, 128, 0.32F},     {FAMILY_MMA, 32, 32, 0.171F},     {FAMILY_MMA, 32, 64, 0.262F},
-    {FAMILY_MMA, 32, 128, 0.46F},     {FAMILY_MMA, 64, 64, 0.465F},     {FAMILY_MMA, 64, 128, 0.774F},
-    {FAMILY_MMA, 64, 256, 1.489F},
+    {FAMILY_WGMMA, 192, 128, 1.02F},  {FAMILY_MMA, 8, 64, 0.143F},      {FAMILY_MMA, 16, 32, 0.11F},
+    {FAMILY_MMA, 16, 64, 0.181F},     {FAMILY_MMA, 16, 128, 0.32F},     {FAMILY_MMA, 32, 32, 0.171F},
+    {FAMILY_MMA, 32, 64, 0.262F},     {FAMILY_MMA, 32, 128, 0.46F},     {FAMILY_MMA, 64, 64, 0.465F},
+    {FAMILY_MMA, 64, 128, 0.774F},    {FAMILY_MMA, 64, 256, 1.489F},
 };
 
 static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
@@ -138,6 +138,12 @@ static Tiling choose_tiles(const Gpu *gpu, const Matmul *p) {
 /* Each warp costs a few hundred instructions before it starts, so it should get several tiles; and about
  * three blocks on a processor keep the memory busy. */
 static Tiling choose_matvec(const Gpu *gpu, const Matmul *p) {
+    for (int rows = STRIP_ROWS; !p->experts && rows <= 8 * STRIP_ROWS; rows *= 2) {
+        int tiles = rows / STRIP_ROWS * CEIL_DIV(p->k, TILE_COLS);
+        if (CEIL_DIV(p->n, rows) * MAX(p->heads, 1) <= gpu->processors && tiles >= 8 && tiles <= 100 &&
+            p->m * p->k <= 12288)
+            return (Tiling){FAMILY_MATVEC, MATVEC_TOKENS, rows, 1, 1};
+    }
     int jobs = p->experts ? p->run_count : MAX(p->heads, 1), strips = jobs * CEIL_DIV(p->n, STRIP_ROWS);
     int col_blocks = CEIL_DIV(p->k, TILE_COLS), length = col_blocks * code_bits(p->weights.code) / 4,
         warps = 8;

@@ -156,7 +156,7 @@ static void reorder(const Multiplier *multiplier, const Weights *weights, Matmul
     product->x_stride = product->k * MAX(weights->heads, 1);
 }
 
-void multiply(const Multiplier *multiplier, const Weights *weights, Matmul product) {
+Matmul product_with(const Multiplier *multiplier, const Weights *weights, Matmul product) {
     int heads = MAX(weights->heads, 1);
     product.weights = weights->packed, product.experts = weights->experts, product.bias = weights->bias;
     product.n = weights->n, product.k = weights->k, product.heads = weights->heads;
@@ -167,6 +167,11 @@ void multiply(const Multiplier *multiplier, const Weights *weights, Matmul produ
     if (!product.y_stride)
         product.y_stride = product.output == OUT_GLU ? product.n / 2 : heads * product.y_head_step;
     if (product.scale == 0) product.scale = 1;
+    return product;
+}
+
+void multiply(const Multiplier *multiplier, const Weights *weights, Matmul product) {
+    product = product_with(multiplier, weights, product);
     if (weights->orders) reorder(multiplier, weights, &product);
     for (unsigned codes = weights->codes; codes; codes &= codes - 1) {
         product.weights.code = __builtin_ctz(codes);

@@ -51,6 +51,9 @@ float *split_space_of(CudaDevice *device);
 
 /* `product` gives the operands; the weights' own fields are filled in. Strides and a scale of 0 mean dense
  * rows and 1. */
+Matmul product_with(const Multiplier *multiplier, const Weights *weights, Matmul product);
+
+/* These launch such a product. */
 void multiply(const Multiplier *multiplier, const Weights *weights, Matmul product);
 void project(const Multiplier *multiplier, const Projection *projection, Matmul product);
 

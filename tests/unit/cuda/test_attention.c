@@ -3,12 +3,14 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #include <cmocka.h>
 
 #include "backend/cuda/kernels/flat_attention.h"
 #include "backend/cuda/long_chunk.h"
 #include "base/half.h"
+#include "checkpoint/minifloat.h"
 #include "cuda/gpu.h"
 
 enum { PAGES = 23, STRETCH = 333, NOT_A_NUMBER = 0x7FC0 };
@@ -18,11 +20,14 @@ static const double TOLERANCE = 0.015;
 
 typedef struct {
     int position, rows, window;
+    bool fp8;
 } Case;
 
 static const Case CASES[] = {
-    {0, 1, 0},     {1400, 1, 0},  {1029, 1, 130}, {0, 256, 0},    {0, 700, 0},
-    {1100, 21, 0}, {901, 385, 0}, {0, 900, 1},    {700, 515, 17}, {650, 700, 400},
+    {0, 1, 0, false},      {1400, 1, 0, false},    {1029, 1, 130, false}, {0, 256, 0, false},
+    {0, 700, 0, false},    {1100, 21, 0, false},   {901, 385, 0, false},  {0, 900, 1, false},
+    {700, 515, 17, false}, {650, 700, 400, false}, {1400, 1, 0, true},    {1100, 21, 0, true},
+    {650, 300, 400, true},
 };
 
 typedef enum { DECODE_TILES, PREFILL_TILES, LONG_CHUNK } Path;
@@ -30,6 +35,7 @@ typedef enum { DECODE_TILES, PREFILL_TILES, LONG_CHUNK } Path;
 typedef struct {
     Attention attention; /* with the host's pointers */
     Case test;
+    Bf16 *values; /* of the cache, whatever its type */
     int32_t pages[PAGES];
     size_t q_values, out_values;
 } Problem;
@@ -41,7 +47,7 @@ static int first_seen(Case test, int row) {
 
 static Bf16 *record_of(const Problem *problem, int kv_head, int position) {
     const CacheView *cache = &problem->attention.cache;
-    return cache->records + problem->pages[position / PAGE_TOKENS] * cache->page_step +
+    return problem->values + problem->pages[position / PAGE_TOKENS] * cache->page_step +
            (size_t)(kv_head * PAGE_TOKENS + position % PAGE_TOKENS) * cache->record_values;
 }
 
@@ -50,8 +56,9 @@ static Problem make_problem(AttentionShape shape, Case test) {
     Problem problem = {.test = test,
                        .q_values = (size_t)test.rows * shape.heads * shape.key_dim,
                        .out_values = (size_t)test.rows * shape.heads * shape.value_dim};
-    CacheView cache = {NULL, (size_t)shape.kv_heads * PAGE_TOKENS * record, record, 0};
-    cache.records = xmalloc(PAGES * cache.page_step * sizeof(Bf16));
+    CacheView cache = {NULL, (size_t)shape.kv_heads * PAGE_TOKENS * record, record, 0, test.fp8 ? 1 : 2};
+    problem.values = xmalloc(PAGES * cache.page_step * sizeof(Bf16));
+    cache.records = xmalloc(PAGES * cache.page_step * cache.value_bytes);
     Bf16 *q = xmalloc(problem.q_values * sizeof(Bf16));
     /* Scores have a deviation of 3, so a few positions decide each result. */
     problem.attention = (Attention){.shape = shape,
@@ -62,12 +69,17 @@ static Problem make_problem(AttentionShape shape, Case test) {
                                     .cache = cache};
     for (int i = 0; i < PAGES; i++) problem.pages[i] = (7 * i + 3) % PAGES;
     for (size_t i = 0; i < problem.q_values; i++) q[i] = random_value(~i);
-    for (size_t i = 0; i < PAGES * cache.page_step; i++) cache.records[i] = NOT_A_NUMBER;
+    for (size_t i = 0; i < PAGES * cache.page_step; i++) problem.values[i] = NOT_A_NUMBER;
     for (int head = 0; head < shape.kv_heads; head++) {
         for (int position = first_seen(test, 0); position < test.position + test.rows; position++) {
             Bf16 *values = record_of(&problem, head, position);
-            for (int i = 0; i < record; i++) values[i] = random_value(values + i - cache.records);
+            for (int i = 0; i < record; i++) values[i] = random_value(values + i - problem.values);
         }
+    }
+    if (!test.fp8) memcpy(cache.records, problem.values, PAGES * cache.page_step * sizeof(Bf16));
+    for (size_t i = 0; test.fp8 && i < PAGES * cache.page_step; i++) {
+        cache.records[i] = fp8_from_float(bf16_to_float(problem.values[i]));
+        problem.values[i] = bf16_from_float(fp8_to_float(cache.records[i]));
     }
     return problem;
 }
@@ -79,7 +91,7 @@ static void launch_tiles(CudaDevice *device, Attention attention, Case test, boo
     for (int first = 0; first < queries; first += size)
         tiles[attention.tile_count++] = (QueryTile){0, 0, test.position, first, MIN(size, queries - first)};
     attention.tiles = device_copy(device, tiles, attention.tile_count * sizeof *tiles);
-    attention.parts = device_alloc(device, attention_part_floats(&device->gpu) * sizeof(float));
+    attention.parts = device_alloc(device, attention_part_bytes(&device->gpu));
     attention.prefill = prefill;
     launch_attention(&device->gpu, &attention);
     free(tiles);
@@ -94,8 +106,8 @@ static bool run(const Problem *problem, Path path, Bf16 *out) {
     Case test = problem->test;
     bool runs = path != LONG_CHUNK || has_flat_attention(&device.gpu, attention.shape.key_dim);
     attention.q = device_copy(&device, attention.q, problem->q_values * sizeof(Bf16));
-    attention.cache.records =
-        device_copy(&device, attention.cache.records, PAGES * attention.cache.page_step * sizeof(Bf16));
+    attention.cache.records = device_copy(&device, attention.cache.records,
+                                          PAGES * attention.cache.page_step * attention.cache.value_bytes);
     attention.slots = (Slots){.pages = device_copy(&device, problem->pages, sizeof problem->pages),
                               .groups = 1,
                               .table_pages = PAGES};
@@ -152,7 +164,8 @@ static void check_shape(void **state) {
                              i % test->rows, test->rows, test->position, test->window, error);
             }
         }
-        free(out), free((void *)problem.attention.q), free(problem.attention.cache.records);
+        free(out), free((void *)problem.attention.q), free(problem.attention.cache.records),
+            free(problem.values);
     }
 }
 
@@ -162,7 +175,7 @@ int main(void) {
         {"narrow heads", check_shape, NULL, NULL, &(AttentionShape){false, 9, 3, 40, 40, 0}},
         {"heads of 128", check_shape, NULL, NULL, &(AttentionShape){false, 15, 5, 128, 128, 0}},
         {"heads of 256", check_shape, NULL, NULL, &(AttentionShape){false, 3, 3, 256, 256, 0}},
-        {"latents", check_shape, NULL, NULL, &(AttentionShape){true, 5, 1, 576, 512, 0}},
+        {"latents", check_shape, NULL, NULL, &(AttentionShape){true, 19, 1, 576, 512, 0}},
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

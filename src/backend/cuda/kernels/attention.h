@@ -9,8 +9,6 @@
 
 C_BEGIN
 
-enum { MAX_LATENT_DIM = 512, MAX_LATENT_KEY_DIM = 576 };
-
 /* Queries first to first + count - 1 of the line that starts at the step's row `row`, which is at `position`.
  */
 typedef struct {
@@ -28,7 +26,8 @@ typedef struct {
     AttentionShape shape;
     const QueryTile *tiles;
     int tile_count;
-    bool prefill; /* picks the size of tile; see attention_tile_queries */
+    bool prefill;   /* picks the size of tile; see attention_tile_queries */
+    bool read_once; /* no two tiles see the same records */
 
     const Bf16 *q; /* [row][heads][key_dim] */
     int q_stride;
@@ -37,11 +36,11 @@ typedef struct {
 
     CacheView cache;
     Slots slots;
-    Bf16 *out;    /* [row][heads][value_dim] */
-    float *parts; /* attention_part_floats of scratch */
+    Bf16 *out;   /* [row][heads][value_dim] */
+    void *parts; /* attention_part_bytes of scratch */
 } Attention;
 
 int attention_tile_queries(const AttentionShape *shape, bool prefill);
-size_t attention_part_floats(const Gpu *gpu);
+size_t attention_part_bytes(const Gpu *gpu);
 void launch_attention(const Gpu *gpu, const Attention *attention);
 C_END

@@ -1,116 +1,150 @@
 #include "backend/cuda/kernels/cache.h"
-#include "backend/cuda/kernels/device.cuh"
+#include "backend/cuda/kernels/matvec.cuh"
+#include "backend/cuda/kernels/records.cuh"
 
-/* Value i of a rotated head in the step's row `row`; value(j) gives those of the head before. */
-template <typename Value> DEVICE float rotated(const Rotation &rotation, int row, int i, Value value) {
-    if (i >= rotation.dims) return value(i);
-    int half = rotation.dims / 2;
-    bool second = rotation.interleaved ? i % 2 : i >= half;
-    int distance = rotation.interleaved ? 1 : half;
-    float2 turn = rotation.turns[row * half + (rotation.interleaved ? i / 2 : i - second * half)];
-    return value(i) * turn.x + (second ? value(i - distance) : -value(i + distance)) * turn.y;
-}
+/* Value i of a head, once weighted and rotated, is own * x[i] + other * x[partner]. Known before the wait. */
+struct Mixture {
+    int partner;
+    float own = 1, other = 0;
 
-DEVICE Bf16 *find_record(const CacheView &cache, const int32_t *places, int row, int kv_head) {
-    int place = places[row * MAX_CACHE_GROUPS + cache.group];
-    return cache.records + place / PAGE_TOKENS * cache.page_step +
-           (kv_head * PAGE_TOKENS + place % PAGE_TOKENS) * cache.record_values;
-}
-
-/* A vector as its norm leaves it. `sum` adds over the `team` threads, of which this is number `member`. */
-template <typename T> struct Normed {
-    const T *values;
-    const float *weight = nullptr;
-    float mean = 0, factor = 1;
-
-    template <typename Sum>
-    __device__ __forceinline__ Normed(const Norm &norm, const T *from, int count, int member, int team,
-                                      Sum sum)
-        : values(from) {
-        if (norm.kind == NORM_NONE) return;
-        float squares = 0;
-        if (norm.kind == NORM_LAYER) {
-#pragma unroll 1
-            for (int i = member; i < count; i += team) mean += widen(values[i]);
-            mean = sum(mean) / count;
+    Mixture() = default;
+    __device__ __forceinline__ Mixture(const Rotation &rotation, const float *weight, int row, int i)
+        : partner(i) {
+        if (i < rotation.dims) {
+            int half = rotation.dims / 2;
+            bool second = rotation.interleaved ? i % 2 : i >= half;
+            float2 turn =
+                __ldcg(rotation.turns + row * half + (rotation.interleaved ? i / 2 : i - second * half));
+            partner += (second ? -1 : 1) * (rotation.interleaved ? 1 : half);
+            own = turn.x, other = second ? turn.y : -turn.y;
+            if (weight) other *= weight[partner];
         }
-#pragma unroll 2
-        for (int i = member; i < count; i += team)
-            squares += (widen(values[i]) - mean) * (widen(values[i]) - mean);
-        factor = rsqrtf(sum(squares) / count + norm.eps);
-        weight = norm.weight;
-    }
-
-    __device__ __forceinline__ float operator()(int i) const {
-        return weight ? (widen(values[i]) - mean) * factor * weight[i] : widen(values[i]);
+        if (weight) own *= weight[i];
     }
 };
 
-/* A warp for each head of a row. */
-static __global__ void store_heads(const StoreHeads p) {
-    enter_kernel();
-    int row = blockIdx.x, head = blockIdx.y * blockDim.x / 32 + threadIdx.x / 32, lane = threadIdx.x % 32;
-    if (head >= p.heads + 2 * p.kv_heads) return;
-    Bf16 *from = p.qkv + ((size_t)row * (p.heads + 2 * p.kv_heads) + head) * p.head_dim, *to = from;
-    bool is_query = head < p.heads, is_value = head >= p.heads + p.kv_heads;
-    if (!is_query)
-        to = find_record(p.cache, p.places, row, (head - p.heads) % p.kv_heads) + is_value * p.head_dim;
+/* Where a head's values go. */
+struct Target {
+    void *values;
+    bool fp8 = false;
 
-    Normed normed(is_query   ? p.q_norm
-                  : is_value ? Norm{}
-                             : p.k_norm,
-                  from, p.head_dim, lane, 32, [](float value) { return warp_reduce(value, Add()); });
-    Rotation rotation = is_value ? Rotation{} : p.rotation;
-    uint32_t pairs[MAX_HEAD_DIM / 64];
-#pragma unroll
-    for (int j = 0; j < MAX_HEAD_DIM / 64; j++) {
-        int i = 64 * j + 2 * lane;
-        if (i < p.head_dim)
-            pairs[j] = narrow_pair(rotated(rotation, row, i, normed), rotated(rotation, row, i + 1, normed));
+    __device__ __forceinline__ void put(int i, float low, float high) const {
+        if (fp8)
+            ((uint16_t *)values)[i / 2] = fp8_pair(low, high);
+        else
+            ((uint32_t *)values)[i / 2] = narrow_pair(low, high);
     }
+};
+
+DEVICE Target in_record(const CacheView &cache, const int32_t *places, int row, int kv_head, int first) {
+    int place = __ldcg(places + row * MAX_CACHE_GROUPS + cache.group);
+    return {record_at(cache, place / PAGE_TOKENS, kv_head, place % PAGE_TOKENS) + first * cache.value_bytes,
+            cache.value_bytes == 1};
+}
+
+/* One warp awaits the inputs, and norms and rotates `count` values, at most 64 * PAIRS. They go to `to`,
+ * which may be `from`, and to `also` unless that is NULL. */
+template <int PAIRS, typename T>
+DEVICE void finish_head(const T *from, int count, const Norm &norm, const Rotation &rotation, int row,
+                        Target to, Bf16 *also = nullptr) {
+    auto index = [](int j) { return j / 2 * 64 + (int)threadIdx.x % 32 * 2 + j % 2; };
+    Mixture mixtures[2 * PAIRS];
+#pragma unroll
+    for (int j = 0; j < 2 * PAIRS; j++)
+        mixtures[j] = {rotation, norm.kind == NORM_NONE ? nullptr : norm.weight, row,
+                       min(index(j), count - 1)};
+    await_inputs();
+    float own[2 * PAIRS], other[2 * PAIRS], mean = 0, squares = 0, factor = 1;
+#pragma unroll
+    for (int j = 0; j < 2 * PAIRS; j++) {
+        own[j] = index(j) < count ? widen(from[index(j)]) : 0;
+        other[j] = rotation.dims ? widen(from[mixtures[j].partner]) : 0;
+    }
+    if (norm.kind == NORM_LAYER) {
+#pragma unroll
+        for (int j = 0; j < 2 * PAIRS; j++) mean += own[j];
+        mean = warp_reduce(mean, Add()) / count;
+    }
+    if (norm.kind != NORM_NONE) {
+#pragma unroll
+        for (int j = 0; j < 2 * PAIRS; j++)
+            squares += index(j) < count ? (own[j] - mean) * (own[j] - mean) : 0;
+        factor = rsqrtf(warp_reduce(squares, Add()) * reciprocal(count) + norm.eps);
+    }
+#pragma unroll
+    for (int j = 0; j < 2 * PAIRS; j++)
+        own[j] = factor * (mixtures[j].own * (own[j] - mean) +
+                           (rotation.dims ? mixtures[j].other * (other[j] - mean) : 0));
     __syncwarp();
 #pragma unroll
-    for (int j = 0; j < MAX_HEAD_DIM / 64; j++)
-        if (64 * j + 2 * lane < p.head_dim) ((uint32_t *)to)[32 * j + lane] = pairs[j];
+    for (int j = 0; j < 2 * PAIRS && index(j) < count; j += 2) {
+        to.put(index(j), own[j], own[j + 1]);
+        if (also) Target{also}.put(index(j), own[j], own[j + 1]);
+    }
+}
+
+/* A warp for each head of a row. */
+template <int PAIRS> static __global__ void store_heads(const StoreHeads p) {
+    release_successor();
+    int row = blockIdx.x, head = blockIdx.y * blockDim.x / 32 + threadIdx.x / 32;
+    if (head >= p.heads + 2 * p.kv_heads) return;
+    Bf16 *from = p.qkv + ((size_t)row * (p.heads + 2 * p.kv_heads) + head) * p.head_dim;
+    Target to = {from};
+    bool is_query = head < p.heads, is_value = head >= p.heads + p.kv_heads;
+    if (!is_query)
+        to = in_record(p.cache, p.places, row, (head - p.heads) % p.kv_heads, is_value * p.head_dim);
+    Norm norm = is_query ? p.q_norm : p.k_norm;
+    finish_head<PAIRS>(from, p.head_dim, is_value ? Norm{} : norm, is_value ? Rotation{} : p.rotation, row,
+                       to);
 }
 
 void launch_store_heads(const Gpu *gpu, const StoreHeads *p) {
-    launch(gpu, store_heads, dim3(p->count, CEIL_DIV(p->heads + 2 * p->kv_heads, 8)), 256, 0, *p);
+    launch(gpu, p->head_dim <= 128 ? store_heads<2> : store_heads<MAX_HEAD_DIM / 64>,
+           dim3(p->count, CEIL_DIV(p->heads + 2 * p->kv_heads, 4)), 128, 0, *p);
 }
 
-/* For each row, a block for the latent, and then a warp for the rotary key and for each query. */
-static __global__ void store_latent(const StoreLatent p) {
+static int latent_blocks(const StoreLatent *p) { return CEIL_DIV(p->count * (p->heads + 2), MATVEC_WARPS); }
+
+/* For each row, a warp for each query, for the rotary key and for the latent. */
+DEVICE void store_latent_block(const StoreLatent &p, int block) {
     release_successor();
-    int row = blockIdx.x, head = ((blockIdx.y - 1) * blockDim.x + threadIdx.x) / 32, dims = p.rotation.dims;
+    int item = block * MATVEC_WARPS + threadIdx.x / 32, row = item / (p.heads + 2),
+        head = item % (p.heads + 2);
+    if (row >= p.count) return await_inputs();
+    int dims = p.rotation.dims;
     const float *latent = p.latents + (size_t)row * p.latent_stride;
-    if (blockIdx.y == 0) {
-        Bf16 *record = find_record(p.cache, p.places, row, 0);
-        Normed normed(p.norm, latent, p.latent_dim, threadIdx.x, blockDim.x,
-                      [](float value) { return block_sum(value); });
-#pragma unroll 2
-        for (int i = threadIdx.x; i < p.latent_dim; i += blockDim.x) record[i] = narrow(normed(i));
-    } else if (head <= p.heads) {
-        size_t query = (size_t)row * p.heads + head;
-        Bf16 *from = p.q + query * (p.plain_dim + dims) + p.plain_dim;
-        Bf16 *to = head < p.heads ? p.absorbed + query * (p.latent_dim + dims)
-                                  : find_record(p.cache, p.places, row, 0);
-        auto value = [&](int i) { return head < p.heads ? widen(from[i]) : latent[p.latent_dim + i]; };
-#pragma unroll 1
-        for (int i = threadIdx.x % 32 * 2; i < dims; i += 64) {
-            uint32_t pair =
-                narrow_pair(rotated(p.rotation, row, i, value), rotated(p.rotation, row, i + 1, value));
-            *(uint32_t *)(to + p.latent_dim + i) = pair;
-            if (p.rotates_q && head < p.heads) __syncwarp(), *(uint32_t *)(from + i) = pair;
-        }
-    }
-    await_inputs();
+    Target record = in_record(p.cache, p.places, row, 0, head == p.heads ? p.latent_dim : 0);
+    if (head > p.heads)
+        return finish_head<MAX_LATENT_DIM / 64>(latent, p.latent_dim, p.norm, {}, row, record);
+    if (head == p.heads) return finish_head<1>(latent + p.latent_dim, dims, {}, p.rotation, row, record);
+    size_t query = (size_t)row * p.heads + head;
+    Bf16 *from = p.q + query * (p.plain_dim + dims) + p.plain_dim;
+    finish_head<1>(from, dims, {}, p.rotation, row,
+                   {p.absorbed + query * (p.latent_dim + dims) + p.latent_dim}, p.rotates_q ? from : nullptr);
 }
+
+static __global__ void store_latent(const StoreLatent p) { store_latent_block(p, blockIdx.x); }
 
 void launch_store_latent(const Gpu *gpu, const StoreLatent *p) {
-    launch(gpu, store_latent, dim3(p->count, 1 + CEIL_DIV(p->heads + 1, 8)), 256, 0, *p);
+    launch(gpu, store_latent, latent_blocks(p), 32 * MATVEC_WARPS, 0, *p);
 }
 
-/* A thread for 16 bytes. */
+static __global__ __launch_bounds__(32 * MATVEC_WARPS, 3) void absorb_and_store(const Matmul product,
+                                                                                const MatvecGrid grid,
+                                                                                const StoreLatent store) {
+    if (blockIdx.x < grid.blocks)
+        multiply_block<MATVEC_DEEP_RING>(product, grid);
+    else
+        store_latent_block(store, blockIdx.x - grid.blocks);
+}
+
+void launch_absorb_and_store(const Gpu *gpu, const Matmul *product, const StoreLatent *store) {
+    MatvecGrid grid(product, {FAMILY_MATVEC, MATVEC_TOKENS, MATVEC_WARPS * STRIP_ROWS, 1, 1});
+    launch_seated(gpu, absorb_and_store, grid.blocks + latent_blocks(store), 32 * MATVEC_WARPS,
+                  grid.shared_bytes, *product, grid, *store);
+}
+
+/* A thread for 8 values. */
 static __global__ void gather(const Gather p) {
     enter_kernel();
     int index = blockIdx.x * blockDim.x + threadIdx.x, chunks = p.cache.record_values / 8;
@@ -118,9 +152,9 @@ static __global__ void gather(const Gather p) {
     if (position >= p.first + p.count) return;
     int page = p.slots.pages[((size_t)p.slot * p.slots.groups + p.cache.group) * p.slots.table_pages +
                              position / PAGE_TOKENS];
-    const uint4 *records = (const uint4 *)(p.cache.records + page * p.cache.page_step);
-    ((uint4 *)p.out)[index] =
-        records[(kv_head * PAGE_TOKENS + position % PAGE_TOKENS) * chunks + index % chunks];
+    const uint8_t *record = record_at(p.cache, page, kv_head, position % PAGE_TOKENS);
+    ((uint4 *)p.out)[index] = p.cache.value_bytes == 1 ? widen_fp8(((const uint2 *)record)[index % chunks])
+                                                       : ((const uint4 *)record)[index % chunks];
 }
 
 void launch_gather(const Gpu *gpu, const Gather *p) {

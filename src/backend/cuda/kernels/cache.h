@@ -4,16 +4,20 @@
  * its rotary key. */
 #pragma once
 
+#include "backend/cuda/kernels/matmul.h"
 #include "backend/cuda/kernels/slots.h"
 
 C_BEGIN
 
+enum { MAX_LATENT_DIM = 512, MAX_LATENT_ROTARY_DIM = 64, MAX_LATENT_KEY_DIM = 576 };
+
 /* One layer's part of the cache. */
 typedef struct {
-    Bf16 *records;     /* of page 0 */
+    uint8_t *records;  /* of page 0 */
     size_t page_step;  /* values from a page to the next */
     int record_values; /* a multiple of 8 */
     int group;
+    int value_bytes; /* 2 for BF16, or 1 for E4M3 */
 } CacheView;
 
 typedef struct {
@@ -33,8 +37,7 @@ typedef struct {
 
 void launch_store_heads(const Gpu *gpu, const StoreHeads *store);
 
-/* Stores each row's record, and rotates the end of each query. It runs beside its predecessor, which must not
- * write what it reads, and must have release_late. */
+/* Stores each row's record, and rotates the end of each query. */
 typedef struct {
     const float *latents; /* a row is the latent and then the rotary key */
     int count, latent_stride, latent_dim;
@@ -46,12 +49,15 @@ typedef struct {
     Bf16 *q;        /* [count][heads][plain_dim + rotation.dims] */
     Bf16 *absorbed; /* [count][heads][latent_dim + rotation.dims] */
     int heads, plain_dim;
-    bool rotates_q; /* in place as well; for a rotation of 64 dimensions */
+    bool rotates_q; /* in place as well */
 } StoreLatent;
 
 void launch_store_latent(const Gpu *gpu, const StoreLatent *store);
 
-/* Copies a slot's records of `count` positions from `first` on. */
+/* The same, beside the product that fills the start of each absorbed query. For a few rows. */
+void launch_absorb_and_store(const Gpu *gpu, const Matmul *product, const StoreLatent *store);
+
+/* Copies as BF16 a slot's records of `count` positions from `first` on. */
 typedef struct {
     CacheView cache;
     Slots slots;

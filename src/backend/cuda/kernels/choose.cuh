@@ -13,7 +13,7 @@ struct Choice {
 
 /* A lane holds every 32nd expert, EACH in all. */
 template <int EACH> struct Chooser {
-    float bias[EACH];
+    float bias[EACH], logits[EACH];
 
     __device__ __forceinline__ Chooser(const Route &p) {
 #pragma unroll
@@ -21,17 +21,19 @@ template <int EACH> struct Chooser {
             bias[i] = p.choice_bias && expert < p.expert_count ? p.choice_bias[expert] : 0;
     }
 
-    /* Lane j gets the j-th choice. */
-    __device__ __forceinline__ Choice choose(const Route &p, int token) const {
+    __device__ __forceinline__ void load(const Route &p, int token) {
+#pragma unroll
+        for (int i = 0, expert = threadIdx.x % 32; i < EACH; i++, expert += 32)
+            logits[i] =
+                expert < p.expert_count ? __ldcg(p.logits + token * p.logit_stride + expert) : -INFINITY;
+    }
+
+    /* For the token last loaded. Lane j gets the j-th choice. */
+    __device__ __forceinline__ Choice choose(const Route &p) const {
         int lane = threadIdx.x % 32;
         float scores[EACH], largest = -INFINITY, total = 0;
 #pragma unroll
-        for (int i = 0; i < EACH; i++) {
-            int expert = lane + 32 * i;
-            scores[i] =
-                expert < p.expert_count ? __ldcg(p.logits + token * p.logit_stride + expert) : -INFINITY;
-            largest = fmaxf(largest, scores[i]);
-        }
+        for (int i = 0; i < EACH; i++) largest = fmaxf(largest, scores[i] = logits[i]);
         if (p.route == ROUTE_SOFTMAX) {
             largest = warp_reduce(largest, Max());
 #pragma unroll

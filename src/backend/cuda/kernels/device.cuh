@@ -10,7 +10,7 @@
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 
 /* Every kernel calls both. Before await_inputs it may read only what no kernel writes, such as weights, and
- * write nothing. No block may skip the wait: that is what orders a kernel after all earlier ones. */
+ * write nothing. At least one block must wait: that is what orders a kernel after all earlier ones. */
 DEVICE void release_successor() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
@@ -40,6 +40,17 @@ static void launch(const Gpu *gpu, void (*kernel)(Parameters...), dim3 grid, int
     cudaLaunchConfig_t config = {grid,        dim3(threads), (size_t)shared_bytes,
                                  gpu->stream, &overlap,      gpu->overlap};
     cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+/* For a short kernel that has a block for each processor at most. Blocks that start early go wherever there
+ * is room, and pile up on a few processors. But if every kernel takes one of two seats on every processor,
+ * each inherits the seats of the last but one. Blocks from `blocks` on must only enter_kernel. */
+template <typename... Parameters, typename... Arguments>
+static void launch_seated(const Gpu *gpu, void (*kernel)(Parameters...), int blocks, int threads,
+                          int shared_bytes, Arguments... arguments) {
+    if (gpu->overlap)
+        blocks = MAX(blocks, gpu->processors), shared_bytes = MAX(shared_bytes, gpu->seat_bytes);
+    launch(gpu, kernel, blocks, threads, shared_bytes, arguments...);
 }
 
 DEVICE float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
@@ -114,6 +125,17 @@ DEVICE void copy_async(uint32_t to, const void *from, bool real, uint64_t policy
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                  "r"(real ? 16 : 0), "l"(policy)
                  : "memory");
+}
+
+DEVICE void copy_8_async(uint32_t to, const void *from, bool real) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(real ? 8 : 0)
+                 : "memory");
+}
+
+DEVICE void prefetch_l2(const void *from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

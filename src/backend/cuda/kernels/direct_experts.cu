@@ -1,11 +1,13 @@
 #include "backend/cuda/kernels/direct_experts.h"
 
+#include <initializer_list>
+
 #include "backend/cuda/kernels/choose.cuh"
 #include "backend/cuda/kernels/matmul_tile.cuh"
 #include "backend/cuda/kernels/stage.cuh"
 #include "backend/cuda/kernels/strip.cuh"
 
-constexpr int UP_WARPS = 8, MOST_DOWN_WARPS = 16;
+constexpr int WARPS = 12;
 
 DEVICE Packed find_expert(const ExpertSet &set, int expert) {
     if (!set.step) return set.table[expert];
@@ -14,133 +16,175 @@ DEVICE Packed find_expert(const ExpertSet &set, int expert) {
     return found;
 }
 
-/* The grid is (row blocks, the shared expert and then the chosen, tokens). 1 << col_shift warps share a
- * strip. The successor is released only after the wait, so that it may read the logits before its own. */
+/* Each token has blocks for the shared expert, and then for the chosen ones. A team of warps shares a strip.
+ */
+struct UpGrid {
+    int shared_team, routed_team, shared_blocks, token_blocks;
+};
+
+/* The successor is released only after the wait, so that it may read the logits before its own. */
 template <int EACH, int RING_BYTES>
-static __global__ __launch_bounds__(32 * UP_WARPS, 3) void experts_up(const DirectExperts p, int col_shift) {
+static __global__ __launch_bounds__(32 * WARPS, 2) void experts_up(const DirectExperts p, const UpGrid grid) {
     extern __shared__ __align__(128) uint8_t rings[];
     __shared__ Squares squares;
-    int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, token = blockIdx.z;
-    int choice = blockIdx.y - (p.up.shared.tiles != nullptr);
-    int strip = (blockIdx.x * UP_WARPS + warp) >> col_shift, col_warp = warp & ((1 << col_shift) - 1);
-    int col_blocks = CEIL_DIV(p.hidden, TILE_COLS), begin = col_blocks * col_warp >> col_shift;
-    int end = strip * STRIP_ROWS < 2 * p.inner ? col_blocks * (col_warp + 1) >> col_shift : begin;
+    int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
+    int token = blockIdx.x / grid.token_blocks, block = blockIdx.x % grid.token_blocks;
+    if (token >= p.route.tokens) return enter_kernel();
+    bool routed = block >= grid.shared_blocks, has_shared = grid.shared_blocks > 0;
+    int team = routed ? grid.routed_team : grid.shared_team, member = warp % team;
+    int strips = CEIL_DIV(2 * p.inner, STRIP_ROWS), col_blocks = CEIL_DIV(p.hidden, TILE_COLS);
+    int item = ((block - routed * grid.shared_blocks) * WARPS + warp) / team;
+    int choice = item / strips, strip = item % strips, row = strip * 8 + lane;
+    bool idle = choice >= (routed ? p.route.chosen : 1);
+    int begin = col_blocks * member / team, end = idle ? begin : col_blocks * (member + 1) / team;
+    int input = token * (p.route.chosen + has_shared) + (routed ? has_shared + choice : 0);
+    uint8_t *ring = rings + warp * RING_BYTES;
     const void *blank = make_blank();
 
-    Packed weights = p.up.shared;
-    if (choice >= 0) {
-        Chooser<EACH> chooser(p.route);
-        await_inputs();
-        release_successor();
-        weights = find_expert(p.up, __shfl_sync(ALL_LANES, chooser.choose(p.route, token).expert, choice));
-    }
     StripStream<RING_BYTES> stream;
-    stream.start(rings + warp * RING_BYTES, weights, col_blocks, strip, begin, end);
-
-    Bf16 *x = (Bf16 *)(rings + UP_WARPS * RING_BYTES);
+    Chooser<EACH> chooser(p.route);
+    if (!routed) stream.start(ring, p.up.shared, col_blocks, strip, begin, end);
+    Bf16 *x = (Bf16 *)(rings + WARPS * RING_BYTES);
+    auto load_logits = [&] { chooser.load(p.route, token); };
     if (p.norm.weight)
-        stage_normed(x, 0, token, 1, p.hidden, p.norm, true, &squares);
+        stage_normed(x, 0, token, 1, p.hidden, p.norm, &squares, load_logits);
     else
-        stage_rows(x, 0, 1, 0, col_blocks * TILE_COLS, p.hidden, true,
-                   [&](int) { return p.x + (size_t)token * p.hidden; });
+        stage_rows(
+            x, 0, 1, 0, col_blocks * TILE_COLS, p.hidden, [&](int) { return p.x + (size_t)token * p.hidden; },
+            load_logits);
     __syncthreads();
+    if (routed) {
+        int expert = __shfl_sync(ALL_LANES, chooser.choose(p.route).expert, choice);
+        stream.start(ring, find_expert(p.up, expert), col_blocks, strip, begin, end);
+    }
+    release_successor();
 
-    float sum[4] = {}, factor = p.norm.weight ? squares.factors(p.norm, p.hidden).x : 1;
+    float sum[4] = {}, factor = p.norm.weight ? squares.factors(p.norm, 1, p.hidden).x : 1;
     stream.template finish<1>(x + begin * TILE_COLS, 0, 1, blank, sum);
     __syncwarp();
-    if (lane % 4 == 0) ((float2 *)(rings + warp * RING_BYTES))[lane / 4] = {sum[0] * factor, sum[2] * factor};
+    if (lane % 4 == 0) ((float2 *)ring)[lane / 4] = {sum[0] * factor, sum[2] * factor};
     __syncthreads();
-    if (col_warp || lane >= 8 || strip * 8 + lane >= p.inner) return;
+    if (member || idle || lane >= 8 || row >= p.inner) return;
     float gate = 0, up = 0;
 #pragma unroll 2
-    for (int i = 0; i < 1 << col_shift; i++) {
-        float2 part = ((float2 *)(rings + (warp + i) * RING_BYTES))[lane];
+    for (int i = 0; i < team; i++) {
+        float2 part = ((float2 *)(ring + i * RING_BYTES))[lane];
         gate += part.x, up += part.y;
     }
-    p.between[((size_t)token * gridDim.y + blockIdx.y) * p.inner + strip * 8 + lane] =
-        narrow(silu(gate) * up);
+    p.between[(size_t)input * p.inner + row] = narrow(silu(gate) * up);
 }
 
-/* The grid is (strips, tokens). The first `shared_warps` divide the shared expert's columns among them, and
- * then `routed_warps` those of each chosen one. */
-template <int EACH>
-static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(const DirectExperts p,
-                                                                               int shared_warps,
-                                                                               int routed_warps) {
+/* A block takes some strips for one token. Its first warps divide the shared expert's columns among them, and
+ * then a team those of each chosen one. */
+struct DownGrid {
+    int shared_team, routed_team, strips, token_blocks;
+};
+
+template <int EACH, int RING_BYTES>
+static __global__ __launch_bounds__(32 * WARPS, 2) void experts_down(const DirectExperts p,
+                                                                     const DownGrid grid) {
     extern __shared__ __align__(128) uint8_t rings[];
     release_successor();
-    int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, token = blockIdx.y,
-        warps = blockDim.x / 32;
-    int col_blocks = CEIL_DIV(p.inner, TILE_COLS), inputs = p.route.chosen + (shared_warps > 0);
-    int input = 0, team = shared_warps, member = warp;
+    int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
+    int token = blockIdx.x / grid.token_blocks, strip = blockIdx.x % grid.token_blocks * grid.strips;
+    if (token >= p.route.tokens) return await_inputs();
+    int col_blocks = CEIL_DIV(p.inner, TILE_COLS), inputs = p.route.chosen + (grid.shared_team > 0);
+    int strips = min(grid.strips, CEIL_DIV(p.hidden, STRIP_ROWS) - strip);
+    int input = 0, team = grid.shared_team, member = warp;
     Packed weights = p.down.shared;
     float weight = 1;
-    bool idle = false;
-    if (warp >= shared_warps) {
-        int choice = (warp - shared_warps) / routed_warps;
-        idle = choice >= p.route.chosen, choice = min(choice, p.route.chosen - 1);
-        input = choice + (shared_warps > 0), team = routed_warps,
-        member = (warp - shared_warps) % routed_warps;
-        Choice own = Chooser<EACH>(p.route).choose(p.route, token);
+    if (warp >= grid.shared_team) {
+        int choice = (warp - grid.shared_team) / grid.routed_team;
+        input = choice + (grid.shared_team > 0), team = grid.routed_team;
+        member = (warp - grid.shared_team) % team;
+        Chooser<EACH> chooser(p.route);
+        chooser.load(p.route, token);
+        Choice own = chooser.choose(p.route);
         weights = find_expert(p.down, __shfl_sync(ALL_LANES, own.expert, choice));
         weight = __shfl_sync(ALL_LANES, own.weight, choice);
     }
-    int begin = col_blocks * member / team, row = blockIdx.x * STRIP_ROWS + 2 * lane;
-    StripStream<MATVEC_RING> stream;
-    stream.start(rings + warp * MATVEC_RING, weights, col_blocks, blockIdx.x, begin,
-                 idle ? begin : col_blocks * (member + 1) / team);
+    int begin = col_blocks * member / team, end = input < inputs ? col_blocks * (member + 1) / team : begin;
     const void *blank = make_blank();
-
-    Bf16 *x = (Bf16 *)(rings + warps * MATVEC_RING);
-    stage_rows(x, col_blocks * TILE_COLS, inputs, 0, col_blocks * TILE_COLS, p.inner, false,
-               [&](int i) { return p.between + ((size_t)token * inputs + i) * p.inner; });
     __syncthreads();
+    StripStream<RING_BYTES, true> stream;
+    stream.start(rings + warp * RING_BYTES, weights, col_blocks, strip, begin, end, strips);
 
-    float sum[4] = {};
-    stream.finish<1>(x + (input * col_blocks + begin) * TILE_COLS, 0, 1, blank, sum);
+    auto parts = (float2(*)[WARPS][8])(rings + WARPS * RING_BYTES);
+    Bf16 *x = (Bf16 *)(parts + grid.strips) + min(input, inputs - 1) * col_blocks * TILE_COLS;
+    const Bf16 *from = p.between + ((size_t)token * inputs + input) * p.inner;
+    asm volatile("" : "+l"(from));
+    await_inputs();
+    stage_values(x, from, begin * TILE_COLS + 8 * lane, 8 * 32, end * TILE_COLS, p.inner);
     __syncwarp();
-    if (lane % 4 == 0)
-        ((float2 *)(rings + warp * MATVEC_RING))[lane / 4] = {weight * sum[0], weight * sum[2]};
+#pragma unroll 1
+    for (int i = 0; i < strips; i++) {
+        float sum[4] = {};
+        stream.template finish<1>(x + begin * TILE_COLS, 0, 1, blank, sum);
+        if (lane % 4 == 0) parts[i][warp][lane / 4] = {weight * sum[0], weight * sum[2]};
+    }
     __syncthreads();
-    if (threadIdx.x >= 8 || row >= p.hidden) return;
+    int row = strip * STRIP_ROWS + 2 * threadIdx.x;
+    if (threadIdx.x >= 8 * strips || row >= p.hidden) return;
     float2 total = {};
-#pragma unroll 4
-    for (int i = 0; i < warps; i++) {
-        float2 part = ((float2 *)(rings + i * MATVEC_RING))[lane];
+#pragma unroll
+    for (int i = 0; i < WARPS; i++) {
+        float2 part = parts[threadIdx.x / 8][i][lane % 8];
         total.x += part.x, total.y += part.y;
     }
     add_pair(p.residual + (size_t)token * p.hidden + row, total.x, total.y);
 }
 
-static int shared_bytes(int warps, int ring, int inputs, int width) {
-    return warps * ring + inputs * ROUND_UP(width, TILE_COLS) * (int)sizeof(Bf16);
+/* The teams that leave the busiest processor the fewest bytes. */
+static UpGrid plan_up(const Gpu *gpu, const DirectExperts *p) {
+    int strips = CEIL_DIV(2 * p->inner, STRIP_ROWS), least = INT32_MAX;
+    UpGrid best = {};
+    for (int shared : {1, 2, 3, 4, 6, 12}) {
+        for (int routed : {1, 2, 3, 4, 6, 12}) {
+            UpGrid grid = {shared, routed, p->up.shared.tiles ? CEIL_DIV(strips * shared, WARPS) : 0};
+            grid.token_blocks = grid.shared_blocks + CEIL_DIV(strips * p->route.chosen * routed, WARPS);
+            int bytes =
+                MAX(p->up.shared.tile_bytes * WARPS / shared, p->up.first.tile_bytes * WARPS / routed) *
+                CEIL_DIV(grid.token_blocks * p->route.tokens, gpu->processors);
+            /* A processor that takes blocks in turn idles between them. */
+            bytes += bytes / 8 * (CEIL_DIV(grid.token_blocks * p->route.tokens, gpu->processors) - 1);
+            if (bytes < least) least = bytes, best = grid;
+        }
+    }
+    return best;
 }
 
-static int down_warps(int chosen) { return chosen < 8 ? 8 : MOST_DOWN_WARPS; }
+constexpr int MOST_DOWN_STRIPS = 8;
+
+static DownGrid plan_down(const Gpu *gpu, const DirectExperts *p) {
+    int shared = p->down.shared.tiles != nullptr, strips = CEIL_DIV(p->hidden, STRIP_ROWS);
+    DownGrid grid = {.routed_team = WARPS / (p->route.chosen + shared)};
+    grid.shared_team = shared * (WARPS - p->route.chosen * grid.routed_team);
+    grid.strips = MIN(MOST_DOWN_STRIPS, CEIL_DIV(strips, MAX(1, gpu->processors / p->route.tokens)));
+    grid.token_blocks = CEIL_DIV(strips, grid.strips);
+    return grid;
+}
+
+/* Shared memory beside the rings. */
+static int up_bytes(int hidden) { return ROUND_UP(hidden, TILE_COLS) * sizeof(Bf16); }
+static int down_bytes(int strips, int inputs, int inner) {
+    return strips * WARPS * 8 * sizeof(float2) + inputs * ROUND_UP(inner, TILE_COLS) * sizeof(Bf16);
+}
 
 bool direct_experts_fit(int hidden, int inner, int chosen) {
-    return chosen < MOST_DOWN_WARPS &&
-           shared_bytes(down_warps(chosen), MATVEC_RING, chosen + 1, inner) <= MATVEC_SHARED_BYTES &&
-           shared_bytes(UP_WARPS, MATVEC_DEEP_RING, 1, hidden) <= MATVEC_SHARED_BYTES;
+    return chosen < WARPS && MAX(up_bytes(hidden), down_bytes(MOST_DOWN_STRIPS, chosen + 1, inner)) <=
+                                 MATVEC_SHARED_BYTES - WARPS * MATVEC_RING;
+}
+
+template <int EACH, int RING_BYTES> static void launch_both(const Gpu *gpu, const DirectExperts *p) {
+    UpGrid up = plan_up(gpu, p);
+    DownGrid down = plan_down(gpu, p);
+    int tokens = p->route.tokens, inputs = p->route.chosen + (down.shared_team > 0);
+    launch_seated(gpu, experts_up<EACH, RING_BYTES>, up.token_blocks * tokens, 32 * WARPS,
+                  WARPS * RING_BYTES + up_bytes(p->hidden), *p, up);
+    launch_seated(gpu, experts_down<EACH, RING_BYTES>, down.token_blocks * tokens, 32 * WARPS,
+                  WARPS * RING_BYTES + down_bytes(down.strips, inputs, p->inner), *p, down);
 }
 
 void launch_direct_experts(const Gpu *gpu, const DirectExperts *p) {
-    int shared = p->up.shared.tiles != nullptr, chosen = p->route.chosen, inputs = chosen + shared,
-        tokens = p->route.tokens;
-    /* Long stretches of k are the most efficient, so it is split only to occupy most processors. */
-    int strips = CEIL_DIV(2 * p->inner, STRIP_ROWS), col_shift = 0;
-    while (col_shift < 3 && (strips * chosen * tokens << col_shift) < 5 * gpu->processors) col_shift++;
-    int blocks = CEIL_DIV(strips << col_shift, UP_WARPS);
-    bool deep = shared || tokens > 2;
-
-    /* The warps that the chosen experts leave over take the shared one. */
-    int warps = down_warps(chosen), routed_warps = warps / inputs,
-        shared_warps = shared * (warps - chosen * routed_warps);
-    with_chooser(&p->route, [&](auto each) {
-        launch(gpu, deep ? experts_up<each.value, MATVEC_DEEP_RING> : experts_up<each.value, MATVEC_RING>,
-               dim3(blocks, inputs, tokens), 32 * UP_WARPS,
-               shared_bytes(UP_WARPS, deep ? MATVEC_DEEP_RING : MATVEC_RING, 1, p->hidden), *p, col_shift);
-        launch(gpu, experts_down<each.value>, dim3(CEIL_DIV(p->hidden, STRIP_ROWS), tokens), 32 * warps,
-               shared_bytes(warps, MATVEC_RING, inputs, p->inner), *p, shared_warps, routed_warps);
-    });
+    with_chooser(&p->route, [&](auto each) { launch_both<each.value, MATVEC_RING>(gpu, p); });
 }

@@ -27,6 +27,7 @@ typedef struct {
     cudaStream_t stream;
     int processors;
     int shared_bytes; /* the most that a block may have */
+    int seat_bytes;   /* with so much, only two blocks share a processor; see launch_seated */
     bool overlap;     /* a kernel may start before its predecessor ends: programmatic dependent launch */
     bool wgmma;       /* use Hopper's own kernels where they are faster */
     bool only_wgmma;  /* and where they are not */

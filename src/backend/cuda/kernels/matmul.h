@@ -76,7 +76,7 @@ typedef struct {
 enum { MAX_TILINGS = 64 };
 
 /* matvec gives each of 8 warps a ring, deep in variant 1, and x has the rest of its shared memory. */
-enum { MATVEC_TOKENS = 8, MATVEC_RING = 4864, MATVEC_DEEP_RING = 8512, MATVEC_SHARED_BYTES = 98 * 1024 };
+enum { MATVEC_TOKENS = 8, MATVEC_RING = 4864, MATVEC_DEEP_RING = 8192, MATVEC_SHARED_BYTES = 98 * 1024 };
 
 /* Each family adds to `list` the kernels that it has for a code, and returns the new count. */
 int matvec_tilings(Tiling *list, int count);

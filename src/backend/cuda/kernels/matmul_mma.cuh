@@ -231,7 +231,7 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
     join_warps<S>((float4 *)ring, row_warp, col_warp, sums);
     if (col_warp) return;
     int slot = (blockIdx.z * gridDim.x + blockIdx.x) * S::ROW_WARPS + row_warp;
-    if (gridDim.y > 1 && !join_at_last(p.split, slot, job.count, sums)) return;
+    if (gridDim.y > 1 && !join_at_last(p.split, slot, blockIdx.y, gridDim.y, job.count, sums)) return;
 #pragma unroll
     for (int s = 0; s < S::STRIPS; s++) write_strip(p, job, block_strip + row_warp * S::STRIPS + s, sums[s]);
 }

@@ -164,12 +164,13 @@ DEVICE void take_parts(float *space, int first_part, int count, int tokens, floa
     __syncwarp();
 }
 
-/* For grids that split k along y. The last split's block starts last, so it takes the sums, and gets true. */
+/* The last split's block must start last. It takes the sums, and gets true. */
 template <int STRIPS, int TILES>
-DEVICE bool join_at_last(float *space, int slot, int tokens, float (&sums)[STRIPS][TILES][4]) {
-    int others = gridDim.y - 1;
-    if (blockIdx.y < others) {
-        give_part(space, slot * others + blockIdx.y, tokens, sums);
+DEVICE bool join_at_last(float *space, int slot, int split, int splits, int tokens,
+                         float (&sums)[STRIPS][TILES][4]) {
+    int others = splits - 1;
+    if (split < others) {
+        give_part(space, slot * others + split, tokens, sums);
         return false;
     }
     take_parts(space, slot * others, others, tokens, sums);

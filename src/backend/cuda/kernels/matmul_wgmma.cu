@@ -14,6 +14,10 @@ template <CodeType CODE, typename F> static void each_shape(F f) {
     offer<WgmmaShape<CODE, 8, 1, 2, 224, 1, LONG_BATCH>>(f);
     offer<WgmmaShape<CODE, 16, 1, 1, 224, 1>>(f);
     offer<WgmmaShape<CODE, 16, 1, 2, 224, 1>>(f);
+    if constexpr (CODE == CODE_BF16) {
+        offer<WgmmaShape<CODE, 24, 1, 2, 224, 1>>(f);
+        offer<WgmmaShape<CODE, 32, 1, 2, 224, 1>>(f);
+    }
     if constexpr (CODE != CODE_BF16) offer<WgmmaShape<CODE, 4, 1, 2, 112, 2>>(f);
     if constexpr (CODE == CODE_INT4 || CODE == CODE_INT8) {
         offer<WgmmaShape<CODE, 8, 1, 3, 224, 1>>(f);

@@ -9,7 +9,7 @@
 /* What the feeder tells the others with a tile's first stage. That keeps the schedule out of their registers.
  */
 struct __align__(16) Task {
-    int col_blocks;   /* 0 ends the kernel */
+    int stages;       /* 0 ends the kernel */
     int strip, parts; /* to take from the next blocks, or -1 to give one */
     int first, count, y_offset;
     uint8_t group_shift;
@@ -29,8 +29,12 @@ struct WgmmaShape {
     static constexpr bool LARGE = STRIPS * TILES > 16;
     static constexpr int FEEDERS = LARGE || BLOCKS == 1 ? 128 : 32, THREADS = 128 * GROUPS + FEEDERS;
 
-    static constexpr int X_HALF_BYTES = TOKENS * 128, PIECE_BYTES = L::CODE_BYTES + L::MAX_EXTRA_BYTES;
-    static constexpr int STAGE_BYTES = ROUND_UP(2 * X_HALF_BYTES + HIGH * PIECE_BYTES, 1024);
+    /* A stage is a block of columns, or half of one where too few whole ones would fit. */
+    static constexpr int HALVES = CODE == CODE_BF16 && LARGE ? 1 : 2, STAGE_COLS = 64 * HALVES;
+    static constexpr int X_HALF_BYTES = TOKENS * 128, X_BYTES = HALVES * X_HALF_BYTES;
+    static constexpr int STRIP_BYTES = L::STRIP_BYTES / 2 * HALVES;
+    static constexpr int PIECE_BYTES = TILE_STRIPS * STRIP_BYTES + L::MAX_EXTRA_BYTES;
+    static constexpr int STAGE_BYTES = ROUND_UP(X_BYTES + HIGH * PIECE_BYTES, 1024);
     static constexpr int STAGES = SHARED_KB * 1024 / STAGE_BYTES;
     static constexpr int SHARED_BYTES = STAGES * (STAGE_BYTES + 16 + sizeof(Task));
     static_assert(STAGES >= 2);
@@ -39,15 +43,17 @@ struct WgmmaShape {
 /* Blocks take whole output tiles in turn while all get one. The column blocks of the tiles that are left are
  * dealt out evenly, so that a tile may be shared by neighbouring blocks. */
 struct Schedule {
-    int row_blocks, col_blocks, jobs;
+    int row_blocks, col_blocks, jobs, stages_a_block;
     int whole_tiles, shared_units, sharers;
     int tile, unit, end_unit;
 
     struct Work {
-        int row_block, job, begin, end, parts;
+        int row_block, job, begin, end, parts; /* `begin` and `end` count stages */
     };
 
-    __device__ __forceinline__ Schedule(const Matmul &p, int rows, int job_count, int splits) {
+    __device__ __forceinline__ Schedule(const Matmul &p, int rows, int stage_cols, int job_count,
+                                        int splits) {
+        stages_a_block = TILE_COLS / stage_cols;
         row_blocks = CEIL_DIV(p.n, rows), col_blocks = CEIL_DIV(p.k, TILE_COLS), jobs = job_count;
         int left = row_blocks * jobs % gridDim.x;
         whole_tiles = row_blocks * jobs - left;
@@ -80,7 +86,8 @@ struct Schedule {
         } else {
             return false;
         }
-        /* Bands jobs keep the tiles in flight close to a square, whose inputs fit in L2. */
+        work.begin *= stages_a_block, work.end *= stages_a_block;
+        /* Bands of jobs keep the tiles in flight close to a square, whose inputs fit in L2. */
         int band = index / (8 * row_blocks), within = index % (8 * row_blocks),
             width = min(8, jobs - 8 * band);
         work.job = 8 * band + within % width, work.row_block = within / width;
@@ -110,11 +117,11 @@ template <typename S> struct Ring {
 
 /* One thread. */
 template <typename S>
-DEVICE void feed_weights(const Matmul &p, const Job &job, const Schedule::Work &work, int col_block,
+DEVICE void feed_weights(const Matmul &p, const Job &job, const Schedule::Work &work, int stage,
                          const Ring<S> &ring) {
     const Packed &weights = job.weights;
     int row_block = work.row_block;
-    if (col_block == work.begin)
+    if (stage == work.begin)
         *ring.task() = {work.end - work.begin,
                         row_block * S::HIGH * TILE_STRIPS,
                         work.parts,
@@ -125,20 +132,25 @@ DEVICE void feed_weights(const Matmul &p, const Job &job, const Schedule::Work &
                         weights.has_zeros};
     int pieces = min(S::HIGH, CEIL_DIV(p.n, TILE_ROWS) - row_block * S::HIGH),
         col_blocks = CEIL_DIV(p.k, TILE_COLS);
-    barrier_expect(ring.full(), pieces * weights.tile_bytes + (p.x_rows ? 0 : 2 * S::X_HALF_BYTES));
-    const uint8_t *from =
-        weights.tiles + ((size_t)row_block * S::HIGH * col_blocks + col_block) * weights.tile_bytes;
+    int piece_bytes = S::HALVES == 2 ? weights.tile_bytes : S::PIECE_BYTES, col = stage * S::STAGE_COLS;
+    barrier_expect(ring.full(), pieces * piece_bytes + (p.x_rows ? 0 : S::X_BYTES));
+    const uint8_t *from = weights.tiles + col % TILE_COLS / 64 * S::STRIP_BYTES +
+                          ((size_t)row_block * S::HIGH * col_blocks + col / TILE_COLS) * weights.tile_bytes;
+    constexpr int COPIES = S::HALVES == 2 ? 1 : TILE_STRIPS; /* the halves of strips lie apart */
+    uint32_t to = ring.bytes() + S::X_BYTES;
+#pragma unroll(S::HALVES == 2 ? S::HIGH : 1)
+    for (int i = 0; i < S::HIGH && i < pieces; i++) {
 #pragma unroll
-    for (int i = 0; i < S::HIGH; i++)
-        if (i < pieces)
-            copy_bulk(ring.bytes() + 2 * S::X_HALF_BYTES + i * S::PIECE_BYTES,
-                      from + (size_t)i * col_blocks * weights.tile_bytes, weights.tile_bytes, ring.full(),
-                      weight_policy(p, S::TOKENS));
+        for (int j = 0; j < COPIES; j++)
+            copy_bulk(to + j * S::STRIP_BYTES, from + j * S::L::STRIP_BYTES, piece_bytes / COPIES,
+                      ring.full(), weight_policy(p, S::TOKENS));
+        to += S::PIECE_BYTES, from += (size_t)col_blocks * weights.tile_bytes;
+    }
 }
 
 template <typename S> DEVICE void feed_end(const Ring<S> &ring) {
     barrier_wait(ring.vacant(), ring.parity ^ 1);
-    ring.task()->col_blocks = 0;
+    ring.task()->stages = 0;
     barrier_arrive_if(true, ring.full());
 }
 
@@ -151,17 +163,17 @@ DEVICE void feed_in_order(const Matmul &p, const CUtensorMap *x, Schedule schedu
         if (job.count == 0) continue;
         int ahead = first && !must_await_runs(p) ? min(work.end, work.begin + S::STAGES) : work.begin;
         Ring<S> early = ring;
-        for (int col_block = work.begin; col_block < ahead; col_block++, early.advance())
-            feed_weights(p, job, work, col_block, early);
+        for (int stage = work.begin; stage < ahead; stage++, early.advance())
+            feed_weights(p, job, work, stage, early);
         await_inputs();
-        for (int col_block = work.begin; col_block < work.end; col_block++, ring.advance()) {
-            if (col_block >= ahead) {
+        for (int stage = work.begin; stage < work.end; stage++, ring.advance()) {
+            if (stage >= ahead) {
                 barrier_wait(ring.vacant(), ring.parity ^ 1);
-                feed_weights(p, job, work, col_block, ring);
+                feed_weights(p, job, work, stage, ring);
             }
-            int col = job.x_offset + col_block * TILE_COLS;
+            int col = job.x_offset + stage * S::STAGE_COLS;
             copy_box(ring.bytes(), x, job.first, col, ring.full());
-            copy_box(ring.bytes() + S::X_HALF_BYTES, x, job.first, col + 64, ring.full());
+            if (S::HALVES == 2) copy_box(ring.bytes() + S::X_HALF_BYTES, x, job.first, col + 64, ring.full());
         }
     }
     feed_end(ring);
@@ -171,6 +183,7 @@ DEVICE void feed_in_order(const Matmul &p, const CUtensorMap *x, Schedule schedu
 template <typename S> DEVICE void feed_picked(const Matmul &p, Schedule schedule, Ring<S> ring) {
     constexpr int TOKEN_STEP = S::FEEDERS / 8, COUNT = CEIL_DIV(S::TOKENS, TOKEN_STEP);
     int feeder = threadIdx.x - 128 * S::GROUPS, chunk = feeder % 8;
+    int own_place = feeder / 8 * 128 + (chunk ^ feeder / 8 % 8) * 16;
     await_inputs();
     for (Schedule::Work work; schedule.next(work);) {
         Job job = find_job(p, work.job, S::TOKENS);
@@ -181,17 +194,22 @@ template <typename S> DEVICE void feed_picked(const Matmul &p, Schedule schedule
             int token = feeder / 8 + i * TOKEN_STEP;
             rows[i] = token < job.count ? p.x_rows[job.first + token] : -1;
         }
-        for (int col_block = work.begin; col_block < work.end; col_block++, ring.advance()) {
+        for (int stage = work.begin; stage < work.end; stage++, ring.advance()) {
             barrier_wait(ring.vacant(), ring.parity ^ 1);
-            if (feeder == 0) feed_weights(p, job, work, col_block, ring);
+            if (feeder == 0) feed_weights(p, job, work, stage, ring);
 #pragma unroll
-            for (int i = 0; i < 2 * COUNT; i++) {
-                int token = feeder / 8 + i / 2 * TOKEN_STEP,
-                    col = col_block * TILE_COLS + i % 2 * 64 + chunk * 8;
-                if (rows[i / 2] >= 0)
-                    copy_async(ring.bytes() + i % 2 * S::X_HALF_BYTES + token * 128 +
-                                   (chunk ^ token % 8) * 16,
-                               p.x + (size_t)rows[i / 2] * p.x_stride + (col < p.k ? col : 0), col < p.k);
+            for (int half = 0; half < S::HALVES; half++) {
+                int col = stage * S::STAGE_COLS + half * 64 + chunk * 8;
+                const Bf16 *from = p.x + (col < p.k ? col : 0);
+                uint32_t to = ring.bytes() + half * S::X_HALF_BYTES + own_place;
+#pragma unroll
+                for (int i = 0; i < COUNT; i++) {
+                    /* Addresses worked out ahead would not fit in a feeder's registers. */
+                    asm volatile("" : "+r"(rows[i]));
+                    if (rows[i] >= 0)
+                        copy_async((to ^ i * TOKEN_STEP % 8 * 16) + i * TOKEN_STEP * 128,
+                                   from + (size_t)rows[i] * p.x_stride, col < p.k);
+                }
             }
             barrier_arrive_after_copies(ring.full());
         }
@@ -245,7 +263,7 @@ DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, int wa
                              float (&sums)[S::STRIPS][S::TILES][4]) {
     int lane = threadIdx.x % 32, codes_at = settled(warp % 4 * S::L::STRIP_BYTES + lane * 16);
     typename HalfStage<S, GROUPS>::Places places(format, warp % 4 * 8 + lane / 4, 0);
-    shared += 2 * S::X_HALF_BYTES + warp / 4 * S::STRIPS * S::PIECE_BYTES;
+    shared += S::X_BYTES + warp / 4 * S::STRIPS * S::PIECE_BYTES;
 
     HalfStage<S, GROUPS> first, second;
     first.load(shared + ring.stage * S::STAGE_BYTES, codes_at, places, 0);
@@ -277,16 +295,52 @@ DEVICE void multiply_columns(const uint8_t *shared, const Packed &format, int wa
     barrier_arrive_if(true, previous);
 }
 
+/* The same for stages of one half, of which there is an even number. They hold BF16, so no scales. */
+template <typename S>
+DEVICE void multiply_halves(const uint8_t *shared, int warp, int count, Ring<S> &ring,
+                            float (&sums)[S::STRIPS][S::TILES][4]) {
+    using Half = HalfStage<S, S::L::SPANS>;
+    int codes_at = settled(warp % 4 * S::STRIP_BYTES + threadIdx.x % 32 * 16);
+    typename Half::Places places({}, 0, 0);
+    shared += S::X_BYTES + warp / 4 * S::STRIPS * S::PIECE_BYTES;
+
+    Half halves[2];
+    halves[0].load(shared + ring.stage * S::STAGE_BYTES, codes_at, places, 0);
+    uint32_t previous = 0;
+#pragma unroll 1
+    for (; count > 0; count -= 2) {
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            uint32_t x = swizzled_operand(ring.bytes());
+            halves[i].multiply(0, x, sums);
+            barrier_arrive_if(previous, previous);
+            previous = ring.vacant();
+            ring.advance();
+            if (count > 2 || i == 0) {
+                barrier_wait(ring.full(), ring.parity);
+                halves[1 - i].load(shared + ring.stage * S::STAGE_BYTES, codes_at, places, 0);
+            }
+            halves[i].multiply(2, x, sums);
+        }
+    }
+    wgmma_wait<0>();
+#pragma unroll
+    for (int s = 0; s < S::STRIPS; s++) pin(sums[s]);
+    barrier_arrive_if(true, previous);
+}
+
 template <typename S> DEVICE void multiply_tiles(const Matmul &p, const uint8_t *shared, Ring<S> ring) {
     await_inputs();
     for (;;) {
         barrier_wait(ring.full(), ring.parity);
         Task task = *ring.task();
-        int count = uniform(task.col_blocks), warp = uniform(threadIdx.x / 32);
+        int count = uniform(task.stages), warp = uniform(threadIdx.x / 32);
         if (count == 0) return;
         float sums[S::STRIPS][S::TILES][4] = {};
         Packed format = {.group_shift = task.group_shift, .has_zeros = task.has_zeros};
-        if (S::CODE == CODE_INT4 && uniform(format.group_shift) == 7)
+        if constexpr (S::HALVES == 1)
+            multiply_halves(shared, warp, count, ring, sums);
+        else if (S::CODE == CODE_INT4 && uniform(format.group_shift) == 7)
             multiply_columns<S, 1>(shared, format, warp, count, ring, sums);
         else
             multiply_columns<S, S::L::SPANS>(shared, format, warp, count, ring, sums);
@@ -326,13 +380,13 @@ __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_wgmma(const Matm
     if (uniform(threadIdx.x / 128) == S::GROUPS) {
         if constexpr (S::LARGE) yield_registers<56>();
         await_runs(p);
-        Schedule schedule(p, S::ROWS, p.experts ? *p.used_runs : jobs, splits);
+        Schedule schedule(p, S::ROWS, S::STAGE_COLS, p.experts ? *p.used_runs : jobs, splits);
         if (p.x_rows)
             feed_picked(p, schedule, ring);
         else if (threadIdx.x == 128 * S::GROUPS)
             feed_in_order(p, &x, schedule, ring);
     } else {
-        if constexpr (S::LARGE) take_registers<224>();
+        if constexpr (S::LARGE) take_registers<S::GROUPS == 2 ? 224 : 152>();
         multiply_tiles(p, stages, ring);
     }
 #endif
@@ -343,7 +397,8 @@ template <typename S> static void launch_wgmma(const Gpu *gpu, const Matmul *p, 
     CUtensorMap x = p->x_rows ? CUtensorMap{} : make_tensor_map(p->x, p->m, cols, p->x_stride, S::TOKENS);
     int blocks = MIN(gpu->processors, CEIL_DIV(p->n, S::ROWS) * jobs * splits);
     CHECK(blocks * S::ROWS * S::TOKENS <= SPLIT_FLOATS);
-    /* After the router's small kernel, two blocks would land on some processors if they fitted. */
-    int bytes = MAX(S::SHARED_BYTES, p->experts ? gpu->shared_bytes / 2 + 1024 : 0);
+    /* Two blocks that stream many weights on one processor would finish long after the rest. */
+    bool alone = p->experts || (size_t)p->n * p->k * S::L::BITS / 8 > (size_t)40 << 20;
+    int bytes = MAX(S::SHARED_BYTES, alone ? gpu->shared_bytes / 2 + 1024 : 0);
     launch(gpu, matmul_wgmma<S>, blocks, S::THREADS, bytes, *p, x, jobs, splits);
 }

@@ -74,7 +74,8 @@ template <int EACH> static __global__ __launch_bounds__(1024) void choose_expert
     await_inputs();
     for (int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32; token < p.tokens;
          token += gridDim.x * blockDim.x / 32) {
-        Choice own = chooser.choose(p, token);
+        chooser.load(p, token);
+        Choice own = chooser.choose(p);
         if (lane < p.chosen)
             choices[token * p.chosen + lane] = own.expert, p.weights[token * p.chosen + lane] = own.weight;
     }

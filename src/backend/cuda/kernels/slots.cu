@@ -43,10 +43,10 @@ void launch_update_pages(const Gpu *gpu, const Slots *slots, const PageUpdate *u
     launch(gpu, update_pages, CEIL_DIV(count, 256), 256, 0, *slots, updates, count);
 }
 
-/* It waits before it releases, so no kernel of the step starts before all of the last step is written. */
+/* It releases nothing until it ends, so the step's kernels may read its results, and all that earlier steps
+ * wrote, before their own waits. */
 static __global__ void look_up_rows(Slots s, const Row *rows, const __grid_constant__ RowFacts facts) {
     await_inputs();
-    release_successor();
     Row row = rows[blockIdx.x];
     int i = threadIdx.x;
     if (i == 0) facts.tokens[blockIdx.x] = s.history[(size_t)row.slot * s.history_stride + row.position];
@@ -61,6 +61,7 @@ static __global__ void look_up_rows(Slots s, const Row *rows, const __grid_const
         sincosf((float)row.position * rope.frequencies[i], &sin, &cos);
         facts.turns[r][blockIdx.x * (rope.dims / 2) + i] = {cos * rope.scale, sin * rope.scale};
     }
+    __threadfence();
 }
 
 void launch_look_up_rows(const Gpu *gpu, const Slots *slots, const Row *rows, int count,

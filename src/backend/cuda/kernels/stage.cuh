@@ -16,31 +16,35 @@ DEVICE uint32_t enlarged(uint32_t pair) {
     return as_bits(__hmul2(as_pair(pair), as_pair(power_pair(STAGED_SHIFT, STAGED_SHIFT))));
 }
 
-/* The whole block, a power of two of threads, copies columns `begin` to `end` - 1 of `count` rows; those from
- * k on become zeros. row_of(i) is the first value of row i. It joins no group of copies, as the weights' ring
- * counts those. */
-template <typename RowOf>
-DEVICE void stage_rows(Bf16 *to, int stride, int count, int begin, int end, int k, bool release,
-                       RowOf row_of) {
+/* One thread's share of a row: 8 values at every `step` from `col` to `end`; those from k on become zeros. It
+ * joins no group of copies, as the weights' ring counts those. */
+DEVICE void stage_values(Bf16 *to, const Bf16 *from, int col, int step, int end, int k) {
     constexpr int BATCH = 4;
-    int team = blockDim.x >> (32 - __clz(count - 1)),
-        row = threadIdx.x >> (31 - __clz(team)); /* threads for a row */
-    int col = begin + 8 * (threadIdx.x & (team - 1));
+#pragma unroll 1
+    for (; col < end; col += BATCH * step) {
+        uint4 v[BATCH];
+#pragma unroll
+        for (int i = 0, at = col; i < BATCH; i++, at += step)
+            v[i] = at < min(k, end) ? __ldcg((const uint4 *)(from + at)) : uint4{};
+#pragma unroll
+        for (int i = 0, at = col; i < BATCH && at < end; i++, at += step)
+            *(uint4 *)(to + at) = {enlarged(v[i].x), enlarged(v[i].y), enlarged(v[i].z), enlarged(v[i].w)};
+    }
+}
+
+/* The block stages columns `begin` to `end` - 1 of `count` rows. row_of(i) is the first value of row i, and
+ * after_wait() runs as soon as the inputs exist. */
+template <typename RowOf, typename AfterWait>
+DEVICE void stage_rows(Bf16 *to, int stride, int count, int begin, int end, int k, RowOf row_of,
+                       AfterWait after_wait) {
+    int team_shift = __clz(count - 1) - __clz(blockDim.x) - 1, row = threadIdx.x >> team_shift;
+    int col = row < count ? begin + 8 * (threadIdx.x & ((1 << team_shift) - 1)) : end;
     const Bf16 *from = row_of(min(row, count - 1));
     asm volatile("" : "+l"(from));
     to += row * stride - begin;
     await_inputs();
-    if (release) release_successor();
-#pragma unroll 1
-    for (; row < count && col < end; col += 8 * BATCH * team) {
-        uint4 v[BATCH];
-#pragma unroll
-        for (int i = 0, at = col; i < BATCH; i++, at += 8 * team)
-            v[i] = at < min(k, end) ? __ldcg((const uint4 *)(from + at)) : uint4{};
-#pragma unroll
-        for (int i = 0, at = col; i < BATCH && at < end; i++, at += 8 * team)
-            *(uint4 *)(to + at) = {enlarged(v[i].x), enlarged(v[i].y), enlarged(v[i].z), enlarged(v[i].w)};
-    }
+    after_wait();
+    stage_values(to, from, col, 8 << team_shift, end, k);
 }
 
 /* Each warp's sum of squares, for up to two tokens. The norm's factor is not waited for: the product is
@@ -49,48 +53,48 @@ struct Squares {
     float sums[2][16];
 
     /* After a barrier; the whole warp calls it. */
-    __device__ __forceinline__ float2 factors(const InputNorm &norm, int k) const {
+    __device__ __forceinline__ float2 factors(const InputNorm &norm, int count, int k) const {
         int lane = threadIdx.x % 32;
-        float sum = warp_reduce<16>(lane % 16 < blockDim.x / 32 ? sums[lane / 16][lane % 16] : 0, Add());
+        float sum = warp_reduce<16>(
+            lane % 16 < blockDim.x / 32 && lane / 16 < count ? sums[lane / 16][lane % 16] : 0, Add());
         float factor = rsqrtf(sum * reciprocal(k) + norm.eps);
         return {__shfl_sync(ALL_LANES, factor, 0), __shfl_sync(ALL_LANES, factor, 16)};
     }
 };
 
-/* Stages one or two whole rows from `first` on, times the norm's weights. */
+/* Stages one or two whole rows from `first` on, times the norm's weights, which come from memory before the
+ * wait as far as registers allow. */
+template <typename AfterWait>
 DEVICE void stage_normed(Bf16 *to, int stride, int first, int count, int k, const InputNorm &norm,
-                         bool release, Squares *squares) {
-    constexpr int BATCH = 2;
-    float sums[2] = {};
+                         Squares *squares, AfterWait after_wait) {
+    constexpr int BATCH = 5;
+    int step = 4 * blockDim.x, end = ROUND_UP(k, TILE_COLS);
+    float4 w[BATCH];
+    auto load = [&](float4(&values)[BATCH], const float *row, int col) {
+#pragma unroll
+        for (int i = 0; i < BATCH; i++, col += step)
+            values[i] = col < k ? __ldcg((const float4 *)(row + col)) : float4{};
+    };
+    load(w, norm.weight, 4 * threadIdx.x);
+    await_inputs();
+    after_wait();
 #pragma unroll 1
-    for (int start = 0; start < ROUND_UP(k, TILE_COLS); start += 4 * BATCH * blockDim.x) {
-        float4 w[BATCH], x[2][BATCH];
-        int cols[BATCH];
+    for (int row = 0; row < count; row++) {
+        float sum = 0;
+#pragma unroll 1
+        for (int col = 4 * threadIdx.x; col < end; col += BATCH * step) {
+            float4 x[BATCH];
+            if (end > BATCH * step) load(w, norm.weight, col);
+            load(x, norm.x + (first + row) * norm.stride, col);
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            cols[i] = start + 4 * (i * blockDim.x + threadIdx.x);
-            w[i] = cols[i] < k ? *(const float4 *)(norm.weight + cols[i]) : float4{};
+            for (int i = 0; i < BATCH && col + i * step < end; i++) {
+                float4 v = x[i], u = w[i];
+                *(uint2 *)(to + row * stride + col + i * step) = {
+                    enlarged(narrow_pair(v.x * u.x, v.y * u.y)), enlarged(narrow_pair(v.z * u.z, v.w * u.w))};
+                sum += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+            }
         }
-        await_inputs();
-#pragma unroll
-        for (int i = 0; i < 2 * BATCH; i++) {
-            const float *from = norm.x + (first + i / BATCH) * norm.stride + cols[i % BATCH];
-            x[i / BATCH][i % BATCH] =
-                i / BATCH < count && cols[i % BATCH] < k ? __ldcg((const float4 *)from) : float4{};
-        }
-        if (release) release_successor();
-#pragma unroll
-        for (int i = 0; i < 2 * BATCH; i++) {
-            float4 v = x[i / BATCH][i % BATCH], u = w[i % BATCH];
-            if (i / BATCH >= count || cols[i % BATCH] >= ROUND_UP(k, TILE_COLS)) continue;
-            *(uint2 *)(to + i / BATCH * stride + cols[i % BATCH]) = {
-                enlarged(narrow_pair(v.x * u.x, v.y * u.y)), enlarged(narrow_pair(v.z * u.z, v.w * u.w))};
-            sums[i / BATCH] += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-        }
+        sum = warp_reduce(sum, Add());
+        if (threadIdx.x % 32 == 0) squares->sums[row][threadIdx.x / 32] = sum;
     }
-    /* The halves of the warp swap, so that one reduction serves both rows. */
-    bool second = threadIdx.x % 32 >= 16;
-    float own = (second ? sums[1] : sums[0]) + __shfl_xor_sync(ALL_LANES, second ? sums[0] : sums[1], 16);
-    own = warp_reduce<16>(own, Add());
-    if (threadIdx.x % 16 == 0) squares->sums[second][threadIdx.x / 32] = own;
 }

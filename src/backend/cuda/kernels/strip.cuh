@@ -13,29 +13,30 @@ template <CodeType CODE, int RING_BYTES> struct RingSlots {
     static constexpr int BYTES = ZEROS_AT + (L::INTEGER ? 16 * L::SPANS : 0), COUNT = RING_BYTES / BYTES;
 };
 
-template <int RING_BYTES> struct StripStream {
+/* If MANY, the stream goes on through the same columns of the following strips. */
+template <int RING_BYTES, bool MANY = false> struct StripStream {
     uint8_t *ring;
-    const uint8_t *codes, *extras; /* what this lane copies next; it may have no extras */
-    int tile_bytes, uncopied, count;
-    int code, zeros_skip;
-    bool has_zeros, copies_extras;
+    Packed weights;
+    const uint8_t *codes, *extras;                    /* what this lane copies next; it may have no extras */
+    int col_blocks, begin, count, copying, finishing; /* the last two are strips */
+    int uncopied, uncopied_of_strip, at;
+    bool copies_extras;
 
-    /* For the tiles `begin` to `end` - 1 of a row of `col_blocks`.  */
-    __device__ __forceinline__ void start(uint8_t *own_ring, const Packed &weights, int col_blocks, int strip,
-                                          int begin, int end) {
-        ring = own_ring, code = weights.code, has_zeros = weights.has_zeros, tile_bytes = weights.tile_bytes;
-        count = uncopied = end - begin;
-        const uint8_t *tile =
-            weights.tiles + ((size_t)(strip / TILE_STRIPS) * col_blocks + begin) * tile_bytes;
-        with_code(code, [&](auto c) { fill<c.VALUE>(tile, strip % TILE_STRIPS, weights.group_shift); });
+    /* For the tiles `first` to `end` - 1 of rows of `row_tiles`. */
+    __device__ __forceinline__ void start(uint8_t *own_ring, const Packed &matrix, int row_tiles, int strip,
+                                          int first, int end, int strips = 1) {
+        ring = own_ring, weights = matrix, col_blocks = row_tiles, begin = first, count = end - first;
+        copying = finishing = strip, uncopied = count * strips, at = 0;
+        with_code(weights.code, [&](auto c) { fill<c.VALUE>(); });
     }
 
-    /* `x` is the first tile's columns in the first of the staged rows, and `blank` is 16 bytes of zeros. */
+    /* The next strip's sums. `x` is the first tile's columns in the first of the staged rows, and `blank` is
+     * 16 bytes of zeros. */
     template <int MOST_TOKENS>
     __device__ __forceinline__ void finish(const Bf16 *x, int stride, int tokens, const void *blank,
                                            float (&sum)[4]) {
         int lane = threadIdx.x % 32;
-        with_code(code, [&](auto c) {
+        with_code(weights.code, [&](auto c) {
             bool by_spans = Layout<c.VALUE>::INTEGER && (MOST_TOKENS <= 2 || tokens <= 2);
             uint32_t own =
                 shared_address(x + min(lane % (by_spans ? 2 : 8), tokens - 1) * stride + lane / 8 * 8);
@@ -47,21 +48,25 @@ template <int RING_BYTES> struct StripStream {
     }
 
   private:
-    template <CodeType CODE>
-    __device__ __forceinline__ void fill(const uint8_t *tile, int strip, int group_shift) {
+    template <CodeType CODE> __device__ __forceinline__ void aim() {
         using L = Layout<CODE>;
-        using R = RingSlots<CODE, RING_BYTES>;
-        int lane = threadIdx.x % 32;
+        int lane = threadIdx.x % 32, strip = copying % TILE_STRIPS, shift = weights.group_shift;
+        const uint8_t *tile =
+            weights.tiles + ((size_t)(copying / TILE_STRIPS) * col_blocks + begin) * weights.tile_bytes;
         bool scales = L::SCALE_BYTES && lane < 2 * L::SPANS;
-        bool zeros = L::INTEGER && has_zeros && !scales && lane < 3 * L::SPANS;
-        int group = (scales ? lane / 2 : lane % L::SPANS) * L::SPAN_STEPS * 16 >> group_shift;
-        int zeros_at =
-            (TILE_COLS >> group_shift) * L::SCALE_BYTES + group * L::ZERO_BYTES + strip * 2 * L::BITS;
+        bool zeros = L::INTEGER && weights.has_zeros && !scales && lane < 3 * L::SPANS;
+        int group = (scales ? lane / 2 : lane % L::SPANS) * L::SPAN_STEPS * 16 >> shift;
+        int zeros_at = (TILE_COLS >> shift) * L::SCALE_BYTES + group * L::ZERO_BYTES + strip * 2 * L::BITS;
         codes = tile + strip * L::STRIP_BYTES + lane * 16;
         extras = tile + L::CODE_BYTES +
                  (scales ? group * L::SCALE_BYTES + strip * 32 + lane % 2 * 16 : zeros_at & ~15);
-        copies_extras = scales || zeros, zeros_skip = zeros_at % 16;
-        uint32_t to = settled(shared_address(ring) + lane * 16);
+        copies_extras = scales || zeros, uncopied_of_strip = count, copying++;
+    }
+
+    template <CodeType CODE> __device__ __forceinline__ void fill() {
+        using R = RingSlots<CODE, RING_BYTES>;
+        aim<CODE>();
+        uint32_t to = settled(shared_address(ring) + threadIdx.x % 32 * 16);
 #pragma unroll 1
         for (int slot = 0; slot < R::COUNT; slot++) copy_next<CODE>(to + slot * R::BYTES);
     }
@@ -70,12 +75,13 @@ template <int RING_BYTES> struct StripStream {
         using L = Layout<CODE>;
         to = whole_address(to);
 #pragma unroll
-        for (int at = 0; at < L::STRIP_BYTES; at += 512)
-            copy_async_if(uncopied > 0, to + at, codes + at, cache_policy(true));
+        for (int i = 0; i < L::STRIP_BYTES; i += 512)
+            copy_async_if(uncopied > 0, to + i, codes + i, cache_policy(true));
         if (L::SCALE_BYTES)
             copy_async_if(uncopied > 0 && copies_extras, to + L::STRIP_BYTES, extras, cache_policy(true));
         commit_copies();
-        codes += tile_bytes, extras += tile_bytes, uncopied--;
+        codes += weights.tile_bytes, extras += weights.tile_bytes, uncopied--;
+        if (MANY && --uncopied_of_strip == 0 && uncopied > 0) aim<CODE>();
     }
 
     /* Calls multiply(halves, scales) for each tile, with the lane's scales for COUNT spans from `span` on. */
@@ -83,7 +89,7 @@ template <int RING_BYTES> struct StripStream {
     __device__ __forceinline__ void drain(int span, Multiply multiply) {
         using L = Layout<CODE>;
         using R = RingSlots<CODE, RING_BYTES>;
-        int lane = threadIdx.x % 32, at = 0;
+        int lane = threadIdx.x % 32, zeros_skip = finishing++ * 2 * L::BITS % 16;
         int own_codes = settled(lane * 16), own_scales = settled(L::STRIP_BYTES + 32 * span + lane / 4 * 4);
         int own_zeros = settled(R::ZEROS_AT + 16 * span + zeros_skip + lane / 4 * L::BITS / 4);
 #pragma unroll 1
@@ -98,7 +104,7 @@ template <int RING_BYTES> struct StripStream {
                 halves[half].load(slot + own_codes + half * L::STRIP_BYTES / 2);
 #pragma unroll
             for (int s = 0; s < COUNT; s++)
-                scales[s].load(slot + own_scales + 32 * s, slot + own_zeros + 16 * s, has_zeros);
+                scales[s].load(slot + own_scales + 32 * s, slot + own_zeros + 16 * s, weights.has_zeros);
             __syncwarp();
             copy_next<CODE>(shared_address(slot) + own_codes);
             at = at == (R::COUNT - 1) * R::BYTES ? 0 : at + R::BYTES;

@@ -1,0 +1,50 @@
+#include "backend/cuda/graphs.h"
+
+#include "backend/cuda/packet.h"
+
+static const int ENTRIES[GRAPH_SIZES] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64};
+
+static bool end_capture(cudaStream_t stream, cudaGraphExec_t *ready, Error *error) {
+    cudaGraph_t graph = NULL;
+    cudaError_t launched = cudaGetLastError(), captured = cudaStreamEndCapture(stream, &graph);
+    bool ok = cuda_check(launched, error) && cuda_check(captured, error) &&
+              cuda_check(cudaGraphInstantiate(ready, graph, 0), error);
+    if (graph) cudaGraphDestroy(graph);
+    return ok;
+}
+
+bool graphs_capture(Graphs *graphs, const Forward *forward, const Plan *plan, const uint8_t *input,
+                    uint8_t *spare, Clock clock, Error *error) {
+    cudaStream_t stream = forward->multiplier.gpu->stream;
+    for (int i = 0; i < GRAPH_SIZES && (i == 0 || ENTRIES[i - 1] < plan->limits.max_slots); i++) {
+        StepGraph *graph = &graphs->sizes[i];
+        graph->entries = MIN(ENTRIES[i], plan->limits.max_slots);
+        Step empty = {0};
+        Rows rows =
+            packet_write(&forward->network->attention, plan, &empty, graph->entries, spare, input).rows;
+        if (clock.sums) rows.clock = (Clock){clock.last, clock.sums + i};
+        cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
+        forward_layers(forward, &rows, NULL, NULL);
+        if (!end_capture(stream, &graph->layers, error)) return false;
+        cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
+        forward_draws(forward, &rows);
+        if (!end_capture(stream, &graph->draws, error)) return false;
+    }
+    return true;
+}
+
+const StepGraph *graphs_find(const Graphs *graphs, const Step *step) {
+    for (int i = 0; i < step->entry_count; i++)
+        if (step->entries[i].rows > 1 || !step->entries[i].scored) return NULL;
+    for (int i = 0; step->entry_count && i < GRAPH_SIZES; i++)
+        if (graphs->sizes[i].entries >= step->entry_count) return &graphs->sizes[i];
+    return NULL;
+}
+
+void graphs_close(Graphs *graphs) {
+    for (const StepGraph *graph = graphs->sizes; graph < graphs->sizes + GRAPH_SIZES; graph++) {
+        if (graph->layers) cudaGraphExecDestroy(graph->layers);
+        if (graph->draws) cudaGraphExecDestroy(graph->draws);
+    }
+    *graphs = (Graphs){0};
+}

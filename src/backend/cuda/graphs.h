@@ -1,0 +1,25 @@
+/* Steps that only decode run as CUDA graphs, padded to the next size. Larger steps outlast their launches. */
+#pragma once
+
+#include "backend/cuda/forward.h"
+
+enum { GRAPH_SIZES = 12 };
+
+/* Two graphs make a step, since masks may have to arrive between them. */
+typedef struct {
+    int entries; /* 0 for an unused one */
+    cudaGraphExec_t layers, draws;
+} StepGraph;
+
+typedef struct {
+    StepGraph sizes[GRAPH_SIZES];
+} Graphs;
+
+/* `input` is where packets lie on the GPU, and `spare` is room for one on the host. If the clock has sums, it
+ * has GRAPH_SIZES of them. Close the graphs on failure too. */
+bool graphs_capture(Graphs *graphs, const Forward *forward, const Plan *plan, const uint8_t *input,
+                    uint8_t *spare, Clock clock, Error *error);
+
+/* NULL if there is none for this step. */
+const StepGraph *graphs_find(const Graphs *graphs, const Step *step);
+void graphs_close(Graphs *graphs);
