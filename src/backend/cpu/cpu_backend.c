@@ -41,7 +41,7 @@ static bool load(Backend *backend, const Program *program, const Limits *limits,
                                  .pages = xcalloc(plan_max_page_updates(plan), sizeof(PageUpdate)),
                                  .entries = xcalloc(limits->max_slots, sizeof(Entry)),
                                  .words = xcalloc(plan_max_words(plan), sizeof(int32_t)),
-                                 .masks = xcalloc(limits->max_slots, cpu->mask_bytes)};
+                                 .masks = xcalloc(limits_decode_rows(limits), cpu->mask_bytes)};
     return true;
 }
 
@@ -72,7 +72,8 @@ static void supply_masks(Backend *backend, const uint32_t *masks) {
     Cpu *cpu = (Cpu *)backend;
     Queued *queued = cpu->needs_masks;
     CHECK(queued);
-    copy_records(queued->masks, masks, queued->step.mask_count, cpu->plan.limits.max_slots, cpu->mask_bytes);
+    copy_records(queued->masks, masks, queued->step.mask_count, limits_decode_rows(&cpu->plan.limits),
+                 cpu->mask_bytes);
     cpu->needs_masks = NULL;
 }
 

@@ -1,25 +1,14 @@
 #include "backend/cpu/interpreter.h"
 
-#include "backend/cpu/ops.h"
-#include "backend/cpu/product.h"
-#include "backend/cpu/vector.h"
+#include "backend/cpu/drafts.h"
 #include "base/machine.h"
 #include "base/memory.h"
 
 #define USUAL_CACHE_BYTES ((size_t)4 << 30)
 
-typedef union {
-    const Packed *embed;
-    GqaLayer gqa;
-    MlaLayer mla;
-    MlpLayer mlp;
-    MoeLayer moe;
-    HeadLayer head;
-} Layer;
-
 struct Interpreter {
     Context context;
-    Layer *layers; /* [op_count] */
+    Layers layers;
     Region scratch;
 
     /* For each row of a step. */
@@ -28,33 +17,8 @@ struct Interpreter {
     ScoredRow *scored;
     Score *scores;
     Alternative *top;
+    int32_t *drafts; /* for each entry */
 };
-
-/* Returns the bytes of the weights. */
-static size_t plan_layers(Interpreter *interpreter) {
-    Context *context = &interpreter->context;
-    const Program *program = context->program;
-    size_t unpacked_bytes = 0;
-    CHECK(program->ops[0].kind == OP_EMBED && program->ops[program->op_count - 1].kind == OP_HEAD);
-    for (int i = 0; i < program->op_count; i++) {
-        const Op *op = &program->ops[i];
-        Layer *layer = &interpreter->layers[i];
-        switch (op->kind) {
-        case OP_EMBED: layer->embed = weights_add(&context->weights, op->embed); break;
-        case OP_GQA: layer->gqa = gqa_plan(context, &op->gqa); break;
-        case OP_MLA:
-            layer->mla = mla_plan(context, &op->mla);
-            unpacked_bytes += mla_key_bytes(context, &layer->mla);
-            break;
-        case OP_MLP: layer->mlp = mlp_plan(context, &op->mlp); break;
-        case OP_MOE: layer->moe = moe_plan(context, &op->moe); break;
-        case OP_HEAD: layer->head = head_plan(context, &op->head, interpreter->layers[0].embed); break;
-        case OP_JOIN: break;
-        }
-    }
-    products_plan(context);
-    return context->weights.bytes + unpacked_bytes;
-}
 
 static void *take(uint8_t *memory, size_t *used, size_t bytes) {
     size_t at = *used;
@@ -75,6 +39,7 @@ static size_t lay_out_scratch(Interpreter *interpreter, const Limits *limits, ui
     interpreter->scored = take(memory, &used, rows * sizeof(ScoredRow));
     interpreter->scores = take(memory, &used, rows * sizeof(Score));
     interpreter->top = take(memory, &used, rows * limits->max_top * sizeof(Alternative));
+    interpreter->drafts = take(memory, &used, sizeof(int32_t) * limits->max_slots * limits->drafts);
     return used;
 }
 
@@ -92,7 +57,7 @@ static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *pl
     *plan = (Plan){.limits = *limits, .page_tokens = PAGE_TOKENS};
     plan->page_bytes =
         cache_value_bytes(context) * PAGE_TOKENS * program->cache_layers * program->cache_width;
-    plan->weight_bytes = plan_layers(interpreter);
+    plan->weight_bytes = layers_plan(&interpreter->layers, &interpreter->context);
     plan->scratch_bytes = lay_out_scratch(interpreter, limits, NULL);
 
     size_t free_bytes = machine_free_bytes(""), fixed_bytes = plan->weight_bytes + plan->scratch_bytes;
@@ -125,7 +90,6 @@ Interpreter *interpreter_open(const Program *program, const Limits *limits, cons
                          .pool = pool,
                          .pass_rows = MIN(PASS_ROWS, limits->max_rows),
                          .fp8_cache = limits->fp8_cache};
-    interpreter->layers = xcalloc(program->op_count, sizeof(Layer));
     if (!plan_memory(interpreter, limits, plan, error) ||
         !slots_open(&context->slots, program, plan, error) ||
         !region_open(&interpreter->scratch, plan->scratch_bytes, false, "scratch memory", error) ||
@@ -134,107 +98,119 @@ Interpreter *interpreter_open(const Program *program, const Limits *limits, cons
         return NULL;
     }
     lay_out_scratch(interpreter, limits, interpreter->scratch.data);
-    for (int i = 0; i < program->op_count; i++)
-        if (program->ops[i].kind == OP_MLA) mla_load(context, &interpreter->layers[i].mla);
+    layers_load(&interpreter->layers, context);
     return interpreter;
 }
 
 void interpreter_close(Interpreter *interpreter) {
     if (!interpreter) return;
-    const Program *program = interpreter->context.program;
-    for (int i = 0; i < program->op_count; i++) {
-        if (program->ops[i].kind == OP_MLA) mla_close(&interpreter->layers[i].mla);
-        if (program->ops[i].kind == OP_MOE) moe_close(&interpreter->layers[i].moe);
-    }
+    layers_close(&interpreter->layers);
     weights_close(&interpreter->context.weights);
     slots_close(&interpreter->context.slots);
     region_close(&interpreter->scratch);
-    free(interpreter->layers);
     free(interpreter);
-}
-
-typedef struct {
-    const Context *context;
-    const Op *op;
-    const Layer *layer;
-    Pass pass;
-} Job;
-
-static void embed_row(void *argument, int r) {
-    const Job *job = argument;
-    const Program *program = job->context->program;
-    Row row = job->pass.rows[r];
-    int token = job->context->slots.slots[row.slot].history[row.position];
-    CHECK(token >= 0 && token < program->vocab);
-    packed_row(job->layer->embed, token, job->pass.x + (size_t)r * program->hidden);
-}
-
-static void norm_row(void *argument, int r) {
-    const Job *job = argument;
-    size_t hidden = job->context->program->hidden;
-    norm_apply(&job->op->norm, job->pass.x + r * hidden, (int)hidden, job->pass.normed + r * hidden);
-}
-
-static void run_pass(Job *job) {
-    const Context *context = job->context;
-    const Pass *pass = &job->pass;
-    for_each_row(context, pass->count, context->program->hidden,
-                 job->op->kind == OP_EMBED ? embed_row : norm_row, job);
-    switch (job->op->kind) {
-    case OP_GQA: gqa_run(context, &job->layer->gqa, pass); break;
-    case OP_MLA: mla_run(context, &job->layer->mla, pass); break;
-    case OP_MLP: mlp_run(context, &job->layer->mlp, pass); break;
-    case OP_MOE: moe_run(context, &job->layer->moe, pass); break;
-    default: break;
-    }
 }
 
 static void check_entry(const Limits *limits, const Step *step, const Entry *entry, int rows_before) {
     CHECK(entry->slot >= 0 && entry->slot < limits->max_slots);
     CHECK(entry->rows > 0 && entry->rows <= limits->max_rows - rows_before);
-    CHECK(entry->position >= 0 && entry->position + entry->rows <= limits->max_len);
+    CHECK(entry->position >= 0 && entry->position + entry->rows <= limits_positions(limits));
     CHECK(entry->samples <= entry->scored && entry->scored <= entry->rows);
     CHECK(entry->top <= limits->max_top && entry->mask < step->mask_count);
 }
 
-/* Returns the number of rows. */
-static int list_rows(Interpreter *interpreter, const Step *step, const uint32_t *masks, int *scored_count) {
+/* A verifying entry at its true position, and without the rows that have no draft. */
+static Entry trim_verifying(const Slots *slots, Entry entry) {
+    const Slot *slot = &slots->slots[entry.slot];
+    CHECK(entry.rows == slots->plan.limits.drafts + 1 && entry.position >= slot->length - 1);
+    entry.position = slot->length - 1;
+    while (slot->history[entry.position + entry.rows - 1] == NO_DRAFT) entry.rows--;
+    entry.scored = entry.rows;
+    return entry;
+}
+
+typedef struct {
+    int rows, scored_rows, scores;
+} Counts;
+
+static Counts list_rows(Interpreter *interpreter, const Step *step, const uint32_t *masks) {
     const Context *context = &interpreter->context;
     size_t words = mask_words(context->program->vocab);
-    int count = 0;
-    for (const Entry *entry = step->entries; entry < step->entries + step->entry_count; entry++) {
-        check_entry(&context->slots.plan.limits, step, entry, count);
-        for (int r = 0; r < entry->rows; r++, count++) {
-            interpreter->rows[count] = (Row){entry->slot, entry->position + r};
-            if (r < entry->rows - entry->scored) continue;
-            interpreter->scored[(*scored_count)++] =
-                (ScoredRow){.row = count,
-                            .samples = entry->samples && r == entry->rows - 1,
-                            .top = entry->top,
-                            .mask = entry->mask >= 0 ? masks + entry->mask * words : NULL};
+    Counts counts = {0};
+    for (int i = 0; i < step->entry_count; i++) {
+        bool verifies = i < step->verifying_count;
+        check_entry(&context->slots.plan.limits, step, &step->entries[i], counts.rows);
+        Entry entry = verifies ? trim_verifying(&context->slots, step->entries[i]) : step->entries[i];
+        for (int r = 0; r < entry.rows; r++, counts.rows++) {
+            interpreter->rows[counts.rows] = (Row){entry.slot, entry.position + r};
+            if (r < entry.rows - entry.scored) continue;
+            interpreter->scored[counts.scored_rows++] = (ScoredRow){
+                .row = counts.rows,
+                .score = counts.scores + r - (entry.rows - entry.scored),
+                .samples = verifies || (entry.samples && r == entry.rows - 1),
+                .top = entry.top,
+                .mask = entry.mask >= 0 ? masks + (entry.mask + (verifies ? r : 0)) * words : NULL};
+        }
+        counts.scores += step->entries[i].scored;
+    }
+    return counts;
+}
+
+static void append_accepted(Slot *slot, Score *scores, int rows) {
+    bool accepted = true;
+    for (int r = 0; r < rows; r++) {
+        if (!accepted) {
+            scores[r] = (Score){.token = REJECTED};
+            continue;
+        }
+        accepted = slot->history[slot->length] == scores[r].token;
+        slot->history[slot->length++] = scores[r].token;
+    }
+}
+
+static void append_tokens(Interpreter *interpreter, const Step *step) {
+    Score *scores = interpreter->scores;
+    for (int i = 0; i < step->entry_count; scores += step->entries[i++].scored) {
+        const Entry *entry = &step->entries[i];
+        Slot *slot = &interpreter->context.slots.slots[entry->slot];
+        if (i < step->verifying_count) {
+            append_accepted(slot, scores, entry->rows);
+        } else if (entry->samples) {
+            slot->length = entry->position + entry->rows;
+            append_accepted(slot, scores + entry->scored - 1, 1);
         }
     }
-    return count;
+}
+
+static void make_drafts(Interpreter *interpreter, const Step *step, Pass all, TapFunction *tap,
+                        void *tap_context) {
+    const Context *context = &interpreter->context;
+    const Limits *limits = &context->slots.plan.limits;
+    bool predicts = context->program->draft_op_count > 0;
+    if (predicts) drafts_predict(context, &interpreter->layers, all, interpreter->rows, tap, tap_context);
+    for (int i = 0; i < step->entry_count; i++) {
+        Slot *slot = &context->slots.slots[step->entries[i].slot];
+        if (!step->entries[i].samples) continue;
+        if (!predicts) drafts_look_up(slot, limits);
+        memcpy(interpreter->drafts + i * limits->drafts, slot->history + slot->length,
+               limits->drafts * sizeof(int32_t));
+    }
 }
 
 StepResult interpreter_run(Interpreter *interpreter, const Step *step, const uint32_t *masks,
                            TapFunction *tap, void *tap_context) {
     Context *context = &interpreter->context;
-    const Program *program = context->program;
-    StepResult result = {.scores = interpreter->scores, .top = interpreter->top};
+    const Layer *layers = interpreter->layers.all, *head = interpreter->layers.head;
     slots_update(&context->slots, step);
-    int rows = list_rows(interpreter, step, masks, &result.score_count), head = program->op_count - 1;
-    for (int i = 0; i < head && rows > 0; i++) {
-        for (int first = 0; first < rows; first += PASS_ROWS) {
-            size_t at = (size_t)first * program->hidden;
-            Pass pass = {interpreter->rows + first, MIN(PASS_ROWS, rows - first), interpreter->x + at,
-                         interpreter->normed + at};
-            run_pass(&(Job){context, &program->ops[i], &interpreter->layers[i], pass});
-        }
-        if (tap) tap(tap_context, i, interpreter->x, rows);
+    Counts counts = list_rows(interpreter, step, masks);
+    Pass all = {interpreter->rows, counts.rows, interpreter->x, interpreter->normed};
+    for (int i = 0; layers + i < head && all.count > 0; i++) {
+        layer_run(context, &layers[i], &all);
+        if (tap) tap(tap_context, i, all.x, all.count);
     }
-    Pass all = {interpreter->rows, rows, interpreter->x, interpreter->normed};
-    head_run(context, &interpreter->layers[head].head, &program->ops[head].norm, &all, interpreter->scored,
-             result.score_count, interpreter->scores, interpreter->top);
-    return result;
+    head_run(context, &head->head, &head->op->norm, &all, interpreter->scored, counts.scored_rows,
+             interpreter->scores, interpreter->top);
+    append_tokens(interpreter, step);
+    if (context->slots.plan.limits.drafts) make_drafts(interpreter, step, all, tap, tap_context);
+    return (StepResult){interpreter->scores, interpreter->top, counts.scores, interpreter->drafts};
 }

@@ -52,6 +52,16 @@ void moe_run(const Context *context, const MoeLayer *layer, const Pass *pass);
 void moe_close(MoeLayer *layer);
 
 typedef struct {
+    const Join *op;
+    const Packed *embedding, *matrix;
+} JoinLayer;
+
+JoinLayer join_plan(Context *context, const Join *op, const Packed *embedding);
+void join_run(const Context *context, const JoinLayer *layer, const Pass *pass); /* replaces the stream */
+
+enum { HEAD_ROWS = 24 }; /* whose logits are held at once */
+
+typedef struct {
     const Head *op;
     const Packed *matrix;
 } HeadLayer;
@@ -59,14 +69,20 @@ typedef struct {
 /* A row that yields a Score. */
 typedef struct {
     int row;              /* of the step */
+    int score;            /* of the result */
     bool samples;         /* draws the next token instead of finding it in the history */
     int top;              /* as in Entry */
     const uint32_t *mask; /* or NULL */
 } ScoredRow;
 
-/* `embedding` is reused if the head is tied to it. */
-HeadLayer head_plan(Context *context, const Head *op, const Packed *embedding);
+/* `known` is reused if it holds the same matrix, as the embedding of a tied head does. */
+HeadLayer head_plan(Context *context, const Head *op, const Packed *known);
 
-/* `step` is all rows of the step, not yet normed. Fills `count` scores, and max_top alternatives for each. */
+/* `step` is all rows of the step, not yet normed. Fills `count` scores, and max_top alternatives for each.
+ * The histories are left alone. */
 void head_run(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *step,
               const ScoredRow *scored, int count, Score *scores, Alternative *top);
+
+/* For up to HEAD_ROWS rows of the draft operations, not yet normed: writes each one's draft to its history,
+ * two positions on. Returns the logits, which hold until the next operation. */
+Floats head_draft(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *pass);

@@ -144,14 +144,15 @@ static int first_equal(const float *values, int count, float value) {
     return 0;
 }
 
-int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
-                 const uint32_t *mask, void *scratch) {
-    const Sampling *sampling = &slot->sampling;
+/* Divides the scratch memory, with a copy of the logits in place of the gaps. */
+static Candidates start_candidates(const float *logits, int vocab, void *scratch) {
     float *values = memcpy(scratch, logits, vocab * sizeof *logits);
-    Candidates candidates = {
-        .gaps = values, .weights = values + vocab, .tokens = (int32_t *)scratch + 2 * vocab};
-    adjust(values, vocab, slot, position, mask);
-    penalize(values, slot, position, candidates.tokens);
+    return (Candidates){.gaps = values, .weights = values + vocab, .tokens = (int32_t *)scratch + 2 * vocab};
+}
+
+static int choose(const Kernels *kernels, Candidates candidates, int vocab, const Sampling *sampling,
+                  int position) {
+    const float *values = candidates.gaps;
     float peak = kernels->largest(values, vocab);
     if (peak == -INFINITY) return 0;
     if (sampling->temperature == 0 || peak == INFINITY) return first_equal(values, vocab, peak);
@@ -167,6 +168,20 @@ int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const S
     uint64_t key = noise_key(sampling->seed, position);
     return candidates.tokens[sampling->top_p < 1 ? draw_top_p(kernels, &candidates, key, sampling->top_p)
                                                  : draw(&candidates, key, INFINITY)];
+}
+
+int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
+                 const uint32_t *mask, void *scratch) {
+    Candidates candidates = start_candidates(logits, vocab, scratch);
+    adjust(candidates.gaps, vocab, slot, position, mask);
+    penalize(candidates.gaps, slot, position, candidates.tokens);
+    return choose(kernels, candidates, vocab, &slot->sampling, position);
+}
+
+int sampler_draft(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
+                  void *scratch) {
+    Sampling bare = {.seed = slot->sampling.seed, .temperature = slot->sampling.temperature, .top_p = 1};
+    return choose(kernels, start_candidates(logits, vocab, scratch), vocab, &bare, position);
 }
 
 /* In pieces, since a float sum of a whole vocabulary would lose its many small terms. */

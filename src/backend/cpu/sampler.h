@@ -11,6 +11,10 @@ size_t sampler_scratch_bytes(int vocab);
 int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
                  const uint32_t *mask, void *scratch);
 
+/* The same draw under no setting but the seed and the temperature. */
+int sampler_draft(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
+                  void *scratch);
+
 /* Scores a token and lists the `top` likeliest. Places beyond the vocabulary get token 0 and -inf. */
 Score sampler_score(const Kernels *kernels, const float *logits, int vocab, int token, int top,
                     Alternative *alternatives);

@@ -6,7 +6,7 @@
 
 bool slots_open(Slots *slots, const Program *program, const Plan *plan, Error *error) {
     const Limits *limits = &plan->limits;
-    size_t history_words = (size_t)limits->max_len + 1;
+    size_t history_words = (size_t)limits_positions(limits) + 1;
     size_t slot_words = history_words + (size_t)program->cache_groups * plan_table_pages(plan);
     slots->plan = *plan;
     slots->cache_groups = program->cache_groups;
@@ -39,6 +39,7 @@ static void admit(Slots *slots, const Admission *admission, const int32_t *words
     CHECK(admission->bias_count <= MAX_BIASES && admission->ban_count <= MAX_BANS);
     Slot *slot = slot_at(slots, admission->slot);
     slot->sampling = admission->sampling;
+    slot->length = admission->token_count;
     slot->prompt_count = admission->prompt_count;
     slot->bias_count = admission->bias_count;
     slot->ban_count = admission->ban_count;

@@ -7,8 +7,9 @@
 
 typedef struct {
     Sampling sampling;
-    int32_t *history; /* [max_len + 1] */
+    int32_t *history; /* [limits_positions + 1] */
     int32_t *tables;  /* [cache_groups][plan_table_pages] */
+    int length;       /* of the history; any drafts follow */
     int prompt_count, bias_count, ban_count, ban_until;
     TokenBias biases[MAX_BIASES];
     int32_t bans[MAX_BANS];

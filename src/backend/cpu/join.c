@@ -1,0 +1,39 @@
+#include "backend/cpu/ops.h"
+#include "backend/cpu/product.h"
+#include "backend/cpu/vector.h"
+#include "base/memory.h"
+
+enum { JOINED }; /* the work buffer */
+
+typedef struct {
+    const Context *context;
+    const JoinLayer *layer;
+    const Pass *pass;
+    Floats joined;
+} Job;
+
+JoinLayer join_plan(Context *context, const Join *op, const Packed *embedding) {
+    need_work(context, JOINED, op->matrix->cols);
+    return (JoinLayer){op, embedding, weights_add(&context->weights, op->matrix)};
+}
+
+static void join_row(void *argument, int r) {
+    const Job *job = argument;
+    const Program *program = job->context->program;
+    Row row = job->pass->rows[r];
+    int token = job->context->slots.slots[row.slot].history[row.position + 1], hidden = program->hidden;
+    CHECK(token >= 0 && token < program->vocab);
+    float *joined = floats_row(job->joined, r);
+    packed_row(job->layer->embedding, token, joined);
+    norm_apply(&job->layer->op->embed_norm, joined, hidden, joined);
+    memcpy(joined + hidden, job->pass->normed + (size_t)r * hidden, hidden * sizeof(float));
+}
+
+void join_run(const Context *context, const JoinLayer *layer, const Pass *pass) {
+    size_t hidden = context->program->hidden;
+    Job job = {context, layer, pass, work_floats(context, JOINED, 2 * hidden, pass->count)};
+    for_each_row(context, pass->count, 2 * hidden, join_row, &job);
+    products_run(context,
+                 &(Product){.weights = layer->matrix, .x = job.joined, .y = {pass->x, hidden, pass->count}},
+                 1);
+}

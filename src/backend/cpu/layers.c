@@ -1,0 +1,96 @@
+#include "backend/cpu/layers.h"
+
+#include "backend/cpu/product.h"
+#include "backend/cpu/vector.h"
+#include "base/memory.h"
+
+size_t layers_plan(Layers *layers, Context *context) {
+    const Program *program = context->program;
+    CHECK(program->ops[0].kind == OP_EMBED && program->ops[program->op_count - 1].kind == OP_HEAD);
+    layers->count = program->op_count + program->draft_op_count;
+    layers->all = xcalloc(layers->count, sizeof(Layer));
+    layers->drafts = layers->all + program->op_count;
+    layers->head = layers->drafts - 1;
+
+    size_t unpacked_bytes = 0;
+    for (int i = 0; i < layers->count; i++) {
+        Layer *layer = &layers->all[i];
+        bool drafts = i >= program->op_count;
+        const Op *op = layer->op = drafts ? &program->draft_ops[i - program->op_count] : &program->ops[i];
+        const Packed *embedding = layers->all[0].embed;
+        switch (op->kind) {
+        case OP_EMBED: layer->embed = weights_add(&context->weights, op->embed); break;
+        case OP_GQA: layer->gqa = gqa_plan(context, &op->gqa); break;
+        case OP_MLA:
+            layer->mla = mla_plan(context, &op->mla);
+            unpacked_bytes += mla_key_bytes(context, &layer->mla);
+            break;
+        case OP_MLP: layer->mlp = mlp_plan(context, &op->mlp); break;
+        case OP_MOE: layer->moe = moe_plan(context, &op->moe); break;
+        case OP_HEAD:
+            layer->head = head_plan(context, &op->head, drafts ? layers->head->head.matrix : embedding);
+            break;
+        case OP_JOIN: layer->join = join_plan(context, &op->join, embedding); break;
+        }
+    }
+    products_plan(context);
+    return context->weights.bytes + unpacked_bytes;
+}
+
+void layers_load(Layers *layers, const Context *context) {
+    for (Layer *layer = layers->all; layer < layers->all + layers->count; layer++)
+        if (layer->op->kind == OP_MLA) mla_load(context, &layer->mla);
+}
+
+void layers_close(Layers *layers) {
+    for (int i = 0; i < layers->count; i++) {
+        Layer *layer = &layers->all[i];
+        if (layer->op->kind == OP_MLA) mla_close(&layer->mla);
+        if (layer->op->kind == OP_MOE) moe_close(&layer->moe);
+    }
+    free(layers->all);
+}
+
+typedef struct {
+    const Context *context;
+    const Layer *layer;
+    Pass pass;
+} Job;
+
+static void embed_row(void *argument, int r) {
+    const Job *job = argument;
+    const Program *program = job->context->program;
+    Row row = job->pass.rows[r];
+    int token = job->context->slots.slots[row.slot].history[row.position];
+    CHECK(token >= 0 && token < program->vocab);
+    packed_row(job->layer->embed, token, job->pass.x + (size_t)r * program->hidden);
+}
+
+static void norm_row(void *argument, int r) {
+    const Job *job = argument;
+    size_t hidden = job->context->program->hidden;
+    norm_apply(&job->layer->op->norm, job->pass.x + r * hidden, (int)hidden, job->pass.normed + r * hidden);
+}
+
+Pass pass_part(const Context *context, const Pass *pass, int first, int most) {
+    size_t at = (size_t)first * context->program->hidden;
+    return (Pass){pass->rows + first, MIN(most, pass->count - first), pass->x + at, pass->normed + at};
+}
+
+void layer_run(const Context *context, const Layer *layer, const Pass *step) {
+    OpKind kind = layer->op->kind;
+    for (int first = 0; first < step->count; first += PASS_ROWS) {
+        Job job = {context, layer, pass_part(context, step, first, PASS_ROWS)};
+        const Pass *pass = &job.pass;
+        for_each_row(context, pass->count, context->program->hidden, kind == OP_EMBED ? embed_row : norm_row,
+                     &job);
+        switch (kind) {
+        case OP_GQA: gqa_run(context, &layer->gqa, pass); break;
+        case OP_MLA: mla_run(context, &layer->mla, pass); break;
+        case OP_MLP: mlp_run(context, &layer->mlp, pass); break;
+        case OP_MOE: moe_run(context, &layer->moe, pass); break;
+        case OP_JOIN: join_run(context, &layer->join, pass); break;
+        default: break;
+        }
+    }
+}

@@ -1,0 +1,35 @@
+/* A program's operations, each with its packed weights. */
+#pragma once
+
+#include "backend/cpu/ops.h"
+
+typedef struct {
+    const Op *op;
+    union {
+        const Packed *embed;
+        GqaLayer gqa;
+        MlaLayer mla;
+        MlpLayer mlp;
+        MoeLayer moe;
+        HeadLayer head;
+        JoinLayer join;
+    };
+} Layer;
+
+/* Starts zeroed. */
+typedef struct {
+    Layer *all; /* Program.ops, and then the draft operations */
+    int count;
+    const Layer *head, *drafts; /* the main head, and what follows it */
+} Layers;
+
+/* Lists the weights, whose bytes it returns, and states the scratch needs. */
+size_t layers_plan(Layers *layers, Context *context);
+void layers_load(Layers *layers, const Context *context); /* after weights_pack */
+void layers_close(Layers *layers);
+
+/* Any layer but a head, on any number of rows. */
+void layer_run(const Context *context, const Layer *layer, const Pass *step);
+
+/* Up to `most` of the rows, from `first` on. */
+Pass pass_part(const Context *context, const Pass *pass, int first, int most);
