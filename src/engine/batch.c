@@ -84,6 +84,14 @@ void batch_prepare(Batch *batch, Sequence *sequence) {
                                                                   .page = table->pages[table->sent]};
 }
 
+static void add_entry(Batch *batch, Sequence *sequence, Entry entry) {
+    batch->sequences[batch->step.entry_count] = sequence;
+    batch->entries[batch->step.entry_count++] = entry;
+    sequence->rows = 0;
+    sequence->samples_in_flight += entry.samples;
+    sequence->entries_in_flight++;
+}
+
 void batch_add_entry(Batch *batch, Sequence *sequence) {
     const SequenceOptions *options = &sequence->options;
     int end = sequence->position + sequence->rows;
@@ -106,10 +114,23 @@ void batch_add_entry(Batch *batch, Sequence *sequence) {
         if (options->logprobs) entry.top = MAX(entry.top, options->top);
         if (options->constraint) entry.mask = batch->step.mask_count++;
     }
-    batch->sequences[batch->step.entry_count] = sequence;
-    batch->entries[batch->step.entry_count++] = entry;
     sequence->position = end;
-    sequence->rows = 0;
-    sequence->samples_in_flight += entry.samples;
-    sequence->entries_in_flight++;
+    sequence->verifies = entry.samples && batch->layout->drafts;
+    add_entry(batch, sequence, entry);
+}
+
+void batch_add_verifying(Batch *batch, Sequence *sequence) {
+    const SequenceOptions *options = &sequence->options;
+    Entry entry = {.slot = sequence->slot,
+                   .position = sequence->position + sequence->drafts_in_flight,
+                   .rows = sequence->rows,
+                   .scored = sequence->rows,
+                   .samples = 1,
+                   .top = options->logprobs ? options->top : -1,
+                   .mask = options->constraint ? batch->step.mask_count : -1};
+    if (options->constraint) batch->step.mask_count += entry.rows;
+    batch->step.verifying_count++;
+    sequence->position++;
+    sequence->drafts_in_flight += batch->layout->drafts;
+    add_entry(batch, sequence, entry);
 }

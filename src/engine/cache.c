@@ -74,7 +74,10 @@ bool cache_will_supply(const Cache *cache, const Sequence *leader, const Sequenc
 }
 
 static int end_page(const Cache *cache, const Sequence *sequence) {
-    return CEIL_DIV(sequence->position + sequence->rows, cache->layout->plan.page_tokens);
+    const Layout *layout = cache->layout;
+    int end = sequence->position + sequence->drafts_in_flight + sequence->rows;
+    if (layout->has_mtp && end >= sequence_device_length(sequence)) end += layout->drafts - 1;
+    return MAX(CEIL_DIV(end, layout->plan.page_tokens), sequence->tables[0].end);
 }
 
 int cache_missing(const Cache *cache, const Sequence *sequence) {

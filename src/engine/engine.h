@@ -20,10 +20,13 @@ typedef struct {
 /* Limits what a sequence may sample. Called on the engine's thread, but for `free` after a refused submit. */
 typedef struct Constraint Constraint;
 struct Constraint {
-    /* Sets the bit of each token that may come next. mask is [mask_words(vocab)] and starts cleared. */
-    void (*fill_mask)(Constraint *constraint, uint32_t *mask);
+    /* Sets the bit of each token that may come after the accepted ones and the first `depth` drafts, each of
+     * which its own mask has allowed. mask is [mask_words(vocab)] and starts cleared. */
+    void (*fill_mask)(Constraint *constraint, int depth, uint32_t *mask);
     /* Sees each sampled token once, stop tokens too. False ends the sequence with FINISH_ERROR. */
     bool (*accept)(Constraint *constraint, int32_t token);
+    /* Follows the tokens of each step, with the drafts for the next: none in plain decoding. */
+    void (*expect)(Constraint *constraint, const int32_t *drafts, int count);
     void (*free)(Constraint *constraint);
     /* Optional. Whether fill_mask would hold up the next step, which the sequence then sits out. With
      * `token_in_flight`, accept has yet to see the token that the mask depends on. */
@@ -84,7 +87,8 @@ typedef struct {
     Score score;
     const Alternative *top;
     int top_count;
-    bool last; /* the next event is this sequence's EVENT_FINISH, and `reason` and `stop_token` are set */
+    bool extra; /* a token that a draft gained: the one before came from the same step */
+    bool last;  /* the next event is this sequence's EVENT_FINISH, and `reason` and `stop_token` are set */
 
     /* EVENT_FINISH */
     FinishReason reason;
@@ -94,6 +98,14 @@ typedef struct {
 
 enum { STEP_BUCKETS = 16 };
 
+/* Of verifying entries. One counts in full even if its sequence ends part of the way through. */
+typedef struct {
+    uint64_t steps;                /* that had any */
+    uint64_t entries, with_drafts; /* lookup does not always find drafts */
+    uint64_t drafted, accepted;    /* tokens */
+    uint64_t accepted_at[MAX_DRAFTS];
+} DraftStats;
+
 typedef struct {
     int running, waiting;
     double cache_use;                     /* the share of pages that running sequences hold, 0 to 1 */
@@ -101,6 +113,7 @@ typedef struct {
     uint64_t prompt_tokens, output_tokens;
     uint64_t preemptions, steps, step_rows;
     uint64_t steps_by_rows[STEP_BUCKETS]; /* a step is in the first bucket i with rows <= 2^i, or the last */
+    DraftStats drafts;
     const char *failure; /* NULL while alive; then why the device failed, for as long as the engine lives */
 } EngineStats;
 

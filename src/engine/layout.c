@@ -5,10 +5,14 @@
 #include "base/memory.h"
 
 Layout layout_of(const EngineOptions *options) {
+    const Limits *limits = &options->plan->limits;
     Layout layout = {
         .plan = *options->plan,
         .vocab = options->program->vocab,
         .groups = options->program->cache_groups,
+        .drafts = limits->drafts,
+        .has_mtp = limits->drafts && options->program->draft_op_count,
+        .slack = limits_positions(limits) - limits->max_len,
         .prefix_cache = !options->no_prefix_cache,
         .by_priority = options->by_priority,
         .long_prefill_threshold = options->long_prefill_threshold,
@@ -26,12 +30,12 @@ int layout_first_page(const Layout *layout, int group, int position) {
 
 int layout_peak_pages(const Layout *layout, int group, int from, int to) {
     int64_t page_tokens = layout->plan.page_tokens;
-    int64_t all = CEIL_DIV(to, page_tokens) - layout_first_page(layout, group, from);
+    int64_t all = CEIL_DIV((int64_t)to + layout->slack, page_tokens) - layout_first_page(layout, group, from);
     if (!layout->windows[group]) return (int)all;
 
     /* A chunk and its first row's window, at the worst alignment. Steps run in order, so the chunk before
      * it needs no pages of its own. */
-    int64_t span = (int64_t)layout->windows[group] - 1 + layout->plan.limits.max_rows;
+    int64_t span = (int64_t)layout->windows[group] - 1 + layout->plan.limits.max_rows + layout->slack;
     return (int)MIN(all, CEIL_DIV(span - 1, page_tokens) + 1);
 }
 

@@ -7,6 +7,9 @@ typedef struct {
     Plan plan;
     int vocab;
     int groups, windows[MAX_CACHE_GROUPS];
+    int drafts;
+    bool has_mtp; /* the cache at a position then depends on the next token too */
+    int slack;    /* positions past its last row that a sequence may need pages for */
     bool prefix_cache, by_priority;
     int long_prefill_threshold;
     uint64_t hash_seed; /* secret, so that a client cannot work out colliding prompts */

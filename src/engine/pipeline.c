@@ -5,9 +5,13 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "engine/masks.h"
 #include "engine/scheduler.h"
 
 enum { MASK_POLL_MICROSECONDS = 200 };
+
+static const char NO_TOKEN_ALLOWED[] =
+    "the output constraint allows no next token, or is too slow to find one";
 
 struct Pipeline {
     const Layout *layout;
@@ -17,7 +21,7 @@ struct Pipeline {
     Roster unfinished;              /* by id; a finished sequence lives on while a batch names it */
     Batch batches[STEPS_IN_FLIGHT]; /* a ring */
     int oldest, in_flight;
-    uint32_t *masks; /* [max_slots][mask_words] */
+    uint32_t *masks; /* [limits_decode_rows][mask_words] */
     EngineStats stats;
     Error failure;
 };
@@ -56,7 +60,8 @@ static void finish_all(Pipeline *pipeline, FinishReason reason, const char *mess
     }
 }
 
-static void report_token(Pipeline *pipeline, Sequence *sequence, Score score, const Alternative *top) {
+static void report_token(Pipeline *pipeline, Sequence *sequence, Score score, const Alternative *top,
+                         bool extra) {
     const SequenceOptions *options = &sequence->options;
     if (score.token < 0 || score.token >= pipeline->layout->vocab) {
         finish(pipeline, sequence, FINISH_ERROR, "the model produced no valid token");
@@ -72,6 +77,7 @@ static void report_token(Pipeline *pipeline, Sequence *sequence, Score score, co
     event.score = options->logprobs ? score : (Score){.token = score.token};
     event.top = top;
     event.top_count = options->logprobs ? options->top : 0;
+    event.extra = extra;
     bool stops = sequence_stops_at(sequence, score.token);
     event.last = stops || event.position == sequence_row_limit(sequence);
     event.reason = stops ? FINISH_STOP : FINISH_LENGTH;
@@ -84,17 +90,21 @@ static void report_token(Pipeline *pipeline, Sequence *sequence, Score score, co
     if (event.last) finish(pipeline, sequence, event.reason, NULL);
 }
 
-/* The entry's scores start at index `at` of the result. */
+static const Alternative *top_of(const Pipeline *pipeline, const Entry *entry, const StepResult *result,
+                                 int at) {
+    CHECK(result->scores && at < result->score_count);
+    return entry->top > 0 ? result->top + (size_t)at * pipeline->layout->plan.limits.max_top : NULL;
+}
+
+/* In these two, the entry's scores start at index `at` of the result. */
 static void report_entry(Pipeline *pipeline, Sequence *sequence, const Entry *entry, const StepResult *result,
                          int at) {
     int end = entry->position + entry->rows;
     bool ends_unsampled = !entry->samples && end == sequence_row_limit(sequence);
     for (int position = end - entry->scored + 1; position <= end; position++, at++) {
-        CHECK(result->scores && at < result->score_count);
-        const Alternative *top =
-            entry->top > 0 ? result->top + (size_t)at * pipeline->layout->plan.limits.max_top : NULL;
+        const Alternative *top = top_of(pipeline, entry, result, at);
         if (entry->samples && position == end) {
-            report_token(pipeline, sequence, result->scores[at], top);
+            report_token(pipeline, sequence, result->scores[at], top, false);
             return;
         }
         Event event = event_of(sequence, EVENT_PROMPT_SCORE);
@@ -107,6 +117,40 @@ static void report_entry(Pipeline *pipeline, Sequence *sequence, const Entry *en
         events_add(pipeline->events, &event);
     }
     if (ends_unsampled) finish(pipeline, sequence, FINISH_LENGTH, NULL);
+}
+
+static void report_verified(Pipeline *pipeline, Sequence *sequence, const Entry *entry,
+                            const StepResult *result, int at) {
+    CHECK(result->scores && at + entry->rows <= result->score_count);
+    DraftStats *stats = &pipeline->stats.drafts;
+    int accepted = 0;
+    while (accepted < sequence->draft_count && result->scores[at + accepted + 1].token != REJECTED)
+        stats->accepted_at[accepted++]++;
+    stats->entries++;
+    stats->with_drafts += sequence->draft_count > 0;
+    stats->drafted += sequence->draft_count;
+    stats->accepted += accepted;
+
+    for (int row = 0; row <= accepted && !sequence->finished; row++) {
+        sequence->position += row > 0;
+        if (entry->mask >= 0 && row == sequence->masked_rows)
+            finish(pipeline, sequence, FINISH_ERROR, NO_TOKEN_ALLOWED);
+        else
+            report_token(pipeline, sequence, result->scores[at + row],
+                         top_of(pipeline, entry, result, at + row), row > 0);
+    }
+}
+
+static void take_drafts(const Layout *layout, Sequence *sequence, const StepResult *result, int entry_index) {
+    int count = 0;
+    for (; count < layout->drafts; count++) {
+        sequence->drafts[count] = result->drafts[entry_index * layout->drafts + count];
+        if (sequence->drafts[count] == NO_DRAFT) break;
+        CHECK(sequence->drafts[count] >= 0 && sequence->drafts[count] < layout->vocab);
+    }
+    sequence->draft_count = count;
+    Constraint *constraint = sequence->options.constraint;
+    if (constraint) constraint->expect(constraint, sequence->drafts, count);
 }
 
 /* Waits for the oldest step. Once the device has failed, it only forgets the step. */
@@ -124,27 +168,17 @@ static void retire(Pipeline *pipeline) {
         Sequence *sequence = batch->sequences[i];
         sequence->samples_in_flight -= entry->samples;
         sequence->entries_in_flight--;
-        if (!sequence->finished) report_entry(pipeline, sequence, entry, &result, at);
+        bool verified = i < batch->step.verifying_count;
+        if (verified) sequence->drafts_in_flight -= pipeline->layout->drafts;
+        if (!sequence->finished)
+            (verified ? report_verified : report_entry)(pipeline, sequence, entry, &result, at);
+        if (!sequence->finished && entry->samples) take_drafts(pipeline->layout, sequence, &result, i);
         at += entry->scored;
         free_if_done(sequence);
     }
+    pipeline->stats.drafts.steps += batch->step.verifying_count > 0;
     pipeline->oldest = (pipeline->oldest + 1) % STEPS_IN_FLIGHT;
     pipeline->in_flight--;
-}
-
-/* False if the constraint and min_tokens leave nothing to draw. */
-static bool fill_mask(const Sequence *sequence, uint32_t *mask, int vocab) {
-    const SequenceOptions *options = &sequence->options;
-    int words = mask_words(vocab);
-    memset(mask, 0, words * sizeof *mask);
-    options->constraint->fill_mask(options->constraint, mask);
-    if (vocab % 32) mask[words - 1] &= (1U << (vocab % 32)) - 1;
-    if (sequence->token_count < options->prompt_count + options->min_tokens)
-        for (int i = 0; i < options->stop_count; i++)
-            mask[options->stop_tokens[i] / 32] &= ~(1U << (options->stop_tokens[i] % 32));
-    for (int i = 0; i < words; i++)
-        if (mask[i]) return true;
-    return false;
 }
 
 /* The newest step's masks depend on the tokens of those before it. Its model runs meanwhile. */
@@ -156,10 +190,11 @@ static void supply_masks(Pipeline *pipeline, const Batch *batch) {
         if (batch->entries[i].mask < 0) continue;
         Sequence *sequence = batch->sequences[i];
         uint32_t *mask = pipeline->masks + batch->entries[i].mask * words;
-        if (!sequence->finished && !fill_mask(sequence, mask, vocab))
-            finish(pipeline, sequence, FINISH_ERROR,
-                   "the output constraint allows no next token, or is too slow to find one");
-        if (sequence->finished) memset(mask, 0xFF, words * sizeof *mask); /* the draw is discarded */
+        int rows = i < batch->step.verifying_count ? batch->entries[i].rows : 1;
+        int filled = sequence->masked_rows = sequence->finished ? 0 : masks_fill(sequence, rows, vocab, mask);
+        if (!filled && !sequence->finished) finish(pipeline, sequence, FINISH_ERROR, NO_TOKEN_ALLOWED);
+        /* What the other rows draw is discarded. */
+        memset(mask + filled * words, 0xFF, (rows - filled) * words * sizeof *mask);
     }
     pipeline->backend->supply_masks(pipeline->backend, pipeline->masks);
 }
@@ -224,12 +259,12 @@ EngineStats pipeline_stats(const Pipeline *pipeline) {
 
 Pipeline *pipeline_open(const Layout *layout, Backend *backend, EventList *events) {
     const Limits *limits = &layout->plan.limits;
-    CHECK(limits->max_slots > 0 && limits->max_rows >= limits->max_slots);
+    CHECK(limits->max_slots > 0 && limits->max_rows >= limits_decode_rows(limits));
     Pipeline *pipeline = xcalloc(1, sizeof *pipeline);
     pipeline->layout = layout;
     pipeline->backend = backend;
     pipeline->events = events;
-    pipeline->masks = xcalloc(limits->max_slots, mask_words(layout->vocab) * sizeof(uint32_t));
+    pipeline->masks = xcalloc(limits_decode_rows(limits), mask_words(layout->vocab) * sizeof(uint32_t));
     scheduler_init(&pipeline->scheduler, layout, &pipeline->stats);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) batch_init(&pipeline->batches[i], layout);
     return pipeline;

@@ -44,7 +44,7 @@ void scheduler_remove(Scheduler *scheduler, Sequence *sequence) {
     scheduler->free_slots[free_slot_count(scheduler)] = sequence->slot;
     roster_remove(&scheduler->running, sequence);
     sequence->slot = NO_SLOT;
-    sequence->announced = false;
+    sequence->announced = sequence->verifies = false;
     if (!scheduler->running.count)
         CHECK(pages_available(scheduler->cache.pool) == scheduler->layout->plan.page_count);
 }
@@ -136,6 +136,9 @@ bool scheduler_next(Scheduler *scheduler, Batch *batch) {
         cache_extend(&scheduler->cache, sequence);
         batch_prepare(batch, sequence);
     }
+    for (int i = 0; i < running->count; i++)
+        if (running->items[i]->rows && running->items[i]->verifies)
+            batch_add_verifying(batch, running->items[i]);
     for (int i = 0; i < running->count; i++)
         if (running->items[i]->rows == 1) batch_add_entry(batch, running->items[i]);
     for (int i = 0; i < running->count; i++)

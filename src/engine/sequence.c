@@ -46,10 +46,11 @@ static bool check_options(const Layout *layout, const SequenceOptions *options, 
 static void hash_whole_pages(Sequence *sequence, const Layout *layout) {
     if (!layout->prefix_cache) return;
     size_t page_tokens = (size_t)layout->plan.page_tokens;
-    for (int i = sequence->hash_count; i < sequence->token_count / layout->plan.page_tokens; i++) {
+    size_t next = layout->has_mtp; /* the token after a page has shaped its last position */
+    for (size_t i = sequence->hash_count; i < (sequence->token_count - next) / page_tokens; i++) {
         PrefixHash link[2] = {
             i ? sequence->hashes[i - 1] : sequence->salt_hash,
-            XXH3_128bits_withSeed(sequence->tokens + i * page_tokens, page_tokens * sizeof(int32_t),
+            XXH3_128bits_withSeed(sequence->tokens + i * page_tokens, (page_tokens + next) * sizeof(int32_t),
                                   layout->hash_seed),
         };
         sequence->hashes[sequence->hash_count++] =
@@ -80,7 +81,7 @@ Sequence *sequence_new(const Layout *layout, const SequenceOptions *options, Err
 
     /* Sized for the longest outcome, so that decoding never reallocates. */
     size_t length = (size_t)own->prompt_count + own->max_tokens;
-    size_t pages = CEIL_DIV(length, (size_t)layout->plan.page_tokens);
+    size_t pages = CEIL_DIV(length + layout->slack, (size_t)layout->plan.page_tokens);
     own->prompt = sequence->tokens = xmalloc(length * sizeof(int32_t));
     memcpy(sequence->tokens, options->prompt, options->prompt_count * sizeof(int32_t));
     sequence->hashes = xmalloc(pages * sizeof(PrefixHash));

@@ -26,14 +26,20 @@ typedef struct {
 
     /* These count work from when it is submitted, and survive a preemption. */
     int entries_in_flight, samples_in_flight;
-    int scored_rows; /* prompt rows whose Score was asked for */
+    int drafts_in_flight; /* the device's history may be longer by this much than the host counts on */
+    int scored_rows;      /* prompt rows whose Score was asked for */
+
+    int32_t drafts[MAX_DRAFTS]; /* that follow `tokens` */
+    int draft_count;
+    int masked_rows; /* of its entry in flight: those for which the constraint allows a token */
 
     int refused_spare; /* while waiting: a number of spare pages that proved too few, or -1 */
 
     /* While running. */
     int slot;
     bool announced; /* the back end has had the Admission */
-    int position;   /* of the next row */
+    bool verifies;  /* its slot has drafts, once the steps in flight have run */
+    int position;   /* of the next row, if they accept no draft */
     int rows;       /* its share of the step being built */
     int published;  /* pages below this index are in the prefix cache, or have left the window */
     PageTable tables[MAX_CACHE_GROUPS];
@@ -51,7 +57,7 @@ static inline int sequence_row_limit(const Sequence *sequence) {
     return sequence->options.prompt_count + sequence->options.max_tokens - 1;
 }
 
-/* The length of the device's history once the steps in flight have run. */
+/* The length of the device's history once the steps in flight have run, if they accept no draft. */
 static inline int sequence_device_length(const Sequence *sequence) {
     return sequence->token_count + sequence->samples_in_flight;
 }

@@ -18,20 +18,24 @@ constexpr double SLOW_SECONDS = 0.002;
 /* Slow masks come in runs, one for each token of a field. */
 constexpr int SLOW_MEMORY = 16;
 
+using Mask = std::vector<uint32_t>;
+using Tokens = std::vector<int32_t>;
+
 /* Freed by whichever side lets go last. */
 struct Mailbox {
     std::mutex lock;
     std::condition_variable changed;
-    bool busy = true; /* `token` and `mask` are then the thread's */
+    bool busy = true; /* the tokens and masks are then the thread's */
     bool closed = false;
     int slow_for = 0;
-    int32_t token = NO_TOKEN;
-    std::vector<uint32_t> mask;
+    Tokens accepted, drafts; /* `accepted` holds those since the masks were made */
+    std::vector<Mask> masks; /* by depth; they end at the first draft that the grammar refuses */
 };
 
 struct Matcher {
     std::shared_ptr<Mailbox> mailbox;
     Clock::time_point deadline;
+    size_t mask_words;
 };
 
 /* Processor time, so that a busy machine does not make a grammar look slow. */
@@ -41,38 +45,85 @@ static double thread_seconds() {
     return static_cast<double>(now.tv_sec) + static_cast<double>(now.tv_nsec) * 1e-9;
 }
 
-static void advance(xgrammar::GrammarMatcher &inner, int32_t token, std::vector<uint32_t> &mask) {
-    if (token != NO_TOKEN && !inner.IsTerminated() && !inner.AcceptToken(token))
-        throw std::runtime_error("a token that the mask allowed was refused");
-    if (inner.IsTerminated()) {
-        std::fill(mask.begin(), mask.end(), 0);
-        for (int end : inner.GetStopTokenIds()) mask[end / 32] |= 1U << end % 32;
-        return;
+static size_t mask_words_of(const Grammar &grammar) {
+    return xgrammar::GetBitmaskSize(grammar.inner.GetTokenizerInfo().GetVocabSize());
+}
+
+static bool allows(const Mask &mask, int32_t token) { return mask[token / 32] >> token % 32 & 1; }
+
+/* xgrammar's matcher and the UTF-8 state, with a way back over the latest tokens. */
+class Walker {
+  public:
+    explicit Walker(const Grammar &walked) : grammar(walked), inner(walked.inner) {}
+
+    void push(int32_t token) {
+        trail.push_back({utf8, !inner.IsTerminated()});
+        if (trail.back().moved && !inner.AcceptToken(token))
+            throw std::runtime_error("a token that the mask allowed was refused");
+        utf8 = Utf8Filter::resume(utf8, grammar.inner.GetTokenizerInfo().GetDecodedVocab()[token]);
     }
-    auto words = static_cast<int64_t>(mask.size());
-    DLTensor tensor{mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words, nullptr, 0};
-    inner.FillNextTokenBitmask(&tensor);
+
+    /* `accepted` ends with one token that was not pushed as a draft, or is empty. */
+    void settle(const Tokens &accepted) {
+        if (accepted.empty()) return;
+        for (; trail.size() >= accepted.size(); trail.pop_back()) {
+            if (trail.back().moved) inner.Rollback(1);
+            utf8 = trail.back().utf8;
+        }
+        push(accepted.back());
+        trail.clear();
+    }
+
+    Mask mask() {
+        Mask bits(mask_words_of(grammar));
+        auto words = static_cast<int64_t>(bits.size());
+        DLTensor tensor{bits.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words, nullptr, 0};
+        if (inner.IsTerminated())
+            for (int end : inner.GetStopTokenIds()) bits[end / 32] |= 1U << end % 32;
+        else
+            inner.FillNextTokenBitmask(&tensor);
+        grammar.utf8->apply(utf8, bits);
+        return bits;
+    }
+
+  private:
+    struct Before {
+        Utf8Filter::State utf8;
+        bool moved; /* xgrammar takes no token after the end */
+    };
+
+    const Grammar &grammar;
+    xgrammar::GrammarMatcher inner;
+    Utf8Filter::State utf8 = 0;
+    std::vector<Before> trail;
+};
+
+static void make_masks(Walker &walker, Mailbox &mailbox) {
+    walker.settle(mailbox.accepted);
+    mailbox.accepted.clear();
+    mailbox.masks.clear();
+    mailbox.masks.push_back(walker.mask());
+    for (int32_t draft : mailbox.drafts) {
+        if (!allows(mailbox.masks.back(), draft)) break;
+        walker.push(draft);
+        mailbox.masks.push_back(walker.mask());
+    }
 }
 
 /* An empty mask ends the sequence. */
 static void give_up(Mailbox &mailbox, const std::exception &failure) {
     log_warning("Grammar: %.300s", failure.what());
     std::lock_guard guard(mailbox.lock);
-    std::fill(mailbox.mask.begin(), mailbox.mask.end(), 0);
+    mailbox.masks.clear();
     mailbox.busy = false;
     mailbox.changed.notify_all();
 }
 
 static void follow(const std::shared_ptr<Mailbox> &mailbox, const Grammar &grammar) try {
-    xgrammar::GrammarMatcher inner(grammar.inner);
-    xgrammar::TokenizerInfo vocabulary = grammar.inner.GetTokenizerInfo();
-    Utf8Filter::State utf8 = 0;
+    Walker walker(grammar);
     for (bool closed = false; !closed;) {
         double start = thread_seconds();
-        advance(inner, mailbox->token, mailbox->mask);
-        if (mailbox->token != NO_TOKEN)
-            utf8 = Utf8Filter::resume(utf8, vocabulary.GetDecodedVocab()[mailbox->token]);
-        grammar.utf8->apply(utf8, mailbox->mask);
+        make_masks(walker, *mailbox);
         bool slow = thread_seconds() - start > SLOW_SECONDS;
 
         std::unique_lock guard(mailbox->lock);
@@ -90,13 +141,12 @@ static Clock::time_point new_deadline() { return Clock::now() + std::chrono::sec
 
 Matcher *matcher_open(const Grammar *grammar) {
     auto mailbox = std::make_shared<Mailbox>();
-    mailbox->mask.resize(xgrammar::GetBitmaskSize(grammar->inner.GetTokenizerInfo().GetVocabSize()));
     try {
         std::thread(follow, mailbox, *grammar).detach();
     } catch (const std::system_error &failure) {
         give_up(*mailbox, failure);
     }
-    return new Matcher{mailbox, new_deadline()};
+    return new Matcher{mailbox, new_deadline(), mask_words_of(*grammar)};
 }
 
 void matcher_close(Matcher *matcher) {
@@ -109,11 +159,14 @@ void matcher_close(Matcher *matcher) {
     delete matcher;
 }
 
-bool matcher_read_mask(Matcher *matcher, uint32_t *mask) {
+bool matcher_read_mask(Matcher *matcher, int depth, uint32_t *mask) {
     Mailbox &mailbox = *matcher->mailbox;
     std::unique_lock guard(mailbox.lock);
     if (!mailbox.changed.wait_until(guard, matcher->deadline, [&] { return !mailbox.busy; })) return false;
-    std::copy(mailbox.mask.begin(), mailbox.mask.end(), mask);
+    if (static_cast<size_t>(depth) < mailbox.masks.size())
+        std::copy_n(mailbox.masks[depth].begin(), matcher->mask_words, mask);
+    else
+        std::fill_n(mask, matcher->mask_words, 0);
     return true;
 }
 
@@ -121,12 +174,21 @@ bool matcher_accept(Matcher *matcher, int32_t token) {
     Mailbox &mailbox = *matcher->mailbox;
     std::lock_guard guard(mailbox.lock);
     CHECK(!mailbox.busy);
-    if (!(mailbox.mask[token / 32] >> token % 32 & 1)) return false;
-    mailbox.token = token;
+    size_t depth = mailbox.accepted.size();
+    if (depth >= mailbox.masks.size() || !allows(mailbox.masks[depth], token)) return false;
+    CHECK(depth == 0 || mailbox.accepted.back() == mailbox.drafts[depth - 1]);
+    mailbox.accepted.push_back(token);
+    return true;
+}
+
+void matcher_expect(Matcher *matcher, const int32_t *drafts, int count) {
+    Mailbox &mailbox = *matcher->mailbox;
+    std::lock_guard guard(mailbox.lock);
+    CHECK(!mailbox.busy && !mailbox.accepted.empty());
+    mailbox.drafts.assign(drafts, drafts + count);
     mailbox.busy = true;
     mailbox.changed.notify_all();
     matcher->deadline = new_deadline();
-    return true;
 }
 
 bool matcher_is_slow(Matcher *matcher) {

@@ -87,85 +87,120 @@ bool restriction_read_budget(Request *request, const Fields *fields) {
     return true;
 }
 
+/* The reply's parser belongs to another thread and lags behind, so the budget follows one of its own. */
+typedef struct {
+    Parser *parser; /* NULL unless thinking may still have to be ended */
+    Turn turn;
+    int thought;   /* tokens */
+    size_t forced; /* tokens of the closing mark */
+} Thinking;
+
+static int32_t due_token(const Thinking *thinking, const Restriction *restriction) {
+    bool due = thinking->parser && parser_is_thinking(thinking->parser) &&
+               thinking->thought >= restriction->thinking_budget;
+    return due ? restriction->thinking_close.ids[thinking->forced] : NO_TOKEN;
+}
+
+static void follow_thinking(Thinking *thinking, const Request *request, int32_t token) {
+    if (!thinking->parser) return;
+    thinking->forced = token == due_token(thinking, &request->restriction) ? thinking->forced + 1 : 0;
+    thinking->thought += parser_is_thinking(thinking->parser);
+    size_t size;
+    const char *bytes = tokenizer_token_bytes(request->server->tokenizer, token, &size);
+    parser_push(thinking->parser, bytes, size);
+    bool is_over = !parser_is_thinking(thinking->parser) && (thinking->thought || thinking->turn.count);
+    if (!is_over && thinking->forced < request->restriction.thinking_close.count) return;
+    parser_close(thinking->parser);
+    thinking->parser = NULL;
+}
+
+static void free_thinking(Thinking *thinking) {
+    parser_close(thinking->parser);
+    turn_free(&thinking->turn);
+}
+
 typedef struct {
     Constraint constraint;
     Constraint *inner; /* or NULL */
     const Request *request;
     uint32_t *narrowed;
-    TokenList output;
-
-    /* The reply's parser belongs to another thread and lags behind, so the budget follows one of its own. */
-    Parser *parser; /* NULL unless thinking may still have to be ended */
-    Turn turn;
-    int thought;   /* tokens */
-    size_t forced; /* tokens of the closing mark */
+    TokenList output; /* the drafts lie past its count */
+    Thinking thinking;
 } Restrictor;
 
-static int32_t due_token(const Restrictor *restrictor) {
-    const Restriction *restriction = &restrictor->request->restriction;
-    bool due = restrictor->parser && parser_is_thinking(restrictor->parser) &&
-               restrictor->thought >= restriction->thinking_budget;
-    return due ? restriction->thinking_close.ids[restrictor->forced] : NO_TOKEN;
+/* A parser cannot take tokens back, so drafts go to a new one, after the whole output. That is worth doing
+ * only in the few steps in which the budget may run out and `mask` lets it act. */
+static int32_t due_after_drafts(const Restrictor *restrictor, int depth, const uint32_t *mask) {
+    const Request *request = restrictor->request;
+    const Restriction *restriction = &request->restriction;
+    if (depth == 0) return due_token(&restrictor->thinking, restriction);
+    if (!restrictor->thinking.parser || restrictor->thinking.thought + depth < restriction->thinking_budget)
+        return NO_TOKEN;
+    bool may_close = false;
+    for (size_t i = 0; i < restriction->thinking_close.count; i++)
+        may_close |= has_token(mask, restriction->thinking_close.ids[i]);
+    if (!may_close) return NO_TOKEN;
+
+    Thinking ahead = {0};
+    ahead.parser = parser_open(&request->parsing, 0, &ahead.turn);
+    for (size_t i = 0; i < restrictor->output.count + depth; i++)
+        follow_thinking(&ahead, request, restrictor->output.ids[i]);
+    int32_t due = due_token(&ahead, restriction);
+    free_thinking(&ahead);
+    return due;
 }
 
 /* A word's last token is banned when the output ends with its others. */
-static void ban_words(const Restrictor *restrictor, uint32_t *mask) {
-    const TokenList *words = &restrictor->request->restriction.bad_words, *output = &restrictor->output;
+static void ban_words(const TokenList *words, const int32_t *output, size_t count, uint32_t *mask) {
     for (size_t start = 0, end = 0; end < words->count; end++) {
         if (words->ids[end] != NO_TOKEN) continue;
         size_t others = end - start - 1;
-        if (others <= output->count &&
-            (!others ||
-             memcmp(words->ids + start, output->ids + output->count - others, others * sizeof(int32_t)) == 0))
+        if (others <= count &&
+            (!others || memcmp(words->ids + start, output + count - others, others * sizeof(int32_t)) == 0))
             clear_token(mask, (uint32_t)words->ids[end - 1]);
         start = end + 1;
     }
 }
 
-static void fill_mask(Constraint *constraint, uint32_t *mask) {
+static void fill_mask(Constraint *constraint, int depth, uint32_t *mask) {
     Restrictor *restrictor = (Restrictor *)constraint;
-    const uint32_t *allowed = restrictor->request->restriction.allowed;
+    const Restriction *restriction = &restrictor->request->restriction;
     int vocab = restrictor->request->server->vocab, words = mask_words(vocab);
     size_t bytes = words * sizeof *mask;
     if (restrictor->inner)
-        restrictor->inner->fill_mask(restrictor->inner, mask);
-    else if (allowed)
-        memcpy(mask, allowed, bytes);
+        restrictor->inner->fill_mask(restrictor->inner, depth, mask);
+    else if (restriction->allowed)
+        memcpy(mask, restriction->allowed, bytes);
     else
         memset(mask, 0xFF, bytes);
 
     if (!restrictor->narrowed) restrictor->narrowed = xmalloc(bytes);
     uint32_t *narrowed = restrictor->narrowed, any = 0;
-    int32_t due = due_token(restrictor);
+    int32_t due = due_after_drafts(restrictor, depth, mask);
     if (due != NO_TOKEN && has_token(mask, due)) {
         memset(narrowed, 0, bytes);
         set_token(narrowed, due);
     } else {
         memcpy(narrowed, mask, bytes);
-        ban_words(restrictor, narrowed);
+        ban_words(&restriction->bad_words, restrictor->output.ids, restrictor->output.count + depth,
+                  narrowed);
     }
     for (int i = 0; i < words && !any; i++) any = narrowed[i];
     if (any) memcpy(mask, narrowed, bytes);
 }
 
-static void follow_thinking(Restrictor *restrictor, int32_t token) {
-    const Request *request = restrictor->request;
-    restrictor->forced = token == due_token(restrictor) ? restrictor->forced + 1 : 0;
-    restrictor->thought += parser_is_thinking(restrictor->parser);
-    size_t size;
-    const char *bytes = tokenizer_token_bytes(request->server->tokenizer, token, &size);
-    parser_push(restrictor->parser, bytes, size);
-    bool is_over = !parser_is_thinking(restrictor->parser) && (restrictor->thought || restrictor->turn.count);
-    if (!is_over && restrictor->forced < request->restriction.thinking_close.count) return;
-    parser_close(restrictor->parser);
-    restrictor->parser = NULL;
-}
-
 static bool accept_token(Constraint *constraint, int32_t token) {
     Restrictor *restrictor = (Restrictor *)constraint;
     append_token(&restrictor->output, token);
-    if (restrictor->parser) follow_thinking(restrictor, token);
+    follow_thinking(&restrictor->thinking, restrictor->request, token);
     return !restrictor->inner || restrictor->inner->accept(restrictor->inner, token);
+}
+
+static void expect(Constraint *constraint, const int32_t *drafts, int count) {
+    Restrictor *restrictor = (Restrictor *)constraint;
+    for (int i = 0; i < count; i++) append_token(&restrictor->output, drafts[i]);
+    restrictor->output.count -= count;
+    if (restrictor->inner) restrictor->inner->expect(restrictor->inner, drafts, count);
 }
 
 static bool is_behind(Constraint *constraint, bool token_in_flight) {
@@ -176,8 +211,7 @@ static bool is_behind(Constraint *constraint, bool token_in_flight) {
 static void free_restrictor(Constraint *constraint) {
     Restrictor *restrictor = (Restrictor *)constraint;
     if (restrictor->inner) restrictor->inner->free(restrictor->inner);
-    parser_close(restrictor->parser);
-    turn_free(&restrictor->turn);
+    free_thinking(&restrictor->thinking);
     free(restrictor->output.ids);
     free(restrictor->narrowed);
     free(restrictor);
@@ -188,9 +222,10 @@ void restriction_apply(const Request *request, SequenceOptions *options) {
     bool has_budget = restriction->thinking_close.count && restriction->thinking_budget < options->max_tokens;
     if (!has_budget && !restriction->allowed && !restriction->bad_words.count) return;
     Restrictor *restrictor = xmalloc(sizeof *restrictor);
-    *restrictor = (Restrictor){.constraint = {fill_mask, accept_token, free_restrictor, is_behind},
+    *restrictor = (Restrictor){.constraint = {fill_mask, accept_token, expect, free_restrictor, is_behind},
                                .inner = options->constraint,
                                .request = request};
-    if (has_budget) restrictor->parser = parser_open(&request->parsing, 0, &restrictor->turn);
+    Thinking *thinking = &restrictor->thinking;
+    if (has_budget) thinking->parser = parser_open(&request->parsing, 0, &thinking->turn);
     options->constraint = &restrictor->constraint;
 }

@@ -25,19 +25,19 @@ static bool is_empty(const uint32_t *mask, int vocab) {
     return true;
 }
 
-static void fill_mask(Constraint *constraint, uint32_t *mask) {
+static void fill_mask(Constraint *constraint, int depth, uint32_t *mask) {
     Follower *follower = (Follower *)constraint;
     const Request *request = follower->request;
     const ServerOptions *server = request->server;
     if (!follower->matcher) follower->matcher = matcher_open(request->structure.grammar);
-    if (!matcher_read_mask(follower->matcher, mask)) {
+    if (!matcher_read_mask(follower->matcher, depth, mask)) {
         log_warning("A grammar took more than %d s over one token, and is given up", MASK_PATIENCE_SECONDS);
         return;
     }
     bool may_end = mask[server->eos_tokens[0] / 32] >> server->eos_tokens[0] % 32 & 1;
     clear_tokens(mask, &request->structure.unseen);
     if (!may_end) return;
-    if (follower->accepted < request->min_tokens) {
+    if (follower->accepted + depth < request->min_tokens) {
         clear_tokens(mask, &request->stop_tokens);
         if (!is_empty(mask, server->vocab)) return;
     }
@@ -48,6 +48,10 @@ static bool accept_token(Constraint *constraint, int32_t token) {
     Follower *follower = (Follower *)constraint;
     follower->accepted++;
     return matcher_accept(follower->matcher, token);
+}
+
+static void expect(Constraint *constraint, const int32_t *drafts, int count) {
+    matcher_expect(((Follower *)constraint)->matcher, drafts, count);
 }
 
 static bool is_behind(Constraint *constraint, bool token_in_flight) {
@@ -62,8 +66,8 @@ static void free_follower(Constraint *constraint) {
 
 static Constraint *follow(const Request *request) {
     Follower *follower = xmalloc(sizeof *follower);
-    *follower =
-        (Follower){.constraint = {fill_mask, accept_token, free_follower, is_behind}, .request = request};
+    *follower = (Follower){.constraint = {fill_mask, accept_token, expect, free_follower, is_behind},
+                           .request = request};
     return &follower->constraint;
 }
 
@@ -97,7 +101,7 @@ static void list_unseen(Request *request) {
 static bool can_start(const Request *request) {
     uint32_t *mask = xcalloc(mask_words(request->server->vocab), sizeof *mask);
     Constraint *constraint = follow(request);
-    fill_mask(constraint, mask);
+    fill_mask(constraint, 0, mask);
     free_follower(constraint);
     bool can = !is_empty(mask, request->server->vocab);
     free(mask);

@@ -27,8 +27,18 @@ static void allow(uint32_t *mask, int place) {
     for (int token = place % 3; token < FAKE_VOCAB; token += 3) mask[token / 32] |= 1U << token % 32;
 }
 
-static void fill_mask(Constraint *constraint, uint32_t *mask) {
-    allow(mask, ((Client *)constraint)->accepted);
+static void fill_mask(Constraint *constraint, int depth, uint32_t *mask) {
+    const Client *client = (Client *)constraint;
+    assert_true(depth <= client->draft_count && client->expected_at == client->accepted);
+    for (int i = 0; i < depth; i++) assert_int_equal(client->drafts[i] % 3, (client->accepted + i) % 3);
+    allow(mask, client->accepted + depth);
+}
+
+static void expect(Constraint *constraint, const int32_t *drafts, int count) {
+    Client *client = (Client *)constraint;
+    client->expected_at = client->accepted;
+    client->draft_count = count;
+    for (int i = 0; i < count; i++) client->drafts[i] = drafts[i];
 }
 
 static bool accept(Constraint *constraint, int32_t token) {
@@ -38,7 +48,7 @@ static bool accept(Constraint *constraint, int32_t token) {
 static void free_constraint(Constraint *constraint) { ((Client *)constraint)->constraint_frees++; }
 
 void client_constrain(Client *client) {
-    client->constraint = (Constraint){fill_mask, accept, free_constraint, NULL};
+    client->constraint = (Constraint){fill_mask, accept, expect, free_constraint, NULL};
     client->options.constraint = &client->constraint;
 }
 

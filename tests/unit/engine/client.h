@@ -27,6 +27,8 @@ typedef struct {
     bool saw_last, finished;
     Event finish;
     int accepted, constraint_frees;
+    int32_t drafts[MAX_DRAFTS];
+    int draft_count, expected_at;
 } Client;
 
 /* The prompt is a function of `text`, so equal texts share a prefix. Change `options` before submitting. */

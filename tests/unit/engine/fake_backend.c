@@ -30,11 +30,13 @@ static FakeSlot *slot_at(Fake *fake, int slot) {
     return &fake->slots[slot];
 }
 
-static void append(Fake *fake, FakeSlot *slot, int32_t token) {
-    CHECK(slot->length < fake->plan.limits.max_len);
-    slot->states[slot->length] = fake_advance(slot->length ? slot->states[slot->length - 1] : 0, token);
-    slot->history[slot->length++] = token;
+static void put(Fake *fake, FakeSlot *slot, int position, int32_t token) {
+    CHECK(position < limits_positions(&fake->plan.limits));
+    slot->states[position] = fake_advance(position ? slot->states[position - 1] : 0, token);
+    slot->history[position] = token;
 }
+
+static void append(Fake *fake, FakeSlot *slot, int32_t token) { put(fake, slot, slot->length++, token); }
 
 static void admit(Fake *fake, const Step *step, const Admission *admission) {
     CHECK(admission->tokens_at + admission->token_count <= step->word_count);
@@ -42,6 +44,7 @@ static void admit(Fake *fake, const Step *step, const Admission *admission) {
     FakeSlot *slot = slot_at(fake, admission->slot);
     slot->admission = *admission;
     slot->length = 0;
+    slot->has_drafts = false;
     for (int i = 0; i < admission->token_count; i++)
         append(fake, slot, step->words[admission->tokens_at + i]);
     memset(slot->banned, 0, sizeof slot->banned);
@@ -64,12 +67,13 @@ static void write_rows(Fake *fake, const Entry *entry) {
     CHECK(slot->last_step != fake->submitted);
     slot->last_step = fake->submitted;
     CHECK(entry->rows > 0 && entry->scored <= entry->rows && entry->scored >= entry->samples);
-    CHECK(entry->samples ? end == slot->length : end < slot->length);
+    int length = slot->length + (slot->has_drafts ? fake->plan.limits.drafts : 0);
+    CHECK(entry->samples ? end == length : end < length);
     CHECK(entry->top <= fake->plan.limits.max_top);
     for (int group = 0; group < fake->program.cache_groups; group++)
         for (int at = entry->position; at < end; at++)
             *cell_at(fake, slot, group, at) =
-                (FakeCell){slot->states[at] + group, fake->submitted, entry->slot};
+                (FakeCell){slot->states[at] + group, fake->submitted, entry->slot, NO_DRAFT};
 }
 
 static void read_rows(Fake *fake, const Entry *entry) {
@@ -81,15 +85,51 @@ static void read_rows(Fake *fake, const Entry *entry) {
             const FakeCell *cell = cell_at(fake, slot, group, at);
             CHECK(cell->value == slot->states[at] + group);
             CHECK(cell->step < fake->submitted || cell->slot == entry->slot);
+            if (fake->program.draft_op_count && at < entry->position)
+                CHECK(cell->next == slot->history[at + 1]);
         }
     }
 }
 
-static void draw(Fake *fake, FakeSlot *slot, const uint32_t *mask) {
+static int32_t draw(const FakeSlot *slot, int position, const uint32_t *mask) {
     uint32_t allowed[2];
-    bool bans = slot->length < slot->admission.ban_until;
+    bool bans = position < slot->admission.ban_until;
     for (int i = 0; i < 2; i++) allowed[i] = (mask ? mask[i] : ~0U) & ~(bans ? slot->banned[i] : 0);
-    append(fake, slot, fake_draw(slot->states[slot->length - 1], slot->admission.sampling.seed, allowed));
+    return fake_draw(slot->states[position - 1], slot->admission.sampling.seed, allowed);
+}
+
+/* Returns the end of the accepted rows. */
+static int draw_tokens(Fake *fake, const Entry *entry, bool verifies, const uint32_t *masks) {
+    FakeSlot *slot = slot_at(fake, entry->slot);
+    int end = entry->position + entry->rows;
+    if (!entry->samples) return end;
+    CHECK(entry->mask < 0 || masks);
+    for (int row = 0;; row++, fake->accepted++) {
+        int32_t draft = verifies && slot->length < end ? slot->history[slot->length] : NO_DRAFT;
+        int32_t token = draw(slot, slot->length, entry->mask < 0 ? NULL : masks + 2 * (entry->mask + row));
+        append(fake, slot, token);
+        if (draft == NO_DRAFT || token != draft) return slot->length - 1;
+    }
+}
+
+static void make_drafts(Fake *fake, const Entry *entry, int accepted_end, int32_t *drafts) {
+    FakeSlot *slot = slot_at(fake, entry->slot);
+    int count = fake->plan.limits.drafts;
+    bool predicts = fake->program.draft_op_count > 0, none = false;
+    for (int group = 0; predicts && group < fake->program.cache_groups; group++) {
+        for (int at = entry->position; at < accepted_end; at++)
+            cell_at(fake, slot, group, at)->next = slot->history[at + 1];
+        for (int j = 1; entry->samples && j < count; j++)
+            *cell_at(fake, slot, group, slot->length - 2 + j) = (FakeCell){.next = NO_DRAFT};
+    }
+    slot->has_drafts = entry->samples && count;
+    for (int j = 0; slot->has_drafts && j < count; j++) {
+        int position = slot->length + j;
+        uint64_t luck = mix64(slot->states[position - 1]) % 8;
+        none |= !predicts && luck == 0;
+        drafts[j] = none ? NO_DRAFT : luck == 1 ? position % FAKE_VOCAB : draw(slot, position, NULL);
+        put(fake, slot, position, drafts[j]);
+    }
 }
 
 static void score_rows(Fake *fake, const uint32_t *masks) {
@@ -100,17 +140,33 @@ static void score_rows(Fake *fake, const uint32_t *masks) {
     for (int i = 0; i < fake->entry_count; i++) {
         const Entry *entry = &fake->entries[i];
         FakeSlot *slot = slot_at(fake, entry->slot);
-        CHECK(entry->mask < 0 || masks);
-        if (entry->samples) draw(fake, slot, entry->mask < 0 ? NULL : masks + 2 * entry->mask);
         int end = entry->position + entry->rows;
+        int accepted_end = draw_tokens(fake, entry, i < fake->verifying_count, masks);
         for (int row = end - entry->scored; row < end; row++, count++) {
-            int32_t next = slot->history[row + 1];
+            int32_t next = row < accepted_end ? slot->history[row + 1] : REJECTED;
             scores[count] = entry->top < 0 ? (Score){.token = next} : fake_score(slot->states[row], next);
             for (int place = 0; place < entry->top; place++)
                 top[count * FAKE_MAX_TOP + place] = fake_alternative(slot->states[row], place);
         }
+        make_drafts(fake, entry, accepted_end, (int32_t *)result->drafts + i * fake->plan.limits.drafts);
     }
     result->score_count = count;
+}
+
+/* Checks an entry's place in the step, after `rows` rows. */
+static Entry take_entry(Fake *fake, const Step *step, int index, int rows) {
+    Entry entry = step->entries[index];
+    const FakeSlot *slot = slot_at(fake, entry.slot);
+    CHECK(slot->has_drafts == (index < step->verifying_count));
+    CHECK(entry.mask < 0 || entry.mask + (slot->has_drafts ? entry.rows : 1) <= step->mask_count);
+    if (!slot->has_drafts) {
+        CHECK(entry.rows > 1 || rows == index + step->verifying_count * fake->plan.limits.drafts);
+        return entry;
+    }
+    CHECK(entry.rows == fake->plan.limits.drafts + 1 && entry.scored == entry.rows && entry.samples);
+    CHECK(entry.position >= slot->length - 1);
+    entry.position = slot->length - 1;
+    return entry;
 }
 
 static void submit(Backend *backend, const Step *step) {
@@ -131,16 +187,15 @@ static void submit(Backend *backend, const Step *step) {
     /* As on a GPU, every entry writes before any reads. */
     int rows = 0;
     for (int i = 0; i < step->entry_count; i++) {
-        CHECK(step->entries[i].rows > 1 || rows == i);
-        CHECK(step->entries[i].mask < step->mask_count);
-        rows += step->entries[i].rows;
-        write_rows(fake, &step->entries[i]);
+        fake->entries[i] = take_entry(fake, step, i, rows);
+        rows += fake->entries[i].rows;
+        write_rows(fake, &fake->entries[i]);
     }
-    CHECK(rows <= plan->limits.max_rows);
-    for (int i = 0; i < step->entry_count; i++) read_rows(fake, &step->entries[i]);
+    CHECK(rows <= plan->limits.max_rows && step->mask_count <= limits_decode_rows(&plan->limits));
+    for (int i = 0; i < step->entry_count; i++) read_rows(fake, &fake->entries[i]);
     fake->rows_run += rows;
     fake->entry_count = step->entry_count;
-    memcpy(fake->entries, step->entries, step->entry_count * sizeof(Entry));
+    fake->verifying_count = step->verifying_count;
     fake->owes_masks = step->mask_count > 0;
     if (!fake->owes_masks) score_rows(fake, NULL);
 }
@@ -170,6 +225,7 @@ static void close_fake(Backend *backend) {
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
         free((void *)fake->results[i].scores);
         free((void *)fake->results[i].top);
+        free((void *)fake->results[i].drafts);
     }
     free(fake->slots);
     free(fake->cells);
@@ -195,11 +251,12 @@ Fake *fake_open(const Plan *plan, const int *windows, int groups) {
     memcpy(fake->program.windows, windows, groups * sizeof *windows);
     for (int i = 0; i < limits->max_slots; i++)
         fake->slots[i] =
-            (FakeSlot){.history = xcalloc(limits->max_len, sizeof(int32_t)),
-                       .states = xcalloc(limits->max_len, sizeof(uint64_t)),
+            (FakeSlot){.history = xcalloc(limits_positions(limits), sizeof(int32_t)),
+                       .states = xcalloc(limits_positions(limits), sizeof(uint64_t)),
                        .tables = xcalloc(plan_table_pages(plan), MAX_CACHE_GROUPS * sizeof(int))};
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         fake->results[i] = (StepResult){.scores = xcalloc(limits->max_rows, sizeof(Score)),
-                                        .top = xcalloc(limits->max_rows, FAKE_MAX_TOP * sizeof(Alternative))};
+                                        .top = xcalloc(limits->max_rows, FAKE_MAX_TOP * sizeof(Alternative)),
+                                        .drafts = xcalloc(limits->max_slots, MAX_DRAFTS * sizeof(int32_t))};
     return fake;
 }

@@ -1,5 +1,6 @@
 /* A back end whose cache holds, for each position, a hash of the history up to it. Every row checks all that
- * it may see, so a wrong, stale or overwritten page aborts, as does any breach of backend.h and step.h. */
+ * it may see, so a wrong, stale or overwritten page aborts, as does any breach of backend.h and step.h.
+ * Its drafts are mostly right. With draft operations, a position also keeps the token after it. */
 #pragma once
 
 #include "backend/backend.h"
@@ -9,8 +10,9 @@ enum { FAKE_VOCAB = 37, FAKE_MAX_TOP = 3 };
 typedef struct {
     Admission admission;
     int32_t *history;
-    uint64_t *states; /* [max_len]: the hash of history[0 .. i] */
+    uint64_t *states; /* [limits_positions]: the hash of history[0 .. i] */
     int length;
+    bool has_drafts;
     uint32_t banned[2];
     int *tables; /* [groups][plan_table_pages] */
     uint64_t last_step;
@@ -19,6 +21,7 @@ typedef struct {
 typedef struct {
     uint64_t value, step;
     int slot;
+    int32_t next; /* the token after it, as the draft operations saw it */
 } FakeCell;
 
 typedef struct {
@@ -29,8 +32,9 @@ typedef struct {
 
     uint64_t submitted, waited, rows_run;
     uint64_t overlaps; /* steps submitted while another was in flight */
-    Entry *entries;    /* of the newest step */
-    int entry_count;
+    Entry *entries;    /* of the newest step, at their true positions */
+    int entry_count, verifying_count;
+    uint64_t accepted; /* drafts */
 
     FakeSlot *slots;
     FakeCell *cells; /* [page_count][page_tokens] */

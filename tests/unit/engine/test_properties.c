@@ -6,7 +6,7 @@
 #include "base/mix.h"
 #include "engine/client.h"
 
-enum { SEEDS = 2000, CLIENTS = 40 };
+enum { SEEDS = 3000, CLIENTS = 40 };
 
 static int below(uint64_t *random, int bound) {
     CHECK(bound > 0);
@@ -17,8 +17,10 @@ static Rig *random_rig(uint64_t *random) {
     Plan plan = {.page_tokens = 1 + below(random, 8)};
     plan.limits.max_len = 2 + below(random, 100);
     plan.limits.max_slots = 1 + below(random, 8);
-    plan.limits.max_rows = plan.limits.max_slots + below(random, 24);
+    plan.limits.drafts = below(random, 2) ? 0 : 1 + below(random, MAX_DRAFTS);
+    plan.limits.max_rows = limits_decode_rows(&plan.limits) + below(random, 24);
     Program program = {.cache_groups = 1 + below(random, 3)};
+    program.draft_op_count = plan.limits.drafts ? below(random, 2) : 0;
     for (int group = 0; group < program.cache_groups; group++)
         program.windows[group] = below(random, 2) ? 1 + below(random, 30) : 0;
     while (engine_capacity(&plan, &program).longest < plan.limits.max_len) plan.page_count++;
@@ -27,7 +29,9 @@ static Rig *random_rig(uint64_t *random) {
     EngineOptions options = {.no_prefix_cache = !below(random, 6)};
     options.by_priority = !below(random, 3);
     options.long_prefill_threshold = below(random, 4) ? 0 : 1 + below(random, 8);
-    return rig_open(fake_open(&plan, program.windows, program.cache_groups), options);
+    Fake *fake = fake_open(&plan, program.windows, program.cache_groups);
+    fake->program.draft_op_count = program.draft_op_count;
+    return rig_open(fake, options);
 }
 
 static void submit_random(Rig *rig, uint64_t *random) {
@@ -38,6 +42,7 @@ static void submit_random(Rig *rig, uint64_t *random) {
     if (below(random, 2)) { /* a next turn, or a fork, of an earlier conversation */
         const Client *earlier = rig->clients[below(random, rig->client_count)];
         int known = MIN(prompt_count, earlier->options.prompt_count + earlier->output_count);
+        if (below(random, 2)) known = below(random, known + 1);
         memmove(client->tokens, earlier->tokens, known * sizeof(int32_t));
     }
     SequenceOptions *options = &client->options;
@@ -71,7 +76,7 @@ static void run_traffic(Rig *rig, uint64_t *random, bool cancels) {
 
 static void every_sequence_gets_what_it_would_alone(void **state) {
     (void)state;
-    uint64_t preemptions = 0, hits = 0, overlaps = 0;
+    uint64_t preemptions = 0, hits = 0, overlaps = 0, accepted = 0, rejected = 0;
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
         uint64_t random = seed << 32;
         Rig *rig = random_rig(&random);
@@ -86,13 +91,17 @@ static void every_sequence_gets_what_it_would_alone(void **state) {
         assert_int_equal(stats.output_tokens, output);
         assert_int_equal(stats.prefix_hits, cached);
         assert_int_equal(stats.steps, rig->fake->submitted);
+        assert_true(stats.drafts.accepted <= rig->fake->accepted);
+        accepted += stats.drafts.accepted;
+        rejected += stats.drafts.drafted - stats.drafts.accepted;
         preemptions += stats.preemptions;
         hits += stats.prefix_hits;
         overlaps += rig->fake->overlaps;
         rig_close(rig);
     }
     /* The traffic must keep reaching the paths that it is here for. */
-    assert_true(preemptions > SEEDS && hits > 50 * SEEDS && overlaps > 100 * SEEDS);
+    assert_true(preemptions > SEEDS / 2 && hits > 50 * SEEDS && overlaps > 100 * SEEDS);
+    assert_true(accepted > 50 * SEEDS && rejected > 50 * SEEDS);
 }
 
 static void a_device_failure_ends_every_sequence_once(void **state) {

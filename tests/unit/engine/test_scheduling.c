@@ -178,8 +178,8 @@ static void cancelling_frees_pages_at_once_and_keeps_the_work_cached(void **stat
     rig_close(rig);
 }
 
-static void allow_nothing(Constraint *constraint, uint32_t *mask) {
-    (void)constraint;
+static void allow_nothing(Constraint *constraint, int depth, uint32_t *mask) {
+    (void)constraint, (void)depth;
     mask[FAKE_VOCAB / 32] = 1U << FAKE_VOCAB % 32; /* past the vocabulary */
 }
 
