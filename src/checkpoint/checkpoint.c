@@ -5,6 +5,7 @@
 #include "checkpoint/dummy.h"
 #include "checkpoint/rounding.h"
 #include "checkpoint/stored.h"
+#include "checkpoint/weight_map.h"
 
 typedef struct {
     char label[96];
@@ -16,6 +17,8 @@ struct Checkpoint {
     Config config;
     Recipe *recipe;
     TensorSet *tensors; /* NULL for dummy weights */
+    const char *folder;
+    json_t *weight_map; /* read when a module first turns out to be stored twice */
     uint64_t seed;
     int quantize_bits;
     CodeType plain_code; /* of dummy weights */
@@ -31,6 +34,7 @@ Checkpoint *checkpoint_open(const CheckpointOptions *options, Config config) {
                                .seed = options->seed,
                                .quantize_bits = options->quantize_bits,
                                .plain_code = strcmp(dtype, "float16") == 0 ? CODE_F16 : CODE_BF16};
+    checkpoint->folder = arena_keep(&checkpoint->arena, xstrdup(options->folder));
     if (config_ok(config) && !options->dummy)
         checkpoint->tensors = tensors_open(options->folder, config.error);
     if (config_ok(config)) return checkpoint;
@@ -43,6 +47,7 @@ void checkpoint_close(Checkpoint *checkpoint) {
     arena_free(&checkpoint->arena);
     recipe_close(checkpoint->recipe);
     tensors_close(checkpoint->tensors);
+    json_decref(checkpoint->weight_map);
     free(checkpoint->tallies);
     free(checkpoint);
 }
@@ -120,14 +125,25 @@ static const Matrix *open_stored(Checkpoint *checkpoint, const Module *module, R
     return count_matrix(checkpoint, matrix, "rounded on load to ");
 }
 
+/* Grafting 16-bit weights onto a checkpoint leaves the packed ones in their shard. Only the index drops them.
+ */
+static const Tensor *find_packed(Checkpoint *checkpoint, const Module *module, const char *suffix) {
+    const Tensor *packed = module_find(module, suffix),
+                 *other = packed ? module_find(module, "weight") : NULL;
+    if (!other) return packed;
+    Error unused; /* without an index, the packed tensor stands */
+    if (!checkpoint->weight_map) checkpoint->weight_map = weight_map_read(checkpoint->folder, &unused);
+    return json_object_get(checkpoint->weight_map, other->name) ? NULL : packed;
+}
+
 /* The suffix, type and shape of the codes tell the format, whatever the settings say. */
-static Reader *choose_reader(const Module *module, const Tensor **codes) {
-    if ((*codes = module_find(module, "qweight"))) {
+static Reader *choose_reader(Checkpoint *checkpoint, const Module *module, const Tensor **codes) {
+    if ((*codes = find_packed(checkpoint, module, "qweight"))) {
         bool is_gptq = (*codes)->shape[1] == module->rows;
         bool is_awq = !is_gptq && ((*codes)->shape[0] == module->cols || module->scheme.method == METHOD_AWQ);
         return is_awq ? awq_open : gptq_open;
     }
-    if ((*codes = module_find(module, "weight_packed")))
+    if ((*codes = find_packed(checkpoint, module, "weight_packed")))
         return (*codes)->dtype == DTYPE_U8 ? nvfp4_open : compressed_open;
     if (!(*codes = module_find(module, "weight"))) return NULL;
     switch ((*codes)->dtype) {
@@ -163,7 +179,7 @@ const Matrix *checkpoint_matrix(Checkpoint *checkpoint, const char *name, Matrix
         tensor_reject(input_scales, module.error, "no such tensor, as scaled inputs are not supported");
         return NULL;
     }
-    Reader *reader = choose_reader(&module, &codes);
+    Reader *reader = choose_reader(checkpoint, &module, &codes);
     if (reader) return open_stored(checkpoint, &module, spec.role, reader, codes);
     tensor_missing(arena_printf(module.arena, "%s.weight, .qweight or .weight_packed", name), module.error);
     return NULL;

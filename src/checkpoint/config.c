@@ -46,8 +46,9 @@ static void reject(Config config, const char *key, const char *expected) {
         buffer_puts(&found, value ? json_type_name(value) : "missing");
     else
         json_write_value(&(JsonWriter){.out = &found}, NULL, value);
-    config_fail(config, "\"%s\" is %.100s, expected %s; correct it or download the file again", key,
-                buffer_text(&found), expected);
+    bool is_flag = config.source[0] == '-';
+    config_fail(config, "\"%s\" is %.100s, expected %s; correct it%s", key, buffer_text(&found), expected,
+                is_flag ? "" : " or download the file again");
     buffer_free(&found);
 }
 

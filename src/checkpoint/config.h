@@ -13,7 +13,7 @@ enum { REQUIRED = INT_MIN }; /* as a fallback: the key must be there */
 
 typedef struct {
     const json_t *object; /* NULL reads as an empty object */
-    const char *source;   /* the file, for messages */
+    const char *source;   /* the file or the flag, for messages */
     Error *error;
 } Config;
 

@@ -10,8 +10,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "checkpoint/hub_download.h"
-
-#define WEIGHT_INDEX "model.safetensors.index.json"
+#include "checkpoint/weight_map.h"
 
 enum { MAX_LISTING_BYTES = 64 << 20 };
 
@@ -103,24 +102,22 @@ static bool add_matching(json_t *names, const json_t *listing, const char *patte
 }
 
 /* Only the shards that the index names: some repositories hold a second copy of the weights. */
-static bool add_shards(json_t *names, const char *snapshot, Error *error) {
-    char *path = xasprintf("%s/" WEIGHT_INDEX, snapshot);
-    json_t *index = json_read_file(path, error), *map = json_object_get(index, "weight_map");
-    bool ok = index && (json_object_size(map) > 0 || error_set(error, "%s has no weight_map", path));
+static bool add_shards(json_t *names, const char *snapshot, bool only_mtp, Error *error) {
+    json_t *map = weight_map_read(snapshot, error);
+    bool ok = map && (!only_mtp || weight_map_keep_mtp(map, error));
     for (void *at = json_object_iter(map); ok && at; at = json_object_iter_next(map, at)) {
         const char *name = json_string_value(json_object_iter_value(at));
         ok = (name && hub_is_inner_path(name)) ||
-             error_set(error, "%s: the entry of %s is not a file of the repository", path,
-                       json_object_iter_key(at));
+             error_set(error, "%s/" WEIGHT_INDEX ": the entry of %s is not a file of the repository",
+                       snapshot, json_object_iter_key(at));
         if (ok) json_object_set_new(names, name, json_null());
     }
-    json_decref(index);
-    free(path);
+    json_decref(map);
     return ok;
 }
 
 static bool fetch_files(const HubRepository *repository, const json_t *listing, const char *commit,
-                        bool skip_weights, Error *error) {
+                        const HubOptions *options, Error *error) {
     static const char *const patterns[] = {
         "*config.json",      "tokenizer.json",  "special_tokens_map.json",
         "added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja"};
@@ -130,7 +127,7 @@ static bool fetch_files(const HubRepository *repository, const json_t *listing, 
     if (json_object_size(names) == 0)
         ok = error_set(error, "the repository has neither config.json nor tokenizer.json; name one that "
                               "holds a checkpoint for transformers (GGUF files are not read)");
-    if (ok && !skip_weights) {
+    if (ok && !options->skip_weights) {
         sharded = add_matching(names, listing, WEIGHT_INDEX);
         ok = sharded || add_matching(names, listing, "model.safetensors") ||
              add_matching(names, listing, "*.safetensors") ||
@@ -140,14 +137,15 @@ static bool fetch_files(const HubRepository *repository, const json_t *listing, 
     ok = ok && hub_download(repository, commit, names, error);
     if (ok && sharded) {
         char *snapshot = hub_cache_snapshot(repository->cache, commit);
-        ok = add_shards(names, snapshot, error) && hub_download(repository, commit, names, error);
+        ok = add_shards(names, snapshot, options->only_mtp, error) &&
+             hub_download(repository, commit, names, error);
         free(snapshot);
     }
     json_decref(names);
     return ok;
 }
 
-static char *synchronize(const HubRepository *repository, const char *revision, bool skip_weights,
+static char *synchronize(const HubRepository *repository, const char *revision, const HubOptions *options,
                          Error *error) {
     HttpReply reply;
     json_t *listing = fetch_listing(repository, revision, &reply, error);
@@ -161,7 +159,7 @@ static char *synchronize(const HubRepository *repository, const char *revision, 
     }
     /* The revision moves last, so that an interrupted update leaves the older snapshot in use offline. */
     const char *commit = json_string_value(json_object_get(listing, "sha"));
-    bool ok = fetch_files(repository, listing, commit, skip_weights, error) &&
+    bool ok = fetch_files(repository, listing, commit, options, error) &&
               hub_cache_remember(repository->cache, revision, commit, error);
     char *snapshot = ok ? hub_cache_snapshot(repository->cache, commit) : NULL;
     json_decref(listing);
@@ -175,10 +173,21 @@ static char *resolve_online(const HubOptions *options, const char *revision, con
     Buffer token = {0};
     Http *http = read_token(&token, error) ? http_open(token.size ? token.data : NULL, error) : NULL;
     HubRepository repository = {endpoint, options->model, http, cache, token.size > 0};
-    char *folder = http ? synchronize(&repository, revision, options->skip_weights, error) : NULL;
+    char *folder = http ? synchronize(&repository, revision, options, error) : NULL;
     http_close(http);
     buffer_free(&token);
     free(endpoint);
+    return folder;
+}
+
+/* A snapshot whose index names files that were not fetched is no checkpoint, so the layer gets a folder of
+ * its own. Takes `snapshot`. */
+static char *narrow_to_mtp(char *snapshot, Error *error) {
+    json_t *map = weight_map_read(snapshot, error);
+    if (!map) return snapshot; /* not sharded */
+    char *folder = weight_map_keep_mtp(map, error) ? hub_cache_part(snapshot, "mtp", map, error) : NULL;
+    json_decref(map);
+    free(snapshot);
     return folder;
 }
 
@@ -199,7 +208,7 @@ static char *resolve_id(const HubOptions *options, Error *error) {
         error_format(error, "not a folder, and revision %s is not in %s; unset %s to download it", revision,
                      cache.folder, offline);
     hub_cache_free(&cache);
-    return folder;
+    return folder && options->only_mtp && !options->skip_weights ? narrow_to_mtp(folder, error) : folder;
 }
 
 char *hub_resolve(const HubOptions *options, Error *error) {

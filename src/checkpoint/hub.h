@@ -10,6 +10,7 @@ typedef struct {
     const char *revision;     /* a branch, tag or commit; NULL means "main". Unused for a folder. */
     const char *download_dir; /* the cache; NULL means the standard one */
     bool skip_weights;        /* configuration, tokenizer and chat template only */
+    bool only_mtp;            /* of the weights, only the files that hold the MTP layer */
 } HubOptions;
 
 /* Returns the folder, which the caller frees, or NULL. */

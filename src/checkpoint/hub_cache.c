@@ -1,5 +1,6 @@
 #include "checkpoint/hub_cache.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -11,6 +12,7 @@
 #include "base/buffer.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "checkpoint/weight_map.h"
 
 /* A path from the environment, or NULL. Unit files and Dockerfiles leave "~" unexpanded. */
 static char *path_setting(const char *name) {
@@ -104,6 +106,20 @@ char *hub_cache_find(const HubCache *cache, const char *revision) {
     return NULL;
 }
 
+/* Readers see the old text or the new. `draft_folder` is on the same file system. */
+static bool replace_file(char *path, const char *draft_folder, const char *text, Error *error) {
+    char *draft = xasprintf("%s/draft-%d.incomplete", draft_folder, (int)getpid());
+    bool ok = make_parents(path, error);
+    if (ok) {
+        int file = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+        ok = (file >= 0 && dprintf(file, "%s", text) > 0 && rename(draft, path) == 0) ||
+             cannot_write(path, error);
+        if (file >= 0) close(file);
+    }
+    free(draft);
+    return ok;
+}
+
 bool hub_cache_remember(const HubCache *cache, const char *revision, const char *commit, Error *error) {
     Buffer known = read_ref(cache, revision);
     bool same = strcmp(buffer_text(&known), commit) == 0;
@@ -111,15 +127,7 @@ bool hub_cache_remember(const HubCache *cache, const char *revision, const char 
     if (same) return true; /* so a complete cache may be read-only */
 
     char *path = xasprintf("%s/refs/%s", cache->folder, revision);
-    char *draft = xasprintf("%s/ref-%d.incomplete", cache->folder, (int)getpid());
-    bool ok = make_parents(path, error);
-    if (ok) {
-        int file = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-        ok = (file >= 0 && dprintf(file, "%s", commit) > 0 && rename(draft, path) == 0) ||
-             cannot_write(path, error);
-        if (file >= 0) close(file);
-    }
-    free(draft);
+    bool ok = replace_file(path, cache->folder, commit, error);
     free(path);
     return ok;
 }
@@ -161,4 +169,35 @@ bool hub_cache_link(const HubCache *cache, const char *commit, const char *name,
     free(path);
     buffer_free(&target);
     return ok;
+}
+
+static bool link_entries(const char *snapshot, const char *commit, const char *folder, Error *error) {
+    DIR *listing = opendir(snapshot);
+    bool ok = listing || error_set(error, "cannot list %s: %s", snapshot, strerror(errno));
+    for (const struct dirent *entry; ok && (entry = readdir(listing));) {
+        char *path = xasprintf("%s/%s", folder, entry->d_name);
+        char *target = xasprintf("../../snapshots/%s/%s", commit, entry->d_name);
+        ok = symlink(target, path) == 0 || errno == EEXIST || cannot_write(path, error);
+        free(target);
+        free(path);
+    }
+    if (listing) closedir(listing);
+    return ok;
+}
+
+char *hub_cache_part(const char *snapshot, const char *part, json_t *weight_map, Error *error) {
+    const char *commit = strrchr(snapshot, '/') + 1;
+    int root_size = (int)(commit - snapshot - strlen("snapshots/"));
+    char *folder = xasprintf("%.*sparts/%s-%s", root_size, snapshot, commit, part);
+    char *path = xasprintf("%s/" WEIGHT_INDEX, folder), *map = json_dumps(weight_map, 0);
+    char *index = xasprintf("{\"weight_map\": %s}", map);
+    /* The index comes first, so that no link takes its place. */
+    bool ok = (access(path, F_OK) == 0 || replace_file(path, folder, index, error)) &&
+              link_entries(snapshot, commit, folder, error);
+    free(index);
+    free(map);
+    free(path);
+    if (ok) return folder;
+    free(folder);
+    return NULL;
 }

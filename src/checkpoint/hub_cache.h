@@ -5,10 +5,12 @@
  *     models--OWNER--NAME/refs/REVISION              the commit that a branch or tag last meant
  *     .locks/models--OWNER--NAME/ETAG.lock           held by whoever writes that blob
  *
+ * To that nibble adds models--OWNER--NAME/parts/COMMIT-PART, for checkpoints that it fetches only in part.
+ *
  * Any thread. The caller frees the strings that are returned. */
 #pragma once
 
-#include "base/error.h"
+#include "base/json.h"
 
 typedef struct {
     char *folder, *locks;
@@ -37,3 +39,7 @@ int hub_cache_lock(const HubCache *cache, const char *etag, Error *error);
 char *hub_cache_blob(const HubCache *cache, const char *etag);
 bool hub_cache_link(const HubCache *cache, const char *commit, const char *name, const char *etag,
                     Error *error);
+
+/* A checkpoint folder with only the tensors of `weight_map`: links to the snapshot's files, beside an index
+ * of its own. */
+char *hub_cache_part(const char *snapshot, const char *part, json_t *weight_map, Error *error);

@@ -137,7 +137,7 @@ Gqa open_gqa(Builder *builder, int layer, Gqa shape, GqaParts parts) {
 }
 
 void add_op(Builder *builder, Op op) {
-    CHECK(builder->op_count < 2 * builder->layers + 2);
+    CHECK(builder->op_count < 2 * builder->layers + 2 + DRAFT_OPS);
     builder->ops[builder->op_count++] = op;
 }
 
@@ -162,15 +162,19 @@ void add_dense_mlp(Builder *builder, int layer, bool bias) {
     add_feed_forward(builder, layer, (Op){OP_MLP, .mlp = mlp});
 }
 
-void add_head(Builder *builder, bool usually_tied, float logit_scale) {
+Norm open_head_norm(Builder *builder, Name module, float logit_scale) {
     /* A dummy norm has random signs, or a tied head would only ever repeat its input token. */
     float deviation = DUMMY_LOGITS / (logit_scale * sqrtf((float)builder->hidden));
     const float *weight =
-        checkpoint_vector(builder->checkpoint, "model.norm.weight", builder->hidden, 0, deviation);
+        checkpoint_vector(builder->checkpoint, child(module, "weight").text, builder->hidden, 0, deviation);
+    return (Norm){builder->norm_kind, weight, builder->norm_eps};
+}
+
+void add_head(Builder *builder, bool usually_tied, float logit_scale) {
+    Norm norm = open_head_norm(builder, (Name){"model.norm"}, logit_scale);
     MatrixSpec spec = {builder->vocab, builder->hidden, ROLE_HEAD, 1};
     bool tied = config_bool(builder->config, "tie_word_embeddings", usually_tied);
     const Matrix *matrix =
         tied ? builder->ops[0].embed : checkpoint_matrix(builder->checkpoint, "lm_head", spec);
-    add_op(builder,
-           (Op){OP_HEAD, {builder->norm_kind, weight, builder->norm_eps}, .head = {matrix, logit_scale}});
+    add_op(builder, (Op){OP_HEAD, norm, .head = {matrix, logit_scale}});
 }

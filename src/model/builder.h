@@ -15,6 +15,8 @@ enum {
     MAX_POSITIONS = 1 << 30
 };
 
+enum { DRAFT_OPS = 4 };
+
 typedef struct {
     Config config;
     Checkpoint *checkpoint;
@@ -23,9 +25,9 @@ typedef struct {
     int max_len; /* RoPE scaling may raise it */
     NormKind norm_kind;
     float norm_eps;
-    Op *ops; /* [2 * layers + 2] */
+    Op *ops; /* [2 * layers + 2 + DRAFT_OPS] */
     int op_count;
-    int *windows; /* [layers]; 0 shows everything */
+    int *windows; /* [layers + 1]; 0 shows everything */
 } Builder;
 
 /* The families. Each sets the norm and adds the embedding, its layers and the head. */
@@ -36,6 +38,10 @@ void qwen3_moe_build(Builder *builder);
 void glm4_moe_build(Builder *builder);
 void glm4_moe_lite_build(Builder *builder);
 void cohere2_build(Builder *builder);
+
+/* After the head: adds the DRAFT_OPS operations of the MTP layer that the checkpoint numbers `layer`. */
+void glm4_moe_add_mtp(Builder *builder, int layer);
+void glm4_moe_lite_add_mtp(Builder *builder, int layer);
 
 /* A tensor's or module's name, held by value. */
 typedef struct {
@@ -53,6 +59,7 @@ bool layer_is(Builder *builder, const char *key, int layer, const char *yes, con
 Linear open_linear(Builder *builder, Name module, int rows, int cols, bool bias);
 Linear open_output(Builder *builder, Name module, int cols, bool bias); /* one that adds to the residual */
 Norm open_norm(Builder *builder, Name module, int size);
+Norm open_head_norm(Builder *builder, Name module, float logit_scale);
 Mlp open_mlp(Builder *builder, Name module, int width, bool bias);
 
 /* Reads the experts' count from `count_key`, and opens them and the router. */

@@ -23,7 +23,7 @@ void deal_cache_groups(Program *program, Op *ops, const int *windows, int layers
     program->cache_groups = group_count(counts, size);
 
     int next[2] = {0, ROUND_UP(counts[0], size)};
-    for (Op *op = ops; op < ops + program->op_count; op++) {
+    for (Op *op = ops; op < ops + program->op_count + program->draft_op_count; op++) {
         if (op->kind != OP_GQA && op->kind != OP_MLA) continue;
         int window = *windows++, place = next[window > 0]++;
         CacheSlice slice = {place / size, place % size};

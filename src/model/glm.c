@@ -1,10 +1,10 @@
-/* GLM-4.5 to 4.7 (glm4_moe) and GLM-4.7-Flash (glm4_moe_lite), which differ in their attention. The MTP layer
- * that follows the last layer in a checkpoint is not opened. */
+/* GLM-4.5 to 4.7 (glm4_moe) and GLM-4.7-Flash (glm4_moe_lite), which differ in their attention. */
 #include "model/rope.h"
 
 /* transformers fixes the epsilon of the two norms inside latent attention, whatever rms_norm_eps says. */
 static const float LATENT_EPS = 1e-6F;
 static const float DUMMY_CHOICE_BIAS = 0.01F;
+static const double USUAL_SCALE = 1, USUAL_LITE_SCALE = 1.8; /* of the routed experts */
 
 static void check_routing(Config config) {
     config_choice(config, "scoring_func", CHOICES("sigmoid"));
@@ -42,18 +42,38 @@ static void add_mlp_or_experts(Builder *builder, int layer, double usual_scale) 
         add_dense_mlp(builder, layer, false);
 }
 
+/* The layer's own copies of the embedding and the head, which only some checkpoints have, are not read. */
+static void add_mtp(Builder *builder, int layer, Op attention, double usual_scale) {
+    int hidden = builder->hidden;
+    Head head = builder->ops[builder->op_count - 1].head;
+    Join join = {open_linear(builder, layer_name(layer, "eh_proj"), hidden, 2 * hidden, false).matrix,
+                 open_norm(builder, layer_name(layer, "enorm"), hidden)};
+    add_op(builder, (Op){OP_JOIN, open_norm(builder, layer_name(layer, "hnorm"), hidden), .join = join});
+    add_attention(builder, layer, attention);
+    add_feed_forward(builder, layer, (Op){OP_MOE, .moe = open_experts(builder, layer, usual_scale)});
+    add_op(builder, (Op){OP_HEAD, open_head_norm(builder, layer_name(layer, "shared_head.norm"), head.scale),
+                         .head = head});
+}
+
+static Op open_grouped(Builder *builder, int layer, Gqa shape) {
+    GqaParts parts = {.qkv_bias = config_bool(builder->config, "attention_bias", false),
+                      .qk_norm = config_bool(builder->config, "use_qk_norm", false)};
+    return (Op){OP_GQA, .gqa = open_gqa(builder, layer, shape, parts)};
+}
+
 void glm4_moe_build(Builder *builder) {
-    Config config = builder->config;
     use_norm(builder, NORM_RMS, "rms_norm_eps", 1e-5);
-    Gqa shape = read_gqa(builder, 0, rope_partial_factor(config, 0.5), false);
-    GqaParts parts = {.qkv_bias = config_bool(config, "attention_bias", false),
-                      .qk_norm = config_bool(config, "use_qk_norm", false)};
+    Gqa shape = read_gqa(builder, 0, rope_partial_factor(builder->config, 0.5), false);
     add_embedding(builder);
     for (int layer = 0; layer < builder->layers; layer++) {
-        add_attention(builder, layer, (Op){OP_GQA, .gqa = open_gqa(builder, layer, shape, parts)});
-        add_mlp_or_experts(builder, layer, 1);
+        add_attention(builder, layer, open_grouped(builder, layer, shape));
+        add_mlp_or_experts(builder, layer, USUAL_SCALE);
     }
     add_head(builder, false, 1);
+}
+
+void glm4_moe_add_mtp(Builder *builder, int layer) {
+    add_mtp(builder, layer, open_grouped(builder, layer, builder->ops[1].gqa), USUAL_SCALE);
 }
 
 /* `head_dim` and `num_key_value_heads` describe nothing here. */
@@ -93,7 +113,12 @@ void glm4_moe_lite_build(Builder *builder) {
     add_embedding(builder);
     for (int layer = 0; layer < builder->layers; layer++) {
         add_attention(builder, layer, (Op){OP_MLA, .mla = open_mla(builder, layer, shape)});
-        add_mlp_or_experts(builder, layer, 1.8);
+        add_mlp_or_experts(builder, layer, USUAL_LITE_SCALE);
     }
     add_head(builder, false, 1);
+}
+
+void glm4_moe_lite_add_mtp(Builder *builder, int layer) {
+    add_mtp(builder, layer, (Op){OP_MLA, .mla = open_mla(builder, layer, builder->ops[1].mla)},
+            USUAL_LITE_SCALE);
 }

@@ -2,13 +2,14 @@
 
 #include <string.h>
 
+#include "checkpoint/rounding.h"
 #include "model/builder.h"
 #include "model/cache_groups.h"
 #include "model/generation.h"
 
 struct Model {
     Arena arena;
-    Checkpoint *checkpoint;
+    Checkpoint *checkpoint, *mtp_checkpoint;
     Program program;
     ModelInfo info;
 };
@@ -16,13 +17,17 @@ struct Model {
 typedef struct {
     const char *model_type;
     void (*build)(Builder *builder);
+    void (*add_mtp)(Builder *builder, int layer); /* or NULL */
 } Family;
 
 static const Family FAMILIES[] = {
-    {"glm4_moe", glm4_moe_build},   {"glm4_moe_lite", glm4_moe_lite_build},
-    {"cohere2", cohere2_build},     {"llama", llama_build},
-    {"qwen2", qwen2_build},         {"qwen3", qwen3_build},
-    {"qwen3_moe", qwen3_moe_build},
+    {"glm4_moe", glm4_moe_build, glm4_moe_add_mtp},
+    {"glm4_moe_lite", glm4_moe_lite_build, glm4_moe_lite_add_mtp},
+    {"cohere2", cohere2_build, NULL},
+    {"llama", llama_build, NULL},
+    {"qwen2", qwen2_build, NULL},
+    {"qwen3", qwen3_build, NULL},
+    {"qwen3_moe", qwen3_moe_build, NULL},
 };
 
 static const Family *find_family(Config config) {
@@ -50,9 +55,55 @@ static Builder start_builder(Model *model, Config config) {
     builder.layers = config_int(config, "num_hidden_layers", REQUIRED, 1, MAX_LAYERS);
     builder.max_len = config_int(config, "max_position_embeddings", REQUIRED, 1, MAX_POSITIONS);
     config_choice(config, "hidden_act", CHOICES("silu", "swish"));
-    builder.ops = ARENA_NEW(&model->arena, Op, 2 * builder.layers + 2);
-    builder.windows = ARENA_NEW(&model->arena, int, builder.layers);
+    builder.ops = ARENA_NEW(&model->arena, Op, 2 * builder.layers + 2 + DRAFT_OPS);
+    builder.windows = ARENA_NEW(&model->arena, int, builder.layers + 1);
     return builder;
+}
+
+/* `source` is the config that describes the formats in `folder`. */
+static void open_mtp_layer(Model *model, const ModelOptions *options, const Family *family, Builder *builder,
+                           const char *folder, Config source, int layer) {
+    CheckpointOptions weights = {folder, options->dummy, options->seed, .quantize_bits = 0};
+    builder->checkpoint = model->mtp_checkpoint = checkpoint_open(&weights, source);
+    if (!builder->checkpoint) return;
+    Name mark = layer_name(layer, "enorm.weight");
+    if (options->dummy || checkpoint_has(builder->checkpoint, mark.text))
+        family->add_mtp(builder, layer);
+    else
+        error_format(
+            source.error,
+            "%s has no tensor %s, as many tools drop the layer; name a checkpoint that has it, such as "
+            "the original, with --speculative-config.model, or use the method ngram",
+            folder, mark.text);
+}
+
+static bool add_mtp(Model *model, const ModelOptions *options, const Family *family, Builder *builder) {
+    Error *error = builder->config.error;
+    if (!family->add_mtp)
+        return error_set(error,
+                         "the method mtp needs a model of type glm4_moe or glm4_moe_lite, but this is %s; "
+                         "use the method ngram",
+                         family->model_type);
+
+    /* The layer keeps its number if --hf-overrides drops others. */
+    const char *folder = options->mtp_folder ? options->mtp_folder : options->folder;
+    json_t *settings = config_read(folder, "config.json", false, error);
+    Config stored = {settings, "config.json", error};
+    if (options->mtp_folder) config_choice(stored, "model_type", CHOICES(family->model_type));
+    int layer = config_int(stored, "num_hidden_layers", builder->layers, 1, MAX_LAYERS);
+    if (config_ok(stored))
+        open_mtp_layer(model, options, family, builder, folder,
+                       options->mtp_folder ? stored : builder->config, layer);
+    json_decref(settings);
+    if (!config_ok(stored)) return error_wrap(error, "the MTP layer");
+
+    Head *head = &builder->ops[builder->op_count - 1].head;
+    if (options->draft_head_bits && code_bits(head->matrix->format.code) == 16)
+        head->matrix = arena_keep(&model->arena, rounded_matrix(head->matrix, options->draft_head_bits));
+    model->program.draft_ops = builder->ops + model->program.op_count;
+    model->program.draft_op_count = DRAFT_OPS;
+    model->info.mtp_formats = checkpoint_summary(model->mtp_checkpoint);
+    return true;
 }
 
 static bool build(Model *model, const ModelOptions *options, Config config) {
@@ -69,7 +120,8 @@ static bool build(Model *model, const ModelOptions *options, Config config) {
 
     model->program = (Program){
         .hidden = builder.hidden, .vocab = builder.vocab, .ops = builder.ops, .op_count = builder.op_count};
-    deal_cache_groups(&model->program, builder.ops, builder.windows, builder.layers);
+    if (options->mtp && !add_mtp(model, options, family, &builder)) return false;
+    deal_cache_groups(&model->program, builder.ops, builder.windows, builder.layers + options->mtp);
     model->info.family = family->model_type;
     model->info.formats = checkpoint_summary(model->checkpoint);
     model->info.max_len = builder.max_len;
@@ -97,6 +149,7 @@ const ModelInfo *model_info(const Model *model) { return &model->info; }
 void model_close(Model *model) {
     if (!model) return;
     checkpoint_close(model->checkpoint);
+    checkpoint_close(model->mtp_checkpoint);
     arena_free(&model->arena);
     free(model);
 }

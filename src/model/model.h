@@ -15,6 +15,10 @@ typedef struct {
     uint64_t seed;            /* of dummy weights */
     int quantize_bits;        /* 4 or 8 rounds the 16-bit matrices as they are read; 0 leaves them */
     const char *hf_overrides; /* a JSON object whose keys replace config.json's, or NULL */
+
+    bool mtp;               /* also open the MTP layer, which quantize_bits leaves alone */
+    const char *mtp_folder; /* another checkpoint of the model to take it from, or NULL */
+    int draft_head_bits;    /* 4 or 8 gives drafts a rounded copy of a 16-bit head; 0 shares the head */
 } ModelOptions;
 
 /* Request defaults from generation_config.json. What it leaves out has the neutral value shown. */
@@ -28,9 +32,10 @@ typedef struct {
 } GenerationDefaults;
 
 typedef struct {
-    const char *family;  /* the config's model_type */
-    const char *formats; /* one line for the log: each format found, with its matrices and bytes */
-    int max_len;         /* the longest sequence that the config allows, in tokens */
+    const char *family;      /* the config's model_type */
+    const char *formats;     /* one line for the log: each format found, with its matrices and bytes */
+    const char *mtp_formats; /* the same for the MTP layer, if it was opened */
+    int max_len;             /* the longest sequence that the config allows, in tokens */
     /* From generation_config.json, else config.json; all below vocab. Add the tokenizer's own eos_token. */
     int32_t eos_ids[MAX_EOS_IDS];
     int eos_count;

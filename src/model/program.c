@@ -1,37 +1,61 @@
 #include "model/program.h"
 
-static size_t mlp_bytes(const Mlp *mlp) {
-    return matrix_bytes(mlp->gate.matrix) + matrix_bytes(mlp->up.matrix) + matrix_bytes(mlp->down.matrix);
+#include <math.h>
+
+typedef size_t Measure(const Matrix *matrix);
+
+static size_t matrix_weights(const Matrix *matrix) { return (size_t)matrix->rows * (size_t)matrix->cols; }
+
+static size_t mlp_size(const Mlp *mlp, Measure *size) {
+    return size(mlp->gate.matrix) + size(mlp->up.matrix) + size(mlp->down.matrix);
 }
 
-/* Experts may differ in format, so the chosen ones count as average ones. */
-static size_t moe_bytes(const Moe *moe) {
+/* Experts may differ in format, so the chosen ones count as average ones. Rows choose independently. */
+static size_t moe_size(const Moe *moe, Measure *size, double rows) {
     size_t routed = 0;
-    for (int e = 0; e < moe->expert_count; e++) routed += mlp_bytes(&moe->experts[e]);
-    return matrix_bytes(moe->router) + routed * (size_t)moe->chosen / (size_t)moe->expert_count +
-           (moe->shared ? mlp_bytes(moe->shared) : 0);
+    for (int e = 0; e < moe->expert_count; e++) routed += mlp_size(&moe->experts[e], size);
+    double used = 1 - pow(1 - (double)moe->chosen / moe->expert_count, rows);
+    return size(moe->router) + (size_t)llround((double)routed * used) +
+           (moe->shared ? mlp_size(moe->shared, size) : 0);
 }
 
-static size_t op_bytes(const Op *op) {
+static size_t op_size(const Op *op, Measure *size, double rows) {
     switch (op->kind) {
-    case OP_EMBED: return matrix_bytes(op->embed) / (size_t)op->embed->rows;
+    case OP_EMBED: return size(op->embed) / (size_t)op->embed->rows;
     case OP_GQA:
-        return matrix_bytes(op->gqa.q.matrix) + matrix_bytes(op->gqa.k.matrix) +
-               matrix_bytes(op->gqa.v.matrix) + matrix_bytes(op->gqa.o.matrix);
+        return size(op->gqa.q.matrix) + size(op->gqa.k.matrix) + size(op->gqa.v.matrix) +
+               size(op->gqa.o.matrix);
     case OP_MLA:
-        return matrix_bytes(op->mla.q_a.matrix) + matrix_bytes(op->mla.q_b.matrix) +
-               matrix_bytes(op->mla.kv_a.matrix) + matrix_bytes(op->mla.kv_b) +
-               matrix_bytes(op->mla.o.matrix);
-    case OP_MLP: return mlp_bytes(&op->mlp);
-    case OP_MOE: return moe_bytes(&op->moe);
-    case OP_HEAD: return matrix_bytes(op->head.matrix);
-    case OP_JOIN: return matrix_bytes(op->join.matrix);
+        return size(op->mla.q_a.matrix) + size(op->mla.q_b.matrix) + size(op->mla.kv_a.matrix) +
+               size(op->mla.kv_b) + size(op->mla.o.matrix);
+    case OP_MLP: return mlp_size(&op->mlp, size);
+    case OP_MOE: return moe_size(&op->moe, size, rows);
+    case OP_HEAD: return size(op->head.matrix);
+    case OP_JOIN: return size(op->join.matrix);
     }
     return 0;
 }
 
+/* Of the weights that so many rows use between them. */
+static size_t ops_size(const Op *ops, int count, Measure *size, double rows) {
+    size_t total = 0;
+    for (int i = 0; i < count; i++) total += op_size(&ops[i], size, rows);
+    return total;
+}
+
 size_t program_bytes_per_token(const Program *program) {
-    size_t bytes = 0;
-    for (int i = 0; i < program->op_count; i++) bytes += op_bytes(&program->ops[i]);
-    return bytes;
+    return ops_size(program->ops, program->op_count, matrix_bytes, 1);
+}
+
+static double ops_cost(const Op *ops, int count, double rows, double products_per_byte) {
+    return fmax((double)ops_size(ops, count, matrix_bytes, rows),
+                rows * (double)ops_size(ops, count, matrix_weights, 1) / products_per_byte);
+}
+
+double program_draft_cost(const Program *program, double sequences, double drafts, double products_per_byte) {
+    double plain = ops_cost(program->ops, program->op_count, sequences, products_per_byte);
+    double verifying = ops_cost(program->ops, program->op_count, sequences * (1 + drafts), products_per_byte);
+    double drafting =
+        drafts * ops_cost(program->draft_ops, program->draft_op_count, sequences, products_per_byte);
+    return (verifying + drafting) / plain;
 }

@@ -133,3 +133,7 @@ typedef struct {
 
 /* Checkpoint bytes that decoding one token reads, cache aside: the yardstick for bandwidth. */
 size_t program_bytes_per_token(const Program *program);
+
+/* An estimate of how many times as long a step takes with so many drafts for each sequence, on a device that
+ * does `products_per_byte` multiply-adds in the time that it reads a byte. It counts only the matrices. */
+double program_draft_cost(const Program *program, double sequences, double drafts, double products_per_byte);

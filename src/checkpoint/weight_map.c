@@ -1,0 +1,41 @@
+#include "checkpoint/weight_map.h"
+
+#include <string.h>
+
+#include "base/memory.h"
+
+json_t *weight_map_read(const char *folder, Error *error) {
+    char *path = xasprintf("%s/" WEIGHT_INDEX, folder);
+    json_t *index = json_read_file(path, error), *map = json_object_get(index, "weight_map");
+    map = json_object_size(map) ? json_incref(map) : NULL;
+    if (index && !map) error_format(error, "%s has no weight_map", path);
+    json_decref(index);
+    free(path);
+    return map;
+}
+
+/* Such as "model.layers.92.", or NULL. */
+static char *find_mtp_prefix(json_t *map) {
+    for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at)) {
+        const char *name = json_object_iter_key(at), *mark = strstr(name, ".enorm.weight");
+        if (mark) return xasprintf("%.*s.", (int)(mark - name), name);
+    }
+    return NULL;
+}
+
+bool weight_map_keep_mtp(json_t *map, Error *error) {
+    char *prefix = find_mtp_prefix(map);
+    if (!prefix)
+        return error_set(error, WEIGHT_INDEX
+                         " names no MTP layer; use a checkpoint that has it, such as the original");
+    const char *name;
+    json_t *file;
+    void *next;
+    json_object_foreach_safe(map, next, name, file) {
+        if (strncmp(name, prefix, strlen(prefix)) != 0 || strstr(name, ".embed_tokens.") ||
+            strstr(name, ".shared_head.head."))
+            json_object_del(map, name);
+    }
+    free(prefix);
+    return true;
+}

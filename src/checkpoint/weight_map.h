@@ -1,0 +1,13 @@
+/* A sharded checkpoint's index: an object that gives the file of each tensor. Any thread. */
+#pragma once
+
+#include "base/json.h"
+
+#define WEIGHT_INDEX "model.safetensors.index.json"
+
+/* NULL if the folder has no usable index. Release it with json_decref. */
+json_t *weight_map_read(const char *folder, Error *error);
+
+/* Leaves only the tensors that drafts read: the MTP layer's, but for its copies of the embedding and the
+ * head. False if there is no such layer. */
+bool weight_map_keep_mtp(json_t *map, Error *error);
