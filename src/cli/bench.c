@@ -16,20 +16,22 @@
 enum { WARM_UP_INPUT = 32, WARM_UP_OUTPUT = 8 };
 
 /* Prefill lasts until every stream has a token. Decoding is timed from then until the first one finishes,
- * which is while each step holds exactly one row of every stream. */
+ * which is while each step holds exactly one entry of every stream. */
 typedef struct {
     double prefill_seconds, decode_seconds;
-    int decode_steps; /* 0 if there was no such time */
+    int decode_steps;       /* 0 if there was no such time */
+    double tokens_per_step; /* of one stream */
 } Timing;
 
 typedef struct {
-    int tokens, tokens_in_prefill;
+    int tokens, decode_steps;
 } Stream;
 
 typedef struct {
     Case shape;
     Stream *streams;
     int started, finished;
+    int decode_steps, decode_tokens; /* summed over the streams */
     double submitted_at, prefilled_at;
     Timing timing;
 } Run;
@@ -62,7 +64,8 @@ static bool take_event(Run *run, const Event *event, Error *error) {
     if (event->kind == EVENT_FINISH) {
         if (event->reason == FINISH_ERROR) return error_set(error, "%s", event->message);
         if (run->finished++ == 0 && run->started == run->shape.streams) {
-            run->timing.decode_steps = stream->tokens - stream->tokens_in_prefill;
+            run->timing.decode_steps = stream->decode_steps;
+            run->timing.tokens_per_step = (double)run->decode_tokens / MAX(run->decode_steps, 1);
             run->timing.decode_seconds = event->timings.finished - run->prefilled_at;
         }
         return true;
@@ -72,9 +75,11 @@ static bool take_event(Run *run, const Event *event, Error *error) {
                          "the logprob at position %d is %g: the output is wrong, so its speed is not shown",
                          event->position, event->score.logprob);
     stream->tokens++;
-    if (run->started == run->shape.streams) return true;
-    stream->tokens_in_prefill++;
-    if (stream->tokens == 1 && ++run->started == run->shape.streams) {
+    if (run->started == run->shape.streams) {
+        stream->decode_steps += !event->extra;
+        run->decode_steps += !event->extra;
+        run->decode_tokens++;
+    } else if (stream->tokens == 1 && ++run->started == run->shape.streams) {
         run->prefilled_at = event->timings.first_token;
         run->timing.prefill_seconds = run->prefilled_at - run->submitted_at;
     }
@@ -125,6 +130,25 @@ static bool profile_case(Runtime *runtime, Case shape, double step_seconds, Repo
     return runtime_start_engine(runtime, error);
 }
 
+static void report_bandwidth(const Runtime *runtime, Case shape, double steps_per_second) {
+    double bytes = (double)(program_bytes_per_token(model_program(runtime->model)) +
+                            runtime_cache_bytes(runtime, shape.input + shape.output / 2));
+    printf(" %13.0f", bytes);
+    print_figure(steps_per_second > 0 && shape.streams == 1,
+                 100 * steps_per_second * bytes / runtime->bandwidth, 10, "%");
+}
+
+static void report_drafts(Case shape, Timing timing, Report *report) {
+    if (!timing.decode_steps) {
+        printf(" %13s %12s", "-", "-");
+        return;
+    }
+    double step_ms = 1e3 * timing.decode_seconds / timing.decode_steps;
+    report_add(report, shape, "decode_steps_per_second", 1e3 / step_ms);
+    report_add(report, shape, "tokens_per_step", timing.tokens_per_step);
+    printf(" %13.3f %12.2f", step_ms, timing.tokens_per_step);
+}
+
 static bool report_case(Runtime *runtime, Case shape, Report *report, Error *error) {
     Case warm_up = {MIN(shape.input, WARM_UP_INPUT), MIN(shape.output, WARM_UP_OUTPUT), shape.streams};
     Timing timing;
@@ -138,16 +162,17 @@ static bool report_case(Runtime *runtime, Case shape, Report *report, Error *err
             "size of the cache",
             shape.streams);
     double steps_per_second = decoded ? timing.decode_steps / timing.decode_seconds : 0;
-    double bytes = (double)(program_bytes_per_token(model_program(runtime->model)) +
-                            runtime_cache_bytes(runtime, shape.input + shape.output / 2));
+    double decode = steps_per_second * shape.streams * timing.tokens_per_step;
     double prefill = (double)shape.streams * shape.input / timing.prefill_seconds;
     report_add(report, shape, "prefill_tokens_per_second", prefill);
-    if (decoded) report_add(report, shape, "decode_tokens_per_second", steps_per_second * shape.streams);
+    if (decoded) report_add(report, shape, "decode_tokens_per_second", decode);
     printf("%7d %7d %7d", shape.input, shape.output, shape.streams);
     print_figure(true, prefill, 14, "");
-    print_figure(decoded, steps_per_second * shape.streams, 13, "");
-    printf(" %13.0f", bytes);
-    print_figure(decoded && shape.streams == 1, 100 * steps_per_second * bytes / runtime->bandwidth, 10, "%");
+    print_figure(decoded, decode, 13, "");
+    if (runtime->speculation.drafts)
+        report_drafts(shape, timing, report);
+    else
+        report_bandwidth(runtime, shape, steps_per_second);
     putchar('\n');
     fflush(stdout);
     return profile_case(runtime, shape, decoded ? 1 / steps_per_second : 0, report, error);
@@ -160,8 +185,10 @@ static bool report_cases(Runtime *runtime, Report *report, Error *error) {
     printf("Model:   %s (%s)%s\n", flags_text(flags, "model"), model_info(runtime->model)->family,
            runtime->dummy ? ", synthetic weights" : "");
     printf("Formats: %s\n", model_info(runtime->model)->formats);
+    if (runtime->speculation.mtp) printf("MTP:     %s\n", model_info(runtime->model)->mtp_formats);
     printf("Device:  %s, reads %.1f GB/s\n\n", runtime->device.backend->device, runtime->bandwidth / 1e9);
-    puts("  input  output streams  prefill tok/s  decode tok/s   bytes/token  bandwidth");
+    printf("  input  output streams  prefill tok/s  decode tok/s %s\n",
+           runtime->speculation.drafts ? "      ms/step  tokens/step" : "  bytes/token  bandwidth");
     for (size_t i = 0; i < report->count; i++)
         if (!report_case(runtime, report->cases[i], report, error)) return false;
     return report_finish(report, flags_text(flags, "model"), runtime->device.backend->device, error);
@@ -170,7 +197,7 @@ static bool report_cases(Runtime *runtime, Report *report, Error *error) {
 bool bench_run(const Flags *flags, Error *error) {
     Report report;
     if (!report_open(&report, flags, "bench", error)) return false;
-    LoadOptions options = {.no_prefix_cache = true, .measure_bandwidth = true};
+    LoadOptions options = {.no_prefix_cache = true, .measure_bandwidth = true, .always_draft = true};
     for (const Case *shape = report.cases; shape < report.cases + report.count; shape++) {
         options.needed_len = MAX(options.needed_len, shape->input + shape->output);
         options.max_slots = MAX(options.max_slots, shape->streams);

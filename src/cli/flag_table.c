@@ -42,6 +42,15 @@ static const Flag DEVICE_FLAGS[] = {
     {0},
 };
 
+static const Flag SPECULATION_FLAGS[] = {
+    {"speculative-config", FLAG_JSON, .help = "method (mtp or ngram), num_speculative_tokens, model and more",
+     .alias = "sc"},
+    {"spec-method", FLAG_TEXT, .help = "its method"},
+    {"spec-tokens", FLAG_INT, .help = "its num_speculative_tokens"},
+    {"spec-model", FLAG_TEXT, .help = "its model: another checkpoint to take the MTP layer from"},
+    {0},
+};
+
 static const Flag GPU_FLAGS[] = {
     {"kernel", FLAG_TEXT, "auto", .help = "auto, mma (every GPU) or wgmma (Hopper)",
      .choices = "auto|mma|wgmma"},
@@ -101,6 +110,7 @@ static const Flag SERVE_FLAGS[] = {
     {"enable-tokenizer-info-endpoint", FLAG_BOOL, .help = "serve /tokenizer_info"},
     {"enable-request-id-headers", FLAG_BOOL, .help = "send X-Request-Id"},
     {"disable-uvicorn-access-log", FLAG_BOOL, .help = "do not log requests"},
+    {"disable-log-stats", FLAG_BOOL, .help = "do not log the load every ten seconds"},
     {0},
 };
 
@@ -182,7 +192,6 @@ static const Flag NO_EFFECT_FLAGS[] = {
     /* Logs that nibble does not write, and a count that it always reports. */
     {"enable-log-requests", .type = FLAG_BOOL},
     {"disable-log-requests", .type = FLAG_BOOL},
-    {"disable-log-stats", .type = FLAG_BOOL},
     {"enable-prompt-tokens-details", .type = FLAG_BOOL},
     {0},
 };
@@ -195,10 +204,6 @@ static const Flag MISSING_FLAGS[] = {
     {"nnodes", FLAG_INT, "1", "several machines", .alias = "n"},
     {"node-rank", FLAG_INT, "0", "several machines", .alias = "r"},
     {"headless", FLAG_BOOL, "false", .help = "several machines"},
-    {"speculative-config", FLAG_JSON, .help = "speculative decoding", .alias = "sc"},
-    {"spec-method", FLAG_TEXT, .help = "speculative decoding"},
-    {"spec-tokens", FLAG_TEXT, .help = "speculative decoding"},
-    {"spec-model", FLAG_TEXT, .help = "speculative decoding"},
     {"logprobs-mode", FLAG_TEXT, "raw_logprobs", .help = "other kinds of logprobs"},
     {"enable-chunked-prefill", FLAG_BOOL, "true", .help = "prefill without chunks"},
     {"cpu-offload-gb", FLAG_REAL, "0", .help = "offloading weights"},
@@ -222,6 +227,7 @@ const FlagGroup FLAG_GROUPS[] = {
     {"Operations", FLAG_WORKS, COMMAND_BENCH, ENGINE_BENCH_FLAGS},
     {"Model", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, MODEL_FLAGS},
     {"Device and memory", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, DEVICE_FLAGS},
+    {"Speculative decoding", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, SPECULATION_FLAGS},
     {"Cases", FLAG_WORKS, COMMAND_BENCH_KERNELS, KERNEL_BENCH_FLAGS},
     {"GPU", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH | COMMAND_BENCH_KERNELS, GPU_FLAGS},
     {"Network", FLAG_WORKS, COMMAND_SERVE, NETWORK_FLAGS},

@@ -12,6 +12,31 @@
 /* A CPU gains nothing from larger steps, and every running stream waits for a step to end. */
 enum { GPU_SLOTS = 256, GPU_ROWS = 8192, CPU_SLOTS = 16, CPU_ROWS = 512 };
 
+static void log_speculation(const Runtime *runtime) {
+    const Speculation *speculation = &runtime->speculation;
+    const Program *program = model_program(runtime->model);
+    if (speculation->mtp) {
+        const Matrix *head = program->draft_ops[program->draft_op_count - 1].head.matrix;
+        log_info("Drafts: %d a step, from the MTP layer of %s and a head of %d bits", speculation->drafts,
+                 runtime->mtp_folder ? runtime->mtp_folder : runtime->folder, code_bits(head->format.code));
+        log_info("MTP formats: %s", model_info(runtime->model)->mtp_formats);
+    } else if (speculation->drafts) {
+        log_info("Drafts: %d a step, by looking up the last %d to %d tokens", speculation->drafts,
+                 speculation->ngram_min, speculation->ngram_max);
+    }
+}
+
+static bool find_mtp(Runtime *runtime, Error *error) {
+    if (!runtime->speculation.model) return true;
+    HubOptions hub = {.model = runtime->speculation.model,
+                      .revision = runtime->speculation.revision,
+                      .download_dir = flags_text(runtime->flags, "download-dir"),
+                      .skip_weights = runtime->dummy,
+                      .only_mtp = true};
+    runtime->mtp_folder = hub_resolve(&hub, error);
+    return runtime->mtp_folder || error_wrap(error, "--speculative-config.model");
+}
+
 static bool open_model(Runtime *runtime, Error *error) {
     const Flags *flags = runtime->flags;
     json_t *overrides = flags_json(flags, "hf-overrides");
@@ -24,6 +49,9 @@ static bool open_model(Runtime *runtime, Error *error) {
                          : flags_is(flags, "quantize-on-load", "8") ? 8
                                                                     : 0,
         .hf_overrides = overrides_text,
+        .mtp = runtime->speculation.mtp,
+        .mtp_folder = runtime->mtp_folder,
+        .draft_head_bits = runtime->speculation.head_bits,
     };
     runtime->model = model_open(&options, error);
     free(overrides_text);
@@ -32,6 +60,7 @@ static bool open_model(Runtime *runtime, Error *error) {
     const ModelInfo *info = model_info(runtime->model);
     log_info("Model: %s from %s", info->family, runtime->folder);
     log_info("Formats: %s", info->formats);
+    log_speculation(runtime);
     if (runtime->dummy) log_warning("The weights are synthetic (--load-format dummy): replies mean nothing");
     return true;
 }
@@ -40,7 +69,11 @@ bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
     double now = clock_seconds();
     *runtime = (Runtime){
         .flags = flags, .dummy = flags_is(flags, "load-format", "dummy"), .started_at = now, .lap_at = now};
-    if (!device_open(&runtime->device, flags, error)) return false;
+    if (!speculation_read(&runtime->speculation, flags, error) ||
+        !device_open(&runtime->device, flags, error))
+        return false;
+    if (runtime->speculation.drafts && runtime->device.gpu)
+        return error_set(error, "--speculative-config does not work on a GPU in this version; leave it out");
     log_info("nibble %s on %s", NIBBLE_VERSION, runtime->device.backend->device);
     runtime_lap(runtime, "device");
 
@@ -49,7 +82,7 @@ bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
                       .download_dir = flags_text(flags, "download-dir"),
                       .skip_weights = runtime->dummy};
     runtime->folder = hub_resolve(&hub, error);
-    if (!runtime->folder) return false;
+    if (!runtime->folder || !find_mtp(runtime, error)) return false;
     runtime_lap(runtime, "files");
 
     if (!open_model(runtime, error)) return false;
@@ -77,17 +110,22 @@ static bool choose_length(const Runtime *runtime, const LoadOptions *options, Li
     return true;
 }
 
-static void choose_batch(const Runtime *runtime, const LoadOptions *options, Limits *limits) {
+static bool choose_batch(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
     bool gpu = runtime->device.gpu;
     int slots = (int)flags_int(runtime->flags, "max-num-seqs");
-    int rows = (int)flags_int(runtime->flags, "max-num-batched-tokens");
+    int rows = (int)flags_int(runtime->flags, "max-num-batched-tokens"), rows_each = limits->drafts + 1;
+    if (rows && rows < rows_each)
+        return error_set(error,
+                         "--max-num-batched-tokens is %d, but a token and its drafts need %d; raise it", rows,
+                         rows_each);
     if (!slots) slots = options->max_slots;
-    if (slots > rows && rows)
-        log_warning("Running %d sequences at once, not %d: each needs one of --max-num-batched-tokens", rows,
-                    slots);
+    if (slots * rows_each > rows && rows)
+        log_warning("Running %d sequences at once, not %d: each needs %d of --max-num-batched-tokens",
+                    rows / rows_each, slots, rows_each);
     if (!slots) slots = gpu ? GPU_SLOTS : CPU_SLOTS;
-    limits->max_rows = rows ? rows : MAX(slots, gpu ? GPU_ROWS : CPU_ROWS);
-    limits->max_slots = MIN(slots, limits->max_rows);
+    limits->max_rows = rows ? rows : MAX(slots * rows_each, gpu ? GPU_ROWS : CPU_ROWS);
+    limits->max_slots = MIN(slots, limits->max_rows / rows_each);
+    return true;
 }
 
 static const char *spell_bytes(char text[static 32], size_t bytes) {
@@ -119,7 +157,10 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     limits.fp8_cache =
         flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
     if (!choose_length(runtime, options, &limits, error)) return false;
-    choose_batch(runtime, options, &limits);
+    limits.drafts = runtime->speculation.drafts;
+    limits.ngram_min = options->always_draft ? 0 : runtime->speculation.ngram_min;
+    limits.ngram_max = runtime->speculation.ngram_max;
+    if (!choose_batch(runtime, options, &limits, error)) return false;
     if (!backend->load(backend, program, &limits, &runtime->plan, error)) return false;
     runtime_lap(runtime, "weights");
 
@@ -165,6 +206,7 @@ void runtime_close(Runtime *runtime) {
     if (runtime->device.backend) runtime->device.backend->close(runtime->device.backend);
     model_close(runtime->model);
     free(runtime->folder);
+    free(runtime->mtp_folder);
     buffer_free(&runtime->laps);
 }
 
@@ -180,7 +222,7 @@ void runtime_log_laps(const Runtime *runtime) {
 
 size_t runtime_cache_bytes(const Runtime *runtime, int context) {
     const Program *program = model_program(runtime->model);
-    size_t positions = 0;
+    size_t positions = program->draft_op_count ? (size_t)context : 0; /* the MTP layer has no window */
     for (const Op *op = program->ops; op < program->ops + program->op_count; op++) {
         if (op->kind != OP_GQA && op->kind != OP_MLA) continue;
         int window = program->windows[op->kind == OP_GQA ? op->gqa.cache.group : op->mla.cache.group];

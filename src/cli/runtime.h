@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "cli/device.h"
+#include "cli/speculation.h"
 #include "engine/engine.h"
 #include "model/model.h"
 
@@ -11,7 +12,8 @@ typedef struct {
     const Flags *flags;
     bool dummy;
     Device device;
-    char *folder;
+    Speculation speculation;
+    char *folder, *mtp_folder;
     Model *model;
     Plan plan; /* from runtime_load on, like the engine */
     Engine *engine;
@@ -28,6 +30,7 @@ typedef struct {
     int max_top;
     bool no_prefix_cache, by_priority;
     bool measure_bandwidth;
+    bool always_draft; /* lookup makes drafts even where nothing repeats, so that a step has its full cost */
 } LoadOptions;
 
 /* Opens the device, finds or downloads the checkpoint and checks its tensors. Close it on failure too. */

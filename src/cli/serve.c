@@ -15,6 +15,11 @@
 #include "cli/runtime.h"
 #include "cli/tokenizer_info.h"
 
+enum { PULSE_SECONDS = 10 };
+
+/* Roughly: multiply-adds a second in prefill, over the bytes a second that memory delivers. */
+enum { GPU_PRODUCTS_PER_BYTE = 100, CPU_PRODUCTS_PER_BYTE = 8 };
+
 typedef struct {
     const Flags *flags;
     Listener *listener;
@@ -187,6 +192,10 @@ static bool run_server(Serve *serve, Error *error) {
     server->max_logprobs = serve->runtime.plan.limits.max_top;
     server->page_tokens = serve->runtime.plan.page_tokens;
     server->page_count = serve->runtime.plan.page_count;
+    server->program = model_program(serve->runtime.model);
+    server->products_per_byte = serve->runtime.device.gpu ? GPU_PRODUCTS_PER_BYTE : CPU_PRODUCTS_PER_BYTE;
+    server->pulse_seconds = flags_bool(flags, "disable-log-stats") ? 0 : PULSE_SECONDS;
+    server->drafts = serve->runtime.plan.limits.drafts;
     server->tokenizer = serve->tokenizer;
     server->chat_template = serve->chat;
     server->exclude_tools_when_none = flags_bool(flags, "exclude-tools-when-tool-choice-none");

@@ -185,6 +185,17 @@ static void write_steps(Page *page, const EngineStats *stats) {
     write_histogram(page, "iteration_tokens_total", "Tokens in a step.", bounds, &steps);
 }
 
+static void write_drafts(Page *page, const DraftStats *stats, int drafts) {
+    static const char by_position[] = "spec_decode_num_accepted_tokens_per_pos_total";
+    write_counter(page, "spec_decode_num_drafts_total", "Runs of drafts verified.", stats->with_drafts);
+    write_counter(page, "spec_decode_num_draft_tokens_total", "Draft tokens verified.", stats->drafted);
+    write_counter(page, "spec_decode_num_accepted_tokens_total", "Draft tokens accepted.", stats->accepted);
+    write_head(page, by_position, "counter", "Draft tokens accepted, by their place in the run.");
+    for (int i = 0; i < drafts; i++)
+        buffer_printf(page->out, "vllm:%s{%s,position=\"%d\"} %" PRIu64 "\n", by_position, page->labels.data,
+                      i, stats->accepted_at[i]);
+}
+
 static void write_engine(Page *page, const ServerOptions *server) {
     EngineStats stats = engine_stats(server->engine);
     write_single(page, "num_requests_running", "gauge", "Sequences in the batch.", stats.running);
@@ -196,6 +207,7 @@ static void write_engine(Page *page, const ServerOptions *server) {
     write_counter(page, "prefix_cache_hits_total", "Tokens found in the cache.", stats.prefix_hits);
     write_counter(page, "num_preemptions_total", "Sequences sent back to the queue.", stats.preemptions);
     write_steps(page, &stats);
+    if (server->drafts) write_drafts(page, &stats.drafts, server->drafts);
 
     write_head(page, "cache_config_info", "gauge", "The cache's settings, as labels.");
     buffer_printf(page->out,

@@ -4,14 +4,17 @@
 #include <signal.h>
 #include <sys/resource.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "server/listener.h"
+#include "server/pulse.h"
 #include "server/routes.h"
 
 typedef struct {
     struct event_base *base;
     Calls calls;
+    Pulse pulse;
     Refusal stopping; /* set by a signal; what requests get from then on */
 } Server;
 
@@ -24,6 +27,12 @@ static void on_engine(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     Server *server = context;
     calls_take_events(&server->calls);
+}
+
+static void on_pulse(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    Server *server = context;
+    pulse_log(&server->pulse, server->calls.server, clock_seconds());
 }
 
 static void on_signal(evutil_socket_t number, short what, void *context) {
@@ -39,16 +48,27 @@ static struct event *watch(Server *server, int source, short what, event_callbac
     return event;
 }
 
+static struct event *start_pulse(Server *server) {
+    struct event *event = event_new(server->base, -1, EV_PERSIST, on_pulse, server);
+    long micros = (long)(server->calls.server->pulse_seconds * 1e6);
+    server->pulse.at = clock_seconds();
+    CHECK(event && (!micros || event_add(event, &(struct timeval){micros / 1000000, micros % 1000000}) == 0));
+    return event;
+}
+
 static void serve(Server *server, const Listener *listener) {
     struct event *engine = watch(server, engine_event_fd(server->calls.server->engine), EV_READ, on_engine);
     struct event *interrupt = watch(server, SIGINT, EV_SIGNAL, on_signal);
     struct event *terminate = watch(server, SIGTERM, EV_SIGNAL, on_signal);
+    struct event *pulse = start_pulse(server);
     log_info("Listening on %s", listener->url);
     CHECK(event_base_dispatch(server->base) == 0);
 
     /* From here a second signal ends the process at once, in case the device hangs. */
     event_free(interrupt);
     event_free(terminate);
+    event_free(pulse);
+    if (server->calls.server->pulse_seconds > 0) on_pulse(-1, 0, server);
     log_info("Shutting down");
     calls_fail(&server->calls, &server->stopping);
     while (server->calls.count) event_base_loop(server->base, EVLOOP_ONCE);

@@ -86,8 +86,12 @@ typedef struct {
     AccessOptions access;
     const json_t *tokenizer_info; /* the reply of /tokenizer_info; without it that route is a 404 */
 
-    /* Only reported, in /metrics. */
-    int page_tokens, page_count;
+    double pulse_seconds; /* between the log's lines on the load; 0 for none */
+
+    /* Only reported, in /metrics and in those lines. */
+    const Program *program;
+    double products_per_byte; /* as program_draft_cost takes it */
+    int page_tokens, page_count, drafts;
     bool no_prefix_cache;
 } ServerOptions;
 

@@ -1,0 +1,60 @@
+#include "server/pulse.h"
+
+#include "base/buffer.h"
+#include "base/log.h"
+
+enum { FEWEST_TO_JUDGE = 100 }; /* verifying entries */
+
+static double per(uint64_t count, uint64_t whole) { return whole ? (double)count / (double)whole : 0; }
+
+static DraftStats drafts_since(DraftStats now, const DraftStats *then) {
+    now.steps -= then->steps;
+    now.entries -= then->entries;
+    now.with_drafts -= then->with_drafts;
+    now.drafted -= then->drafted;
+    now.accepted -= then->accepted;
+    for (int i = 0; i < MAX_DRAFTS; i++) now.accepted_at[i] -= then->accepted_at[i];
+    return now;
+}
+
+static void describe_drafts(Buffer *line, const DraftStats *stats, int drafts) {
+    buffer_printf(line, "; %.2f tokens a step, %.0f%% of drafts accepted (by position",
+                  1 + per(stats->accepted, stats->entries), 100 * per(stats->accepted, stats->drafted));
+    for (int i = 0; i < drafts; i++)
+        buffer_printf(line, " %.0f%%", 100 * per(stats->accepted_at[i], stats->with_drafts));
+    buffer_putc(line, ')');
+}
+
+static void judge_drafts(Pulse *pulse, const ServerOptions *server, const DraftStats *stats) {
+    if (stats->entries < FEWEST_TO_JUDGE) return;
+    double gain = 1 + per(stats->accepted, stats->entries), sequences = per(stats->entries, stats->steps);
+    double cost = program_draft_cost(server->program, sequences, per(stats->drafted, stats->entries),
+                                     server->products_per_byte);
+    bool loses = cost > gain;
+    if (loses && !pulse->warned)
+        log_warning("Drafts cost more than they gain: a step gives %.2f tokens a sequence, but with %.1f "
+                    "sequences it "
+                    "takes an estimated %.2f times as long; lower num_speculative_tokens, or leave out "
+                    "--speculative-config",
+                    gain, sequences, cost);
+    pulse->warned = loses;
+}
+
+void pulse_log(Pulse *pulse, const ServerOptions *server, double now) {
+    EngineStats stats = engine_stats(server->engine), then = pulse->stats;
+    double seconds = now - pulse->at;
+    pulse->stats = stats;
+    pulse->at = now;
+    if (stats.steps == then.steps) return;
+
+    Buffer line = {0};
+    buffer_printf(&line, "%.1f prompt and %.1f output tokens/s; %d running, %d waiting; cache %.0f%% full",
+                  (double)(stats.prompt_tokens - then.prompt_tokens) / seconds,
+                  (double)(stats.output_tokens - then.output_tokens) / seconds, stats.running, stats.waiting,
+                  100 * stats.cache_use);
+    DraftStats drafts = drafts_since(stats.drafts, &then.drafts);
+    if (drafts.entries) describe_drafts(&line, &drafts, server->drafts);
+    log_info("Load: %s", line.data);
+    buffer_free(&line);
+    judge_drafts(pulse, server, &drafts);
+}
