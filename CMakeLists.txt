@@ -78,3 +78,9 @@ if(EXISTS ${PROJECT_SOURCE_DIR}/src/main.c)
   add_executable(nibble src/main.c)
   target_link_libraries(nibble PRIVATE cli)
 endif()
+
+# For tests/speculation.
+add_executable(draft_probe EXCLUDE_FROM_ALL tests/speculation/draft_probe.c)
+target_link_libraries(draft_probe PRIVATE cli)
+set_target_properties(draft_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
+add_dependencies(unit_tests draft_probe)

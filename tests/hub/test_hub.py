@@ -7,6 +7,9 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import families
+from support.drafting import MTP, predictable
+from support.safetensors_file import write_safetensors
 from support.server import BINARY, Server, refused_start
 
 WEIGHTS = "model.safetensors"
@@ -47,6 +50,32 @@ def test_only_what_is_read_is_downloaded(hub, sharded_files):
     commit = hub.publish(wanted | dict.fromkeys(others, b"unused"))
     start(hub)
     assert hub.snapshot(commit) == wanted
+
+
+def test_of_another_checkpoint_only_the_mtp_layer_is_downloaded(hub, tmp_path):
+    checkpoint = predictable(families.glm4_moe)
+    folder, tensors = checkpoint.write(tmp_path / "glm"), checkpoint.tensors()
+    homes = dict.fromkeys(tensors, "body.safetensors")
+    for name in tensors:
+        if name.startswith(MTP) and "embed_tokens" not in name and "head.head" not in name:
+            homes[name] = "experts.safetensors" if "mlp" in name else "rest.safetensors"
+    index = "model.safetensors.index.json"
+    files = {
+        "config.json": (folder / "config.json").read_bytes(),
+        index: json.dumps({"weight_map": homes}).encode(),
+    }
+    for file in set(homes.values()):
+        write_safetensors(tmp_path / file, {name: t for name, t in tensors.items() if homes[name] == file})
+        files[file] = (tmp_path / file).read_bytes()
+    commit = hub.publish(files, "bf16")
+    flags = ["-sc.model", "acme/tiny", "-sc.revision", "bf16"]
+    assert "MTP formats: BF16" in start(hub, *flags, model=folder)
+    assert set(hub.snapshot(commit)) == set(files) - {"body.safetensors"}
+    assert "MTP formats: BF16" in start(hub, *flags, model=folder, HF_HUB_OFFLINE="1")
+
+    body = {name: file for name, file in homes.items() if not name.startswith(MTP)}
+    hub.publish(files | {index: json.dumps({"weight_map": body}).encode()}, "bf16")
+    assert "names no MTP layer" in refused(hub, *flags, model=folder)
 
 
 def test_dummy_weights_are_not_downloaded(hub):

@@ -12,7 +12,7 @@ LABELS = 'engine="0",model_name="a \\"b\\"\\\\\\n"'
 @pytest.fixture(scope="module")
 def scraped(reciter_model):
     """The page and the replies, after 2 samples that end by themselves, a stop string and a limit."""
-    with Server(reciter_model, "--served-model-name", 'a "b"\\\n') as server:
+    with Server(reciter_model, "--served-model-name", 'a "b"\\\n', "--spec-method", "ngram") as server:
         prompt = "x" * 99 + "\n"
         requests = [{"n": 2}, {"stop": "y"}, {"max_tokens": 2}]
         replies = [server.complete(prompt, temperature=0, **fields) for fields in requests]

@@ -5,6 +5,7 @@ import json
 import pytest
 from support import families
 from support.checkpoint import Checkpoint
+from support.drafting import speculate
 from support.server import Server, refused_start
 from support.tokenizer import TOKEN_COUNT
 
@@ -301,10 +302,11 @@ def test_published_templates_get_their_parsers(model, shared, template, flags):
         assert f"--tool-call-parser {flags}" in server.log
 
 
+@pytest.mark.parametrize("drafts", [[], speculate("mtp", 3)], ids=["undrafted", "mtp"])
 @pytest.mark.parametrize("name", ["glm4-moe-lite", "glm4-moe-lite-w4g32"])
-def test_trained_chats(shared, device, parse, name):
+def test_trained_chats(shared, device, parse, name, drafts):
     folder = shared / "models" / name
-    with Server(folder, *GLM, device=device) as server:
+    with Server(folder, *GLM, *drafts, device=device) as server:
         for chat in json.loads((folder / "expected.json").read_text())["chats"]:
             reply = server.call(CHAT, **chat["request"], temperature=0, return_token_ids=True)
             assert (reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) == (

@@ -40,7 +40,11 @@ def write_actor(folder, scripts, template):
     for cue, pieces in scripts.items():
         successors.update(pairwise([ids[cue], *(ids[piece] for piece in pieces), TURN_END]))
     chain_checkpoint(successors, vocab_size=TOKEN_COUNT + len(words)).write(folder, chat_template=template)
+    return add_words(folder, ids)
 
+
+def add_words(folder, ids):
+    """Gives the folder's tokenizer a token for each word of `ids`."""
     path = folder / "tokenizer.json"
     tokenizer = json.loads(path.read_text())
     like = tokenizer["added_tokens"][0]

@@ -1,0 +1,37 @@
+"""The trained models under NIBBLE_SHARED, with drafts. tests/server/test_tools.py has their chats."""
+
+import json
+
+import pytest
+from support.drafting import Counts, speculate
+from support.server import Server
+
+
+def write_the_greedy_texts(server, folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    prompts = [entry["prompt"] for entry in expected["greedy"]]
+    reply = server.complete(prompts, max_tokens=72, temperature=0, return_token_ids=True)
+    assert [choice["token_ids"] for choice in reply["choices"]] == [e["tokens"] for e in expected["greedy"]]
+    return expected
+
+
+@pytest.mark.parametrize("drafts", [1, 3])
+@pytest.mark.parametrize("name", ["glm4-moe-lite", "glm4-moe-lite-w4g32"])
+def test_mtp_keeps_the_text_and_reaches_the_expected_acceptance(shared, device, name, drafts):
+    folder = shared / "models" / name
+    with Server(folder, *speculate("mtp", drafts), device=device) as server:
+        wanted = write_the_greedy_texts(server, folder)["mtp"][str(drafts)]["acceptance"]
+        assert Counts.of(server).acceptance == pytest.approx(wanted, abs=0.03)
+        # Now the prompts come from the prefix cache, the MTP layer's part too.
+        before = Counts.of(server)
+        write_the_greedy_texts(server, folder)
+        assert (Counts.of(server) - before).acceptance == pytest.approx(wanted, abs=0.03)
+
+
+def test_lookup_keeps_the_text_of_a_model_with_windows(shared, device):
+    folder = shared / "models" / "cohere2-w4g128-asym"
+    with Server(
+        folder, *speculate("ngram", 4, prompt_lookup_min=1, prompt_lookup_max=4), device=device
+    ) as server:
+        write_the_greedy_texts(server, folder)
+        assert 0 < Counts.of(server).acceptance < 1

@@ -1,0 +1,113 @@
+"""Records the drafts of a reference MTP layer for the generated checkpoints that tests/speculation serves.
+
+    PYTHONPATH=tests python tools/record_drafts.py [CASE...]
+
+Needs torch and transformers. The main model is transformers', and so is the MTP layer's decoder layer, loaded
+as a model of one layer. Every draft is computed from the whole text, without a cache.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from support.cases import fingerprint
+from support.drafting import DRAFT_CASES, MTP, PROMPT, RECORDED_DEPTH, RECORDED_DRAFTS, TEXT, WATCHED_TOKENS
+
+
+def load(checkpoint: Any, tensors: dict[str, Any], dtype: torch.dtype) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.write(Path(scratch), tensors=tensors),
+            dtype=dtype,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:
+        raise SystemExit(f"transformers does not read this checkpoint as it was meant: {report}")
+    return model
+
+
+class Reference:
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        checkpoint = DRAFT_CASES[name]()
+        checkpoint.config.pop("quantization_config", None)
+        tensors = checkpoint.dequantized()
+        self.main = load(checkpoint, tensors, dtype)
+        self.eps = checkpoint.config["rms_norm_eps"]
+        own = {key.removeprefix(MTP): value for key, value in tensors.items() if key.startswith(MTP)}
+        self.own = {key: torch.from_numpy(value).to(dtype) for key, value in own.items()}
+
+        checkpoint.config |= {
+            "num_hidden_layers": 1,
+            "first_k_dense_replace": 0,
+            "mlp_layer_types": ["sparse"],
+        }
+        alone = {key: value for key, value in tensors.items() if not key.startswith("model.layers.")}
+        alone |= {f"model.layers.0.{key}": value for key, value in own.items()}
+        self.layer = load(checkpoint, alone, dtype).model
+        self.layer.norm = torch.nn.Identity()
+        self.states = self.main.model(torch.tensor([TEXT])).last_hidden_state[0]
+
+    def norm(self, x: torch.Tensor, name: str) -> torch.Tensor:
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], self.own[f"{name}.weight"], self.eps)
+
+    def logits(self, length: int, given: list[int] | None = None) -> torch.Tensor:
+        """Of each draft after TEXT[:length]. Drafts are the best tokens, unless they are `given`."""
+        tokens, states, rows = TEXT[1:length], self.states[: length - 1], []
+        for depth in range(RECORDED_DEPTH):
+            embedded = self.main.model.embed_tokens(torch.tensor(tokens))
+            joined = torch.cat([self.norm(embedded, "enorm"), self.norm(states, "hnorm")], -1)
+            last = self.layer(inputs_embeds=(joined @ self.own["eh_proj.weight"].T)[None]).last_hidden_state[
+                0, -1
+            ]
+            rows.append(self.main.lm_head(self.norm(last, "shared_head.norm")).float())
+            tokens = [*tokens, given[depth] if given else int(rows[-1].argmax())]
+            states = torch.cat([states, last[None]])
+        return torch.stack(rows)
+
+
+def record(name: str) -> None:
+    exact, rounded = Reference(name, torch.float32), Reference(name, torch.bfloat16)
+    best = exact.main.lm_head(exact.states)[len(PROMPT) - 1 : -1].topk(2)
+    if (
+        best.indices[:, 0].tolist() != TEXT[len(PROMPT) :]
+        or (best.values[:, 0] - best.values[:, 1]).min() < 1
+    ):
+        raise SystemExit("the main model does not write the text by a safe margin")
+    drafts, logits, errors = [], [], []
+    for length in range(len(PROMPT) + 1, len(TEXT) + 1):
+        rows = exact.logits(length)
+        drafts.append(rows.argmax(-1).tolist())
+        logits.append([[round(value, 4) for value in row] for row in rows[:, WATCHED_TOKENS].tolist()])
+        errors.append((rounded.logits(length, drafts[-1]) - rows).abs().mean())
+    recording = {
+        "transformers": transformers.__version__,
+        "fingerprint": fingerprint(DRAFT_CASES[name](), TEXT),
+        "bf16_distance": round(float(torch.stack(errors).mean()), 4),
+        "drafts": drafts,
+        "logits": logits,
+    }
+    (RECORDED_DRAFTS / f"{name}.json").write_text(json.dumps(recording, separators=(",", ":")) + "\n")
+    right = sum(row[0] == token for row, token in zip(drafts, TEXT[len(PROMPT) + 1 :], strict=False))
+    print(
+        f"{name:16} {right} of {len(drafts)} first drafts are right; BF16 differs by {recording['bf16_distance']}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(DRAFT_CASES), help="default: all")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    for name in parser.parse_args().cases:
+        record(name)
+
+
+if __name__ == "__main__":
+    main()
