@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -17,6 +18,7 @@
 #define LFS_POINTER "version https://git-lfs"
 
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* the format's own limit */
+enum { LEAST_DROP_BYTES = 8 << 20, MOST_DROPS = 128 };
 
 typedef struct {
     const char *file;
@@ -30,6 +32,8 @@ struct TensorSet {
     size_t shard_count, shard_capacity;
     Tensor *tensors; /* sorted by name */
     size_t count, capacity;
+    size_t mapped_bytes;
+    atomic_size_t read_bytes;
 };
 
 static const struct {
@@ -149,6 +153,7 @@ static bool add_shard(TensorSet *set, const char *folder, const char *file, cons
                          homes ? INDEX_FILE " names it, so correct that or " : "");
     RESERVE(set->shards, set->shard_capacity, set->shard_count + 1);
     set->shards[set->shard_count++] = shard;
+    set->mapped_bytes += shard.size;
     if (shard.size >= strlen(LFS_POINTER) && memcmp(shard.bytes, LFS_POINTER, strlen(LFS_POINTER)) == 0)
         return error_set(error, "%s is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
                          path);
@@ -234,6 +239,16 @@ TensorSet *tensors_open(const char *folder, Error *error) {
 const Tensor *tensors_find(const TensorSet *set, const char *name) {
     return set->count ? bsearch(&(Tensor){.name = name}, set->tensors, set->count, sizeof(Tensor), by_name)
                       : NULL;
+}
+
+/* Dropping everything now and then suits any layout, and also catches the neighbours that the kernel maps
+ * along with a page. Whatever is still needed comes back from the page cache. */
+void tensors_count_read(TensorSet *set, size_t bytes) {
+    size_t interval = MAX(LEAST_DROP_BYTES, set->mapped_bytes / MOST_DROPS);
+    size_t before = atomic_fetch_add(&set->read_bytes, bytes);
+    if (before / interval == (before + bytes) / interval) return;
+    for (size_t i = 0; i < set->shard_count; i++)
+        madvise(set->shards[i].bytes, set->shards[i].size, MADV_DONTNEED);
 }
 
 void tensors_close(TensorSet *set) {

@@ -40,3 +40,7 @@ typedef struct TensorSet TensorSet;
 TensorSet *tensors_open(const char *folder, Error *error);
 const Tensor *tensors_find(const TensorSet *set, const char *name); /* or NULL */
 void tensors_close(TensorSet *set);                                 /* NULL is allowed */
+
+/* Readers report roughly how much they have read, which keeps all but a small part of the files out of the
+ * process's resident memory. The tensors stay valid. */
+void tensors_count_read(TensorSet *set, size_t bytes);

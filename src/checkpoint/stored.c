@@ -102,6 +102,7 @@ static void stored_read(const Matrix *matrix, int first_row, int rows, MatrixRow
         if (matrix->format.has_zeros)
             stored->read_zeros(stored, first_row + r, out.zeros + (size_t)r * groups);
     }
+    tensors_count_read(stored->tensors, (size_t)rows * matrix_row_bytes(matrix));
 }
 
 Stored *stored_new(const Module *module) {
@@ -112,6 +113,7 @@ Stored *stored_new(const Module *module) {
                               .format = {.group = module->cols},
                               .tensor_scale = 1,
                               .read = stored_read};
+    stored->tensors = module->tensors;
     stored->read_codes = copy_rows;
     return stored;
 }

@@ -19,6 +19,7 @@ typedef struct {
 typedef struct Stored Stored;
 struct Stored {
     Matrix matrix;
+    TensorSet *tensors;
     const char *layout; /* goes before the code type in the log */
     const uint8_t *codes;
     /* Writes rows as MatrixRows.codes has them, but with the columns in the file's order. */
@@ -30,7 +31,7 @@ struct Stored {
 
 /* A module being opened. */
 typedef struct {
-    const TensorSet *tensors;
+    TensorSet *tensors;
     const char *name;
     int rows, cols;
     Scheme scheme;
