@@ -4,6 +4,15 @@
 
 enum { FIRST_ROW = 3, MATRIX_ROWS = 37, MOST_INPUTS = 13, MOST_COLS = 328 };
 
+/* The sets of kernels_at, after one that every x86-64 processor can run. */
+static const Kernels *tested_at(int index) {
+#if defined(__x86_64__)
+    extern const Kernels EMULATED_AVX512_KERNELS;
+    if (index-- == 0) return &EMULATED_AVX512_KERNELS;
+#endif
+    return kernels_at(index);
+}
+
 static Packed pack(const Matrix *matrix, int first_row) {
     Packed packed = packed_describe(matrix, first_row, matrix->rows - first_row);
     size_t bytes = packed_bytes(&packed);
@@ -38,6 +47,11 @@ static void check_products(const Kernels *kernels, const Packed *packed, float x
             assert_near(out[r][n % PANEL_ROWS], sum, 2e-6 * size);
         }
     }
+    for (int r = 0; r < rows; r++) {
+        float alone[1][PANEL_ROWS];
+        kernels->multiply(packed, packed->panels - 1, inputs + r * input_bytes(matrix->cols), 1, alone);
+        assert_memory_equal(alone, out[r], sizeof alone);
+    }
     free(inputs);
 }
 
@@ -52,9 +66,9 @@ static void check_format(MatrixFormat format, int cols, uint64_t seed) {
         assert_memory_equal(found, expected, cols * sizeof(float));
     }
     for (int r = 0; r < MOST_INPUTS; r++) exact_inputs(mix64(seed) + r * MOST_COLS, cols, x[r]);
-    for (int i = 0; kernels_at(i); i++) {
-        check_products(kernels_at(i), &packed, x, 1);
-        check_products(kernels_at(i), &packed, x, 2 + (int)(mix64(seed) % (MOST_INPUTS - 1)));
+    for (int i = 0; tested_at(i); i++) {
+        check_products(tested_at(i), &packed, x, 1);
+        check_products(tested_at(i), &packed, x, 2 + (int)(mix64(seed) % (MOST_INPUTS - 1)));
     }
     free(packed.codes);
     free(matrix);
@@ -89,7 +103,7 @@ static void extreme_integers_do_not_saturate(void **state) {
                          .tensor_scale = 1,
                          .read = read_largest_codes};
         Packed packed = pack(&matrix, 0);
-        for (int i = 0; kernels_at(i); i++) check_products(kernels_at(i), &packed, x, 3);
+        for (int i = 0; tested_at(i); i++) check_products(tested_at(i), &packed, x, 3);
         free(packed.codes);
     }
 }
@@ -146,12 +160,12 @@ static void stored_products_cover_every_tail(void **state) {
     (void)state;
     static const int WIDTHS[] = {2, 8, 46, 64, WIDEST}, COUNTS[] = {1, 6, 16, 35, 64, 79};
     Cache *cache = xmalloc(sizeof *cache);
-    for (int i = 0; kernels_at(i); i++) {
-        fill_cache(kernels_at(i), cache);
+    for (int i = 0; tested_at(i); i++) {
+        fill_cache(tested_at(i), cache);
         for (int rows = 1; rows <= ROWS; rows++)
             for (size_t c = 0; c < COUNT_OF(COUNTS); c++)
                 for (size_t w = 0; w < COUNT_OF(WIDTHS); w++)
-                    check_stored(kernels_at(i), cache, rows, COUNTS[c], WIDTHS[w]);
+                    check_stored(tested_at(i), cache, rows, COUNTS[c], WIDTHS[w]);
     }
     free(cache);
 }
@@ -161,11 +175,11 @@ static void huge_values_are_stored_finite(void **state) {
     enum { COUNT = 17 };
     float x[COUNT] = {1e9F, -1e9F, [COUNT - 1] = -1e9F}, stored[COUNT], weight = 1;
     const void *page = stored;
-    for (int i = 0; kernels_at(i); i++) {
+    for (int i = 0; tested_at(i); i++) {
         float out[COUNT] = {0};
-        kernels_at(i)->store(x, COUNT, stored);
-        kernels_at(i)->mix((Floats){&weight, 1, 1}, (Stored){&page, &page, 1, COUNT, COUNT},
-                           (Floats){out, COUNT, 1});
+        tested_at(i)->store(x, COUNT, stored);
+        tested_at(i)->mix((Floats){&weight, 1, 1}, (Stored){&page, &page, 1, COUNT, COUNT},
+                          (Floats){out, COUNT, 1});
         for (int d = 0; d < COUNT; d++) assert_true(isfinite(out[d]) && (x[d] == 0 || out[d] / x[d] > 6e-5));
     }
 }
@@ -175,8 +189,8 @@ static void elementwise_kernels_match_libm(void **state) {
     enum { COUNT = 1003 };
     float x[COUNT], up[COUNT], out[COUNT];
     dummy_vector("up", 0, 0, 1, COUNT, up);
-    for (int k = 0; kernels_at(k); k++) {
-        const Kernels *kernels = kernels_at(k);
+    for (int k = 0; tested_at(k); k++) {
+        const Kernels *kernels = tested_at(k);
         for (int i = 0; i < COUNT; i++) out[i] = x[i] = (float)(i - 500) / 4;
         kernels->swiglu(out, up, COUNT);
         for (int i = 0; i < COUNT; i++) {
