@@ -2,7 +2,7 @@
  * block: 16 products of at most 15 * 127 meet in a lane. */
 #include <immintrin.h>
 
-enum { LANES = 8, REGISTERS = 16, DOT_ROWS = 1, DOT_BITS = 4, DOT_SIGNED = 0 };
+enum { LANES = 8, REGISTERS = 16 };
 
 #include "backend/cpu/simd/vectors.h"
 
@@ -60,13 +60,49 @@ static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]) {
     out[1] = (Bytes)_mm256_extracti128_si256(bytes, 1);
 }
 
-SPECIALIZED void dot_blocks(int rows, const Words codes[QUADS], const Block *const blocks[], Ints sums[]) {
-    for (int r = 0; r < rows; r++) {
-        Shorts pairs = {0};
-        for (int j = 0; j < QUADS; j++)
-            pairs += (Shorts)_mm256_maddubs_epi16((__m256i)codes[j], _mm256_set1_epi32(blocks[r]->quads[j]));
-        sums[r] = (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+typedef enum { ALL_NIBBLES, LOW_NIBBLES, HIGH_NIBBLES } Nibbles;
+
+/* Both halves of a panel share each broadcast, since loads are scarcer than arithmetic. */
+SPECIALIZED void add_nibbles(Nibbles which, const Codes *codes, Blocks blocks, float out[][PANEL_ROWS]) {
+    Shorts pairs[FEW_ROWS][SLICES];
+#pragma GCC unroll 8
+    for (int j = 0; j < QUADS; j++) {
+        bool high = which == ALL_NIBBLES ? j % 2 : which == HIGH_NIBBLES;
+        Words quads[SLICES];
+        for (int s = 0; s < SLICES; s++) {
+            Words words = load_words(codes->lines, which == ALL_NIBBLES ? j / 2 : j, s);
+            quads[s] = high ? high_nibbles(words) : low_nibbles(words);
+        }
+        for (int r = 0; r < blocks.rows; r++)
+            for (int s = 0; s < SLICES; s++) {
+                __m256i inputs = _mm256_set1_epi32(block_at(blocks, r)->quads[j]);
+                Shorts more = (Shorts)_mm256_maddubs_epi16((__m256i)quads[s], inputs);
+                pairs[r][s] = j == 0 ? more : pairs[r][s] + more;
+                /* Otherwise GCC reorders the additions, and runs out of registers. */
+                __asm__ volatile("" : "+x"(pairs[r][s]));
+            }
     }
+    for (int r = 0; r < blocks.rows; r++)
+        for (int s = 0; s < SLICES; s++) {
+            Ints sums = (Ints)_mm256_madd_epi16((__m256i)pairs[r][s], _mm256_set1_epi16(1));
+            add_scaled(sums, codes->zeros[s], codes->scales[s], block_at(blocks, r), out[r] + s * LANES);
+        }
+}
+
+SPECIALIZED void add_block(CodeType code, const Codes *codes, Blocks blocks, float out[][PANEL_ROWS]) {
+    if (code == CODE_INT4) {
+        add_nibbles(ALL_NIBBLES, codes, blocks, out);
+        return;
+    }
+    /* As two 4-bit codes. The zero point is split likewise, which keeps both sums small. */
+    Codes low = *codes, high = *codes;
+    for (int s = 0; s < SLICES; s++) {
+        high.zeros[s] = nearest(codes->zeros[s] * 0.0625F);
+        high.scales[s] *= 16;
+        low.zeros[s] -= high.zeros[s] * 16;
+    }
+    add_nibbles(LOW_NIBBLES, &low, blocks, out);
+    add_nibbles(HIGH_NIBBLES, &high, blocks, out);
 }
 
 #include "backend/cpu/simd/table.h"

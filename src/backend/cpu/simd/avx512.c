@@ -1,9 +1,9 @@
 /* AVX-512 (F, BW, DQ and VL) with VNNI: a register is a whole line of a panel. */
 #include <immintrin.h>
 
-enum { LANES = 16, REGISTERS = 32, DOT_ROWS = 4, DOT_BITS = 8, DOT_SIGNED = 0 };
+enum { LANES = 16, REGISTERS = 32, DOT_SIGNED = 0 };
 
-#include "backend/cpu/simd/vectors.h"
+#include "backend/cpu/simd/held.h"
 
 static inline Reals splat(float x) { return _mm512_set1_ps(x); }
 static inline Reals fused(Reals a, Reals b, Reals c) { return _mm512_fmadd_ps(a, b, c); }

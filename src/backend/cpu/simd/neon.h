@@ -3,9 +3,9 @@
 
 #include <arm_neon.h>
 
-enum { LANES = 4, REGISTERS = 32, DOT_ROWS = 4, DOT_BITS = 8, DOT_SIGNED = 1 };
+enum { LANES = 4, REGISTERS = 32, DOT_SIGNED = 1 };
 
-#include "backend/cpu/simd/vectors.h"
+#include "backend/cpu/simd/held.h"
 
 static inline Reals splat(float x) { return vdupq_n_f32(x); }
 static inline Reals fused(Reals a, Reals b, Reals c) { return vfmaq_f32(c, a, b); }

@@ -16,7 +16,10 @@ static void multiply(const Packed *packed, int panel, const void *inputs, int ro
     switch (packed->matrix->format.code) {
     case CODE_INT4: multiply_integers(CODE_INT4, packed, panel, inputs, rows, out); break;
     case CODE_INT8: multiply_integers(CODE_INT8, packed, panel, inputs, rows, out); break;
-    default: multiply_floats(packed, panel, inputs, rows, out); break;
+    case CODE_BF16: multiply_floats(CODE_BF16, packed, panel, inputs, rows, out); break;
+    case CODE_F16: multiply_floats(CODE_F16, packed, panel, inputs, rows, out); break;
+    case CODE_FP8: multiply_floats(CODE_FP8, packed, panel, inputs, rows, out); break;
+    case CODE_FP4: multiply_floats(CODE_FP4, packed, panel, inputs, rows, out); break;
     }
 }
 

@@ -19,7 +19,11 @@ enum {
     SLICES = PANEL_ROWS / LANES, /* registers in a line of a panel */
     BLOCK_PARTS = BLOCK_COLS / LANES,
     QUADS = BLOCK_COLS / 4,
+    HOLDS_CODES = REGISTERS > 16, /* there is room to unpack a block once for any number of inputs */
+    FEW_ROWS = 4,                 /* the inputs that are taken at a time otherwise */
 };
+
+typedef Reals Column[SLICES]; /* a float for each row of a panel */
 
 /* A block of activations in 8 bits. For 4-bit codes, the four even columns of every eight come first, as they
  * do among the halves of a word of codes. */
@@ -27,6 +31,19 @@ typedef struct {
     int32_t quads[QUADS];
     float scale, sum; /* x = scale * value; the sum is of the values */
 } Block;
+
+/* The same block of several inputs. */
+typedef struct {
+    const uint8_t *first;
+    size_t stride;
+    int rows;
+} Blocks;
+
+/* A block of a panel of integer codes. */
+typedef struct {
+    const uint8_t *lines;
+    Column zeros, scales;
+} Codes;
 
 static inline Reals splat(float x);
 static inline Reals fused(Reals a, Reals b, Reals c); /* a * b + c, rounded once */
@@ -43,9 +60,8 @@ static inline void split_f16(Words pairs, Reals *low, Reals *high);
 static inline Reals fp4_values(Words codes); /* of the lowest four bits */
 static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]);
 
-/* sums[r] = the codes of each lane times block r, for up to DOT_ROWS blocks. Codes are bytes: unsigned and of
- * at most DOT_BITS bits, or signed if DOT_SIGNED. */
-SPECIALIZED void dot_blocks(int rows, const Words codes[QUADS], const Block *const blocks[], Ints sums[]);
+/* out[r] += the weights times block r. Unless HOLDS_CODES, the rows are a constant up to FEW_ROWS. */
+SPECIALIZED void add_block(CodeType code, const Codes *codes, Blocks blocks, float out[][PANEL_ROWS]);
 
 static inline Reals load(const float *x) {
     Reals lanes;
@@ -73,6 +89,19 @@ static inline Words load_words(const uint8_t *lines, int line, int slice) {
     Words words;
     memcpy(&words, lines + line * LINE_BYTES + slice * sizeof words, sizeof words);
     return words;
+}
+
+static inline Words low_nibbles(Words words) { return words & 0x0F0F0F0F; }
+static inline Words high_nibbles(Words words) { return low_nibbles(words >> 4); }
+
+static inline const Block *block_at(Blocks blocks, int row) {
+    return (const Block *)(blocks.first + row * blocks.stride);
+}
+
+/* Adds to `out` what the sums of codes times a block stand for. */
+static inline void add_scaled(Ints sums, Reals zeros, Reals scales, const Block *block, float *out) {
+    Reals dot = fused(-zeros, splat(block->sum), __builtin_convertvector(sums, Reals));
+    save(out, fused(dot, scales * block->scale, load(out)));
 }
 
 /* `at` is as panel_group gives it. */

@@ -1,0 +1,46 @@
+/* add_block for sets with 32 registers and an instruction that sums four products of bytes. A block of LANES
+ * matrix rows is unpacked into registers, and stays there while all inputs pass by. */
+#pragma once
+
+#include "backend/cpu/simd/vectors.h"
+
+enum { DOT_ROWS = 4 };
+
+/* sums[r] = the codes of each lane times block r, for up to DOT_ROWS blocks. Codes are bytes, which are
+ * signed if DOT_SIGNED. */
+SPECIALIZED void dot_blocks(int rows, const Words codes[QUADS], const Block *const blocks[], Ints sums[]);
+
+typedef struct {
+    Words codes[QUADS];
+    Reals zeros, scales;
+} Slice;
+
+SPECIALIZED void add_rows(int rows, const Slice *slice, Blocks all, int first, float *out) {
+    const Block *blocks[DOT_ROWS];
+    Ints sums[DOT_ROWS];
+    for (int r = 0; r < rows; r++) blocks[r] = block_at(all, first + r);
+    dot_blocks(rows, slice->codes, blocks, sums);
+    for (int r = 0; r < rows; r++)
+        add_scaled(sums[r], slice->zeros, slice->scales, blocks[r], out + (first + r) * PANEL_ROWS);
+}
+
+SPECIALIZED void add_block(CodeType code, const Codes *codes, Blocks blocks, float out[][PANEL_ROWS]) {
+#pragma GCC unroll 4
+    for (int s = 0; s < SLICES; s++) {
+        Slice slice = {.zeros = codes->zeros[s], .scales = codes->scales[s]};
+        if (code == CODE_INT4) {
+            for (int j = 0; j < QUADS; j += 2) {
+                slice.codes[j] = low_nibbles(load_words(codes->lines, j / 2, s));
+                slice.codes[j + 1] = high_nibbles(load_words(codes->lines, j / 2, s));
+            }
+        } else {
+            for (int j = 0; j < QUADS; j++)
+                slice.codes[j] = load_words(codes->lines, j, s) ^ (DOT_SIGNED ? 0x80808080 : 0);
+            if (DOT_SIGNED) slice.zeros -= 128;
+        }
+        int r = 0;
+        for (; r + DOT_ROWS <= blocks.rows; r += DOT_ROWS)
+            add_rows(DOT_ROWS, &slice, blocks, r, out[0] + s * LANES);
+        for (; r < blocks.rows; r++) add_rows(1, &slice, blocks, r, out[0] + s * LANES);
+    }
+}
