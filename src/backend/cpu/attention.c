@@ -1,6 +1,6 @@
 /* A tile is some queries that read the same keys: some rows of one slot, times some heads of one KV head. It
  * goes through each span of the cache with a running softmax, a chunk at a time, and the spans' results are
- * merged in order. When there are too few tiles for the threads, each span is a task of its own.
+ * merged in order. When there are too few tiles for the threads, a task is a run of spans.
  *
  * Spans and chunks start at fixed positions, so a query sums in the same order however the work is divided.
  */
@@ -17,7 +17,8 @@ enum {
     CHUNK_PAGES = CHUNK / PAGE_TOKENS,
     SPAN = 512,
     TILES_PER_THREAD = 4,   /* with so many, threads finish together without dividing any */
-    SPANS_BYTES = 16 << 20, /* for the results of spans that are tasks */
+    RUNS_PER_THREAD = 8,    /* and no more, since nothing prefetches the start of a run */
+    SPANS_BYTES = 16 << 20, /* for the results of spans in runs */
 };
 
 /* A query's softmax over some positions is a row of floats: the sum of values times exp(score - peak), and
@@ -38,6 +39,7 @@ typedef struct {
     int tile_heads, head_tiles; /* the tiles that the heads of one KV head make */
     int row_tiles, starts[PASS_ROWS + 1];
     int spans, tile_queries; /* the most of any tile */
+    int runs;                /* into which each tile's spans are divided */
 } Job;
 
 typedef struct {
@@ -247,14 +249,15 @@ static Floats span_results(const Job *job, const Tile *tile, int index, int span
                     tile->queries.rows};
 }
 
-static void run_span(void *argument, int task, int worker) {
+static void run_spans(void *argument, int task, int worker) {
     const Job *job = argument;
     Desk *desk = worker_memory(job->context, worker);
-    int index = task / job->spans, span = task % job->spans;
+    int index = task / job->runs, run = task % job->runs;
     Tile tile = tile_at(job, index);
-    if (span >= spans_between(tile.first, tile.end)) return;
+    int spans = spans_between(tile.first, tile.end);
     load_queries(job, &tile, desk);
-    attend_span(job, &tile, span, desk, span_results(job, &tile, index, span));
+    for (int span = spans * run / job->runs; span < spans * (run + 1) / job->runs; span++)
+        attend_span(job, &tile, span, desk, span_results(job, &tile, index, span));
 }
 
 static void merge_spans(void *argument, int index) {
@@ -299,6 +302,7 @@ void attention_run(const Context *context, const Attention *attention, const Pas
         pool_run(context->pool, tiles, run_tile, &job);
         return;
     }
-    pool_run(context->pool, tiles * job.spans, run_span, &job);
+    job.runs = MIN(job.spans, CEIL_DIV(RUNS_PER_THREAD * threads, tiles));
+    pool_run(context->pool, tiles * job.runs, run_spans, &job);
     for_each_row(context, tiles, tile_floats, merge_spans, &job);
 }

@@ -51,16 +51,15 @@ static void prepare_inputs(const Kernels *kernels, const Product *product, int f
     }
 }
 
-static void deliver(const Product *product, int panel, int first, int rows, float sums[][PANEL_ROWS]) {
-    int column = panel * PANEL_ROWS, count = MIN(PANEL_ROWS, product->weights->rows - column);
+/* Inlined, so that a whole panel's constant `count` unrolls the loops. */
+static inline __attribute__((always_inline)) void deliver(const Product *product, int column, int count,
+                                                          int first, int rows, float sums[][PANEL_ROWS]) {
     for (int r = 0; r < rows; r++) {
         float *restrict y = floats_row(product->y, first + r) + column, *restrict sum = sums[r];
         if (product->bias)
             for (int n = 0; n < count; n++) sum[n] += product->bias[column + n];
         if (product->accumulate)
             for (int n = 0; n < count; n++) y[n] += sum[n];
-        else if (count == PANEL_ROWS)
-            memcpy(y, sum, sizeof *sums);
         else
             memcpy(y, sum, count * sizeof *y);
     }
@@ -93,8 +92,14 @@ static void run_task(void *argument, int task, int worker) {
     int end = MIN(panel + product->panels_per_task, product->weights->panels);
     prepare_inputs(kernels, product, first, rows, desk);
     for (; panel < end; panel++) {
+        int column = panel * PANEL_ROWS, left = product->weights->rows - column;
+        /* The results go to a line in each of many rows, which no hardware prefetcher follows. */
+        for (int r = 0; r < rows; r++) __builtin_prefetch(floats_row(product->y, first + r) + column, 1, 2);
         kernels->multiply(product->weights, panel, desk->inputs, rows, desk->sums);
-        deliver(product, panel, first, rows, desk->sums);
+        if (left >= PANEL_ROWS)
+            deliver(product, column, PANEL_ROWS, first, rows, desk->sums);
+        else
+            deliver(product, column, left, first, rows, desk->sums);
     }
 }
 

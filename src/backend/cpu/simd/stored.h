@@ -6,7 +6,7 @@
 
 #include "backend/cpu/simd/vectors.h"
 
-enum { TILE_PARTS = 4, TILE_ROWS = REGISTERS * 3 / 4 / TILE_PARTS, LINE_HALVES = LINE_BYTES / 2 };
+enum { TILE_PARTS = 4, TILE_ROWS = REGISTERS * 3 / 4 / TILE_PARTS };
 
 #define LARGEST_F16 65504.0F
 
@@ -78,22 +78,40 @@ SPECIALIZED void add_outer(int rows, int parts, const float *factors, size_t str
     }
 }
 
-/* Into the second-level cache, which the first could not hold beside what is in use. */
-static inline void prefetch_halves(const uint16_t *halves) { __builtin_prefetch(halves, 0, 2); }
+/* Walks the pages that are needed next, a line of each in turn. A page is too short for the hardware's own
+ * prefetching, and memory serves several streams sooner than one. */
+typedef struct {
+    const void *const *pages;
+    int count, page;
+    size_t offset;
+} Ahead;
+
+static inline Ahead ahead_of(const Stored *vectors) {
+    return (Ahead){.pages = vectors->ahead, .count = CEIL_DIV(vectors->count, PAGE_TOKENS)};
+}
+
+/* As much as `parts` registers load, into the second-level cache: the first is full of what is in use. */
+SPECIALIZED void fetch_ahead(Ahead *ahead, int parts) {
+    const int bytes = parts * LANES * (int)sizeof(uint16_t);
+    for (int at = 0; at < bytes; at += LINE_BYTES)
+        __builtin_prefetch((const uint8_t *)ahead->pages[ahead->page] + ahead->offset + at, 0, 2);
+    if (++ahead->page < ahead->count) return;
+    ahead->page = 0;
+    ahead->offset += bytes;
+}
 
 /* `parts` registers of each row of results, from vector `i` on. */
 SPECIALIZED void across_tile(int rows, int parts, Floats x, int first, const Stored *vectors, int i,
-                             Floats out) {
-    const uint16_t *at[TILE_PARTS], *ahead[TILE_PARTS];
+                             Ahead *ahead, Floats out) {
+    const uint16_t *at[TILE_PARTS];
     Reals sums[TILE_ROWS][TILE_PARTS];
     for (int p = 0; p < parts; p++) {
         int index = i + p * LANES;
         at[p] = (const uint16_t *)vectors->pages[index / PAGE_TOKENS] + index % PAGE_TOKENS;
-        ahead[p] = vectors->ahead[index / PAGE_TOKENS];
         for (int r = 0; r < rows; r++) sums[r][p] = splat(0);
     }
     for (size_t d = 0; d < (size_t)vectors->width; d++) {
-        for (int p = 0; p < parts; p += PAGE_TOKENS / LANES) prefetch_halves(ahead[p] + d * PAGE_TOKENS);
+        if (first == 0) fetch_ahead(ahead, parts);
         add_outer(rows, parts, floats_row(x, first) + d, x.stride, at, d * PAGE_TOKENS, sums);
     }
     for (int r = 0; r < rows; r++)
@@ -101,10 +119,11 @@ SPECIALIZED void across_tile(int rows, int parts, Floats x, int first, const Sto
 }
 
 SPECIALIZED void across_rows(int rows, Floats x, int first, const Stored *vectors, Floats out) {
+    Ahead ahead = ahead_of(vectors);
     int i = 0, end = ROUND_UP(vectors->count, PAGE_TOKENS);
     for (; i + TILE_PARTS * LANES <= end; i += TILE_PARTS * LANES)
-        across_tile(rows, TILE_PARTS, x, first, vectors, i, out);
-    for (; i < end; i += LANES) across_tile(rows, 1, x, first, vectors, i, out);
+        across_tile(rows, TILE_PARTS, x, first, vectors, i, &ahead, out);
+    for (; i < end; i += LANES) across_tile(rows, 1, x, first, vectors, i, &ahead, out);
 }
 
 static void dots_across(Floats x, Stored vectors, Floats out) {
@@ -113,16 +132,16 @@ static void dots_across(Floats x, Stored vectors, Floats out) {
 
 /* `parts` registers of each row of results, from value `d` on. */
 SPECIALIZED void mix_tile(int rows, int parts, Floats weights, int first, const Stored *vectors, int d,
-                          Floats out) {
+                          Ahead *ahead, Floats out) {
     Reals sums[TILE_ROWS][TILE_PARTS];
     for (int r = 0; r < rows; r++)
         for (int p = 0; p < parts; p++) sums[r][p] = load(floats_row(out, first + r) + d + p * LANES);
     for (int i = 0; i < vectors->count;) {
-        const uint16_t *at[TILE_PARTS], *ahead = (const uint16_t *)vectors->ahead[i / PAGE_TOKENS] + d;
+        const uint16_t *at[TILE_PARTS];
         for (int p = 0; p < parts; p++) at[p] = vector_at(vectors, i) + d + p * LANES;
         size_t offset = 0;
         for (int end = MIN(i + PAGE_TOKENS, vectors->count); i < end; i++, offset += vectors->stride) {
-            for (int k = 0; k < parts * LANES; k += LINE_HALVES) prefetch_halves(ahead + offset + k);
+            if (first == 0) fetch_ahead(ahead, parts);
             add_outer(rows, parts, floats_row(weights, first) + i, weights.stride, at, offset, sums);
         }
     }
@@ -131,10 +150,12 @@ SPECIALIZED void mix_tile(int rows, int parts, Floats weights, int first, const 
 }
 
 SPECIALIZED void mix_rows(int rows, Floats weights, int first, const Stored *vectors, Floats out) {
+    Ahead ahead = ahead_of(vectors);
     int d = 0;
     for (; d + TILE_PARTS * LANES <= vectors->width; d += TILE_PARTS * LANES)
-        mix_tile(rows, TILE_PARTS, weights, first, vectors, d, out);
-    for (; d + LANES <= vectors->width; d += LANES) mix_tile(rows, 1, weights, first, vectors, d, out);
+        mix_tile(rows, TILE_PARTS, weights, first, vectors, d, &ahead, out);
+    for (; d + LANES <= vectors->width; d += LANES)
+        mix_tile(rows, 1, weights, first, vectors, d, &ahead, out);
 }
 
 static void mix(Floats weights, Stored vectors, Floats out) {
