@@ -12,11 +12,12 @@ enum { BALANCED_CONTEXT = 8192 };
 
 /* Prefill work in a step, as a share of max_rows. Beside decoding streams it sets the gap between their
  * tokens; alone, only how soon a newcomer or a cancellation is noticed. */
-static const double WORK_BESIDE_STREAMS = 0.5;
-static const double WORK_ALONE = 4;
+static const double WORK_BESIDE_STREAMS = 0.75;
+static const double WORK_ALONE = 3;
 
-/* Thinner chunks would spend their time reading weights, so no row counts for more than this. */
-static const double MAX_ROW_WORK = 16;
+/* Thinner chunks would leave most of a GPU idle and take no less time, so no row counts for more than this.
+ */
+static const double MAX_ROW_WORK = 8;
 
 typedef struct {
     int rows;

@@ -52,9 +52,10 @@ WRAP(void *, xmalloc, (size_t bytes), seen.allocations++, bytes)
 WRAP(void *, xcalloc, (size_t count, size_t size), seen.allocations++, count, size)
 WRAP(cudaError_t, cudaMalloc, (void **out, size_t bytes), seen.allocations++, out, bytes)
 WRAP(cudaError_t, cudaMallocHost, (void **out, size_t bytes), seen.allocations++, out, bytes)
-WRAP(cudaError_t, cudaLaunchKernelExC, (const cudaLaunchConfig_t *config, const void *kernel, void **arguments),
-     seen.kernels++, config, kernel, arguments)
-WRAP(cudaError_t, cudaGraphInstantiate, (cudaGraphExec_t *out, cudaGraph_t graph, unsigned long long flags),
+WRAP(cudaError_t, cudaLaunchKernelExC,
+     (const cudaLaunchConfig_t *config, const void *kernel, void **arguments), seen.kernels++, config, kernel,
+     arguments)
+WRAP(cudaError_t, cudaGraphInstantiate, (cudaGraphExec_t * out, cudaGraph_t graph, unsigned long long flags),
      (seen.allocations++, note_graph(*out, graph)), out, graph, flags)
 WRAP(cudaError_t, cudaGraphLaunch, (cudaGraphExec_t ready, cudaStream_t stream),
      note_graph_launch(ready, stream), ready, stream)
@@ -89,7 +90,8 @@ static void prefill(Backend *backend, int streams) {
         entries[i] = (Entry){i, 0, PROMPT, 1, 1, 0, -1};
     }
     for (int i = 0; i < streams * PAGES; i++) pages[i] = (PageUpdate){i / PAGES, 0, i % PAGES, i};
-    backend->submit(backend, &(Step){admissions, pages, entries, words, streams, streams * PAGES, .entry_count = streams, .word_count = PROMPT});
+    backend->submit(backend, &(Step){admissions, pages, entries, words, streams, streams * PAGES,
+                                     .entry_count = streams, .word_count = PROMPT});
     await_step(backend);
 }
 
@@ -146,8 +148,8 @@ static void check_case(Scratch *scratch, const Case *test) {
         for (int i = 0; i < STEPS_IN_FLIGHT; i++) await_step(backend);
         if (gate.gave_up) fail_msg("a step of %s waited for the GPU", test->family);
         assert_int_equal(seen.allocations, 0);
-        if (round == 1) printf("%s %d %d: %zu\n", test->family, test->streams, test->drafts, seen.kernels / 2); /*KNOB*/
-        assert_in_range(seen.kernels / STEPS_IN_FLIGHT, LAYERS, LAYERS * test->layer_kernels + test->other_kernels);
+        assert_in_range(seen.kernels / STEPS_IN_FLIGHT, LAYERS,
+                        LAYERS * test->layer_kernels + test->other_kernels);
         sem_destroy(&gate.open);
     }
     backend->close(backend);

@@ -54,9 +54,9 @@ static void a_long_prefill_starves_neither_streams_nor_newcomers(void **state) {
         int before = stream->output_count;
         rig_turn(rig);
         assert_int_equal(stream->output_count, before + 1);
-        assert_true(newest_step_rows(rig) <= ROWS / 2 + 1);
+        assert_true(newest_step_rows(rig) <= ROWS * 3 / 4 + 1);
         const Entry *last = &rig->fake->entries[rig->fake->entry_count - 1];
-        if (last->position > 7 * 8192) assert_true(last->rows <= ROWS / 16 + 1); /* late rows cost more */
+        if (last->position > 7 * 8192) assert_true(last->rows <= ROWS * 3 / 32 + 1); /* late rows cost more */
     }
     assert_non_null(quick);
     rig_close(rig);
