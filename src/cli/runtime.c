@@ -72,8 +72,6 @@ bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
     if (!speculation_read(&runtime->speculation, flags, error) ||
         !device_open(&runtime->device, flags, error))
         return false;
-    if (runtime->speculation.drafts && runtime->device.gpu)
-        return error_set(error, "--speculative-config does not work on a GPU in this version; leave it out");
     log_info("nibble %s on %s", NIBBLE_VERSION, runtime->device.backend->device);
     runtime_lap(runtime, "device");
 

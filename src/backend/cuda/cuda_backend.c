@@ -13,6 +13,8 @@ typedef struct {
     uint32_t *masks;
     Score *scores;
     Alternative *top;
+    int32_t *drafts;
+    Entry *entries; /* drafts may be queued after submit has returned */
     Packet packet;
     const StepGraph *graph; /* or NULL */
     int mask_count;
@@ -37,10 +39,11 @@ typedef struct {
 static bool open_flights(CudaBackend *self, Error *error) {
     const Limits *limits = &self->plan.limits;
     size_t input = ROUND_UP(packet_max_bytes(&self->network.attention, &self->plan), 16);
-    size_t masks = (size_t)limits->max_slots * mask_words(self->network.program->vocab),
+    size_t masks = (size_t)limits_decode_rows(limits) * mask_words(self->network.program->vocab),
            rows = limits->max_rows;
-    size_t bytes =
-        input + masks * sizeof(uint32_t) + rows * (sizeof(Score) + limits->max_top * sizeof(Alternative));
+    size_t bytes = input + masks * sizeof(uint32_t) +
+                   rows * (sizeof(Score) + limits->max_top * sizeof(Alternative)) +
+                   limits->max_slots * (limits->drafts * sizeof(int32_t) + sizeof(Entry));
     self->input = device_alloc(&self->device, input);
     self->clock = (Clock){device_alloc(&self->device, sizeof(uint64_t)),
                           device_alloc(&self->device, (GRAPH_SIZES + 1) * sizeof(Profile))};
@@ -49,6 +52,8 @@ static bool open_flights(CudaBackend *self, Error *error) {
         flight->masks = (uint32_t *)(flight->input + input);
         flight->scores = (Score *)(flight->masks + masks);
         flight->top = (Alternative *)(flight->scores + rows);
+        flight->drafts = (int32_t *)(flight->top + rows * limits->max_top);
+        flight->entries = (Entry *)(flight->drafts + (size_t)limits->max_slots * limits->drafts);
         cudaEventCreateWithFlags(&flight->done, cudaEventDisableTiming);
     }
     return true;
@@ -87,6 +92,7 @@ static bool reserve_memory(CudaBackend *self, const Program *program, Uploader *
     if (!network_lower(&self->network, program, uploader, error)) return false;
     self->plan.weight_bytes = self->device.used_bytes;
     forward_open(&self->forward, &self->network, &self->device, &self->plan);
+    self->forward.tap = (Tap){self->backend.tap, self->backend.tap_context};
     if (!open_flights(self, error)) return false;
     self->plan.scratch_bytes = self->device.used_bytes - self->plan.weight_bytes;
 
@@ -120,13 +126,17 @@ static void finish_step(CudaBackend *self, Flight *flight) {
     size_t count = packet->score_count;
     if (flight->graph)
         cudaGraphLaunch(flight->graph->draws, stream);
-    else
-        forward_draws(&self->forward, &packet->rows);
+    else if (packet->rows.row_count)
+        forward_draws(&self->forward, &packet->rows, &packet->further);
     if (count)
         cudaMemcpyAsync(flight->scores, sample->scores, count * sizeof(Score), cudaMemcpyDeviceToHost,
                         stream);
     if (packet->wants_top)
         cudaMemcpyAsync(flight->top, sample->top, count * sample->max_top * sizeof(Alternative),
+                        cudaMemcpyDeviceToHost, stream);
+    if (packet->further.row_count)
+        cudaMemcpyAsync(flight->drafts, self->forward.drafting.out,
+                        sizeof(int32_t) * packet->rows.entry_count * self->plan.limits.drafts,
                         cudaMemcpyDeviceToHost, stream);
     cudaEventRecord(flight->done, stream);
     if (self->failure == cudaSuccess) self->failure = cudaGetLastError();
@@ -137,9 +147,11 @@ static void submit(Backend *backend, const Step *step) {
     const Gpu *gpu = &self->device.gpu;
     CHECK(self->submitted - self->awaited < STEPS_IN_FLIGHT);
     Flight *flight = &self->flights[self->submitted++ % STEPS_IN_FLIGHT];
-    const StepGraph *graph = flight->graph = graphs_find(&self->graphs, step);
+    const StepGraph *graph = flight->graph = graphs_find(&self->graphs, step, self->plan.limits.drafts);
     flight->packet = packet_write(&self->network.attention, &self->plan, step,
                                   graph ? graph->entries - step->entry_count : 0, flight->input, self->input);
+    for (int i = 0; i < step->entry_count; i++) flight->entries[i] = step->entries[i];
+    flight->packet.rows.entries = flight->entries;
     if (self->profiling)
         flight->packet.rows.clock = (Clock){self->clock.last, self->clock.sums + GRAPH_SIZES};
     flight->mask_count = step->mask_count;
@@ -152,7 +164,7 @@ static void submit(Backend *backend, const Step *step) {
     if (graph)
         cudaGraphLaunch(graph->layers, gpu->stream);
     else if (packet->rows.row_count)
-        forward_layers(&self->forward, &packet->rows, backend->tap, backend->tap_context);
+        forward_layers(&self->forward, &packet->rows);
     if (!step->mask_count) finish_step(self, flight);
 }
 
@@ -170,7 +182,7 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
     CudaBackend *self = (CudaBackend *)backend;
     CHECK(self->submitted != self->awaited);
     const Flight *flight = &self->flights[self->awaited++ % STEPS_IN_FLIGHT];
-    *result = (StepResult){flight->scores, flight->top, flight->packet.score_count};
+    *result = (StepResult){flight->scores, flight->top, flight->packet.score_count, flight->drafts};
     return cuda_check(self->failure, error) && cuda_check(cudaEventSynchronize(flight->done), error);
 }
 

@@ -3,24 +3,34 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/kernels/clock.h"
+#include "backend/cuda/kernels/drafts.h"
 #include "backend/cuda/kernels/norm.h"
 #include "backend/cuda/kernels/route.h"
 #include "backend/cuda/kernels/sample.h"
 #include "backend/cuda/long_chunk.h"
 #include "backend/cuda/network.h"
 
-/* The rows of a step, in device memory. */
+/* The rows of a step, in device memory. The GPU fills in the positions that only it knows. */
 typedef struct {
-    const Step *step; /* on the host */
-    const Row *rows;
-    const QueryTile *decode_tiles, *prefill_tiles;
+    const Entry *entries; /* on the host; those of long chunks are read */
+    int entry_count;
+    Row *rows;
+    QueryTile *decode_tiles, *prefill_tiles;
     int row_count, decode_tile_count, prefill_tile_count;
-    int tiled_rows; /* no later row has a tile */
-    const Draw *draws;
+    int tiled_rows;            /* no later row has a tile */
+    bool decode_tiles_overlap; /* some see the same records */
+    Draw *draws;
     const int32_t *draw_rows; /* draws[i] is for the row draw_rows[i] */
     int draw_count;
+    Verifying verifying;
+    const Drafter *drafters; /* for the rows of further drafts: one each */
     Clock clock;
 } Rows;
+
+typedef struct {
+    TapFunction *function; /* or NULL */
+    void *context;
+} Tap;
 
 /* Everything but the weights: the slots, the cache and the scratch. */
 typedef struct {
@@ -38,6 +48,9 @@ typedef struct {
     Route route; /* its buffers only */
     Sample sample;
     int draws_at_once;
+    Drafting drafting; /* its settings and buffers only */
+    float *draft_states;
+    Tap tap; /* set by the caller; with one, calls wait for the GPU */
 } Forward;
 
 static inline int cache_value_bytes(const Limits *limits) { return limits->fp8_cache ? 1 : sizeof(Bf16); }
@@ -45,8 +58,9 @@ static inline int cache_value_bytes(const Limits *limits) { return limits->fp8_c
 /* Takes the memory. There is one slot more than the plan's, for the rows that pad a graph's batch. */
 void forward_open(Forward *forward, const Network *network, CudaDevice *device, const Plan *plan);
 
-/* All operations but the head. With a tap, it waits for each and calls it. */
-void forward_layers(const Forward *forward, const Rows *rows, TapFunction *tap, void *tap_context);
+/* All operations but the head. */
+void forward_layers(const Forward *forward, const Rows *rows);
 
-/* The head and the sampler. Results go to sample.scores and sample.top. */
-void forward_draws(const Forward *forward, const Rows *rows);
+/* The head, the sampler and new drafts, for which `further` has a row for each entry that samples. Results go
+ * to sample.scores, sample.top and drafting.out. */
+void forward_draws(const Forward *forward, const Rows *rows, const Rows *further);

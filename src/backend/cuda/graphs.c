@@ -13,29 +13,30 @@ static bool end_capture(cudaStream_t stream, cudaGraphExec_t *ready, Error *erro
     return ok;
 }
 
-bool graphs_capture(Graphs *graphs, const Forward *forward, const Plan *plan, const uint8_t *input,
-                    uint8_t *spare, Clock clock, Error *error) {
+bool graphs_capture(Graphs *graphs, const Forward *forward, const Plan *plan, uint8_t *input, uint8_t *spare,
+                    Clock clock, Error *error) {
     cudaStream_t stream = forward->multiplier.gpu->stream;
     for (int i = 0; i < GRAPH_SIZES && (i == 0 || ENTRIES[i - 1] < plan->limits.max_slots); i++) {
         StepGraph *graph = &graphs->sizes[i];
         graph->entries = MIN(ENTRIES[i], plan->limits.max_slots);
         Step empty = {0};
-        Rows rows =
-            packet_write(&forward->network->attention, plan, &empty, graph->entries, spare, input).rows;
-        if (clock.sums) rows.clock = (Clock){clock.last, clock.sums + i};
+        Packet packet =
+            packet_write(&forward->network->attention, plan, &empty, graph->entries, spare, input);
+        if (clock.sums) packet.rows.clock = (Clock){clock.last, clock.sums + i};
         cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
-        forward_layers(forward, &rows, NULL, NULL);
+        forward_layers(forward, &packet.rows);
         if (!end_capture(stream, &graph->layers, error)) return false;
         cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
-        forward_draws(forward, &rows);
+        forward_draws(forward, &packet.rows, &packet.further);
         if (!end_capture(stream, &graph->draws, error)) return false;
     }
     return true;
 }
 
-const StepGraph *graphs_find(const Graphs *graphs, const Step *step) {
+const StepGraph *graphs_find(const Graphs *graphs, const Step *step, int drafts) {
+    if (drafts && step->verifying_count < step->entry_count) return NULL;
     for (int i = 0; i < step->entry_count; i++)
-        if (step->entries[i].rows > 1 || !step->entries[i].scored) return NULL;
+        if (step->entries[i].rows > drafts + 1 || !step->entries[i].scored) return NULL;
     for (int i = 0; step->entry_count && i < GRAPH_SIZES; i++)
         if (graphs->sizes[i].entries >= step->entry_count) return &graphs->sizes[i];
     return NULL;

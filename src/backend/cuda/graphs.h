@@ -17,9 +17,9 @@ typedef struct {
 
 /* `input` is where packets lie on the GPU, and `spare` is room for one on the host. If the clock has sums, it
  * has GRAPH_SIZES of them. Close the graphs on failure too. */
-bool graphs_capture(Graphs *graphs, const Forward *forward, const Plan *plan, const uint8_t *input,
-                    uint8_t *spare, Clock clock, Error *error);
+bool graphs_capture(Graphs *graphs, const Forward *forward, const Plan *plan, uint8_t *input, uint8_t *spare,
+                    Clock clock, Error *error);
 
 /* NULL if there is none for this step. */
-const StepGraph *graphs_find(const Graphs *graphs, const Step *step);
+const StepGraph *graphs_find(const Graphs *graphs, const Step *step, int drafts);
 void graphs_close(Graphs *graphs);

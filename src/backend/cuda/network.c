@@ -135,14 +135,35 @@ static void lower_moe(Lowering *lowering, const Moe *moe, MoeLayer *layer) {
     layer->experts = lower_mlp(lowering, moe->experts, moe->expert_count, moe->chosen);
     if (moe->shared) layer->shared = lower_mlp(lowering, moe->shared, 0, 1);
     need(&needs->work[1], moe->chosen * layer->experts.down.n);
-    need(&needs->work[0], (moe->chosen + 1) * layer->experts.down.k);
+    need(&needs->work[0], moe->chosen * layer->experts.down.k);
     need(&needs->work[2], layer->shared.down.k);
     need(&needs->experts, moe->expert_count);
     need(&needs->chosen, moe->chosen);
 }
 
+static bool lower_join(Lowering *lowering, const Op *op, JoinLayer *layer) {
+    Network *network = lowering->network;
+    const Program *program = network->program;
+    layer->matrix = lower_linear(lowering, (Linear){.matrix = op->join.matrix});
+    layer->embed_norm = lower_norm(lowering, op->join.embed_norm, program->hidden);
+    need(&network->needs.work[0], 2 * program->hidden); /* FP32 */
+    need(&network->needs.work[1], 2 * program->hidden);
+    return (op->norm.kind == NORM_RMS && op->join.embed_norm.kind == NORM_RMS &&
+            program->ops[program->op_count - 1].norm.kind == NORM_RMS) ||
+           error_set(lowering->error, "its MTP layer has norms other than RMS");
+}
+
+/* A tied head and a draft head share the weights of an earlier layer. */
+static Weights lower_head(Lowering *lowering, const Layer *head) {
+    const Matrix *matrix = head->op->head.matrix;
+    for (const Layer *layer = lowering->network->layers; layer < head; layer++)
+        if ((layer->op->kind == OP_EMBED && layer->op->embed == matrix) ||
+            (layer->op->kind == OP_HEAD && layer->op->head.matrix == matrix))
+            return layer->table;
+    return lower_linear(lowering, (Linear){.matrix = matrix});
+}
+
 static bool lower_op(Lowering *lowering, const Op *op, Layer *layer) {
-    const Layer *first = lowering->network->layers;
     int hidden = lowering->network->program->hidden;
     layer->op = op;
     if (op->kind != OP_EMBED) layer->norm = lower_norm(lowering, op->norm, hidden);
@@ -155,11 +176,8 @@ static bool lower_op(Lowering *lowering, const Op *op, Layer *layer) {
     case OP_MLA: return lower_mla(lowering, &op->mla, &layer->mla);
     case OP_MLP: layer->mlp = lower_mlp(lowering, &op->mlp, 0, 1); break;
     case OP_MOE: lower_moe(lowering, &op->moe, &layer->moe); break;
-    case OP_HEAD:
-        layer->table = op->head.matrix == first->op->embed
-                           ? first->table
-                           : lower_linear(lowering, (Linear){.matrix = op->head.matrix});
-        break;
+    case OP_HEAD: layer->table = lower_head(lowering, layer); break;
+    case OP_JOIN: return lower_join(lowering, op, &layer->join);
     }
     return true;
 }
@@ -176,17 +194,19 @@ static bool reorders_input(const Layer *layer) {
     case OP_MLA: return any_order(&layer->mla.down);
     case OP_MLP: return layer->mlp.gate.orders || layer->mlp.up.orders;
     case OP_MOE: return layer->moe.router.orders;
-    default: return layer->table.orders;
+    default: return false;
     }
 }
 
 bool network_lower(Network *network, const Program *program, Uploader *uploader, Error *error) {
-    *network = (Network){.program = program, .layers = xcalloc(program->op_count, sizeof(Layer))};
+    int count = program->op_count + program->draft_op_count;
+    *network = (Network){.program = program, .layers = xcalloc(count, sizeof(Layer))};
     Lowering lowering = {.network = network, .uploader = uploader, .error = error};
     bool ok = program->hidden <= MAX_HIDDEN ||
               error_set(error, "its hidden size is %d, and the limit is %d", program->hidden, MAX_HIDDEN);
-    for (int i = 0; ok && i < program->op_count; i++) {
-        ok = lower_op(&lowering, &program->ops[i], &network->layers[i]);
+    for (int i = 0; ok && i < count; i++) {
+        const Op *op = i < program->op_count ? &program->ops[i] : &program->draft_ops[i - program->op_count];
+        ok = lower_op(&lowering, op, &network->layers[i]);
         network->layers[i].reorders = reorders_input(&network->layers[i]);
     }
     return ok || error_wrap(error, "this model runs only with --device cpu");

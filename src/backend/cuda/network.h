@@ -28,6 +28,11 @@ typedef struct {
 } MoeLayer;
 
 typedef struct {
+    Weights matrix;
+    Norm embed_norm;
+} JoinLayer;
+
+typedef struct {
     const Op *op;
     Norm norm;
     bool reorders; /* a matrix that reads the normed input has a column order */
@@ -40,6 +45,7 @@ typedef struct {
         MlaLayer mla;
         MlpWeights mlp;
         MoeLayer moe;
+        JoinLayer join;
     };
 } Layer;
 
@@ -52,7 +58,7 @@ typedef struct {
 
 typedef struct {
     const Program *program;
-    Layer *layers;            /* [program->op_count] */
+    Layer *layers;            /* the program's operations, and then its draft operations */
     AttentionShape attention; /* the same in every layer */
     Rope ropes[MAX_ROPES];
     int rope_count;

@@ -3,86 +3,139 @@
 #include <string.h>
 
 typedef struct {
-    uint8_t *host;
-    const uint8_t *device;
+    const AttentionShape *shape;
+    const Limits *limits;
+    const Step *step;
+    int entries, verifying; /* with the padding */
+    uint8_t *host, *device;
     size_t bytes;
 } Writer;
 
-static const void *next_place(const Writer *writer) { return writer->device + writer->bytes; }
+static void *next_place(const Writer *writer) { return writer->device + writer->bytes; }
 
 static void append(Writer *writer, const void *data, size_t bytes) {
     if (bytes) memcpy(writer->host + writer->bytes, data, bytes);
     writer->bytes += bytes;
 }
 
-static Entry entry_or_padding(const Plan *plan, const Step *step, int index) {
-    return index < step->entry_count
-               ? step->entries[index]
-               : (Entry){.slot = plan->limits.max_slots, .rows = 1, .scored = 1, .top = -1, .mask = -1};
+/* A verifying entry's position counts from the slot's length, which the GPU adds. */
+static Entry entry_at(const Writer *writer, int index) {
+    int rows = writer->limits->drafts + 1;
+    Entry entry = {writer->limits->max_slots, 0, rows, rows, .top = -1, .mask = -1};
+    if (index < writer->step->entry_count) entry = writer->step->entries[index];
+    if (index < writer->verifying) entry.position = -1;
+    return entry;
 }
 
 size_t packet_max_bytes(const AttentionShape *shape, const Plan *plan) {
     size_t tiles_a_row = CEIL_DIV(shape->heads / shape->kv_heads, attention_tile_queries(shape, false));
-    return plan->limits.max_rows *
-               (sizeof(Row) + tiles_a_row * sizeof(QueryTile) + sizeof(Draw) + sizeof(int32_t)) +
-           plan->limits.max_slots * sizeof(Admission) + plan_max_page_updates(plan) * sizeof(PageUpdate) +
-           plan_max_words(plan) * sizeof(int32_t) + _Alignof(Admission);
+    size_t row_bytes = sizeof(Row) + tiles_a_row * sizeof(QueryTile);
+    return plan->limits.max_rows * (row_bytes + sizeof(Draw) + sizeof(int32_t)) +
+           plan->limits.max_slots * (row_bytes + sizeof(Drafter) + sizeof(Admission)) +
+           plan_max_page_updates(plan) * sizeof(PageUpdate) + plan_max_words(plan) * sizeof(int32_t) +
+           _Alignof(Admission);
 }
 
-static int write_tiles(Writer *writer, const AttentionShape *shape, const Plan *plan, const Step *step,
-                       int entries, bool prefill) {
-    int size = attention_tile_queries(shape, prefill), count = 0;
-    for (int i = 0, row = 0; i < entries; i++) {
-        Entry entry = entry_or_padding(plan, step, i);
-        bool tiled = (entry.rows > 1) == prefill && entry.rows <= shape->most_tiled_rows;
-        int queries = tiled ? entry.rows * (shape->heads / shape->kv_heads) : 0;
-        for (int first = 0; first < queries; first += size, count++)
-            append(writer, &(QueryTile){entry.slot, row, entry.position, first, MIN(size, queries - first)},
-                   sizeof(QueryTile));
-        row += entry.rows;
+static void write_rows(Writer *writer, Rows *rows) {
+    rows->rows = next_place(writer);
+    for (int i = 0; i < writer->entries; i++) {
+        Entry entry = entry_at(writer, i);
+        for (int j = 0; j < entry.rows; j++)
+            append(writer, &(Row){entry.slot, entry.position + j}, sizeof(Row));
+        rows->row_count += entry.rows;
+        if (entry.rows <= writer->shape->most_tiled_rows) rows->tiled_rows = rows->row_count;
     }
-    return count;
+    CHECK(rows->row_count <= writer->limits->max_rows);
 }
 
-static void write_draws(Writer *writer, const Plan *plan, const Step *step, int entries, Packet *packet) {
+static int write_entry_tiles(Writer *writer, Entry entry, int row, bool prefill) {
+    const AttentionShape *shape = writer->shape;
+    int size = attention_tile_queries(shape, prefill),
+        queries = entry.rows * (shape->heads / shape->kv_heads);
+    for (int first = 0; first < queries; first += size)
+        append(writer, &(QueryTile){entry.slot, row, entry.position, first, MIN(size, queries - first)},
+               sizeof(QueryTile));
+    return CEIL_DIV(queries, size);
+}
+
+static void write_tiles(Writer *writer, Rows *rows) {
+    int i = 0, row = 0;
+    rows->decode_tiles = next_place(writer);
+    for (; i < writer->entries && (i < writer->verifying || entry_at(writer, i).rows == 1); i++) {
+        rows->decode_tile_count += write_entry_tiles(writer, entry_at(writer, i), row, false);
+        row += entry_at(writer, i).rows;
+        if (i < writer->verifying)
+            rows->verifying.tile_count = rows->decode_tile_count, rows->verifying.row_count = row;
+    }
+    rows->decode_tiles_overlap = rows->decode_tile_count > i;
+    rows->prefill_tiles = next_place(writer);
+    for (; i < writer->entries; row += entry_at(writer, i++).rows)
+        if (entry_at(writer, i).rows <= writer->shape->most_tiled_rows)
+            rows->prefill_tile_count += write_entry_tiles(writer, entry_at(writer, i), row, true);
+}
+
+static void write_draws(Writer *writer, Packet *packet) {
     packet->rows.draws = next_place(writer);
-    for (int e = 0; e < entries; e++) {
-        Entry entry = entry_or_padding(plan, step, e);
+    for (int e = 0; e < writer->entries; e++) {
+        Entry entry = entry_at(writer, e);
         for (int i = entry.rows - entry.scored; i < entry.rows; i++) {
-            Draw draw = {entry.slot, entry.position + i + 1, entry.samples && i == entry.rows - 1, entry.top,
-                         entry.mask};
+            int drafted = e < writer->verifying ? i : 0;
+            Draw draw = {entry.slot,
+                         entry.position + i + 1,
+                         entry.samples && (e < writer->verifying || i == entry.rows - 1),
+                         entry.top,
+                         entry.mask < 0 ? -1 : entry.mask + drafted,
+                         drafted};
             append(writer, &draw, sizeof draw);
         }
         packet->rows.draw_count += entry.scored;
-        if (e < step->entry_count) packet->score_count = packet->rows.draw_count;
+        if (e < writer->step->entry_count) packet->score_count = packet->rows.draw_count;
         packet->wants_top |= entry.scored && entry.top > 0;
     }
     packet->rows.draw_rows = next_place(writer);
-    for (int e = 0, end = 0; e < entries; e++) {
-        Entry entry = entry_or_padding(plan, step, e);
+    for (int e = 0, end = 0; e < writer->entries; e++) {
+        Entry entry = entry_at(writer, e);
         end += entry.rows;
         for (int32_t row = end - entry.scored; row < end; row++) append(writer, &row, sizeof row);
     }
 }
 
-Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *step, int padding,
-                    uint8_t *host, const uint8_t *device) {
-    Writer writer = {host, device, 0};
-    Packet packet = {.rows = {.step = step, .rows = next_place(&writer)}};
-    int entries = step->entry_count + padding;
-    for (int i = 0; i < entries; i++) {
-        Entry entry = entry_or_padding(plan, step, i);
-        for (int j = 0; j < entry.rows; j++)
-            append(&writer, &(Row){entry.slot, entry.position + j}, sizeof(Row));
-        packet.rows.row_count += entry.rows;
-        if (entry.rows <= shape->most_tiled_rows) packet.rows.tiled_rows = packet.rows.row_count;
+static void write_further_rows(Writer *writer, Rows *further) {
+    const Drafter *drafters = (const Drafter *)(writer->host + writer->bytes);
+    further->drafters = next_place(writer);
+    for (int e = 0, row_end = 0, draw_end = 0; e < writer->entries; e++) {
+        Entry entry = entry_at(writer, e);
+        int draws = e < writer->verifying ? entry.rows : 1;
+        bool padding = e >= writer->step->entry_count;
+        row_end += entry.rows, draw_end += entry.scored;
+        if (!entry.samples && !padding) continue;
+        append(writer, &(Drafter){entry.slot, e, row_end - draws, draw_end - draws, draws, padding},
+               sizeof(Drafter));
+        further->tiled_rows = ++further->row_count;
     }
-    CHECK(packet.rows.row_count <= plan->limits.max_rows);
-    packet.rows.decode_tiles = next_place(&writer);
-    packet.rows.decode_tile_count = write_tiles(&writer, shape, plan, step, entries, false);
-    packet.rows.prefill_tiles = next_place(&writer);
-    packet.rows.prefill_tile_count = write_tiles(&writer, shape, plan, step, entries, true);
-    write_draws(&writer, plan, step, entries, &packet);
+    further->rows = next_place(writer);
+    for (int i = 0; i < further->row_count; i++)
+        append(writer, &(Row){.slot = drafters[i].slot}, sizeof(Row));
+    further->decode_tiles = next_place(writer);
+    for (int i = 0; i < further->row_count; i++)
+        further->decode_tile_count +=
+            write_entry_tiles(writer, (Entry){.slot = drafters[i].slot, .rows = 1}, i, false);
+    further->decode_tiles_overlap = further->decode_tile_count > further->row_count;
+}
+
+Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *step, int padding,
+                    uint8_t *host, uint8_t *device) {
+    int verifying = plan->limits.drafts ? step->verifying_count + padding : 0;
+    Writer writer = {shape, &plan->limits, step, step->entry_count + padding, verifying, host, device, 0};
+    Packet packet = {.rows = {.entries = step->entries, .entry_count = step->entry_count}};
+    Rows *rows = &packet.rows;
+    write_rows(&writer, rows);
+    write_tiles(&writer, rows);
+    write_draws(&writer, &packet);
+    if (verifying)
+        rows->verifying.rows = rows->rows, rows->verifying.tiles = rows->decode_tiles,
+        rows->verifying.draws = rows->draws;
+    if (plan->limits.drafts) write_further_rows(&writer, &packet.further);
 
     writer.bytes = ROUND_UP(writer.bytes, _Alignof(Admission));
     packet.admissions = next_place(&writer);

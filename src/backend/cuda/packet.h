@@ -6,8 +6,8 @@
 /* Its pointers are into the GPU's copy. */
 typedef struct {
     size_t bytes;
-    Rows rows;
-    int score_count; /* the draws that are not padding */
+    Rows rows, further; /* as forward_draws takes them */
+    int score_count;    /* the draws that are not padding */
     bool wants_top;
     const Admission *admissions;
     const PageUpdate *pages;
@@ -16,7 +16,7 @@ typedef struct {
 
 size_t packet_max_bytes(const AttentionShape *shape, const Plan *plan);
 
-/* `padding` more rows score position 0 of the spare slot. For steps of single rows, Packet.rows depends only
- * on their number with the padding, so that a graph can hold it. */
+/* `padding` more entries decode in the spare slot. Only a step of entries that decode may have any. Its rows
+ * then depend only on the number of entries with the padding, so that a graph can hold them. */
 Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *step, int padding,
-                    uint8_t *host, const uint8_t *device);
+                    uint8_t *host, uint8_t *device);

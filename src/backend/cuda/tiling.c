@@ -55,8 +55,10 @@ bool can_fuse_norm(const Gpu *gpu, int m, int k) { return !gpu->only_wgmma && m 
 bool runs_experts_directly(const Gpu *gpu, int tokens) { return !gpu->only_wgmma && tokens <= 4; }
 
 /* Half as much again as the mean, so that few experts need a second run. */
-int choose_run_rows(const Gpu *gpu, int rows, int experts) {
+int choose_run_rows(const Gpu *gpu, int rows, int experts, unsigned codes) {
     int wanted = CEIL_DIV(3 * rows, 2 * experts);
+    /* BF16 weights are dear to fetch from L2, so more tokens should share them. */
+    if (gpu->wgmma && codes == 1U << CODE_BF16 && wanted > 128) return 192;
     if (wanted <= 32) return wanted <= 8 ? 8 : wanted <= 16 ? 16 : 32;
     return !gpu->wgmma ? 64 : wanted <= 48 ? 48 : wanted <= 96 ? 64 : 128;
 }

@@ -17,5 +17,5 @@ bool can_fuse_norm(const Gpu *gpu, int m, int k);
 /* Whether so few tokens are better served without sorting them by expert. */
 bool runs_experts_directly(const Gpu *gpu, int tokens);
 
-/* The longest run to make when `rows` are dealt among `experts`. */
-int choose_run_rows(const Gpu *gpu, int rows, int experts);
+/* The longest run to make when `rows` are dealt among `experts`, with a bit in `codes` for each CodeType. */
+int choose_run_rows(const Gpu *gpu, int rows, int experts, unsigned codes);

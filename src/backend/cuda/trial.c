@@ -133,11 +133,12 @@ void trial_run(Trial *trial, int m, int index, const Tiling *tiling) {
     route.tokens = m,
     route.logits = trial->device_logits + (size_t)(index % ROUTINGS * 17 % ROUTINGS) * shape->experts;
     DirectExperts direct = {.route = route, .x = trial->device_x, .between = trial->inner, .residual = out};
-    if (!tiling && runs_experts_directly(gpu, m) && direct_experts_of(weights, NULL, &direct)) {
+    if (!tiling && runs_experts_directly(gpu, m) && direct_experts_of(weights, &direct)) {
         launch_direct_experts(gpu, &direct);
         return;
     }
-    route.run_rows = tiling ? tiling->tokens : choose_run_rows(gpu, m * shape->chosen, shape->experts);
+    route.run_rows = tiling ? tiling->tokens
+                            : choose_run_rows(gpu, m * shape->chosen, shape->experts, weights->down.codes);
     launch_route(gpu, &route);
     multiply_experts(&trial->multiplier, weights, &route, trial->device_x, trial->inner, trial->expert_out);
     launch_norm(gpu, &(NormRows){.x = out,

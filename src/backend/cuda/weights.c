@@ -213,19 +213,14 @@ void multiply_experts(const Multiplier *multiplier, const MlpWeights *experts, c
     multiply(multiplier, &experts->down, product);
 }
 
-static bool runs_directly(const MlpWeights *mlp) {
-    return mlp->joined && !mlp->gate.orders && !mlp->down.orders;
-}
+bool is_plain_mlp(const MlpWeights *mlp) { return mlp->joined && !mlp->gate.orders && !mlp->down.orders; }
 
-bool direct_experts_of(const MlpWeights *experts, const MlpWeights *shared, DirectExperts *direct) {
+bool direct_experts_of(const MlpWeights *experts, DirectExperts *direct) {
     const Weights *up = &experts->gate, *down = &experts->down;
     direct->hidden = down->n, direct->inner = down->k;
-    direct->up =
-        (ExpertSet){up->experts, up->packed, up->expert_step, shared ? shared->gate.packed : (Packed){0}};
-    direct->down = (ExpertSet){down->experts, down->packed, down->expert_step,
-                               shared ? shared->down.packed : (Packed){0}};
-    return runs_directly(experts) && (!shared || (runs_directly(shared) && shared->down.k == down->k)) &&
-           direct_experts_fit(down->n, down->k, direct->route.chosen);
+    direct->up = (ExpertSet){up->experts, up->packed, up->expert_step};
+    direct->down = (ExpertSet){down->experts, down->packed, down->expert_step};
+    return is_plain_mlp(experts) && direct_experts_fit(down->n, down->k, direct->route.chosen);
 }
 
 void route_take_memory(Route *route, CudaDevice *device, size_t pairs) {

@@ -64,8 +64,11 @@ void multiply_gated(const Multiplier *multiplier, const MlpWeights *mlp, Matmul 
 void multiply_experts(const Multiplier *multiplier, const MlpWeights *experts, const Route *route,
                       const Bf16 *x, Bf16 *inner, Bf16 *out);
 
-/* Fills in the weights of `direct`, if that path can take them. `shared` may be NULL. */
-bool direct_experts_of(const MlpWeights *experts, const MlpWeights *shared, DirectExperts *direct);
+/* Gate and up are joined, and no matrix has a column order. */
+bool is_plain_mlp(const MlpWeights *mlp);
+
+/* Fills in the routed experts of `direct`, if that path can take them. */
+bool direct_experts_of(const MlpWeights *experts, DirectExperts *direct);
 
 /* Gives a route the buffers for its results. */
 void route_take_memory(Route *route, CudaDevice *device, size_t pairs);

@@ -107,6 +107,7 @@ static void decode(Backend *backend, const Case *test, int index) {
                                      .page_count = more,
                                      .entries = entries,
                                      .entry_count = test->streams,
+                                     .verifying_count = test->drafts ? test->streams : 0,
                                      .mask_count = more * rows});
     if (more) backend->supply_masks(backend, masks);
 }
@@ -116,12 +117,16 @@ static Model *open_model(Scratch *scratch, const Case *test) {
         "{'model_type': '%s', 'num_hidden_layers': %d, 'hidden_size': 256, 'intermediate_size': 256,"
         "'vocab_size': 256, 'num_attention_heads': 2, 'num_key_value_heads': 2, 'first_k_dense_replace': 0,"
         "'max_position_embeddings': 256, 'sliding_window_pattern': 1, 'n_routed_experts': 8,"
-        "'num_experts_per_tok': 2, 'moe_intermediate_size': 128, 'q_lora_rank': 128,"
+        "'num_experts_per_tok': 2, 'moe_intermediate_size': 128, 'q_lora_rank': 128, "
+        "'num_nextn_predict_layers': 1,"
         "'kv_lora_rank': 128, 'qk_rope_head_dim': 64, 'qk_nope_head_dim': 64, 'v_head_dim': 128}",
         test->family, LAYERS);
     put_json(scratch, "config.json", config);
     free(config);
-    Model *model = model_open(&(ModelOptions){.folder = scratch->folder, .dummy = true}, &scratch->error);
+    Model *model = model_open(&(ModelOptions){.folder = scratch->folder,
+                                              .dummy = true,
+                                              .mtp = test->drafts && strcmp(test->family, "cohere2") != 0},
+                              &scratch->error);
     if (!model) fail_msg("%s", scratch->error.message);
     return model;
 }
@@ -130,7 +135,8 @@ static void check_case(Scratch *scratch, const Case *test) {
     seen.graph_count = 0;
     Model *model = open_model(scratch, test);
     Backend *backend = cuda_backend_open(NULL, &scratch->error);
-    Limits limits = {256, MOST_STREAMS, 256, 2, .cache_bytes = 64 << 20};
+    Limits limits = {256,           MOST_STREAMS, 256, 2, .cache_bytes = 64 << 20, .drafts = test->drafts,
+                     .ngram_max = 3};
     Plan plan;
     if (!backend || !backend->load(backend, model_program(model), &limits, &plan, &scratch->error))
         fail_msg("%s", scratch->error.message);
@@ -158,8 +164,9 @@ static void check_case(Scratch *scratch, const Case *test) {
 
 static void decoding_is_steady(void **state) {
     static const Case cases[] = {
-        {"glm4_moe_lite", 1, 0, 10, 7}, {"glm4_moe_lite", 20, 0, 18, 8}, {"glm4_moe", 1, 0, 8, 7},
-        {"glm4_moe", 20, 0, 13, 8},     {"cohere2", 1, 0, 8, 7},         {"cohere2", 20, 0, 8, 7},
+        {"glm4_moe_lite", 1, 0, 10, 7},  {"glm4_moe_lite", 20, 0, 17, 8}, {"glm4_moe", 1, 0, 8, 7},
+        {"glm4_moe", 20, 0, 13, 8},      {"cohere2", 1, 0, 8, 7},         {"cohere2", 20, 0, 8, 7},
+        {"glm4_moe_lite", 1, 1, 10, 28}, {"glm4_moe", 1, 3, 11, 59},      {"cohere2", 1, 3, 8, 10},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) check_case(*state, &cases[i]);
 }

@@ -133,7 +133,7 @@ static __global__ __launch_bounds__(32 * MATVEC_WARPS, 3) void absorb_and_store(
                                                                                 const MatvecGrid grid,
                                                                                 const StoreLatent store) {
     if (blockIdx.x < grid.blocks)
-        multiply_block<MATVEC_DEEP_RING>(product, grid);
+        multiply_block<MATVEC_DEEP_RING>(product, grid, blockIdx.x);
     else
         store_latent_block(store, blockIdx.x - grid.blocks);
 }

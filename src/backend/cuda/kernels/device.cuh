@@ -48,7 +48,7 @@ static void launch(const Gpu *gpu, void (*kernel)(Parameters...), dim3 grid, int
 template <typename... Parameters, typename... Arguments>
 static void launch_seated(const Gpu *gpu, void (*kernel)(Parameters...), int blocks, int threads,
                           int shared_bytes, Arguments... arguments) {
-    if (gpu->overlap)
+    if (gpu->overlap && 1)
         blocks = MAX(blocks, gpu->processors), shared_bytes = MAX(shared_bytes, gpu->seat_bytes);
     launch(gpu, kernel, blocks, threads, shared_bytes, arguments...);
 }

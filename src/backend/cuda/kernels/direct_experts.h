@@ -10,20 +10,22 @@ C_BEGIN
 typedef struct {
     const Packed *table;
     Packed first;
-    size_t step;   /* bytes from one to the next; 0 if they differ */
-    Packed shared; /* without tiles if there is none */
+    size_t step; /* bytes from one to the next; 0 if they differ */
 } ExpertSet;
 
 typedef struct {
     Route route;        /* its results are not used */
     ExpertSet up, down; /* `up` has gate and up rows in turn; none has a column order */
-    int hidden, inner;  /* the shared expert's too */
+    int hidden, inner;
 
     const Bf16 *x; /* [tokens][hidden], unless there is a norm */
     InputNorm norm;
-    Bf16 *between;   /* scratch, [tokens][chosen + 1][inner] */
+    Bf16 *between;   /* scratch, [tokens][chosen][inner] */
     float *residual; /* the weighted results are added to it */
 
+    /* The down matrix of a shared expert, and its input [tokens][inner]; or NULL. */
+    Packed shared;
+    const Bf16 *shared_between;
 } DirectExperts;
 
 bool direct_experts_fit(int hidden, int inner, int chosen);

@@ -78,6 +78,8 @@ enum { MAX_TILINGS = 64 };
 /* matvec gives each of 8 warps a ring, deep in variant 1, and x has the rest of its shared memory. */
 enum { MATVEC_TOKENS = 8, MATVEC_RING = 4864, MATVEC_DEEP_RING = 8192, MATVEC_SHARED_BYTES = 98 * 1024 };
 
+enum { MATVEC_PAIR_VALUES = 16384 };
+
 /* Each family adds to `list` the kernels that it has for a code, and returns the new count. */
 int matvec_tilings(Tiling *list, int count);
 int mma_tilings(CodeType code, Tiling *list, int count);
@@ -87,4 +89,7 @@ int wgmma_tilings(CodeType code, Tiling *list, int count);
 void launch_matvec(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 void launch_matmul_mma(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 void launch_matmul_wgmma(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
+
+/* Two products of one x in one launch. It has up to MATVEC_TOKENS rows, and MATVEC_PAIR_VALUES in all. */
+void launch_matvec_pair(const Gpu *gpu, const Matmul *first, const Matmul *second);
 C_END

@@ -3,7 +3,7 @@
 template <int RING_BYTES>
 static __global__ __launch_bounds__(32 * MATVEC_WARPS, 3) void matvec(const Matmul p, const MatvecGrid grid) {
     if (blockIdx.x >= grid.blocks) return enter_kernel();
-    multiply_block<RING_BYTES>(p, grid);
+    multiply_block<RING_BYTES>(p, grid, blockIdx.x);
 }
 
 int matvec_tilings(Tiling *list, int count) {
@@ -20,4 +20,28 @@ void launch_matvec(const Gpu *gpu, const Matmul *p, Tiling tiling) {
         launch_seated(gpu, kernel, grid.blocks, 32 * MATVEC_WARPS, grid.shared_bytes, *p, grid);
     else
         launch(gpu, kernel, grid.blocks, 32 * MATVEC_WARPS, grid.shared_bytes, *p, grid);
+}
+
+struct TwoProducts {
+    Matmul products[2];
+    MatvecGrid grids[2];
+};
+
+static __global__ __launch_bounds__(32 * MATVEC_WARPS,
+                                    3) void matvec_pair(const __grid_constant__ TwoProducts p) {
+    bool second = blockIdx.x >= p.grids[0].blocks;
+    multiply_block<MATVEC_DEEP_RING>(p.products[second], p.grids[second],
+                                     blockIdx.x - second * p.grids[0].blocks);
+}
+
+void launch_matvec_pair(const Gpu *gpu, const Matmul *first, const Matmul *second) {
+    Tiling tiling = {FAMILY_MATVEC, MATVEC_TOKENS, STRIP_ROWS, 1, 1};
+    TwoProducts p = {{*first, *second},
+                     {{first, tiling},
+                      {
+                          second,
+                      }}};
+    CHECK(p.grids[0].splits == 1 && p.grids[1].splits == 1);
+    launch(gpu, matvec_pair, p.grids[0].blocks + p.grids[1].blocks, 32 * MATVEC_WARPS,
+           MAX(0 * 1024, p.grids[0].shared_bytes), p);
 }

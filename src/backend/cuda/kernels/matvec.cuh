@@ -31,11 +31,12 @@ struct MatvecGrid {
     }
 };
 
-template <int RING_BYTES> DEVICE void multiply_block(const Matmul &p, const MatvecGrid &grid) {
+template <int RING_BYTES>
+DEVICE void multiply_block(const Matmul &p, const MatvecGrid &grid, unsigned block) {
     extern __shared__ __align__(128) uint8_t rings[];
     __shared__ Squares squares;
-    int rest = blockIdx.x * grid.per_row_block >> 32, job_index = rest * grid.per_splits >> 32;
-    int row_block = blockIdx.x - rest * grid.row_blocks, split = rest - job_index * grid.splits;
+    int rest = block * grid.per_row_block >> 32, job_index = rest * grid.per_splits >> 32;
+    int row_block = block - rest * grid.row_blocks, split = rest - job_index * grid.splits;
     if (!p.release_late) release_successor();
     await_runs(p);
     Job job = find_job(p, job_index, MATVEC_TOKENS);

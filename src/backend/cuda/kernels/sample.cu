@@ -1,22 +1,20 @@
 /* The draw is the largest logit + noise among the kept tokens. Noise is costly, so many blocks first find the
  * winner among all tokens. Usually it is kept, which one pass confirms. If not, all that are kept are
- * likelier than it, and the search repeats among those. Nothing is sorted. */
+ * likelier than it, and the search repeats among those, in the few slices whose winners fall out. Nothing is
+ * sorted. */
 #include <cfloat>
 
-#include "backend/cuda/kernels/device.cuh"
+#include "backend/cuda/kernels/candidate.cuh"
 #include "backend/cuda/kernels/sample.h"
 #include "backend/noise.h"
 
-/* Orders by value, and then by the lower token. */
-DEVICE uint64_t candidate(float value, int token) {
-    return (uint64_t)ordered(value) << 32 | (uint32_t)~token;
-}
-DEVICE int token_of(uint64_t candidate) { return ~(uint32_t)candidate; }
-DEVICE uint64_t block_best(uint64_t own) { return block_reduce(own, Max(), (uint64_t)0); }
-
 DEVICE float adjust(const Sample &p, const Draw &draw, const Slot &slot, int token, float logit) {
     const Sampling &s = slot.sampling;
-    uint32_t mark = p.slots.marks[(size_t)draw.slot * p.slots.vocab + token], uses = mark / MARK_ONE_OUTPUT;
+    uint32_t mark = p.slots.marks[(size_t)draw.slot * p.slots.vocab + token];
+    const int32_t *next = p.slots.history + (size_t)draw.slot * p.slots.history_stride + draw.position;
+#pragma unroll 1
+    for (int i = -draw.drafted; i < 0; i++) mark += next[i] == token ? MARK_ONE_OUTPUT : 0;
+    uint32_t uses = mark / MARK_ONE_OUTPUT;
     if (draw.mask >= 0 &&
         !(p.masks[(size_t)draw.mask * CEIL_DIV(p.slots.vocab, 32) + token / 32] >> token % 32 & 1))
         return -INFINITY;
@@ -114,8 +112,25 @@ DEVICE float kth_largest(const float *row, int vocab, int k) {
     return from_ordered(prefix);
 }
 
+/* The best draw among the values from `from` up, or 0. Each warp keeps the slices' winners, two to a lane. */
+DEVICE uint64_t best_from(const float *row, int vocab, uint64_t key, uint32_t from, uint64_t (&winners)[2]) {
+    int length = CEIL_DIV(vocab, VOCAB_SLICES);
+    for (;;) {
+        uint64_t top = warp_reduce(Max()(winners[0], winners[1]), Max()), best = 0;
+        if (!top || ordered(row[token_of(top)]) >= from) return top;
+        int first = token_of(top) / length * length;
+        for (int token = first + threadIdx.x; token < min(vocab, first + length); token += blockDim.x)
+            if (ordered(row[token]) >= from)
+                best = Max()(best, candidate(row[token] + gumbel_noise(key, token), token));
+        best = block_best(best);
+#pragma unroll
+        for (uint64_t &winner : winners)
+            if (winner == top) winner = best;
+    }
+}
+
 DEVICE int draw_token(const float *row, int vocab, const Sampling &s, const SliceSummary &summary,
-                      uint64_t key) {
+                      const SliceSummary *slices, uint64_t key) {
     int token = token_of(summary.best);
     if (s.temperature == 0) return token;
     float least = s.min_p > 0 ? summary.largest + logf(s.min_p) : -INFINITY;
@@ -130,17 +145,13 @@ DEVICE int draw_token(const float *row, int vocab, const Sampling &s, const Slic
     };
     float allowed =
         s.top_p < 1 ? s.top_p * (least > -INFINITY ? mass_from(ordered(least)) : summary.total) : 0;
+    uint64_t winners[2] = {slices[threadIdx.x % 32].best, slices[32 + threadIdx.x % 32].best};
     for (;;) {
         float own = row[token];
         uint32_t from = max(ordered(own) + 1, ordered(least));
         if (!(own < summary.largest) || (own >= least && (s.top_p >= 1 || mass_from(from) < allowed)))
             return token;
-        uint64_t best = 0;
-        each_token(row, vocab, [&](float value, int other) {
-            if (ordered(value) >= from)
-                best = Max()(best, candidate(value + gumbel_noise(key, other), other));
-        });
-        best = block_best(best);
+        uint64_t best = best_from(row, vocab, key, from, winners);
         if (!best) return token;
         token = token_of(best);
     }
@@ -166,14 +177,15 @@ static __global__ __launch_bounds__(1024) void finish_draws(const Sample p) {
     enter_kernel();
     Draw draw = p.draws[blockIdx.x];
     int vocab = p.slots.vocab;
-    SliceSummary summary = join_slices(p.summaries + blockIdx.x * VOCAB_SLICES);
+    const SliceSummary *slices = p.summaries + blockIdx.x * VOCAB_SLICES;
+    SliceSummary summary = join_slices(slices);
     int32_t *place = p.slots.history + (size_t)draw.slot * p.slots.history_stride + draw.position;
     Score score = {};
     if (draw.samples) {
         Sampling sampling = p.slots.slots[draw.slot].sampling;
-        score.token = draw_token(p.adjusted + (size_t)blockIdx.x * p.stride, vocab, sampling, summary,
+        score.token = draw_token(p.adjusted + (size_t)blockIdx.x * p.stride, vocab, sampling, summary, slices,
                                  noise_key(sampling.seed, draw.position));
-        if (threadIdx.x == 0) {
+        if (threadIdx.x == 0 && p.appends) {
             *place = score.token;
             p.slots.marks[(size_t)draw.slot * vocab + score.token] += MARK_ONE_OUTPUT;
         }

@@ -11,6 +11,7 @@ enum { VOCAB_SLICES = 64 };
 typedef struct {
     int32_t slot, position;
     int32_t samples, top, mask; /* as in Entry */
+    int32_t drafted;            /* so many tokens before it are drafts, which the marks do not count yet */
 } Draw;
 
 /* What one block found in its slice of a row. Totals are of exp(logit - largest). */
@@ -26,6 +27,7 @@ typedef struct {
     int stride;          /* a multiple of 4 */
     const uint32_t *masks;
     Slots slots;
+    bool appends; /* a drawn token goes to the history and the marks at once */
 
     float *adjusted;         /* scratch, like logits */
     SliceSummary *summaries; /* scratch, [count][VOCAB_SLICES] */

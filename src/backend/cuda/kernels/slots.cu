@@ -6,7 +6,8 @@ static __global__ void admit(Slots s, const Admission *admissions, const int32_t
     Admission a = admissions[blockIdx.x];
     Slot *slot = s.slots + a.slot;
     uint32_t *marks = s.marks + (size_t)a.slot * s.vocab;
-    if (threadIdx.x == 0) slot->sampling = a.sampling, slot->ban_until = a.ban_until;
+    if (threadIdx.x == 0)
+        slot->sampling = a.sampling, slot->ban_until = a.ban_until, slot->length = a.token_count;
     for (int i = threadIdx.x; i < s.vocab; i += blockDim.x) marks[i] = 0;
     __syncthreads();
     for (int i = threadIdx.x; i < a.token_count; i += blockDim.x) {
@@ -45,11 +46,15 @@ void launch_update_pages(const Gpu *gpu, const Slots *slots, const PageUpdate *u
 
 /* It releases nothing until it ends, so the step's kernels may read its results, and all that earlier steps
  * wrote, before their own waits. */
-static __global__ void look_up_rows(Slots s, const Row *rows, const __grid_constant__ RowFacts facts) {
+static __global__ void look_up_rows(Slots s, const Row *rows, int ahead,
+                                    const __grid_constant__ RowFacts facts) {
     await_inputs();
     Row row = rows[blockIdx.x];
     int i = threadIdx.x;
-    if (i == 0) facts.tokens[blockIdx.x] = s.history[(size_t)row.slot * s.history_stride + row.position];
+    /* NO_DRAFT runs as token 0. */
+    if (i == 0)
+        facts.tokens[blockIdx.x] =
+            max(0, s.history[(size_t)row.slot * s.history_stride + row.position + ahead]);
     if (i < s.groups) {
         int page = s.pages[((size_t)row.slot * s.groups + i) * s.table_pages + row.position / PAGE_TOKENS];
         facts.places[blockIdx.x * MAX_CACHE_GROUPS + i] = page * PAGE_TOKENS + row.position % PAGE_TOKENS;
@@ -64,7 +69,7 @@ static __global__ void look_up_rows(Slots s, const Row *rows, const __grid_const
     __threadfence();
 }
 
-void launch_look_up_rows(const Gpu *gpu, const Slots *slots, const Row *rows, int count,
+void launch_look_up_rows(const Gpu *gpu, const Slots *slots, const Row *rows, int count, int ahead,
                          const RowFacts *facts) {
-    launch(gpu, look_up_rows, count, MAX_HEAD_DIM / 2, 0, *slots, rows, *facts);
+    launch(gpu, look_up_rows, count, MAX_HEAD_DIM / 2, 0, *slots, rows, ahead, *facts);
 }

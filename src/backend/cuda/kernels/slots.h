@@ -20,6 +20,7 @@ enum {
 typedef struct {
     Sampling sampling;
     int32_t ban_until;
+    int32_t length; /* kept only with drafts */
     float biases[MAX_BIASES];
 } Slot;
 
@@ -48,6 +49,7 @@ void launch_admit(const Gpu *gpu, const Slots *slots, const Admission *admission
                   const int32_t *words);
 /* No two updates may name the same entry. */
 void launch_update_pages(const Gpu *gpu, const Slots *slots, const PageUpdate *updates, int count);
-void launch_look_up_rows(const Gpu *gpu, const Slots *slots, const Row *rows, int count,
+/* The tokens are those `ahead` places after the rows. */
+void launch_look_up_rows(const Gpu *gpu, const Slots *slots, const Row *rows, int count, int ahead,
                          const RowFacts *facts);
 C_END

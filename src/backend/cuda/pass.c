@@ -1,0 +1,111 @@
+#include "backend/cuda/pass.h"
+
+#include "backend/cuda/kernels/drafts.h"
+#include "backend/cuda/tiling.h"
+
+Pass pass_over(const Forward *forward, const Rows *rows, float *residual) {
+    return (Pass){forward,  forward->multiplier.gpu, &forward->multiplier, rows, rows->row_count,
+                  residual, .clock = rows->clock};
+}
+
+static void pay_and_norm(Pass *pass, Norm norm) {
+    const Forward *forward = pass->forward;
+    if (norm.kind == NORM_NONE && !pass->owed.values) return;
+    launch_norm(pass->gpu, &(NormRows){.x = pass->residual,
+                                       .count = pass->count,
+                                       .hidden = forward->network->program->hidden,
+                                       .owed = pass->owed,
+                                       .norm = norm,
+                                       .out = forward->normed});
+    pass->owed = (ExpertSum){0};
+}
+
+/* The start of a product with the layer's normed input. For a token or two, the product's kernel does the
+ * norm. */
+Matmul normed_input(Pass *pass, const Layer *layer, bool may_fuse) {
+    const Forward *forward = pass->forward;
+    bool fused = may_fuse && layer->norm.kind == NORM_RMS && layer[1].norm.kind != NORM_NONE &&
+                 !layer->reorders && can_fuse_norm(pass->gpu, pass->count, forward->network->program->hidden);
+    pay_and_norm(pass, fused ? (Norm){0} : layer->norm);
+    Matmul product = {.m = pass->count, .x = forward->normed};
+    if (fused)
+        product.norm = (InputNorm){layer->norm.weight, layer->norm.eps, pass->residual,
+                                   forward->network->program->hidden};
+    return product;
+}
+
+void add_to_residual(const Pass *pass, const Weights *weights, const Bf16 *x) {
+    multiply(pass->multiplier, weights,
+             (Matmul){.m = pass->count,
+                      .x = x,
+                      .y = pass->residual,
+                      .output = OUT_ADD,
+                      .release_late = pass->count <= 4 && 0});
+}
+
+void pass_pay(Pass *pass) { pay_and_norm(pass, (Norm){0}); }
+
+/* Of the tokens `ahead` places after the rows. */
+static void embed(const Pass *pass, int ahead, float *out) {
+    const Forward *forward = pass->forward;
+    const Layer *layer = forward->network->layers;
+    launch_look_up_rows(pass->gpu, &forward->slots, pass->rows->rows, pass->count, ahead, &forward->facts);
+    launch_embed(pass->gpu, layer->table.packed, layer->table.k, layer->order, forward->facts.tokens,
+                 pass->count, out);
+}
+
+/* The main model's stream has not been through its last norm yet. */
+static void run_join(const Pass *pass, const Layer *layer) {
+    const Forward *forward = pass->forward;
+    const Program *program = forward->network->program;
+    JoinRows join = {.embedded = (float *)forward->work[0],
+                     .states = pass->residual,
+                     .count = pass->count,
+                     .hidden = program->hidden,
+                     .embed_norm = layer->join.embed_norm,
+                     .state_norm = layer->norm,
+                     .out = forward->work[1]};
+    if (pass->residual == forward->residual)
+        join.first_norm = forward->network->layers[program->op_count - 1].norm;
+    embed(pass, 1, (float *)forward->work[0]);
+    launch_join(pass->gpu, &join);
+    multiply(pass->multiplier, &layer->join.matrix,
+             (Matmul){.m = pass->count, .x = join.out, .y = pass->residual, .output = OUT_F32});
+}
+
+void pass_run(Pass *pass, const Layer *layer) {
+    const Op *op = layer->op;
+    switch (op->kind) {
+    case OP_EMBED:
+        embed(pass, 0, pass->residual);
+        read_clock(pass, PART_EMBED);
+        break;
+    case OP_JOIN: run_join(pass, layer); break;
+    case OP_GQA: run_gqa(pass, &op->gqa, &layer->gqa, normed_input(pass, layer, true)); break;
+    case OP_MLA: run_mla(pass, &op->mla, &layer->mla, normed_input(pass, layer, true)); break;
+    case OP_MLP:
+        run_mlp(pass, &layer->mlp, normed_input(pass, layer, true), pass->forward->work[0]);
+        read_clock(pass, PART_MLP);
+        break;
+    case OP_MOE: run_moe(pass, layer); break;
+    case OP_HEAD: CHECK(false);
+    }
+}
+
+void pass_head(const Pass *pass, const Layer *head, const int32_t *picked, int first, int count) {
+    const Forward *forward = pass->forward;
+    int hidden = forward->network->program->hidden;
+    launch_norm(pass->gpu, &(NormRows){.x = pass->residual + (size_t)first * hidden,
+                                       .count = count,
+                                       .hidden = hidden,
+                                       .rows = picked,
+                                       .norm = head->norm,
+                                       .out = forward->normed});
+    multiply(pass->multiplier, &head->table,
+             (Matmul){.m = count,
+                      .x = forward->normed,
+                      .y = (float *)forward->sample.logits,
+                      .y_stride = forward->sample.stride,
+                      .output = OUT_F32,
+                      .scale = head->op->head.scale});
+}
