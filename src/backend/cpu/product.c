@@ -9,6 +9,7 @@ enum {
     TASKS_PER_THREAD = 4,
     LEAST_TASK_WEIGHTS = 1 << 15,
     MOST_TASK_WEIGHTS = 1 << 21,
+    LEAST_HALVED_BYTES = 64 << 10,
 };
 
 /* A thread's scratch memory. */
@@ -51,17 +52,24 @@ static void prepare_inputs(const Kernels *kernels, const Product *product, int f
     }
 }
 
-/* Inlined, so that a whole panel's constant `count` unrolls the loops. */
-static inline __attribute__((always_inline)) void deliver(const Product *product, int column, int count,
-                                                          int first, int rows, float sums[][PANEL_ROWS]) {
+static inline void deliver_row(const Product *product, int column, int count, float *restrict sums,
+                               float *restrict y) {
+    if (product->bias)
+        for (int n = 0; n < count; n++) sums[n] += product->bias[column + n];
+    if (product->accumulate)
+        for (int n = 0; n < count; n++) y[n] += sums[n];
+    else
+        memcpy(y, sums, count * sizeof *y);
+}
+
+static void deliver(const Product *product, int panel, int first, int rows, float sums[][PANEL_ROWS]) {
+    int column = panel * PANEL_ROWS, left = product->weights->rows - column;
     for (int r = 0; r < rows; r++) {
-        float *restrict y = floats_row(product->y, first + r) + column, *restrict sum = sums[r];
-        if (product->bias)
-            for (int n = 0; n < count; n++) sum[n] += product->bias[column + n];
-        if (product->accumulate)
-            for (int n = 0; n < count; n++) y[n] += sum[n];
+        float *y = floats_row(product->y, first + r) + column;
+        if (left >= PANEL_ROWS)
+            deliver_row(product, column, PANEL_ROWS, sums[r], y); /* a constant, which unrolls the loops */
         else
-            memcpy(y, sum, count * sizeof *y);
+            deliver_row(product, column, left, sums[r], y);
     }
 }
 
@@ -91,15 +99,17 @@ static void run_task(void *argument, int task, int worker) {
     int panel = index % ranges * product->panels_per_task;
     int end = MIN(panel + product->panels_per_task, product->weights->panels);
     prepare_inputs(kernels, product, first, rows, desk);
-    for (; panel < end; panel++) {
-        int column = panel * PANEL_ROWS, left = product->weights->rows - column;
+    /* One input waits for memory, so it goes through both halves of a long range at once. */
+    size_t bytes = (size_t)(end - panel) * product->weights->lines * LINE_BYTES;
+    int step = rows == 1 && bytes >= LEAST_HALVED_BYTES ? CEIL_DIV(end - panel, 2) : end - panel;
+    for (int at = panel; at < panel + step; at++) {
+        Panels panels = {at, step, at + step < end ? 2 : 1};
         /* The results go to a line in each of many rows, which no hardware prefetcher follows. */
-        for (int r = 0; r < rows; r++) __builtin_prefetch(floats_row(product->y, first + r) + column, 1, 2);
-        kernels->multiply(product->weights, panel, desk->inputs, rows, desk->sums);
-        if (left >= PANEL_ROWS)
-            deliver(product, column, PANEL_ROWS, first, rows, desk->sums);
-        else
-            deliver(product, column, left, first, rows, desk->sums);
+        for (int r = 0; r < rows; r++)
+            __builtin_prefetch(floats_row(product->y, first + r) + at * PANEL_ROWS, 1, 2);
+        kernels->multiply(product->weights, panels, desk->inputs, rows, desk->sums);
+        for (int p = 0; p < panels.count; p++)
+            deliver(product, panel_at(panels, p), first, rows, desk->sums + p);
     }
 }
 

@@ -99,16 +99,17 @@ static void add_widened(Column *weights, int count, const float *x, size_t strid
     }
 }
 
-SPECIALIZED void multiply_floats(CodeType code, const Packed *packed, int panel, const float *x, int rows,
+SPECIALIZED void multiply_floats(CodeType code, const Packed *packed, Panels panels, const float *x, int rows,
                                  float out[][PANEL_ROWS]) {
-    int cols = packed->matrix->cols, first = 0;
-    memset(out, 0, rows * sizeof *out);
-    for (; rows == 1 && first + BLOCK_COLS <= cols; first += BLOCK_COLS)
-        add_directly(code, packed, panel, first, x, out[0]);
-    for (; first < cols; first += BLOCK_COLS) {
-        Column weights[BLOCK_COLS];
-        int count = MIN(BLOCK_COLS, cols - first);
-        widen_block(code, packed, panel, first, count, weights);
-        add_widened(weights, count, x + first, input_bytes(cols) / sizeof *x, rows, out);
-    }
+    int cols = packed->matrix->cols;
+    for (int first = 0; first < cols; first += BLOCK_COLS)
+        for (int p = 0, count = MIN(BLOCK_COLS, cols - first); p < panels.count; p++) {
+            if (rows == 1 && count == BLOCK_COLS) {
+                add_directly(code, packed, panel_at(panels, p), first, x, out[p]);
+                continue;
+            }
+            Column weights[BLOCK_COLS];
+            widen_block(code, packed, panel_at(panels, p), first, count, weights);
+            add_widened(weights, count, x + first, input_bytes(cols) / sizeof *x, rows, out + p);
+        }
 }

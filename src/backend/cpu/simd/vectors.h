@@ -113,6 +113,6 @@ static inline Reals load_scales(const uint8_t *scales, ScaleType type, size_t at
 
 /* Panels follow each other in memory, so this also runs on into the next one. */
 SPECIALIZED void prefetch_lines(const uint8_t *lines, int count) {
-    enum { AHEAD_BYTES = 2048 };
+    enum { AHEAD_BYTES = 1024 };
     for (int i = 0; i < count; i++) __builtin_prefetch(lines + AHEAD_BYTES + i * LINE_BYTES);
 }
