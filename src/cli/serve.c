@@ -18,7 +18,7 @@
 enum { PULSE_SECONDS = 10 };
 
 /* Roughly: multiply-adds a second in prefill, over the bytes a second that memory delivers. */
-enum { GPU_PRODUCTS_PER_BYTE = 100, CPU_PRODUCTS_PER_BYTE = 8 };
+enum { GPU_PRODUCTS_PER_BYTE = 100, CPU_PRODUCTS_PER_BYTE = 4 };
 
 typedef struct {
     const Flags *flags;

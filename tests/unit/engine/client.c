@@ -89,7 +89,8 @@ static void see_token(Client *client, const Event *event) {
     assert_int_equal(event->position, options->prompt_count + client->output_count);
     uint32_t allowed[2] = {0};
     for (int place = 0; place < 3; place++)
-        if (!options->constraint || place == client->output_count % 3) allow(allowed, place);
+        if (!options->constraint || client->allows_all || place == client->output_count % 3)
+            allow(allowed, place);
     for (int i = 0; i < options->stop_count && client->output_count < options->min_tokens; i++)
         allowed[client->stops[i] / 32] &= ~(1U << client->stops[i] % 32);
     int32_t token = fake_draw(state_before(client, event->position), options->sampling.seed, allowed);

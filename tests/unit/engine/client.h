@@ -20,6 +20,7 @@ typedef struct {
     int max_len;
     SequenceId id;
     bool may_cancel, may_fail;
+    bool allows_all; /* its constraint is not the grammar of client_constrain */
 
     int output_count, score_count;
     uint64_t state; /* after the tokens that events have covered */

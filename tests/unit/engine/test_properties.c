@@ -34,6 +34,11 @@ static Rig *random_rig(uint64_t *random) {
     return rig_open(fake, options);
 }
 
+static bool waits_for_each_token(Constraint *constraint, bool token_in_flight) {
+    (void)constraint;
+    return token_in_flight;
+}
+
 static void submit_random(Rig *rig, uint64_t *random) {
     int max_len = rig->layout.plan.limits.max_len;
     int max_tokens = below(random, 8) ? 1 + below(random, max_len) : 0;
@@ -57,6 +62,7 @@ static void submit_random(Rig *rig, uint64_t *random) {
     options->priority = below(random, 3);
     options->cache_salt = below(random, 8) ? NULL : "salt";
     if (!below(random, 8)) client_constrain(client);
+    if (!below(random, 3)) client->constraint.is_behind = waits_for_each_token;
     client->may_fail = rig->fake->failing_step > 0;
     rig_submit(rig, client);
 }

@@ -197,6 +197,36 @@ static void a_dead_end_in_a_constraint_ends_only_its_sequence(void **state) {
     rig_close(rig);
 }
 
+enum { DEAD_END = 9 };
+
+static void allow_all_until_a_dead_end(Constraint *constraint, int depth, uint32_t *mask) {
+    if (((Client *)constraint)->accepted + depth < DEAD_END)
+        memset(mask, 0xFF, mask_words(FAKE_VOCAB) * sizeof *mask);
+}
+
+static bool accept_all(Constraint *constraint, int32_t token) {
+    (void)token;
+    ((Client *)constraint)->accepted++;
+    return true;
+}
+
+static void a_dead_end_among_drafts_ends_the_sequence_only_when_it_is_reached(void **state) {
+    (void)state;
+    for (uint64_t text = 0; text < 20; text++) {
+        Plan plan = {{.max_len = 64, .max_slots = 1, .max_rows = ROWS, .drafts = 4}, PAGE, .page_count = 8};
+        Rig *rig = rig_open(fake_open(&plan, (int[]){0}, 1), (EngineOptions){0});
+        Client *stuck = rig_client(rig, text, 5, 20);
+        client_constrain(stuck);
+        stuck->constraint.fill_mask = allow_all_until_a_dead_end;
+        stuck->constraint.accept = accept_all;
+        stuck->may_fail = stuck->allows_all = true;
+        run(rig, stuck);
+        assert_int_equal(stuck->output_count, DEAD_END);
+        assert_non_null(strstr(stuck->finish.message, "allows no next token"));
+        rig_close(rig);
+    }
+}
+
 /* As long as the client's priority, which this engine ignores, is not 0. */
 static bool lags(Constraint *constraint, bool token_in_flight) {
     const Client *client = (Client *)constraint;
@@ -236,6 +266,7 @@ int main(void) {
         cmocka_unit_test(the_last_in_rank_is_preempted),
         cmocka_unit_test(cancelling_frees_pages_at_once_and_keeps_the_work_cached),
         cmocka_unit_test(a_dead_end_in_a_constraint_ends_only_its_sequence),
+        cmocka_unit_test(a_dead_end_among_drafts_ends_the_sequence_only_when_it_is_reached),
         cmocka_unit_test(a_slow_constraint_holds_up_only_its_sequence),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

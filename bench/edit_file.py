@@ -1,0 +1,95 @@
+"""Times a real model that edits a file, with prompt lookup and without, and prints a table.
+
+    PYTHONPATH=tests python bench/edit_file.py [--model MODEL] [--drafts 3,7] [FLAGS OF nibble serve]
+
+The model is downloaded if need be. Decoding is greedy. The servers take turns, and each one's best round counts.
+"""
+
+import argparse
+import contextlib
+import json
+import time
+
+from support.drafting import Counts, speculate
+from support.server import Server
+
+FILE = '''import csv
+import sys
+
+
+def read_orders(path):
+    """Return the rows of a CSV file as dictionaries."""
+    with open(path, newline="") as handle:
+        return list(csv.DictReader(handle))
+
+
+def total_by_customer(orders):
+    """Add up the price of each customer's orders."""
+    totals = {}
+    for order in orders:
+        name = order["customer"]
+        totals[name] = totals.get(name, 0.0) + float(order["price"])
+    return totals
+
+
+def print_report(totals, limit=10):
+    """Print the customers who spent the most."""
+    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    for name, total in ranked[:limit]:
+        print(f"{name:20} {total:10.2f}")
+
+
+if __name__ == "__main__":
+    print_report(total_by_customer(read_orders(sys.argv[1])))
+'''
+TASKS = {
+    "edit a file": f"```python\n{FILE}```\n\nRename the variable `totals` to `sums`. Show the whole file.",
+    "write prose": "Describe how a river shapes the land that it flows through.",
+}
+
+
+def reply(server: Server, task: str) -> tuple[list[int], float]:
+    """The tokens, and their number a second after the first chunk."""
+    body = {"messages": [{"role": "user", "content": task}], "temperature": 0, "max_tokens": 256}
+    response = server.post("/v1/chat/completions", body | {"stream": True, "return_token_ids": True}, stream=True)
+    response.raise_for_status()
+    chunks = []
+    for line in response.iter_lines(chunk_size=None):
+        if line.startswith(b"data: {") and (tokens := json.loads(line[6:])["choices"][0].get("token_ids")):
+            chunks.append((time.perf_counter(), tokens))
+    speed = sum(len(tokens) for _, tokens in chunks[1:]) / (chunks[-1][0] - chunks[0][0])
+    return [token for _, tokens in chunks for token in tokens], speed
+
+
+def report(servers: dict[int, Server], name: str, rounds: int) -> None:
+    before = {drafts: Counts.of(server) for drafts, server in servers.items() if drafts}
+    runs = [{drafts: reply(server, TASKS[name]) for drafts, server in servers.items()} for _ in range(rounds)]
+    speeds = {drafts: max(run[drafts][1] for run in runs) for drafts in servers}
+    for drafts, server in servers.items():
+        counts = Counts.of(server) - before[drafts] if drafts else Counts()
+        accepted = f"{counts.acceptance:.0%}" if counts.drafted else ""
+        tokens = runs[0][drafts][0]
+        same = "yes" if tokens == runs[0][0][0] else "no"
+        gain = speeds[drafts] / speeds[0]
+        print(f"| {name} | {drafts} | {len(tokens)} | {same} | {accepted} | {speeds[drafts]:.0f} | {gain:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--drafts", default="3,7", help="numbers of draft tokens to try")
+    parser.add_argument("--rounds", type=int, default=3)
+    options, flags = parser.parse_known_args()
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for drafts in [0, *map(int, options.drafts.split(","))]:
+            lookup = speculate("ngram", drafts, prompt_lookup_min=2, prompt_lookup_max=5) if drafts else []
+            server = Server(options.model, *lookup, *flags, env={"HF_HUB_OFFLINE": ""}, timeout=600)
+            servers[drafts] = stack.enter_context(server)
+        print("| Task | Drafts | Tokens | Same reply | Accepted | Tokens/s | Gain |\n|---|---|---|---|---|---|---|")
+        for name in TASKS:
+            report(servers, name, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
