@@ -51,7 +51,9 @@ TASKS = {
 def reply(server: Server, task: str) -> tuple[list[int], float]:
     """The tokens, and their number a second after the first chunk."""
     body = {"messages": [{"role": "user", "content": task}], "temperature": 0, "max_tokens": 256}
-    response = server.post("/v1/chat/completions", body | {"stream": True, "return_token_ids": True}, stream=True)
+    response = server.post(
+        "/v1/chat/completions", body | {"stream": True, "return_token_ids": True}, stream=True
+    )
     response.raise_for_status()
     chunks = []
     for line in response.iter_lines(chunk_size=None):
@@ -71,7 +73,9 @@ def report(servers: dict[int, Server], name: str, rounds: int) -> None:
         tokens = runs[0][drafts][0]
         same = "yes" if tokens == runs[0][0][0] else "no"
         gain = speeds[drafts] / speeds[0]
-        print(f"| {name} | {drafts} | {len(tokens)} | {same} | {accepted} | {speeds[drafts]:.0f} | {gain:.2f} |")
+        print(
+            f"| {name} | {drafts} | {len(tokens)} | {same} | {accepted} | {speeds[drafts]:.0f} | {gain:.2f} |"
+        )
 
 
 def main() -> None:
@@ -86,7 +90,9 @@ def main() -> None:
             lookup = speculate("ngram", drafts, prompt_lookup_min=2, prompt_lookup_max=5) if drafts else []
             server = Server(options.model, *lookup, *flags, env={"HF_HUB_OFFLINE": ""}, timeout=600)
             servers[drafts] = stack.enter_context(server)
-        print("| Task | Drafts | Tokens | Same reply | Accepted | Tokens/s | Gain |\n|---|---|---|---|---|---|---|")
+        print(
+            "| Task | Drafts | Tokens | Same reply | Accepted | Tokens/s | Gain |\n|---|---|---|---|---|---|---|"
+        )
         for name in TASKS:
             report(servers, name, options.rounds)
 

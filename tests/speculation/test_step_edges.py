@@ -70,6 +70,22 @@ def test_a_schema_holds_from_the_token_after_thinking(tmp_path, answer):
         assert Counts.of(server).by_position[2] > 0
 
 
+@pytest.mark.parametrize(
+    "limit", [{}, {"bad_words": ["x"]}, {"guided_regex": "[a-z ]*"}], ids=["free", "words", "grammar"]
+)
+def test_min_tokens_ends_within_a_step(tmp_path, limit):
+    with reciter(tmp_path, LEAD, *speculate("mtp", 3)) as server:
+        for start, cue in enumerate(CUES):
+            count = len(LEAD) - start
+            exact, more = (
+                server.complete(cue, temperature=0, min_tokens=least, max_tokens=9, **limit)["usage"][
+                    "completion_tokens"
+                ]
+                for least in (count, count + 1)
+            )
+            assert exact == count + 1 < more
+
+
 def test_a_call_streams_whole_however_the_steps_cut_it(tmp_path):
     call = [
         "<tool_call>",
