@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python bench/edit_file.py [--model MODEL] [--drafts 3,7] [FLAGS OF nibble serve]
 
-The model is downloaded if need be. Decoding is greedy. The servers take turns, and each one's best round counts.
+It downloads the model if need be. Decoding is greedy. The servers take turns, and their best rounds count.
 """
 
 import argparse
@@ -90,9 +90,7 @@ def main() -> None:
             lookup = speculate("ngram", drafts, prompt_lookup_min=2, prompt_lookup_max=5) if drafts else []
             server = Server(options.model, *lookup, *flags, env={"HF_HUB_OFFLINE": ""}, timeout=600)
             servers[drafts] = stack.enter_context(server)
-        print(
-            "| Task | Drafts | Tokens | Same reply | Accepted | Tokens/s | Gain |\n|---|---|---|---|---|---|---|"
-        )
+        print("| Task | Drafts | Tokens | Same reply | Accepted | Tokens/s | Gain |\n" + "|---" * 7 + "|")
         for name in TASKS:
             report(servers, name, options.rounds)
 

@@ -94,9 +94,7 @@ def record(name: str) -> None:
     }
     (RECORDED_DRAFTS / f"{name}.json").write_text(json.dumps(recording, separators=(",", ":")) + "\n")
     right = sum(row[0] == token for row, token in zip(drafts, TEXT[len(PROMPT) + 1 :], strict=False))
-    print(
-        f"{name:16} {right} of {len(drafts)} first drafts are right; BF16 differs by {recording['bf16_distance']}"
-    )
+    print(f"{name:16} {right} of {len(drafts)} are right; BF16 differs by {recording['bf16_distance']}")
 
 
 def main() -> None:

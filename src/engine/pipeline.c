@@ -142,6 +142,7 @@ static void report_verified(Pipeline *pipeline, Sequence *sequence, const Entry 
 }
 
 static void take_drafts(const Layout *layout, Sequence *sequence, const StepResult *result, int entry_index) {
+    CHECK(result->drafts || !layout->drafts);
     int count = 0;
     for (; count < layout->drafts; count++) {
         sequence->drafts[count] = result->drafts[entry_index * layout->drafts + count];

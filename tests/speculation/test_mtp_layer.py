@@ -66,7 +66,7 @@ def written(tmp_path_factory):
 
 
 def logit_distance(name, folder, device, *flags, **keys):
-    """Over one reply, whose prompt runs in chunks. A draft counts while those before it are the reference's."""
+    """Over one reply, whose prompt runs in chunks. A draft counts if the earlier ones are the reference's."""
     assert PROBE.exists(), "`make test` builds it, as does the target draft_probe"
     flags = [*speculate("mtp", RECORDED_DEPTH, draft_head_bits=16, **keys), *DEVICE_FLAGS[device], *flags]
     run = subprocess.run(

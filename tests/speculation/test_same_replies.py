@@ -125,7 +125,7 @@ def test_preempted_sequences_give_the_same_reply(servers, method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_sampling_is_unbiased(servers, checkpoint, method, device):
-    """Tokens are binned by their rank under the exact distribution. Favouring drafts would swell the first."""
+    """Tokens are binned by their exact rank. Favouring drafts would swell the first bin."""
     if device == "plain":
         pytest.skip("the exact distribution is known only for the model without layers")
     weights = checkpoint.dequantized()
@@ -172,7 +172,7 @@ def test_lookup_copies_from_the_first_of_the_longest_matches(servers):
 
 @pytest.mark.parametrize("family", [families.glm4_moe, families.glm4_moe_lite], ids=["grouped", "latent"])
 def test_rejected_drafts_leave_no_trace_in_the_cache(tmp_path, family, device):
-    """Here the layers count. The longest run of drafts crosses pages, and the replies reach the last position."""
+    """Here the layers count. Runs of drafts cross pages, and the replies reach the last position."""
     folder = predictable(family).write(tmp_path)
     with Server(
         folder, *speculate("mtp", 7), "--max-model-len", 160, "--max-num-seqs", 4, device=device

@@ -19,7 +19,7 @@ RECORDED_DRAFTS = Path(__file__).resolve().parents[1] / "speculation" / "recorde
 RING = np.argsort(np.random.RandomState(2).random_sample(256)).tolist()
 RING_SUCCESSORS = dict(pairwise([*RING, RING[0]]))
 
-# What is recorded: after each beginning of TEXT that holds the prompt, greedy drafts and some of their logits.
+# Recorded: after each beginning of TEXT that holds the prompt, greedy drafts and some of their logits.
 PROMPT = RING[100::7] + RING[:1]
 TEXT = PROMPT + RING[1:181]
 RECORDED_DEPTH = 3
@@ -29,8 +29,8 @@ WATCHED_TOKENS = [3, 77, 150, 231]
 def predictable(family, format=BF16, choose=lambda name: None, successors=RING_SUCCESSORS, doubt=1.0, **keys):
     """A model that most likely follows each token with its successor, and by a wide margin.
 
-    Its MTP layer sees that token too, but under so much `doubt` from the state that it is often wrong. Whether
-    it is right then depends on all of its weights and inputs.
+    Its MTP layer sees that token too, but under so much `doubt` from the state that it is often wrong.
+    Whether it is right then depends on all of its weights and inputs.
     """
     checkpoint = Checkpoint(family(num_nextn_predict_layers=1, **keys), format, choose)
     vocab, hidden = checkpoint.config["vocab_size"], checkpoint.config["hidden_size"]
@@ -47,7 +47,7 @@ def predictable(family, format=BF16, choose=lambda name: None, successors=RING_S
 
 
 def silence(checkpoint):
-    """Makes an unquantized model's logits depend on the last token alone, so that no batch rounds them anew."""
+    """Makes an unquantized model's logits depend on the last token alone, whatever the batch."""
     for name, weight in checkpoint.weights.items():
         if re.search("o_proj|down_proj", name) and not name.startswith(MTP):
             weight.values[:] = 0
