@@ -43,8 +43,9 @@ def test_cuda_agrees_with_the_cpu(model, tmp_path):
     reference, batches = ("cpu", BATCHES) if MODELS[model][1] is BF16 else ("plain", BATCHES[:1])
     with Server(folder, device=reference) as server:
         expected = score(server, batches)
-    for chunk in (200, 1500):
-        with Server(folder, "--max-num-batched-tokens", chunk, "--max-num-seqs", 8, device="cuda") as server:
+    for chunk, family in ((200, "auto"), (1500, "auto"), (1500, "mma")):
+        flags = ["--max-num-batched-tokens", chunk, "--max-num-seqs", 8, "--kernel", family]
+        with Server(folder, *flags, device="cuda") as server:
             distances = [distance(*pair) for pair in zip(score(server, batches), expected, strict=True)]
-        print(model, chunk, distances)
-        assert max(distances) < ROUNDING, (chunk, distances)
+        print(model, chunk, family, distances)
+        assert max(distances) < ROUNDING, (chunk, family, distances)

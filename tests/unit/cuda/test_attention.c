@@ -98,10 +98,10 @@ static void launch_tiles(CudaDevice *device, Attention attention, Case test, boo
 }
 
 /* False if the GPU lacks that path. */
-static bool run(const Problem *problem, Path path, Bf16 *out) {
+static bool run(const Problem *problem, const char *family, Path path, Bf16 *out) {
     CudaDevice device;
     Error error;
-    assert_true(cuda_device_open(&device, NULL, &error));
+    assert_true(cuda_device_open(&device, family, &error));
     Attention attention = problem->attention;
     Case test = problem->test;
     bool runs = path != LONG_CHUNK || has_flat_attention(&device.gpu, attention.shape.key_dim);
@@ -150,22 +150,26 @@ static double query_error(const Problem *problem, int row, int head, const Bf16 
 }
 
 /* Each row has one of its heads checked. */
+static void check_path(const Problem *problem, const char *family, Path path) {
+    Case test = problem->test;
+    int heads = problem->attention.shape.heads;
+    Bf16 *out = xmalloc(problem->out_values * sizeof(Bf16));
+    bool ran = run(problem, family, path, out);
+    for (int i = 0; ran && i < MAX(test.rows, heads); i++) {
+        double error = query_error(problem, i % test.rows, i % heads, out);
+        if (!(error < TOLERANCE))
+            fail_msg("%s, path %d, row %d of %d from position %d, window %d: error %g", family, path,
+                     i % test.rows, test.rows, test.position, test.window, error);
+    }
+    free(out);
+}
+
 static void check_shape(void **state) {
-    const AttentionShape *shape = *state;
     for (const Case *test = CASES; test < CASES + COUNT_OF(CASES); test++) {
-        Problem problem = make_problem(*shape, *test);
-        Bf16 *out = xmalloc(problem.out_values * sizeof(Bf16));
-        for (Path path = DECODE_TILES; path <= LONG_CHUNK; path++) {
-            if (!run(&problem, path, out)) continue;
-            for (int i = 0; i < MAX(test->rows, shape->heads); i++) {
-                double error = query_error(&problem, i % test->rows, i % shape->heads, out);
-                if (!(error < TOLERANCE))
-                    fail_msg("path %d, row %d of %d from position %d, window %d: error %g", path,
-                             i % test->rows, test->rows, test->position, test->window, error);
-            }
-        }
-        free(out), free((void *)problem.attention.q), free(problem.attention.cache.records),
-            free(problem.values);
+        Problem problem = make_problem(*(const AttentionShape *)*state, *test);
+        for (Path path = DECODE_TILES; path <= LONG_CHUNK; path++)
+            check_path(&problem, "auto", path), check_path(&problem, "mma", path);
+        free((void *)problem.attention.q), free(problem.attention.cache.records), free(problem.values);
     }
 }
 

@@ -1,16 +1,14 @@
-/* For Hopper. A block takes 128 queries of one head. One thread feeds it keys and values, and two warpgroups
- * take 64 queries each. A warpgroup's softmax of one stage runs beside its product with the values of the
- * stage before. */
-#include "backend/cuda/kernels/flat_attention.h"
+/* For Hopper. One thread feeds a block keys and values, and two warpgroups take 64 queries each. A
+ * warpgroup's softmax of one stage runs beside its product with the values of the stage before. */
+#include "backend/cuda/kernels/flat_tile.cuh"
 #include "backend/cuda/kernels/hopper.cuh"
-#include "backend/cuda/kernels/softmax.cuh"
 
-constexpr int QUERIES = 128, THREADS = 384, BAND_KV_HEADS = 4;
+constexpr int THREADS = 384;
 
 /* Operands lie in shared memory in pieces of 64 columns. */
 template <int DIM_, int POSITIONS_> struct FlatShape {
     static constexpr int DIM = DIM_, POSITIONS = POSITIONS_, PIECES = DIM / 64;
-    static constexpr int Q_PIECE_BYTES = QUERIES * 128, PIECE_BYTES = POSITIONS * 128;
+    static constexpr int Q_PIECE_BYTES = FLAT_QUERIES * 128, PIECE_BYTES = POSITIONS * 128;
     static constexpr int Q_BYTES = PIECES * Q_PIECE_BYTES, SLOT_BYTES = PIECES * PIECE_BYTES;
     static constexpr int BARRIERS_AT = Q_BYTES + 4 * SLOT_BYTES, SHARED_BYTES = BARRIERS_AT + 5 * 16;
 };
@@ -37,22 +35,8 @@ template <typename S> struct Slot {
 
 template <typename S> DEVICE uint32_t queries_full(uint32_t base) { return base + S::BARRIERS_AT + 4 * 16; }
 
-/* The grid is (heads of a band, tiles, bands): the blocks in flight share few heads, whose keys and values
- * fit in L2. The last tiles see the most, so they start first. */
-struct Tile {
-    int head, row;
-    int begin, stages; /* `begin` counts from the stretch's start */
-
-    __device__ __forceinline__ Tile(const FlatAttention &p, int positions) {
-        head = blockIdx.z * gridDim.x + blockIdx.x, row = (gridDim.y - 1 - blockIdx.y) * QUERIES;
-        begin = p.window ? max(0, p.position + row - p.window + 1 - p.first) : 0;
-        int end = min(p.count, p.position + min(row + QUERIES, p.rows) - p.first);
-        stages = CEIL_DIV(max(0, end - begin), positions);
-    }
-};
-
 template <typename S>
-DEVICE void feed(const FlatAttention &p, const Maps &maps, const Tile &tile, uint32_t base) {
+DEVICE void feed(const FlatAttention &p, const Maps &maps, const FlatTile &tile, uint32_t base) {
     int key_dim = S::DIM - (p.common_key ? COMMON_KEY_DIM : 0);
     int col = tile.head / (p.heads / p.kv_heads) * (key_dim + S::DIM);
     auto copy = [&](Operand operand, int stage) {
@@ -80,15 +64,12 @@ DEVICE void feed(const FlatAttention &p, const Maps &maps, const Tile &tile, uin
     }
 }
 
-/* A lane's part of a warpgroup's work: the rows `row` and `row` + 8. */
-template <typename S> struct Attender {
-    static constexpr int TILES = S::POSITIONS / 8, STEPS = S::POSITIONS / 16;
-    const FlatAttention &p;
-    const Tile &tile;
+template <typename S> struct Attender : FlatRows<S::DIM, S::POSITIONS> {
+    using Rows = FlatRows<S::DIM, S::POSITIONS>;
+    using Rows::results, Rows::scores, Rows::softmax, Rows::tile;
+    static constexpr int STEPS = S::POSITIONS / 16;
     uint32_t base;
-    int group, row;
-    Softmax softmax;
-    float scores[TILES][4] = {}, results[S::DIM / 8][4] = {};
+    int group;
     uint32_t weights[STEPS][4];
 
     __device__ __forceinline__ void start_scores(int stage) {
@@ -117,18 +98,7 @@ template <typename S> struct Attender {
     __device__ __forceinline__ void weigh(int stage) {
         pin(scores);
         Slot<S>(base, KEYS, stage).release();
-        int first = tile.begin + stage * S::POSITIONS, own = p.position - p.first + tile.row + group * 64;
-        if (first + S::POSITIONS > min(own + 1, p.count) || (p.window && first <= own + 63 - p.window)) {
-            first += threadIdx.x % 4 * 2, own = p.position - p.first + row;
-#pragma unroll
-            for (int i = 0; i < 4 * TILES; i++) {
-                int place = first + i / 4 * 8 + i % 2;
-                unsigned age = own + i % 4 / 2 * 8 - place;
-                if (age >= (p.window ? p.window : INT32_MAX) || place >= p.count)
-                    scores[i / 4][i % 4] = -INFINITY;
-            }
-        }
-        softmax.weigh(scores, p.score_scale * (float)M_LOG2E);
+        Rows::template weigh_scores<64>(stage, group);
     }
 
     __device__ __forceinline__ void keep_weights() {
@@ -160,26 +130,6 @@ template <typename S> struct Attender {
         wgmma_wait<0>();
         pin(results);
     }
-
-    __device__ __forceinline__ void write(int which) const {
-        size_t query = (size_t)(row + 8 * which) * p.heads + tile.head;
-        bool real = row + 8 * which < p.rows, resumes = real && p.resumes;
-        float level = resumes ? p.levels[query] : -INFINITY, top = fmaxf(level, softmax.largest[which]);
-        float fresh = power_of_two(softmax.largest[which] - top), old = power_of_two(level - top);
-        float total = warp_reduce<4>(softmax.total[which], Add()) * fresh + old;
-        __syncwarp();
-        if (!real) return;
-        if (threadIdx.x % 4 == 0) p.levels[query] = top + __log2f(total);
-        float factor = total > 0 ? reciprocal(total) : 0;
-        fresh *= factor, old *= factor;
-        uint32_t *out = (uint32_t *)(p.out + query * S::DIM) + threadIdx.x % 4, before[S::DIM / 8];
-#pragma unroll
-        for (int i = 0; i < S::DIM / 8; i++) before[i] = resumes ? out[4 * i] : 0;
-#pragma unroll
-        for (int i = 0; i < S::DIM / 8; i++)
-            out[4 * i] = narrow_pair(results[i][2 * which] * fresh + low_half(before[i]) * old,
-                                     results[i][2 * which + 1] * fresh + high_half(before[i]) * old);
-    }
 };
 #endif
 
@@ -192,20 +142,19 @@ static __global__ __launch_bounds__(THREADS, 1) void attend_flat(const __grid_co
     uint32_t base = shared_address(operands);
     if (threadIdx.x < 5) {
         barrier_init(base + S::BARRIERS_AT + 16 * threadIdx.x, 1);
-        barrier_init(base + S::BARRIERS_AT + 16 * threadIdx.x + 8, QUERIES / 16);
+        barrier_init(base + S::BARRIERS_AT + 16 * threadIdx.x + 8, FLAT_QUERIES / 16);
         fence_for_async();
     }
     __syncthreads();
     await_inputs();
-    Tile tile(p, S::POSITIONS);
+    FlatTile tile(p, S::POSITIONS);
     int group = uniform(threadIdx.x / 128);
     if (group == 2) {
         yield_registers<24>();
         if (threadIdx.x == 256 && tile.stages) feed<S>(p, maps, tile, base);
     } else {
         take_registers<240>();
-        Attender<S> attender = {p, tile, base, group,
-                                tile.row + (int)(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4)};
+        Attender<S> attender = {{p, tile}, base, group};
         if (tile.stages) attender.attend();
         attender.write(0), attender.write(1);
     }
@@ -214,19 +163,17 @@ static __global__ __launch_bounds__(THREADS, 1) void attend_flat(const __grid_co
 
 template <typename S> static void launch_shape(const Gpu *gpu, const FlatAttention *p) {
     int cols = p->kv_heads * (2 * S::DIM - (p->common_key ? COMMON_KEY_DIM : 0));
-    Maps maps = {make_tensor_map(p->q, p->rows, p->heads * S::DIM, p->q_stride, QUERIES),
+    Maps maps = {make_tensor_map(p->q, p->rows, p->heads * S::DIM, p->q_stride, FLAT_QUERIES),
                  make_tensor_map(p->kv, p->count, cols, cols, S::POSITIONS)};
     if (p->common_key)
         maps.common_key =
             make_tensor_map(p->common_key, p->count, COMMON_KEY_DIM, p->common_stride, S::POSITIONS);
-    int band = MIN(p->heads, BAND_KV_HEADS * p->heads / p->kv_heads);
-    while (p->heads % band) band--;
-    launch(gpu, attend_flat<S>, dim3(band, CEIL_DIV(p->rows, QUERIES), p->heads / band), THREADS,
-           S::SHARED_BYTES, *p, maps);
+    launch(gpu, attend_flat<S>, flat_grid(p), THREADS, S::SHARED_BYTES, *p, maps);
 }
 
-bool has_flat_attention(const Gpu *gpu, int dim) { return gpu->wgmma && (dim == 128 || dim == 256); }
+bool has_flat_attention(const Gpu *gpu, int dim) { return dim == 256 || (gpu->wgmma && dim == 128); }
 
 void launch_flat_attention(const Gpu *gpu, const FlatAttention *p) {
+    if (!gpu->wgmma) return launch_flat_attention_mma(gpu, p);
     (p->dim == 128 ? launch_shape<FlatShape<128, 128>> : launch_shape<FlatShape<256, 80>>)(gpu, p);
 }
