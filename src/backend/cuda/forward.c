@@ -131,7 +131,8 @@ static void predict_drafts(const Forward *forward, const Rows *rows, const Rows 
     pass_run(&all, join);
     pass_run(&all, attention);
     if (!drafting.count) return;
-    launch_gather_states(all.gpu, &drafting, all.residual, program->hidden, few.residual);
+    launch_pick_rows(all.gpu, all.residual, program->hidden * sizeof(float), drafting.last_rows,
+                     drafting.count, few.residual);
     for (int i = 0; i < drafting.drafts; i++) {
         if (i > 0) pass_run(&few, join), pass_run(&few, attention);
         pass_run(&few, experts);

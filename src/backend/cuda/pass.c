@@ -40,7 +40,7 @@ void add_to_residual(const Pass *pass, const Weights *weights, const Bf16 *x) {
                       .x = x,
                       .y = pass->residual,
                       .output = OUT_ADD,
-                      .release_late = pass->count <= 4 && 0});
+                      .release_late = pass->count <= 4});
 }
 
 void pass_pay(Pass *pass) { pay_and_norm(pass, (Norm){0}); }

@@ -30,13 +30,14 @@ static void run_few_experts(Pass *pass, const Layer *whole, DirectExperts direct
     const MlpWeights *shared = whole->op->moe.shared ? &layer->shared : NULL;
     Bf16 *inner = pass->forward->work[2];
     bool rides = shared && is_plain_mlp(shared) && !layer->router.orders &&
-                 pass->count * ROUND_UP(direct.hidden, TILE_COLS) <= MATVEC_PAIR_VALUES && 1;
+                 pass->count * ROUND_UP(direct.hidden, TILE_COLS) <= MATVEC_PAIR_VALUES;
     bool finished = rides && pass->count <= 2 && shared->down.k == direct.inner;
     Matmul input = normed_input(pass, whole, finished || !shared),
            logits = router_product(input, &direct.route);
+    logits.release_late = direct.x_ready = true;
     if (rides) {
         Matmul gated = input;
-        gated.y = inner, gated.output = OUT_GLU;
+        gated.y = inner, gated.output = OUT_GLU, gated.release_late = true;
         logits = product_with(pass->multiplier, &layer->router, logits);
         gated = product_with(pass->multiplier, &shared->gate, gated);
         launch_matvec_pair(pass->gpu, &logits, &gated);

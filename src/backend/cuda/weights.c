@@ -206,6 +206,11 @@ void multiply_experts(const Multiplier *multiplier, const MlpWeights *experts, c
                       .used_runs = route->used_runs,
                       .run_count = route_max_runs(route),
                       .run_rows = route->run_rows};
+    /* The copy engine cannot pick rows, and for long runs a block's own threads are too slow at it. */
+    if (route->run_rows >= 128 && !experts->gate.orders) {
+        launch_pick_rows(multiplier->gpu, x, experts->gate.k * sizeof *x, route->x_rows, product.m, out);
+        product.x = out, product.x_rows = NULL;
+    }
     product.release_late = true;
     multiply_gated(multiplier, experts, product);
     product.release_late = false, product.runs_ready = true;

@@ -48,10 +48,13 @@ static void launch(const Gpu *gpu, void (*kernel)(Parameters...), dim3 grid, int
 template <typename... Parameters, typename... Arguments>
 static void launch_seated(const Gpu *gpu, void (*kernel)(Parameters...), int blocks, int threads,
                           int shared_bytes, Arguments... arguments) {
-    if (gpu->overlap && 1)
+    if (gpu->overlap)
         blocks = MAX(blocks, gpu->processors), shared_bytes = MAX(shared_bytes, gpu->seat_bytes);
     launch(gpu, kernel, blocks, threads, shared_bytes, arguments...);
 }
+
+/* Two blocks that ask for this much cannot share a processor. */
+static inline int over_half_shared(const Gpu *gpu) { return gpu->shared_bytes / 2 + 1024; }
 
 DEVICE float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_half(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }

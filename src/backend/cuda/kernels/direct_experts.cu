@@ -5,7 +5,8 @@
 #include "backend/cuda/kernels/stage.cuh"
 #include "backend/cuda/kernels/strip.cuh"
 
-constexpr int MOST_UP_WARPS = 12, MOST_DOWN_WARPS = 16, MOST_DOWN_STRIPS = 8;
+constexpr int MOST_UP_WARPS = 12, MOST_DOWN_STRIPS = 8;
+constexpr int SHARED_WARPS = 4, ROUTED_WARPS = 8, MOST_DOWN_WARPS = SHARED_WARPS + ROUTED_WARPS;
 
 DEVICE Packed find_expert(const ExpertSet &set, int expert) {
     if (!set.step) return set.table[expert];
@@ -15,35 +16,53 @@ DEVICE Packed find_expert(const ExpertSet &set, int expert) {
 }
 
 /* The grid is (blocks, tokens), and a team of warps shares a strip of a chosen expert. The successor is
- * released only after the wait, so that it may read the logits before its own. */
+ * released only once the choices are written, so that it may read them before its wait. */
 template <int EACH, int RING_BYTES>
 static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const DirectExperts p, int team) {
     extern __shared__ __align__(128) uint8_t rings[];
     __shared__ Squares squares;
+    __shared__ int experts[MAX_CHOSEN_EXPERTS];
     int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, warps = blockDim.x / 32,
         token = blockIdx.y;
     int strips = CEIL_DIV(2 * p.inner, STRIP_ROWS), col_blocks = CEIL_DIV(p.hidden, TILE_COLS);
     int item = (blockIdx.x * warps + warp) / team, member = warp % team;
-    int choice = item / strips, strip = item % strips, row = strip * 8 + lane;
-    bool idle = choice >= p.route.chosen;
+    int choice = min(item / strips, p.route.chosen - 1), strip = item % strips, row = strip * 8 + lane;
+    bool idle = item >= strips * p.route.chosen;
     int begin = col_blocks * member / team, end = idle ? begin : col_blocks * (member + 1) / team;
     uint8_t *ring = rings + warp * RING_BYTES;
     const void *blank = make_blank();
 
     Chooser<EACH> chooser(p.route);
     Bf16 *x = (Bf16 *)(rings + warps * RING_BYTES);
-    auto load_logits = [&] { chooser.load(p.route, token); };
+    auto await_logits = [&] {
+        await_inputs();
+        if (warp == 0) chooser.load(p.route, token);
+    };
+    auto await_x = [&] {
+        if (!p.x_ready) await_logits();
+    };
     if (p.norm.weight)
-        stage_normed(x, 0, token, 1, p.hidden, p.norm, &squares, load_logits);
+        stage_normed(x, 0, token, 1, p.hidden, p.norm, &squares, await_x);
     else
         stage_rows(
             x, 0, 1, 0, col_blocks * TILE_COLS, p.hidden, [&](int) { return p.x + (size_t)token * p.hidden; },
-            load_logits);
-    int expert = __shfl_sync(ALL_LANES, chooser.choose(p.route).expert, choice);
-    StripStream<RING_BYTES> stream;
-    stream.start(ring, find_expert(p.up, expert), col_blocks, strip, begin, end);
-    release_successor();
+            await_x);
+    if (p.x_ready) await_logits();
+    Choice own = {};
+    if (warp == 0) own = chooser.choose(p.route);
+    if (threadIdx.x < p.route.chosen) experts[lane] = own.expert;
     __syncthreads();
+    StripStream<RING_BYTES> stream;
+    stream.start(ring, find_expert(p.up, experts[choice]), col_blocks, strip, begin, end);
+    if (blockIdx.x == gridDim.x - 1) {
+        if (threadIdx.x < p.route.chosen) {
+            p.route.choices[token * p.route.chosen + lane] = own.expert;
+            p.route.weights[token * p.route.chosen + lane] = own.weight;
+            __threadfence();
+        }
+        __syncthreads();
+    }
+    release_successor();
 
     float sum[4] = {}, factor = p.norm.weight ? squares.factors(p.norm, 1, p.hidden).x : 1;
     stream.template finish<1>(x + begin * TILE_COLS, 0, 1, blank, sum);
@@ -66,7 +85,6 @@ struct DownGrid {
     int shared_team, routed_team, strips;
 };
 
-template <int EACH>
 static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(const DirectExperts p,
                                                                                const DownGrid grid) {
     extern __shared__ __align__(128) uint8_t rings[];
@@ -81,11 +99,8 @@ static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(c
     if (warp >= grid.shared_team) {
         team = grid.routed_team, input = (warp - grid.shared_team) / team,
         member = (warp - grid.shared_team) % team;
-        Chooser<EACH> chooser(p.route);
-        chooser.load(p.route, token);
-        Choice own = chooser.choose(p.route);
-        weights = find_expert(p.down, __shfl_sync(ALL_LANES, own.expert, input));
-        weight = __shfl_sync(ALL_LANES, own.weight, input);
+        weights = find_expert(p.down, __ldcg(p.route.choices + token * p.route.chosen + input));
+        weight = __ldcg(p.route.weights + token * p.route.chosen + input);
         from = p.between + ((size_t)token * p.route.chosen + input) * p.inner;
     }
     int begin = col_blocks * member / team, end = col_blocks * (member + 1) / team;
@@ -129,33 +144,36 @@ static int down_bytes(int warps, int strips, int chosen, int inner) {
 }
 
 bool direct_experts_fit(int hidden, int inner, int chosen) {
-    return chosen < 12 && MAX(up_bytes(8, MATVEC_DEEP_RING, hidden),
-                              down_bytes(12, MOST_DOWN_STRIPS, chosen, inner)) <= MATVEC_SHARED_BYTES;
+    return chosen <= ROUTED_WARPS &&
+           MAX(up_bytes(8, MATVEC_DEEP_RING, hidden),
+               down_bytes(MOST_DOWN_WARPS, MOST_DOWN_STRIPS, chosen, inner)) <= MATVEC_SHARED_BYTES;
 }
 
+/* Where a block for each processor suffices, it asks for over half the shared memory. Otherwise blocks
+ * that start early would pile up on the processors that fall free first. */
 template <int EACH> static void launch_up(const Gpu *gpu, const DirectExperts *p) {
-    int strips = CEIL_DIV(2 * p->inner, STRIP_ROWS) * p->route.chosen, tokens = p->route.tokens, team = 1;
-    /* Long stretches of k are the most efficient, so it is split only to occupy most processors. */
-    while (team < 8 && strips * tokens * team < 5 * gpu->processors) team *= 2;
-    int warps = 8;
-    bool deep = tokens > 2;
-    launch(gpu, deep ? experts_up<EACH, MATVEC_DEEP_RING> : experts_up<EACH, MATVEC_RING>,
-           dim3(CEIL_DIV(strips * team, warps), tokens), 32 * warps,
-           MAX(0 * 1024, up_bytes(warps, deep ? MATVEC_DEEP_RING : MATVEC_RING, p->hidden)), *p, team);
+    int tokens = p->route.tokens, strips = CEIL_DIV(2 * p->inner, STRIP_ROWS) * p->route.chosen;
+    int blocks = MAX(1, gpu->processors / tokens), own = CEIL_DIV(strips, blocks);
+    if (own > MOST_UP_WARPS) {
+        launch(gpu, experts_up<EACH, MATVEC_DEEP_RING>, dim3(CEIL_DIV(strips, 8), tokens), 32 * 8,
+               up_bytes(8, MATVEC_DEEP_RING, p->hidden), *p, 1);
+        return;
+    }
+    int team = MIN(MOST_UP_WARPS / own, CEIL_DIV(p->hidden, TILE_COLS)), warps = own * team;
+    launch(gpu, experts_up<EACH, MATVEC_RING>, dim3(blocks, tokens), 32 * warps,
+           MAX(over_half_shared(gpu), up_bytes(warps, MATVEC_RING, p->hidden)), *p, team);
 }
 
-template <int EACH> static void launch_down(const Gpu *gpu, const DirectExperts *p) {
+static void launch_down(const Gpu *gpu, const DirectExperts *p) {
     int chosen = p->route.chosen, strips = CEIL_DIV(p->hidden, STRIP_ROWS), tokens = p->route.tokens;
-    DownGrid grid = {p->shared_between ? 4 : 0, MAX(1, 8 / chosen),
+    DownGrid grid = {p->shared_between ? SHARED_WARPS : 0, ROUTED_WARPS / chosen,
                      MIN(MOST_DOWN_STRIPS, CEIL_DIV(strips, gpu->processors))};
     int warps = grid.shared_team + chosen * grid.routed_team;
-    launch(gpu, experts_down<EACH>, dim3(CEIL_DIV(strips, grid.strips), tokens), 32 * warps,
-           MAX(0 * 1024, down_bytes(warps, grid.strips, chosen, p->inner)), *p, grid);
+    launch(gpu, experts_down, dim3(CEIL_DIV(strips, grid.strips), tokens), 32 * warps,
+           down_bytes(warps, grid.strips, chosen, p->inner), *p, grid);
 }
 
 void launch_direct_experts(const Gpu *gpu, const DirectExperts *p) {
-    with_chooser(&p->route, [&](auto each) {
-        launch_up<each.value>(gpu, p);
-        launch_down<each.value>(gpu, p);
-    });
+    with_chooser(&p->route, [&](auto each) { launch_up<each.value>(gpu, p); });
+    launch_down(gpu, p);
 }

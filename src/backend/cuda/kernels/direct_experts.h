@@ -1,5 +1,5 @@
-/* An MoE layer for a few tokens in two kernels. Nothing is sorted: each block works out its token's choice
- * from the router's logits, and runs that one token through the expert. */
+/* An MoE layer for a few tokens in two kernels. Nothing is sorted: each block of the first works out its
+ * token's choice from the router's logits, and runs that one token through the expert. */
 #pragma once
 
 #include "backend/cuda/kernels/route.h"
@@ -14,12 +14,13 @@ typedef struct {
 } ExpertSet;
 
 typedef struct {
-    Route route;        /* its results are not used */
+    Route route;        /* its choices and weights are scratch */
     ExpertSet up, down; /* `up` has gate and up rows in turn; none has a column order */
     int hidden, inner;
 
     const Bf16 *x; /* [tokens][hidden], unless there is a norm */
     InputNorm norm;
+    bool x_ready;    /* an earlier kernel with release_late has read it */
     Bf16 *between;   /* scratch, [tokens][chosen][inner] */
     float *residual; /* the weighted results are added to it */
 

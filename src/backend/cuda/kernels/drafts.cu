@@ -66,16 +66,6 @@ void launch_look_up_drafts(const Gpu *gpu, const Drafting *p) {
     launch(gpu, look_up_drafts, p->count, 1024, 0, *p);
 }
 
-static __global__ void gather_states(const int32_t *rows, const float4 *x, int vectors, float4 *out) {
-    enter_kernel();
-    for (int i = threadIdx.x; i < vectors; i += blockDim.x)
-        out[blockIdx.x * vectors + i] = x[(size_t)rows[blockIdx.x] * vectors + i];
-}
-
-void launch_gather_states(const Gpu *gpu, const Drafting *p, const float *x, int hidden, float *out) {
-    launch(gpu, gather_states, p->count, 512, 0, p->last_rows, (const float4 *)x, hidden / 4, (float4 *)out);
-}
-
 /* The grid is (slices, drafters). */
 static __global__ __launch_bounds__(1024) void search_slices(const Drafting p, const Sample sample, int first,
                                                              int index) {

@@ -28,7 +28,7 @@ typedef struct {
 typedef struct {
     Slots slots;
     int drafts, ngram_min, ngram_max;
-    int32_t *last_rows; /* scratch: each drafter's last accepted row */
+    int32_t *last_rows; /* from launch_accept: each drafter's last accepted row */
     int32_t *out;       /* [entry][drafts] */
 
     const Drafter *drafters;
@@ -43,9 +43,6 @@ typedef struct {
 void launch_accept(const Gpu *gpu, const Drafting *drafting, Score *scores);
 
 void launch_look_up_drafts(const Gpu *gpu, const Drafting *drafting);
-
-/* out[i] = the last accepted row of x of drafter i */
-void launch_gather_states(const Gpu *gpu, const Drafting *drafting, const float *x, int hidden, float *out);
 
 /* Draft number `index`, from 0, of `count` drafters from `first` on, whose logits are in `sample`. */
 void launch_pick_drafts(const Gpu *gpu, const Drafting *drafting, const Sample *sample, int first, int count,

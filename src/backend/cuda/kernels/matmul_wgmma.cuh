@@ -399,6 +399,6 @@ template <typename S> static void launch_wgmma(const Gpu *gpu, const Matmul *p, 
     CHECK(blocks * S::ROWS * S::TOKENS <= SPLIT_FLOATS);
     /* Two blocks that stream many weights on one processor would finish long after the rest. */
     bool alone = p->experts || (size_t)p->n * p->k * S::L::BITS / 8 > (size_t)40 << 20;
-    int bytes = MAX(S::SHARED_BYTES, alone ? gpu->shared_bytes / 2 + 1024 : 0);
+    int bytes = MAX(S::SHARED_BYTES, alone ? over_half_shared(gpu) : 0);
     launch(gpu, matmul_wgmma<S>, blocks, S::THREADS, bytes, *p, x, jobs, splits);
 }

@@ -36,12 +36,8 @@ static __global__ __launch_bounds__(32 * MATVEC_WARPS,
 
 void launch_matvec_pair(const Gpu *gpu, const Matmul *first, const Matmul *second) {
     Tiling tiling = {FAMILY_MATVEC, MATVEC_TOKENS, STRIP_ROWS, 1, 1};
-    TwoProducts p = {{*first, *second},
-                     {{first, tiling},
-                      {
-                          second,
-                      }}};
+    TwoProducts p = {{*first, *second}, {{first, tiling}, {second, tiling}}};
     CHECK(p.grids[0].splits == 1 && p.grids[1].splits == 1);
     launch(gpu, matvec_pair, p.grids[0].blocks + p.grids[1].blocks, 32 * MATVEC_WARPS,
-           MAX(0 * 1024, p.grids[0].shared_bytes), p);
+           p.grids[0].shared_bytes, p);
 }

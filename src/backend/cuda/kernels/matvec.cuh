@@ -58,11 +58,11 @@ DEVICE void multiply_block(const Matmul &p, const MatvecGrid &grid, unsigned blo
     auto row_of = [&](int i) {
         return p.x + (size_t)(p.x_rows ? p.x_rows[job.first + i] : job.first + i) * p.x_stride + job.x_offset;
     };
+    auto wait = [] { await_inputs(), release_successor(); };
     if (p.norm.weight)
-        stage_normed(x, stride, job.first, job.count, p.k, p.norm, &squares, [] { release_successor(); });
+        stage_normed(x, stride, job.first, job.count, p.k, p.norm, &squares, wait);
     else
-        stage_rows(x, stride, job.count, begin * TILE_COLS, (begin + length) * TILE_COLS, p.k, row_of,
-                   [] { release_successor(); });
+        stage_rows(x, stride, job.count, begin * TILE_COLS, (begin + length) * TILE_COLS, p.k, row_of, wait);
     __syncthreads();
 
     float sums[1][1][4] = {}, (&sum)[4] = sums[0][0];

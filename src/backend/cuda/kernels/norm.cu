@@ -83,3 +83,17 @@ void launch_reorder(const Gpu *gpu, const Matmul *p, const int32_t *const *order
     dim3 grid(p->experts ? p->run_rows : p->m, p->experts ? p->run_count : 1, CEIL_DIV(p->k, 1024));
     launch(gpu, reorder, grid, 256, 0, *p, orders, out);
 }
+
+static __global__ void pick_rows(const uint4 *__restrict__ x, int vectors, const int32_t *rows,
+                                 uint4 *__restrict__ out) {
+    enter_kernel();
+    const uint4 *from = x + (size_t)__ldcg(rows + blockIdx.x) * vectors;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < vectors; i += blockDim.x)
+        out[(size_t)blockIdx.x * vectors + i] = __ldcg(from + i);
+}
+
+void launch_pick_rows(const Gpu *gpu, const void *x, size_t row_bytes, const int32_t *rows, int count,
+                      void *out) {
+    launch(gpu, pick_rows, count, 128, 0, (const uint4 *)x, (int)(row_bytes / 16), rows, (uint4 *)out);
+}

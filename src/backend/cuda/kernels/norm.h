@@ -32,4 +32,8 @@ void launch_norm(const Gpu *gpu, const NormRows *norm);
 /* For a matrix with its own column order: out[i][k] = x[i][order[k]]. x, its rows and its experts are those
  * of `matmul`, and `orders` has an entry for each expert, or just one. A NULL order copies. */
 void launch_reorder(const Gpu *gpu, const Matmul *matmul, const int32_t *const *orders, Bf16 *out);
+
+/* out[i] = x[rows[i]], for rows of a multiple of 16 bytes. */
+void launch_pick_rows(const Gpu *gpu, const void *x, size_t row_bytes, const int32_t *rows, int count,
+                      void *out);
 C_END

@@ -33,17 +33,15 @@ DEVICE void stage_values(Bf16 *to, const Bf16 *from, int col, int step, int end,
 }
 
 /* The block stages columns `begin` to `end` - 1 of `count` rows. row_of(i) is the first value of row i, and
- * after_wait() runs as soon as the inputs exist. */
-template <typename RowOf, typename AfterWait>
-DEVICE void stage_rows(Bf16 *to, int stride, int count, int begin, int end, int k, RowOf row_of,
-                       AfterWait after_wait) {
+ * wait() returns once they exist. */
+template <typename RowOf, typename Wait>
+DEVICE void stage_rows(Bf16 *to, int stride, int count, int begin, int end, int k, RowOf row_of, Wait wait) {
     int team_shift = __clz(count - 1) - __clz(blockDim.x) - 1, row = threadIdx.x >> team_shift;
     int col = row < count ? begin + 8 * (threadIdx.x & ((1 << team_shift) - 1)) : end;
     const Bf16 *from = row_of(min(row, count - 1));
     asm volatile("" : "+l"(from));
     to += row * stride - begin;
-    await_inputs();
-    after_wait();
+    wait();
     stage_values(to, from, col, 8 << team_shift, end, k);
 }
 
@@ -64,9 +62,9 @@ struct Squares {
 
 /* Stages one or two whole rows from `first` on, times the norm's weights, which come from memory before the
  * wait as far as registers allow. */
-template <typename AfterWait>
+template <typename Wait>
 DEVICE void stage_normed(Bf16 *to, int stride, int first, int count, int k, const InputNorm &norm,
-                         Squares *squares, AfterWait after_wait) {
+                         Squares *squares, Wait wait) {
     constexpr int BATCH = 5;
     int step = 4 * blockDim.x, end = ROUND_UP(k, TILE_COLS);
     float4 w[BATCH];
@@ -76,8 +74,7 @@ DEVICE void stage_normed(Bf16 *to, int stride, int first, int count, int k, cons
             values[i] = col < k ? __ldcg((const float4 *)(row + col)) : float4{};
     };
     load(w, norm.weight, 4 * threadIdx.x);
-    await_inputs();
-    after_wait();
+    wait();
 #pragma unroll 1
     for (int row = 0; row < count; row++) {
         float sum = 0;
