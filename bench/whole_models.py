@@ -1,24 +1,28 @@
 """Serves full-size models with synthetic weights, times them through HTTP, and prints a table.
 
-    PYTHONPATH=tests python bench/whole_models.py [--only MODEL] [FLAGS OF nibble serve]
+    PYTHONPATH=tests python bench/whole_models.py [--only MODEL] [--plot FILE.svg] [FLAGS OF nibble serve]
 
-Needs a GPU of 80 GB. docs/performance.md defines the rows.
+Needs a GPU of 80 GB, and 21 GB in the temporary folder. docs/performance.md defines the rows.
 """
 
 import argparse
 import json
+import re
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from chart import chart
 from support.full_size import MODELS
-from support.server import BINARY, Server
+from support.server import BINARY, ROOT, Server
 
 K = 1024
 Rows = Iterator[tuple[str, str]]
+BY_CONTEXT: dict[str, list[tuple[int, float]]] = {}
 
 
 def load(
@@ -27,14 +31,17 @@ def load(
     with tempfile.NamedTemporaryFile() as file:
         flags = {"input-len": prompt, "output-len": output, "streams": streams, "prefix-len": prefix}
         line = [f"--{name}={value}" for name, value in flags.items()]
-        line += [f"--base-url={url}", f"--rounds={rounds}", f"--json={file.name}"]
+        line += [f"--base-url={url}", f"--rounds={rounds}", "--prefix-seed=1", f"--json={file.name}"]
         subprocess.run([BINARY, "bench", "serve", *line], check=True, stdout=subprocess.DEVNULL)
         return json.load(file)["cases"][0]
 
 
-def one_stream(url: str, context: int, output: int = 256) -> tuple[str, str]:
-    speed = load(url, context, output)["stream_tokens_per_second"]
-    return f"one stream, {context // K}K context", f"{speed:,.1f} tokens/s"
+def one_stream(url: str, model: str, contexts: list[int], output: int = 512) -> Rows:
+    """Contexts count 1,024 tokens. Each is the start of the next, so nothing is prefilled twice."""
+    for context in contexts:
+        speed = load(url, 64, output, prefix=context * K - 64)["stream_tokens_per_second"]
+        BY_CONTEXT.setdefault(model, []).append((context, speed))
+        yield f"one stream, {context}K context", f"{speed:,.1f} tokens/s"
 
 
 def many_streams(url: str, output: int) -> tuple[str, str]:
@@ -57,28 +64,26 @@ def gap_beside_prompt(url: str) -> tuple[str, str]:
 
 
 def flash(url: str) -> Rows:
-    for context in (K, 8 * K, 32 * K, 128 * K):
-        yield one_stream(url, context)
+    yield from one_stream(url, "GLM-4.7-Flash", [1, 4, 16, 32, 64, 128])
+    cached = load(url, 200, 1, prefix=100 * K, rounds=3)["first_token_ms_p50"]
+    yield "first token after 100K cached and 200 new", f"{cached:.0f} ms"
     yield many_streams(url, 256)
     yield prefill(url, 5)
     yield (
         "first token of a 200,000-token prompt",
         f"{load(url, 200_000, 1)['first_token_ms_p50'] / 1000:.1f} s",
     )
-    cached = load(url, 200, 1, prefix=100 * K, rounds=3)["first_token_ms_p50"]
-    yield "first token after 100K cached and 200 new", f"{cached:.0f} ms"
     yield gap_beside_prompt(url)
 
 
 def command_a(url: str) -> Rows:
-    yield one_stream(url, K, 64)
+    yield from one_stream(url, "Command A", [1], 64)
     yield many_streams(url, 96)
     yield prefill(url, 1)
 
 
 def glm_quarter(url: str) -> Rows:
-    yield one_stream(url, K)
-    yield one_stream(url, 100 * K)
+    yield from one_stream(url, "A quarter of GLM-4.7", [1, 4, 16, 32, 64, 100])
 
 
 WORK: dict[str, tuple[Callable[[str], Rows], int]] = {
@@ -88,19 +93,52 @@ WORK: dict[str, tuple[Callable[[str], Rows], int]] = {
 }
 
 
+def host_memory(server: Server) -> tuple[str, str]:
+    resident = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())
+    return "host memory after that", f"{int(resident[0]) * K / 1e9:.2f} GB"
+
+
+def with_dummy_weights(name: str, folder: str, flags: list[str]) -> Rows:
+    rows, length = WORK[name]
+    (Path(folder) / "config.json").write_text(json.dumps(MODELS[name]()))
+    with Server(
+        folder, "--load-format", "dummy", "--max-model-len", length, *flags, device=None, timeout=600
+    ) as server:
+        yield from rows(server.url)
+        yield host_memory(server)
+
+
+def from_files(folder: str, flags: list[str]) -> Rows:
+    subprocess.run(
+        [sys.executable, ROOT / "tools" / "synthetic_checkpoint.py", "flash", folder],
+        check=True,
+        stdout=subprocess.DEVNULL,
+    )
+    start = time.perf_counter()
+    with Server(folder, *flags, device=None) as server:
+        server.complete([1, 2, 3], max_tokens=1)
+        yield "start to first reply", f"{time.perf_counter() - start:.1f} s"
+        yield host_memory(server)
+
+
 def main() -> None:
+    names = [*WORK, "flash-files"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", choices=WORK)
+    parser.add_argument("--only", choices=names, action="append")
+    parser.add_argument("--plot", type=Path, help="where to draw one stream's speed against its context")
     arguments, flags = parser.parse_known_args()
+    flags += ["--device", "cuda"]
     print("| Model | Work | Measured |\n|---|---|---|")
-    for name in [arguments.only] if arguments.only else WORK:
-        rows, length = WORK[name]
+    for name in arguments.only or names:
         with tempfile.TemporaryDirectory() as folder:
-            (Path(folder) / "config.json").write_text(json.dumps(MODELS[name]()))
-            line = ["--load-format", "dummy", "--max-model-len", length, "--device", "cuda", *flags]
-            with Server(folder, *line, device=None) as server:
-                for work, figure in rows(server.url):
-                    print(f"| {name} | {work} | {figure} |", flush=True)
+            for work, figure in (
+                with_dummy_weights(name, folder, flags) if name in WORK else from_files(folder, flags)
+            ):
+                print(f"| {name} | {work} | {figure} |", flush=True)
+    if arguments.plot:
+        lines = {model: line for model, line in BY_CONTEXT.items() if len(line) > 1}
+        titles = "Tokens a second for one stream", "Synthetic weights", "Context (K tokens)"
+        arguments.plot.write_text(chart(lines, *titles, {speed: str(speed) for speed in range(50, 1000, 50)}))
 
 
 if __name__ == "__main__":

@@ -138,6 +138,7 @@ bool bench_serve_run(const Flags *flags, Error *error) {
                  .prefix_key = key,
                  .next_key = key,
                  .error = error};
+    if (flags_given(flags, "prefix-seed")) load.prefix_key = mix64((uint64_t)flags_int(flags, "prefix-seed"));
     const char *secret =
         flags_given(flags, "api-key") ? flags_text(flags, "api-key") : getenv("OPENAI_API_KEY");
     bool ok =

@@ -128,6 +128,7 @@ static const Flag LOAD_FLAGS[] = {
     {"api-key", FLAG_TEXT, .help = "its key (OPENAI_API_KEY)"},
     {"rounds", FLAG_INT, "3", .help = "requests for each stream", RANGE(1, 10000)},
     {"prefix-len", FLAG_INT, "0", .help = "shared tokens before every prompt", RANGE(0, MOST_TOKENS)},
+    {"prefix-seed", FLAG_INT, .help = "the same prefix in every run", RANGE(0, INT32_MAX)},
     {"vocab-size", FLAG_INT, "10000", .help = "prompts use the ids below this", RANGE(2, MOST_TOKENS)},
     {0},
 };

@@ -76,6 +76,15 @@ def test_prompts_share_only_the_prefix_even_between_runs(bench, scripted):
     assert scripted.bodies[-1]["prompt"][:30] != list(warm_up[:30])
 
 
+def test_a_seed_keeps_the_prefix_between_runs(bench, scripted):
+    prompts = []
+    for seed, length in [(5, 30), (5, 40), (6, 30)]:
+        flags = ["--prefix-seed", seed, "--prefix-len", length, "--input-len", 10]
+        assert bench(scripted.url, "--model", "m", *flags).returncode == 0
+        prompts.append(scripted.bodies[-1]["prompt"])
+    assert prompts[0][:30] == prompts[1][:30] != prompts[2][:30] and prompts[0][30:] != prompts[1][30:40]
+
+
 def test_streams_run_at_once(bench, scripted):
     together = threading.Barrier(5, timeout=20)
 
