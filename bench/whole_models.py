@@ -69,11 +69,11 @@ def flash(url: str) -> Rows:
     yield "first token after 100K cached and 200 new", f"{cached:.0f} ms"
     yield many_streams(url, 256)
     yield prefill(url, 5)
+    yield gap_beside_prompt(url)
     yield (
         "first token of a 200,000-token prompt",
         f"{load(url, 200_000, 1)['first_token_ms_p50'] / 1000:.1f} s",
     )
-    yield gap_beside_prompt(url)
 
 
 def command_a(url: str) -> Rows:
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--only", choices=names, action="append")
     parser.add_argument("--plot", type=Path, help="where to draw one stream's speed against its context")
     arguments, flags = parser.parse_known_args()
-    flags += ["--device", "cuda"]
+    flags = ["--device", "cuda", *flags]
     print("| Model | Work | Measured |\n|---|---|---|")
     for name in arguments.only or names:
         with tempfile.TemporaryDirectory() as folder:
