@@ -1,44 +1,8 @@
 /* Finding a GPU, in folders that stand for a machine's /dev and /sys. */
-#include <ftw.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdio.h>
-#include <string.h>
-#include <sys/stat.h>
-
-#include <cmocka.h>
-
-#include "base/memory.h"
+#include "base/root.h"
 #include "cli/device.h"
 
-static int make_root(void **state) {
-    *state = xstrdup(P_tmpdir "/nibble-device-XXXXXX");
-    return !mkdtemp(*state) || unsetenv("CUDA_VISIBLE_DEVICES");
-}
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
-    (void)status, (void)kind, (void)place;
-    return remove(path);
-}
-
-static int remove_root(void **state) {
-    int failed = nftw(*state, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
-    free(*state);
-    return failed;
-}
-
-static void put(const char *root, const char *name, const char *text) {
-    char *path = xasprintf("%s/%s", root, name);
-    for (char *slash = path + strlen(root); (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        mkdir(path, 0700);
-        *slash = '/';
-    }
-    FILE *file = fopen(path, "w");
-    CHECK(file && fputs(text, file) >= 0 && fclose(file) == 0);
-    free(path);
-}
+static int set_up(void **state) { return make_root(state) || unsetenv("CUDA_VISIBLE_DEVICES"); }
 
 static void test_a_card_without_a_driver_is_found_on_the_bus(void **state) {
     put(*state, "sys/bus/pci/devices/bridge/vendor", "0x10de\n");
@@ -62,9 +26,9 @@ static void test_a_node_counts_unless_the_user_hides_it(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(test_a_card_without_a_driver_is_found_on_the_bus, make_root,
+        cmocka_unit_test_setup_teardown(test_a_card_without_a_driver_is_found_on_the_bus, set_up,
                                         remove_root),
-        cmocka_unit_test_setup_teardown(test_a_node_counts_unless_the_user_hides_it, make_root, remove_root),
+        cmocka_unit_test_setup_teardown(test_a_node_counts_unless_the_user_hides_it, set_up, remove_root),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
