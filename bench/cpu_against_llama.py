@@ -27,6 +27,8 @@ from typing import Any
 PROMPT, OUTPUT, LONG_CONTEXT = 512, 128, 8000
 STREAMS, STREAM_PROMPT = 8, 32
 FLASH_ATTENTION = ("on", "off")
+# For llama.cpp. Binding would also confine the other threads of its server, so only llama-bench gets that.
+HUGE_PAGES, BOUND_THREADS = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "OMP_PROC_BIND=true"
 TEXT = """The lighthouse keeper wrote down the weather every morning, although nobody had asked for his
 notes in years. On the day the supply boat failed to come, he counted the tins in the cellar, divided them
 by two, and began a letter to his sister. He explained that the lamp needed oil, that the gulls had taken
@@ -39,7 +41,7 @@ Speeds = dict[str, float]  # tokens a second, by kind of work
 def output_of(*command: object) -> str:
     done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+        raise SystemExit(f"{done.args} failed:\n{done.stderr[-2000:]}")
     return done.stdout
 
 
@@ -66,7 +68,7 @@ def serving(*command: object) -> Iterator[str]:
                 time.sleep(0.1)
             else:
                 log.seek(0)
-                raise SystemExit(f"{command[0]} failed:\n{log.read()[-2000:]}")
+                raise SystemExit(f"{words} failed:\n{log.read()[-2000:]}")
             yield f"http://127.0.0.1:{port}/v1/completions"
         finally:
             process.terminate()
@@ -144,12 +146,13 @@ class Llama:
     threads: int
 
     def bench(self, *flags: object) -> list[dict[str, Any]]:
-        command = (self.folder / "llama-bench", "-m", self.gguf, "-t", self.threads, "-r", 1, "-o", "json")
-        return json.loads(output_of(*command, "-fa", ",".join(FLASH_ATTENTION), *flags))
+        command = ("env", HUGE_PAGES, BOUND_THREADS, self.folder / "llama-bench", "-m", self.gguf)
+        settings = ("-t", self.threads, "-fa", ",".join(FLASH_ATTENTION), "-r", 1, "-o", "json")
+        return json.loads(output_of(*command, *settings, *flags))
 
     def server(self, gguf: Path, *flags: object) -> tuple[object, ...]:
         sizes = ("-t", self.threads, "-np", STREAMS, "-c", STREAMS * 256)
-        return (self.folder / "llama-server", "-m", gguf, *sizes, *flags)
+        return ("env", HUGE_PAGES, self.folder / "llama-server", "-m", gguf, *sizes, *flags)
 
     def short(self) -> Speeds:
         runs = self.bench("-p", PROMPT, "-n", OUTPUT)
