@@ -5,13 +5,17 @@
 #include "base/memory.h"
 #include "cli/commands.h"
 #include "cli/flag_table.h"
+#include "cli/runtime.h"
+#include "ranks/processes.h"
 
 enum { EXIT_USAGE = 2 };
+
+typedef bool Run(const Flags *flags, Error *error);
 
 typedef struct {
     const char *word, *second_word; /* the second may be NULL */
     Command command;
-    bool (*run)(const Flags *flags, Error *error);
+    Run *run;
     const char *summary, *example;
 } SubCommand;
 
@@ -35,6 +39,13 @@ static void print_usage(FILE *out) {
     fputs("\n`nibble COMMAND --help` lists a command's flags; `nibble --version` prints the version.\n", out);
 }
 
+/* Every rank has the same command, but only rank 0 carries it out. */
+static Run *choose_part(const SubCommand *sub, const Flags *flags) {
+    bool follows =
+        flags_has(flags, "node-rank") && (flags_int(flags, "node-rank") > 0 || process_local_rank() != 0);
+    return follows ? runtime_follow : sub->run;
+}
+
 static int run(const SubCommand *sub, int count, const char *const *args) {
     Error error;
     Flags *flags = flags_parse(sub->command, count, args, &error);
@@ -45,7 +56,7 @@ static int run(const SubCommand *sub, int count, const char *const *args) {
         if (sub->command & (COMMAND_SERVE | COMMAND_BENCH))
             puts("\nvLLM's flags about Python internals are accepted; those for missing features are "
                  "refused.");
-    } else if (flags && !sub->run(flags, &error)) {
+    } else if (flags && !choose_part(sub, flags)(flags, &error)) {
         status = EXIT_FAILURE;
     }
     if (status != EXIT_SUCCESS) log_error("%s", error.message);
@@ -54,6 +65,7 @@ static int run(const SubCommand *sub, int count, const char *const *args) {
 }
 
 int main(int argc, char **argv) {
+    if (process_local_rank() > 0) log_only_trouble();
     if (argc < 2) {
         print_usage(stderr);
         return EXIT_USAGE;

@@ -2,6 +2,7 @@
  * After load, running a step allocates nothing. */
 #pragma once
 
+#include "backend/peers.h"
 #include "backend/profile.h"
 #include "backend/step.h"
 #include "base/error.h"
@@ -66,6 +67,20 @@ struct Backend {
     const char *device; /* for the log, such as "NVIDIA H100 80GB HBM3" */
     TapFunction *tap;   /* NULL, or set before load */
     void *tap_context;
+
+    /* These five matter only with several ranks (peers.h). */
+    const char *kind; /* equal for two devices only if they compute the same bits */
+    int device_count; /* how many ranks this machine has devices for; 0 for any number */
+    /* NULL, or an environment variable that selects a safer link when it is 1. If the link fails its test and
+     * the variable is not set, all ranks start again with it. */
+    const char *safer_link;
+
+    /* Links up with the other ranks. Once, before load. `peers` outlives the back end. */
+    bool (*connect)(Backend *backend, Peers *peers, Link *link, Error *error);
+
+    /* To test and time the link: does `repeats` times in a row what a step does to sum over the ranks,
+     * starting from the host's `values` and ending there. Between connect and load. */
+    bool (*reduce)(Backend *backend, float *values, int count, int repeats, Error *error);
 
     /* Packs the weights and reserves all memory. Once. The program must outlive the back end. */
     bool (*load)(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error);

@@ -10,6 +10,7 @@
  * follow it; its row may be skipped or run on any token. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum { MAX_BIASES = 1024, MAX_BANS = 1024, MAX_DRAFTS = 7, MAX_NGRAM = 32 };
@@ -27,6 +28,13 @@ typedef struct {
     float repetition_penalty; /* 1 is off; covers prompt and output */
     float presence_penalty, frequency_penalty; /* cover the output */
 } Sampling;
+
+/* Whether a row's draw or Score depends on all of its logits at once; `top` is as in Entry. If not, and for
+ * every draft, ranks that share the vocabulary need only compare the winners among their own tokens. */
+static inline bool needs_whole_row(const Sampling *sampling, int top) {
+    return top >= 0 ||
+           (sampling->temperature > 0 && (sampling->top_k > 0 || sampling->top_p < 1 || sampling->min_p > 0));
+}
 
 typedef struct {
     int32_t token;

@@ -18,8 +18,13 @@ static void append_escaped(Buffer *line, const char *text) {
     }
 }
 
+static bool only_trouble;
+
+void log_only_trouble(void) { only_trouble = true; }
+
 void log_line(LogLevel level, const char *format, ...) {
     static const char *const names[] = {"INFO", "WARNING", "ERROR"};
+    if (only_trouble && level == LOG_LEVEL_INFO) return;
     char text[4096], stamp[32];
     va_list args;
     va_start(args, format);
@@ -39,6 +44,7 @@ void log_line(LogLevel level, const char *format, ...) {
 
 void progress_show(Progress *progress, uint64_t done_bytes) {
     enum { WIDTH = 30 };
+    if (only_trouble) return;
     bool terminal = isatty(STDERR_FILENO);
     double now = clock_seconds();
     if (progress->shown_at == 0) progress->shown_at = now;

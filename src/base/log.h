@@ -10,6 +10,10 @@ typedef enum { LOG_LEVEL_INFO, LOG_LEVEL_WARNING, LOG_LEVEL_ERROR } LogLevel;
 
 void log_line(LogLevel level, const char *format, ...) PRINTF_LIKE(2);
 
+/* Drops information and progress from now on, for a process whose parent tells the same. Before any thread
+ * starts. */
+void log_only_trouble(void);
+
 #define log_info(...) log_line(LOG_LEVEL_INFO, __VA_ARGS__)
 #define log_warning(...) log_line(LOG_LEVEL_WARNING, __VA_ARGS__)
 #define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)

@@ -74,3 +74,8 @@ size_t machine_free_bytes(const char *root) {
     bytes = fmin(bytes, group_limit(root, "memory.max"));
     return (size_t)fmin(bytes, read_limit(root, "sys/fs/cgroup/memory/memory.limit_in_bytes", ""));
 }
+
+char *machine_program_path(void) {
+    char *path = realpath("/proc/self/exe", NULL);
+    return path ? path : xstrdup("/proc/self/exe"); /* the file was replaced, but this still runs it */
+}

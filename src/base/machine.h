@@ -12,3 +12,6 @@ size_t machine_available_bytes(const char *root);
 
 /* Memory that can be had without swapping, or a control group's limit if that is less. */
 size_t machine_free_bytes(const char *root);
+
+/* The absolute path of this program's file. The caller frees it. */
+char *machine_program_path(void);

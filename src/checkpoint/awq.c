@@ -25,14 +25,15 @@ static void transpose_squares(uint32_t tile[8][TILE_WORDS]) {
                     exchange(&tile[i][w], &tile[i + (1 << level)][w], 4 << level, low[level]);
 }
 
-static void transpose_fields(const Stored *stored, int first_row, int rows, uint8_t *out) {
+static void transpose_fields(const Stored *stored, MatrixBlock block, uint8_t *out) {
     size_t row_bytes = matrix_row_bytes(&stored->matrix), stride = (size_t)stored->matrix.rows / 2;
-    int end_row = first_row + rows;
+    size_t first_col = (size_t)block.first_col, end_col = first_col + (size_t)block.cols;
+    int first_row = block.first_row, end_row = first_row + block.rows;
     uint32_t tile[8][TILE_WORDS] = {0};
     for (int top = first_row / 8 * 8; top < end_row; top += 8 * TILE_WORDS) {
         int bottom = MIN(top + 8 * TILE_WORDS, end_row);
         size_t bytes = 4 * (size_t)CEIL_DIV(bottom - top, 8);
-        for (size_t k = 0; k < (size_t)stored->matrix.cols; k += 8) {
+        for (size_t k = first_col; k < end_col; k += 8) {
             for (size_t i = 0; i < 8; i++) memcpy(tile[i], stored->codes + (k + i) * stride + top / 2, bytes);
             transpose_squares(tile);
             for (int row = MAX(top, first_row); row < bottom; row++)

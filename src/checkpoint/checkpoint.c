@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
 #include <stdio.h>
+#include <xxhash.h>
 
 #include "checkpoint/dummy.h"
 #include "checkpoint/rounding.h"
@@ -83,6 +84,16 @@ const char *checkpoint_summary(Checkpoint *checkpoint) {
                       mib < 1024 ? "MiB" : "GiB");
     }
     return arena_keep(&checkpoint->arena, buffer_take(&line));
+}
+
+uint64_t checkpoint_fingerprint(Checkpoint *checkpoint) {
+    const char *formats = checkpoint_summary(checkpoint);
+    char *config = json_dumps(checkpoint->config.object, JSON_COMPACT | JSON_SORT_KEYS);
+    CHECK(config);
+    uint64_t hash = checkpoint->tensors ? tensors_fingerprint(checkpoint->tensors) : checkpoint->seed;
+    hash = XXH64(config, strlen(config), XXH64(formats, strlen(formats), hash));
+    free(config);
+    return hash;
 }
 
 static bool is_rounded(const Checkpoint *checkpoint, CodeType code, Role role) {

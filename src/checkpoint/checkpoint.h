@@ -38,5 +38,8 @@ const float *checkpoint_vector(Checkpoint *checkpoint, const char *name, int cou
 
 bool checkpoint_has(const Checkpoint *checkpoint, const char *name); /* false for dummy weights */
 
+/* Tells checkpoints apart by their config, the formats handed out so far, and a sample of their tensors. */
+uint64_t checkpoint_fingerprint(Checkpoint *checkpoint);
+
 /* One line: each format of the matrices handed out so far, with their number and bytes. */
 const char *checkpoint_summary(Checkpoint *checkpoint);

@@ -2,11 +2,14 @@
  * `weight [rows, cols]`, with `weight_scale` and perhaps `weight_zero_point` and `weight_g_idx`. */
 #include "checkpoint/stored.h"
 
-static void unsign_rows(const Stored *stored, int first_row, int rows, uint8_t *out) {
-    size_t row_words = (size_t)stored->matrix.cols / 4, first = (size_t)first_row * row_words;
-    for (size_t i = 0; i < (size_t)rows * row_words; i++) {
-        uint32_t word = load_word(stored->codes, first + i) ^ 0x80808080;
-        memcpy(out + 4 * i, &word, sizeof word);
+static void unsign_rows(const Stored *stored, MatrixBlock block, uint8_t *out) {
+    size_t row_words = (size_t)stored->matrix.cols / 4, first = (size_t)block.first_row * row_words;
+    for (size_t left = (size_t)block.first_col / 4; left < (size_t)block.rows * row_words;
+         left += row_words) {
+        for (size_t i = left; i < left + (size_t)block.cols / 4; i++) {
+            uint32_t word = load_word(stored->codes, first + i) ^ 0x80808080;
+            memcpy(out + 4 * i, &word, sizeof word);
+        }
     }
 }
 

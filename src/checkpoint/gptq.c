@@ -5,13 +5,16 @@
 /* A tile reads few enough lines to stay in L1 when the row count is a power of two. */
 enum { TILE_ROWS = 64, TILE_WORDS = 8 };
 
-static void transpose_words(const Stored *stored, int first_row, int rows, uint8_t *out) {
+static void transpose_words(const Stored *stored, MatrixBlock block, uint8_t *out) {
     size_t words = matrix_row_bytes(&stored->matrix) / 4, stride = 4 * (size_t)stored->matrix.rows;
-    const uint8_t *codes = stored->codes + 4 * (size_t)first_row;
-    for (size_t top = 0; top < (size_t)rows; top += TILE_ROWS) {
-        size_t bottom = MIN(top + TILE_ROWS, (size_t)rows);
-        for (size_t left = 0; left < words; left += TILE_WORDS) {
-            size_t right = MIN(left + TILE_WORDS, words);
+    size_t per_word = 32 / (size_t)code_bits(stored->matrix.format.code), rows = (size_t)block.rows;
+    size_t first_word = (size_t)block.first_col / per_word,
+           end_word = first_word + (size_t)block.cols / per_word;
+    const uint8_t *codes = stored->codes + 4 * (size_t)block.first_row;
+    for (size_t top = 0; top < rows; top += TILE_ROWS) {
+        size_t bottom = MIN(top + TILE_ROWS, rows);
+        for (size_t left = first_word; left < end_word; left += TILE_WORDS) {
+            size_t right = MIN(left + TILE_WORDS, end_word);
             for (size_t r = top; r < bottom; r++)
                 for (size_t w = left; w < right; w++)
                     memcpy(out + 4 * (r * words + w), codes + w * stride + 4 * r, 4);

@@ -4,6 +4,8 @@
  *     W[n, column(k)] = (code[n, k] - zero[n, k / group]) * scale[n, k / group] * tensor_scale
  *
  * column(k) is order[k], or k without an order. So y = W x is a product with x gathered as x[order[k]].
+ * In a padded matrix, which only slice_inputs makes, x is shorter than `cols`: the order repeats some of
+ * its indices, for columns whose weights are all zero.
  * A Matrix holds no weights itself: a back end reads row ranges, from many threads, and packs its own copy.
  */
 #pragma once
@@ -40,6 +42,11 @@ typedef struct {
     uint8_t *zeros; /* [rows][matrix_groups] */
 } MatrixRows;
 
+typedef struct {
+    int first_row, rows;
+    int first_col, cols; /* multiples of 8 */
+} MatrixBlock;
+
 typedef struct Matrix Matrix;
 struct Matrix {
     const char *name; /* the module's name in the checkpoint, for messages */
@@ -49,6 +56,8 @@ struct Matrix {
     const int32_t *order; /* [cols], or NULL */
     /* Any range of rows, from any thread. It cannot fail: all checks were made when the matrix was opened. */
     void (*read)(const Matrix *matrix, int first_row, int rows, MatrixRows out);
+    /* NULL, or a cheaper `read` for one who needs only some columns. The rest of `out` may be left alone. */
+    void (*read_block)(const Matrix *matrix, MatrixBlock block, MatrixRows out);
 };
 
 static inline int code_bits(CodeType code) {
@@ -68,5 +77,6 @@ static inline int matrix_groups(const Matrix *matrix) {
 /* The bytes that a checkpoint spends on it: codes, scales and zero points. */
 size_t matrix_bytes(const Matrix *matrix);
 
-/* Exact weights in the model's own column order: out is [rows][cols]. Any thread; allocates. */
+/* Exact weights in the model's own column order: out is [rows][cols]. Not for a padded matrix. Any thread;
+ * allocates. */
 void matrix_dequantize(const Matrix *matrix, int first_row, int rows, float *out);

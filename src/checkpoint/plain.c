@@ -2,11 +2,13 @@
 #include "base/half.h"
 #include "checkpoint/stored.h"
 
-static void narrow_rows(const Stored *stored, int first_row, int rows, uint8_t *out) {
-    size_t cols = (size_t)stored->matrix.cols, first = (size_t)first_row * cols;
-    for (size_t i = 0; i < (size_t)rows * cols; i++) {
-        uint16_t half = bf16_from_float(load_float(stored->codes, DTYPE_F32, first + i));
-        memcpy(out + 2 * i, &half, sizeof half);
+static void narrow_rows(const Stored *stored, MatrixBlock block, uint8_t *out) {
+    size_t cols = (size_t)stored->matrix.cols, first = (size_t)block.first_row * cols;
+    for (size_t left = (size_t)block.first_col; left < (size_t)block.rows * cols; left += cols) {
+        for (size_t i = left; i < left + (size_t)block.cols; i++) {
+            uint16_t half = bf16_from_float(load_float(stored->codes, DTYPE_F32, first + i));
+            memcpy(out + 2 * i, &half, sizeof half);
+        }
     }
 }
 

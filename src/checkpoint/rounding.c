@@ -102,5 +102,6 @@ Matrix *rounded_matrix(const Matrix *source, int bits) {
     *rounded = (Rounded){*source, source};
     rounded->matrix.format = rounded_format(bits, source->cols);
     rounded->matrix.read = read_rows;
+    rounded->matrix.read_block = NULL;
     return &rounded->matrix;
 }

@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "checkpoint/arena.h"
 #include "checkpoint/config.h"
@@ -239,6 +240,21 @@ TensorSet *tensors_open(const char *folder, Error *error) {
 const Tensor *tensors_find(const TensorSet *set, const char *name) {
     return set->count ? bsearch(&(Tensor){.name = name}, set->tensors, set->count, sizeof(Tensor), by_name)
                       : NULL;
+}
+
+/* Each sample costs a read from the disk, and a large model has over 100,000 tensors. */
+uint64_t tensors_fingerprint(const TensorSet *set) {
+    enum { MOST_SAMPLES = 512, SAMPLE_BYTES = 256 };
+    size_t stride = CEIL_DIV(set->count, MOST_SAMPLES) | 1; /* odd, to meet every kind in a module's run */
+    uint64_t hash = 0;
+    for (size_t i = 0; i < set->count; i++) {
+        const Tensor *tensor = &set->tensors[i];
+        hash = XXH64(tensor->name, strlen(tensor->name), hash + tensor->dtype);
+        hash = XXH64(tensor->shape, (size_t)MIN(tensor->rank, MAX_RANK) * sizeof *tensor->shape, hash);
+        if (i % stride || tensor->dtype == DTYPE_OTHER) continue;
+        hash = XXH64(tensor->data, MIN(tensor->count * DTYPES[tensor->dtype].bytes, SAMPLE_BYTES), hash);
+    }
+    return hash;
 }
 
 /* Dropping everything now and then suits any layout, and also catches the neighbours that the kernel maps

@@ -41,6 +41,9 @@ TensorSet *tensors_open(const char *folder, Error *error);
 const Tensor *tensors_find(const TensorSet *set, const char *name); /* or NULL */
 void tensors_close(TensorSet *set);                                 /* NULL is allowed */
 
+/* A hash of every tensor's name, type and shape, and of a few bytes from some hundreds of them. */
+uint64_t tensors_fingerprint(const TensorSet *set);
+
 /* Readers report roughly how much they have read, which keeps all but a small part of the files out of the
  * process's resident memory. The tensors stay valid. */
 void tensors_count_read(TensorSet *set, size_t bytes);

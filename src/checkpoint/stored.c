@@ -60,9 +60,12 @@ float load_float(const uint8_t *data, Dtype dtype, size_t index) {
     return dtype == DTYPE_BF16 ? bf16_to_float(half) : f16_to_float(half);
 }
 
-static void copy_rows(const Stored *stored, int first_row, int rows, uint8_t *out) {
-    size_t row_bytes = matrix_row_bytes(&stored->matrix);
-    memcpy(out, stored->codes + (size_t)first_row * row_bytes, (size_t)rows * row_bytes);
+static void copy_rows(const Stored *stored, MatrixBlock block, uint8_t *out) {
+    size_t row_bytes = matrix_row_bytes(&stored->matrix),
+           bits = (size_t)code_bits(stored->matrix.format.code);
+    const uint8_t *codes = stored->codes + (size_t)block.first_row * row_bytes;
+    for (size_t r = 0, at = (size_t)block.first_col * bits / 8; r < (size_t)block.rows; r++, at += row_bytes)
+        memcpy(out + at, codes + at, (size_t)block.cols * bits / 8);
 }
 
 static void sort_columns(const Matrix *matrix, int rows, uint8_t *codes) {
@@ -85,24 +88,31 @@ static void sort_columns(const Matrix *matrix, int rows, uint8_t *codes) {
     free(fields);
 }
 
-static void read_scales(Grid grid, int row, size_t groups, float *out) {
+static void read_scales(Grid grid, int row, size_t first_group, size_t end_group, float *out) {
     size_t first = (size_t)(row / grid.block_rows) * grid.row_step;
-    for (size_t g = 0; g < groups; g++)
+    for (size_t g = first_group; g < end_group; g++)
         out[g] = load_float(grid.data, grid.dtype, first + g * grid.group_step);
 }
 
-static void stored_read(const Matrix *matrix, int first_row, int rows, MatrixRows out) {
+static void stored_read_block(const Matrix *matrix, MatrixBlock block, MatrixRows out) {
     const Stored *stored = (const Stored *)matrix;
+    int first_row = block.first_row, rows = block.rows, group = matrix->format.group;
     CHECK(first_row >= 0 && rows >= 0 && rows <= matrix->rows - first_row);
-    stored->read_codes(stored, first_row, rows, out.codes);
+    if (matrix->order) block.first_col = 0, block.cols = matrix->cols; /* they may lie anywhere in the file */
+    stored->read_codes(stored, block, out.codes);
     if (matrix->order) sort_columns(matrix, rows, out.codes);
     size_t groups = (size_t)matrix_groups(matrix);
     for (int r = 0; groups && r < rows; r++) {
-        read_scales(stored->scales, first_row + r, groups, out.scales + (size_t)r * groups);
+        read_scales(stored->scales, first_row + r, (size_t)(block.first_col / group),
+                    (size_t)CEIL_DIV(block.first_col + block.cols, group), out.scales + (size_t)r * groups);
         if (matrix->format.has_zeros)
             stored->read_zeros(stored, first_row + r, out.zeros + (size_t)r * groups);
     }
     tensors_count_read(stored->tensors, (size_t)rows * matrix_row_bytes(matrix));
+}
+
+static void stored_read(const Matrix *matrix, int first_row, int rows, MatrixRows out) {
+    stored_read_block(matrix, (MatrixBlock){first_row, rows, 0, matrix->cols}, out);
 }
 
 Stored *stored_new(const Module *module) {
@@ -112,7 +122,8 @@ Stored *stored_new(const Module *module) {
                               .cols = module->cols,
                               .format = {.group = module->cols},
                               .tensor_scale = 1,
-                              .read = stored_read};
+                              .read = stored_read,
+                              .read_block = stored_read_block};
     stored->tensors = module->tensors;
     stored->read_codes = copy_rows;
     return stored;

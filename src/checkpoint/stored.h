@@ -22,8 +22,9 @@ struct Stored {
     TensorSet *tensors;
     const char *layout; /* goes before the code type in the log */
     const uint8_t *codes;
-    /* Writes rows as MatrixRows.codes has them, but with the columns in the file's order. */
-    void (*read_codes)(const Stored *stored, int first_row, int rows, uint8_t *out);
+    /* Writes a block to its place in whole rows as MatrixRows.codes has them, but in the file's column order.
+     */
+    void (*read_codes)(const Stored *stored, MatrixBlock block, uint8_t *out);
     Grid scales, zeros;
     void (*read_zeros)(const Stored *stored, int row, uint8_t *out);
     uint32_t zero_offset; /* added to each word of packed zero points */

@@ -206,7 +206,7 @@ bool bench_run(const Flags *flags, Error *error) {
     bool ok = runtime_open(&runtime, flags, error) && runtime_load(&runtime, &options, error);
     if (ok) runtime_log_laps(&runtime);
     ok = ok && report_cases(&runtime, &report, error);
-    runtime_close(&runtime);
+    runtime_close(&runtime, ok ? NULL : error);
     report_close(&report);
     return ok;
 }

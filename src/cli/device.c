@@ -6,6 +6,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
 #include "base/buffer.h"
+#include "base/machine.h"
 #include "base/memory.h"
 
 static bool file_starts(const char *folder, const char *name, const char *prefix) {
@@ -59,15 +60,21 @@ static Backend *open_gpu(const char *kernel, Error *error) {
 #endif
 }
 
-bool device_open(Device *device, const Flags *flags, Error *error) {
+bool device_open(Device *device, const Flags *flags, Place place, Error *error) {
     bool automatic = flags_is(flags, "device", "auto");
     device->gpu = automatic ? device_gpu_present("") : flags_is(flags, "device", "cuda");
     if (!device->gpu) {
         CpuOptions options = {.threads = (int)flags_int(flags, "threads"),
                               .isa = flags_text(flags, "cpu-isa")};
+        if (!options.threads) options.threads = MAX(machine_processors("") / place.local_ranks, 1);
         device->backend = cpu_backend_open(&options, error);
         return device->backend || error_wrap(error, "--cpu-isa");
     }
+    if (place.ranks > 1)
+        return error_set(
+            error,
+            "--tensor-parallel-size is %d, but this version runs on one GPU only; pass 1, or --device cpu",
+            place.ranks);
     Error why;
     device->backend = open_gpu(flags_text(flags, "kernel"), &why);
     return device->backend ||

@@ -10,7 +10,7 @@ typedef struct {
 } Device;
 
 /* With --device auto, a GPU that is present but unusable is an error, never a reason to take the CPU. */
-bool device_open(Device *device, const Flags *flags, Error *error);
+bool device_open(Device *device, const Flags *flags, Place place, Error *error);
 
 /* Whether the machine shows this process an NVIDIA GPU, driver or not. `root` is "" outside tests. */
 bool device_gpu_present(const char *root);

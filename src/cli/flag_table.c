@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/memory.h"
+#include "model/program.h"
 
 #define RANGE(low, high) .min = (low), .max = (high)
 
@@ -48,6 +49,22 @@ static const Flag SPECULATION_FLAGS[] = {
     {"spec-method", FLAG_TEXT, .help = "its method"},
     {"spec-tokens", FLAG_INT, .help = "its num_speculative_tokens"},
     {"spec-model", FLAG_TEXT, .help = "its model: another checkpoint to take the MTP layer from"},
+    {0},
+};
+
+static const Flag PARALLEL_FLAGS[] = {
+    {"tensor-parallel-size", FLAG_INT, "1", .help = "ranks that share the model, on all machines",
+     .alias = "tp", RANGE(1, MAX_RANKS)},
+    {"enable-expert-parallel", FLAG_BOOL, .help = "deal out whole experts, instead of cutting each",
+     .alias = "ep"},
+    {"nnodes", FLAG_INT, "1", .help = "machines", .alias = "n", RANGE(1, MAX_RANKS)},
+    {"node-rank", FLAG_INT, "0", .help = "this machine's number; machine 0 serves", .alias = "r",
+     RANGE(0, MAX_RANKS - 1)},
+    {"master-addr", FLAG_TEXT, "127.0.0.1", .help = "where machine 0 waits for the others"},
+    {"master-port", FLAG_INT, "29501", .help = "its port for that", RANGE(1, 65535)},
+    {"headless", FLAG_BOOL, .help = "no HTTP server; implied on every machine but 0"},
+    {"distributed-timeout-seconds", FLAG_INT, .help = "for a rank to join (600) or finish a step (300)",
+     RANGE(1, 86400)},
     {0},
 };
 
@@ -185,11 +202,8 @@ static const Flag NO_EFFECT_FLAGS[] = {
     {"dtype", FLAG_TEXT, .choices = "auto|half|float16|bfloat16"},
     {"quantization", FLAG_TEXT, .alias = "q",
      .choices = "awq|awq_marlin|gptq|gptq_marlin|moe_wna16|compressed-tensors"},
-    /* These mean nothing with one rank. */
-    {"enable-expert-parallel", FLAG_BOOL, .alias = "ep"},
+    /* Ranks are always nibble's own processes. */
     {"distributed-executor-backend", .type = FLAG_TEXT},
-    {"master-addr", .type = FLAG_TEXT},
-    {"master-port", .type = FLAG_TEXT},
     /* Logs that nibble does not write, and a count that it always reports. */
     {"enable-log-requests", .type = FLAG_BOOL},
     {"disable-log-requests", .type = FLAG_BOOL},
@@ -198,13 +212,9 @@ static const Flag NO_EFFECT_FLAGS[] = {
 };
 
 static const Flag MISSING_FLAGS[] = {
-    {"tensor-parallel-size", FLAG_INT, "1", "several GPUs", .alias = "tp"},
-    {"pipeline-parallel-size", FLAG_INT, "1", "several GPUs", .alias = "pp"},
-    {"data-parallel-size", FLAG_INT, "1", "several GPUs", .alias = "dp"},
-    {"decode-context-parallel-size", FLAG_INT, "1", "several GPUs", .alias = "dcp"},
-    {"nnodes", FLAG_INT, "1", "several machines", .alias = "n"},
-    {"node-rank", FLAG_INT, "0", "several machines", .alias = "r"},
-    {"headless", FLAG_BOOL, "false", .help = "several machines"},
+    {"pipeline-parallel-size", FLAG_INT, "1", "splitting by layers", .alias = "pp"},
+    {"data-parallel-size", FLAG_INT, "1", "replicas", .alias = "dp"},
+    {"decode-context-parallel-size", FLAG_INT, "1", "splitting the cache by position", .alias = "dcp"},
     {"logprobs-mode", FLAG_TEXT, "raw_logprobs", .help = "other kinds of logprobs"},
     {"enable-chunked-prefill", FLAG_BOOL, "true", .help = "prefill without chunks"},
     {"cpu-offload-gb", FLAG_REAL, "0", .help = "offloading weights"},
@@ -228,6 +238,7 @@ const FlagGroup FLAG_GROUPS[] = {
     {"Operations", FLAG_WORKS, COMMAND_BENCH, ENGINE_BENCH_FLAGS},
     {"Model", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, MODEL_FLAGS},
     {"Device and memory", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, DEVICE_FLAGS},
+    {"Several ranks", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, PARALLEL_FLAGS},
     {"Speculative decoding", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, SPECULATION_FLAGS},
     {"Cases", FLAG_WORKS, COMMAND_BENCH_KERNELS, KERNEL_BENCH_FLAGS},
     {"GPU", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH | COMMAND_BENCH_KERNELS, GPU_FLAGS},

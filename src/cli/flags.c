@@ -240,6 +240,10 @@ json_t *flags_json(const Flags *flags, const char *name) {
     return given ? given : json_is_null(fallback) ? NULL : fallback;
 }
 
+bool flags_has(const Flags *flags, const char *name) {
+    return json_object_get(flags->defaults, name) != NULL;
+}
+
 bool flags_given(const Flags *flags, const char *name) {
     return flags_json(flags, name) && json_object_get(flags->given, name);
 }

@@ -52,6 +52,7 @@ static bool open_model(Runtime *runtime, Error *error) {
         .mtp = runtime->speculation.mtp,
         .mtp_folder = runtime->mtp_folder,
         .draft_head_bits = runtime->speculation.head_bits,
+        .shard = {runtime->place.rank, runtime->place.ranks, flags_bool(flags, "enable-expert-parallel")},
     };
     runtime->model = model_open(&options, error);
     free(overrides_text);
@@ -65,16 +66,16 @@ static bool open_model(Runtime *runtime, Error *error) {
     return true;
 }
 
-bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
+static bool read_flags(Runtime *runtime, const Flags *flags, Error *error) {
     double now = clock_seconds();
     *runtime = (Runtime){
         .flags = flags, .dummy = flags_is(flags, "load-format", "dummy"), .started_at = now, .lap_at = now};
-    if (!speculation_read(&runtime->speculation, flags, error) ||
-        !device_open(&runtime->device, flags, error))
-        return false;
-    log_info("nibble %s on %s", NIBBLE_VERSION, runtime->device.backend->device);
-    runtime_lap(runtime, "device");
+    return speculation_read(&runtime->speculation, flags, error) &&
+           parallel_place(&runtime->place, flags, error);
+}
 
+static bool open_checkpoint(Runtime *runtime, Error *error) {
+    const Flags *flags = runtime->flags;
     HubOptions hub = {.model = flags_text(flags, "model"),
                       .revision = flags_text(flags, "revision"),
                       .download_dir = flags_text(flags, "download-dir"),
@@ -86,6 +87,46 @@ bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
     if (!open_model(runtime, error)) return false;
     runtime_lap(runtime, "checks");
     return true;
+}
+
+bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
+    if (!read_flags(runtime, flags, error)) return false;
+    /* A machine's first rank joins only after its downloads and checks. The others join at once, so that rank
+     * 0 hears of whatever befalls them. */
+    if (runtime->place.local_rank > 0) runtime->ranks = parallel_join(runtime->place, flags);
+    if (!device_open(&runtime->device, flags, runtime->place, error)) return false;
+    const Backend *backend = runtime->device.backend;
+    if (!parallel_check_devices(runtime->place, backend->device_count, flags, error)) return false;
+    log_info("nibble %s on %s", NIBBLE_VERSION, backend->device);
+    runtime_lap(runtime, "device");
+    return open_checkpoint(runtime, error);
+}
+
+static void link_ranks(Runtime *runtime) {
+    Backend *backend = runtime->device.backend;
+    Place place = runtime->place;
+    log_info("This is rank %d of %d, with %d on each machine; sizes below are one rank's", place.rank,
+             place.ranks, place.local_ranks);
+    if (!runtime->ranks) runtime->ranks = parallel_join(place, runtime->flags);
+    json_t *settings =
+        parallel_settings(runtime->flags, &runtime->speculation, backend, model_info(runtime->model));
+    ranks_link(runtime->ranks, backend, settings, model_program(runtime->model)->hidden);
+    json_decref(settings);
+    runtime_lap(runtime, "ranks");
+}
+
+bool runtime_follow(const Flags *flags, Error *error) {
+    Runtime runtime;
+    bool ok = runtime_open(&runtime, flags, error);
+    if (ok) {
+        link_ranks(&runtime);
+        ranks_follow(runtime.ranks, runtime.device.backend,
+                     (Holding){model_program(runtime.model), flags_real(flags, "gpu-memory-utilization"),
+                               (size_t)flags_int(flags, "kv-cache-memory-bytes")});
+        log_info("Rank 0 has stopped");
+    }
+    runtime_close(&runtime, ok ? NULL : error);
+    return ok;
 }
 
 static bool choose_length(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
@@ -145,20 +186,30 @@ static void log_plan(const Runtime *runtime) {
              plan->limits.max_len, plan->limits.max_slots, plan->limits.max_rows);
 }
 
+static bool choose_limits(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
+    const Flags *flags = runtime->flags;
+    *limits = (Limits){.max_top = MIN(options->max_top, model_program(runtime->model)->vocab),
+                       .memory_share = flags_real(flags, "gpu-memory-utilization"),
+                       .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
+    limits->fp8_cache =
+        flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
+    if (!choose_length(runtime, options, limits, error)) return false;
+    limits->drafts = runtime->speculation.drafts;
+    limits->ngram_min = options->always_draft ? 0 : runtime->speculation.ngram_min;
+    limits->ngram_max = runtime->speculation.ngram_max;
+    return choose_batch(runtime, options, limits, error);
+}
+
 bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     const Flags *flags = runtime->flags;
     const Program *program = model_program(runtime->model);
+    Limits limits;
+    if (!choose_limits(runtime, options, &limits, error)) return false;
+    if (runtime->place.ranks > 1) {
+        link_ranks(runtime);
+        runtime->device.backend = ranks_lead(runtime->ranks, runtime->device.backend);
+    }
     Backend *backend = runtime->device.backend;
-    Limits limits = {.max_top = MIN(options->max_top, program->vocab),
-                     .memory_share = flags_real(flags, "gpu-memory-utilization"),
-                     .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
-    limits.fp8_cache =
-        flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
-    if (!choose_length(runtime, options, &limits, error)) return false;
-    limits.drafts = runtime->speculation.drafts;
-    limits.ngram_min = options->always_draft ? 0 : runtime->speculation.ngram_min;
-    limits.ngram_max = runtime->speculation.ngram_max;
-    if (!choose_batch(runtime, options, &limits, error)) return false;
     if (!backend->load(backend, program, &limits, &runtime->plan, error)) return false;
     runtime_lap(runtime, "weights");
 
@@ -199,9 +250,11 @@ void runtime_stop_engine(Runtime *runtime) {
     runtime->engine = NULL;
 }
 
-void runtime_close(Runtime *runtime) {
+void runtime_close(Runtime *runtime, const Error *failure) {
+    if (failure && runtime->ranks) ranks_abandon(runtime->ranks, failure);
     runtime_stop_engine(runtime);
     if (runtime->device.backend) runtime->device.backend->close(runtime->device.backend);
+    ranks_close(runtime->ranks);
     model_close(runtime->model);
     free(runtime->folder);
     free(runtime->mtp_folder);

@@ -3,15 +3,15 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "cli/device.h"
-#include "cli/speculation.h"
+#include "cli/parallel.h"
 #include "engine/engine.h"
-#include "model/model.h"
 
 typedef struct {
     const Flags *flags;
     bool dummy;
-    Device device;
+    Place place;
+    Ranks *ranks;  /* once they have joined, if there are several */
+    Device device; /* from runtime_load on, its back end stands for all ranks */
     Speculation speculation;
     char *folder, *mtp_folder;
     Model *model;
@@ -36,9 +36,14 @@ typedef struct {
 /* Opens the device, finds or downloads the checkpoint and checks its tensors. Close it on failure too. */
 bool runtime_open(Runtime *runtime, const Flags *flags, Error *error);
 
-/* Loads the weights, starts the engine and logs the memory plan. */
+/* Gathers any other ranks, loads the weights, starts the engine and logs the memory plan. */
 bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error);
-void runtime_close(Runtime *runtime);
+
+/* `failure` is NULL after success. Otherwise, if ranks have joined, it ends them all and this process too. */
+void runtime_close(Runtime *runtime, const Error *failure);
+
+/* The whole life of a rank other than 0. */
+bool runtime_follow(const Flags *flags, Error *error);
 
 /* While the engine is stopped, the caller may use the back end. */
 void runtime_stop_engine(Runtime *runtime);

@@ -206,6 +206,7 @@ static bool run_server(Serve *serve, Error *error) {
     server->force_include_usage = flags_bool(flags, "enable-force-include-usage");
     server->request_id_headers = flags_bool(flags, "enable-request-id-headers");
     server->no_access_log = flags_bool(flags, "disable-uvicorn-access-log");
+    if (serve->runtime.ranks) server->alarm_fd = ranks_alarm(serve->runtime.ranks, &server->alarm);
     runtime_log_laps(&serve->runtime);
     log_example(serve);
     return server_run(serve->listener, server, error);
@@ -227,7 +228,7 @@ bool serve_run(const Flags *flags, Error *error) {
 
     network_close(serve.listener, &serve.server.access);
     json_decref(serve.tokenizer_info);
-    runtime_close(&serve.runtime);
+    runtime_close(&serve.runtime, ok ? NULL : error);
     if (serve.chat) chat_template_close(serve.chat);
     if (serve.tokenizer) tokenizer_close(serve.tokenizer);
     free(serve.tokenizer_folder);

@@ -94,6 +94,8 @@ static bool add_mtp(Model *model, const ModelOptions *options, const Family *fam
     if (config_ok(stored))
         open_mtp_layer(model, options, family, builder, folder,
                        options->mtp_folder ? stored : builder->config, layer);
+    if (config_ok(stored) && options->shard.ranks > 1)
+        model->info.fingerprint = checkpoint_fingerprint(model->mtp_checkpoint);
     json_decref(settings);
     if (!config_ok(stored)) return error_wrap(error, "the MTP layer");
 
@@ -121,6 +123,9 @@ static bool build(Model *model, const ModelOptions *options, Config config) {
     model->program = (Program){
         .hidden = builder.hidden, .vocab = builder.vocab, .ops = builder.ops, .op_count = builder.op_count};
     if (options->mtp && !add_mtp(model, options, family, &builder)) return false;
+    if (!shard_program(&model->program, builder.ops, options->shard, &model->arena, config.error))
+        return false;
+    if (options->shard.ranks > 1) model->info.fingerprint += checkpoint_fingerprint(model->checkpoint);
     deal_cache_groups(&model->program, builder.ops, builder.windows, builder.layers + options->mtp);
     model->info.family = family->model_type;
     model->info.formats = checkpoint_summary(model->checkpoint);

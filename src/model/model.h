@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 #include "base/error.h"
-#include "model/program.h"
+#include "model/shard.h"
 
 enum { MAX_EOS_IDS = 32 };
 
@@ -19,6 +19,8 @@ typedef struct {
     bool mtp;               /* also open the MTP layer, which quantize_bits leaves alone */
     const char *mtp_folder; /* another checkpoint of the model to take it from, or NULL */
     int draft_head_bits;    /* 4 or 8 gives drafts a rounded copy of a 16-bit head; 0 shares the head */
+
+    Shard shard;
 } ModelOptions;
 
 /* Request defaults from generation_config.json. What it leaves out has the neutral value shown. */
@@ -35,6 +37,7 @@ typedef struct {
     const char *family;      /* the config's model_type */
     const char *formats;     /* one line for the log: each format found, with its matrices and bytes */
     const char *mtp_formats; /* the same for the MTP layer, if it was opened */
+    uint64_t fingerprint;    /* of the checkpoints, if there are several ranks to compare it */
     int max_len;             /* the longest sequence that the config allows, in tokens */
     /* From generation_config.json, else config.json; all below vocab. Add the tokenizer's own eos_token. */
     int32_t eos_ids[MAX_EOS_IDS];

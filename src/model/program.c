@@ -13,7 +13,7 @@ static size_t mlp_size(const Mlp *mlp, Measure *size) {
 /* Experts may differ in format, so the chosen ones count as average ones. Rows choose independently. */
 static size_t moe_size(const Moe *moe, Measure *size, double rows) {
     size_t routed = 0;
-    for (int e = 0; e < moe->expert_count; e++) routed += mlp_size(&moe->experts[e], size);
+    for (int e = 0; e < moe_held(moe); e++) routed += mlp_size(&moe->experts[e], size);
     double used = 1 - pow(1 - (double)moe->chosen / moe->expert_count, rows);
     return size(moe->router) + (size_t)llround((double)routed * used) +
            (moe->shared ? mlp_size(moe->shared, size) : 0);

@@ -1,12 +1,20 @@
 /* A model as data: an immutable list of coarse operations on one residual stream x [hidden].
  * A family builds it once; the CPU back end interprets it and the CUDA back end lowers it to kernels.
  * Everything it points to lives as long as the Model that made it. Two uses of one Matrix pointer, as in a
- * tied head, are the same weights. */
+ * tied head, are the same weights.
+ *
+ * With several ranks, each has a program of its own share: some of the heads, of each MLP's width or of the
+ * experts, and of the vocabulary. Counts and shapes are the share's, but for `vocab` and `expert_count`. What
+ * an operation adds to x is then one term of a sum over the ranks, which is due after each that `reduces`.
+ * The sum must have the same bits on every rank, or their routers would choose differently. Only the `o` of
+ * an attention can be a padded matrix. */
 #pragma once
 
 #include "checkpoint/matrix.h"
 
 enum { MAX_CACHE_GROUPS = 8, MAX_EXPERTS = 512, MAX_CHOSEN_EXPERTS = 16, MAX_HEAD_DIM = 256 };
+enum { MAX_RANKS = 64 };
+enum { TOKEN_UNIT = 32 }; /* a rank's tokens start at a multiple of it, which is a word of a mask */
 
 typedef struct {
     const Matrix *matrix;
@@ -78,18 +86,23 @@ typedef struct {
     bool normalize;
     float scale;
     int expert_count, chosen;
-    const Mlp *experts; /* [expert_count]; equal shapes, no biases, formats free */
-    const Mlp *shared;  /* added with weight 1, no biases; or NULL */
+    int experts_before, experts_after; /* that only other ranks hold; choosing one adds nothing here */
+    const Mlp *experts;                /* [moe_held]; equal shapes, no biases, formats free */
+    const Mlp *shared;                 /* added with weight 1, no biases; or NULL */
 } Moe;
+
+static inline int moe_held(const Moe *moe) {
+    return moe->expert_count - moe->experts_before - moe->experts_after;
+}
 
 /* logits = scale * matrix n */
 typedef struct {
-    const Matrix *matrix; /* [vocab, hidden] */
+    const Matrix *matrix; /* [this rank's tokens, hidden] */
     float scale;
 } Head;
 
 /* x = matrix concat(embed_norm(e), n), where e is a token's row of the program's embedding, and n the
- * operation's norm of a state. */
+ * operation's norm of a state. x is zero on the ranks that do not hold the token. */
 typedef struct {
     const Matrix *matrix; /* [hidden, 2 * hidden], in any format */
     Norm embed_norm;
@@ -101,7 +114,7 @@ typedef struct {
     OpKind kind;
     Norm norm; /* n = norm(x) is the operation's input; unused by OP_EMBED */
     union {
-        const Matrix *embed; /* x = the token's row; [vocab, hidden], in any format */
+        const Matrix *embed; /* x = the token's row, or zeros if another rank holds it; shaped like a head */
         Gqa gqa;
         Mla mla;
         Mlp mlp;
@@ -109,11 +122,14 @@ typedef struct {
         Head head;
         Join join;
     };
+    bool reduces; /* never with one rank, on a head, or before the second half of a parallel block */
 } Op;
 
 typedef struct {
     int hidden, vocab;
-    const Op *ops; /* OP_EMBED first, OP_HEAD last */
+    int rank, ranks;
+    int first_token; /* of the embedding's and the heads' rows; no rank has more of them than rank 0 */
+    const Op *ops;   /* OP_EMBED first, OP_HEAD last */
     int op_count;
 
     /* The multi-token-prediction layer, or none: OP_JOIN, attention, OP_MOE, OP_HEAD. At position p it joins
@@ -130,6 +146,12 @@ typedef struct {
     int cache_width; /* values that one layer keeps for one token */
     int windows[MAX_CACHE_GROUPS];
 } Program;
+
+/* The token's row in this rank's embedding and heads, or -1. */
+static inline int program_token_row(const Program *program, int token) {
+    int row = token - program->first_token;
+    return row >= 0 && row < program->ops[0].embed->rows ? row : -1;
+}
 
 /* Checkpoint bytes that decoding one token reads, cache aside: the yardstick for bandwidth. */
 size_t program_bytes_per_token(const Program *program);

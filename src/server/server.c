@@ -15,7 +15,7 @@ typedef struct {
     struct event_base *base;
     Calls calls;
     Pulse pulse;
-    Refusal stopping; /* set by a signal; what requests get from then on */
+    Refusal stopping; /* set by a signal or the alarm; what requests get from then on */
 } Server;
 
 static void on_request(void *context, Exchange *exchange) {
@@ -42,6 +42,13 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
     event_base_loopbreak(server->base);
 }
 
+static void on_alarm(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    Server *server = context;
+    refusal_set(&server->stopping, 503, NULL, "The engine has failed: %s", server->calls.server->alarm);
+    calls_fail(&server->calls, &server->stopping);
+}
+
 static struct event *watch(Server *server, int source, short what, event_callback_fn callback) {
     struct event *event = event_new(server->base, source, (short)(what | EV_PERSIST), callback, server);
     CHECK(event && event_add(event, NULL) == 0);
@@ -61,6 +68,9 @@ static void serve(Server *server, const Listener *listener) {
     struct event *interrupt = watch(server, SIGINT, EV_SIGNAL, on_signal);
     struct event *terminate = watch(server, SIGTERM, EV_SIGNAL, on_signal);
     struct event *pulse = start_pulse(server);
+    const ServerOptions *options = server->calls.server;
+    if (options->alarm)
+        CHECK(event_base_once(server->base, options->alarm_fd, EV_READ, on_alarm, server, NULL) == 0);
     log_info("Listening on %s", listener->url);
     CHECK(event_base_dispatch(server->base) == 0);
 

@@ -86,6 +86,11 @@ typedef struct {
     AccessOptions access;
     const json_t *tokenizer_info; /* the reply of /tokenizer_info; without it that route is a 404 */
 
+    /* NULL, or what all requests are refused with, open ones too, once `alarm_fd` is readable. It does not
+     * depend on the engine, whose thread may then be stuck. */
+    const char *alarm;
+    int alarm_fd;
+
     double pulse_seconds; /* between the log's lines on the load; 0 for none */
 
     /* Only reported, in /metrics and in those lines. */

@@ -48,7 +48,7 @@ int main(int argc, char **argv) {
         ok = runtime_load(&runtime, &(LoadOptions){0}, &error) && generate(&runtime, &error);
     }
     if (!ok) fprintf(stderr, "%s\n", error.message);
-    runtime_close(&runtime);
+    runtime_close(&runtime, ok ? NULL : &error);
     flags_free(flags);
     return !ok;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/reducer.h"
 #include "backend/cpu/slots.h"
 #include "backend/cpu/weights.h"
 
@@ -25,6 +26,7 @@ typedef struct {
     const Program *program;
     const Kernels *kernels;
     Pool *pool;
+    Reducer *reducer; /* NULL with one rank */
     Weights weights;
     Slots slots;
     int pass_rows;

@@ -21,6 +21,7 @@ typedef struct {
     char device[64];
     const Kernels *kernels;
     Pool *pool;
+    Reducer *reducer;
     Interpreter *interpreter;
     Plan plan;
     size_t mask_bytes;
@@ -29,10 +30,23 @@ typedef struct {
     Queued *needs_masks;
 } Cpu;
 
+static bool connect_ranks(Backend *backend, Peers *peers, Link *link, Error *error) {
+    Cpu *cpu = (Cpu *)backend;
+    bool one_machine = peers->place.local_ranks == peers->place.ranks;
+    cpu->reducer = (one_machine ? shared_reducer_open : gloo_reducer_open)(peers, link, error);
+    return cpu->reducer != NULL;
+}
+
+static bool reduce(Backend *backend, float *values, int count, int repeats, Error *error) {
+    (void)error;
+    for (int i = 0; i < repeats; i++) reducer_sum(((Cpu *)backend)->reducer, values, count);
+    return true;
+}
+
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
     Cpu *cpu = (Cpu *)backend;
-    CHECK(!cpu->interpreter);
-    cpu->interpreter = interpreter_open(program, limits, cpu->kernels, cpu->pool, plan, error);
+    CHECK(!cpu->interpreter && (program->ranks > 1) == (cpu->reducer != NULL));
+    cpu->interpreter = interpreter_open(program, limits, cpu->kernels, cpu->pool, cpu->reducer, plan, error);
     if (!cpu->interpreter) return false;
     cpu->plan = *plan;
     cpu->mask_bytes = mask_words(program->vocab) * sizeof(uint32_t);
@@ -101,6 +115,7 @@ static void close_backend(Backend *backend) {
         free(queued->masks);
     }
     interpreter_close(cpu->interpreter);
+    if (cpu->reducer) cpu->reducer->close(cpu->reducer);
     pool_close(cpu->pool);
     free(cpu);
 }
@@ -115,6 +130,9 @@ Backend *cpu_backend_open(const CpuOptions *options, Error *error) {
     snprintf(cpu->device, sizeof cpu->device, "CPU (%s, %d thread%s)", kernels->name, threads,
              threads == 1 ? "" : "s");
     cpu->backend = (Backend){.device = cpu->device,
+                             .kind = kernels->name,
+                             .connect = connect_ranks,
+                             .reduce = reduce,
                              .load = load,
                              .submit = submit,
                              .supply_masks = supply_masks,

@@ -1,10 +1,12 @@
+#include <math.h>
+
 #include "backend/cpu/ops.h"
 #include "backend/cpu/product.h"
 #include "backend/cpu/sampler.h"
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
 
-enum { LOGITS, INPUTS }; /* the work buffers */
+enum { LOGITS, INPUTS, NOMINEES }; /* the work buffers */
 
 typedef struct {
     const Context *context;
@@ -18,11 +20,68 @@ typedef struct {
 
 HeadLayer head_plan(Context *context, const Head *op, const Packed *known) {
     const Program *program = context->program;
-    CHECK(op->matrix->rows == program->vocab);
+    CHECK(op->matrix->rows == program->ops[0].embed->rows);
+    need_work_bytes(context, NOMINEES, sizeof(Nominee) * HEAD_ROWS * program->ranks);
     need_work_bytes(context, LOGITS, sizeof(float) * HEAD_ROWS * program->vocab);
     need_work_bytes(context, INPUTS, sizeof(float) * HEAD_ROWS * program->hidden);
     need_worker_bytes(context, sampler_scratch_bytes(program->vocab));
     return (HeadLayer){op, known->matrix == op->matrix ? known : weights_add(&context->weights, op->matrix)};
+}
+
+static Row row_of(const Job *job, int index) {
+    return job->step->rows[job->scored ? job->scored[index].row : index];
+}
+
+static const Slot *slot_of(const Job *job, int index) {
+    return &job->context->slots.slots[row_of(job, index).slot];
+}
+
+/* Whether the row is drawn from all of its logits, rather than elected among the ranks' nominees. */
+static bool is_whole(const Job *job, int index) {
+    if (!job->context->reducer) return true;
+    return job->scored && needs_whole_row(&slot_of(job, index)->sampling, job->scored[index].top);
+}
+
+static Nominee *nominees_of(const Job *job, int index) {
+    return (Nominee *)job->context->work[NOMINEES] + index * job->context->program->ranks;
+}
+
+static const float *scaled_logits(const Job *job, int index) {
+    float *logits = floats_row(job->logits, index), scale = job->layer->op->scale;
+    int vocab = job->context->program->vocab;
+    if (scale != 1)
+        for (int i = 0; i < vocab; i++) logits[i] *= scale;
+    return logits;
+}
+
+/* Leaves zeros wherever other ranks have something to add. */
+static void offer_row(void *argument, int index, int worker) {
+    const Job *job = argument;
+    const Context *context = job->context;
+    const Program *program = context->program;
+    bool whole = is_whole(job, index), drafts = !job->scored;
+    float *logits = floats_row(job->logits, index), filler = whole ? 0 : -INFINITY;
+    for (int i = 0; i < program->first_token; i++) logits[i] = filler;
+    for (int i = program->first_token + job->layer->matrix->rows; i < program->vocab; i++) logits[i] = filler;
+    Nominee *nominees = memset(nominees_of(job, index), 0, program->ranks * sizeof(Nominee));
+    if (whole) return;
+    nominees[program->rank] =
+        sampler_nominate(context->kernels, scaled_logits(job, index), program->vocab, slot_of(job, index),
+                         row_of(job, index).position + 1 + drafts, drafts ? NULL : job->scored[index].mask,
+                         drafts, worker_memory(context, worker));
+}
+
+static void share_logits(Job *job) {
+    const Context *context = job->context;
+    int rows = job->logits.rows, whole_rows = 0;
+    pool_run(context->pool, rows, offer_row, job);
+    for (int first = 0, end; first < rows; first = end + 1) {
+        for (end = first; end < rows && is_whole(job, end);) end++;
+        reducer_sum(context->reducer, floats_row(job->logits, first), (end - first) * job->logits.stride);
+        whole_rows += end - first;
+    }
+    size_t floats = sizeof(Nominee) / sizeof(float) * rows * context->program->ranks;
+    if (whole_rows < rows) reducer_sum(context->reducer, context->work[NOMINEES], floats);
 }
 
 static void project(Job *job, const Norm *norm, int rows) {
@@ -34,24 +93,24 @@ static void project(Job *job, const Norm *norm, int rows) {
     for (int r = 0; r < rows; r++)
         norm_apply(norm, job->step->x + (job->scored ? job->scored[r].row : r) * hidden, (int)hidden,
                    floats_row(inputs, r));
-    products_run(context, &(Product){.weights = job->layer->matrix, .x = inputs, .y = job->logits}, 1);
-}
-
-static const float *scaled_logits(const Job *job, int index) {
-    float *logits = floats_row(job->logits, index), scale = job->layer->op->scale;
-    int vocab = job->context->program->vocab;
-    if (scale != 1)
-        for (int i = 0; i < vocab; i++) logits[i] *= scale;
-    return logits;
+    Floats own = {job->logits.data + context->program->first_token, job->logits.stride, rows};
+    products_run(context, &(Product){.weights = job->layer->matrix, .x = inputs, .y = own}, 1);
+    if (context->reducer) share_logits(job);
 }
 
 static void score_row(void *argument, int index, int worker) {
     const Job *job = argument;
     const Context *context = job->context;
     const ScoredRow *scored = &job->scored[index];
-    Row row = job->step->rows[scored->row];
-    const Slot *slot = &context->slots.slots[row.slot];
-    int vocab = context->program->vocab, next = row.position + 1;
+    const Slot *slot = slot_of(job, index);
+    int vocab = context->program->vocab, next = row_of(job, index).position + 1;
+    if (!is_whole(job, index)) {
+        int token = scored->samples
+                        ? sampler_elect(nominees_of(job, index), context->program->ranks, slot, next)
+                        : slot->history[next];
+        job->scores[scored->score] = (Score){.token = token};
+        return;
+    }
     const float *logits = scaled_logits(job, index);
     int token = scored->samples ? sampler_draw(context->kernels, logits, vocab, slot, next, scored->mask,
                                                worker_memory(context, worker))
@@ -78,8 +137,10 @@ static void draft_row(void *argument, int index, int worker) {
     Row row = job->step->rows[index];
     Slot *slot = &context->slots.slots[row.slot];
     slot->history[row.position + 2] =
-        sampler_draft(context->kernels, scaled_logits(job, index), context->program->vocab, slot,
-                      row.position + 2, worker_memory(context, worker));
+        !is_whole(job, index)
+            ? sampler_elect(nominees_of(job, index), context->program->ranks, slot, row.position + 2)
+            : sampler_draft(context->kernels, scaled_logits(job, index), context->program->vocab, slot,
+                            row.position + 2, worker_memory(context, worker));
 }
 
 Floats head_draft(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *pass) {

@@ -60,7 +60,9 @@ static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *pl
     plan->weight_bytes = layers_plan(&interpreter->layers, &interpreter->context);
     plan->scratch_bytes = lay_out_scratch(interpreter, limits, NULL);
 
-    size_t free_bytes = machine_free_bytes(""), fixed_bytes = plan->weight_bytes + plan->scratch_bytes;
+    size_t sharers = context->reducer ? context->reducer->peers->place.local_ranks : 1;
+    size_t free_bytes = machine_free_bytes("") / sharers,
+           fixed_bytes = plan->weight_bytes + plan->scratch_bytes;
     if (fixed_bytes > free_bytes)
         return error_set(
             error,
@@ -82,12 +84,13 @@ static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *pl
 }
 
 Interpreter *interpreter_open(const Program *program, const Limits *limits, const Kernels *kernels,
-                              Pool *pool, Plan *plan, Error *error) {
+                              Pool *pool, Reducer *reducer, Plan *plan, Error *error) {
     Interpreter *interpreter = xcalloc(1, sizeof *interpreter);
     Context *context = &interpreter->context;
     *context = (Context){.program = program,
                          .kernels = kernels,
                          .pool = pool,
+                         .reducer = reducer,
                          .pass_rows = MIN(PASS_ROWS, limits->max_rows),
                          .fp8_cache = limits->fp8_cache};
     if (!plan_memory(interpreter, limits, plan, error) ||

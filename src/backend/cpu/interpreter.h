@@ -3,13 +3,15 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/reducer.h"
 #include "base/pool.h"
 
 typedef struct Interpreter Interpreter;
 
-/* Plans the memory and packs the weights. The arguments must outlive it, except `limits` and `plan`. */
+/* Plans the memory and packs the weights. The arguments must outlive it, except `limits` and `plan`.
+ * `reducer` is NULL with one rank. */
 Interpreter *interpreter_open(const Program *program, const Limits *limits, const Kernels *kernels,
-                              Pool *pool, Plan *plan, Error *error);
+                              Pool *pool, Reducer *reducer, Plan *plan, Error *error);
 void interpreter_close(Interpreter *interpreter); /* NULL is allowed */
 
 /* The result holds until the next run. `tap` may be NULL. */

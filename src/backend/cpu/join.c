@@ -24,7 +24,12 @@ static void join_row(void *argument, int r) {
     int token = job->context->slots.slots[row.slot].history[row.position + 1], hidden = program->hidden;
     CHECK(token >= 0 && token < program->vocab);
     float *joined = floats_row(job->joined, r);
-    packed_row(job->layer->embedding, token, joined);
+    int held = program_token_row(program, token);
+    if (held < 0) {
+        memset(joined, 0, 2 * hidden * sizeof(float));
+        return;
+    }
+    packed_row(job->layer->embedding, held, joined);
     norm_apply(&job->layer->op->embed_norm, joined, hidden, joined);
     memcpy(joined + hidden, job->pass->normed + (size_t)r * hidden, hidden * sizeof(float));
 }

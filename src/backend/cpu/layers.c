@@ -63,13 +63,22 @@ static void embed_row(void *argument, int r) {
     Row row = job->pass.rows[r];
     int token = job->context->slots.slots[row.slot].history[row.position];
     CHECK(token >= 0 && token < program->vocab);
-    packed_row(job->layer->embed, token, job->pass.x + (size_t)r * program->hidden);
+    float *x = job->pass.x + (size_t)r * program->hidden;
+    int held = program_token_row(program, token);
+    if (held >= 0)
+        packed_row(job->layer->embed, held, x);
+    else
+        memset(x, 0, program->hidden * sizeof *x);
 }
 
 static void norm_row(void *argument, int r) {
     const Job *job = argument;
     size_t hidden = job->context->program->hidden;
-    norm_apply(&job->layer->op->norm, job->pass.x + r * hidden, (int)hidden, job->pass.normed + r * hidden);
+    const Norm *norm = &job->layer->op->norm;
+    norm_apply(norm, job->pass.x + r * hidden, (int)hidden, job->pass.normed + r * hidden);
+    /* The stream itself is what the ranks sum, so only one of them carries its old value. */
+    if (job->context->program->rank > 0 && norm->kind != NORM_NONE)
+        memset(job->pass.x + r * hidden, 0, hidden * sizeof(float));
 }
 
 Pass pass_part(const Context *context, const Pass *pass, int first, int most) {
@@ -93,4 +102,6 @@ void layer_run(const Context *context, const Layer *layer, const Pass *step) {
         default: break;
         }
     }
+    if (layer->op->reduces)
+        reducer_sum(context->reducer, step->x, (size_t)step->count * context->program->hidden);
 }

@@ -31,8 +31,8 @@ MoeLayer moe_plan(Context *context, const Moe *op) {
     CHECK(op->expert_count <= MAX_EXPERTS && op->chosen <= MIN(op->expert_count, MAX_CHOSEN_EXPERTS));
     MoeLayer layer = {.op = op,
                       .router = weights_add(&context->weights, op->router),
-                      .experts = xcalloc(op->expert_count, sizeof(MlpLayer))};
-    for (int e = 0; e < op->expert_count; e++) layer.experts[e] = mlp_plan(context, &op->experts[e]);
+                      .experts = xcalloc(moe_held(op), sizeof(MlpLayer))};
+    for (int e = 0; e < moe_held(op); e++) layer.experts[e] = mlp_plan(context, &op->experts[e]);
     if (op->shared) layer.shared = mlp_plan(context, op->shared);
     need_work(context, GATE, op->chosen * op->experts->gate.matrix->rows);
     need_work(context, UP, op->chosen * op->experts->up.matrix->rows);
@@ -93,9 +93,14 @@ static void sort_by_expert(const Moe *op, int rows, Routing *routing) {
         }
 }
 
+/* The places of the experts from `first` to `end`. */
+static Floats places_between(const Routing *routing, int first, int end, Floats all) {
+    return (Floats){floats_row(all, routing->starts[first]), all.stride,
+                    routing->starts[end] - routing->starts[first]};
+}
+
 static Floats places_of(const Routing *routing, int expert, Floats all) {
-    int first = routing->starts[expert];
-    return (Floats){floats_row(all, first), all.stride, routing->starts[expert + 1] - first};
+    return places_between(routing, expert, expert + 1, all);
 }
 
 static void run_experts(const Context *context, const MoeLayer *layer, Routing *routing, Floats normed,
@@ -103,21 +108,25 @@ static void run_experts(const Context *context, const MoeLayer *layer, Routing *
     Floats gate = work_floats(context, GATE, layer->experts->gate->rows, results.rows);
     Floats up = work_floats(context, UP, gate.stride, results.rows);
     Product *products = routing->products;
-    int count = 0;
-    for (int e = 0; e < layer->op->expert_count; e++) {
+    int count = 0, first = layer->op->experts_before, end = first + moe_held(layer->op);
+    for (int e = first; e < end; e++) {
         if (routing->starts[e] == routing->starts[e + 1]) continue;
         const int *picks = routing->rows + routing->starts[e];
-        products[count++] = (Product){
-            .weights = layer->experts[e].gate, .x = normed, .picks = picks, .y = places_of(routing, e, gate)};
-        products[count++] = (Product){
-            .weights = layer->experts[e].up, .x = normed, .picks = picks, .y = places_of(routing, e, up)};
+        products[count++] = (Product){.weights = layer->experts[e - first].gate,
+                                      .x = normed,
+                                      .picks = picks,
+                                      .y = places_of(routing, e, gate)};
+        products[count++] = (Product){.weights = layer->experts[e - first].up,
+                                      .x = normed,
+                                      .picks = picks,
+                                      .y = places_of(routing, e, up)};
     }
     products_run(context, products, count);
-    mlp_activate(context, gate, up);
+    mlp_activate(context, places_between(routing, first, end, gate), places_between(routing, first, end, up));
     count = 0;
-    for (int e = 0; e < layer->op->expert_count; e++) {
+    for (int e = first; e < end; e++) {
         if (routing->starts[e] == routing->starts[e + 1]) continue;
-        products[count++] = (Product){.weights = layer->experts[e].down,
+        products[count++] = (Product){.weights = layer->experts[e - first].down,
                                       .x = places_of(routing, e, gate),
                                       .y = places_of(routing, e, results)};
     }
@@ -129,6 +138,8 @@ static void combine_row(void *argument, int r) {
     float *restrict x = floats_row(job->x, r);
     for (int c = 0; c < job->op->chosen; c++) {
         Choice choice = job->routing->choices[r][c];
+        int held = choice.expert - job->op->experts_before;
+        if (held < 0 || held >= moe_held(job->op)) continue;
         const float *result = floats_row(job->results, choice.place);
         for (size_t i = 0; i < job->x.stride; i++) x[i] += choice.weight * result[i];
     }

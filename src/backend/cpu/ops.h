@@ -43,7 +43,7 @@ void mlp_activate(const Context *context, Floats gate, Floats up);
 typedef struct {
     const Moe *op;
     const Packed *router;
-    MlpLayer *experts; /* [expert_count] */
+    MlpLayer *experts; /* [moe_held] */
     MlpLayer shared;
 } MoeLayer;
 
@@ -84,5 +84,5 @@ void head_run(const Context *context, const HeadLayer *layer, const Norm *norm, 
               const ScoredRow *scored, int count, Score *scores, Alternative *top);
 
 /* For up to HEAD_ROWS rows of the draft operations, not yet normed: writes each one's draft to its history,
- * two positions on. Returns the logits, which hold until the next operation. */
+ * two positions on. Returns the logits, which hold until the next operation; other ranks' are -inf. */
 Floats head_draft(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *pass);

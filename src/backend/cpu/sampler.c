@@ -178,10 +178,44 @@ int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const S
     return choose(kernels, candidates, vocab, &slot->sampling, position);
 }
 
+static Sampling bare_sampling(const Slot *slot) {
+    return (Sampling){.seed = slot->sampling.seed, .temperature = slot->sampling.temperature, .top_p = 1};
+}
+
 int sampler_draft(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
                   void *scratch) {
-    Sampling bare = {.seed = slot->sampling.seed, .temperature = slot->sampling.temperature, .top_p = 1};
+    Sampling bare = bare_sampling(slot);
     return choose(kernels, start_candidates(logits, vocab, scratch), vocab, &bare, position);
+}
+
+Nominee sampler_nominate(const Kernels *kernels, const float *logits, int vocab, const Slot *slot,
+                         int position, const uint32_t *mask, bool drafts, void *scratch) {
+    Candidates candidates = start_candidates(logits, vocab, scratch);
+    if (!drafts) {
+        adjust(candidates.gaps, vocab, slot, position, mask);
+        penalize(candidates.gaps, slot, position, candidates.tokens);
+    }
+    /* Choosing overwrites the logits, and only top-p needs the weights. */
+    const float *adjusted = memcpy(candidates.weights, candidates.gaps, vocab * sizeof *logits);
+    Sampling bare = bare_sampling(slot);
+    int token = choose(kernels, candidates, vocab, &bare, position);
+    return (Nominee){(float)token, isnan(adjusted[token]) ? -INFINITY : adjusted[token]};
+}
+
+int sampler_elect(const Nominee *nominees, int count, const Slot *slot, int position) {
+    float gaps[MAX_RANKS], temperature = slot->sampling.temperature;
+    int32_t tokens[MAX_RANKS];
+    CHECK(count > 0 && count <= MAX_RANKS);
+    Nominee best = nominees[0];
+    for (int i = 1; i < count; i++)
+        if (nominees[i].logit > best.logit) best = nominees[i];
+    if (temperature == 0 || isinf(best.logit)) return (int)best.token;
+    for (int i = 0; i < count; i++) {
+        gaps[i] = fabsf((best.logit - nominees[i].logit) / temperature);
+        tokens[i] = (int32_t)nominees[i].token;
+    }
+    Candidates candidates = {.gaps = gaps, .tokens = tokens, .count = count};
+    return tokens[draw(&candidates, noise_key(slot->sampling.seed, position), INFINITY)];
 }
 
 /* In pieces, since a float sum of a whole vocabulary would lose its many small terms. */

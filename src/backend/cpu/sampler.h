@@ -15,6 +15,17 @@ int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const S
 int sampler_draft(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
                   void *scratch);
 
+/* For ranks that share the vocabulary, unless needs_whole_row(). Each nominates its winner among logits that
+ * are -inf but for its own, and all elect the same one of the nominees, which come in the order of the
+ * tokens. A nominee is all floats, so that a sum with zeros can carry it; every token's id fits one. */
+typedef struct {
+    float token, logit;
+} Nominee;
+
+Nominee sampler_nominate(const Kernels *kernels, const float *logits, int vocab, const Slot *slot,
+                         int position, const uint32_t *mask, bool drafts, void *scratch);
+int sampler_elect(const Nominee *nominees, int count, const Slot *slot, int position);
+
 /* Scores a token and lists the `top` likeliest. Places beyond the vocabulary get token 0 and -inf. */
 Score sampler_score(const Kernels *kernels, const float *logits, int vocab, int token, int top,
                     Alternative *alternatives);

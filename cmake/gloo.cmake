@@ -1,0 +1,17 @@
+# Gloo, for CPUs on several machines. Distributions have it only as a shared library, so its shim is a module
+# beside the binary, and the binary starts where Gloo is missing.
+if(NOT CMAKE_CROSSCOMPILING)
+  find_library(GLOO_LIBRARY gloo)
+  find_path(GLOO_HEADERS gloo/allreduce.h)
+endif()
+if(NOT GLOO_LIBRARY OR NOT GLOO_HEADERS)
+  message(STATUS "No Gloo: the CPU back end will not span machines")
+  return()
+endif()
+add_library(nibble-gloo MODULE src/backend/cpu/gloo_shim.cc)
+set_target_properties(nibble-gloo PROPERTIES PREFIX "")
+target_compile_features(nibble-gloo PRIVATE cxx_std_17)
+target_compile_options(nibble-gloo PRIVATE -Wall -Wextra $<$<BOOL:${NIBBLE_WERROR}>:-Werror>)
+target_include_directories(nibble-gloo SYSTEM PRIVATE ${GLOO_HEADERS})
+target_link_libraries(nibble-gloo PRIVATE ${GLOO_LIBRARY})
+add_dependencies(nibble nibble-gloo)

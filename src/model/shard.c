@@ -1,0 +1,176 @@
+#include "model/shard.h"
+
+#include "base/buffer.h"
+#include "checkpoint/slices.h"
+
+enum { COLUMN_UNIT = 8 }; /* of every matrix */
+
+typedef struct {
+    Shard shard;
+    Arena *arena;
+    Picks tokens;
+    const Matrix *wholes[3], *parts[3]; /* the embedding and the heads, which may be each other */
+    int table_count;
+} Cutter;
+
+static bool fits_heads(int heads, int values_each, int ranks, Error *why) {
+    if (heads % ranks) return error_set(why, "does not divide the %d attention heads", heads);
+    return heads / ranks * values_each % COLUMN_UNIT == 0 ||
+           error_set(why, "leaves a rank %d attention outputs, which is no multiple of %d",
+                     heads / ranks * values_each, COLUMN_UNIT);
+}
+
+/* Experts must keep equal widths, whatever their formats. */
+static int width_unit(const Mlp *mlps, int count) {
+    int unit = COLUMN_UNIT;
+    for (int i = 0; i < count; i++) unit = MAX(unit, slice_unit(mlps[i].down.matrix));
+    return unit;
+}
+
+static bool fits_mlps(const Mlp *mlps, int count, int ranks, Error *why) {
+    int width = mlps->down.matrix->cols;
+    return width > (ranks - 1) * width_unit(mlps, count) ||
+           error_set(why, "is too many for an MLP of width %d", width);
+}
+
+static bool fits_op(const Op *op, int ranks, bool whole_experts, Error *why) {
+    switch (op->kind) {
+    case OP_EMBED:
+        return CEIL_DIV(op->embed->rows, TOKEN_UNIT) >= ranks ||
+               error_set(why, "is too many for a vocabulary of %d tokens", op->embed->rows);
+    case OP_GQA:
+        return fits_heads(op->gqa.heads, op->gqa.head_dim, ranks, why) &&
+               (op->gqa.kv_heads % ranks == 0 || ranks % op->gqa.kv_heads == 0 ||
+                error_set(why, "is neither a divisor nor a multiple of the %d key-value heads",
+                          op->gqa.kv_heads));
+    case OP_MLA: return fits_heads(op->mla.heads, op->mla.value_dim, ranks, why);
+    case OP_MLP: return fits_mlps(&op->mlp, 1, ranks, why);
+    case OP_MOE:
+        if (op->moe.shared && !fits_mlps(op->moe.shared, 1, ranks, why)) return false;
+        if (!whole_experts) return fits_mlps(op->moe.experts, op->moe.expert_count, ranks, why);
+        return op->moe.expert_count >= ranks ||
+               error_set(why, "is more than the %d experts", op->moe.expert_count);
+    default: return true;
+    }
+}
+
+static bool fits(const Op *ops, int count, int ranks, bool whole_experts, Error *why) {
+    for (int i = 0; i < count; i++)
+        if (!fits_op(&ops[i], ranks, whole_experts, why)) return false;
+    return true;
+}
+
+static bool check_size(const Op *ops, int count, Shard shard, Error *error) {
+    Error why, unused;
+    if (fits(ops, count, shard.ranks, shard.whole_experts, &why)) return true;
+    Buffer sizes = {0};
+    for (int ranks = 2; ranks <= MAX_RANKS; ranks++)
+        if (fits(ops, count, ranks, shard.whole_experts, &unused)) buffer_printf(&sizes, ", %d", ranks);
+    error_format(error, "--tensor-parallel-size %d %s; the sizes that work for this model are 1%s",
+                 shard.ranks, why.message, buffer_text(&sizes));
+    buffer_free(&sizes);
+    return false;
+}
+
+/* A rank's run of `total` things, cut at multiples of `unit`. No rank gets more than rank 0. */
+static Picks share_of(Shard shard, int total, int unit) {
+    int units = CEIL_DIV(total, unit), each = units / shard.ranks, extra = units % shard.ranks;
+    int first = (shard.rank * each + MIN(shard.rank, extra)) * unit;
+    return (Picks){.first = first, .count = MIN((each + (shard.rank < extra)) * unit, total - first)};
+}
+
+static Picks scaled(Picks heads, int values_each) {
+    return (Picks){.first = heads.first * values_each, .count = heads.count * values_each};
+}
+
+static Linear cut_rows(const Cutter *cutter, Linear whole, Picks rows) {
+    float *bias = whole.bias ? ARENA_NEW(cutter->arena, float, rows.count) : NULL;
+    for (int i = 0; bias && i < rows.count; i++) bias[i] = whole.bias[pick(rows, i)];
+    return (Linear){arena_keep(cutter->arena, slice_rows(whole.matrix, rows)), bias};
+}
+
+/* The ranks' results are summed, so only one adds the bias. */
+static Linear cut_inputs(const Cutter *cutter, Linear whole, Picks inputs) {
+    return (Linear){arena_keep(cutter->arena, slice_inputs(whole.matrix, inputs)),
+                    cutter->shard.rank == 0 ? whole.bias : NULL};
+}
+
+static void cut_gqa(const Cutter *cutter, Gqa *gqa) {
+    Picks heads = share_of(cutter->shard, gqa->heads, 1);
+    Picks kv_heads = {.first = heads.first / (gqa->heads / gqa->kv_heads),
+                      .count = MAX(gqa->kv_heads / cutter->shard.ranks, 1)};
+    gqa->q = cut_rows(cutter, gqa->q, scaled(heads, gqa->head_dim));
+    gqa->k = cut_rows(cutter, gqa->k, scaled(kv_heads, gqa->head_dim));
+    gqa->v = cut_rows(cutter, gqa->v, scaled(kv_heads, gqa->head_dim));
+    gqa->o = cut_inputs(cutter, gqa->o, scaled(heads, gqa->head_dim));
+    gqa->heads = heads.count;
+    gqa->kv_heads = kv_heads.count;
+}
+
+static void cut_mla(const Cutter *cutter, Mla *mla) {
+    Picks heads = share_of(cutter->shard, mla->heads, 1);
+    mla->q_b = cut_rows(cutter, mla->q_b, scaled(heads, mla->plain_dim + mla->rope.dims));
+    mla->kv_b =
+        arena_keep(cutter->arena, slice_rows(mla->kv_b, scaled(heads, mla->plain_dim + mla->value_dim)));
+    mla->o = cut_inputs(cutter, mla->o, scaled(heads, mla->value_dim));
+    mla->heads = heads.count;
+}
+
+static const Mlp *cut_mlps(const Cutter *cutter, const Mlp *wholes, int count) {
+    Mlp *parts = ARENA_NEW(cutter->arena, Mlp, count);
+    Picks inner = share_of(cutter->shard, wholes->down.matrix->cols, width_unit(wholes, count));
+    for (int i = 0; i < count; i++) {
+        /* The inner values may be dealt in any way. Following the down matrix's order keeps its groups
+         * together. */
+        inner.list = wholes[i].down.matrix->order;
+        parts[i] = (Mlp){cut_rows(cutter, wholes[i].gate, inner), cut_rows(cutter, wholes[i].up, inner),
+                         cut_inputs(cutter, wholes[i].down, inner)};
+    }
+    return parts;
+}
+
+static void cut_moe(const Cutter *cutter, Moe *moe) {
+    if (moe->shared) moe->shared = cut_mlps(cutter, moe->shared, 1);
+    if (!cutter->shard.whole_experts) {
+        moe->experts = cut_mlps(cutter, moe->experts, moe->expert_count);
+        return;
+    }
+    Picks held = share_of(cutter->shard, moe->expert_count, 1);
+    moe->experts += held.first;
+    moe->experts_before = held.first;
+    moe->experts_after = moe->expert_count - held.first - held.count;
+}
+
+/* What was one matrix stays one. */
+static const Matrix *cut_table(Cutter *cutter, const Matrix *whole) {
+    for (int i = 0; i < cutter->table_count; i++)
+        if (cutter->wholes[i] == whole) return cutter->parts[i];
+    CHECK(cutter->table_count < (int)COUNT_OF(cutter->wholes));
+    cutter->wholes[cutter->table_count] = whole;
+    return cutter->parts[cutter->table_count++] =
+               arena_keep(cutter->arena, slice_rows(whole, cutter->tokens));
+}
+
+bool shard_program(Program *program, Op *ops, Shard shard, Arena *arena, Error *error) {
+    program->rank = shard.rank;
+    program->ranks = MAX(shard.ranks, 1);
+    if (shard.ranks <= 1) return true;
+    int count = program->op_count + program->draft_op_count;
+    if (!check_size(ops, count, shard, error)) return false;
+
+    Cutter cutter = {.shard = shard, .arena = arena, .tokens = share_of(shard, program->vocab, TOKEN_UNIT)};
+    program->first_token = cutter.tokens.first;
+    for (Op *op = ops; op < ops + count; op++) {
+        switch (op->kind) {
+        case OP_EMBED: op->embed = cut_table(&cutter, op->embed); break;
+        case OP_GQA: cut_gqa(&cutter, &op->gqa); break;
+        case OP_MLA: cut_mla(&cutter, &op->mla); break;
+        case OP_MLP: op->mlp = *cut_mlps(&cutter, &op->mlp, 1); break;
+        case OP_MOE: cut_moe(&cutter, &op->moe); break;
+        case OP_HEAD: op->head.matrix = cut_table(&cutter, op->head.matrix); break;
+        case OP_JOIN: break;
+        }
+        op->reduces = op->kind != OP_HEAD && op[1].norm.kind != NORM_NONE;
+    }
+    return true;
+}

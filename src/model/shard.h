@@ -1,0 +1,14 @@
+/* Cuts a program down to one rank's share, as program.h describes it. */
+#pragma once
+
+#include "checkpoint/arena.h"
+#include "model/program.h"
+
+typedef struct {
+    int rank, ranks;    /* 0 or 1 ranks leave the program whole */
+    bool whole_experts; /* deal out the routed experts, instead of cutting each */
+} Shard;
+
+/* `ops` is the program's own list, with the draft operations. Call it before deal_cache_groups. The slices go
+ * to `arena`. If the model cannot be cut so, the message lists the numbers of ranks that would work. */
+bool shard_program(Program *program, Op *ops, Shard shard, Arena *arena, Error *error);

@@ -1,0 +1,87 @@
+#include "ranks/link_test.h"
+
+#include <glob.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/mix.h"
+
+/* Libraries send small and large sums in different ways, so both are tried. */
+enum { LARGE_FLOATS = 1 << 18, SMALL_REPEATS = 32, LARGE_REPEATS = 4 };
+
+static const char ADVICE[] =
+    "check the cables and firewalls between machines, and the IOMMU and ACS settings between GPUs";
+
+typedef struct {
+    Team *team;
+    Place place;
+    Backend *backend;
+    float *values;
+    bool retry; /* there is a safer link to fall back on */
+} Trial;
+
+/* Small, so that every sum is exact even in 16 bits. */
+static float term(Place place, int rank, int i) {
+    return (float)(mix64((uint64_t)i * place.ranks + rank) & 3);
+}
+
+static bool check_sums(const Trial *trial, int count, Error *error) {
+    Place place = trial->place;
+    for (int i = 0; i < count; i++) trial->values[i] = term(place, place.rank, i);
+    if (!trial->backend->reduce(trial->backend, trial->values, count, 1, error)) return false;
+    bool right = true, all_right[MAX_RANKS];
+    for (int i = 0; i < count; i++) {
+        float sum = 0;
+        for (int rank = 0; rank < place.ranks; rank++) sum += term(place, rank, i);
+        right &= trial->values[i] == sum;
+    }
+    team_exchange(trial->team, &right, sizeof right, all_right);
+    for (int rank = 0; place.rank == 0 && rank < place.ranks; rank++) {
+        if (all_right[rank]) continue;
+        error_format(error, "rank %d got wrong sums in the test of the link; %s", rank, ADVICE);
+        team_fail(trial->team, error->message, trial->retry);
+    }
+    return true;
+}
+
+static bool try_size(const Trial *trial, int count, int repeats, double *seconds, Error *error) {
+    if (!check_sums(trial, count, error)) return false;
+    memset(trial->values, 0, count * sizeof(float));
+    double start = clock_seconds();
+    bool ok = trial->backend->reduce(trial->backend, trial->values, count, repeats, error);
+    *seconds = (clock_seconds() - start) / repeats;
+    return ok;
+}
+
+bool has_rdma_devices(const char *root) {
+    char *pattern = xasprintf("%s/sys/class/infiniband/*", root);
+    glob_t paths = {0};
+    bool found = glob(pattern, 0, NULL, &paths) == 0;
+    globfree(&paths);
+    free(pattern);
+    return found;
+}
+
+bool link_test(Team *team, Peers *peers, Backend *backend, int hidden, double seconds, Error *error) {
+    Trial trial = {team, peers->place, backend, xcalloc(MAX(hidden, LARGE_FLOATS), sizeof(float)),
+                   backend->safer_link && !getenv(backend->safer_link)};
+    team_time(team, (Task){seconds, "the test of the link", ADVICE, trial.retry});
+    Link link;
+    double small = 0, large = 0;
+    bool ok = backend->connect(backend, peers, &link, error) &&
+              try_size(&trial, hidden, SMALL_REPEATS, &small, error) &&
+              try_size(&trial, LARGE_FLOATS, LARGE_REPEATS, &large, error);
+    team_time(team, (Task){0});
+    free(trial.values);
+    if (!ok) return false;
+    log_info("Link: %s; a reduction takes %.0f us for one token, and %.0f us for %d values", link.transport,
+             1e6 * small, 1e6 * large, LARGE_FLOATS);
+    if (link.forgoes_rdma && has_rdma_devices(""))
+        log_warning(
+            "The link uses sockets, though this machine has RDMA devices, which are several times as fast; "
+            "install libibverbs, pass /dev/infiniband into a container, and check NCCL_IB_DISABLE and "
+            "NCCL_IB_HCA");
+    return true;
+}
