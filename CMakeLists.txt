@@ -87,3 +87,10 @@ add_executable(draft_probe EXCLUDE_FROM_ALL tests/speculation/draft_probe.c)
 target_link_libraries(draft_probe PRIVATE cli)
 set_target_properties(draft_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
 add_dependencies(unit_tests draft_probe)
+
+# For tests/ranks.
+add_executable(faulty_nibble EXCLUDE_FROM_ALL src/main.c tests/ranks/faults.c)
+target_link_libraries(faulty_nibble PRIVATE cli)
+target_link_options(faulty_nibble PRIVATE -Wl,--wrap=cpu_backend_open)
+set_target_properties(faulty_nibble PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
+add_dependencies(unit_tests faulty_nibble)

@@ -47,8 +47,8 @@ def test_the_manual_has_every_flag_of_the_help(nibble, command):
         ("bench m --input-len 0", ["--input-len"]),
         ("serve m --no-enable-chunked-prefill", ["--no-enable-chunked-prefill"]),
         (
-            "serve m -tp 4 --middleware x --enable-lora --cpu-offload-gb 4",
-            ["--tensor-parallel-size", "--middleware", "--enable-lora", "--cpu-offload-gb"],
+            "serve m -pp 4 --middleware x --enable-lora --cpu-offload-gb 4",
+            ["--pipeline-parallel-size", "--middleware", "--enable-lora", "--cpu-offload-gb"],
         ),
     ],
 )

@@ -97,10 +97,10 @@ def tolerance(name, device):
     return 0.001 if device == "plain" else 3 * recording(name)["bf16_distance"]
 
 
-def rates(name, folder, device, drafts, **keys):
+def rates(name, folder, device, drafts, *flags, **keys):
     """Acceptance by position, and the reference's. Replies start at several places of the text."""
     starts, count = range(len(PROMPT), len(PROMPT) + 64, 9), 100
-    with Server(folder, *speculate("mtp", drafts, **keys), device=device) as server:
+    with Server(folder, *speculate("mtp", drafts, **keys), *flags, device=device) as server:
         reply = server.complete(
             [TEXT[:n] for n in starts], max_tokens=count, temperature=0, return_token_ids=True
         )
@@ -123,6 +123,15 @@ def test_acceptance_by_position_is_the_references(written, device, drafts):
     found, expected = rates(GRAFTED, written(GRAFTED), device, drafts, draft_head_bits=16)
     assert 0.4 < expected[0] < 0.9
     assert found == (expected if device == "plain" else pytest.approx(expected, abs=0.05))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [*((name, "-tp 2") for name in DRAFT_CASES), (GRAFTED, "-tp 4"), (GRAFTED, "-tp 4 -ep")],
+)
+def test_several_ranks_accept_as_the_reference_does(written, name, flags):
+    found, expected = rates(name, written(name), "plain", 3, *flags.split(), draft_head_bits=16)
+    assert found == expected
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -98,16 +98,46 @@ def outcome(server, path, body):
     return (reply["choices"], reply["usage"]["completion_tokens"]), [value or 0 for value in logprobs]
 
 
+def outcomes(server, requests):
+    with ThreadPoolExecutor(10) as pool:
+        return list(pool.map(lambda request: outcome(server, *request), requests))
+
+
+@pytest.mark.parametrize("family", [families.glm4_moe, families.glm4_moe_lite], ids=["grouped", "latent"])
+def test_several_ranks_give_the_same_reply_and_drafts(tmp_path, family):
+    """The grammars' letters lie with one rank, so the others have no token to offer."""
+    checkpoint = predictable(family, successors=SUCCESSORS, doubt=0.5, num_attention_heads=4)
+    folder = checkpoint.write(tmp_path, chat_template=TEMPLATE)
+    requests = [random_request(seed) for seed in range(40)]
+    seeded = {"prompt": [RING[:9], RING[50:52]], "max_tokens": 60, "temperature": 1.5, "seed": 1}
+
+    def run(*flags):
+        with Server(folder, *PARSERS, "--max-num-batched-tokens", 64, *flags, device="plain") as server:
+            server.complete(**seeded, ignore_eos=True)
+            return vars(Counts.of(server)), outcomes(server, requests)
+
+    counts, expected = run(*METHODS["mtp"])
+    assert counts["by_position"][2] > 0
+    for flags in (
+        ["-tp", 2, *METHODS["mtp"]],
+        ["-tp", 4, *METHODS["mtp"]],
+        ["-tp", 4],
+        ["-tp", 2, *METHODS["ngram"]],
+    ):
+        found_counts, replies = run(*flags)
+        assert found_counts == counts or flags[2:] != METHODS["mtp"]
+        for request, found, wanted in zip(requests, replies, expected, strict=True):
+            assert found[0] == wanted[0], (flags, json.dumps(request))
+            assert found[1] == pytest.approx(wanted[1], abs=0.001), (flags, json.dumps(request))
+
+
 def test_random_mixes_of_options_give_the_same_reply(servers):
     requests = [random_request(seed) for seed in range(150)]
-
-    def outcomes(server):
-        with ThreadPoolExecutor(10) as pool:
-            return list(pool.map(lambda request: outcome(server, *request), requests))
-
-    expected = outcomes(servers["off"])
+    expected = outcomes(servers["off"], requests)
     for method in METHODS:
-        for request, found, wanted in zip(requests, outcomes(servers[method]), expected, strict=True):
+        for request, found, wanted in zip(
+            requests, outcomes(servers[method], requests), expected, strict=True
+        ):
             assert found[0] == wanted[0], (method, json.dumps(request))
             assert found[1] == pytest.approx(wanted[1], abs=0.02), (method, json.dumps(request))
         counts = Counts.of(servers[method])

@@ -51,7 +51,7 @@ class Server:
     over the environment, in which the hub is offline. `timeout` bounds the start and each request.
     """
 
-    def __init__(self, model, *flags, device="cpu", env=None, timeout=120):
+    def __init__(self, model, *flags, device="cpu", env=None, timeout=120, binary=BINARY):
         self.timeout = timeout
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -59,7 +59,7 @@ class Server:
         self.session.trust_env = False  # no proxy stands between a test and its own server
         self._log = tempfile.NamedTemporaryFile(prefix="nibble-", suffix=".log")  # noqa: SIM115
         self._last_log = None
-        command = [BINARY, "serve", model, "--port", self.port, *DEVICE_FLAGS.get(device, []), *flags]
+        command = [binary, "serve", model, "--port", self.port, *DEVICE_FLAGS.get(device, []), *flags]
         self.process = subprocess.Popen(
             [str(word) for word in command],
             stdin=subprocess.DEVNULL,

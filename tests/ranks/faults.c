@@ -1,0 +1,62 @@
+/* Linked into a copy of nibble, this gives the CPU back end the faults of GPUs and their links. FAULT names
+ * one. Those of the link go away under SAFER_LINK=1, as a GPU's do without peer access. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "backend/cpu/cpu_backend.h"
+
+static Backend sound;
+static int rank;
+
+static bool has_fault(const char *name) {
+    const char *fault = getenv("FAULT");
+    return fault && strcmp(fault, name) == 0;
+}
+
+static void hang_if(bool condition) {
+    if (condition)
+        for (;;) pause();
+}
+
+static bool connect_ranks(Backend *backend, Peers *peers, Link *link, Error *error) {
+    rank = peers->place.rank;
+    return sound.connect(backend, peers, link, error);
+}
+
+static bool reduce(Backend *backend, float *values, int count, int repeats, Error *error) {
+    const char *safer = getenv("SAFER_LINK");
+    bool faulty = rank == 1 && !(safer && strcmp(safer, "1") == 0);
+    hang_if(faulty && has_fault("lost-writes"));
+    bool ok = sound.reduce(backend, values, count, repeats, error);
+    if (faulty && has_fault("wrong-sums")) values[count - 1]++;
+    return ok;
+}
+
+static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
+    hang_if(rank == 1 && has_fault("stuck-load"));
+    return sound.load(backend, program, limits, plan, error);
+}
+
+static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
+    hang_if(rank == 1 && has_fault("stuck-step"));
+    if (rank == 1 && has_fault("device-error")) return error_set(error, "the card fell off the bus");
+    bool ok = sound.wait(backend, result, error);
+    if (rank == 1 && has_fault("other-tokens") && result->score_count) ((Score *)result->scores)->token++;
+    return ok;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
+Backend *__real_cpu_backend_open(const CpuOptions *options, Error *error);
+
+Backend *__wrap_cpu_backend_open(const CpuOptions *options, Error *error) {
+    Backend *backend = __real_cpu_backend_open(options, error);
+    if (!backend) return NULL;
+    sound = *backend;
+    backend->safer_link = "SAFER_LINK";
+    backend->device_count = has_fault("three-devices") ? 3 : 0;
+    backend->connect = connect_ranks, backend->reduce = reduce, backend->load = load,
+    backend->wait = wait_for_step;
+    return backend;
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
