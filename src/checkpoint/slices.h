@@ -16,10 +16,10 @@ static inline int pick(Picks picks, int i) {
 
 Matrix *slice_rows(const Matrix *source, Picks rows);
 
-/* The slice's input i is the source's input pick(inputs, i). Their count is a multiple of 8.
+/* The slice's input i is the source's input pick(picks, i). Their count is a multiple of 8.
  * A cut inside a group makes the groups smaller, and repeats their scales. Inputs that are scattered over
  * the groups, as under a column order, give a padded matrix. */
-Matrix *slice_inputs(const Matrix *source, Picks inputs);
+Matrix *slice_inputs(const Matrix *source, Picks picks);
 
 /* A run of the stored columns that starts at a multiple of this needs no padding. */
 int slice_unit(const Matrix *source);

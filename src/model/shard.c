@@ -4,12 +4,13 @@
 #include "checkpoint/slices.h"
 
 enum { COLUMN_UNIT = 8 }; /* of every matrix */
+enum { MOST_TABLES = 3 }; /* the embedding and the heads, which may be each other */
 
 typedef struct {
     Shard shard;
     Arena *arena;
     Picks tokens;
-    const Matrix *wholes[3], *parts[3]; /* the embedding and the heads, which may be each other */
+    const Matrix *wholes[MOST_TABLES], *parts[MOST_TABLES];
     int table_count;
 } Cutter;
 
@@ -145,7 +146,7 @@ static void cut_moe(const Cutter *cutter, Moe *moe) {
 static const Matrix *cut_table(Cutter *cutter, const Matrix *whole) {
     for (int i = 0; i < cutter->table_count; i++)
         if (cutter->wholes[i] == whole) return cutter->parts[i];
-    CHECK(cutter->table_count < (int)COUNT_OF(cutter->wholes));
+    CHECK(cutter->table_count < MOST_TABLES);
     cutter->wholes[cutter->table_count] = whole;
     return cutter->parts[cutter->table_count++] =
                arena_keep(cutter->arena, slice_rows(whole, cutter->tokens));

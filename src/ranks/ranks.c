@@ -91,11 +91,13 @@ static bool start_children(Ranks *ranks, Error *error) {
         int pair[2] = {-1, -1};
         if (place.rank == 0 && socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) != 0)
             return error_set(error, "cannot make a socket for rank %d: %s", i, strerror(errno));
-        if ((ranks->children[i] = child_start(i, pair[1], error)) < 0) return false;
-        log_info("Rank %d is process %d", place.rank + i, ranks->children[i]);
+        pid_t child = child_start(i, pair[1], error);
+        if (child < 0) return false;
+        ranks->children[i] = child;
+        log_info("Rank %d is process %d", place.rank + i, child);
         if (place.rank > 0) continue;
         close(pair[1]);
-        add_process(ranks, i, pair[0], ranks->children[i]);
+        add_process(ranks, i, pair[0], child);
     }
     return true;
 }

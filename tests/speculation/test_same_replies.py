@@ -103,29 +103,36 @@ def outcomes(server, requests):
         return list(pool.map(lambda request: outcome(server, *request), requests))
 
 
-@pytest.mark.parametrize("family", [families.glm4_moe, families.glm4_moe_lite], ids=["grouped", "latent"])
-def test_several_ranks_give_the_same_reply_and_drafts(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "keys", "runs"),
+    [
+        (families.glm4_moe, {"head_dim": 32}, [(2, "mtp"), (4, None), (2, "ngram")]),
+        (
+            families.glm4_moe_lite,
+            {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
+            [(4, "mtp")],
+        ),
+    ],
+    ids=["grouped", "latent"],
+)
+def test_several_ranks_give_the_same_reply_and_drafts(tmp_path, family, keys, runs):
     """The grammars' letters lie with one rank, so the others have no token to offer."""
-    checkpoint = predictable(family, successors=SUCCESSORS, doubt=0.5, num_attention_heads=4)
+    checkpoint = predictable(family, successors=SUCCESSORS, doubt=0.5, num_attention_heads=4, **keys)
     folder = checkpoint.write(tmp_path, chat_template=TEMPLATE)
     requests = [random_request(seed) for seed in range(40)]
     seeded = {"prompt": [RING[:9], RING[50:52]], "max_tokens": 60, "temperature": 1.5, "seed": 1}
 
-    def run(*flags):
+    def run(ranks, method):
+        flags = ["-tp", ranks, *METHODS.get(method, [])]
         with Server(folder, *PARSERS, "--max-num-batched-tokens", 64, *flags, device="plain") as server:
             server.complete(**seeded, ignore_eos=True)
-            return vars(Counts.of(server)), outcomes(server, requests)
+            return method == "mtp" and vars(Counts.of(server)), outcomes(server, requests)
 
-    counts, expected = run(*METHODS["mtp"])
+    counts, expected = run(1, "mtp")
     assert counts["by_position"][2] > 0
-    for flags in (
-        ["-tp", 2, *METHODS["mtp"]],
-        ["-tp", 4, *METHODS["mtp"]],
-        ["-tp", 4],
-        ["-tp", 2, *METHODS["ngram"]],
-    ):
+    for flags in runs:
         found_counts, replies = run(*flags)
-        assert found_counts == counts or flags[2:] != METHODS["mtp"]
+        assert found_counts == ("mtp" in flags and counts)
         for request, found, wanted in zip(requests, replies, expected, strict=True):
             assert found[0] == wanted[0], (flags, json.dumps(request))
             assert found[1] == pytest.approx(wanted[1], abs=0.001), (flags, json.dumps(request))

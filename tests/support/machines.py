@@ -40,7 +40,7 @@ def started_ranks(log):
 
 
 class Node:
-    """`nibble serve` on the plain CPU path, without waiting for it to serve. A context manager that kills it."""
+    """`nibble serve` on the plain CPU path, not waited for. As a context manager, it kills the process."""
 
     def __init__(self, model, *flags, binary=BINARY, env=None):
         self._log = tempfile.NamedTemporaryFile(prefix="nibble-", suffix=".log")  # noqa: SIM115
@@ -76,7 +76,7 @@ class Node:
 
 
 class Relay:
-    """Passes connections on to a loopback port, and records the bytes. Once cut, it passes and closes nothing."""
+    """Passes connections on to a loopback port, and records the bytes. Once cut, it falls silent."""
 
     def __init__(self, target_port):
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -127,8 +127,8 @@ class Relay:
 class Namespaces:
     """Two network namespaces with one cable between them. They have no names, so they end with their users.
 
-    Making them raises OSError where that is not allowed. Within `on(machine)`, this thread's new sockets, threads
-    and processes belong to that machine.
+    Making them raises OSError where that is not allowed. Within `on(machine)`, this thread's new sockets,
+    threads and processes belong to that machine.
     """
 
     ADDRESSES = ("192.0.2.1", "192.0.2.2")

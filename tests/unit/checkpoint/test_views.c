@@ -73,7 +73,7 @@ static void read_edge_rows(const Matrix *matrix, int first_row, int rows, Matrix
 
 static void rounding_moves_no_weight_by_more_than_half_a_step(void **state) {
     (void)state;
-    Matrix edges = {"edges", ROWS, COLS, {.code = CODE_BF16, .group = COLS}, 1, NULL, read_edge_rows};
+    Matrix edges = {"edges", ROWS, COLS, {.code = CODE_BF16, .group = COLS}, 1, NULL, read_edge_rows, NULL};
     for (int bits = 4; bits <= 8; bits += 4) {
         assert_within_half_a_step(&edges, bits);
         for (CodeType code = CODE_BF16; code <= CODE_F16; code++) {
