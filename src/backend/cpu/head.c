@@ -20,7 +20,7 @@ typedef struct {
 
 HeadLayer head_plan(Context *context, const Head *op, const Packed *known) {
     const Program *program = context->program;
-    CHECK(op->matrix->rows == program->ops[0].embed->rows);
+    CHECK(program->ranks > 1 || op->matrix->rows == program->vocab);
     need_work_bytes(context, NOMINEES, sizeof(Nominee) * HEAD_ROWS * program->ranks);
     need_work_bytes(context, LOGITS, sizeof(float) * HEAD_ROWS * program->vocab);
     need_work_bytes(context, INPUTS, sizeof(float) * HEAD_ROWS * program->hidden);

@@ -1,8 +1,10 @@
-/* Each format is written here one field at a time, and must read back exactly in any range of rows. */
+/* Each format is written here one field at a time, and must read back exactly in any range of rows or inputs.
+ */
 #include "base/half.h"
 #include "base/mix.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/scratch.h"
+#include "checkpoint/slices.h"
 
 enum { ROWS = 152, COLS = 160 }; /* several tiles, and the last one short */
 
@@ -125,6 +127,37 @@ static void assert_whole_read(const Matrix *matrix) {
     }
 }
 
+/* Padding counts as a product does: each stored column adds to the input that it names. */
+static void assert_slice(const Matrix *matrix, Picks picks, const float *expected) {
+    Matrix *slice = slice_inputs(matrix, picks);
+    int group = slice->format.group, least = slice->format.code == CODE_FP4 ? 16 : 32;
+    assert_true(slice->cols % 8 == 0 && (group == slice->cols || group % least == 0));
+    if (picks.list == matrix->order && picks.first % slice_unit(matrix) == 0)
+        assert_true(slice->cols == picks.count && !slice->order);
+    const int32_t *order = slice->order;
+    slice->order = NULL;
+    float *weights = xcalloc((size_t)slice->rows * slice->cols, sizeof *weights);
+    matrix_dequantize(slice, 0, slice->rows, weights);
+    for (int n = 0; n < slice->rows; n++) {
+        float sums[COLS] = {0};
+        for (int k = 0; k < slice->cols; k++) sums[order ? order[k] : k] += weights[n * slice->cols + k];
+        for (int i = 0; i < picks.count; i++)
+            if (sums[i] != expected[n * matrix->cols + pick(picks, i)])
+                fail_msg("row %d, input %d of those from %d on", n, i, picks.first);
+    }
+    free(weights);
+    free(slice);
+}
+
+static void assert_slices(const Matrix *matrix, const float *expected) {
+    for (int first = 0; first < matrix->cols; first += 8) {
+        for (int count = matrix->cols - first; count > 0; count -= 40) {
+            assert_slice(matrix, (Picks){first, count, NULL}, expected);
+            if (matrix->order) assert_slice(matrix, (Picks){first, count, matrix->order}, expected);
+        }
+    }
+}
+
 /* Opens the tensors added so far as module "m". With no `expected` weights, it must be refused. */
 static void check(Scratch *scratch, const char *settings, int rows, int cols, const float *expected) {
     put_shard(scratch, "model.safetensors");
@@ -138,6 +171,7 @@ static void check(Scratch *scratch, const char *settings, int rows, int cols, co
         assert_string_equal(scratch->error.message, "");
         assert_rows(matrix, expected);
         assert_whole_read(matrix);
+        assert_slices(matrix, expected);
     } else {
         assert_null(matrix);
     }
