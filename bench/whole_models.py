@@ -115,7 +115,7 @@ def from_files(folder: str, flags: list[str]) -> Rows:
         stdout=subprocess.DEVNULL,
     )
     start = time.perf_counter()
-    with Server(folder, *flags, device=None) as server:
+    with Server(folder, "--skip-tokenizer-init", *flags, device=None) as server:
         server.complete([1, 2, 3], max_tokens=1)
         yield "start to first reply", f"{time.perf_counter() - start:.1f} s"
         yield host_memory(server)
