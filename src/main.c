@@ -39,8 +39,9 @@ static void print_usage(FILE *out) {
     fputs("\n`nibble COMMAND --help` lists a command's flags; `nibble --version` prints the version.\n", out);
 }
 
-/* Every rank has the same command, but only rank 0 carries it out. */
+/* Every rank has the same command, but only rank 0 carries it out, and only if this is no dry run. */
 static Run *choose_part(const SubCommand *sub, const Flags *flags) {
+    if (flags_has(flags, "dry-run") && flags_given(flags, "dry-run")) return runtime_dry_run;
     bool follows =
         flags_has(flags, "node-rank") && (flags_int(flags, "node-rank") > 0 || process_local_rank() != 0);
     return follows ? runtime_follow : sub->run;

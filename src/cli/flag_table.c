@@ -102,6 +102,8 @@ static const Flag NETWORK_FLAGS[] = {
 };
 
 static const Flag SERVE_FLAGS[] = {
+    {"dry-run", FLAG_INT, .help = "only log the memory plan for GPUs of this size, such as 80G",
+     RANGE(1 << 30, 0x1p48)},
     {"served-model-name", FLAG_TEXTS, .help = "names for requests; replies use the first"},
     {"tokenizer", FLAG_TEXT, .help = "a folder or id to take the tokenizer and template from"},
     {"tokenizer-revision", FLAG_TEXT, .help = NULL},

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "backend/gpu_estimate.h"
+#include "backend/gpu_memory.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
@@ -200,6 +202,40 @@ static bool choose_limits(const Runtime *runtime, const LoadOptions *options, Li
     return choose_batch(runtime, options, limits, error);
 }
 
+/* The plan is for the model's whole length, so it can serve any shorter one. */
+static void shorten_to_fit(Runtime *runtime) {
+    Limits *limits = &runtime->plan.limits;
+    int longest = engine_capacity(&runtime->plan, model_program(runtime->model)).longest;
+    if (flags_int(runtime->flags, "max-model-len") != -1 || longest < 2 || longest >= limits->max_len) return;
+    log_info("--max-model-len auto: %d of the model's %d tokens fit", longest, limits->max_len);
+    limits->max_len = longest;
+}
+
+static bool plan_for_gpu(Runtime *runtime, Error *error) {
+    const Program *program = model_program(runtime->model);
+    size_t bytes = (size_t)flags_int(runtime->flags, "dry-run");
+    LoadOptions options = {.max_top = (int)flags_int(runtime->flags, "max-logprobs")};
+    Limits limits;
+    runtime->device.gpu = true;
+    if (!choose_limits(runtime, &options, &limits, error)) return false;
+    log_info("Dry run: an estimate for one rank, on an idle GPU of %.1f GiB", (double)bytes / 0x1p30);
+    runtime->plan = gpu_estimate(program, &limits);
+    if (!gpu_plan_cache(&runtime->plan, program->cache_groups, &(GpuMemory){"GPU", bytes, bytes}, error))
+        return false;
+    shorten_to_fit(runtime);
+    log_plan(runtime);
+    return engine_fits(&runtime->plan, program, error);
+}
+
+bool runtime_dry_run(const Flags *flags, Error *error) {
+    Runtime runtime;
+    bool ok = read_flags(&runtime, flags, error);
+    runtime.place.rank = 0; /* no other has a larger share */
+    ok = ok && open_checkpoint(&runtime, error) && plan_for_gpu(&runtime, error);
+    runtime_close(&runtime, NULL);
+    return ok;
+}
+
 bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     const Flags *flags = runtime->flags;
     const Program *program = model_program(runtime->model);
@@ -219,13 +255,7 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
         runtime_lap(runtime, "bandwidth");
     }
 
-    /* The back end planned for the model's whole length, so it can serve any shorter one. */
-    int longest = engine_capacity(&runtime->plan, program).longest;
-    bool automatic = flags_int(flags, "max-model-len") == -1 && !options->needed_len;
-    if (automatic && longest >= 2 && longest < runtime->plan.limits.max_len) {
-        log_info("--max-model-len auto: %d of the model's %d tokens fit", longest, limits.max_len);
-        runtime->plan.limits.max_len = longest;
-    }
+    if (!options->needed_len) shorten_to_fit(runtime);
     log_plan(runtime);
 
     EngineOptions engine = {.backend = backend,

@@ -45,6 +45,10 @@ void runtime_close(Runtime *runtime, const Error *failure);
 /* The whole life of a rank other than 0. */
 bool runtime_follow(const Flags *flags, Error *error);
 
+/* --dry-run: logs rank 0's memory plan on a GPU of that size, with no device and without reading weights.
+ * False if the model, or a sequence of --max-model-len, would not fit. */
+bool runtime_dry_run(const Flags *flags, Error *error);
+
 /* While the engine is stopped, the caller may use the back end. */
 void runtime_stop_engine(Runtime *runtime);
 bool runtime_start_engine(Runtime *runtime, Error *error);

@@ -89,9 +89,8 @@ static void *run(void *argument) {
     return NULL;
 }
 
-static bool check_fit(const EngineOptions *options, Error *error) {
-    const Plan *plan = options->plan;
-    int longest = engine_capacity(plan, options->program).longest;
+bool engine_fits(const Plan *plan, const Program *program, Error *error) {
+    int longest = engine_capacity(plan, program).longest;
     if (longest >= plan->limits.max_len) return true;
     double gib = (double)plan->page_bytes * plan->page_count / (1 << 30);
     if (!longest)
@@ -121,7 +120,7 @@ static void engine_free(Engine *engine) {
 }
 
 Engine *engine_open(const EngineOptions *options, Error *error) {
-    if (!check_fit(options, error)) return NULL;
+    if (!engine_fits(options->plan, options->program, error)) return NULL;
     Layout layout = layout_of(options);
     if (getrandom(&layout.hash_seed, sizeof layout.hash_seed, 0) < 0) {
         error_format(error, "cannot seed the prefix cache: %s", strerror(errno));

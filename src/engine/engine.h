@@ -124,7 +124,10 @@ typedef struct {
 
 Capacity engine_capacity(const Plan *plan, const Program *program);
 
-/* NULL if a sequence of max_len does not fit the pages; the message names the length that would. */
+/* Whether a sequence of max_len fits the pages. If not, the message names the length that would. */
+bool engine_fits(const Plan *plan, const Program *program, Error *error);
+
+/* NULL unless engine_fits. */
 Engine *engine_open(const EngineOptions *options, Error *error);
 
 /* Drops whatever still runs, without events. No other call may be in progress. */

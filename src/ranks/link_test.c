@@ -55,12 +55,10 @@ static bool try_size(const Trial *trial, int count, int repeats, double *seconds
     return ok;
 }
 
-bool has_rdma_devices(const char *root) {
-    char *pattern = xasprintf("%s/sys/class/infiniband/*", root);
+static bool has_rdma_devices(void) {
     glob_t paths = {0};
-    bool found = glob(pattern, 0, NULL, &paths) == 0;
+    bool found = glob("/sys/class/infiniband/*", 0, NULL, &paths) == 0;
     globfree(&paths);
-    free(pattern);
     return found;
 }
 
@@ -78,7 +76,7 @@ bool link_test(Team *team, Peers *peers, Backend *backend, int hidden, double se
     if (!ok) return false;
     log_info("Link: %s; a reduction takes %.0f us for one token, and %.0f us for %d values", link.transport,
              1e6 * small, 1e6 * large, LARGE_FLOATS);
-    if (link.forgoes_rdma && has_rdma_devices(""))
+    if (link.forgoes_rdma && has_rdma_devices())
         log_warning(
             "The link uses sockets, though this machine has RDMA devices, which are several times as fast; "
             "install libibverbs, pass /dev/infiniband into a container, and check NCCL_IB_DISABLE and "

@@ -7,6 +7,3 @@
 
 /* All ranks call it. `hidden` is the size of one token's reduction. Logs the transport and the times. */
 bool link_test(Team *team, Peers *peers, Backend *backend, int hidden, double seconds, Error *error);
-
-/* Whether the machine has an InfiniBand or RoCE device. `root` is "" outside tests. */
-bool has_rdma_devices(const char *root);

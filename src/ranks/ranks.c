@@ -1,6 +1,7 @@
 #include "ranks/ranks.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
@@ -123,6 +124,7 @@ static bool join(Ranks *ranks, const RanksOptions *options, Error *error) {
 
 Ranks *ranks_join(const RanksOptions *options) {
     Place place = options->place;
+    signal(SIGPIPE, SIG_IGN); /* a library's write to a lost rank must not end this one before it is named */
     Ranks *ranks = xcalloc(1, sizeof *ranks);
     ranks->peers = (Peers){.place = place, .exchange = exchange, .advance = advance, .fail = fail};
     ranks->timeout_seconds = options->timeout_seconds;

@@ -28,6 +28,13 @@ def test_every_combination_has_a_row_whose_figures_fit_together(nibble, tiny_mod
             assert float(share.rstrip("%")) == pytest.approx(implied, rel=0.1, abs=0.1)
 
 
+def test_several_ranks_are_timed_as_one(nibble, tiny_model):
+    run = nibble("bench", tiny_model, "--device", "cpu", "-tp", 2, "--input-len", 8, "--output-len", 8)
+    assert run.returncode == 0, run.stderr
+    (row,) = table(run.stdout)
+    assert float(row[4]) > 0 and "Link: shared memory" in run.stderr
+
+
 def test_bytes_per_token_count_the_weights_and_cache_that_a_token_reads(nibble, tmp_path):
     config = families.qwen3_moe()
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -33,6 +33,13 @@ def leave_partial(hub, data):
     (hub.folder / "blobs" / f"{hub.etag(WEIGHTS)}.incomplete").write_bytes(data)
 
 
+def test_only_a_machines_first_rank_asks_the_hub(hub):
+    start(hub, "-tp", 4)
+    assert len(hub.downloads()) == len(hub.files)
+    start(hub, "-tp", 4)
+    assert len(hub.requests) == 1
+
+
 def test_the_cache_has_the_standard_layout_and_is_reused(hub):
     start(hub)
     assert hub.snapshot() == hub.files

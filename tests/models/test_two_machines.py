@@ -7,8 +7,10 @@ import contextlib
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
+from support import families
 from support.logprobs import decoding_distance, distance, next_logprob
 from support.machines import PATIENCE, Namespaces, Node, Relay
 from support.server import Server, free_port
@@ -62,6 +64,25 @@ def test_a_prompt_of_several_chunks_matches_transformers(start, recorded, name, 
     assert decoding_distance(server, [tokens[:9], tokens[:2]], 4) < 0.001
     assert re.search(rf"Link: Gloo over TCP on {pair.interface}; a reduction takes \d+ us", server.log)
     assert server.stop() == 0 and pair.other.process.wait(PATIENCE) == 0
+
+
+def test_whole_rows_of_logits_are_sent_only_for_requests_that_need_them(start, tmp_path):
+    vocab, count = 32768, 8
+    (tmp_path / "config.json").write_text(json.dumps(families.llama(vocab_size=vocab)))
+    pair = start(tmp_path, "-tp", 2, "--load-format", "dummy")
+
+    def written():
+        return int(re.search(r"wchar: (\d+)", Path(f"/proc/{pair.other.process.pid}/io").read_text())[1])
+
+    def bytes_per_token(**fields):
+        before = written()
+        pair.server.complete([1], max_tokens=count, ignore_eos=True, **fields)
+        return (written() - before) / count
+
+    for fields in ({"temperature": 0, "top_p": 0.5}, {"temperature": 1, "repetition_penalty": 2}):
+        assert bytes_per_token(**fields) < vocab / 4
+    for fields in ({"top_p": 0.5}, {"temperature": 0, "logprobs": 1}):
+        assert bytes_per_token(**fields) > 2 * vocab
 
 
 def start_streaming(start, recorded):

@@ -200,6 +200,9 @@ FAMILIES = {
         shards=4,
     ),
     "cohere2": case(cohere2()),
+    "cohere2-four-heads": case(
+        cohere2(num_attention_heads=4, num_hidden_layers=2, sliding_window_pattern=2), Awq()
+    ),
     "cohere2-respelled-asymmetric": case(
         new_spelling(
             cohere2(sliding_window_pattern=ABSENT, sliding_window=70, num_hidden_layers=3),
@@ -239,6 +242,11 @@ FORMATS = {
     "nvfp4-ct": case(glm4_moe_lite(), Nvfp4("compressed-tensors")),
     "nvfp4-ragged": case(qwen3_moe(hidden_size=144, moe_intermediate_size=80), Nvfp4("modelopt")),
     "mixed-fp8-nvfp4": mixed(glm4_moe(vocab_size=301), Nvfp4("modelopt"), EVERY_MINIFLOAT),
+    # For four ranks.
+    "mixed-latent-four-heads": mixed(glm4_moe_lite(num_attention_heads=4, num_key_value_heads=4), BF16),
+    "mixed-latent-four-heads-fp8-nvfp4": mixed(
+        glm4_moe_lite(num_attention_heads=4, num_key_value_heads=4), Fp8("channel"), EVERY_MINIFLOAT
+    ),
 }
 
 LATENT_FORMATS = {

@@ -56,13 +56,18 @@ def glm(layers=92):
     )
 
 
-def glm_quarter(layers=92):
-    """What one of four ranks computes of QuantTrio's Int4-Int8 mix, whose outer layers have 8 bits too."""
+def glm_mix(layers=92):
+    """QuantTrio's Int4-Int8 mix of GLM-4.7, whose outer layers have 8 bits too."""
     config = glm(layers)
     config["quantization_config"]["dynamic"][r"+:model\.layers\.([0-3]|89|9[0-2])\..*"] = {"bits": 8}
+    return config
+
+
+def glm_quarter(layers=92):
+    """What one of four ranks computes of that mix."""
     widths = {"intermediate_size": 3072, "moe_intermediate_size": 384, "vocab_size": 37888}
     heads = {"num_attention_heads": 24, "num_key_value_heads": 2}
-    return config | widths | heads | {"eos_token_id": 1, "pad_token_id": 1}
+    return glm_mix(layers) | widths | heads | {"eos_token_id": 1, "pad_token_id": 1}
 
 
 def command_a(layers=64):
@@ -85,4 +90,4 @@ def command_a(layers=64):
     )
 
 
-MODELS = {"flash": flash, "glm": glm, "glm-quarter": glm_quarter, "command-a": command_a}
+MODELS = {"flash": flash, "glm": glm, "glm-mix": glm_mix, "glm-quarter": glm_quarter, "command-a": command_a}
