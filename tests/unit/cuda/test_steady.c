@@ -138,8 +138,10 @@ static void check_case(Scratch *scratch, const Case *test) {
     Limits limits = {256,           MOST_STREAMS, 256, 2, .cache_bytes = 64 << 20, .drafts = test->drafts,
                      .ngram_max = 3};
     Plan plan;
-    if (!backend || !backend->load(backend, model_program(model), &limits, &plan, &scratch->error))
+    if (!backend || !backend->load(backend, model_program(model), &limits, &plan, &scratch->error)) {
         fail_msg("%s", scratch->error.message);
+        return;
+    }
     assert_true(seen.allocations > 0);
     prefill(backend, test->streams);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) decode(backend, test, i), await_step(backend);
