@@ -22,6 +22,8 @@ typedef struct {
 static const SubCommand SUB_COMMANDS[] = {
     {"serve", NULL, COMMAND_SERVE, serve_run, "Serve a model over the OpenAI API, with vLLM's flags",
      "nibble serve cyankiwi/GLM-4.7-Flash-AWQ-4bit --max-model-len 65536 --port 8000"},
+    {"check", NULL, COMMAND_SERVE, check_run, "Test a model's kernels on this machine, and time them",
+     "nibble check ./my-model -tp 4"},
     {"bench", "kernels", COMMAND_BENCH_KERNELS, bench_kernels_run, "Time the GPU's matrix kernels",
      "nibble bench kernels --csv times.csv"},
     {"bench", "serve", COMMAND_BENCH_SERVE, bench_serve_run, "Load any OpenAI-compatible server, and time it",
@@ -41,9 +43,9 @@ static void print_usage(FILE *out) {
 
 /* Every rank has the same command, but only rank 0 carries it out, and only if this is no dry run. */
 static Run *choose_part(const SubCommand *sub, const Flags *flags) {
-    if (flags_has(flags, "dry-run") && flags_given(flags, "dry-run")) return runtime_dry_run;
-    bool follows =
-        flags_has(flags, "node-rank") && (flags_int(flags, "node-rank") > 0 || process_local_rank() != 0);
+    if (sub->run != serve_run && sub->run != bench_run) return sub->run;
+    if (sub->run == serve_run && flags_given(flags, "dry-run")) return runtime_dry_run;
+    bool follows = flags_int(flags, "node-rank") > 0 || process_local_rank() != 0;
     return follows ? runtime_follow : sub->run;
 }
 

@@ -54,15 +54,8 @@ void checkpoint_close(Checkpoint *checkpoint) {
 }
 
 static const Matrix *count_matrix(Checkpoint *checkpoint, const Matrix *matrix, const char *layout) {
-    static const char *const codes[] = {[CODE_BF16] = "BF16", [CODE_F16] = "F16", [CODE_INT4] = "int4",
-                                        [CODE_INT8] = "int8", [CODE_FP8] = "FP8", [CODE_FP4] = "NVFP4"};
-    MatrixFormat format = matrix->format;
-    char group[24] = "";
-    if (matrix_groups(matrix) == 1) strcpy(group, " per row");
-    if (matrix_groups(matrix) > 1) snprintf(group, sizeof group, " group %d", format.group);
     Tally tally = {0};
-    snprintf(tally.label, sizeof tally.label, "%s%s%s%s%s", layout, codes[format.code], group,
-             format.has_zeros ? " with zero points" : "", matrix->order ? ", reordered" : "");
+    snprintf(tally.label, sizeof tally.label, "%s%s", layout, matrix_label(matrix).text);
     size_t i = 0;
     while (i < checkpoint->tally_count && strcmp(checkpoint->tallies[i].label, tally.label) != 0) i++;
     if (i == checkpoint->tally_count) {

@@ -1,5 +1,8 @@
 #include "checkpoint/matrix.h"
 
+#include <stdio.h>
+#include <string.h>
+
 #include "base/memory.h"
 #include "checkpoint/minifloat.h"
 
@@ -10,6 +13,19 @@ size_t matrix_bytes(const Matrix *matrix) {
     size_t scale_bytes = format.code == CODE_FP4 ? 1 : format.scale == SCALE_F32 ? 4 : 2;
     size_t zero_bytes = format.has_zeros ? groups * (size_t)code_bits(format.code) / 8 : 0;
     return (size_t)matrix->rows * matrix_row_bytes(matrix) + groups * scale_bytes + zero_bytes;
+}
+
+MatrixLabel matrix_label(const Matrix *matrix) {
+    static const char *const codes[] = {[CODE_BF16] = "BF16", [CODE_F16] = "F16", [CODE_INT4] = "int4",
+                                        [CODE_INT8] = "int8", [CODE_FP8] = "FP8", [CODE_FP4] = "NVFP4"};
+    MatrixFormat format = matrix->format;
+    char group[24] = "";
+    if (matrix_groups(matrix) == 1) strcpy(group, " per row");
+    if (matrix_groups(matrix) > 1) snprintf(group, sizeof group, " group %d", format.group);
+    MatrixLabel label;
+    snprintf(label.text, sizeof label.text, "%s%s%s%s", codes[format.code], group,
+             format.has_zeros ? " with zero points" : "", matrix->order ? ", reordered" : "");
+    return label;
 }
 
 static float code_value(CodeType code, const uint8_t *codes, size_t k) {

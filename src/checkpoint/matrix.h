@@ -77,6 +77,13 @@ static inline int matrix_groups(const Matrix *matrix) {
 /* The bytes that a checkpoint spends on it: codes, scales and zero points. */
 size_t matrix_bytes(const Matrix *matrix);
 
+typedef struct {
+    char text[64];
+} MatrixLabel;
+
+/* The format in words, such as "int4 group 128 with zero points". */
+MatrixLabel matrix_label(const Matrix *matrix);
+
 /* Exact weights in the model's own column order: out is [rows][cols]. Not for a padded matrix. Any thread;
  * allocates. */
 void matrix_dequantize(const Matrix *matrix, int first_row, int rows, float *out);

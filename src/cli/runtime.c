@@ -188,13 +188,16 @@ static void log_plan(const Runtime *runtime) {
              plan->limits.max_len, plan->limits.max_slots, plan->limits.max_rows);
 }
 
+bool runtime_wants_fp8_cache(const Flags *flags) {
+    return flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
+}
+
 static bool choose_limits(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
     const Flags *flags = runtime->flags;
     *limits = (Limits){.max_top = MIN(options->max_top, model_program(runtime->model)->vocab),
                        .memory_share = flags_real(flags, "gpu-memory-utilization"),
                        .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
-    limits->fp8_cache =
-        flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
+    limits->fp8_cache = runtime_wants_fp8_cache(flags);
     if (!choose_length(runtime, options, limits, error)) return false;
     limits->drafts = runtime->speculation.drafts;
     limits->ngram_min = options->always_draft ? 0 : runtime->speculation.ngram_min;
@@ -227,11 +230,15 @@ static bool plan_for_gpu(Runtime *runtime, Error *error) {
     return engine_fits(&runtime->plan, program, error);
 }
 
+bool runtime_open_model(Runtime *runtime, const Flags *flags, Error *error) {
+    if (!read_flags(runtime, flags, error)) return false;
+    runtime->place.rank = 0; /* no other has a larger share */
+    return open_checkpoint(runtime, error);
+}
+
 bool runtime_dry_run(const Flags *flags, Error *error) {
     Runtime runtime;
-    bool ok = read_flags(&runtime, flags, error);
-    runtime.place.rank = 0; /* no other has a larger share */
-    ok = ok && open_checkpoint(&runtime, error) && plan_for_gpu(&runtime, error);
+    bool ok = runtime_open_model(&runtime, flags, error) && plan_for_gpu(&runtime, error);
     runtime_close(&runtime, NULL);
     return ok;
 }

@@ -36,6 +36,9 @@ typedef struct {
 /* Opens the device, finds or downloads the checkpoint and checks its tensors. Close it on failure too. */
 bool runtime_open(Runtime *runtime, const Flags *flags, Error *error);
 
+/* Only the checkpoint, as rank 0 would see it: no device, and no other ranks. Close it on failure too. */
+bool runtime_open_model(Runtime *runtime, const Flags *flags, Error *error);
+
 /* Gathers any other ranks, loads the weights, starts the engine and logs the memory plan. */
 bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error);
 
@@ -56,6 +59,8 @@ bool runtime_start_engine(Runtime *runtime, Error *error);
 /* Books the time since the last lap under `name`; runtime_log_laps tells where start-up went. */
 void runtime_lap(Runtime *runtime, const char *name);
 void runtime_log_laps(const Runtime *runtime);
+
+bool runtime_wants_fp8_cache(const Flags *flags);
 
 /* Cache bytes that attention reads with `context` tokens behind it. With 1, what a token takes to store. */
 size_t runtime_cache_bytes(const Runtime *runtime, int context);

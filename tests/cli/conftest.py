@@ -9,9 +9,9 @@ from support.server import BINARY
 def nibble():
     """Runs a command that ends by itself."""
 
-    def run(*words, env=None):
+    def run(*words, env=None, binary=BINARY):
         environment = {**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})}
-        command = [BINARY, *map(str, words)]
+        command = [binary, *map(str, words)]
         return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
 
     return run

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "backend/cpu/cpu_backend.h"
+#include "model/excerpt.h"
 
 static Backend sound;
 static int rank;
@@ -33,8 +34,20 @@ static bool reduce(Backend *backend, float *values, int count, int repeats, Erro
     return ok;
 }
 
+/* For `nibble check`, whose programs are one layer: the fast path pairs the wrong values in its rotation. */
+static const Program *with_wrong_rotation(const Program *program) {
+    static Op ops[EXCERPT_OPS];
+    static Program wrong;
+    memcpy(ops, program->ops, sizeof ops);
+    ops[1].gqa.rope.interleaved ^= true;
+    wrong = *program, wrong.ops = ops;
+    return &wrong;
+}
+
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
     hang_if(rank == 1 && has_fault("stuck-load"));
+    if (has_fault("wrong-rotation") && strcmp(backend->kind, "plain") != 0)
+        program = with_wrong_rotation(program);
     return sound.load(backend, program, limits, plan, error);
 }
 

@@ -1,0 +1,37 @@
+/* Puts a back end through fixed steps that between them reach its paths for long prompts, short ones, and few
+ * or many streams. The tokens never depend on its results, so two back ends can be compared step by step. */
+#pragma once
+
+#include "backend/backend.h"
+#include "model/excerpt.h"
+
+/* `steps` times over, each of `streams` sequences runs `rows` more rows, from `position` on. */
+typedef struct {
+    const char *name;
+    int first_slot, streams, position, rows, steps;
+} Exercise;
+
+enum { EXERCISES = 5, DRILL_WINDOW = 100 };
+extern const Exercise DRILL[EXERCISES];
+
+typedef enum { STAGE_EMBEDDING, STAGE_ATTENTION, STAGE_MLP, STAGE_HEAD, STAGES } Stage;
+
+typedef struct {
+    float *values; /* [rows][width] */
+    int rows, width;
+} Results;
+
+/* What each operation added to each row, and for the head the logprobs of each draw, less their mean. */
+typedef struct {
+    Results results[EXERCISES][STAGES];
+} Recording;
+
+/* Both load `excerpt` into a fresh back end, which is then only fit for closing. */
+bool drill_record(Backend *backend, const Program *excerpt, bool fp8_cache, Recording *recording,
+                  Error *error);
+bool drill_time(Backend *backend, const Program *excerpt, bool fp8_cache, double step_seconds[EXERCISES],
+                Error *error);
+
+/* The root mean square, over the rows, of a row's error divided by its size. Infinite for a NaN. */
+double recording_error(const Recording *found, const Recording *expected, int exercise, Stage stage);
+void recording_free(Recording *recording); /* after a failure too */

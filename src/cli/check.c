@@ -1,0 +1,180 @@
+/* nibble check: holds this machine's kernels against the CPU's reference. docs/check.md gives the method. */
+#include <stdio.h>
+#include <string.h>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/kind_trial.h"
+#include "backend/drill.h"
+#include "base/clock.h"
+#include "cli/commands.h"
+#include "cli/runtime.h"
+
+/* Rounding gives a hundredth or two, and a wrong kernel several tenths. Values that differ by rounding may
+ * fall on different sides in an FP8 cache, whose steps are far coarser. */
+static const double TOLERANCE = 0.06, FP8_CACHE_TOLERANCE = 0.15;
+
+typedef struct {
+    const Flags *flags;
+    const Program *program;
+    Inventory inventory;
+    bool gpu, fp8_cache;
+    int compared, wrong;
+} Check;
+
+static const char *verdict(Check *check, bool right) {
+    check->compared++, check->wrong += !right;
+    return right ? "ok" : "WRONG";
+}
+
+#ifdef NIBBLE_CUDA
+static bool check_kind(Check *check, const MatrixKind *kind, Error *error) {
+    KindResult results[] = {{.tokens = 1}, {.tokens = 4}, {.tokens = 32}, {.tokens = 128}, {.tokens = 2048}};
+    int count = (int)COUNT_OF(results) - (kind->use == USE_HEAD); /* a prompt needs one row of logits */
+    printf("%s, %d x %d, %s\n", kind->role, kind->rows, kind->cols, matrix_label(kind->first).text);
+    fflush(stdout);
+    if (!cuda_try_kind(flags_text(check->flags, "kernel"), kind, results, count, error))
+        return error_wrap(error, "%s", kind->role);
+    for (const KindResult *result = results; result < results + count; result++)
+        printf("  %14d  %-10s %9.4f %12.1f  %s\n", result->tokens, result->kernel, result->error,
+               1e6 * result->seconds, verdict(check, result->right));
+    return true;
+}
+
+/* The MTP layer mostly repeats the shapes and formats of the others. */
+static bool tried_before(const Inventory *inventory, const MatrixKind *kind) {
+    for (const MatrixKind *other = inventory->kinds; other < kind; other++)
+        if (other->use == kind->use && other->rows == kind->rows && other->cols == kind->cols &&
+            strcmp(matrix_label(other->first).text, matrix_label(kind->first).text) == 0)
+            return true;
+    return false;
+}
+
+static bool check_matrices(Check *check, Error *error) {
+    const Inventory *inventory = &check->inventory;
+    printf("\nMatrices: random weights of each shape and format, against exact sums\n");
+    printf("  %14s  %-10s %9s %12s\n", "tokens", "kernel", "error", "microseconds");
+    for (const MatrixKind *kind = inventory->kinds; kind < inventory->kinds + inventory->count; kind++)
+        if (kind->use != USE_LOOKUP && !tried_before(inventory, kind) && !check_kind(check, kind, error))
+            return false;
+    return true;
+}
+#else
+static bool check_matrices(Check *check, Error *error) {
+    (void)check, (void)error;
+    return true;
+}
+#endif
+
+static Backend *open_device(const Check *check, Device *device, Error *error) {
+    return device_open(device, check->flags, (Place){.ranks = 1, .local_ranks = 1}, error) ? device->backend
+                                                                                           : NULL;
+}
+
+static bool record(const Check *check, bool reference, const Program *excerpt, Recording *recording,
+                   Error *error) {
+    CpuOptions plain = {.threads = (int)flags_int(check->flags, "threads"), .isa = "plain"};
+    Backend *backend = reference ? cpu_backend_open(&plain, error) : open_device(check, &(Device){0}, error);
+    if (!backend) return false;
+    bool ok = drill_record(backend, excerpt, check->fp8_cache, recording, error);
+    backend->close(backend);
+    return ok;
+}
+
+static bool time_steps(const Check *check, const Program *excerpt, double *seconds, Error *error) {
+    Backend *backend = open_device(check, &(Device){0}, error);
+    if (!backend) return false;
+    bool ok = drill_time(backend, excerpt, check->fp8_cache, seconds, error);
+    backend->close(backend);
+    return ok;
+}
+
+static void print_layer_title(const Program *program, int layer) {
+    const Op *ops = program_layer(program, layer);
+    if (layer < program_main_layers(program))
+        printf("layer %d", layer);
+    else
+        printf("MTP layer");
+    printf(", %s%s attention, %s\n", program_window(program, ops) ? "windowed " : "",
+           ops[0].kind == OP_MLA ? "latent" : "grouped", ops[1].kind == OP_MOE ? "experts" : "dense MLP");
+    fflush(stdout);
+}
+
+static bool check_layer(Check *check, int layer, Error *error) {
+    Arena arena = {0};
+    Program compared = program_excerpt(check->program, (ExcerptOptions){layer, DRILL_WINDOW, true}, &arena);
+    Program timed = program_excerpt(check->program, (ExcerptOptions){layer, DRILL_WINDOW, false}, &arena);
+    Recording found = {0}, expected = {0};
+    double seconds[EXERCISES];
+    print_layer_title(check->program, layer);
+    bool ok = record(check, false, &compared, &found, error) &&
+              record(check, true, &compared, &expected, error) && time_steps(check, &timed, seconds, error);
+    for (int exercise = 0; ok && exercise < EXERCISES; exercise++) {
+        bool right = true;
+        printf("  %14s", DRILL[exercise].name);
+        for (Stage stage = 0; stage < STAGES; stage++) {
+            double distance = recording_error(&found, &expected, exercise, stage);
+            right &= distance < (check->fp8_cache ? FP8_CACHE_TOLERANCE : TOLERANCE);
+            printf(" %10.4f", distance);
+        }
+        printf(" %12.0f  %s\n", 1e6 * seconds[exercise], verdict(check, right));
+    }
+    recording_free(&found), recording_free(&expected);
+    arena_free(&arena);
+    return ok;
+}
+
+/* Whether it is the first with some kind of matrix, or with its window. */
+static bool brings_news(const Check *check, int layer) {
+    const Program *program = check->program;
+    for (size_t i = 0; i < check->inventory.count; i++)
+        if (check->inventory.kinds[i].first_layer == layer) return true;
+    for (int earlier = 0; earlier < layer; earlier++)
+        if (program_window(program, program_layer(program, earlier)) ==
+            program_window(program, program_layer(program, layer)))
+            return false;
+    return true;
+}
+
+static bool check_layers(Check *check, Error *error) {
+    printf("\nLayers: the error of each operation with the model's weights, against the plain CPU path\n");
+    printf("  %14s %10s %10s %10s %10s %12s\n", "step", "embedding", "attention", "MLP", "head",
+           "microseconds");
+    for (int layer = 0; layer < program_layers(check->program); layer++)
+        if (brings_news(check, layer) && !check_layer(check, layer, error)) return false;
+    return true;
+}
+
+static bool name_device(Check *check, Error *error) {
+    Device device;
+    Backend *backend = open_device(check, &device, error);
+    if (!backend) return false;
+    bool is_reference = !device.gpu && strcmp(backend->kind, "plain") == 0;
+    check->gpu = device.gpu;
+    if (!is_reference) printf("Device: %s\n", backend->device);
+    backend->close(backend);
+    return !is_reference ||
+           error_set(error, "there is nothing to compare: without a GPU or a vector instruction set, models "
+                            "run on the plain path, which is the reference itself");
+}
+
+bool check_run(const Flags *flags, Error *error) {
+    Check check = {.flags = flags, .fp8_cache = runtime_wants_fp8_cache(flags)};
+    if (!name_device(&check, error)) return false;
+    Runtime runtime;
+    bool ok = runtime_open_model(&runtime, flags, error);
+    if (ok) {
+        check.program = model_program(runtime.model);
+        check.inventory = inventory_take(check.program);
+        ok = (!check.gpu || check_matrices(&check, error)) && check_layers(&check, error);
+    }
+    if (ok && !check.wrong)
+        printf("\nAll %d results are right. That took %.0f s.\n", check.compared,
+               clock_seconds() - runtime.started_at);
+    free(check.inventory.kinds);
+    runtime_close(&runtime, NULL);
+    fflush(stdout);
+    return ok && (!check.wrong || error_set(error,
+                                            "%d of %d results are wrong, so do not serve this model here; "
+                                            "please report the table above",
+                                            check.wrong, check.compared));
+}

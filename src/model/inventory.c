@@ -1,0 +1,140 @@
+#include "model/inventory.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+typedef struct {
+    Inventory inventory;
+    const char *prefix; /* of roles */
+    int layer;
+} Taker;
+
+static bool same_format(const Matrix *a, const Matrix *b) {
+    return a->format.code == b->format.code && a->format.group == b->format.group &&
+           a->format.has_zeros == b->format.has_zeros && !a->order == !b->order;
+}
+
+static bool can_share_product(const Matrix *a, const Matrix *b) {
+    bool both_16_bits = code_bits(a->format.code) == 16 && code_bits(b->format.code) == 16;
+    if (!both_16_bits && (a->format.code != b->format.code || a->format.group != b->format.group))
+        return false;
+    return a->order && b->order ? memcmp(a->order, b->order, a->cols * sizeof *a->order) == 0
+                                : a->order == b->order;
+}
+
+static bool same_kind(const MatrixKind *a, const MatrixKind *b) {
+    /* An expert's matrices differ in length, so scales for whole rows differ in their group. */
+    bool both_by_row = matrix_groups(a->first) <= 1 && matrix_groups(b->first) <= 1;
+    Matrix other = *b->first;
+    if (both_by_row) other.format.group = a->first->format.group;
+    return a->rows == b->rows && a->cols == b->cols && a->split == b->split &&
+           same_format(a->first, &other) && strcmp(a->role, b->role) == 0;
+}
+
+static void add(Taker *taker, const char *role, MatrixKind kind) {
+    Inventory *inventory = &taker->inventory;
+    snprintf(kind.role, sizeof kind.role, "%s%s", taker->prefix, role);
+    kind.first_layer = taker->layer;
+    for (size_t i = 0; i < inventory->count; i++) {
+        if (!same_kind(&inventory->kinds[i], &kind)) continue;
+        inventory->kinds[i].count += kind.count, inventory->kinds[i].bytes += kind.bytes;
+        return;
+    }
+    RESERVE(inventory->kinds, inventory->capacity, inventory->count + 1);
+    inventory->kinds[inventory->count++] = kind;
+}
+
+static MatrixKind kind_of(const Matrix *matrix, MatrixUse use) {
+    return (MatrixKind){.use = use,
+                        .first = matrix,
+                        .rows = matrix->rows,
+                        .cols = matrix->cols,
+                        .count = 1,
+                        .bytes = matrix_bytes(matrix)};
+}
+
+static void add_product(Taker *taker, const char *role, const Matrix *matrix) {
+    add(taker, role, kind_of(matrix, USE_PRODUCT));
+}
+
+typedef struct {
+    const char *role;
+    const Matrix *matrix;
+} Named;
+
+static void add_neighbours(Taker *taker, const Named *all, int count) {
+    for (int first = 0, end = 1; first < count; first = end++) {
+        MatrixKind kind = kind_of(all[first].matrix, USE_PRODUCT);
+        char role[24];
+        int size = snprintf(role, sizeof role, "%s", all[first].role);
+        for (; end < count && can_share_product(kind.first, all[end].matrix); end++) {
+            size += snprintf(role + size, sizeof role - size, "+%s", all[end].role);
+            kind.rows += all[end].matrix->rows, kind.count++, kind.bytes += matrix_bytes(all[end].matrix);
+        }
+        kind.split = end - first < count;
+        add(taker, role, kind);
+    }
+}
+
+static void add_mlp(Taker *taker, const Mlp *mlp, bool shared) {
+    add_neighbours(taker,
+                   (Named[]){{shared ? "shared gate" : "gate", mlp->gate.matrix}, {"up", mlp->up.matrix}}, 2);
+    add_product(taker, shared ? "shared down" : "down", mlp->down.matrix);
+}
+
+static void add_moe(Taker *taker, const Moe *moe) {
+    add_product(taker, "router", moe->router);
+    for (const Mlp *mlp = moe->experts; mlp < moe->experts + moe_held(moe); mlp++) {
+        const Linear parts[] = {mlp->gate, mlp->up, mlp->down};
+        bool split = !can_share_product(mlp->gate.matrix, mlp->up.matrix);
+        for (size_t i = 0; i < COUNT_OF(parts); i++) {
+            MatrixKind kind = kind_of(parts[i].matrix, USE_EXPERT);
+            kind.rows = mlp->gate.matrix->rows, kind.cols = mlp->gate.matrix->cols, kind.split = split;
+            kind.experts = moe_held(moe), kind.chosen = MIN(moe->chosen, kind.experts);
+            add(taker, "experts", kind);
+        }
+    }
+    if (moe->shared) add_mlp(taker, moe->shared, true);
+}
+
+static void add_op(Taker *taker, const Program *program, const Op *op) {
+    const Op *main_head = &program->ops[program->op_count - 1];
+    switch (op->kind) {
+    case OP_EMBED: add(taker, "embedding", kind_of(op->embed, USE_LOOKUP)); break;
+    case OP_GQA:
+        add_neighbours(
+            taker, (Named[]){{"q", op->gqa.q.matrix}, {"k", op->gqa.k.matrix}, {"v", op->gqa.v.matrix}}, 3);
+        add_product(taker, "o", op->gqa.o.matrix);
+        break;
+    case OP_MLA:
+        add_neighbours(taker, (Named[]){{"q_a", op->mla.q_a.matrix}, {"kv_a", op->mla.kv_a.matrix}}, 2);
+        add_product(taker, "q_b", op->mla.q_b.matrix);
+        add_product(taker, "kv_b", op->mla.kv_b);
+        add_product(taker, "o", op->mla.o.matrix);
+        break;
+    case OP_MLP: add_mlp(taker, &op->mlp, false); break;
+    case OP_MOE: add_moe(taker, &op->moe); break;
+    case OP_JOIN: add_product(taker, "join", op->join.matrix); break;
+    case OP_HEAD: {
+        MatrixKind kind = kind_of(op->head.matrix, USE_HEAD);
+        if (kind.first == (op == main_head ? program->ops[0].embed : main_head->head.matrix)) kind.bytes = 0;
+        add(taker, "head", kind);
+    }
+    }
+}
+
+Inventory inventory_take(const Program *program) {
+    Taker taker = {.prefix = ""};
+    for (int i = 0; i < program->op_count; i++) {
+        taker.layer = i == 0 || i == program->op_count - 1 ? -1 : (i - 1) / 2;
+        add_op(&taker, program, &program->ops[i]);
+    }
+    taker.prefix = "MTP ";
+    for (int i = 0; i < program->draft_op_count; i++) {
+        taker.layer = i == 0 || i == program->draft_op_count - 1 ? -1 : program_main_layers(program);
+        add_op(&taker, program, &program->draft_ops[i]);
+    }
+    return taker.inventory;
+}

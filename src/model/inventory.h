@@ -1,0 +1,43 @@
+/* A program's matrices, sorted into kinds: those of one role, shape and format meet the same kernels.
+ * Reads no weights. Any thread. */
+#pragma once
+
+#include "model/program.h"
+
+typedef enum { USE_LOOKUP, USE_PRODUCT, USE_EXPERT, USE_HEAD } MatrixUse;
+
+/* Matrices that read one input and agree in format count as one, as in "q+k+v", with their rows added. */
+typedef struct {
+    char role[32];
+    MatrixUse use;
+    const Matrix *first; /* gives the format, and whether there is a column order */
+    int rows, cols;      /* for experts, an expert's width and the hidden size, whichever way a matrix lies */
+    int experts, chosen; /* of a layer on this rank, for USE_EXPERT */
+    bool split;          /* it would share a product with a neighbour, but for their formats or orders */
+    int first_layer;     /* as program_layer counts; -1 outside the layers */
+    size_t count, bytes; /* in the checkpoint; 0 bytes for a head that shares its weights */
+} MatrixKind;
+
+/* Free `kinds` with free(). They point into the program. */
+typedef struct {
+    MatrixKind *kinds;
+    size_t count, capacity;
+} Inventory;
+
+Inventory inventory_take(const Program *program);
+
+/* Layers are an attention and the operation after it. The MTP layer, if there is one, counts as the last. */
+static inline int program_main_layers(const Program *program) { return (program->op_count - 2) / 2; }
+
+static inline int program_layers(const Program *program) {
+    return program_main_layers(program) + (program->draft_op_count > 0);
+}
+
+static inline const Op *program_layer(const Program *program, int layer) {
+    return layer < program_main_layers(program) ? &program->ops[1 + 2 * layer] : &program->draft_ops[1];
+}
+
+static inline int program_window(const Program *program, const Op *attention) {
+    return program
+        ->windows[attention->kind == OP_GQA ? attention->gqa.cache.group : attention->mla.cache.group];
+}

@@ -1,0 +1,62 @@
+"""nibble check passes sound kernels, and only those."""
+
+import re
+
+import pytest
+from support import families
+from support.cases import CASES
+from support.checkpoint import Checkpoint
+from support.server import BINARY, DEVICE_FLAGS
+
+
+@pytest.fixture
+def check(nibble, device):
+    if device == "plain":
+        pytest.skip("the plain path is the reference")
+    return lambda model, *flags: nibble("check", model, *DEVICE_FLAGS[device], *flags)
+
+
+def layers(run):
+    assert run.returncode == 0 and "WRONG" not in run.stdout, run.stdout + run.stderr
+    assert f"All {run.stdout.count('  ok')} results are right" in run.stdout
+    return re.findall(r"^(?:layer \d+|MTP layer), .*", run.stdout, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("mixed-glm4_moe", []),
+        ("mixed-fp8-nvfp4", ["--kv-cache-dtype", "fp8"]),
+        ("mixed-latent-four-heads", ["-tp", 2]),
+        ("mixed-glm4_moe", ["-tp", 2, "-ep"]),
+    ],
+    ids=str,
+)
+def test_mixed_formats_pass(check, tmp_path, name, flags):
+    assert layers(check(CASES[name].build().write(tmp_path), *flags))
+
+
+def test_each_kind_of_layer_is_checked_once(check, tmp_path):
+    config = families.glm4_moe_lite(num_hidden_layers=4, num_nextn_predict_layers=1)
+    assert layers(check(Checkpoint(config).write(tmp_path / "glm"), "--spec-method", "mtp")) == [
+        "layer 0, latent attention, dense MLP",
+        "layer 1, latent attention, experts",
+        "MTP layer, latent attention, experts",
+    ]
+    assert layers(check(Checkpoint(families.cohere2()).write(tmp_path / "cohere"))) == [
+        "layer 0, windowed grouped attention, dense MLP",
+        "layer 3, grouped attention, dense MLP",
+    ]
+
+
+def test_a_wrong_kernel_fails(nibble, tiny_model):
+    faulty = BINARY.parent / "tests" / "faulty_nibble"
+    run = nibble("check", tiny_model, "--device", "cpu", env={"FAULT": "wrong-rotation"}, binary=faulty)
+    assert run.returncode == 1 and "5 of 5 results are wrong" in run.stderr, run.stdout + run.stderr
+    embedding, attention = map(float, re.search(r"1 stream +(\S+) +(\S+)", run.stdout).groups())
+    assert embedding == 0 and attention > 0.3
+
+
+def test_the_reference_is_not_compared_with_itself(nibble, tiny_model):
+    run = nibble("check", tiny_model, *DEVICE_FLAGS["plain"])
+    assert run.returncode == 1 and "nothing to compare" in run.stderr
