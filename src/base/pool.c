@@ -15,20 +15,24 @@
 /* Long enough to bridge the serial work between two runs of a step. */
 #define SPIN_SECONDS 200e-6
 
+/* A thread's share of the current run. Shares lie on separate cache lines, since moving a line between cores
+ * can take as long as a small task. */
 typedef struct {
+    _Alignas(64) atomic_int unclaimed;
+    /* These are read only after claiming an index, which keeps the run alive. */
+    int last, step;
+    PoolTask *task;
+    void *context;
+
     Pool *pool;
     pthread_t thread;
     int index;
 } Worker;
 
 struct Pool {
-    /* The current run. A worker reads these only after claiming an index, which keeps the run alive. */
-    PoolTask *task;
-    void *context;
-    int count;
-    atomic_int unclaimed, unfinished;
+    _Alignas(64) atomic_int unfinished;
 
-    atomic_int sleepers;
+    _Alignas(64) atomic_int sleepers;
     atomic_bool caller_sleeps, closing;
     pthread_mutex_t mutex;
     pthread_cond_t started, finished;
@@ -36,8 +40,8 @@ struct Pool {
     int threads;
 };
 
-static bool has_news(Pool *pool) { return pool->unclaimed > 0 || pool->closing; }
-static bool has_finished(Pool *pool) { return pool->unfinished == 0; }
+static bool has_news(const Worker *worker) { return worker->unclaimed > 0 || worker->pool->closing; }
+static bool has_finished(const Worker *worker) { return worker->pool->unfinished == 0; }
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -48,11 +52,11 @@ static void relax(void) {
 }
 
 /* Workers give way while they spin. The caller does not: it would lose a whole time slice. */
-static bool spin_until(Pool *pool, bool (*ready)(Pool *), bool give_way) {
+static bool spin_until(const Worker *worker, bool (*ready)(const Worker *), bool give_way) {
     double deadline = clock_seconds() + SPIN_SECONDS;
     do {
         for (int i = 0; i < 64; i++) {
-            if (ready(pool)) return true;
+            if (ready(worker)) return true;
             relax();
         }
         if (give_way) sched_yield();
@@ -60,9 +64,10 @@ static bool spin_until(Pool *pool, bool (*ready)(Pool *), bool give_way) {
     return false;
 }
 
-static void sleep_until(Pool *pool, bool (*ready)(Pool *), pthread_cond_t *condition) {
+static void sleep_until(const Worker *worker, bool (*ready)(const Worker *), pthread_cond_t *condition) {
+    Pool *pool = worker->pool;
     pthread_mutex_lock(&pool->mutex);
-    while (!ready(pool)) pthread_cond_wait(condition, &pool->mutex);
+    while (!ready(worker)) pthread_cond_wait(condition, &pool->mutex);
     pthread_mutex_unlock(&pool->mutex);
 }
 
@@ -73,35 +78,41 @@ static void wake(Pool *pool, pthread_cond_t *condition) {
     pthread_cond_broadcast(condition);
 }
 
+static void take_share(Pool *pool, Worker *owner, int worker) {
+    int done = 0;
+    for (int left; owner->unclaimed > 0 && (left = atomic_fetch_sub(&owner->unclaimed, 1)) > 0; done++)
+        owner->task(owner->context, owner->last - (left - 1) * owner->step, worker);
+    if (done > 0 && atomic_fetch_sub(&pool->unfinished, done) == done && pool->caller_sleeps)
+        wake(pool, &pool->finished);
+}
+
 static void take_indices(Pool *pool, int worker) {
-    while (pool->unclaimed > 0) {
-        int left = atomic_fetch_sub(&pool->unclaimed, 1);
-        if (left <= 0) return;
-        pool->task(pool->context, pool->count - left, worker);
-        if (atomic_fetch_sub(&pool->unfinished, 1) == 1 && pool->caller_sleeps) wake(pool, &pool->finished);
-    }
+    for (int i = 0; i < pool->threads; i++)
+        take_share(pool, &pool->workers[(worker + i) % pool->threads], worker);
 }
 
 static void *work(void *argument) {
     const Worker *worker = argument;
     Pool *pool = worker->pool;
     while (!pool->closing) {
+        if (!spin_until(worker, has_news, true)) {
+            pool->sleepers++;
+            sleep_until(worker, has_news, &pool->started);
+            pool->sleepers--;
+        }
         take_indices(pool, worker->index);
-        if (spin_until(pool, has_news, true)) continue;
-        pool->sleepers++;
-        sleep_until(pool, has_news, &pool->started);
-        pool->sleepers--;
     }
     return NULL;
 }
 
 Pool *pool_open(int threads) {
     if (threads <= 0) threads = machine_processors("");
-    Pool *pool = xcalloc(1, sizeof *pool);
+    Pool *pool = memset(xaligned(sizeof *pool), 0, sizeof *pool);
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->started, NULL);
     pthread_cond_init(&pool->finished, NULL);
-    pool->workers = xcalloc((size_t)threads, sizeof *pool->workers);
+    pool->workers = xaligned(threads * sizeof *pool->workers);
+    pool->workers[0] = (Worker){.pool = pool};
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
         Worker *worker = &pool->workers[pool->threads];
         *worker = (Worker){.pool = pool, .index = pool->threads};
@@ -116,22 +127,38 @@ Pool *pool_open(int threads) {
 
 int pool_threads(const Pool *pool) { return pool->threads; }
 
-void pool_run(Pool *pool, int count, PoolTask *task, void *context) {
+static void run(Pool *pool, int count, bool in_ranges, PoolTask *task, void *context) {
     if (count <= 1 || pool->threads == 1) {
         for (int i = 0; i < count; i++) task(context, i, 0);
         return;
     }
-    pool->task = task;
-    pool->context = context;
-    pool->count = count;
-    pool->unfinished = count;
-    pool->unclaimed = count;
+    /* Weak stores, so that they do not wait for each other's cache lines. */
+    atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+    for (int i = 0, dealt = 0; i < MIN(pool->threads, count); i++) {
+        Worker *worker = &pool->workers[i];
+        int share = CEIL_DIV(count - i, pool->threads);
+        dealt += share;
+        worker->last = in_ranges ? dealt - 1 : i + (share - 1) * pool->threads;
+        worker->step = in_ranges ? 1 : pool->threads;
+        worker->task = task;
+        worker->context = context;
+        atomic_store_explicit(&worker->unclaimed, share, memory_order_release);
+    }
+    atomic_thread_fence(memory_order_seq_cst);
     if (pool->sleepers > 0) wake(pool, &pool->started);
     take_indices(pool, 0);
-    if (spin_until(pool, has_finished, false)) return;
+    if (spin_until(pool->workers, has_finished, false)) return;
     pool->caller_sleeps = true;
-    sleep_until(pool, has_finished, &pool->finished);
+    sleep_until(pool->workers, has_finished, &pool->finished);
     pool->caller_sleeps = false;
+}
+
+void pool_run(Pool *pool, int count, PoolTask *task, void *context) {
+    run(pool, count, false, task, context);
+}
+
+void pool_run_ranges(Pool *pool, int count, PoolTask *task, void *context) {
+    run(pool, count, true, task, context);
 }
 
 void pool_close(Pool *pool) {

@@ -10,6 +10,9 @@ typedef void PoolTask(void *context, int index, int worker);
 Pool *pool_open(int threads);
 int pool_threads(const Pool *pool);
 
-/* Calls task for each index below count, started in rising order, and returns when all are done. */
+/* Calls task for each index below count, and returns when all are done. Indices are dealt to the threads in
+ * turn, so they start in roughly rising order. A thread that runs out takes those that others have left. */
 void pool_run(Pool *pool, int count, PoolTask *task, void *context);
+/* The same, but each thread is dealt one range of indices: for tasks that go through memory in order. */
+void pool_run_ranges(Pool *pool, int count, PoolTask *task, void *context);
 void pool_close(Pool *pool);

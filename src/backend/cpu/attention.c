@@ -303,6 +303,6 @@ void attention_run(const Context *context, const Attention *attention, const Pas
         return;
     }
     job.runs = MIN(job.spans, CEIL_DIV(RUNS_PER_THREAD * threads, MAX(tiles, 1)));
-    pool_run(context->pool, tiles * job.runs, run_spans, &job);
+    pool_run_ranges(context->pool, tiles * job.runs, run_spans, &job);
     for_each_row(context, tiles, tile_floats, merge_spans, &job);
 }

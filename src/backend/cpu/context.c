@@ -21,5 +21,5 @@ static void run_rows(void *argument, int index, int worker) {
 
 void for_each_row(const Context *context, int rows, size_t row_cost, RowTask *task, void *argument) {
     RowJob job = {task, argument, rows, (int)CEIL_DIV(FLOATS_PER_TASK, row_cost)};
-    pool_run(context->pool, CEIL_DIV(rows, job.rows_per_task), run_rows, &job);
+    pool_run_ranges(context->pool, CEIL_DIV(rows, job.rows_per_task), run_rows, &job);
 }

@@ -14,15 +14,6 @@ typedef struct {
 
 static inline float *floats_row(Floats floats, int row) { return floats.data + row * floats.stride; }
 
-/* Panels of one matrix, `step` apart. A kernel may read them in turns: a core draws more from memory in
- * several streams than in one. */
-typedef struct {
-    int first, step, count;
-} Panels;
-
-static inline Panels one_panel(int panel) { return (Panels){.first = panel, .count = 1}; }
-static inline int panel_at(Panels panels, int index) { return panels.first + index * panels.step; }
-
 enum { PAGE_TOKENS = 16 };
 
 /* `count` vectors of `width` values as `store` wrote them, PAGE_TOKENS to a page and `stride` values apart.
@@ -47,9 +38,8 @@ typedef struct {
     /* Turns a vector, already in the matrix's column order, into what `multiply` reads. The form depends only
      * on the matrix's code type and columns. */
     void (*prepare)(const Matrix *matrix, const float *x, void *input);
-    /* out[p + r][n] = row n of panel p times input r. There is only one panel, or only one input. */
-    void (*multiply)(const Packed *packed, Panels panels, const void *inputs, int rows,
-                     float out[][PANEL_ROWS]);
+    /* out[r][n] = row n of the panel times input r */
+    void (*multiply)(const Packed *packed, int panel, const void *inputs, int rows, float out[][PANEL_ROWS]);
 
     size_t value_bytes; /* of a stored value */
     void (*store)(const float *x, int count, void *out);

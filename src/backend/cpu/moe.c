@@ -6,7 +6,7 @@
 #include "backend/cpu/product.h"
 #include "base/memory.h"
 
-enum { GATE, UP, RESULTS, LOGITS, ROUTING }; /* the work buffers */
+enum { ACTIVATED, RESULTS, LOGITS, ROUTING }; /* the work buffers */
 
 typedef struct {
     int expert, place;
@@ -14,7 +14,7 @@ typedef struct {
 } Choice;
 
 typedef struct {
-    Product products[2 * MAX_EXPERTS];
+    Product products[MAX_EXPERTS];
     int starts[MAX_EXPERTS + 1];              /* each expert's first place */
     int rows[PASS_ROWS * MAX_CHOSEN_EXPERTS]; /* by place */
     Choice choices[PASS_ROWS][MAX_CHOSEN_EXPERTS];
@@ -34,8 +34,7 @@ MoeLayer moe_plan(Context *context, const Moe *op) {
                       .experts = xcalloc(moe_held(op), sizeof(MlpLayer))};
     for (int e = 0; e < moe_held(op); e++) layer.experts[e] = mlp_plan(context, &op->experts[e]);
     if (op->shared) layer.shared = mlp_plan(context, op->shared);
-    need_work(context, GATE, op->chosen * op->experts->gate.matrix->rows);
-    need_work(context, UP, op->chosen * op->experts->up.matrix->rows);
+    need_work(context, ACTIVATED, op->chosen * op->experts->gate.matrix->rows);
     need_work(context, RESULTS, op->chosen * context->program->hidden);
     need_work(context, LOGITS, op->expert_count);
     need_work_bytes(context, ROUTING, sizeof(Routing));
@@ -93,41 +92,28 @@ static void sort_by_expert(const Moe *op, int rows, Routing *routing) {
         }
 }
 
-/* The places of the experts from `first` to `end`. */
-static Floats places_between(const Routing *routing, int first, int end, Floats all) {
-    return (Floats){floats_row(all, routing->starts[first]), all.stride,
-                    routing->starts[end] - routing->starts[first]};
-}
-
 static Floats places_of(const Routing *routing, int expert, Floats all) {
-    return places_between(routing, expert, expert + 1, all);
+    const int *starts = routing->starts + expert;
+    return (Floats){floats_row(all, starts[0]), all.stride, starts[1] - starts[0]};
 }
 
 static void run_experts(const Context *context, const MoeLayer *layer, Routing *routing, Floats normed,
                         Floats results) {
-    Floats gate = work_floats(context, GATE, layer->experts->gate->rows, results.rows);
-    Floats up = work_floats(context, UP, gate.stride, results.rows);
+    Floats activated = work_floats(context, ACTIVATED, layer->experts->gate->rows, results.rows);
     Product *products = routing->products;
     int count = 0, first = layer->op->experts_before, end = first + moe_held(layer->op);
     for (int e = first; e < end; e++) {
         if (routing->starts[e] == routing->starts[e + 1]) continue;
-        const int *picks = routing->rows + routing->starts[e];
-        products[count++] = (Product){.weights = layer->experts[e - first].gate,
-                                      .x = normed,
-                                      .picks = picks,
-                                      .y = places_of(routing, e, gate)};
-        products[count++] = (Product){.weights = layer->experts[e - first].up,
-                                      .x = normed,
-                                      .picks = picks,
-                                      .y = places_of(routing, e, up)};
+        products[count] =
+            mlp_activation(&layer->experts[e - first], normed, places_of(routing, e, activated));
+        products[count++].picks = routing->rows + routing->starts[e];
     }
     products_run(context, products, count);
-    mlp_activate(context, places_between(routing, first, end, gate), places_between(routing, first, end, up));
     count = 0;
     for (int e = first; e < end; e++) {
         if (routing->starts[e] == routing->starts[e + 1]) continue;
         products[count++] = (Product){.weights = layer->experts[e - first].down,
-                                      .x = places_of(routing, e, gate),
+                                      .x = places_of(routing, e, activated),
                                       .y = places_of(routing, e, results)};
     }
     products_run(context, products, count);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/product.h"
 
 typedef struct {
     const Gqa *op;
@@ -37,8 +38,8 @@ typedef struct {
 MlpLayer mlp_plan(Context *context, const Mlp *op);
 void mlp_run(const Context *context, const MlpLayer *layer, const Pass *pass);
 
-/* gate = silu(gate) * up, where rows have no gaps between them. */
-void mlp_activate(const Context *context, Floats gate, Floats up);
+/* y = silu(gate x) * up x */
+Product mlp_activation(const MlpLayer *layer, Floats x, Floats y);
 
 typedef struct {
     const Moe *op;

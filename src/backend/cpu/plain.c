@@ -22,18 +22,16 @@ static void add_block(float weights[][PANEL_ROWS], const float *x, int count, fl
     for (int n = 0; n < PANEL_ROWS; n++) out[n] += sums[n / 4][n % 4];
 }
 
-static void multiply(const Packed *packed, Panels panels, const void *inputs, int rows,
-                     float out[][PANEL_ROWS]) {
+static void multiply(const Packed *packed, int panel, const void *inputs, int rows, float out[][PANEL_ROWS]) {
     int cols = packed->matrix->cols;
     size_t stride = input_bytes(cols) / sizeof(float);
     _Alignas(Quad) float weights[BLOCK_COLS][PANEL_ROWS];
-    memset(out, 0, panels.count * rows * sizeof *out);
-    for (int p = 0; p < panels.count; p++)
-        for (int first = 0; first < cols; first += BLOCK_COLS) {
-            int count = packed_expand(packed, panel_at(panels, p), first, weights);
-            for (int r = 0; r < rows; r++)
-                add_block(weights, (const float *)inputs + r * stride + first, count, out[p + r]);
-        }
+    memset(out, 0, rows * sizeof *out);
+    for (int first = 0; first < cols; first += BLOCK_COLS) {
+        int count = packed_expand(packed, panel, first, weights);
+        for (int r = 0; r < rows; r++)
+            add_block(weights, (const float *)inputs + r * stride + first, count, out[r]);
+    }
 }
 
 static void store(const float *x, int count, void *out) { memcpy(out, x, count * sizeof *x); }

@@ -9,68 +9,106 @@ enum {
     TASKS_PER_THREAD = 4,
     LEAST_TASK_WEIGHTS = 1 << 15,
     MOST_TASK_WEIGHTS = 1 << 21,
-    LEAST_HALVED_BYTES = 64 << 10,
 };
 
-/* A thread's scratch memory. */
+/* Whose inputs are prepared. */
 typedef struct {
-    const Product *held; /* whose inputs are prepared, from row held_first on */
-    int held_first;
-    _Alignas(64) float sums[TASK_ROWS][PANEL_ROWS];
-    uint8_t inputs[]; /* [TASK_ROWS + 1][input_bytes]; the last is for reordering columns */
+    uint64_t run;
+    const Product *product;
+    const Matrix *matrix;
+    int first;
+} Held;
+
+/* A thread's scratch memory. Of each pair, the second is for a product's `up`. */
+typedef struct {
+    uint64_t runs; /* so far; counted in the first desk only */
+    Held held[2];
+    _Alignas(64) float sums[2][TASK_ROWS][PANEL_ROWS];
+    uint8_t inputs[]; /* a row for reordering columns, then [2][TASK_ROWS][input_bytes] */
 } Desk;
 
 typedef struct {
     const Context *context;
     const Product *products;
     int count;
+    uint64_t run;
 } Job;
 
+typedef struct {
+    const Job *job;
+    Desk *desk;
+    const Product *product;
+    int first, rows;
+} Task;
+
+static size_t desk_bytes(const Context *context) {
+    return sizeof(Desk) + (1 + 2 * TASK_ROWS) * input_bytes(context->weights.widest);
+}
+
+static Desk *desk_of(const Context *context, int worker) {
+    return (Desk *)((uint8_t *)context->work[PRODUCT_BUFFER] + worker * desk_bytes(context));
+}
+
 void products_plan(Context *context) {
-    need_worker_bytes(context, sizeof(Desk) + (TASK_ROWS + 1) * input_bytes(context->weights.widest));
+    need_work_bytes(context, PRODUCT_BUFFER, pool_threads(context->pool) * desk_bytes(context));
 }
 
-static bool same_inputs(const Product *a, const Product *b) {
-    const Matrix *left = a->weights->matrix, *right = b->weights->matrix;
-    return a->x.data == b->x.data && a->x.stride == b->x.stride && a->picks == b->picks &&
-           a->y.rows == b->y.rows && left->cols == right->cols && left->order == right->order &&
-           left->format.code == right->format.code;
+static bool same_inputs(const Held *a, const Held *b) {
+    if (a->run != b->run || a->first != b->first) return false;
+    const Product *left = a->product, *right = b->product;
+    return left->x.data == right->x.data && left->x.stride == right->x.stride &&
+           left->picks == right->picks && left->y.rows == right->y.rows &&
+           a->matrix->cols == b->matrix->cols && a->matrix->order == b->matrix->order &&
+           a->matrix->format.code == b->matrix->format.code;
 }
 
-static void prepare_inputs(const Kernels *kernels, const Product *product, int first, int rows, Desk *desk) {
-    if (desk->held && desk->held_first == first && same_inputs(desk->held, product)) return;
-    desk->held = product;
-    desk->held_first = first;
-    const Matrix *matrix = product->weights->matrix;
-    size_t stride = input_bytes(matrix->cols);
-    float *ordered = (float *)(desk->inputs + TASK_ROWS * stride);
-    for (int r = 0; r < rows; r++) {
-        const float *x = floats_row(product->x, product->picks ? product->picks[first + r] : first + r);
+/* The task's inputs in the form that `matrix` needs. `side` is 1 for `up`, which seldom needs its own. */
+static const uint8_t *prepared_inputs(const Task *task, const Matrix *matrix, int side) {
+    const Context *context = task->job->context;
+    const Product *product = task->product;
+    Desk *desk = task->desk;
+    Held wanted = {task->job->run, product, matrix, task->first};
+    if (same_inputs(&desk->held[0], &wanted)) side = 0;
+    uint8_t *inputs = desk->inputs + (1 + side * TASK_ROWS) * input_bytes(context->weights.widest);
+    if (same_inputs(&desk->held[side], &wanted)) return inputs;
+    desk->held[side] = wanted;
+    float *ordered = (float *)desk->inputs;
+    for (int r = 0, row = task->first; r < task->rows; r++, row++) {
+        const float *x = floats_row(product->x, product->picks ? product->picks[row] : row);
         if (matrix->order)
             for (int k = 0; k < matrix->cols; k++) ordered[k] = x[matrix->order[k]];
-        kernels->prepare(matrix, matrix->order ? ordered : x, desk->inputs + r * stride);
+        context->kernels->prepare(matrix, matrix->order ? ordered : x,
+                                  inputs + r * input_bytes(matrix->cols));
     }
+    return inputs;
 }
 
-static inline void deliver_row(const Product *product, int column, int count, float *restrict sums,
+static inline void deliver_row(const Product *product, int count, const float *restrict sums,
                                float *restrict y) {
-    if (product->bias)
-        for (int n = 0; n < count; n++) sums[n] += product->bias[column + n];
     if (product->accumulate)
         for (int n = 0; n < count; n++) y[n] += sums[n];
     else
         memcpy(y, sums, count * sizeof *y);
 }
 
-static void deliver(const Product *product, int panel, int first, int rows, float sums[][PANEL_ROWS]) {
+static void deliver(const Task *task, int panel, float sums[][PANEL_ROWS]) {
+    const Product *product = task->product;
     int column = panel * PANEL_ROWS, left = product->weights->rows - column;
-    for (int r = 0; r < rows; r++) {
-        float *y = floats_row(product->y, first + r) + column;
+    for (int r = 0; r < task->rows; r++) {
+        float *y = floats_row(product->y, task->first + r) + column;
         if (left >= PANEL_ROWS)
-            deliver_row(product, column, PANEL_ROWS, sums[r], y); /* a constant, which unrolls the loops */
+            deliver_row(product, PANEL_ROWS, sums[r], y); /* a constant, which unrolls the loops */
         else
-            deliver_row(product, column, left, sums[r], y);
+            deliver_row(product, left, sums[r], y);
     }
+}
+
+static void multiply_panel(const Task *task, const Packed *weights, const float *bias, int panel,
+                           const uint8_t *inputs, float sums[][PANEL_ROWS]) {
+    task->job->context->kernels->multiply(weights, panel, inputs, task->rows, sums);
+    int column = panel * PANEL_ROWS, count = MIN(PANEL_ROWS, weights->rows - column);
+    for (int r = 0; bias && r < task->rows; r++)
+        for (int n = 0; n < count; n++) sums[r][n] += bias[column + n];
 }
 
 static const Product *product_of_task(const Job *job, int task) {
@@ -89,32 +127,32 @@ static int panel_ranges(const Product *product) {
     return CEIL_DIV(product->weights->panels, product->panels_per_task);
 }
 
-static void run_task(void *argument, int task, int worker) {
+static void run_task(void *argument, int index, int worker) {
     const Job *job = argument;
-    const Kernels *kernels = job->context->kernels;
-    const Product *product = product_of_task(job, task);
-    Desk *desk = worker_memory(job->context, worker);
-    int index = task - product->first_task, ranges = panel_ranges(product);
-    int first = index / ranges * TASK_ROWS, rows = MIN(TASK_ROWS, product->y.rows - first);
-    int panel = index % ranges * product->panels_per_task;
-    int end = MIN(panel + product->panels_per_task, product->weights->panels);
-    prepare_inputs(kernels, product, first, rows, desk);
-    /* One input waits for memory, so it goes through both halves of a long range at once. */
-    size_t bytes = (size_t)(end - panel) * product->weights->lines * LINE_BYTES;
-    int step = rows == 1 && bytes >= LEAST_HALVED_BYTES ? CEIL_DIV(end - panel, 2) : end - panel;
-    for (int at = panel; at < panel + step; at++) {
-        Panels panels = {at, step, at + step < end ? 2 : 1};
+    const Product *product = product_of_task(job, index);
+    int ranges = panel_ranges(product), own = index - product->first_task;
+    Task task = {job, desk_of(job->context, worker), product, .first = own / ranges * TASK_ROWS};
+    task.rows = MIN(TASK_ROWS, product->y.rows - task.first);
+    const uint8_t *inputs = prepared_inputs(&task, product->weights->matrix, 0);
+    const uint8_t *up_inputs = product->up ? prepared_inputs(&task, product->up->matrix, 1) : NULL;
+    float(*sums)[PANEL_ROWS] = task.desk->sums[0], (*ups)[PANEL_ROWS] = task.desk->sums[1];
+    int first_panel = own % ranges * product->panels_per_task;
+    int end = MIN(first_panel + product->panels_per_task, product->weights->panels);
+    for (int panel = first_panel; panel < end; panel++) {
         /* The results go to a line in each of many rows, which no hardware prefetcher follows. */
-        for (int r = 0; r < rows; r++)
-            __builtin_prefetch(floats_row(product->y, first + r) + at * PANEL_ROWS, 1, 2);
-        kernels->multiply(product->weights, panels, desk->inputs, rows, desk->sums);
-        for (int p = 0; p < panels.count; p++)
-            deliver(product, panel_at(panels, p), first, rows, desk->sums + p);
+        for (int r = 0; r < task.rows; r++)
+            __builtin_prefetch(floats_row(product->y, task.first + r) + panel * PANEL_ROWS, 1, 2);
+        multiply_panel(&task, product->weights, product->bias, panel, inputs, sums);
+        if (product->up) {
+            multiply_panel(&task, product->up, product->up_bias, panel, up_inputs, ups);
+            job->context->kernels->swiglu(sums[0], ups[0], task.rows * PANEL_ROWS);
+        }
+        deliver(&task, panel, sums);
     }
 }
 
 static size_t panel_weights(const Product *product) {
-    return (size_t)PANEL_ROWS * product->weights->matrix->cols;
+    return (size_t)PANEL_ROWS * product->weights->matrix->cols * (product->up ? 2 : 1);
 }
 
 void products_run(const Context *context, Product *products, int count) {
@@ -128,6 +166,6 @@ void products_run(const Context *context, Product *products, int count) {
         product->panels_per_task = (int)CEIL_DIV(share, panel_weights(product));
         tasks += panel_ranges(product) * CEIL_DIV(product->y.rows, TASK_ROWS);
     }
-    for (int worker = 0; worker < threads; worker++) ((Desk *)worker_memory(context, worker))->held = NULL;
-    pool_run(context->pool, tasks, run_task, &(Job){context, products, count});
+    pool_run_ranges(context->pool, tasks, run_task,
+                    &(Job){context, products, count, ++desk_of(context, 0)->runs});
 }

@@ -11,6 +11,9 @@ typedef struct {
     const int *picks; /* if not NULL, row r reads x[picks[r]] */
     Floats y;
     bool accumulate; /* y += instead */
+    /* If not NULL, y = silu(W x + bias) * (up x + up_bias) instead. */
+    const Packed *up;
+    const float *up_bias;
 
     int first_task, panels_per_task; /* products_run's own */
 } Product;

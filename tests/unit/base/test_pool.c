@@ -27,7 +27,8 @@ static void count_call(void *argument, int index, int worker) {
 static void check_run(Pool *pool, int count) {
     Tally tally = {0};
     pool_run(pool, count, count_call, &tally);
-    for (int i = 0; i < MOST_TASKS; i++) assert_int_equal(tally.calls[i], i < count);
+    pool_run_ranges(pool, count, count_call, &tally);
+    for (int i = 0; i < MOST_TASKS; i++) assert_int_equal(tally.calls[i], i < count ? 2 : 0);
     assert_int_equal(tally.clashes, 0);
 }
 
@@ -35,6 +36,23 @@ static void each_index_runs_once(void **state) {
     (void)state;
     Pool *pool = pool_open(THREADS);
     for (int run = 0; run < 400; run++) check_run(pool, run % MOST_TASKS);
+    pool_close(pool);
+}
+
+/* The first index ends only after all others, or gives up. */
+static void outwait_others(void *argument, int index, int worker) {
+    (void)worker;
+    atomic_int *finished = argument;
+    for (int tries = 0; index == 0 && tries < 30000 && *finished < MOST_TASKS - 1; tries++) usleep(1000);
+    if (index > 0 || *finished == MOST_TASKS - 1) ++*finished;
+}
+
+static void others_take_the_share_of_a_slow_thread(void **state) {
+    (void)state;
+    Pool *pool = pool_open(THREADS);
+    atomic_int finished = 0;
+    pool_run_ranges(pool, MOST_TASKS, outwait_others, &finished);
+    assert_int_equal(finished, MOST_TASKS);
     pool_close(pool);
 }
 
@@ -65,6 +83,7 @@ static void idle_workers_sleep(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(each_index_runs_once),
+                                       cmocka_unit_test(others_take_the_share_of_a_slow_thread),
                                        cmocka_unit_test(idle_workers_sleep)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -30,15 +30,14 @@ static void exact_inputs(uint64_t seed, int cols, float *x) {
     }
 }
 
-/* An input alone, with the first and the last panel at once, against each panel with all inputs. */
+/* Each input alone against all at once. */
 static void check_same_bits(const Kernels *kernels, const Packed *packed, const uint8_t *inputs, int rows) {
-    Panels ends = {0, packed->panels - 1, MIN(packed->panels, 2)};
-    float alone[2][PANEL_ROWS], together[MOST_INPUTS][PANEL_ROWS];
-    for (int p = 0; p < ends.count; p++) {
-        kernels->multiply(packed, one_panel(panel_at(ends, p)), inputs, rows, together);
+    float alone[1][PANEL_ROWS], together[MOST_INPUTS][PANEL_ROWS];
+    for (int panel = 0; panel < packed->panels; panel++) {
+        kernels->multiply(packed, panel, inputs, rows, together);
         for (int r = 0; r < rows; r++) {
-            kernels->multiply(packed, ends, inputs + r * input_bytes(packed->matrix->cols), 1, alone);
-            assert_memory_equal(alone[p], together[r], sizeof *alone);
+            kernels->multiply(packed, panel, inputs + r * input_bytes(packed->matrix->cols), 1, alone);
+            assert_memory_equal(alone, together[r], sizeof alone);
         }
     }
 }
@@ -49,7 +48,7 @@ static void check_products(const Kernels *kernels, const Packed *packed, float x
     float out[MOST_INPUTS][PANEL_ROWS], weights[MOST_COLS];
     for (int r = 0; r < rows; r++) kernels->prepare(matrix, x[r], inputs + r * input_bytes(matrix->cols));
     for (int n = 0; n < packed->rows; n++) {
-        if (n % PANEL_ROWS == 0) kernels->multiply(packed, one_panel(n / PANEL_ROWS), inputs, rows, out);
+        if (n % PANEL_ROWS == 0) kernels->multiply(packed, n / PANEL_ROWS, inputs, rows, out);
         matrix_dequantize(matrix, packed->first_row + n, 1, weights);
         for (int r = 0; r < rows; r++) {
             double sum = 0, size = 0;

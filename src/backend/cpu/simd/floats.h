@@ -34,6 +34,7 @@ SPECIALIZED Reals column_scales(CodeType code, const Packed *packed, int panel, 
     Reals factor = splat(code == CODE_FP8 ? 256 * matrix->tensor_scale : matrix->tensor_scale);
     if (code_bits(code) == 16) return factor;
     size_t at = panel_group(packed, panel, column / matrix->format.group);
+    prefetch_groups(packed->scales, at, scale_bytes(matrix->format.scale));
     return factor * load_scales(packed->scales, matrix->format.scale, at + slice * LANES);
 }
 
@@ -99,17 +100,17 @@ static void add_widened(Column *weights, int count, const float *x, size_t strid
     }
 }
 
-SPECIALIZED void multiply_floats(CodeType code, const Packed *packed, Panels panels, const float *x, int rows,
+SPECIALIZED void multiply_floats(CodeType code, const Packed *packed, int panel, const float *x, int rows,
                                  float out[][PANEL_ROWS]) {
     int cols = packed->matrix->cols;
-    for (int first = 0; first < cols; first += BLOCK_COLS)
-        for (int p = 0, count = MIN(BLOCK_COLS, cols - first); p < panels.count; p++) {
-            if (rows == 1 && count == BLOCK_COLS) {
-                add_directly(code, packed, panel_at(panels, p), first, x, out[p]);
-                continue;
-            }
-            Column weights[BLOCK_COLS];
-            widen_block(code, packed, panel_at(panels, p), first, count, weights);
-            add_widened(weights, count, x + first, input_bytes(cols) / sizeof *x, rows, out + p);
+    for (int first = 0; first < cols; first += BLOCK_COLS) {
+        int count = MIN(BLOCK_COLS, cols - first);
+        if (rows == 1 && count == BLOCK_COLS) {
+            add_directly(code, packed, panel, first, x, out[0]);
+            continue;
         }
+        Column weights[BLOCK_COLS];
+        widen_block(code, packed, panel, first, count, weights);
+        add_widened(weights, count, x + first, input_bytes(cols) / sizeof *x, rows, out);
+    }
 }

@@ -35,31 +35,26 @@ static void quantize(const Matrix *matrix, const float *x, Block *blocks) {
     quantize_block(memcpy(padded, x + whole * BLOCK_COLS, rest * sizeof *x), even_first, blocks + whole);
 }
 
-SPECIALIZED void multiply_codes(CodeType code, const Packed *packed, Panels panels, const uint8_t *inputs,
+SPECIALIZED void multiply_codes(CodeType code, const Packed *packed, int panel, const uint8_t *inputs,
                                 int rows, float out[][PANEL_ROWS]) {
-    enum { AHEAD = 8 * PANEL_ROWS };
     const MatrixFormat format = packed->matrix->format;
     const int cols = packed->matrix->cols, block_lines = code_bits(code);
-    const uint8_t *lines = panel_codes(packed, panels.first), *all_scales = packed->scales,
+    const uint8_t *lines = panel_codes(packed, panel), *all_scales = packed->scales,
                   *all_zeros = packed->zeros;
-    const size_t stride = input_bytes(cols), lines_step = (size_t)panels.step * packed->lines * LINE_BYTES,
-                 groups_step = panel_group(packed, panels.step, 0);
-    size_t group = panel_group(packed, panels.first, 0);
+    const size_t stride = input_bytes(cols);
+    size_t at = panel_group(packed, panel, 0);
     for (int k = 0, group_end = format.group; k < cols; k += BLOCK_COLS) {
-        if (k == group_end) group_end += format.group, group += PANEL_ROWS;
-        for (int p = 0; p < panels.count; p++) {
-            Codes codes = {.lines = lines + p * lines_step};
-            size_t at = group + p * groups_step;
-            __builtin_prefetch(all_scales + (at + AHEAD) * scale_bytes(format.scale));
-            if (format.has_zeros) __builtin_prefetch(all_zeros + at + AHEAD);
-            prefetch_lines(codes.lines, block_lines);
-            for (int s = 0; s < SLICES; s++) {
-                codes.scales[s] = load_scales(all_scales, format.scale, at + s * LANES);
-                codes.zeros[s] = format.has_zeros ? load_bytes(all_zeros + at + s * LANES)
-                                                  : splat(code == CODE_INT4 ? 8 : 128);
-            }
-            add_block(code, &codes, (Blocks){inputs, stride, rows}, out + p);
+        if (k == group_end) group_end += format.group, at += PANEL_ROWS;
+        Codes codes = {.lines = lines};
+        prefetch_groups(all_scales, at, scale_bytes(format.scale));
+        if (format.has_zeros) prefetch_groups(all_zeros, at, 1);
+        prefetch_lines(lines, block_lines);
+        for (int s = 0; s < SLICES; s++) {
+            codes.scales[s] = load_scales(all_scales, format.scale, at + s * LANES);
+            codes.zeros[s] = format.has_zeros ? load_bytes(all_zeros + at + s * LANES)
+                                              : splat(code == CODE_INT4 ? 8 : 128);
         }
+        add_block(code, &codes, (Blocks){inputs, stride, rows}, out);
         lines += block_lines * LINE_BYTES;
         inputs += sizeof(Block);
     }
@@ -71,26 +66,22 @@ SPECIALIZED void multiply_few(CodeType code, const Packed *packed, int panel, co
     float sums[FEW_ROWS][PANEL_ROWS];
     for (int r = 0; r < rows; r++)
         for (int s = 0; s < SLICES; s++) save(sums[r] + s * LANES, splat(0));
-    multiply_codes(code, packed, one_panel(panel), inputs, rows, sums);
+    multiply_codes(code, packed, panel, inputs, rows, sums);
     for (int r = 0; r < rows; r++)
         for (int s = 0; s < SLICES; s++) save(out[r] + s * LANES, load(sums[r] + s * LANES));
 }
 
-SPECIALIZED void multiply_integers(CodeType code, const Packed *packed, Panels panels, const uint8_t *inputs,
+SPECIALIZED void multiply_integers(CodeType code, const Packed *packed, int panel, const uint8_t *inputs,
                                    int rows, float out[][PANEL_ROWS]) {
-    if (panels.count > 1) {
-        multiply_codes(code, packed, panels, inputs, 1, out);
-        return;
-    }
     if (HOLDS_CODES && rows > 1) {
-        multiply_codes(code, packed, one_panel(panels.first), inputs, rows, out);
+        multiply_codes(code, packed, panel, inputs, rows, out);
         return;
     }
     for (; rows >= FEW_ROWS; rows -= FEW_ROWS, out += FEW_ROWS) {
-        multiply_few(code, packed, panels.first, inputs, FEW_ROWS, out);
+        multiply_few(code, packed, panel, inputs, FEW_ROWS, out);
         inputs += FEW_ROWS * input_bytes(packed->matrix->cols);
     }
-    if (rows == 3) multiply_few(code, packed, panels.first, inputs, 3, out);
-    if (rows == 2) multiply_few(code, packed, panels.first, inputs, 2, out);
-    if (rows == 1) multiply_few(code, packed, panels.first, inputs, 1, out);
+    if (rows == 3) multiply_few(code, packed, panel, inputs, 3, out);
+    if (rows == 2) multiply_few(code, packed, panel, inputs, 2, out);
+    if (rows == 1) multiply_few(code, packed, panel, inputs, 1, out);
 }

@@ -12,16 +12,15 @@ static void prepare(const Matrix *matrix, const float *x, void *input) {
         memcpy(input, x, matrix->cols * sizeof *x);
 }
 
-static void multiply(const Packed *packed, Panels panels, const void *inputs, int rows,
-                     float out[][PANEL_ROWS]) {
-    memset(out, 0, panels.count * rows * sizeof *out);
+static void multiply(const Packed *packed, int panel, const void *inputs, int rows, float out[][PANEL_ROWS]) {
+    memset(out, 0, rows * sizeof *out);
     switch (packed->matrix->format.code) {
-    case CODE_INT4: multiply_integers(CODE_INT4, packed, panels, inputs, rows, out); break;
-    case CODE_INT8: multiply_integers(CODE_INT8, packed, panels, inputs, rows, out); break;
-    case CODE_BF16: multiply_floats(CODE_BF16, packed, panels, inputs, rows, out); break;
-    case CODE_F16: multiply_floats(CODE_F16, packed, panels, inputs, rows, out); break;
-    case CODE_FP8: multiply_floats(CODE_FP8, packed, panels, inputs, rows, out); break;
-    case CODE_FP4: multiply_floats(CODE_FP4, packed, panels, inputs, rows, out); break;
+    case CODE_INT4: multiply_integers(CODE_INT4, packed, panel, inputs, rows, out); break;
+    case CODE_INT8: multiply_integers(CODE_INT8, packed, panel, inputs, rows, out); break;
+    case CODE_BF16: multiply_floats(CODE_BF16, packed, panel, inputs, rows, out); break;
+    case CODE_F16: multiply_floats(CODE_F16, packed, panel, inputs, rows, out); break;
+    case CODE_FP8: multiply_floats(CODE_FP8, packed, panel, inputs, rows, out); break;
+    case CODE_FP4: multiply_floats(CODE_FP4, packed, panel, inputs, rows, out); break;
     }
 }
 

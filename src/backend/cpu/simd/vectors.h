@@ -111,8 +111,15 @@ static inline Reals load_scales(const uint8_t *scales, ScaleType type, size_t at
     return type == SCALE_F16 ? load_f16(halves) : load_bf16(halves);
 }
 
-/* Panels follow each other in memory, so this also runs on into the next one. */
+/* Panels follow each other in memory, so this also runs on into the next one. The distance is about what a
+ * core reads while memory answers once. */
 SPECIALIZED void prefetch_lines(const uint8_t *lines, int count) {
-    enum { AHEAD_BYTES = 1024 };
+    enum { AHEAD_BYTES = 4096 };
     for (int i = 0; i < count; i++) __builtin_prefetch(lines + AHEAD_BYTES + i * LINE_BYTES);
+}
+
+/* The same for scales or zero points of `bytes` each. `at` is as panel_group gives it. */
+SPECIALIZED void prefetch_groups(const uint8_t *all, size_t at, size_t bytes) {
+    enum { AHEAD_GROUPS = 24 };
+    __builtin_prefetch(all + (at + AHEAD_GROUPS * PANEL_ROWS) * bytes);
 }
