@@ -86,6 +86,7 @@ static size_t scratch_bytes(const Program *program, const Plan *plan, const size
     const Limits *limits = &plan->limits;
     const Op *attention = &program->ops[1];
     size_t row = 6 * (size_t)program->hidden + 2 * (largest + second) + limits->max_top * sizeof(Alternative);
+    if (program->ranks > 1) row += 6 * (size_t)program->hidden;
     size_t slot =
         sizeof(int32_t) * ((size_t)program->vocab + limits_positions(limits) +
                            (size_t)program->cache_groups * plan_table_pages(plan) +

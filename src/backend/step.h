@@ -13,6 +13,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/mix.h"
+
 enum { MAX_BIASES = 1024, MAX_BANS = 1024, MAX_DRAFTS = 7, MAX_NGRAM = 32 };
 enum { NO_DRAFT = -1, REJECTED = -1 };
 
@@ -31,7 +33,7 @@ typedef struct {
 
 /* Whether a row's draw or Score depends on all of its logits at once; `top` is as in Entry. If not, and for
  * every draft, ranks that share the vocabulary need only compare the winners among their own tokens. */
-static inline bool needs_whole_row(const Sampling *sampling, int top) {
+PORTABLE bool needs_whole_row(const Sampling *sampling, int top) {
     return top >= 0 ||
            (sampling->temperature > 0 && (sampling->top_k > 0 || sampling->top_p < 1 || sampling->min_p > 0));
 }

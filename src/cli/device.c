@@ -48,11 +48,11 @@ bool device_gpu_present(const char *root) {
     return found;
 }
 
-static Backend *open_gpu(const char *kernel, Error *error) {
+static Backend *open_gpu(const CudaOptions *options, Error *error) {
 #ifdef NIBBLE_CUDA
-    return cuda_backend_open(kernel, error);
+    return cuda_backend_open(options, error);
 #else
-    (void)kernel;
+    (void)options;
     error_format(error,
                  "this nibble was built without CUDA; install the CUDA toolkit, 12.8 or newer, and run "
                  "make again");
@@ -60,23 +60,31 @@ static Backend *open_gpu(const char *kernel, Error *error) {
 #endif
 }
 
+bool device_invariant(const Flags *flags) {
+    const char *variable = getenv("VLLM_BATCH_INVARIANT");
+    if (flags_given(flags, "batch-invariant")) return flags_bool(flags, "batch-invariant");
+    return variable && *variable && strcmp(variable, "0") != 0;
+}
+
 bool device_open(Device *device, const Flags *flags, Place place, Error *error) {
     bool automatic = flags_is(flags, "device", "auto");
     device->gpu = automatic ? device_gpu_present("") : flags_is(flags, "device", "cuda");
     if (!device->gpu) {
+        /* The order in which Gloo adds more than two terms depends on the size of the step. */
+        if (device_invariant(flags) && place.ranks > MAX(2, place.local_ranks))
+            return error_set(error,
+                             "--batch-invariant is on, but CPUs on several machines keep to it only with two "
+                             "ranks, not %d; turn it off, or lower --tensor-parallel-size",
+                             place.ranks);
         CpuOptions options = {.threads = (int)flags_int(flags, "threads"),
                               .isa = flags_text(flags, "cpu-isa")};
         if (!options.threads) options.threads = MAX(machine_processors("") / place.local_ranks, 1);
         device->backend = cpu_backend_open(&options, error);
         return device->backend || error_wrap(error, "--cpu-isa");
     }
-    if (place.ranks > 1)
-        return error_set(
-            error,
-            "--tensor-parallel-size is %d, but this version runs on one GPU only; pass 1, or --device cpu",
-            place.ranks);
     Error why;
-    device->backend = open_gpu(flags_text(flags, "kernel"), &why);
+    device->backend = open_gpu(
+        &(CudaOptions){flags_text(flags, "kernel"), place.local_rank, device_invariant(flags)}, &why);
     return device->backend ||
            error_set(error, "%s: %s. To run on the CPU instead, pass --device cpu",
                      automatic ? "this machine has an NVIDIA GPU, but it cannot be used" : "--device cuda",

@@ -12,5 +12,8 @@ typedef struct {
 /* With --device auto, a GPU that is present but unusable is an error, never a reason to take the CPU. */
 bool device_open(Device *device, const Flags *flags, Place place, Error *error);
 
+/* Whether --batch-invariant, or else VLLM_BATCH_INVARIANT, is on. */
+bool device_invariant(const Flags *flags);
+
 /* Whether the machine shows this process an NVIDIA GPU, driver or not. `root` is "" outside tests. */
 bool device_gpu_present(const char *root);

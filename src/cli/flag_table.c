@@ -71,6 +71,7 @@ static const Flag PARALLEL_FLAGS[] = {
 static const Flag GPU_FLAGS[] = {
     {"kernel", FLAG_TEXT, "auto", .help = "auto, mma (every GPU) or wgmma (Hopper)",
      .choices = "auto|mma|wgmma"},
+    {"batch-invariant", FLAG_BOOL, .help = "the same bits whatever the batch; slower on a GPU"},
     {0},
 };
 

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "cli/device.h"
 #include "ranks/processes.h"
 
 static const char *const SHARED_FLAGS[] = {
@@ -137,6 +138,7 @@ json_t *parallel_settings(const Flags *flags, const Speculation *speculation, co
             ? json_sprintf("mtp with %d tokens and %d head bits", speculation->drafts, speculation->head_bits)
             : json_sprintf("ngram with %d tokens and lookups of %d to %d", speculation->drafts,
                            speculation->ngram_min, speculation->ngram_max));
+    json_object_set_new(settings, "--batch-invariant", json_string(device_invariant(flags) ? "on" : "off"));
     for (size_t i = 0; i < COUNT_OF(SHARED_FLAGS); i++) {
         const json_t *value = flags_json(flags, SHARED_FLAGS[i]);
         char *name = xasprintf("--%s", SHARED_FLAGS[i]),

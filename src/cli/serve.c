@@ -34,14 +34,6 @@ typedef struct {
     ServerOptions server;
 } Serve;
 
-/* Someone who sets this relies on it for results. */
-static bool check_environment(Error *error) {
-    const char *invariant = getenv("VLLM_BATCH_INVARIANT");
-    if (invariant && *invariant && strcmp(invariant, "0") != 0)
-        return error_set(error, "VLLM_BATCH_INVARIANT is set, but this version has no such mode; unset it");
-    return true;
-}
-
 static bool choose_names(Serve *serve, Error *error) {
     const json_t *given = flags_json(serve->flags, "served-model-name");
     size_t count = given ? json_array_size(given) : 1;
@@ -213,7 +205,6 @@ static bool run_server(Serve *serve, Error *error) {
 }
 
 bool serve_run(const Flags *flags, Error *error) {
-    if (!check_environment(error)) return false;
     Serve serve = {.flags = flags};
     serve.listener = network_open(flags, &serve.server.access, error);
     if (!serve.listener) return false;

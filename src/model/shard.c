@@ -80,6 +80,11 @@ static Picks share_of(Shard shard, int total, int unit) {
     return (Picks){.first = first, .count = MIN((each + (shard.rank < extra)) * unit, total - first)};
 }
 
+int shard_first_token(const Program *program, int rank) {
+    if (rank == program->ranks) return program->vocab;
+    return share_of((Shard){rank, program->ranks, false}, program->vocab, TOKEN_UNIT).first;
+}
+
 static Picks scaled(Picks heads, int values_each) {
     return (Picks){.first = heads.first * values_each, .count = heads.count * values_each};
 }

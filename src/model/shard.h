@@ -12,3 +12,6 @@ typedef struct {
 /* `ops` is the program's own list, with the draft operations. Call it before deal_cache_groups. The slices go
  * to `arena`. If the model cannot be cut so, the message lists the numbers of ranks that would work. */
 bool shard_program(Program *program, Op *ops, Shard shard, Arena *arena, Error *error);
+
+/* Any rank's Program.first_token. For `rank` = program->ranks, the size of the vocabulary. */
+int shard_first_token(const Program *program, int rank);

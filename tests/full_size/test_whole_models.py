@@ -10,6 +10,7 @@ import pytest
 from safetensors import safe_open
 from support.full_size import command_a
 from support.logprobs import distance
+from support.machines import ranks_on_one_gpu
 from support.server import Server
 
 FLASH_FLAGS = [
@@ -46,13 +47,15 @@ def test_synthetic_flash_has_the_published_layout(published, flash_folder):
     )
 
 
-def ask_long_chat(server):
+def ask_long_chat(server, count=50):
     """The prompt's tokens, the reply's, and the reply's logprobs."""
-    reply = server.chat(LONG_CHAT, model="glm-4.7-flash", max_tokens=50, logprobs=True, return_token_ids=True)
+    reply = server.chat(
+        LONG_CHAT, model="glm-4.7-flash", max_tokens=count, logprobs=True, return_token_ids=True
+    )
     (choice,) = reply["choices"]
     logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
     assert reply["usage"]["prompt_tokens"] > 27000 and choice["message"]["content"]
-    assert len(logprobs) == 50 and all(-40 < logprob <= 0 for logprob in logprobs), logprobs
+    assert len(logprobs) == count and all(-40 < logprob <= 0 for logprob in logprobs), logprobs
     return reply["prompt_token_ids"], choice["token_ids"], logprobs
 
 
@@ -75,6 +78,24 @@ def test_flash_answers_a_long_chat_alike_at_two_chunk_sizes(gpu, glm_tokenizer, 
     }
     print(distances)
     assert max(distances.values()) < TOLERANCE, distances
+
+
+def test_flash_on_two_ranks_answers_a_long_chat(gpu, glm_tokenizer, flash_folder, tmp_path):
+    for file in [*flash_folder.iterdir(), *glm_tokenizer.iterdir()]:
+        (tmp_path / file.name).symlink_to(file)
+    flags = [
+        "--served-model-name",
+        "glm-4.7-flash",
+        "--max-model-len",
+        32768,
+        "--kv-cache-memory-bytes",
+        "2G",
+    ]
+    with ranks_on_one_gpu(tmp_path, 2, *flags, timeout=300) as server:
+        prompt, reply, decoded = ask_long_chat(server, 24)
+    print(server.log)
+    with Server(tmp_path, *flags, device="cuda", timeout=300) as server:
+        assert distance(server.score(prompt + reply)[-24:], decoded) < 2 * TOLERANCE  # few values
 
 
 @pytest.mark.usefixtures("gpu")

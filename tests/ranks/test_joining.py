@@ -40,7 +40,7 @@ def start(tiny_model, port):
         ("-tp 2 --nnodes 2 --node-rank 2", "--node-rank is 2, expected 0 to 1"),
         ("-tp 2 --nnodes 2 --headless", "--headless is given with --node-rank 0"),
         ("-tp 2 --nnodes 2 --master-addr 0.0.0.0", "give the address at which the others reach"),
-        ("-tp 2 --device cuda", "one GPU only"),
+        ("-tp 4 --nnodes 2 --batch-invariant", "only with two ranks"),
     ],
 )
 def test_a_layout_that_cannot_work_is_refused(tiny_model, flags, words):

@@ -13,7 +13,7 @@ import threading
 import time
 from pathlib import Path
 
-from support.server import BINARY, DEVICE_FLAGS
+from support.server import BINARY, DEVICE_FLAGS, Server, free_port
 
 PATIENCE = 60  # only so that a hang fails the test
 
@@ -73,6 +73,21 @@ class Node:
         self.process.kill()
         self.process.wait()
         self._log.close()
+
+
+@contextlib.contextmanager
+def ranks_on_one_gpu(model, ranks, *flags, timeout=120):
+    """A server whose ranks share the GPU. NCCL allows that only if each seems to be a machine of its own."""
+    flags = [*DEVICE_FLAGS["cuda"], "-tp", ranks, "--nnodes", ranks, "--master-port", free_port(), *flags]
+    envs = [{"NCCL_HOSTID": f"machine-{rank}", "NCCL_IB_DISABLE": "1"} for rank in range(ranks)]
+    with contextlib.ExitStack() as stack:
+        others = [
+            stack.enter_context(Node(model, *flags, "--node-rank", rank, env=envs[rank]))
+            for rank in range(1, ranks)
+        ]
+        server = stack.enter_context(Server(model, *flags, device=None, env=envs[0], timeout=timeout))
+        server.others = others
+        yield server
 
 
 class Relay:

@@ -24,6 +24,9 @@ typedef struct {
 typedef struct {
     Backend backend;
     CudaDevice device;
+    Peers *peers; /* these two are NULL with one rank */
+    Nccl *nccl;
+    Sampling *samplings; /* by slot */
     Plan plan;
     Network network;
     Forward forward;
@@ -35,6 +38,23 @@ typedef struct {
     unsigned submitted, awaited;
     cudaError_t failure;
 } CudaBackend;
+
+/* CUDA keeps its choice of GPU for each thread. */
+static CudaBackend *enter(Backend *backend) {
+    CudaBackend *self = (CudaBackend *)backend;
+    cudaSetDevice(self->device.gpu.index);
+    return self;
+}
+
+static bool connect_ranks(Backend *backend, Peers *peers, Link *link, Error *error) {
+    CudaBackend *self = enter(backend);
+    self->peers = peers, self->nccl = nccl_open(peers, &self->device.gpu, link, error);
+    return self->nccl != NULL;
+}
+
+static bool reduce(Backend *backend, float *values, int count, int repeats, Error *error) {
+    return nccl_try_sums(enter(backend)->nccl, values, count, repeats, error);
+}
 
 static bool open_flights(CudaBackend *self, Error *error) {
     const Limits *limits = &self->plan.limits;
@@ -91,7 +111,7 @@ static bool reserve_memory(CudaBackend *self, const Program *program, Uploader *
     memory.free_bytes = gpu_free_bytes(reported, self->device.shares_host_memory, "");
     if (!network_lower(&self->network, program, uploader, error)) return false;
     self->plan.weight_bytes = self->device.used_bytes;
-    forward_open(&self->forward, &self->network, &self->device, &self->plan);
+    forward_open(&self->forward, &self->network, &self->device, &self->plan, self->nccl);
     self->forward.tap = (Tap){self->backend.tap, self->backend.tap_context};
     if (!open_flights(self, error)) return false;
     self->plan.scratch_bytes = self->device.used_bytes - self->plan.weight_bytes;
@@ -104,11 +124,12 @@ static bool reserve_memory(CudaBackend *self, const Program *program, Uploader *
 }
 
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
-    CudaBackend *self = (CudaBackend *)backend;
+    CudaBackend *self = enter(backend);
     self->plan = (Plan){.limits = *limits,
                         .page_tokens = PAGE_TOKENS,
                         .page_bytes = (size_t)cache_value_bytes(limits) * PAGE_TOKENS *
                                       program->cache_layers * program->cache_width};
+    self->samplings = xcalloc(limits->max_slots, sizeof *self->samplings);
     Uploader uploader = {.device = &self->device};
     bool ok = reserve_memory(self, program, &uploader, error) &&
               upload_all(&uploader, "Loading weights", error) &&
@@ -125,7 +146,7 @@ static void finish_step(CudaBackend *self, Flight *flight) {
     cudaStream_t stream = self->device.gpu.stream;
     size_t count = packet->score_count;
     if (flight->graph)
-        cudaGraphLaunch(flight->graph->draws, stream);
+        cudaGraphLaunch(flight->graph->draws[packet->rows.whole_rows], stream);
     else if (packet->rows.row_count)
         forward_draws(&self->forward, &packet->rows, &packet->further);
     if (count)
@@ -142,8 +163,16 @@ static void finish_step(CudaBackend *self, Flight *flight) {
     if (self->failure == cudaSuccess) self->failure = cudaGetLastError();
 }
 
+static bool wants_whole_rows(CudaBackend *self, const Step *step) {
+    for (const Admission *a = step->admissions; a < step->admissions + step->admission_count; a++)
+        self->samplings[a->slot] = a->sampling;
+    for (const Entry *entry = step->entries; entry < step->entries + step->entry_count; entry++)
+        if (entry->scored && needs_whole_row(&self->samplings[entry->slot], entry->top)) return true;
+    return !self->nccl;
+}
+
 static void submit(Backend *backend, const Step *step) {
-    CudaBackend *self = (CudaBackend *)backend;
+    CudaBackend *self = enter(backend);
     const Gpu *gpu = &self->device.gpu;
     CHECK(self->submitted - self->awaited < STEPS_IN_FLIGHT);
     Flight *flight = &self->flights[self->submitted++ % STEPS_IN_FLIGHT];
@@ -151,7 +180,8 @@ static void submit(Backend *backend, const Step *step) {
     flight->packet = packet_write(&self->network.attention, &self->plan, step,
                                   graph ? graph->entries - step->entry_count : 0, flight->input, self->input);
     for (int i = 0; i < step->entry_count; i++) flight->entries[i] = step->entries[i];
-    flight->packet.rows.entries = flight->entries;
+    flight->packet.rows.entries = flight->entries,
+    flight->packet.rows.whole_rows = wants_whole_rows(self, step);
     if (self->profiling)
         flight->packet.rows.clock = (Clock){self->clock.last, self->clock.sums + GRAPH_SIZES};
     flight->mask_count = step->mask_count;
@@ -165,11 +195,12 @@ static void submit(Backend *backend, const Step *step) {
         cudaGraphLaunch(graph->layers, gpu->stream);
     else if (packet->rows.row_count)
         forward_layers(&self->forward, &packet->rows);
+    if (self->peers) self->peers->advance(self->peers);
     if (!step->mask_count) finish_step(self, flight);
 }
 
 static void supply_masks(Backend *backend, const uint32_t *masks) {
-    CudaBackend *self = (CudaBackend *)backend;
+    CudaBackend *self = enter(backend);
     Flight *flight = &self->flights[(self->submitted - 1) % STEPS_IN_FLIGHT];
     size_t bytes = (size_t)flight->mask_count * mask_words(self->network.program->vocab) * sizeof *masks;
     memcpy(flight->masks, masks, bytes);
@@ -179,7 +210,7 @@ static void supply_masks(Backend *backend, const uint32_t *masks) {
 }
 
 static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
-    CudaBackend *self = (CudaBackend *)backend;
+    CudaBackend *self = enter(backend);
     CHECK(self->submitted != self->awaited);
     const Flight *flight = &self->flights[self->awaited++ % STEPS_IN_FLIGHT];
     *result = (StepResult){flight->scores, flight->top, flight->packet.score_count, flight->drafts};
@@ -188,7 +219,7 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
 
 /* Reads the cache, the largest block at hand. */
 static double read_bandwidth(Backend *backend) {
-    CudaBackend *self = (CudaBackend *)backend;
+    CudaBackend *self = enter(backend);
     size_t bytes = MIN(self->plan.page_count * self->plan.page_bytes, (size_t)4 << 30);
     const Gpu *gpu = &self->device.gpu;
     cudaEvent_t start, end;
@@ -208,14 +239,14 @@ static double read_bandwidth(Backend *backend) {
 }
 
 static bool start_profile(Backend *backend, Error *error) {
-    CudaBackend *self = (CudaBackend *)backend;
+    CudaBackend *self = enter(backend);
     cudaMemsetAsync(self->clock.sums, 0, (GRAPH_SIZES + 1) * sizeof(Profile), self->device.gpu.stream);
     self->profiling = true;
     return capture_graphs(self, error);
 }
 
 static bool end_profile(Backend *backend, Profile *prefill, Profile *decode, Error *error) {
-    CudaBackend *self = (CudaBackend *)backend;
+    CudaBackend *self = enter(backend);
     Profile sums[GRAPH_SIZES + 1];
     cudaMemcpyAsync(sums, self->clock.sums, sizeof sums, cudaMemcpyDeviceToHost, self->device.gpu.stream);
     if (!device_finish(&self->device, error)) return false;
@@ -227,24 +258,35 @@ static bool end_profile(Backend *backend, Profile *prefill, Profile *decode, Err
 }
 
 static void close_backend(Backend *backend) {
-    CudaBackend *self = (CudaBackend *)backend;
-    cuda_device_close(&self->device);
+    CudaBackend *self = enter(backend);
+    cudaStreamSynchronize(self->device.gpu.stream);
     graphs_close(&self->graphs);
+    nccl_close(self->nccl);
+    cuda_device_close(&self->device);
     for (Flight *flight = self->flights; flight < self->flights + STEPS_IN_FLIGHT; flight++) {
         cudaFreeHost(flight->input);
         if (flight->done) cudaEventDestroy(flight->done);
     }
     free(self->network.layers);
+    free(self->samplings);
     free(self);
 }
 
-Backend *cuda_backend_open(const char *kernel, Error *error) {
+Backend *cuda_backend_open(const CudaOptions *options, Error *error) {
+    int gpus = 0;
+    if (cudaGetDeviceCount(&gpus) == cudaSuccess && gpus) cudaSetDevice(options->index % gpus);
     CudaBackend *self = xcalloc(1, sizeof *self);
-    if (!cuda_device_open(&self->device, kernel, error)) {
+    if (!cuda_device_open(&self->device, options->kernel, error)) {
         free(self);
         return NULL;
     }
+    self->device.gpu.invariant = options->invariant;
     self->backend = (Backend){.device = self->device.name,
+                              .kind = self->device.kind,
+                              .device_count = gpus,
+                              .safer_link = "NCCL_P2P_DISABLE",
+                              .connect = connect_ranks,
+                              .reduce = reduce,
                               .load = load,
                               .submit = submit,
                               .supply_masks = supply_masks,

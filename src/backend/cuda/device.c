@@ -10,7 +10,7 @@ bool cuda_check(cudaError_t status, Error *error) {
            error_set(error, "CUDA failed with %s: %s", cudaGetErrorName(status), cudaGetErrorString(status));
 }
 
-static bool find_gpu(struct cudaDeviceProp *properties, Error *error) {
+static bool find_gpu(int *index, struct cudaDeviceProp *properties, Error *error) {
     int driver = 0;
     cudaDriverGetVersion(&driver);
     if (driver / 1000 < CUDART_VERSION / 1000) {
@@ -20,7 +20,9 @@ static bool find_gpu(struct cudaDeviceProp *properties, Error *error) {
         return error_set(error, "the NVIDIA driver is for CUDA %d.%d; install one for CUDA %d or newer",
                          driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     }
-    if (!cuda_check(cudaGetDeviceProperties(properties, 0), error)) return false;
+    if (!cuda_check(cudaGetDevice(index), error) ||
+        !cuda_check(cudaGetDeviceProperties(properties, *index), error))
+        return false;
     if (properties->major < 8)
         return error_set(error, "the %s has compute capability %d.%d, and 8.0 (Ampere) or newer is needed",
                          properties->name, properties->major, properties->minor);
@@ -29,12 +31,14 @@ static bool find_gpu(struct cudaDeviceProp *properties, Error *error) {
 
 bool cuda_device_open(CudaDevice *device, const char *family, Error *error) {
     struct cudaDeviceProp properties;
-    if (!find_gpu(&properties, error)) return false;
+    int index = 0;
+    if (!find_gpu(&index, &properties, error)) return false;
     bool hopper = properties.major == 9;
     if (family && strcmp(family, "wgmma") == 0 && !hopper)
         return error_set(error, "--kernel wgmma needs a Hopper GPU, and this is the %s; pass --kernel auto",
                          properties.name);
-    *device = (CudaDevice){.gpu = {.processors = properties.multiProcessorCount,
+    *device = (CudaDevice){.gpu = {.index = index,
+                                   .processors = properties.multiProcessorCount,
                                    .shared_bytes = (int)properties.sharedMemPerBlockOptin,
                                    .seat_bytes = (int)properties.sharedMemPerMultiprocessor / 3,
                                    .overlap = properties.major >= 9,
@@ -44,6 +48,8 @@ bool cuda_device_open(CudaDevice *device, const char *family, Error *error) {
     /* --kernel mma runs what a card without Hopper's instructions or shared memory would. */
     if (family && strcmp(family, "mma") == 0) device->gpu.shared_bytes = PORTABLE_SHARED_BYTES;
     snprintf(device->name, sizeof device->name, "%s", properties.name);
+    snprintf(device->kind, sizeof device->kind, "sm_%d%d with %d processors", properties.major,
+             properties.minor, properties.multiProcessorCount);
     if (!cuda_check(cudaStreamCreateWithFlags(&device->gpu.stream, cudaStreamNonBlocking), error))
         return false;
 

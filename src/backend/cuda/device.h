@@ -6,6 +6,7 @@
 typedef struct {
     Gpu gpu;
     char name[256];
+    char kind[64]; /* all that decides which kernels run */
     bool shares_host_memory;
 
     size_t used_bytes; /* asked for so far, whether or not it fitted */
@@ -14,7 +15,8 @@ typedef struct {
     size_t block_count, block_capacity;
 } CudaDevice;
 
-/* `family` is "auto", "mma" or "wgmma"; NULL is "auto". */
+/* The thread's current GPU, which is the first unless it was set. `family` is "auto", "mma" or "wgmma"; NULL
+ * is "auto". */
 bool cuda_device_open(CudaDevice *device, const char *family, Error *error);
 void cuda_device_close(CudaDevice *device);
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/forward.h"
 
 #include "backend/cuda/pass.h"
+#include "model/shard.h"
 
 static void open_routing(Route *route, const RowNeeds *needs, CudaDevice *device, size_t rows) {
     route->logit_stride = ROUND_UP(needs->experts, 2);
@@ -11,12 +12,17 @@ static void open_routing(Route *route, const RowNeeds *needs, CudaDevice *device
 static void open_sampling(Forward *forward, CudaDevice *device, const Limits *limits) {
     size_t at_once = MIN(limits->max_rows, MIN(MAX(limits_decode_rows(limits), 64), 128)),
            rows = limits->max_rows;
+    const Program *program = forward->network->program;
     Sample *sample = &forward->sample;
     forward->draws_at_once = (int)at_once;
     sample->slots = forward->slots, sample->max_top = limits->max_top, sample->appends = !limits->drafts;
     sample->stride = ROUND_UP(forward->slots.vocab, 4);
     sample->logits = device_alloc(device, at_once * sample->stride * sizeof(float));
-    sample->adjusted = device_alloc(device, at_once * sample->stride * sizeof(float));
+    sample->first_token = program->first_token,
+    sample->end_token = shard_first_token(program, program->rank + 1);
+    /* The ranks' shares are gathered there too. */
+    sample->adjusted =
+        device_alloc(device, at_once * program->ranks * logit_share_stride(program) * sizeof(float));
     sample->masks = device_alloc(device, (size_t)limits_decode_rows(limits) *
                                              mask_words(forward->slots.vocab) * sizeof(uint32_t));
     sample->summaries = device_alloc(device, at_once * VOCAB_SLICES * sizeof(SliceSummary));
@@ -48,12 +54,14 @@ static Slots open_slots(const Program *program, CudaDevice *device, const Plan *
     return slots;
 }
 
-void forward_open(Forward *forward, const Network *network, CudaDevice *device, const Plan *plan) {
+void forward_open(Forward *forward, const Network *network, CudaDevice *device, const Plan *plan,
+                  const Nccl *nccl) {
     const Program *program = network->program;
     size_t rows = plan->limits.max_rows;
     *forward = (Forward){.network = network,
                          .slots = open_slots(program, device, plan),
-                         .cache_value_bytes = cache_value_bytes(&plan->limits)};
+                         .cache_value_bytes = cache_value_bytes(&plan->limits),
+                         .nccl = nccl};
     const AttentionShape *shape = &network->attention;
     if (plan->limits.max_rows > shape->most_tiled_rows)
         forward->stretch =
@@ -73,6 +81,11 @@ void forward_open(Forward *forward, const Network *network, CudaDevice *device, 
     }
     forward->residual = device_alloc(device, rows * program->hidden * sizeof(float));
     forward->normed = device_alloc(device, rows * program->hidden * sizeof(Bf16));
+    if (nccl) {
+        forward->terms = device_alloc(device, rows * program->hidden * sizeof(float));
+        forward->sent = device_alloc(device, rows * program->hidden * sizeof(Bf16) *
+                                                 (device->gpu.invariant ? program->ranks : 1));
+    }
     for (int i = 0; i < 3; i++)
         forward->work[i] = device_alloc(device, rows * network->needs.work[i] * sizeof(Bf16));
     forward->attention_parts = device_alloc(device, attention_part_bytes(&device->gpu));
@@ -113,7 +126,9 @@ static void pick_drafts(Pass *pass, const Layer *head, Drafting drafting, int in
     for (int first = 0; first < drafting.count; first += forward->draws_at_once) {
         int count = MIN(forward->draws_at_once, drafting.count - first);
         pass_head(pass, head, NULL, first, count);
-        launch_pick_drafts(pass->gpu, &drafting, &forward->sample, first, count, index);
+        launch_search_drafts(pass->gpu, &drafting, &forward->sample, first, count, index);
+        compare_winners(pass, count);
+        launch_write_drafts(pass->gpu, &drafting, &forward->sample, first, count, index);
         if (forward->tap.function)
             call_tap(pass, forward->tap, program->op_count + index, forward->sample.logits, count,
                      program->vocab, forward->sample.stride);
@@ -131,6 +146,7 @@ static void predict_drafts(const Forward *forward, const Rows *rows, const Rows 
     pass_run(&all, join);
     pass_run(&all, attention);
     if (!drafting.count) return;
+    pass_pay(&all);
     launch_pick_rows(all.gpu, all.residual, program->hidden * sizeof(float), drafting.last_rows,
                      drafting.count, few.residual);
     for (int i = 0; i < drafting.drafts; i++) {
@@ -144,9 +160,9 @@ static void make_drafts(const Forward *forward, const Rows *rows, const Rows *fu
     const Gpu *gpu = forward->multiplier.gpu;
     Drafting drafting = forward->drafting;
     drafting.drafters = further->drafters, drafting.count = further->row_count;
-    drafting.rows = further->rows, drafting.tiles = further->decode_tiles;
+    drafting.rows = further->rows, drafting.tiles = further->tiles;
     if (drafting.count) {
-        drafting.tiles_each = further->decode_tile_count / drafting.count;
+        drafting.tiles_each = further->tile_count / drafting.count;
         launch_accept(gpu, &drafting, forward->sample.scores);
     }
     if (forward->network->program->draft_op_count)
@@ -164,9 +180,12 @@ void forward_draws(const Forward *forward, const Rows *rows, const Rows *further
         sample.draws = rows->draws + first,
         sample.count = MIN(forward->draws_at_once, rows->draw_count - first);
         sample.scores += first, sample.top += (size_t)first * sample.max_top;
+        if (rows->whole_rows) sample.first_token = 0, sample.end_token = sample.slots.vocab;
         pass_head(&pass, head, rows->draw_rows + first, 0, sample.count);
         read_clock(&pass, PART_HEAD);
-        launch_sample(pass.gpu, &sample);
+        launch_summarize(pass.gpu, &sample);
+        if (!rows->whole_rows) compare_winners(&pass, sample.count);
+        launch_finish_draws(pass.gpu, &sample);
         read_clock(&pass, PART_SAMPLE);
     }
     if (forward->drafting.drafts) make_drafts(forward, rows, further);

@@ -8,20 +8,29 @@
 #include "backend/cuda/kernels/route.h"
 #include "backend/cuda/kernels/sample.h"
 #include "backend/cuda/long_chunk.h"
+#include "backend/cuda/nccl.h"
 #include "backend/cuda/network.h"
+
+typedef struct {
+    QueryTile *tiles;
+    int count;
+    bool overlap; /* some see the same records */
+} TileList;
 
 /* The rows of a step, in device memory. The GPU fills in the positions that only it knows. */
 typedef struct {
     const Entry *entries; /* on the host; those of long chunks are read */
     int entry_count;
     Row *rows;
-    QueryTile *decode_tiles, *prefill_tiles;
-    int row_count, decode_tile_count, prefill_tile_count;
-    int tiled_rows;            /* no later row has a tile */
-    bool decode_tiles_overlap; /* some see the same records */
+    int row_count;
+    QueryTile *tiles; /* in the order of the rows; each list is a stretch of them */
+    int tile_count;
+    TileList lists[TILE_KINDS];
+    int tiled_rows; /* no later row has a tile */
     Draw *draws;
     const int32_t *draw_rows; /* draws[i] is for the row draw_rows[i] */
     int draw_count;
+    bool whole_rows; /* a draw needs_whole_row */
     Verifying verifying;
     const Drafter *drafters; /* for the rows of further drafts: one each */
     Clock clock;
@@ -50,13 +59,25 @@ typedef struct {
     int draws_at_once;
     Drafting drafting; /* its settings and buffers only */
     float *draft_states;
+
+    /* With several ranks; else NULL. */
+    const Nccl *nccl;
+    float *terms; /* this rank's part of the next sum; zeros between operations */
+    Bf16 *sent;
+
     Tap tap; /* set by the caller; with one, calls wait for the GPU */
 } Forward;
 
 static inline int cache_value_bytes(const Limits *limits) { return limits->fp8_cache ? 1 : sizeof(Bf16); }
 
+/* The room that any rank's logits take in a row. */
+static inline int logit_share_stride(const Program *program) {
+    return ROUND_UP(CEIL_DIV(program->vocab, program->ranks), TOKEN_UNIT);
+}
+
 /* Takes the memory. There is one slot more than the plan's, for the rows that pad a graph's batch. */
-void forward_open(Forward *forward, const Network *network, CudaDevice *device, const Plan *plan);
+void forward_open(Forward *forward, const Network *network, CudaDevice *device, const Plan *plan,
+                  const Nccl *nccl);
 
 /* All operations but the head. */
 void forward_layers(const Forward *forward, const Rows *rows);

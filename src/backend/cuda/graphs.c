@@ -26,9 +26,12 @@ bool graphs_capture(Graphs *graphs, const Forward *forward, const Plan *plan, ui
         cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
         forward_layers(forward, &packet.rows);
         if (!end_capture(stream, &graph->layers, error)) return false;
-        cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
-        forward_draws(forward, &packet.rows, &packet.further);
-        if (!end_capture(stream, &graph->draws, error)) return false;
+        for (int whole = !forward->nccl; whole < 2; whole++) {
+            packet.rows.whole_rows = whole;
+            cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
+            forward_draws(forward, &packet.rows, &packet.further);
+            if (!end_capture(stream, &graph->draws[whole], error)) return false;
+        }
     }
     return true;
 }
@@ -45,7 +48,8 @@ const StepGraph *graphs_find(const Graphs *graphs, const Step *step, int drafts)
 void graphs_close(Graphs *graphs) {
     for (const StepGraph *graph = graphs->sizes; graph < graphs->sizes + GRAPH_SIZES; graph++) {
         if (graph->layers) cudaGraphExecDestroy(graph->layers);
-        if (graph->draws) cudaGraphExecDestroy(graph->draws);
+        for (int whole = 0; whole < 2; whole++)
+            if (graph->draws[whole]) cudaGraphExecDestroy(graph->draws[whole]);
     }
     *graphs = (Graphs){0};
 }

@@ -7,8 +7,8 @@ enum { GRAPH_SIZES = 12 };
 
 /* Two graphs make a step, since masks may have to arrive between them. */
 typedef struct {
-    int entries; /* 0 for an unused one */
-    cudaGraphExec_t layers, draws;
+    int entries;                      /* 0 for an unused one */
+    cudaGraphExec_t layers, draws[2]; /* by Rows.whole_rows, which is always true with one rank */
 } StepGraph;
 
 typedef struct {

@@ -62,7 +62,8 @@ static bool lower_rope(Lowering *lowering, Rope rope, int *index) {
 }
 
 static int most_tiled_rows(const Lowering *lowering, int head_dim) {
-    return has_flat_attention(&lowering->uploader->device->gpu, head_dim) ? LONG_CHUNK_ROWS - 1 : INT32_MAX;
+    const Gpu *gpu = &lowering->uploader->device->gpu;
+    return !gpu->invariant && has_flat_attention(gpu, head_dim) ? LONG_CHUNK_ROWS - 1 : INT32_MAX;
 }
 
 static bool settle_attention(Lowering *lowering, AttentionShape shape) {
@@ -77,12 +78,14 @@ static bool settle_attention(Lowering *lowering, AttentionShape shape) {
                          "%d are needed",
                          shape.key_dim, shape.value_dim, MAX_LATENT_KEY_DIM, MAX_LATENT_DIM);
     *known = shape;
+    known->one_kind = lowering->uploader->device->gpu.invariant;
     return true;
 }
 
 static bool lower_gqa(Lowering *lowering, const Gqa *gqa, GqaLayer *layer) {
-    AttentionShape shape = {false,         gqa->heads,    gqa->kv_heads,
-                            gqa->head_dim, gqa->head_dim, most_tiled_rows(lowering, gqa->head_dim)};
+    AttentionShape shape = {false,         gqa->heads,
+                            gqa->kv_heads, gqa->head_dim,
+                            gqa->head_dim, .most_tiled_rows = most_tiled_rows(lowering, gqa->head_dim)};
     if (!settle_attention(lowering, shape)) return false;
     layer->qkv = lower_projection(lowering, (Linear[]){gqa->q, gqa->k, gqa->v}, 3);
     layer->o = lower_linear(lowering, gqa->o);
@@ -93,8 +96,8 @@ static bool lower_gqa(Lowering *lowering, const Gqa *gqa, GqaLayer *layer) {
 }
 
 static bool lower_mla(Lowering *lowering, const Mla *mla, MlaLayer *layer) {
-    AttentionShape shape = {true,     mla->heads, 1, mla->latent_dim + mla->rope.dims, mla->latent_dim,
-                            INT32_MAX};
+    AttentionShape shape = {
+        true, mla->heads, 1, mla->latent_dim + mla->rope.dims, mla->latent_dim, .most_tiled_rows = INT32_MAX};
     if (mla->rope.dims == COMMON_KEY_DIM && mla->plain_dim + mla->rope.dims == mla->value_dim)
         shape.most_tiled_rows = most_tiled_rows(lowering, mla->value_dim);
     if (!settle_attention(lowering, shape)) return false;
@@ -132,7 +135,7 @@ static void lower_moe(Lowering *lowering, const Moe *moe, MoeLayer *layer) {
     layer->router = lower_linear(lowering, (Linear){.matrix = moe->router});
     layer->choice_bias =
         device_copy(lowering->uploader->device, moe->choice_bias, moe->expert_count * sizeof(float));
-    layer->experts = lower_mlp(lowering, moe->experts, moe->expert_count, moe->chosen);
+    layer->experts = lower_mlp(lowering, moe->experts, moe_held(moe), moe->chosen);
     if (moe->shared) layer->shared = lower_mlp(lowering, moe->shared, 0, 1);
     need(&needs->work[1], moe->chosen * layer->experts.down.n);
     need(&needs->work[0], moe->chosen * layer->experts.down.k);

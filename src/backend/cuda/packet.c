@@ -28,7 +28,8 @@ static Entry entry_at(const Writer *writer, int index) {
 }
 
 size_t packet_max_bytes(const AttentionShape *shape, const Plan *plan) {
-    size_t tiles_a_row = CEIL_DIV(shape->heads / shape->kv_heads, attention_tile_queries(shape, false));
+    size_t tiles_a_row =
+        CEIL_DIV(shape->heads / shape->kv_heads, attention_tile_queries(shape, TILES_DECODE));
     size_t row_bytes = sizeof(Row) + tiles_a_row * sizeof(QueryTile);
     return plan->limits.max_rows * (row_bytes + sizeof(Draw) + sizeof(int32_t)) +
            plan->limits.max_slots * (row_bytes + sizeof(Drafter) + sizeof(Admission)) +
@@ -48,30 +49,35 @@ static void write_rows(Writer *writer, Rows *rows) {
     CHECK(rows->row_count <= writer->limits->max_rows);
 }
 
-static int write_entry_tiles(Writer *writer, Entry entry, int row, bool prefill) {
+static TileKind tile_kind(const AttentionShape *shape, int rows, bool verifying) {
+    bool fits = rows * (shape->heads / shape->kv_heads) <= attention_tile_queries(shape, TILES_DECODE);
+    if (shape->one_kind || (verifying && !fits)) return TILES_VERIFY;
+    return verifying || rows == 1 ? TILES_DECODE : TILES_PREFILL;
+}
+
+/* The order of a step's entries keeps each kind of tile together. */
+static void write_entry_tiles(Writer *writer, Rows *rows, Entry entry, int row, bool verifying) {
     const AttentionShape *shape = writer->shape;
-    int size = attention_tile_queries(shape, prefill),
-        queries = entry.rows * (shape->heads / shape->kv_heads);
-    for (int first = 0; first < queries; first += size)
+    TileKind kind = tile_kind(shape, entry.rows, verifying);
+    TileList *list = &rows->lists[kind];
+    int size = attention_tile_queries(shape, kind), queries = entry.rows * (shape->heads / shape->kv_heads);
+    if (!list->count) list->tiles = next_place(writer);
+    for (int first = 0; first < queries; first += size, list->count++, rows->tile_count++)
         append(writer, &(QueryTile){entry.slot, row, entry.position, first, MIN(size, queries - first)},
                sizeof(QueryTile));
-    return CEIL_DIV(queries, size);
+    list->overlap |= queries > size;
 }
 
 static void write_tiles(Writer *writer, Rows *rows) {
-    int i = 0, row = 0;
-    rows->decode_tiles = next_place(writer);
-    for (; i < writer->entries && (i < writer->verifying || entry_at(writer, i).rows == 1); i++) {
-        rows->decode_tile_count += write_entry_tiles(writer, entry_at(writer, i), row, false);
-        row += entry_at(writer, i).rows;
+    rows->tiles = next_place(writer);
+    for (int i = 0, row = 0; i < writer->entries; i++) {
+        Entry entry = entry_at(writer, i);
+        if (entry.rows <= writer->shape->most_tiled_rows)
+            write_entry_tiles(writer, rows, entry, row, i < writer->verifying);
+        row += entry.rows;
         if (i < writer->verifying)
-            rows->verifying.tile_count = rows->decode_tile_count, rows->verifying.row_count = row;
+            rows->verifying.tile_count = rows->tile_count, rows->verifying.row_count = row;
     }
-    rows->decode_tiles_overlap = rows->decode_tile_count > i;
-    rows->prefill_tiles = next_place(writer);
-    for (; i < writer->entries; row += entry_at(writer, i++).rows)
-        if (entry_at(writer, i).rows <= writer->shape->most_tiled_rows)
-            rows->prefill_tile_count += write_entry_tiles(writer, entry_at(writer, i), row, true);
 }
 
 static void write_draws(Writer *writer, Packet *packet) {
@@ -116,11 +122,9 @@ static void write_further_rows(Writer *writer, Rows *further) {
     further->rows = next_place(writer);
     for (int i = 0; i < further->row_count; i++)
         append(writer, &(Row){.slot = drafters[i].slot}, sizeof(Row));
-    further->decode_tiles = next_place(writer);
+    further->tiles = next_place(writer);
     for (int i = 0; i < further->row_count; i++)
-        further->decode_tile_count +=
-            write_entry_tiles(writer, (Entry){.slot = drafters[i].slot, .rows = 1}, i, false);
-    further->decode_tiles_overlap = further->decode_tile_count > further->row_count;
+        write_entry_tiles(writer, further, (Entry){.slot = drafters[i].slot, .rows = 1}, i, false);
 }
 
 Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *step, int padding,
@@ -133,7 +137,7 @@ Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *s
     write_tiles(&writer, rows);
     write_draws(&writer, &packet);
     if (verifying)
-        rows->verifying.rows = rows->rows, rows->verifying.tiles = rows->decode_tiles,
+        rows->verifying.rows = rows->rows, rows->verifying.tiles = rows->tiles,
         rows->verifying.draws = rows->draws;
     if (plan->limits.drafts) write_further_rows(&writer, &packet.further);
 

@@ -4,8 +4,14 @@
 #include "backend/cuda/tiling.h"
 
 Pass pass_over(const Forward *forward, const Rows *rows, float *residual) {
-    return (Pass){forward,  forward->multiplier.gpu, &forward->multiplier, rows, rows->row_count,
-                  residual, .clock = rows->clock};
+    return (Pass){forward,
+                  forward->multiplier.gpu,
+                  &forward->multiplier,
+                  rows,
+                  rows->row_count,
+                  residual,
+                  forward->nccl ? forward->terms : residual,
+                  .clock = rows->clock};
 }
 
 static void pay_and_norm(Pass *pass, Norm norm) {
@@ -35,12 +41,10 @@ Matmul normed_input(Pass *pass, const Layer *layer, bool may_fuse) {
 }
 
 void add_to_residual(const Pass *pass, const Weights *weights, const Bf16 *x) {
-    multiply(pass->multiplier, weights,
-             (Matmul){.m = pass->count,
-                      .x = x,
-                      .y = pass->residual,
-                      .output = OUT_ADD,
-                      .release_late = pass->count <= 4});
+    multiply(
+        pass->multiplier, weights,
+        (Matmul){
+            .m = pass->count, .x = x, .y = pass->terms, .output = OUT_ADD, .release_late = pass->count <= 4});
 }
 
 void pass_pay(Pass *pass) { pay_and_norm(pass, (Norm){0}); }
@@ -50,8 +54,10 @@ static void embed(const Pass *pass, int ahead, float *out) {
     const Forward *forward = pass->forward;
     const Layer *layer = forward->network->layers;
     launch_look_up_rows(pass->gpu, &forward->slots, pass->rows->rows, pass->count, ahead, &forward->facts);
-    launch_embed(pass->gpu, layer->table.packed, layer->table.k, layer->order, forward->facts.tokens,
-                 pass->count, out);
+    Embedding table = {layer->table.packed, forward->network->program->first_token, layer->table.n,
+                       layer->table.k, layer->order};
+    launch_embed(pass->gpu, &table, forward->facts.tokens, pass->count, out);
+    sum_embeddings(pass, out);
 }
 
 /* The main model's stream has not been through its last norm yet. */
@@ -90,6 +96,8 @@ void pass_run(Pass *pass, const Layer *layer) {
     case OP_MOE: run_moe(pass, layer); break;
     case OP_HEAD: CHECK(false);
     }
+    /* A join's sum is that of its embeddings: every rank then computes all of it. */
+    if (op->reduces && op->kind != OP_EMBED && op->kind != OP_JOIN) sum_terms(pass);
 }
 
 void pass_head(const Pass *pass, const Layer *head, const int32_t *picked, int first, int count) {
@@ -101,11 +109,6 @@ void pass_head(const Pass *pass, const Layer *head, const int32_t *picked, int f
                                        .rows = picked,
                                        .norm = head->norm,
                                        .out = forward->normed});
-    multiply(pass->multiplier, &head->table,
-             (Matmul){.m = count,
-                      .x = forward->normed,
-                      .y = (float *)forward->sample.logits,
-                      .y_stride = forward->sample.stride,
-                      .output = OUT_F32,
-                      .scale = head->op->head.scale});
+    head_logits(pass, &head->table,
+                (Matmul){.m = count, .x = forward->normed, .scale = head->op->head.scale});
 }

@@ -32,12 +32,11 @@ static void attend_long_chunks(const Pass *pass, const Attention *attention, con
 }
 
 static void attend_tiles(const Pass *pass, Attention attention) {
-    attention.tiles = pass->rows->decode_tiles, attention.tile_count = pass->rows->decode_tile_count;
-    attention.read_once = !pass->rows->decode_tiles_overlap;
-    if (attention.tile_count) launch_attention(pass->gpu, &attention);
-    attention.tiles = pass->rows->prefill_tiles, attention.tile_count = pass->rows->prefill_tile_count;
-    attention.prefill = true, attention.read_once = false;
-    if (attention.tile_count) launch_attention(pass->gpu, &attention);
+    for (attention.kind = 0; attention.kind < TILE_KINDS; attention.kind++) {
+        TileList list = pass->rows->lists[attention.kind];
+        attention.tiles = list.tiles, attention.tile_count = list.count, attention.read_once = !list.overlap;
+        if (list.count) launch_attention(pass->gpu, &attention);
+    }
 }
 
 void run_gqa(const Pass *pass, const Gqa *gqa, const GqaLayer *layer, Matmul input) {
@@ -68,7 +67,7 @@ static void absorb_and_store(const Pass *pass, const Weights *keys, const StoreL
                       .x_head_step = store->plain_dim + store->rotation.dims,
                       .y = store->absorbed,
                       .y_head_step = store->cache.record_values};
-    if (pass->count <= 8 && !pass->gpu->only_wgmma) {
+    if (pass->count <= 8 && uses_matvec(pass->gpu)) {
         product = product_with(pass->multiplier, keys, product);
         launch_absorb_and_store(pass->gpu, &product, store);
         return;

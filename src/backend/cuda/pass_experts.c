@@ -12,6 +12,7 @@ static Route route_for(const Pass *pass, const Moe *moe, const MoeLayer *layer) 
     route.tokens = pass->count, route.choice_bias = layer->choice_bias, route.route = moe->route;
     route.normalize = moe->normalize, route.scale = moe->scale;
     route.expert_count = moe->expert_count, route.chosen = moe->chosen;
+    route.experts_before = moe->experts_before, route.experts_after = moe->experts_after;
     route.run_rows =
         choose_run_rows(pass->gpu, pass->count * moe->chosen, moe->expert_count,
                         layer->experts.gate.codes | layer->experts.up.codes | layer->experts.down.codes);
@@ -75,7 +76,7 @@ static void run_sorted_experts(Pass *pass, const Layer *whole, const Route *rout
 void run_moe(Pass *pass, const Layer *layer) {
     DirectExperts direct = {.route = route_for(pass, &layer->op->moe, &layer->moe),
                             .between = pass->forward->work[0],
-                            .residual = pass->residual};
+                            .residual = pass->terms};
     if (runs_experts_directly(pass->gpu, pass->count) && direct_experts_of(&layer->moe.experts, &direct))
         run_few_experts(pass, layer, direct);
     else

@@ -50,9 +50,11 @@ const char *family_name(Family family) {
     return family == FAMILY_MATVEC ? "matvec" : family == FAMILY_MMA ? "mma" : "wgmma";
 }
 
-bool can_fuse_norm(const Gpu *gpu, int m, int k) { return !gpu->only_wgmma && m <= 2 && m * k <= 12288; }
+bool uses_matvec(const Gpu *gpu) { return !gpu->only_wgmma && !gpu->invariant; }
 
-bool runs_experts_directly(const Gpu *gpu, int tokens) { return !gpu->only_wgmma && tokens <= 4; }
+bool can_fuse_norm(const Gpu *gpu, int m, int k) { return uses_matvec(gpu) && m <= 2 && m * k <= 12288; }
+
+bool runs_experts_directly(const Gpu *gpu, int tokens) { return uses_matvec(gpu) && tokens <= 4; }
 
 /* Half as much again as the mean, so that few experts need a second run. */
 int choose_run_rows(const Gpu *gpu, int rows, int experts, unsigned codes) {
@@ -114,7 +116,10 @@ static bool may_use(const Gpu *gpu, const Matmul *p, Tiling tiling) {
     if (tiling.family == FAMILY_MATVEC || (p->experts && tiling.tokens < p->run_rows)) return false;
     /* wgmma reads on into the next head's x, which only weights of zero can cancel. */
     bool ragged_heads = p->heads && p->k % TILE_COLS && p->weights.code != CODE_BF16;
-    return tiling.family == FAMILY_WGMMA ? !ragged_heads : ragged_heads || !gpu->only_wgmma;
+    if (tiling.family == FAMILY_WGMMA) return !ragged_heads;
+    /* Unsplit, all wgmma tiles sum in one order, and so do all mma tiles of one variant. */
+    if (gpu->invariant) return (ragged_heads || !gpu->wgmma) && tiling.variant == MMA_TWO_SUMS;
+    return ragged_heads || !gpu->only_wgmma;
 }
 
 static Tiling choose_tiles(const Gpu *gpu, const Matmul *p) {
@@ -127,7 +132,8 @@ static Tiling choose_tiles(const Gpu *gpu, const Matmul *p) {
     for (Tiling *tiling = list; tiling < list + count; tiling++) {
         if (!may_use(gpu, p, *tiling)) continue;
         Load load = load_of(p, *tiling);
-        for (size_t i = 0; i < COUNT_OF(SPLITS) && (i == 0 || 2 * SPLITS[i] <= load.col_blocks); i++) {
+        int most_splits = gpu->invariant ? 1 : MAX(1, load.col_blocks / 2);
+        for (size_t i = 0; i < COUNT_OF(SPLITS) && SPLITS[i] <= most_splits; i++) {
             float time = (tiling->family == FAMILY_WGMMA ? estimate_wgmma : estimate_mma)(gpu, load,
                                                                                           SPLITS[i], reading);
             if (gpu->wgmma && tiling->family == FAMILY_MMA) time *= MMA_HANDICAP;
@@ -173,5 +179,5 @@ Tiling choose_tiling(const Gpu *gpu, const Matmul *p) {
     bool small = (int64_t)p->n * p->k * MAX(p->heads, 1) * code_bits(p->weights.code) <= 24 << 23;
     bool few = p->experts ? p->run_rows <= MATVEC_TOKENS && p->k <= 3072 : p->m <= (small ? 4 : 2);
     if (gpu->wgmma && p->k > 16384) few = false;
-    return few && !gpu->only_wgmma ? choose_matvec(gpu, p) : choose_tiles(gpu, p);
+    return few && uses_matvec(gpu) ? choose_matvec(gpu, p) : choose_tiles(gpu, p);
 }

@@ -11,6 +11,9 @@ int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]);
 void launch_tiled(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 const char *family_name(Family family);
 
+/* Whether the kernels for a few tokens may run at all. Their sums meet in an order of their own. */
+bool uses_matvec(const Gpu *gpu);
+
 /* Whether a product may have an InputNorm. */
 bool can_fuse_norm(const Gpu *gpu, int m, int k);
 

@@ -67,6 +67,7 @@ static void transfer_one(void *context, int index, int worker) {
     PackRows pack = {upload->to,     upload->to_first,     upload->to_step, place_rows(upload, device),
                      matrix->format, matrix->tensor_scale, upload->rows,    matrix->cols};
 
+    cudaSetDevice(transfer->gpu.index);
     cudaEventSynchronize(transfer->copied[worker]);
     if (upload->transposed) {
         read_transposed(upload, (Bf16 *)host);

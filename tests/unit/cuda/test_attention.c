@@ -30,7 +30,8 @@ static const Case CASES[] = {
     {650, 300, 400, true},
 };
 
-typedef enum { DECODE_TILES, PREFILL_TILES, LONG_CHUNK } Path;
+/* Each kind of tile is a path too. */
+typedef enum { FIXED_SPLITS = TILE_KINDS, LONG_CHUNK } Path;
 
 typedef struct {
     Attention attention; /* with the host's pointers */
@@ -84,15 +85,15 @@ static Problem make_problem(AttentionShape shape, Case test) {
     return problem;
 }
 
-static void launch_tiles(CudaDevice *device, Attention attention, Case test, bool prefill) {
-    int size = attention_tile_queries(&attention.shape, prefill),
+static void launch_tiles(CudaDevice *device, Attention attention, Case test, TileKind kind) {
+    int size = attention_tile_queries(&attention.shape, kind),
         queries = test.rows * attention.shape.heads / attention.shape.kv_heads;
     QueryTile *tiles = xcalloc(queries, sizeof *tiles);
     for (int first = 0; first < queries; first += size)
         tiles[attention.tile_count++] = (QueryTile){0, 0, test.position, first, MIN(size, queries - first)};
     attention.tiles = device_copy(device, tiles, attention.tile_count * sizeof *tiles);
     attention.parts = device_alloc(device, attention_part_bytes(&device->gpu));
-    attention.prefill = prefill;
+    attention.kind = kind;
     launch_attention(&device->gpu, &attention);
     free(tiles);
 }
@@ -113,7 +114,8 @@ static bool run(const Problem *problem, const char *family, Path path, Bf16 *out
                               .table_pages = PAGES};
     attention.out = device_alloc(&device, problem->out_values * sizeof(Bf16));
     if (path != LONG_CHUNK) {
-        launch_tiles(&device, attention, test, path == PREFILL_TILES);
+        device.gpu.invariant = path == FIXED_SPLITS;
+        launch_tiles(&device, attention, test, path == FIXED_SPLITS ? TILES_VERIFY : (TileKind)path);
     } else if (runs) {
         Stretch stretch = stretch_open(&device, &attention.shape, 0, STRETCH, test.rows);
         attend_long_chunk(&(Multiplier){.gpu = &device.gpu}, &stretch, &attention, NULL,
@@ -167,7 +169,7 @@ static void check_path(const Problem *problem, const char *family, Path path) {
 static void check_shape(void **state) {
     for (const Case *test = CASES; test < CASES + COUNT_OF(CASES); test++) {
         Problem problem = make_problem(*(const AttentionShape *)*state, *test);
-        for (Path path = DECODE_TILES; path <= LONG_CHUNK; path++)
+        for (Path path = 0; path <= LONG_CHUNK; path++)
             check_path(&problem, "auto", path), check_path(&problem, "mma", path);
         free((void *)problem.attention.q), free(problem.attention.cache.records), free(problem.values);
     }
@@ -176,10 +178,10 @@ static void check_shape(void **state) {
 int main(void) {
     if (!find_gpu()) return SKIPPED;
     const struct CMUnitTest tests[] = {
-        {"narrow heads", check_shape, NULL, NULL, &(AttentionShape){false, 9, 3, 40, 40, 0}},
-        {"heads of 128", check_shape, NULL, NULL, &(AttentionShape){false, 15, 5, 128, 128, 0}},
-        {"heads of 256", check_shape, NULL, NULL, &(AttentionShape){false, 3, 3, 256, 256, 0}},
-        {"latents", check_shape, NULL, NULL, &(AttentionShape){true, 19, 1, 576, 512, 0}},
+        {"narrow heads", check_shape, NULL, NULL, &(AttentionShape){false, 9, 3, 40, 40, 0, false}},
+        {"heads of 128", check_shape, NULL, NULL, &(AttentionShape){false, 15, 5, 128, 128, 0, false}},
+        {"heads of 256", check_shape, NULL, NULL, &(AttentionShape){false, 3, 3, 256, 256, 0, false}},
+        {"latents", check_shape, NULL, NULL, &(AttentionShape){true, 19, 1, 576, 512, 0, false}},
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

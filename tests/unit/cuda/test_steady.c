@@ -134,7 +134,7 @@ static Model *open_model(Scratch *scratch, const Case *test) {
 static void check_case(Scratch *scratch, const Case *test) {
     seen.graph_count = 0;
     Model *model = open_model(scratch, test);
-    Backend *backend = cuda_backend_open(NULL, &scratch->error);
+    Backend *backend = cuda_backend_open(&(CudaOptions){0}, &scratch->error);
     Limits limits = {256,           MOST_STREAMS, 256, 2, .cache_bytes = 64 << 20, .drafts = test->drafts,
                      .ngram_max = 3};
     Plan plan;

@@ -83,7 +83,7 @@ template <typename S> static __global__ __launch_bounds__(S::THREADS) void atten
     release_successor();
     QueryTile tile = p.tiles[own_tile()];
     RecordRing<S> ring(p, tile, shared);
-    if (ring.begin >= ring.end) return;
+    if (!ring.count) return;
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32, index = warp / S::TEAM * 16 + lane / 4;
     Query queries[2] = {{p, tile, (int)blockIdx.y, index}, {p, tile, (int)blockIdx.y, index + 8}};
     ring.start(p, tile);
@@ -95,11 +95,11 @@ template <typename S> static __global__ __launch_bounds__(S::THREADS) void atten
     Softmax softmax;
     float sums[S::VALUE_TILES][4] = {};
 #pragma unroll 1
-    for (int stage = ring.begin; stage < ring.end; stage++) {
+    for (int stage = 0; stage < ring.count; stage++) {
         uint32_t records = ring.take(p, stage);
         float scores[S::SCORE_TILES][4] = {};
         score<S>(records, (float4 *)(shared + S::RING_BYTES), q, scores);
-        int first = stage * S::POSITIONS;
+        int first = ring.first_position(stage);
         if (first + S::POSITIONS > queries[0].position || (p.window && first <= ring.reach.high - p.window)) {
 #pragma unroll
             for (int i = 0; i < 4 * S::SCORE_TILES; i++)

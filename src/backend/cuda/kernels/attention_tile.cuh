@@ -16,16 +16,22 @@ template <int KEY_, int VALUE_, int WARPS_, int POSITIONS_, int STAGES_> struct 
     static constexpr int RING_BYTES = STAGES * STAGE_BYTES;
 };
 
-/* The positions that a tile's queries see, and how its stages are dealt among the splits. */
+/* The positions that a tile's queries see. Stage s falls to split s % splits, whatever else the tile holds.
+ */
 struct Reach {
-    int low, high, first_stage, stages, per_split;
+    int low, high, first_stage, stages;
 
-    __device__ __forceinline__ Reach(const Attention &p, const QueryTile &tile, int positions, int splits) {
+    __device__ __forceinline__ Reach(const Attention &p, const QueryTile &tile, int positions) {
         int group = p.shape.heads / p.shape.kv_heads;
         low = p.window ? max(0, tile.position + tile.first / group - p.window + 1) : 0;
         high = tile.position + (tile.first + tile.count - 1) / group;
         first_stage = low / positions, stages = high / positions - first_stage + 1;
-        per_split = CEIL_DIV(stages, splits);
+    }
+
+    /* From first_stage to the split's own first. It has none unless that is below `stages`. */
+    __device__ __forceinline__ int lead(int split, int splits) const {
+        int distance = split - first_stage % splits;
+        return distance < 0 ? distance + splits : distance;
     }
 };
 
@@ -54,30 +60,34 @@ struct Query {
 /* The last tiles see the most, so they start first. */
 DEVICE int own_tile() { return gridDim.x - 1 - blockIdx.x; }
 
-/* The block's stages, `begin` to `end` - 1. There may be none, but never in the first split. */
+/* The block's stages, numbered from 0. There may be none. */
 template <typename S> struct RecordRing {
     Reach reach;
-    int begin, end, page;
+    int first_stage, count, page;
     const int32_t *pages;
     uint32_t base;
 
     __device__ __forceinline__ RecordRing(const Attention &p, const QueryTile &tile, const void *shared)
-        : reach(p, tile, S::POSITIONS, gridDim.z), base(shared_address(shared)) {
-        begin = reach.first_stage + blockIdx.z * reach.per_split;
-        end = min(begin + reach.per_split, reach.first_stage + reach.stages);
+        : reach(p, tile, S::POSITIONS), base(shared_address(shared)) {
+        int splits = gridDim.z, lead = reach.lead(blockIdx.z, splits);
+        first_stage = reach.first_stage + lead, count = CEIL_DIV(reach.stages - lead, splits);
         pages = p.slots.pages + ((size_t)tile.slot * p.slots.groups + p.cache.group) * p.slots.table_pages;
     }
 
+    __device__ __forceinline__ int first_position(int stage) const {
+        return (first_stage + stage * gridDim.z) * S::POSITIONS;
+    }
+
     __device__ __forceinline__ uint32_t place(int stage) const {
-        return base + (stage - begin) % S::STAGES * S::STAGE_BYTES;
+        return base + stage % S::STAGES * S::STAGE_BYTES;
     }
 
     /* Fills all places but the last, and awaits the inputs. What earlier steps stored does not wait. */
     __device__ __forceinline__ void start(const Attention &p, const QueryTile &tile) {
-        page = page_of(begin);
+        page = page_of(0);
 #pragma unroll 1
-        for (int stage = begin; stage < begin + S::STAGES - 1; stage++) {
-            if (stage < end && (stage + 1) * S::POSITIONS > tile.position) {
+        for (int stage = 0; stage < S::STAGES - 1; stage++) {
+            if (stage < count && first_position(stage) + S::POSITIONS > tile.position) {
                 if (threadIdx.x == 0)
                     prefetch_l2(first_record(p, stage),
                                 S::POSITIONS * p.cache.record_values * p.cache.value_bytes);
@@ -99,11 +109,11 @@ template <typename S> struct RecordRing {
 
   private:
     __device__ __forceinline__ int page_of(int stage) const {
-        return pages[min(stage, end - 1) * S::POSITIONS / PAGE_TOKENS];
+        return pages[first_position(min(stage, count - 1)) / PAGE_TOKENS];
     }
 
     __device__ __forceinline__ const uint8_t *first_record(const Attention &p, int stage) const {
-        return record_at(p.cache, page, blockIdx.y, stage * S::POSITIONS % PAGE_TOKENS);
+        return record_at(p.cache, page, blockIdx.y, first_position(stage) % PAGE_TOKENS);
     }
 
     /* Eight threads take a record, a chunk each at a time. This is the thread's first. */
@@ -116,7 +126,7 @@ template <typename S> struct RecordRing {
     /* Records that no query sees become zeros: a page may hold anything there, and 0 * NaN is NaN. */
     template <typename Value>
     __device__ __forceinline__ void copy_values(const Attention &p, int stage) const {
-        int row = threadIdx.x / 8, dim = threadIdx.x % 8 * 8, position = stage * S::POSITIONS + row;
+        int row = threadIdx.x / 8, dim = threadIdx.x % 8 * 8, position = first_position(stage) + row;
         const Value *record = (const Value *)first_record(p, stage) + row * p.cache.record_values + dim;
         uint64_t policy = cache_policy(p.read_once);
         uint32_t to = own_chunk(stage);
@@ -135,7 +145,7 @@ template <typename S> struct RecordRing {
     }
 
     __device__ __forceinline__ void copy(const Attention &p, int stage) {
-        if (stage < end) {
+        if (stage < count) {
             p.cache.value_bytes == 1 ? copy_values<uint8_t>(p, stage) : copy_values<Bf16>(p, stage);
             page = page_of(stage + 1);
         }

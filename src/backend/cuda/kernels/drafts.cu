@@ -74,7 +74,7 @@ static __global__ __launch_bounds__(1024) void search_slices(const Drafting p, c
     const Sampling &s = p.slots.slots[slot].sampling;
     const float *logits = sample.logits + (size_t)blockIdx.y * sample.stride;
     uint64_t key = noise_key(s.seed, length_of(p.slots, slot) + index), best = 0;
-    for (int token = blockIdx.x * blockDim.x + threadIdx.x; token < p.slots.vocab;
+    for (int token = sample.first_token + blockIdx.x * blockDim.x + threadIdx.x; token < sample.end_token;
          token += gridDim.x * blockDim.x)
         best =
             Max()(best, candidate(s.temperature > 0 ? logits[token] / s.temperature + gumbel_noise(key, token)
@@ -97,9 +97,13 @@ static __global__ void write_drafts(const Drafting p, const SliceSummary *summar
     p.out[own.entry * p.drafts + index] = history_of(p.slots, own.slot)[position] = draft;
 }
 
-void launch_pick_drafts(const Gpu *gpu, const Drafting *p, const Sample *sample, int first, int count,
-                        int index) {
+void launch_search_drafts(const Gpu *gpu, const Drafting *p, const Sample *sample, int first, int count,
+                          int index) {
     launch(gpu, search_slices, dim3(VOCAB_SLICES, count), 1024, 0, *p, *sample, first, index);
+}
+
+void launch_write_drafts(const Gpu *gpu, const Drafting *p, const Sample *sample, int first, int count,
+                         int index) {
     launch(gpu, write_drafts, count, VOCAB_SLICES, 0, *p, sample->summaries, first, index);
 }
 

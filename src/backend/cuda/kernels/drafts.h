@@ -44,9 +44,12 @@ void launch_accept(const Gpu *gpu, const Drafting *drafting, Score *scores);
 
 void launch_look_up_drafts(const Gpu *gpu, const Drafting *drafting);
 
-/* Draft number `index`, from 0, of `count` drafters from `first` on, whose logits are in `sample`. */
-void launch_pick_drafts(const Gpu *gpu, const Drafting *drafting, const Sample *sample, int first, int count,
-                        int index);
+/* Draft number `index`, from 0, of `count` drafters from `first` on, whose logits are in `sample`. As in
+ * sampling, the summaries pass from one half to the other. */
+void launch_search_drafts(const Gpu *gpu, const Drafting *drafting, const Sample *sample, int first,
+                          int count, int index);
+void launch_write_drafts(const Gpu *gpu, const Drafting *drafting, const Sample *sample, int first, int count,
+                         int index);
 
 /* out = concat(embed_norm(embedded), state_norm(first_norm(states))), with RMS norms. */
 typedef struct {

@@ -24,6 +24,7 @@ typedef uint16_t Bf16;
 enum { PORTABLE_SHARED_BYTES = 99 * 1024 }; /* the limit of sm_86, sm_89 and sm_120 */
 
 typedef struct {
+    int index; /* a thread must cudaSetDevice it first */
     cudaStream_t stream;
     int processors;
     int shared_bytes; /* the most that a block may have */
@@ -31,4 +32,5 @@ typedef struct {
     bool overlap;     /* a kernel may start before its predecessor ends: programmatic dependent launch */
     bool wgmma;       /* use Hopper's own kernels where they are faster */
     bool only_wgmma;  /* and where they are not */
+    bool invariant;   /* a row's sums meet in the same order, whatever other rows there are */
 } Gpu;

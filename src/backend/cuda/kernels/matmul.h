@@ -75,6 +75,9 @@ typedef struct {
 
 enum { MAX_TILINGS = 64 };
 
+/* The variant of an mma tiling is the number of warps that share each sum. Every code has tiles with two. */
+enum { MMA_TWO_SUMS = 2 };
+
 /* matvec gives each of 8 warps a ring, deep in variant 1, and x has the rest of its shared memory. */
 enum { MATVEC_TOKENS = 8, MATVEC_RING = 4864, MATVEC_DEEP_RING = 8192, MATVEC_SHARED_BYTES = 98 * 1024 };
 

@@ -2,7 +2,7 @@
 #include "backend/cuda/kernels/matmul_mma.cuh"
 
 template <typename S, typename F> static void offer(F f) {
-    if constexpr (S::FITS) f(S(), Tiling{FAMILY_MMA, S::TOKENS, S::ROWS, 0, 1});
+    if constexpr (S::FITS) f(S(), Tiling{FAMILY_MMA, S::TOKENS, S::ROWS, S::COL_WARPS, 1});
 }
 
 template <CodeType CODE, typename F> static void each_shape(F f) {

@@ -4,13 +4,13 @@
 template <int PARTS> DEVICE void pay_experts(const NormRows &p, int row, float4 (&x)[PARTS]) {
 #pragma unroll 4
     for (int j = 0; j < p.owed.chosen; j++) {
-        float weight = p.owed.weights[row * p.owed.chosen + j];
-        const uint2 *values =
-            (const uint2 *)(p.owed.values + (size_t)p.owed.places[row * p.owed.chosen + j] * p.hidden);
+        float weight = p.owed.places ? p.owed.weights[row * p.owed.chosen + j] : 1;
+        int place = p.owed.places ? p.owed.places[row * p.owed.chosen + j] : j * p.count + row;
+        const uint2 *values = (const uint2 *)(p.owed.values + (size_t)place * p.hidden);
 #pragma unroll
         for (int i = 0; i < PARTS; i++) {
             int at = threadIdx.x + i * blockDim.x;
-            uint2 value = at < p.hidden / 4 ? values[at] : uint2{};
+            uint2 value = at < p.hidden / 4 && place >= 0 ? values[at] : uint2{};
             x[i].x += weight * low_half(value.x), x[i].y += weight * high_half(value.x);
             x[i].z += weight * low_half(value.y), x[i].w += weight * high_half(value.y);
         }
@@ -64,6 +64,25 @@ template <int PARTS> static __global__ __launch_bounds__(1024) void norm_rows(co
 void launch_norm(const Gpu *gpu, const NormRows *p) {
     int parts = p->hidden <= 4096 ? 2 : 4, threads = ROUND_UP(CEIL_DIV(p->hidden / 4, parts), 32);
     launch(gpu, parts == 2 ? norm_rows<2> : norm_rows<4>, p->count, threads, 0, *p);
+}
+
+/* A block for each row. */
+static __global__ __launch_bounds__(1024) void take_terms(const NormRows p) {
+    constexpr int PARTS = MAX_HIDDEN / 4 / 1024;
+    enter_kernel();
+    float4 x[PARTS], *terms = (float4 *)(p.x + (size_t)blockIdx.x * p.hidden);
+    uint2 *out = (uint2 *)(p.out + (size_t)blockIdx.x * p.hidden);
+#pragma unroll
+    for (int i = 0, at = threadIdx.x; i < PARTS; i++, at += blockDim.x)
+        x[i] = at < p.hidden / 4 ? terms[at] : float4{};
+    pay_experts(p, blockIdx.x, x);
+#pragma unroll
+    for (int i = 0, at = threadIdx.x; i < PARTS && at < p.hidden / 4; i++, at += blockDim.x)
+        out[at] = {narrow_pair(x[i].x, x[i].y), narrow_pair(x[i].z, x[i].w)}, terms[at] = {};
+}
+
+void launch_take_terms(const Gpu *gpu, const NormRows *p) {
+    launch(gpu, take_terms, p->count, MIN(1024, ROUND_UP(p->hidden / 4, 32)), 0, *p);
 }
 
 /* The grid is (rows of a run, runs, stretches of columns). */

@@ -9,7 +9,8 @@ C_BEGIN
 enum { MAX_HIDDEN = 16384 };
 
 /* Experts' results that the residual stream is still owed: x[row] += weights[row][j] *
- * values[places[row][j]]. */
+ * values[places[row][j]], unless that place is negative. Without places, values is [chosen][count] rows, to
+ * be added as they are. */
 typedef struct {
     const Bf16 *values; /* NULL if nothing is owed */
     const int32_t *places;
@@ -28,6 +29,9 @@ typedef struct {
 } NormRows;
 
 void launch_norm(const Gpu *gpu, const NormRows *norm);
+
+/* out = x + what it is owed, without a norm. x is left as zeros. */
+void launch_take_terms(const Gpu *gpu, const NormRows *terms);
 
 /* For a matrix with its own column order: out[i][k] = x[i][order[k]]. x, its rows and its experts are those
  * of `matmul`, and `orders` has an entry for each expert, or just one. A NULL order copies. */

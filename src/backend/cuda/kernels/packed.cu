@@ -75,12 +75,16 @@ void launch_pack(const Gpu *gpu, const PackRows *p) {
 }
 
 /* A thread decodes what one lane of an mma would, and keeps the row that it wants. */
-template <CodeType CODE>
-static __global__ void embed(Packed matrix, int cols, const int32_t *order, const int32_t *tokens,
-                             float *out) {
+template <CodeType CODE> static __global__ void embed(const Embedding p, const int32_t *tokens, float *out) {
     using L = Layout<CODE>;
     enter_kernel();
-    int token = tokens[blockIdx.x], col_blocks = CEIL_DIV(cols, TILE_COLS), pair = token % TILE_ROWS / 2;
+    const Packed &matrix = p.matrix;
+    int cols = p.cols, token = tokens[blockIdx.x] - p.first_token;
+    if (token < 0 || token >= p.rows) {
+        for (int col = threadIdx.x; col < cols; col += blockDim.x) out[(size_t)blockIdx.x * cols + col] = 0;
+        return;
+    }
+    int col_blocks = CEIL_DIV(cols, TILE_COLS), pair = token % TILE_ROWS / 2;
     for (int i = threadIdx.x; i < ROUND_UP(col_blocks * 8, 32); i += blockDim.x) {
         int col_block = min(i / 8, col_blocks - 1), half = i / 4 % 2, t = i % 4;
         const uint8_t *tile =
@@ -98,16 +102,14 @@ static __global__ void embed(Packed matrix, int cols, const int32_t *order, cons
                 int col = col_block * TILE_COLS + first + j / 2 * 8 + 2 * t + j % 2;
                 uint32_t both = token % 2 ? a[j / 2 * 2 + 1] : a[j / 2 * 2];
                 if (i / 8 < col_blocks && col < cols)
-                    out[(size_t)blockIdx.x * cols + (order ? order[col] : col)] =
+                    out[(size_t)blockIdx.x * cols + (p.order ? p.order[col] : col)] =
                         j % 2 ? high_half(both) : low_half(both);
             }
         }
     }
 }
 
-void launch_embed(const Gpu *gpu, Packed matrix, int cols, const int32_t *order, const int32_t *tokens,
-                  int count, float *out) {
-    with_code(matrix.code, [&](auto code) {
-        launch(gpu, embed<code.VALUE>, count, 256, 0, matrix, cols, order, tokens, out);
-    });
+void launch_embed(const Gpu *gpu, const Embedding *table, const int32_t *tokens, int count, float *out) {
+    with_code(table->matrix.code,
+              [&](auto code) { launch(gpu, embed<code.VALUE>, count, 256, 0, *table, tokens, out); });
 }

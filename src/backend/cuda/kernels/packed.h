@@ -38,7 +38,13 @@ typedef struct {
 /* The tiles must have been cleared. Calls on one stream may share a tile. */
 void launch_pack(const Gpu *gpu, const PackRows *pack);
 
-/* out[i] = row tokens[i] of the matrix, whose column k is out's order[k], or k if order is NULL. */
-void launch_embed(const Gpu *gpu, Packed matrix, int cols, const int32_t *order, const int32_t *tokens,
-                  int count, float *out);
+/* The rows of the tokens first_token to first_token + rows - 1. */
+typedef struct {
+    Packed matrix;
+    int first_token, rows, cols;
+    const int32_t *order; /* the matrix's column k is column order[k] of a row; or NULL */
+} Embedding;
+
+/* out[i] = the row of tokens[i], or zeros if the table lacks it. */
+void launch_embed(const Gpu *gpu, const Embedding *table, const int32_t *tokens, int count, float *out);
 C_END

@@ -7,7 +7,8 @@ constexpr int SORT_WARPS = 32, LONE_TOKENS = 64;
 DEVICE void lay_out_runs(const Route &p, int *counts) {
     int lane = threadIdx.x % 32, rows = 0, runs = 0;
     for (int expert = lane; expert < ROUND_UP(p.expert_count, 32); expert += 32) {
-        int count = expert < p.expert_count ? counts[expert] : 0, own_runs = CEIL_DIV(count, p.run_rows);
+        int count = expert < p.expert_count ? counts[expert] : 0, held = route_held(&p, expert);
+        int own_runs = held < 0 ? 0 : CEIL_DIV(count, p.run_rows);
         int row_end = count, run_end = own_runs;
 #pragma unroll
         for (int step = 1; step < 32; step *= 2) {
@@ -18,7 +19,7 @@ DEVICE void lay_out_runs(const Route &p, int *counts) {
         int first = rows + row_end - count;
         if (expert < p.expert_count) counts[expert] = first;
         for (int i = 0; i < own_runs; i++)
-            p.runs[runs + run_end - own_runs + i] = {expert, first + i * p.run_rows,
+            p.runs[runs + run_end - own_runs + i] = {held, first + i * p.run_rows,
                                                      min(p.run_rows, count - i * p.run_rows)};
         rows += __shfl_sync(ALL_LANES, row_end, 31), runs += __shfl_sync(ALL_LANES, run_end, 31);
     }
@@ -55,7 +56,7 @@ DEVICE void sort_pairs(const Route &p, const int32_t *choices) {
         int rank = __popc(alike & ((1U << lane) - 1));
         if (pair < end) {
             int place = all[expert] + own[expert] + rank;
-            p.places[pair] = place;
+            p.places[pair] = route_held(&p, expert) < 0 ? -1 : place;
             p.x_rows[place] = pair / p.chosen;
         }
         __syncwarp();

@@ -14,15 +14,23 @@ typedef struct {
     RouteKind route;
     bool normalize;
     float scale;
-    int expert_count, chosen;
+    int expert_count, chosen, experts_before, experts_after;
     int run_rows;
 
-    int32_t *choices, *places; /* out, [tokens][chosen]: the expert, and the pair's row among the sorted */
-    float *weights;            /* out, [tokens][chosen] */
-    int32_t *x_rows;           /* out: the token of each sorted row */
-    ExpertRun *runs;           /* out, [route_max_runs] */
-    int32_t *used_runs;        /* out */
+    /* Out, [tokens][chosen]: the expert, and the pair's row among the sorted, or -1 if another rank has it.
+     */
+    int32_t *choices, *places;
+    float *weights;     /* out, [tokens][chosen] */
+    int32_t *x_rows;    /* out: the token of each sorted row */
+    ExpertRun *runs;    /* out, [route_max_runs] */
+    int32_t *used_runs; /* out */
 } Route;
+
+/* The expert's number among this rank's, or -1. */
+PORTABLE int route_held(const Route *route, int expert) {
+    bool held = expert >= route->experts_before && expert < route->expert_count - route->experts_after;
+    return held ? expert - route->experts_before : -1;
+}
 
 PORTABLE int route_max_runs(const Route *route) {
     int pairs = route->tokens * route->chosen, experts = MIN(pairs, route->expert_count);

@@ -34,7 +34,8 @@ static __global__ __launch_bounds__(512) void summarize_slices(const Sample p) {
     const float *logits = p.logits + (size_t)blockIdx.y * p.stride;
     float *adjusted = p.adjusted + (size_t)blockIdx.y * p.stride;
     int length = CEIL_DIV(p.slots.vocab, VOCAB_SLICES);
-    int begin = blockIdx.x * length + threadIdx.x, end = min(p.slots.vocab, (blockIdx.x + 1) * length);
+    int begin = max(p.first_token, blockIdx.x * length) + threadIdx.x,
+        end = min(p.end_token, (blockIdx.x + 1) * length);
     uint64_t key = noise_key(slot.sampling.seed, draw.position);
 
     SliceSummary s = {0, -FLT_MAX, 0, -FLT_MAX, 0};
@@ -132,7 +133,7 @@ DEVICE uint64_t best_from(const float *row, int vocab, uint64_t key, uint32_t fr
 DEVICE int draw_token(const float *row, int vocab, const Sampling &s, const SliceSummary &summary,
                       const SliceSummary *slices, uint64_t key) {
     int token = token_of(summary.best);
-    if (s.temperature == 0) return token;
+    if (!needs_whole_row(&s, -1)) return token;
     float least = s.min_p > 0 ? summary.largest + logf(s.min_p) : -INFINITY;
     if (s.top_k > 0 && s.top_k < vocab) least = fmaxf(least, kth_largest(row, vocab, s.top_k));
 
@@ -202,7 +203,24 @@ static __global__ __launch_bounds__(1024) void finish_draws(const Sample p) {
     if (threadIdx.x == 0) p.scores[blockIdx.x] = score;
 }
 
-void launch_sample(const Gpu *gpu, const Sample *p) {
+void launch_summarize(const Gpu *gpu, const Sample *p) {
     launch(gpu, summarize_slices, dim3(VOCAB_SLICES, p->count), 512, 0, *p);
+}
+
+void launch_finish_draws(const Gpu *gpu, const Sample *p) {
     launch(gpu, finish_draws, p->count, 1024, 0, *p);
+}
+
+/* The grid is (stretches of tokens, rows, ranks). */
+static __global__ void join_logits(const __grid_constant__ LogitShares p, float *logits, int stride) {
+    enter_kernel();
+    int own = blockIdx.x * blockDim.x + threadIdx.x, token = p.first_tokens[blockIdx.z] + own;
+    if (token < p.first_tokens[blockIdx.z + 1])
+        logits[(size_t)blockIdx.y * stride + token] =
+            p.values[((size_t)blockIdx.z * p.count + blockIdx.y) * p.stride + own];
+}
+
+void launch_join_logits(const Gpu *gpu, const LogitShares *p, const Sample *sample) {
+    launch(gpu, join_logits, dim3(CEIL_DIV(p->stride, 1024), p->count, p->ranks), 1024, 0, *p,
+           (float *)sample->logits, sample->stride);
 }

@@ -23,8 +23,9 @@ typedef struct {
 typedef struct {
     const Draw *draws;
     int count;
-    const float *logits; /* [count][stride] */
-    int stride;          /* a multiple of 4 */
+    const float *logits;        /* [count][stride] */
+    int stride;                 /* a multiple of 4 */
+    int first_token, end_token; /* the logits that are there; unless all are, no draw may need a whole row */
     const uint32_t *masks;
     Slots slots;
     bool appends; /* a drawn token goes to the history and the marks at once */
@@ -36,5 +37,18 @@ typedef struct {
     int max_top;
 } Sample;
 
-void launch_sample(const Gpu *gpu, const Sample *sample);
+/* The two halves of sampling. Between them, ranks that lack logits keep the largest `best` of each summary.
+ */
+void launch_summarize(const Gpu *gpu, const Sample *sample);
+void launch_finish_draws(const Gpu *gpu, const Sample *sample);
+
+/* Rank r has the logits from first_tokens[r] up to the next rank's. */
+typedef struct {
+    const float *values; /* [ranks][count][stride] */
+    int ranks, count, stride;
+    int first_tokens[MAX_RANKS + 1];
+} LogitShares;
+
+/* Makes whole rows of them, in sample->logits. */
+void launch_join_logits(const Gpu *gpu, const LogitShares *shares, const Sample *sample);
 C_END
