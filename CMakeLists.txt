@@ -94,3 +94,5 @@ target_link_libraries(faulty_nibble PRIVATE cli)
 target_link_options(faulty_nibble PRIVATE -Wl,--wrap=cpu_backend_open)
 set_target_properties(faulty_nibble PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
 add_dependencies(unit_tests faulty_nibble)
+
+include(cmake/fuzz.cmake)

@@ -51,6 +51,10 @@ list(FILTER xgrammar_sources EXCLUDE REGEX "/(earley_parser|grammar_compiler|gra
 set_source_files_properties(${xgrammar_sources} PROPERTIES COMPILE_OPTIONS -O1)
 
 target_sources(grammar PRIVATE src/grammar/grammar.cc src/grammar/matcher.cc)
-target_link_libraries(grammar PRIVATE xgrammar)
+# Builds with sanitizers leave xgrammar as it is, so they take the library of an ordinary build.
+set(NIBBLE_XGRAMMAR xgrammar CACHE STRING "The libxgrammar.a of another build")
+target_link_libraries(grammar PRIVATE ${NIBBLE_XGRAMMAR})
+target_compile_features(grammar PRIVATE cxx_std_17)
+target_include_directories(grammar SYSTEM PRIVATE $<TARGET_PROPERTY:xgrammar,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_options(grammar PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${NIBBLE_WERROR}>:-Werror>>")

@@ -9,12 +9,18 @@
 
 #include "base/buffer.h"
 
+/* A fuzzer would spend its time on the inputs that reach a limit. */
+#ifndef JINJA_LIMIT_DIVISOR
+#define JINJA_LIMIT_DIVISOR 1
+#endif
+
 enum {
     MAX_SOURCE_BYTES = 1 << 20,
-    MAX_OUTPUT_BYTES = 128 << 20,
-    MAX_MEMORY_BYTES = 512 << 20,
-    MAX_STEPS = 200000000, /* a step is a node evaluated, an item visited or a few bytes scanned */
-    MAX_DEPTH = 1000,      /* of syntax, calls and data together; it keeps the stack under 2 MiB */
+    MAX_OUTPUT_BYTES = (128 << 20) / JINJA_LIMIT_DIVISOR,
+    MAX_MEMORY_BYTES = (512 << 20) / JINJA_LIMIT_DIVISOR,
+    /* A step is a node evaluated, an item visited or a few bytes scanned. */
+    MAX_STEPS = 200000000 / JINJA_LIMIT_DIVISOR,
+    MAX_DEPTH = 1000, /* of syntax, calls and data together; it keeps the stack under 2 MiB */
 };
 
 typedef struct Chunk Chunk;

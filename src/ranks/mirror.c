@@ -41,9 +41,12 @@ static uint64_t digest_tokens(uint64_t digest, const StepResult *result) {
     return digest;
 }
 
-static size_t step_bytes(const Step *step) {
-    return step->admission_count * sizeof(Admission) + step->page_count * sizeof(PageUpdate) +
-           step->entry_count * sizeof(Entry) + step->word_count * sizeof(int32_t);
+static bool step_has_bytes(const Step *step, size_t bytes) {
+    if ((step->admission_count | step->page_count | step->entry_count | step->word_count | step->mask_count) <
+        0)
+        return false;
+    return bytes == step->admission_count * sizeof(Admission) + step->page_count * sizeof(PageUpdate) +
+                        step->entry_count * sizeof(Entry) + step->word_count * sizeof(int32_t);
 }
 
 static int fewest_pages(Team *team, int ranks, const Plan *plan) {
@@ -195,8 +198,7 @@ static bool follow_load(const Follower *follower, Limits limits, Error *error) {
     return true;
 }
 
-static void follow_submit(Follower *follower, Step step, const void *records, size_t bytes) {
-    CHECK(bytes == step_bytes(&step));
+static void follow_submit(Follower *follower, Step step, const void *records) {
     step.admissions = records;
     step.pages = (const PageUpdate *)(step.admissions + step.admission_count);
     step.entries = (const Entry *)(step.pages + step.page_count);
@@ -216,19 +218,29 @@ static bool follow_wait(Follower *follower, uint64_t digest, Error *error) {
     return true;
 }
 
-static bool follow_order(Follower *follower, const Buffer *message, Error *error) {
-    CHECK(message->size >= sizeof(Order));
+static bool is_whole_order(const Follower *follower, const Buffer *message) {
+    if (message->size < sizeof(Order)) return false;
     const Order *order = (const Order *)message->data;
     size_t bytes = message->size - sizeof *order;
+    switch (order->kind) {
+    case ORDER_SUBMIT: return step_has_bytes(&order->step, bytes);
+    case ORDER_MASKS: return bytes == follower->mask_bytes;
+    case ORDER_START_PROFILE:
+    case ORDER_END_PROFILE: return follower->own->start_profile != NULL;
+    default: return true;
+    }
+}
+
+static bool follow_order(Follower *follower, const Buffer *message, Error *error) {
+    if (!is_whole_order(follower, message))
+        return error_set(error, "it got a malformed order; run the same build of nibble everywhere");
+    const Order *order = (const Order *)message->data;
     Backend *own = follower->own;
     Profile prefill, decode;
     switch (order->kind) {
     case ORDER_LOAD: return follow_load(follower, order->limits, error);
-    case ORDER_SUBMIT: follow_submit(follower, order->step, order + 1, bytes); return true;
-    case ORDER_MASKS:
-        CHECK(bytes == follower->mask_bytes);
-        own->supply_masks(own, (const uint32_t *)(order + 1));
-        return true;
+    case ORDER_SUBMIT: follow_submit(follower, order->step, order + 1); return true;
+    case ORDER_MASKS: own->supply_masks(own, (const uint32_t *)(order + 1)); return true;
     case ORDER_WAIT: return follow_wait(follower, order->digest, error);
     case ORDER_START_PROFILE: return own->start_profile(own, error);
     case ORDER_END_PROFILE: return own->end_profile(own, &prefill, &decode, error);

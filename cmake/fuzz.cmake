@@ -1,0 +1,27 @@
+# The targets of tests/fuzz. An ordinary build makes programs that replay given inputs. With NIBBLE_FUZZ, which
+# scripts/fuzz sets, they are libFuzzer's.
+option(NIBBLE_FUZZ "Link the fuzz targets with libFuzzer" OFF)
+
+function(nibble_fuzz_target name module)
+  cmake_parse_arguments(PARSE_ARGV 2 takes JSON "" "")
+  add_executable(fuzz_${name} EXCLUDE_FROM_ALL tests/fuzz/fuzz_${name}.c tests/fuzz/fuzz.c)
+  target_link_libraries(fuzz_${name} PRIVATE ${module})
+  set_target_properties(fuzz_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests LINKER_LANGUAGE C)
+  add_dependencies(unit_tests fuzz_${name})
+  if(NOT NIBBLE_FUZZ)
+    target_sources(fuzz_${name} PRIVATE tests/fuzz/replay.c)
+    return()
+  endif()
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  if(takes_JSON)
+    target_sources(fuzz_${name} PRIVATE tests/fuzz/mutate_json.c)
+  endif()
+endfunction()
+
+nibble_fuzz_target(checkpoint model JSON)
+nibble_fuzz_target(tokenizer text JSON)
+nibble_fuzz_target(jinja jinja)
+nibble_fuzz_target(replies chat)
+nibble_fuzz_target(requests server JSON)
+nibble_fuzz_target(ranks ranks)
+target_link_options(fuzz_ranks PRIVATE -Wl,--wrap=team_receive,--wrap=team_advance,--wrap=team_exchange)

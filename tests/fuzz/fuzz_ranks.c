@@ -1,0 +1,99 @@
+/* What one rank sends another: the input as a handshake, and as the stream of rank 0's orders. The records
+ * inside an order are the back end's, which trusts a rank that has joined. */
+#include "fuzz.h"
+#include "ranks/handshake.h"
+#include "ranks/mirror.h"
+#include "ranks/wire.h"
+
+enum { RANKS = 4, VOCAB = 40 };
+
+static Buffer stream;
+static size_t mask_bytes;
+
+/* The linker puts these in the place of the team's functions, which would need sockets and a thread. */
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+bool __wrap_team_receive(Team *team, int rank, Buffer *message) {
+    (void)team, (void)rank;
+    uint32_t kind;
+    buffer_free(message); /* so that a sanitizer sees reads past this message */
+    return message_take(&stream, &kind, message);
+}
+
+void __wrap_team_advance(Team *team) { (void)team; }
+
+void __wrap_team_exchange(Team *team, const void *own, size_t bytes, void *all) {
+    (void)team;
+    for (int rank = 0; rank < RANKS; rank++) memcpy((char *)all + rank * bytes, own, bytes);
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+
+static void touch(const void *records, int count, size_t size) {
+    CHECK(count >= 0);
+    if (count) free(xmemdup(records, count * size));
+}
+
+static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
+    (void)backend, (void)program;
+    *plan = (Plan){.limits = *limits};
+    return limits->max_len > 0 || error_set(error, "no room");
+}
+
+static void submit(Backend *backend, const Step *step) {
+    (void)backend;
+    touch(step->admissions, step->admission_count, sizeof(Admission));
+    touch(step->pages, step->page_count, sizeof(PageUpdate));
+    touch(step->entries, step->entry_count, sizeof(Entry));
+    touch(step->words, step->word_count, sizeof(int32_t));
+    CHECK(step->mask_count >= 0);
+    mask_bytes = sizeof(uint32_t) * step->mask_count * mask_words(VOCAB);
+}
+
+static void supply_masks(Backend *backend, const uint32_t *masks) {
+    (void)backend;
+    touch(masks, mask_bytes > 0, mask_bytes);
+}
+
+static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
+    (void)backend, (void)error;
+    *result = (StepResult){0};
+    return true;
+}
+
+static void follow(const uint8_t *data, size_t size) {
+    Backend backend = {.load = load, .submit = submit, .supply_masks = supply_masks, .wait = wait_for_step};
+    Program program = {.vocab = VOCAB, .rank = 1, .ranks = RANKS};
+    Error error = {""};
+    mask_bytes = 0;
+    buffer_append(&stream, data, size);
+    CHECK(mirror_follow(NULL, &backend, (Holding){.program = &program}, &error) || error.message[0]);
+    buffer_free(&stream);
+}
+
+/* No input may pass without the key. With it, only a free place may be taken. */
+static void shake_hands(const uint8_t *data, size_t size) {
+    static const Challenge challenge;
+    const char *key = "sesame";
+    const Keys keys = {&key, 1};
+    const Place place = {.ranks = RANKS, .local_ranks = 2};
+    const bool joined[RANKS] = {true, true};
+    Answer answer = {0};
+    Decision decision = {0};
+    Error error;
+    memcpy(&answer, data, MIN(size, sizeof answer));
+    memcpy(&decision, data, MIN(size, sizeof decision));
+    (void)challenge_is_ours(&answer.own);
+    CHECK(decide(&challenge, &answer, place, joined, keys).refusal[0]);
+    CHECK(!decision_admits(&decision, &challenge, &answer, keys, &error));
+
+    Place claimed = {.rank = answer.rank, .ranks = answer.ranks, .local_ranks = answer.local_ranks};
+    answer = answer_new(&challenge, claimed, keys);
+    decision = decide(&challenge, &answer, place, joined, keys);
+    CHECK(decision_admits(&decision, &challenge, &answer, keys, &error) ==
+          (claimed.ranks == RANKS && claimed.local_ranks == 2 && (claimed.rank == 2 || claimed.rank == 3)));
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    shake_hands(data, size);
+    follow(data, size);
+    return 0;
+}

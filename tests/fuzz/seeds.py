@@ -1,0 +1,165 @@
+"""Writes the first inputs of each fuzz target, and those that once failed: python -m fuzz.seeds FOLDER"""
+
+import json
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+from support import families
+from support.checkpoint import Checkpoint
+from support.formats import BF16, Awq, CompressedTensors, Gptq
+from support.minifloats import Fp8, Nvfp4
+from support.safetensors_file import DTYPE_NAMES, file_header
+from support.tokenizer import write_tokenizer
+
+TESTS = Path(__file__).resolve().parents[1]
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+FORMATS = [
+    Gptq(),
+    Gptq(bits=8, symmetric=False, reordered=True, version=2),
+    Awq(),
+    CompressedTensors(symmetric=False, reordered=True),
+    CompressedTensors(bits=8, group=-1, symmetric=False, old_zeros=True),
+    Fp8("block"),
+    Fp8("tensor"),
+    Fp8("channel", "compressed-tensors"),
+    Nvfp4("modelopt"),
+    Nvfp4("compressed-tensors"),
+]
+
+
+def read_json(path):
+    return json.loads((TESTS / path).read_text())
+
+
+def folder_of(checkpoint, **more):
+    def describe(name, tensor):
+        bits = np.frombuffer(tensor.tobytes(), f"<i{tensor.itemsize}").tolist()
+        return [DTYPE_NAMES[tensor.dtype], tensor.shape, bits if name.endswith("g_idx") else bits[:2]]
+
+    tensors = {name: describe(name, tensor) for name, tensor in checkpoint.tensors().items()}
+    return {"config.json": checkpoint.config, "tensors": tensors, **more}
+
+
+def checkpoint():
+    for index, format in enumerate(FORMATS):
+        yield folder_of(Checkpoint(families.llama(**SMALL), format), cut=index % 2 == 1)
+    experts = {**SMALL, "moe_intermediate_size": 64, "num_experts_per_tok": 1}
+    glm = {**experts, "n_routed_experts": 2, "num_nextn_predict_layers": 1}
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    for config in (
+        families.glm4_moe(**glm, head_dim=64),
+        families.glm4_moe_lite(**glm, q_lora_rank=32, kv_lora_rank=32, qk_nope_head_dim=32, v_head_dim=32),
+        families.qwen3_moe(**experts, num_experts=2),
+        families.qwen2(**SMALL, rope_scaling=yarn, use_sliding_window=True, sliding_window=8),
+        families.cohere2(**SMALL),
+    ):
+        more = {
+            "generation_config.json": {"temperature": 0.5, "top_k": 3, "eos_token_id": [1, 2]},
+            "model.safetensors.index.json": {"weight_map": {"lm_head.weight": "model.safetensors"}},
+        }
+        yield folder_of(Checkpoint(config, BF16), mtp="n_routed_experts" in config, round=True, **more)
+    gptq = folder_of(Checkpoint(families.llama(**SMALL), Gptq()))
+    rules = {"dynamic": {"-:.*q_proj": {}, r"+:model\.layers\.0\.mlp": {"bits": 4, "group_size": 32}}}
+    yield gptq | {"quantize_config.json": gptq["config.json"].pop("quantization_config") | rules}
+    yield file_header([("a", "BF16", (2, 2)), ("b", "I32", ())]) + bytes(12)
+
+
+def tokenizer():
+    common, *records = read_json("unit/text/recorded.json")
+    # Only the first merges, which keeps a run short.
+    vocab = {piece: id for piece, id in common["model"]["vocab"].items() if id < 290}
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in common["model"]["merges"]]
+    merges = [pair for pair in pairs if {*pair, "".join(pair)} <= vocab.keys()]
+    for index, record in enumerate(records):
+        files = record["files"]
+        files["tokenizer.json"]["model"] = common["model"] | {"vocab": vocab, "merges": merges}
+        yield files | {"text": "".join(common["texts"][index :: len(records)])}
+
+
+def jinja():
+    yield from (case["source"].encode() for case in read_json("templates/recorded/language.json")["cases"])
+    yield from (path.read_bytes() for path in sorted(TESTS.glob("*/*.jinja")))
+
+
+TAGGED_CALL = "<tool_call>f<arg_key>s</arg_key><arg_value>é</arg_value></tool_call>"
+JSON_CALL = '{"name": "f", "arguments": {"s": "\\u00e9\\n", "a": [1.5e3, null, {}]}}'
+
+
+def replies():
+    values = {"i": "3", "n": "null", "b": "True", "o": '{"k": [1]}', "a": "[]", "u": "7", "s": '"'}
+    arguments = "".join(f"<arg_key>{k}</arg_key>\n<arg_value>{v}</arg_value>\n" for k, v in values.items())
+    texts = [
+        f"<think>Hm.</think>\nSo.{TAGGED_CALL}<tool_call>g</tool_call>",
+        f"Hm.</think><tool_call>f\n{arguments}</tool_call>",
+        f"<think>\n</think> <tool_call>\n{JSON_CALL}\n</tool_call>",
+        '<|python_tag|>{"parameters": {"i": 1}, "name": "f"}; {"name": "g", "parameters": {}}',
+        '<|START_THINKING|>Hm.<|END_THINKING|><|START_ACTION|>[{"tool_call_id": "0", "tool_name": "f", '
+        '"parameters": {"b": true}}]<|END_ACTION|><|START_RESPONSE|>So.<|END_RESPONSE|>',
+    ]
+    for markup in range(60):
+        yield bytes([markup, markup * 37 % 256]) + texts[markup % 5].encode()
+
+
+def requests():
+    from agents.test_any_body import MESSAGES, RESPONSES
+
+    options = {
+        "max_tokens": 90, "min_tokens": 1, "n": 2, "seed": 1, "temperature": 0.5, "top_p": 0.5, "top_k": 2,
+        "stop": ["So", "é!"], "stop_token_ids": [3], "logit_bias": {"5": 1}, "prompt_logprobs": 1,
+        "include_stop_str_in_output": True, "return_token_ids": True, "truncate_prompt_tokens": 40,
+        "bad_words": ["no"], "allowed_token_ids": [1, 2], "priority": 1, "cache_salt": "s",
+    }  # fmt: skip
+    schema = {"type": "object", "properties": {"s": {"$ref": "#/$defs/s"}}, "$defs": {"s": {"enum": ["a"]}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    hello = {"messages": [{"role": "user", "content": "Hello"}], "tools": tools}
+    bodies = [
+        (0, {"prompt": ["ab", [1, 2]], "echo": True, "logprobs": 2, **options}),
+        (0, {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}),
+        *((0, {"prompt": [1], "structured_outputs": {kind: value}}) for kind, value in
+          {"regex": "a+", "choice": ["a"], "grammar": 'root ::= "a"', "json": schema}.items()),
+        (1, {**hello, "logprobs": True, "top_logprobs": 2, "thinking_token_budget": 3, **options}),
+        (1, {**hello, "tool_choice": "required", "parallel_tool_calls": False}),
+        (1, {**hello, "tool_choice": tools[0], "response_format": {"type": "json_object"}}),
+        *((1, body) for body in read_json("templates/requests.json").values()),
+        (2, MESSAGES | {"max_tokens": 150, "stop_sequences": ["!"]}),
+        (3, RESPONSES | {"max_output_tokens": 150}),
+        (4, MESSAGES),
+        (5, {**hello, "return_token_strs": True}),
+        (6, {"tokens": [226, 130, 172]}),
+    ]  # fmt: skip
+    says = [f"Hm.</think>So.{TAGGED_CALL}", f"</think><tool_call>{JSON_CALL}</tool_call>"]
+    for route, body in bodies:
+        for parser, stream in enumerate([False, True]):
+            body = {**body, "route": route, "parser": parser, "says": says[parser], "stream": stream}
+            yield (
+                body | {"prompt_logprobs": None, "stream_options": {"include_usage": True}}
+                if stream
+                else body
+            )
+
+
+def ranks():
+    """Each kind of order, in a range of sizes, since only the C code knows the true one."""
+    for kind in range(6):
+        for size in range(64, 128, 8):
+            yield struct.pack("<III", 0, size, kind) + bytes(size - 4)
+
+
+TARGETS = [checkpoint, tokenizer, jinja, replies, requests, ranks]
+
+
+def write_seeds(folder):
+    (folder / "model").mkdir(parents=True, exist_ok=True)
+    write_tokenizer(folder / "model", (TESTS / "agents" / "template.jinja").read_text())
+    for target in TARGETS:
+        (folder / target.__name__).mkdir(exist_ok=True)
+        failed = (path.read_bytes() for path in sorted(TESTS.glob(f"fuzz/failed/{target.__name__}-*")))
+        for index, seed in enumerate([*target(), *failed]):
+            seed = seed if isinstance(seed, bytes) else json.dumps(seed, separators=(",", ":")).encode()
+            (folder / target.__name__ / str(index)).write_bytes(seed)
+
+
+if __name__ == "__main__":
+    write_seeds(Path(sys.argv[1]))
