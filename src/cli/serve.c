@@ -195,6 +195,9 @@ static bool run_server(Serve *serve, Error *error) {
     server->eos_tokens = serve->eos;
     server->eos_count = choose_eos(serve, server->vocab);
     server->stream_interval = (int)flags_int(flags, "stream-interval");
+    server->max_sequences = flags_int(flags, "max-num-queued-reqs");
+    server->max_queued_tokens = flags_int(flags, "max-num-queued-tokens");
+    server->grace_seconds = (double)flags_int(flags, "shutdown-timeout");
     server->force_include_usage = flags_bool(flags, "enable-force-include-usage");
     server->request_id_headers = flags_bool(flags, "enable-request-id-headers");
     server->no_access_log = flags_bool(flags, "disable-uvicorn-access-log");

@@ -71,12 +71,12 @@ static bool receive(Engine *engine, SequenceId *last_id) {
 static void publish(Engine *engine, SequenceId last_id) {
     EngineStats stats = pipeline_stats(engine->pipeline);
     pthread_mutex_lock(&engine->lock);
-    bool first_events = engine->produced.count && !engine->outbox.count;
+    bool news = (engine->produced.count && !engine->outbox.count) || stats.failure != engine->stats.failure;
     events_move(&engine->outbox, &engine->produced);
     engine->stats = stats;
     engine->last_counted_id = last_id;
     pthread_mutex_unlock(&engine->lock);
-    if (first_events) CHECK(eventfd_write(engine->event_fd, 1) == 0);
+    if (news) CHECK(eventfd_write(engine->event_fd, 1) == 0);
 }
 
 static void *run(void *argument) {

@@ -141,7 +141,8 @@ SequenceId engine_submit(Engine *engine, const SequenceOptions *options, Error *
 /* The final event still comes, perhaps after more tokens. Harmless once the sequence has finished. */
 void engine_cancel(Engine *engine, SequenceId id);
 
-/* Readable while events wait; signalled at most once a step. Poll it, but leave reading to the engine. */
+/* Readable while events wait, and when the device fails; signalled at most once a step. Poll it, but leave
+ * reading to the engine. */
 int engine_event_fd(const Engine *engine);
 
 /* Returns the count of all waiting events, perhaps 0, without blocking. They hold until the next call. */

@@ -1,5 +1,6 @@
 #include "server/call.h"
 
+#include <inttypes.h>
 #include <time.h>
 
 #include "base/clock.h"
@@ -8,6 +9,9 @@
 #include "server/restriction.h"
 #include "server/structured.h"
 
+/* A call keeps parts of its body, such as the tools, to its end. */
+enum { MAX_OPEN_BODY_BYTES = 1 << 30 };
+
 typedef struct Call Call;
 
 /* Ties a sequence's events to its choice. */
@@ -15,6 +19,7 @@ typedef struct {
     Call *call;
     Choice *choice;
     SequenceId id; /* 0 unless the engine has it */
+    int queued_tokens;
     Meter meter;
 } Ticket;
 
@@ -27,6 +32,7 @@ struct Call {
     Ticket *tickets; /* one for each choice */
     int in_engine;   /* sequences whose last event has not come */
     int choices_ended;
+    size_t body_bytes;
 
     /* A worker's while `with_worker`. */
     Job job;
@@ -42,6 +48,7 @@ static void free_if_over(Call *call) {
     if (call->exchange || call->with_worker || call->in_engine) return;
     LIST_REMOVE(call, link);
     call->calls->count--;
+    call->calls->body_bytes -= call->body_bytes;
     for (int i = 0; i < call->reply.choice_count; i++) choice_free(&call->reply.choices[i]);
     free(call->reply.choices);
     free(call->reply.id);
@@ -121,10 +128,12 @@ static void write_reply(void *context) {
     call->handler->format->write_reply(&call->reply, &call->out);
 }
 
-/* The first token goes out at once, whatever the interval. */
-static bool is_due(const Choice *choice) {
+/* The first token goes out at once, whatever the interval. For a slow reader, tokens wait in the choice,
+ * where they take far less room than as events. */
+static bool is_due(const Call *call, const Choice *choice) {
     size_t unsent = choice->output.count - choice->sent.tokens;
     if (choice->ending) return true;
+    if (exchange_is_backed_up(call->exchange)) return false;
     return unsent && (!choice->sent.anything || unsent >= (size_t)choice->request->server->stream_interval);
 }
 
@@ -138,7 +147,7 @@ static void advance(Call *call, const Ticket *ticket, const Event *event) {
     }
     choice_take(choice, event);
     if (choice->ending == ENDING_STOP_STRING) engine_cancel(call->calls->server->engine, ticket->id);
-    if (call->streaming && is_due(choice)) {
+    if (call->streaming && is_due(call, choice)) {
         call->handler->format->write_delta(&call->reply, choice, &call->out);
         choice_mark_sent(choice);
         send_events(call);
@@ -159,7 +168,10 @@ void calls_take_events(Calls *calls) {
         Call *call = ticket->call;
         if (call->exchange && !ticket->choice->ending) advance(call, ticket, event);
         metrics_observe(calls->metrics, &ticket->meter, ticket->choice, event, now);
+        calls->queued_tokens -= ticket->queued_tokens;
+        ticket->queued_tokens = 0;
         if (event->kind != EVENT_FINISH) continue;
+        calls->sequences--;
         ticket->id = 0;
         call->in_engine--;
         free_if_over(call);
@@ -203,10 +215,29 @@ static bool submit(Call *call, Ticket *ticket) {
     ticket->id = engine_submit(request->server->engine, &options, &error);
     if (!ticket->id) return refuse(&call->refusal, 400, NULL, "%s", error.message);
     call->in_engine++;
+    call->calls->sequences++;
+    call->calls->queued_tokens += ticket->queued_tokens = options.prompt_count;
+    return true;
+}
+
+/* What a request adds does not count, so that none is too large for an idle server. */
+static bool check_queue(const Calls *calls, Refusal *refusal) {
+    const ServerOptions *server = calls->server;
+    if (server->max_sequences && calls->sequences >= server->max_sequences)
+        return refuse(refusal, 503, NULL,
+                      "The server is busy with %" PRId64
+                      " sequences (--max-num-queued-reqs); try again later.",
+                      calls->sequences);
+    if (server->max_queued_tokens && calls->queued_tokens >= server->max_queued_tokens)
+        return refuse(refusal, 503, NULL,
+                      "The server is busy with %" PRId64
+                      " prompt tokens (--max-num-queued-tokens); try again later.",
+                      calls->queued_tokens);
     return true;
 }
 
 static bool generate(Call *call) {
+    if (!check_queue(call->calls, &call->refusal)) return false;
     const Request *request = &call->request;
     const char *id =
         request->id && !exchange_id_is_given(call->exchange) ? request->id : exchange_id(call->exchange);
@@ -263,17 +294,28 @@ static void read_body(void *context) {
     json_decref(fields.object);
 }
 
+static bool admit(const Calls *calls, Exchange *exchange, const Handler *handler, Buffer *body,
+                  Refusal *refusal) {
+    if (handler->format && !check_queue(calls, refusal)) return false;
+    if (calls->body_bytes >= MAX_OPEN_BODY_BYTES)
+        return refuse(refusal, 503, NULL, "The server is busy with %d MiB of requests; try again later.",
+                      MAX_OPEN_BODY_BYTES >> 20);
+    if (exchange_take_body(exchange, body)) return true;
+    *refusal = large_body_refusal();
+    return false;
+}
+
 void calls_start(Calls *calls, Exchange *exchange, const Handler *handler) {
     Buffer body;
-    if (!exchange_take_body(exchange, &body)) {
-        Refusal refusal = {0};
-        refusal_set(&refusal, 413, NULL, "The body is larger than %d MiB; shorten or split the request.",
-                    MAX_BODY_BYTES >> 20);
+    Refusal refusal = {0};
+    if (!admit(calls, exchange, handler, &body, &refusal)) {
         exchange_refuse(exchange, &refusal);
         return;
     }
     Call *call = xmalloc(sizeof *call);
-    *call = (Call){.calls = calls, .exchange = exchange, .handler = handler, .body = body};
+    *call = (Call){
+        .calls = calls, .exchange = exchange, .handler = handler, .body = body, .body_bytes = body.size};
+    calls->body_bytes += body.size;
     request_init(&call->request, calls->server);
     LIST_INSERT_HEAD(&calls->open, call, link);
     calls->count++;

@@ -25,6 +25,9 @@ typedef struct {
     Metrics *metrics;
     LIST_HEAD(, Call) open;
     int count;
+    size_t body_bytes;     /* of the open calls */
+    int64_t sequences;     /* that the engine has */
+    int64_t queued_tokens; /* the prompts of those that have no output yet */
     uint64_t seeds_drawn;
 } Calls;
 

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
-#include <event2/bufferevent_ssl.h>
 #include <event2/http.h>
 #include <event2/listener.h>
 #include <stdio.h>
@@ -15,17 +14,14 @@
 #include "base/memory.h"
 
 enum {
-    MAX_HEADER_BYTES = 64 << 10,
-    /* evhttp refuses larger bodies itself, but in HTML. The margin gives most such clients a JSON error. */
-    MAX_READ_BYTES = 2 * MAX_BODY_BYTES,
-    /* For a client that sends nothing, or reads nothing. It does not run while a client waits for us. */
-    STALL_SECONDS = 300,
+    BACKLOG_BYTES = 256 << 10,
     KEEP_ALIVE_SECONDS = 10, /* of silence in a stream, before it gets a sign of life */
 };
 
 struct HttpServer {
     HttpServerOptions options;
     struct evhttp *evhttp;
+    Connections *connections;
     struct evbuffer *outgoing;
     /* evhttp does not read while a reply is due, so it misses a client leaving until it writes. This epoll
      * set reports hang-ups without reading. */
@@ -37,6 +33,7 @@ struct Exchange {
     HttpServer *http;
     struct evhttp_request *request;
     struct evhttp_connection *connection;
+    Connection *watcher;
     char id[MAX_REQUEST_ID_BYTES + 1];
     bool id_is_given;
     void (*on_leave)(void *context); /* set while watched */
@@ -98,7 +95,7 @@ static void log_access(const Exchange *exchange, const char *outcome) {
 static struct evhttp_request *release(Exchange *exchange) {
     struct evhttp_request *request = exchange->request;
     if (exchange->on_leave) {
-        evhttp_connection_set_closecb(exchange->connection, NULL, NULL);
+        connection_watch(exchange->watcher, NULL, NULL);
         epoll_ctl(exchange->http->hangup_fd, EPOLL_CTL_DEL, socket_of(exchange), NULL);
     }
     if (exchange->keep_alive) event_free(exchange->keep_alive);
@@ -106,8 +103,7 @@ static struct evhttp_request *release(Exchange *exchange) {
     return request;
 }
 
-static void on_close(struct evhttp_connection *connection, void *argument) {
-    (void)connection;
+static void on_close(void *argument) {
     Exchange *exchange = argument;
     log_access(exchange, "cancelled: the client left");
     exchange->on_leave(exchange->context);
@@ -128,9 +124,7 @@ static void on_hangups(evutil_socket_t fd, short what, void *argument) {
 void exchange_watch(Exchange *exchange, void (*on_leave)(void *context), void *context) {
     exchange->on_leave = on_leave;
     exchange->context = context;
-    evhttp_connection_set_closecb(exchange->connection, on_close, exchange);
-    /* Bytes that come early, such as a pipelined request, stay in the socket until the reply is out. */
-    bufferevent_disable(evhttp_connection_get_bufferevent(exchange->connection), EV_READ);
+    connection_watch(exchange->watcher, on_close, exchange);
     struct epoll_event event = {.events = EPOLLRDHUP, .data.ptr = exchange};
     if (epoll_ctl(exchange->http->hangup_fd, EPOLL_CTL_ADD, socket_of(exchange), &event) != 0)
         log_warning("Cannot watch a client for leaving: %s", strerror(errno));
@@ -182,10 +176,19 @@ void exchange_send(Exchange *exchange, const char *events, size_t size) {
     postpone_keep_alive(exchange);
 }
 
+bool exchange_is_backed_up(const Exchange *exchange) {
+    struct bufferevent *stream = evhttp_connection_get_bufferevent(exchange->connection);
+    return evbuffer_get_length(bufferevent_get_output(stream)) > BACKLOG_BYTES;
+}
+
+/* Every send restarts evhttp's time-out, which a client that has stopped reading must reach. */
 static void on_keep_alive(evutil_socket_t fd, short what, void *argument) {
     (void)fd, (void)what;
     Exchange *exchange = argument;
-    exchange->on_silence(exchange->context);
+    if (exchange_is_backed_up(exchange))
+        postpone_keep_alive(exchange);
+    else
+        exchange->on_silence(exchange->context);
 }
 
 void exchange_start_stream(Exchange *exchange, void (*on_silence)(void *context)) {
@@ -229,26 +232,11 @@ static void on_request(struct evhttp_request *request, void *argument) {
     *exchange = (Exchange){.http = http,
                            .request = request,
                            .connection = evhttp_request_get_connection(request),
+                           .watcher = connections_take_request(http->connections, request),
                            .write_refusal = refusal_write};
     choose_id(exchange);
     if (http->options.request_id_headers) exchange_add_header(exchange, "X-Request-Id", exchange->id);
     http->options.on_request(http->options.context, exchange);
-}
-
-/* evhttp bounds headers and bodies, but not all that it buffers: a chunk's size line, for one. */
-static void bound_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *stream) {
-    if (change->n_added && evbuffer_get_length(input) > MAX_READ_BYTES + MAX_HEADER_BYTES)
-        bufferevent_trigger_event(stream, BEV_EVENT_READING | BEV_EVENT_ERROR, BEV_TRIG_DEFER_CALLBACKS);
-}
-
-static struct bufferevent *new_stream(struct event_base *base, void *argument) {
-    SSL_CTX *tls = argument;
-    struct bufferevent *stream =
-        tls ? bufferevent_openssl_socket_new(base, -1, SSL_new(tls), BUFFEREVENT_SSL_ACCEPTING,
-                                             BEV_OPT_CLOSE_ON_FREE)
-            : bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
-    CHECK(stream && evbuffer_add_cb(bufferevent_get_input(stream), bound_input, stream));
-    return stream;
 }
 
 static void resume_accepting(evutil_socket_t fd, short what, void *listener) {
@@ -281,15 +269,10 @@ HttpServer *http_server_open(const HttpServerOptions *options, Error *error) {
     CHECK(http->evhttp && http->outgoing && http->hangups && event_add(http->hangups, NULL) == 0);
 
     evhttp_set_gencb(http->evhttp, on_request, http);
-    evhttp_set_bevcb(http->evhttp, new_stream, options->tls);
+    http->connections = connections_open(http->evhttp, options->tls);
     evhttp_set_allowed_methods(http->evhttp, EVHTTP_REQ_GET | EVHTTP_REQ_POST | EVHTTP_REQ_HEAD |
                                                  EVHTTP_REQ_PUT | EVHTTP_REQ_DELETE | EVHTTP_REQ_PATCH |
                                                  EVHTTP_REQ_OPTIONS);
-    evhttp_set_max_headers_size(http->evhttp, MAX_HEADER_BYTES);
-    evhttp_set_max_body_size(http->evhttp, MAX_READ_BYTES);
-    evhttp_set_timeout(http->evhttp, STALL_SECONDS);
-    /* Closing on a client that is still sending would reset the connection before it reads the 413. */
-    evhttp_set_flags(http->evhttp, EVHTTP_SERVER_LINGERING_CLOSE);
 
     struct evconnlistener *listener =
         evconnlistener_new(options->base, NULL, NULL, LEV_OPT_CLOSE_ON_EXEC, 0, options->listening_fd);
@@ -298,9 +281,12 @@ HttpServer *http_server_open(const HttpServerOptions *options, Error *error) {
     return http;
 }
 
+bool http_server_is_flushed(const HttpServer *http) { return connections_are_flushed(http->connections); }
+
 void http_server_close(HttpServer *http) {
     if (!http) return;
     evhttp_free(http->evhttp);
+    connections_close(http->connections);
     evbuffer_free(http->outgoing);
     event_free(http->hangups);
     close(http->hangup_fd);

@@ -5,9 +5,9 @@
 #include <event2/event.h>
 #include <openssl/ssl.h>
 
-#include "server/refusal.h"
+#include "server/connections.h"
 
-enum { MAX_BODY_BYTES = 32 << 20, MAX_REQUEST_ID_BYTES = 256 };
+enum { MAX_REQUEST_ID_BYTES = 256 };
 
 typedef struct HttpServer HttpServer;
 
@@ -25,7 +25,8 @@ typedef struct {
 } HttpServerOptions;
 
 HttpServer *http_server_open(const HttpServerOptions *options, Error *error);
-void http_server_close(HttpServer *http); /* drops every connection */
+bool http_server_is_flushed(const HttpServer *http); /* whether closing it would cut no reply short */
+void http_server_close(HttpServer *http);            /* drops every connection */
 
 const char *exchange_method(const Exchange *exchange);
 const char *exchange_path(const Exchange *exchange);                     /* without the query */
@@ -56,3 +57,6 @@ void exchange_refuse(Exchange *exchange, const Refusal *refusal);
 void exchange_start_stream(Exchange *exchange, void (*on_silence)(void *context));
 void exchange_send(Exchange *exchange, const char *events, size_t size);
 void exchange_end_stream(Exchange *exchange);
+
+/* Whether the client has fallen behind in reading its stream. */
+bool exchange_is_backed_up(const Exchange *exchange);

@@ -79,7 +79,8 @@ static bool truncate_prompt(const Request *request, TokenList *tokens) {
     if (kept <= 0 || tokens->count <= (size_t)kept) return false;
     if (!request->truncate_right)
         memmove(tokens->ids, tokens->ids + tokens->count - kept, kept * sizeof *tokens->ids);
-    tokens->count = (size_t)kept;
+    tokens->count = tokens->capacity = (size_t)kept;
+    tokens->ids = xrealloc(tokens->ids, kept * sizeof *tokens->ids);
     return true;
 }
 

@@ -140,6 +140,7 @@ void routes_dispatch(Calls *calls, Exchange *exchange, const Refusal *stopping) 
     const Route *route = find_below_root(access->root_path, exchange_path(exchange));
     if (route && route->write_refusal) exchange_choose_refusal_writer(exchange, route->write_refusal);
     Refusal refusal = *stopping;
+    if (refusal.status) exchange_add_header(exchange, "Connection", "close");
     if (refusal.status || !admit(access, route, exchange, &refusal))
         exchange_refuse(exchange, &refusal);
     else if (route->report)

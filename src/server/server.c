@@ -1,8 +1,9 @@
 /* The event loop: starting, running and stopping. */
 #include "server/server.h"
 
+#include <math.h>
 #include <signal.h>
-#include <sys/resource.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -11,11 +12,19 @@
 #include "server/pulse.h"
 #include "server/routes.h"
 
+enum {
+    FLUSH_SECONDS = 1,   /* for clients to read their errors */
+    RELEASE_SECONDS = 10 /* for the engine and the workers to let go of cancelled requests */
+};
+
 typedef struct {
     struct event_base *base;
     Calls calls;
+    HttpServer *http;
     Pulse pulse;
-    Refusal stopping; /* set by a signal or the alarm; what requests get from then on */
+    Refusal stopping; /* set by a signal or a failure; what requests get from then on */
+    bool alarmed;     /* whoever raised the alarm ends the process; until then clients hear why */
+    double deadline;  /* for open requests, once `stopping` is set */
 } Server;
 
 static void on_request(void *context, Exchange *exchange) {
@@ -26,7 +35,12 @@ static void on_request(void *context, Exchange *exchange) {
 static void on_engine(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     Server *server = context;
+    /* Read first, so that the events that tell each request of the failure are among those taken. */
+    const char *failure = engine_stats(server->calls.server->engine).failure;
     calls_take_events(&server->calls);
+    if (!failure) return;
+    refusal_set(&server->stopping, 503, NULL, "The engine has failed: %s", failure);
+    server->deadline = 0;
 }
 
 static void on_pulse(evutil_socket_t fd, short what, void *context) {
@@ -36,10 +50,15 @@ static void on_pulse(evutil_socket_t fd, short what, void *context) {
 }
 
 static void on_signal(evutil_socket_t number, short what, void *context) {
-    (void)number, (void)what;
+    (void)what;
     Server *server = context;
+    bool patient = number == SIGTERM && !server->stopping.status;
+    double grace = patient ? server->calls.server->grace_seconds : 0;
     refusal_set(&server->stopping, 503, NULL, "The server is shutting down.");
-    event_base_loopbreak(server->base);
+    server->deadline = clock_seconds() + grace;
+    if (grace > 0 && server->calls.count)
+        log_info("Finishing the open requests (%d) within %g s; another signal ends them now",
+                 server->calls.count, grace);
 }
 
 static void on_alarm(evutil_socket_t fd, short what, void *context) {
@@ -47,6 +66,7 @@ static void on_alarm(evutil_socket_t fd, short what, void *context) {
     Server *server = context;
     refusal_set(&server->stopping, 503, NULL, "The engine has failed: %s", server->calls.server->alarm);
     calls_fail(&server->calls, &server->stopping);
+    server->alarmed = true;
 }
 
 static struct event *watch(Server *server, int source, short what, event_callback_fn callback) {
@@ -63,6 +83,30 @@ static struct event *start_pulse(Server *server) {
     return event;
 }
 
+static bool is_released(const Server *server) { return !server->calls.count; }
+static bool is_flushed(const Server *server) { return http_server_is_flushed(server->http); }
+static bool is_drained(const Server *server) {
+    return clock_seconds() >= server->deadline || (is_released(server) && is_flushed(server));
+}
+
+static bool run_until(Server *server, bool (*is_done)(const Server *), double seconds) {
+    const struct timeval slice = {.tv_usec = 20 * 1000};
+    for (double end = clock_seconds() + seconds; !is_done(server);) {
+        if (clock_seconds() >= end) return false;
+        CHECK(event_base_loopexit(server->base, &slice) == 0 && event_base_dispatch(server->base) == 0);
+    }
+    return true;
+}
+
+/* A hung device and a grammar being compiled cannot be interrupted, so they end with the process. */
+static void end_calls(Server *server) {
+    calls_fail(&server->calls, &server->stopping);
+    (void)run_until(server, is_flushed, FLUSH_SECONDS);
+    if (run_until(server, is_released, RELEASE_SECONDS)) return;
+    log_error("The device or a grammar is still busy after %d s; ending without it", RELEASE_SECONDS);
+    _exit(EXIT_FAILURE);
+}
+
 static void serve(Server *server, const Listener *listener) {
     struct event *engine = watch(server, engine_event_fd(server->calls.server->engine), EV_READ, on_engine);
     struct event *interrupt = watch(server, SIGINT, EV_SIGNAL, on_signal);
@@ -72,31 +116,22 @@ static void serve(Server *server, const Listener *listener) {
     if (options->alarm)
         CHECK(event_base_once(server->base, options->alarm_fd, EV_READ, on_alarm, server, NULL) == 0);
     log_info("Listening on %s", listener->url);
-    CHECK(event_base_dispatch(server->base) == 0);
+    while (!server->stopping.status || server->alarmed)
+        CHECK(event_base_loop(server->base, EVLOOP_ONCE) == 0);
+    (void)run_until(server, is_drained, INFINITY);
 
-    /* From here a second signal ends the process at once, in case the device hangs. */
+    /* From here another signal ends the process at once. */
     event_free(interrupt);
     event_free(terminate);
     event_free(pulse);
     if (server->calls.server->pulse_seconds > 0) on_pulse(-1, 0, server);
     log_info("Shutting down");
-    calls_fail(&server->calls, &server->stopping);
-    while (server->calls.count) event_base_loop(server->base, EVLOOP_ONCE);
-    event_base_loop(server->base, EVLOOP_NONBLOCK); /* writes as much as the sockets take without waiting */
+    end_calls(server);
     event_free(engine);
-}
-
-/* Each client holds a descriptor, and the usual soft limit is only 1,024. */
-static void allow_many_clients(void) {
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-    limit.rlim_cur = limit.rlim_max;
-    (void)setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 bool server_run(Listener *listener, const ServerOptions *options, Error *error) {
     signal(SIGPIPE, SIG_IGN);
-    allow_many_clients();
     Server server = {.base = event_base_new(), .calls.server = options};
     if (!server.base) return error_set(error, "cannot start the event loop");
     HttpServerOptions http_options = {
@@ -114,14 +149,15 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
     if (options->tokenizer && options->eos_count)
         server.calls.compiler = grammar_compiler_open(options->tokenizer, options->vocab, options->eos_tokens,
                                                       options->eos_count);
-    HttpServer *http = server.calls.compilers ? http_server_open(&http_options, error) : NULL;
-    bool started = http != NULL;
+    server.http = server.calls.compilers ? http_server_open(&http_options, error) : NULL;
+    bool started = server.http != NULL;
     if (started) serve(&server, listener);
-    http_server_close(http);
+    http_server_close(server.http);
     workers_close(server.calls.workers);
     workers_close(server.calls.compilers);
     grammar_compiler_close(server.calls.compiler);
     free(server.calls.metrics);
     event_base_free(server.base);
-    return started;
+    const char *failure = engine_stats(options->engine).failure;
+    return started && (!failure || error_set(error, "the device has failed: %s", failure));
 }

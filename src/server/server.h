@@ -91,6 +91,10 @@ typedef struct {
     const char *alarm;
     int alarm_fd;
 
+    /* From these on, new requests get a 503; 0 for no limit. Tokens are of prompts without output so far. */
+    int64_t max_sequences, max_queued_tokens;
+    double grace_seconds; /* that SIGTERM leaves to open requests */
+
     double pulse_seconds; /* between the log's lines on the load; 0 for none */
 
     /* Only reported, in /metrics and in those lines. */
@@ -100,7 +104,8 @@ typedef struct {
     bool no_prefix_cache;
 } ServerOptions;
 
-/* Logs "Listening on <url>" and serves until SIGINT or SIGTERM. Open requests then get an error, and it
- * returns once the engine has let go of their sequences. SIGPIPE is ignored from the call on.
- * False if it could not start. The caller closes the listener and the engine afterwards. */
+/* Logs "Listening on <url>" and serves until a signal or a failure (docs/operating.md). It returns once the
+ * engine has let go of all sequences, and ends the process if that takes too long. SIGPIPE is ignored from
+ * the call on. False if it could not start, or the device failed. The caller closes the listener and the
+ * engine afterwards. */
 bool server_run(Listener *listener, const ServerOptions *options, Error *error);

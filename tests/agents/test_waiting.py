@@ -1,4 +1,5 @@
 import json
+import signal
 
 from support.server import Server
 
@@ -15,7 +16,7 @@ def test_a_queued_stream_gets_signs_of_life_and_then_the_shutdown(actor_model):
         responses = start("/v1/responses", input="hi")
         assert next(messages) == {"type": "ping"}
         assert [next(responses)["type"] for _ in range(2)] == ["response.created", "response.in_progress"]
-        server.process.terminate()
+        server.process.send_signal(signal.SIGINT)
         assert list(messages)[-1]["error"]["type"] == "overloaded_error"
         failed = list(responses)[-1]
         assert (failed["type"], failed["response"]["error"]["code"]) == ("response.failed", "server_error")

@@ -8,7 +8,7 @@
 #include "model/excerpt.h"
 
 static Backend sound;
-static int rank;
+static int rank = 1; /* the faulty one, which a sole rank counts as */
 
 static bool has_fault(const char *name) {
     const char *fault = getenv("FAULT");

@@ -47,3 +47,11 @@ def stream():
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
     return chunks
+
+
+@pytest.fixture
+def one_slot(reciter_model):
+    flags = ["--max-num-seqs", 1, "--max-model-len", 1 << 19, "--kv-cache-memory-bytes", "200M"]
+    with Server(reciter_model, *flags) as server:
+        yield server
+    assert server.process.returncode == 0, server.log

@@ -1,55 +1,11 @@
 """The small routes, and clients that wait, leave or share a connection."""
 
 import json
-import signal
-import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.server import Server, refused_start
-
-# Hours of work: a test ends only if the server drops it.
-ENDLESS = {"prompt": "\n", "max_tokens": 500_000, "ignore_eos": True}
-
-
-def connect(server):
-    return socket.create_connection(("127.0.0.1", server.port), server.timeout)
-
-
-def post_bytes(body, version="1.1", headers=""):
-    text = json.dumps(body)
-    start = f"POST /v1/completions HTTP/{version}\r\nHost: a\r\n"
-    return f"{start}{headers}Content-Length: {len(text)}\r\n\r\n{text}".encode()
-
-
-def read_until(client, mark):
-    received = b""
-    while mark not in received:
-        piece = client.recv(1 << 16)
-        assert piece, received
-        received += piece
-    return received
-
-
-def read_all(client):
-    with client.makefile("rb") as file:
-        return file.read()
-
-
-def wait_for_load(server, load):
-    deadline = time.monotonic() + server.timeout
-    while server.get("/load").json() != {"server_load": load}:
-        assert time.monotonic() < deadline, server.log
-        time.sleep(0.01)
-
-
-@pytest.fixture
-def one_slot(reciter_model):
-    flags = ["--max-num-seqs", 1, "--max-model-len", 1 << 19, "--kv-cache-memory-bytes", "200M"]
-    with Server(reciter_model, *flags) as server:
-        yield server
-    assert server.process.returncode == 0, server.log
+from support.wire import ENDLESS, connect, post_bytes, read_all, read_until, wait_for_load
 
 
 def test_small_routes(reciter, reciter_model):
@@ -110,19 +66,6 @@ def test_a_waiting_stream_gets_comments_and_no_early_chunk(one_slot):
         assert b"data: " not in read_until(waiting, b": keep-alive\n\n")
         running.close()
         assert b'"text":"k"' in read_until(waiting, b"data: [DONE]")
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_open_requests_with_an_error(one_slot, number):
-    with connect(one_slot) as streamed, connect(one_slot) as plain, connect(one_slot):
-        streamed.sendall(post_bytes({"prompt": [1] * 400_000, "stream": True}))
-        read_until(streamed, b"\r\n\r\n")
-        plain.sendall(post_bytes(ENDLESS))
-        wait_for_load(one_slot, 2)
-        one_slot.process.send_signal(number)
-        assert b'"code":503}}\n\ndata: [DONE]\n\n' in read_all(streamed)
-        assert read_all(plain).startswith(b"HTTP/1.1 503")
-        assert one_slot.process.wait(one_slot.timeout) == 0
 
 
 def test_pipelined_requests_are_answered_in_order(reciter):

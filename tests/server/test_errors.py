@@ -146,7 +146,7 @@ def test_overflow_has_the_wording_that_clients_match(reciter, streamed):
 
 def test_size_limits(reciter):
     assert "32 MiB" in error_of(reciter.post("/tokenize", data=b" " * (33 << 20)), 413)["message"]
-    assert reciter.post("/tokenize", data=b" " * (65 << 20)).status_code == 413
+    assert "32 MiB" in error_of(reciter.post("/tokenize", data=b" " * (65 << 20)), 413)["message"]
     assert "JSON values" in error_of(reciter.post("/tokenize", {"x": [0] * 2_200_000}), 413)["message"]
     assert reciter.call("/tokenize", prompt="a", x='\\",' * 2_200_000)["count"] == 1
     body = {"prompt": [[1] * 400] * 16, "n": 128, "prompt_logprobs": 20}
