@@ -22,6 +22,9 @@ typedef struct {
 static const SubCommand SUB_COMMANDS[] = {
     {"serve", NULL, COMMAND_SERVE, serve_run, "Serve a model over the OpenAI API, with vLLM's flags",
      "nibble serve cyankiwi/GLM-4.7-Flash-AWQ-4bit --max-model-len 65536 --port 8000"},
+    {"inspect", NULL, COMMAND_SERVE | COMMAND_INSPECT, inspect_run,
+     "Show a model's formats, kernels, memory and top speed",
+     "nibble inspect ./my-model -tp 4 --gpu-memory 96G"},
     {"check", NULL, COMMAND_SERVE, check_run, "Test a model's kernels on this machine, and time them",
      "nibble check ./my-model -tp 4"},
     {"bench", "kernels", COMMAND_BENCH_KERNELS, bench_kernels_run, "Time the GPU's matrix kernels",

@@ -82,6 +82,9 @@ struct Backend {
      * starting from the host's `values` and ending there. Between connect and load. */
     bool (*reduce)(Backend *backend, float *values, int count, int repeats, Error *error);
 
+    /* NULL, or what load would settle on, found without reading weights. */
+    bool (*plan)(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error);
+
     /* Packs the weights and reserves all memory. Once. The program must outlive the back end. */
     bool (*load)(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error);
 

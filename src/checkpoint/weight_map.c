@@ -1,6 +1,9 @@
 #include "checkpoint/weight_map.h"
 
+#include <dirent.h>
+#include <fnmatch.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/memory.h"
 
@@ -12,6 +15,30 @@ json_t *weight_map_read(const char *folder, Error *error) {
     json_decref(index);
     free(path);
     return map;
+}
+
+static bool has_any_shard(const char *folder) {
+    DIR *listing = opendir(folder);
+    bool found = false;
+    for (const struct dirent *entry; listing && !found && (entry = readdir(listing));)
+        found = fnmatch("*.safetensors", entry->d_name, FNM_PERIOD) == 0;
+    if (listing) closedir(listing);
+    return found;
+}
+
+bool weight_files_present(const char *folder) {
+    Error unused;
+    json_t *map = weight_map_read(folder, &unused), *last = NULL;
+    bool present = map || has_any_shard(folder);
+    for (void *at = json_object_iter(map); present && at; at = json_object_iter_next(map, at)) {
+        json_t *file = json_object_iter_value(at);
+        if (!json_is_string(file) || json_equal(file, last)) continue;
+        char *path = xasprintf("%s/%s", folder, json_string_value(file));
+        present = access(path, F_OK) == 0, last = file;
+        free(path);
+    }
+    json_decref(map);
+    return present;
 }
 
 /* Such as "model.layers.92.", or NULL. */

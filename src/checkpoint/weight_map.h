@@ -8,6 +8,9 @@
 /* NULL if the folder has no usable index. Release it with json_decref. */
 json_t *weight_map_read(const char *folder, Error *error);
 
+/* Whether the folder has every file that its index names or, without an index, any safetensors file. */
+bool weight_files_present(const char *folder);
+
 /* Leaves only the tensors that drafts read: the MTP layer's, but for its copies of the embedding and the
  * head. False if there is no such layer. */
 bool weight_map_keep_mtp(json_t *map, Error *error);

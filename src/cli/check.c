@@ -32,8 +32,8 @@ static bool check_kind(Check *check, const MatrixKind *kind, Error *error) {
     int count = (int)COUNT_OF(results) - (kind->use == USE_HEAD); /* a prompt needs one row of logits */
     printf("%s, %d x %d, %s\n", kind->role, kind->rows, kind->cols, matrix_label(kind->first).text);
     fflush(stdout);
-    if (!cuda_try_kind(flags_text(check->flags, "kernel"), kind, results, count, error))
-        return error_wrap(error, "%s", kind->role);
+    CudaOptions options = device_gpu_options(check->flags, 0);
+    if (!cuda_try_kind(&options, kind, results, count, error)) return error_wrap(error, "%s", kind->role);
     for (const KindResult *result = results; result < results + count; result++)
         printf("  %14d  %-10s %9.4f %12.1f  %s\n", result->tokens, result->kernel, result->error,
                1e6 * result->seconds, verdict(check, result->right));

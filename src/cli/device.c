@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cuda/cuda_backend.h"
 #include "base/buffer.h"
 #include "base/machine.h"
 #include "base/memory.h"
@@ -66,9 +65,17 @@ bool device_invariant(const Flags *flags) {
     return variable && *variable && strcmp(variable, "0") != 0;
 }
 
+CudaOptions device_gpu_options(const Flags *flags, int index) {
+    return (CudaOptions){flags_text(flags, "kernel"), index, device_invariant(flags)};
+}
+
+bool device_wants_gpu(const Flags *flags) {
+    return flags_is(flags, "device", "auto") ? device_gpu_present("") : flags_is(flags, "device", "cuda");
+}
+
 bool device_open(Device *device, const Flags *flags, Place place, Error *error) {
     bool automatic = flags_is(flags, "device", "auto");
-    device->gpu = automatic ? device_gpu_present("") : flags_is(flags, "device", "cuda");
+    device->gpu = device_wants_gpu(flags);
     if (!device->gpu) {
         /* The order in which Gloo adds more than two terms depends on the size of the step. */
         if (device_invariant(flags) && place.ranks > MAX(2, place.local_ranks))
@@ -83,8 +90,8 @@ bool device_open(Device *device, const Flags *flags, Place place, Error *error) 
         return device->backend || error_wrap(error, "--cpu-isa");
     }
     Error why;
-    device->backend = open_gpu(
-        &(CudaOptions){flags_text(flags, "kernel"), place.local_rank, device_invariant(flags)}, &why);
+    CudaOptions options = device_gpu_options(flags, place.local_rank);
+    device->backend = open_gpu(&options, &why);
     return device->backend ||
            error_set(error, "%s: %s. To run on the CPU instead, pass --device cpu",
                      automatic ? "this machine has an NVIDIA GPU, but it cannot be used" : "--device cuda",

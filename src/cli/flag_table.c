@@ -171,6 +171,13 @@ static const Flag ENGINE_BENCH_FLAGS[] = {
     {0},
 };
 
+static const Flag INSPECT_FLAGS[] = {
+    {"gpu-memory", FLAG_INT, .help = "plan for idle GPUs of this size, such as 96G", RANGE(1 << 30, 0x1p48)},
+    {"gpu-bandwidth", FLAG_INT, .help = "their bytes a second, such as 1792g", RANGE(1e9, 1e15)},
+    {"json", FLAG_BOOL, .help = "print JSON"},
+    {0},
+};
+
 static const Flag NO_EFFECT_FLAGS[] = {
     /* Python and torch internals. */
     {"trust-remote-code", .type = FLAG_BOOL},
@@ -245,6 +252,7 @@ const FlagGroup FLAG_GROUPS[] = {
     {"Requests", FLAG_WORKS, COMMAND_BENCH_SERVE, LOAD_FLAGS},
     {"Results", FLAG_WORKS, COMMAND_BENCH | COMMAND_BENCH_SERVE, REPORT_FLAGS},
     {"Operations", FLAG_WORKS, COMMAND_BENCH, ENGINE_BENCH_FLAGS},
+    {"Inspection", FLAG_WORKS, COMMAND_INSPECT, INSPECT_FLAGS},
     {"Model", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, MODEL_FLAGS},
     {"Device and memory", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, DEVICE_FLAGS},
     {"Several ranks", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, PARALLEL_FLAGS},

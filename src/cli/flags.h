@@ -12,6 +12,8 @@ typedef enum {
     COMMAND_BENCH = 2,
     COMMAND_BENCH_KERNELS = 4,
     COMMAND_BENCH_SERVE = 8,
+    /* These come with COMMAND_SERVE, whose flags they add to. */
+    COMMAND_INSPECT = 16,
 } Command;
 
 typedef struct Flags Flags;

@@ -5,11 +5,13 @@
 #include <string.h>
 
 #include "backend/gpu_estimate.h"
-#include "backend/gpu_memory.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "checkpoint/hub.h"
+#include "checkpoint/weight_map.h"
+#include "cli/sizes.h"
+#include "cli/slow_paths.h"
 
 /* A CPU gains nothing from larger steps, and every running stream waits for a step to end. */
 enum { GPU_SLOTS = 256, GPU_ROWS = 8192, CPU_SLOTS = 16, CPU_ROWS = 512 };
@@ -33,7 +35,7 @@ static bool find_mtp(Runtime *runtime, Error *error) {
     HubOptions hub = {.model = runtime->speculation.model,
                       .revision = runtime->speculation.revision,
                       .download_dir = flags_text(runtime->flags, "download-dir"),
-                      .skip_weights = runtime->dummy,
+                      .skip_weights = runtime->dummy || runtime->no_download,
                       .only_mtp = true};
     runtime->mtp_folder = hub_resolve(&hub, error);
     return runtime->mtp_folder || error_wrap(error, "--speculative-config.model");
@@ -64,7 +66,8 @@ static bool open_model(Runtime *runtime, Error *error) {
     log_info("Model: %s from %s", info->family, runtime->folder);
     log_info("Formats: %s", info->formats);
     log_speculation(runtime);
-    if (runtime->dummy) log_warning("The weights are synthetic (--load-format dummy): replies mean nothing");
+    if (runtime->dummy && !runtime->no_download)
+        log_warning("The weights are synthetic (--load-format dummy): replies mean nothing");
     return true;
 }
 
@@ -76,14 +79,26 @@ static bool read_flags(Runtime *runtime, const Flags *flags, Error *error) {
            parallel_place(&runtime->place, flags, error);
 }
 
+static void do_without_absent_weights(Runtime *runtime) {
+    const char *folders[] = {runtime->folder, runtime->mtp_folder};
+    for (size_t i = 0; i < COUNT_OF(folders) && folders[i] && !runtime->dummy; i++) {
+        runtime->dummy = !weight_files_present(folders[i]);
+        if (runtime->dummy)
+            log_warning(
+                "%s lacks some or all of its weights, so random ones in the formats of config.json stand in",
+                folders[i]);
+    }
+}
+
 static bool open_checkpoint(Runtime *runtime, Error *error) {
     const Flags *flags = runtime->flags;
     HubOptions hub = {.model = flags_text(flags, "model"),
                       .revision = flags_text(flags, "revision"),
                       .download_dir = flags_text(flags, "download-dir"),
-                      .skip_weights = runtime->dummy};
+                      .skip_weights = runtime->dummy || runtime->no_download};
     runtime->folder = hub_resolve(&hub, error);
     if (!runtime->folder || !find_mtp(runtime, error)) return false;
+    if (runtime->no_download && !runtime->dummy) do_without_absent_weights(runtime);
     runtime_lap(runtime, "files");
 
     if (!open_model(runtime, error)) return false;
@@ -169,18 +184,11 @@ static bool choose_batch(const Runtime *runtime, const LoadOptions *options, Lim
     return true;
 }
 
-static const char *spell_bytes(char text[static 32], size_t bytes) {
-    bool large = bytes >= (size_t)1 << 30;
-    snprintf(text, 32, large ? "%.2f GiB" : "%.1f MiB", (double)bytes / (large ? 0x1p30 : 0x1p20));
-    return text;
-}
-
 static void log_plan(const Runtime *runtime) {
     const Plan *plan = &runtime->plan;
-    char weights[32], scratch[32], cache[32];
-    log_info("Memory: weights %s, scratch %s, cache %s", spell_bytes(weights, plan->weight_bytes),
-             spell_bytes(scratch, plan->scratch_bytes),
-             spell_bytes(cache, plan->page_bytes * (size_t)plan->page_count));
+    log_info("Memory: weights %s, scratch %s, cache %s", spell_bytes(plan->weight_bytes).text,
+             spell_bytes(plan->scratch_bytes).text,
+             spell_bytes(plan->page_bytes * (size_t)plan->page_count).text);
     int64_t tokens = engine_capacity(plan, model_program(runtime->model)).tokens;
     log_info("Cache: %zu bytes per token, capacity %" PRId64 " tokens, %.2f times the longest sequence",
              runtime_cache_bytes(runtime, 1), tokens, (double)tokens / plan->limits.max_len);
@@ -214,16 +222,16 @@ static void shorten_to_fit(Runtime *runtime) {
     limits->max_len = longest;
 }
 
-static bool plan_for_gpu(Runtime *runtime, Error *error) {
+bool runtime_estimate(Runtime *runtime, const GpuMemory *gpu, Error *error) {
     const Program *program = model_program(runtime->model);
-    size_t bytes = (size_t)flags_int(runtime->flags, "dry-run");
     LoadOptions options = {.max_top = (int)flags_int(runtime->flags, "max-logprobs")};
+    Backend *cpu = runtime->device.backend;
     Limits limits;
-    runtime->device.gpu = true;
+    runtime->device.gpu = gpu != NULL;
     if (!choose_limits(runtime, &options, &limits, error)) return false;
-    log_info("Dry run: an estimate for one rank, on an idle GPU of %.1f GiB", (double)bytes / 0x1p30);
-    runtime->plan = gpu_estimate(program, &limits);
-    if (!gpu_plan_cache(&runtime->plan, program->cache_groups, &(GpuMemory){"GPU", bytes, bytes}, error))
+    if (gpu) runtime->plan = gpu_estimate(program, &limits);
+    if (gpu ? !gpu_plan_cache(&runtime->plan, program->cache_groups, gpu, error)
+            : !cpu->plan(cpu, program, &limits, &runtime->plan, error))
         return false;
     shorten_to_fit(runtime);
     log_plan(runtime);
@@ -233,12 +241,16 @@ static bool plan_for_gpu(Runtime *runtime, Error *error) {
 bool runtime_open_model(Runtime *runtime, const Flags *flags, Error *error) {
     if (!read_flags(runtime, flags, error)) return false;
     runtime->place.rank = 0; /* no other has a larger share */
+    runtime->no_download = true;
     return open_checkpoint(runtime, error);
 }
 
 bool runtime_dry_run(const Flags *flags, Error *error) {
     Runtime runtime;
-    bool ok = runtime_open_model(&runtime, flags, error) && plan_for_gpu(&runtime, error);
+    size_t bytes = (size_t)flags_int(flags, "dry-run");
+    log_info("Dry run: an estimate for one rank, on an idle GPU of %.1f GiB", (double)bytes / 0x1p30);
+    bool ok = runtime_open_model(&runtime, flags, error) &&
+              runtime_estimate(&runtime, &(GpuMemory){"GPU", bytes, bytes}, error);
     runtime_close(&runtime, NULL);
     return ok;
 }
@@ -248,6 +260,7 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     const Program *program = model_program(runtime->model);
     Limits limits;
     if (!choose_limits(runtime, options, &limits, error)) return false;
+    slow_paths_warn(program, &runtime->device);
     if (runtime->place.ranks > 1) {
         link_ranks(runtime);
         runtime->device.backend = ranks_lead(runtime->ranks, runtime->device.backend);

@@ -2,13 +2,14 @@
  * fail on its own cheap checks before the weights load. Main thread only. */
 #pragma once
 
+#include "backend/gpu_memory.h"
 #include "base/buffer.h"
 #include "cli/parallel.h"
 #include "engine/engine.h"
 
 typedef struct {
     const Flags *flags;
-    bool dummy;
+    bool dummy, no_download;
     Place place;
     Ranks *ranks;  /* once they have joined, if there are several */
     Device device; /* from runtime_load on, its back end stands for all ranks */
@@ -36,8 +37,14 @@ typedef struct {
 /* Opens the device, finds or downloads the checkpoint and checks its tensors. Close it on failure too. */
 bool runtime_open(Runtime *runtime, const Flags *flags, Error *error);
 
-/* Only the checkpoint, as rank 0 would see it: no device, and no other ranks. Close it on failure too. */
+/* Only the checkpoint, as rank 0 would see it: no device, and no other ranks. Weights that are not on this
+ * machine are not fetched, and dummies stand in. Close it on failure too. */
 bool runtime_open_model(Runtime *runtime, const Flags *flags, Error *error);
+
+/* After that, makes and logs the plan that `serve` would: for such a GPU or, with NULL, for the CPU back end
+ * in `device`. False if the model, or a sequence of --max-model-len, would not fit; the plan then has what
+ * could be worked out, and zeros for the rest. */
+bool runtime_estimate(Runtime *runtime, const GpuMemory *gpu, Error *error);
 
 /* Gathers any other ranks, loads the weights, starts the engine and logs the memory plan. */
 bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error);

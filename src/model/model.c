@@ -108,6 +108,17 @@ static bool add_mtp(Model *model, const ModelOptions *options, const Family *fam
     return true;
 }
 
+static MtpPresence find_mtp(const Model *model, const ModelOptions *options, const Family *family) {
+    if (!family->add_mtp) return MTP_NOT_IN_FAMILY;
+    if (options->dummy) return MTP_UNKNOWN;
+    Error unused = {0}; /* the file was read before, but --hf-overrides may have changed the number */
+    json_t *settings = config_read(options->folder, "config.json", false, &unused);
+    int layer = config_int((Config){settings, "config.json", &unused}, "num_hidden_layers", 1, 1, MAX_LAYERS);
+    json_decref(settings);
+    return checkpoint_has(model->checkpoint, layer_name(layer, "enorm.weight").text) ? MTP_STORED
+                                                                                     : MTP_DROPPED;
+}
+
 static bool build(Model *model, const ModelOptions *options, Config config) {
     const Family *family = find_family(config);
     Builder builder = start_builder(model, config);
@@ -129,6 +140,7 @@ static bool build(Model *model, const ModelOptions *options, Config config) {
     deal_cache_groups(&model->program, builder.ops, builder.windows, builder.layers + options->mtp);
     model->info.family = family->model_type;
     model->info.formats = checkpoint_summary(model->checkpoint);
+    model->info.mtp = find_mtp(model, options, family);
     model->info.max_len = builder.max_len;
     return true;
 }

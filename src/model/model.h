@@ -33,10 +33,18 @@ typedef struct {
     int max_new_tokens;        /* 0: no limit */
 } GenerationDefaults;
 
+typedef enum {
+    MTP_NOT_IN_FAMILY,
+    MTP_STORED,
+    MTP_DROPPED,
+    MTP_UNKNOWN, /* the weights are dummies */
+} MtpPresence;
+
 typedef struct {
     const char *family;      /* the config's model_type */
     const char *formats;     /* one line for the log: each format found, with its matrices and bytes */
     const char *mtp_formats; /* the same for the MTP layer, if it was opened */
+    MtpPresence mtp;         /* in the main checkpoint, opened or not */
     uint64_t fingerprint;    /* of the checkpoints, if there are several ranks to compare it */
     int max_len;             /* the longest sequence that the config allows, in tokens */
     /* From generation_config.json, else config.json; all below vocab. Add the tokenizer's own eos_token. */

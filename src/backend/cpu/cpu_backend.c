@@ -43,6 +43,12 @@ static bool reduce(Backend *backend, float *values, int count, int repeats, Erro
     return true;
 }
 
+static bool plan_only(Backend *backend, const Program *program, const Limits *limits, Plan *plan,
+                      Error *error) {
+    Cpu *cpu = (Cpu *)backend;
+    return interpreter_plan(program, limits, cpu->kernels, cpu->pool, plan, error);
+}
+
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
     Cpu *cpu = (Cpu *)backend;
     CHECK(!cpu->interpreter && (program->ranks > 1) == (cpu->reducer != NULL));
@@ -133,6 +139,7 @@ Backend *cpu_backend_open(const CpuOptions *options, Error *error) {
                              .kind = kernels->name,
                              .connect = connect_ranks,
                              .reduce = reduce,
+                             .plan = plan_only,
                              .load = load,
                              .submit = submit,
                              .supply_masks = supply_masks,

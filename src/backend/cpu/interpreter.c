@@ -60,7 +60,7 @@ static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *pl
     plan->weight_bytes = layers_plan(&interpreter->layers, &interpreter->context);
     plan->scratch_bytes = lay_out_scratch(interpreter, limits, NULL);
 
-    size_t sharers = context->reducer ? context->reducer->peers->place.local_ranks : 1;
+    size_t sharers = context->reducer ? context->reducer->peers->place.local_ranks : MAX(program->ranks, 1);
     size_t free_bytes = machine_free_bytes("") / sharers,
            fixed_bytes = plan->weight_bytes + plan->scratch_bytes;
     if (fixed_bytes > free_bytes)
@@ -83,16 +83,30 @@ static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *pl
     return true;
 }
 
+static Interpreter *interpreter_new(const Program *program, const Limits *limits, const Kernels *kernels,
+                                    Pool *pool, Reducer *reducer) {
+    Interpreter *interpreter = xcalloc(1, sizeof *interpreter);
+    interpreter->context = (Context){.program = program,
+                                     .kernels = kernels,
+                                     .pool = pool,
+                                     .reducer = reducer,
+                                     .pass_rows = MIN(PASS_ROWS, limits->max_rows),
+                                     .fp8_cache = limits->fp8_cache};
+    return interpreter;
+}
+
+bool interpreter_plan(const Program *program, const Limits *limits, const Kernels *kernels, Pool *pool,
+                      Plan *plan, Error *error) {
+    Interpreter *interpreter = interpreter_new(program, limits, kernels, pool, NULL);
+    bool ok = plan_memory(interpreter, limits, plan, error);
+    interpreter_close(interpreter);
+    return ok;
+}
+
 Interpreter *interpreter_open(const Program *program, const Limits *limits, const Kernels *kernels,
                               Pool *pool, Reducer *reducer, Plan *plan, Error *error) {
-    Interpreter *interpreter = xcalloc(1, sizeof *interpreter);
+    Interpreter *interpreter = interpreter_new(program, limits, kernels, pool, reducer);
     Context *context = &interpreter->context;
-    *context = (Context){.program = program,
-                         .kernels = kernels,
-                         .pool = pool,
-                         .reducer = reducer,
-                         .pass_rows = MIN(PASS_ROWS, limits->max_rows),
-                         .fp8_cache = limits->fp8_cache};
     if (!plan_memory(interpreter, limits, plan, error) ||
         !slots_open(&context->slots, program, plan, error) ||
         !region_open(&interpreter->scratch, plan->scratch_bytes, false, "scratch memory", error) ||

@@ -17,3 +17,7 @@ void interpreter_close(Interpreter *interpreter); /* NULL is allowed */
 /* The result holds until the next run. `tap` may be NULL. */
 StepResult interpreter_run(Interpreter *interpreter, const Step *step, const uint32_t *masks,
                            TapFunction *tap, void *tap_context);
+
+/* Only the plan that interpreter_open would make, with all ranks on this machine. */
+bool interpreter_plan(const Program *program, const Limits *limits, const Kernels *kernels, Pool *pool,
+                      Plan *plan, Error *error);

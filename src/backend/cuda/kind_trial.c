@@ -1,31 +1,11 @@
 #include "backend/cuda/kind_trial.h"
 
 #include <math.h>
-#include <stdio.h>
 
-#include "backend/cuda/tiling.h"
+#include "backend/cuda/kind_kernel.h"
 #include "backend/cuda/trial.h"
 
 enum { ROTATE_BYTES = 300 << 20, REPLAYS = 3 };
-
-/* For experts, that of the gate and up matrices. */
-static void name_kernel(const Gpu *gpu, const MatrixKind *kind, KindResult *result) {
-    static const Packed any_experts;
-    CodeType code = kind->first->format.code == CODE_F16 ? CODE_BF16 : kind->first->format.code;
-    Matmul product = {.weights.code = code, .m = result->tokens, .n = kind->rows, .k = kind->cols};
-    if (kind->use == USE_EXPERT) {
-        if (runs_experts_directly(gpu, product.m) && !kind->split && !kind->first->order &&
-            direct_experts_fit(kind->cols, kind->rows, kind->chosen)) {
-            snprintf(result->kernel, sizeof result->kernel, "direct");
-            return;
-        }
-        Route route = {.tokens = product.m, .expert_count = kind->experts, .chosen = kind->chosen};
-        route.run_rows = choose_run_rows(gpu, product.m * kind->chosen, kind->experts, 1U << code);
-        product.m *= kind->chosen, product.n *= kind->split ? 1 : 2, product.experts = &any_experts;
-        product.run_rows = route.run_rows, product.run_count = route_max_runs(&route);
-    }
-    snprintf(result->kernel, sizeof result->kernel, "%s", family_name(choose_tiling(gpu, &product).family));
-}
 
 /* The best of a few replays of a graph, in seconds for each of its runs. */
 static double time_runs(const Gpu *gpu, Trial *trial, int m, int runs) {
@@ -53,10 +33,12 @@ static double time_runs(const Gpu *gpu, Trial *trial, int m, int runs) {
     return best / 1e3 / runs;
 }
 
-bool cuda_try_kind(const char *kernel, const MatrixKind *kind, KindResult *results, int count, Error *error) {
+bool cuda_try_kind(const CudaOptions *options, const MatrixKind *kind, KindResult *results, int count,
+                   Error *error) {
     enum { LEAST_ROUTINGS = 16 };
     CudaDevice device;
-    if (!cuda_device_open(&device, kernel, error)) return false;
+    if (!cuda_device_open(&device, options->kernel, error)) return false;
+    device.gpu.invariant = options->invariant;
     TrialShape shape = {.format = kind->first->format,
                         .shuffled = kind->first->order != NULL,
                         .n = kind->rows,
@@ -69,7 +51,7 @@ bool cuda_try_kind(const char *kernel, const MatrixKind *kind, KindResult *resul
     Trial *trial = trial_open(&device, &shape, error);
     bool ok = trial != NULL;
     for (KindResult *result = results; ok && result < results + count; result++) {
-        name_kernel(&device.gpu, kind, result);
+        result->kernel = kind_kernel(&device.gpu, kind, result->tokens);
         result->error = trial_error(trial, result->tokens, NULL);
         result->right = result->error < TRIAL_TOLERANCE;
         int runs = MAX(trial_copies(trial), kind->experts ? LEAST_ROUTINGS : 1);

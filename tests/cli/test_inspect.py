@@ -1,0 +1,125 @@
+"""nibble inspect, against the tensors' shapes and against what a real start-up then does."""
+
+import json
+import math
+import re
+
+import pytest
+from support import families, full_size
+from support.checkpoint import Checkpoint
+from support.formats import Gptq
+from support.server import DEVICE_FLAGS, Server
+
+
+@pytest.fixture
+def inspect(nibble):
+    def run(model, *flags, status=0):
+        done = nibble("inspect", model, "--json", *flags)
+        assert done.returncode == status, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def command_a(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("command-a")
+    (folder / "config.json").write_text(json.dumps(full_size.command_a()))
+    return folder
+
+
+def test_every_matrix_is_listed_once(inspect, tmp_path):
+    config = families.glm4_moe(num_hidden_layers=3, num_nextn_predict_layers=0)
+    wider = Checkpoint(config, Gptq(), lambda name: Gptq(bits=8) if "v_proj" in name else None)
+    found = inspect(wider.write(tmp_path), "--device", "cpu")
+    assert found["formats_from"] == "tensors"
+    assert {m["role"]: (m["count"], m["format"].split()[0]) for m in found["matrices"]} == {
+        "embedding": (1, "BF16"),
+        "q+k": (6, "int4"),
+        "v": (3, "int8"),
+        "o": (3, "int4"),
+        "gate+up": (2, "int4"),
+        "down": (1, "int4"),
+        "router": (2, "BF16"),
+        "experts": (2 * 8 * 3, "int4"),
+        "shared gate+up": (4, "int4"),
+        "shared down": (2, "int4"),
+        "head": (1, "BF16"),
+    }
+    weights = sum(
+        m["rows"] * m["columns"] * m["count"] // (m["role"].count("+") + 1) for m in found["matrices"]
+    )
+    assert weights == sum(math.prod(shape) for _, shape in families.model_shapes(config) if len(shape) == 2)
+
+
+def test_start_up_does_what_it_says(inspect, tiny_model, device):
+    flags = [*DEVICE_FLAGS[device], "--kv-cache-memory-bytes", "1M", "--max-model-len", "auto"]
+    found = inspect(tiny_model, *flags)
+    with Server(tiny_model, *flags, device=None) as server:
+        assert server.get("/v1/models").json()["data"][0]["max_model_len"] == found["longest_context"]
+        assert (
+            f"{found['cache_bytes_per_token']} bytes per token, capacity {found['cache_tokens']} "
+            in server.log
+        )
+        assert re.findall(r"WARNING .* Slow path for (.*)", server.log) == found["slow_paths"]
+    assert bool(found["slow_paths"]) == (device == "plain")
+    assert found["ceiling"] > 0 and all(all(m["kernels"].values()) for m in found["matrices"])
+
+
+def test_the_ceiling_follows_from_the_shapes(inspect, command_a):
+    found = inspect(command_a, "-tp", 2, "--gpu-memory", "96G", "--gpu-bandwidth", "1792g")
+    shapes = dict(families.model_shapes(full_size.command_a()))
+    packed = sum(math.prod(shape) for name, shape in shapes.items() if "_proj" in name) * (4 + 20 / 128) / 8
+    weights = (packed + 2 * math.prod(shapes["model.embed_tokens.weight"])) / 2
+    cache = (16 * 262144 + 48 * 4096) * 2 * 4 * 128 * 2  # three layers in four have a window
+    assert found["formats_from"] == "config" and found["longest_context"] == 262144
+    assert found["weight_bytes"] == pytest.approx(weights, rel=1e-4)
+    assert found["ceiling"] == pytest.approx(1792e9 / weights, rel=1e-4)
+    assert found["ceiling_at_longest"] == pytest.approx(1792e9 / (weights + cache), rel=1e-4)
+
+
+def test_the_longest_context_is_the_edge(nibble, inspect, command_a):
+    found = inspect(command_a, "--gpu-memory", "80G", status=1)
+    longest = found["longest_context"]
+    assert f"--max-model-len {longest}" in found["error"] and found["ceiling"] is None
+    assert nibble("serve", command_a, "--dry-run", "80G", "--max-model-len", longest).returncode == 0
+    assert nibble("serve", command_a, "--dry-run", "80G", "--max-model-len", longest + 4000).returncode == 1
+
+
+def test_a_model_that_does_not_fit_is_still_described(nibble, command_a):
+    run = nibble("inspect", command_a, "--gpu-memory", "24G")
+    assert run.returncode == 1 and "the weights take 58.1 GiB" in run.stderr
+    assert re.search(
+        r"^gate\+up +128 +73728 x 12288 .* int4 group 128 with zero points", run.stdout, re.MULTILINE
+    )
+    assert "Context:  0 of" in run.stdout
+
+
+def test_the_state_of_the_mtp_layer(inspect, tiny_model, tmp_path):
+    kept = Checkpoint(families.glm4_moe(num_nextn_predict_layers=1)).write(tmp_path / "kept")
+    dropped = Checkpoint(families.glm4_moe(num_nextn_predict_layers=0)).write(tmp_path / "dropped")
+    for state, model, *flags in [
+        ("none", tiny_model),
+        ("unused", kept),
+        ("unused", kept, "--hf-overrides.num_hidden_layers", 1),
+        ("used", kept, "--spec-method", "mtp"),
+        ("dropped", dropped),
+        ("grafted", dropped, "--spec-model", kept),
+        ("unknown", kept, "--load-format", "dummy"),
+    ]:
+        assert inspect(model, "--gpu-memory", "8G", *flags)["mtp"] == state
+
+
+@pytest.mark.parametrize(
+    ("part", "format", "expected"),
+    [
+        ("nothing", None, []),
+        ("o_proj", Gptq(reordered=True), ["o: the columns are reordered"]),
+        ("mlp.up_proj", Gptq(bits=8), ["gate: gate and up differ"]),
+        ("experts.3.", Gptq(bits=8), ["experts: 1 of the layers"]),
+    ],
+)
+def test_slow_paths_on_a_gpu(inspect, tmp_path, part, format, expected):
+    checkpoint = Checkpoint(families.glm4_moe(), Gptq(), lambda name: format if part in name else None)
+    found = inspect(checkpoint.write(tmp_path), "--gpu-memory", "8G")["slow_paths"]
+    assert len(found) == len(expected) and all(map(str.startswith, found, expected)), found

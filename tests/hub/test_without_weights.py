@@ -1,0 +1,22 @@
+"""Commands that only look at a model fetch none of its weights."""
+
+import os
+import subprocess
+
+import pytest
+from support.server import BINARY, Server
+
+
+def run(hub, command, *flags):
+    words = [BINARY, command, "acme/tiny", "--device", "cpu", *flags]
+    done = subprocess.run(words, env=os.environ | hub.env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize("line", ["inspect", "check", "serve --dry-run 8G"])
+def test_weights_are_used_only_if_they_are_here(hub, line):
+    assert "lacks some or all of its weights" in run(hub, *line.split())
+    assert set(hub.snapshot()) == set(hub.files) - {"model.safetensors"}
+    Server("acme/tiny", env=hub.env).stop()
+    assert "lacks" not in run(hub, *line.split())
