@@ -14,7 +14,7 @@ typedef struct Connections Connections;
 typedef struct Connection Connection;
 
 /* Sees every connection that `evhttp` accepts. `tls` may be NULL. Close it after evhttp_free. */
-Connections *all_open(struct evhttp *evhttp, SSL_CTX *tls);
+Connections *connections_open(struct evhttp *evhttp, SSL_CTX *tls);
 void connections_close(Connections *all);
 
 /* Whether every reply so far has gone to the kernel. */
