@@ -40,6 +40,12 @@ static const int32_t *const *copy_orders(CudaDevice *device, const Linear *linea
     return any ? device_copy(device, (const void *)orders, sets * sizeof *orders) : NULL;
 }
 
+static int padding_of(const Matrix *matrix) {
+    int inputs = matrix->order ? 0 : matrix->cols;
+    for (int k = 0; matrix->order && k < matrix->cols; k++) inputs = MAX(inputs, matrix->order[k] + 1);
+    return matrix->cols - inputs;
+}
+
 static const float *copy_biases(CudaDevice *device, const Linear *linears, int count, int n, bool in_turn) {
     float *biases = xcalloc(n + 1, sizeof *biases);
     bool any = false;
@@ -57,7 +63,7 @@ static const float *copy_biases(CudaDevice *device, const Linear *linears, int c
  */
 static Weights join(Uploader *uploader, const Linear *linears, int count, int experts, bool in_turn) {
     CudaDevice *device = uploader->device;
-    Weights weights = {.k = linears->matrix->cols};
+    Weights weights = {.k = linears->matrix->cols, .padding = padding_of(linears->matrix)};
     for (int i = 0; i < count; i++) weights.n += linears[i].matrix->rows;
 
     int sets = MAX(experts, 1);
@@ -162,7 +168,7 @@ Matmul product_with(const Multiplier *multiplier, const Weights *weights, Matmul
     product.n = weights->n, product.k = weights->k, product.heads = weights->heads;
     product.expert_step = weights->expert_step, product.split = multiplier->split;
     if (!product.y_head_step) product.y_head_step = product.n;
-    if (!product.x_head_step) product.x_head_step = product.k;
+    if (!product.x_head_step) product.x_head_step = product.k - weights->padding;
     if (!product.x_stride) product.x_stride = heads * product.x_head_step;
     if (!product.y_stride)
         product.y_stride = product.output == OUT_GLU ? product.n / 2 : heads * product.y_head_step;

@@ -9,6 +9,7 @@
 /* One matrix, one for each head, or one for each expert. */
 typedef struct {
     int n, k, heads;
+    int padding; /* a row of x is so much shorter than k; see matrix.h */
     Packed packed;
     const Packed *experts;
     size_t expert_step; /* bytes from one to the next; 0 if their formats differ */
