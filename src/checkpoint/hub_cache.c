@@ -112,9 +112,11 @@ static bool replace_file(char *path, const char *draft_folder, const char *text,
     bool ok = make_parents(path, error);
     if (ok) {
         int file = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-        ok = (file >= 0 && dprintf(file, "%s", text) > 0 && rename(draft, path) == 0) ||
+        ok = (file >= 0 && dprintf(file, "%s", text) > 0 && fdatasync(file) == 0 &&
+              rename(draft, path) == 0) ||
              cannot_write(path, error);
         if (file >= 0) close(file);
+        if (!ok) unlink(draft);
     }
     free(draft);
     return ok;

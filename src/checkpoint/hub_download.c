@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <openssl/evp.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -135,8 +136,6 @@ static bool save(void *context, const HttpReply *reply, const char *bytes, size_
 
 static bool fill(File *file, Error *error) {
     const HubRepository *repository = file->download->repository;
-    set_progress(file, lseek(file->partial, 0, SEEK_END));
-    if (file->have > file->size && !start_over(file, error)) return false;
     int64_t furthest = file->have;
     for (int failures = 0; file->have < file->size;) {
         HttpReply reply;
@@ -156,6 +155,35 @@ static bool fill(File *file, Error *error) {
     return true;
 }
 
+/* A large file's ETag is its SHA-256. */
+static bool has_its_checksum(const File *file) {
+    enum { BLOCK_BYTES = 1 << 20, HASH_BYTES = 32 };
+    uint8_t *block = xmalloc(BLOCK_BYTES), hash[HASH_BYTES];
+    EVP_MD_CTX *digest = EVP_MD_CTX_new();
+    CHECK(digest && EVP_DigestInit(digest, EVP_sha256()));
+    ssize_t count;
+    for (off_t at = 0; (count = pread(file->partial, block, BLOCK_BYTES, at)) > 0; at += count)
+        CHECK(EVP_DigestUpdate(digest, block, (size_t)count));
+    CHECK(EVP_DigestFinal(digest, hash, NULL));
+    EVP_MD_CTX_free(digest);
+    free(block);
+    char text[2 * HASH_BYTES + 1];
+    for (size_t i = 0; i < HASH_BYTES; i++) snprintf(text + 2 * i, 3, "%02x", hash[i]);
+    return strcmp(text, file->etag) == 0;
+}
+
+/* What an earlier process left may have holes, after a power cut or from a client that writes out of order.
+ * So it counts only if the whole file then has its checksum. */
+static bool resume(File *file, Error *error) {
+    set_progress(file, lseek(file->partial, 0, SEEK_END));
+    if (file->have > 0 && file->have <= file->size) {
+        if (!fill(file, error)) return false;
+        if (has_its_checksum(file)) return true;
+        log_warning("%s: cannot verify the part from an earlier download; starting again", file->name);
+    }
+    return start_over(file, error) && fill(file, error);
+}
+
 /* With the blob's lock held. */
 static bool make_blob(File *file, Error *error) {
     char *blob = hub_cache_blob(file->download->repository->cache, file->etag);
@@ -163,10 +191,10 @@ static bool make_blob(File *file, Error *error) {
     bool ok = true;
     if (access(blob, F_OK) == 0) {
         set_progress(file, file->size);
-    } else if ((file->partial = open(partial, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)) < 0) {
+    } else if ((file->partial = open(partial, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666)) < 0) {
         ok = cannot_save(file, error);
     } else {
-        ok = fill(file, error) &&
+        ok = resume(file, error) &&
              ((fdatasync(file->partial) == 0 && rename(partial, blob) == 0) || cannot_save(file, error));
         close(file->partial);
     }

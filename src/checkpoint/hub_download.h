@@ -3,8 +3,8 @@
 
 #include <jansson.h>
 
+#include "base/http_client.h"
 #include "checkpoint/hub_cache.h"
-#include "checkpoint/hub_http.h"
 
 typedef struct {
     const char *endpoint, *model;

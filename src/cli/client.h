@@ -2,7 +2,7 @@
  * Open from one thread; any number may then make requests. */
 #pragma once
 
-#include "checkpoint/hub_http.h"
+#include "base/http_client.h"
 
 typedef struct {
     Http *http;

@@ -3,12 +3,15 @@
 import fcntl
 import json
 import os
+import resource
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import families
 from support.drafting import MTP, predictable
+from support.machines import until
 from support.safetensors_file import write_safetensors
 from support.server import BINARY, Server, refused_start
 
@@ -153,6 +156,60 @@ def test_a_failed_update_keeps_the_old_commit_and_is_resumed_by_the_next_start(h
     assert hub.snapshot(commit) == changed
 
 
+def publish_other_weights(hub):
+    """Returns the new files, their commit, and where their weights lie while they are incomplete."""
+    changed = hub.files | {WEIGHTS: hub.files[WEIGHTS][:-2] + b"\0\0"}
+    partial = hub.folder / "blobs" / f"{hub.etag(WEIGHTS, changed[WEIGHTS])}.incomplete"
+    return changed, hub.publish(changed), partial
+
+
+def check_recovery(hub, changed, commit, kept):
+    assert WEIGHTS not in hub.snapshot(commit) and hub.snapshot() == hub.files
+    assert (hub.folder / "refs" / "main").read_text() == hub.commit
+    start(hub, HF_HUB_OFFLINE="1")
+    hub.downloads()
+    start(hub)
+    assert weight_ranges(hub) == [f"bytes={kept}-"]
+    assert hub.snapshot(commit) == changed
+
+
+def test_a_download_that_is_killed(hub):
+    start(hub)
+    changed, commit, partial = publish_other_weights(hub)
+    hub.cuts = [1000, 0, 0, 0]
+    command = [BINARY, "serve", "acme/tiny", "--device", "cpu", "--port", "0"]
+    with subprocess.Popen(command, env=os.environ | hub.env, stderr=subprocess.DEVNULL) as nibble:
+        until(lambda: partial.exists() and partial.stat().st_size)
+        nibble.kill()
+    hub.cuts = []
+    check_recovery(hub, changed, commit, 1000)
+
+
+def test_a_disk_that_fills_up(hub):
+    """A limit on the size of files makes a write fall short and the next fail, as a full disk does."""
+
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    start(hub)
+    changed, commit, _ = publish_other_weights(hub)
+    command = [BINARY, "serve", "acme/tiny", "--device", "cpu", "--port", "0"]
+    done = subprocess.run(
+        command, env=os.environ | hub.env, preexec_fn=limit_files, capture_output=True, timeout=120
+    )
+    assert done.returncode == 1 and b"make room there, or use --download-dir" in done.stderr
+    check_recovery(hub, changed, commit, 50_000)
+
+
+@pytest.mark.parametrize(("size", "ranges"), [(1000, ["bytes=1000-", None]), (None, [None])])
+def test_a_partial_file_with_a_hole_is_fetched_afresh(hub, size, ranges):
+    leave_partial(hub, (hub.files[WEIGHTS][:500] + bytes(100) + hub.files[WEIGHTS][600:])[:size])
+    assert "starting again" in start(hub)
+    assert weight_ranges(hub) == ranges
+    assert hub.snapshot() == hub.files
+
+
 def test_storage_that_ignores_ranges(hub):
     hub.ranges = False
     leave_partial(hub, hub.files[WEIGHTS][:1000])
@@ -195,6 +252,20 @@ def test_the_token_goes_to_the_hub_alone(hub):
     assert "is valid" in log and "hf_wrong" not in log
     assert "hf_secret" not in start(hub, HF_TOKEN="hf_secret")
     assert [request.headers["Authorization"] for request in hub.requests if request.at_storage] == [None]
+
+
+def test_the_token_does_not_follow_a_redirect_to_another_host(hub):
+    hub.origin = hub.env["HF_ENDPOINT"].replace("127.0.0.1", "localhost")
+    start(hub, model="acme/old", HF_TOKEN="hf_secret")
+    seen = {
+        (request.headers["Host"].split(":")[0], request.at_storage, request.headers["Authorization"])
+        for request in hub.requests
+    }
+    assert seen == {
+        ("127.0.0.1", False, "Bearer hf_secret"),
+        ("localhost", False, None),
+        ("127.0.0.1", True, None),
+    }
 
 
 def test_a_saved_token(hub):
@@ -249,7 +320,12 @@ def test_names_from_the_hub_stay_inside_the_cache(hub):
     hub.forged_etag = "../outside"
     assert "no usable ETag" in refused(hub)
     hub.forged_etag = None
-    index = json.dumps({"weight_map": {"w": "../outside"}}).encode()
-    hub.publish(hub.files | {"model.safetensors.index.json": index, "../outside": b"x"})
-    assert "not a file of the repository" in refused(hub)
+    for name in "../outside", "a/../../outside", str(hub.home / "outside"):
+        index = json.dumps({"weight_map": {"w": name}}).encode()
+        hub.publish(hub.files | {"model.safetensors.index.json": index, name: b"x"})
+        assert "not a file of the repository" in refused(hub)
+    hub.publish(hub.files | {"../outside_config.json": b"{}", "../outside.safetensors": b"x"})
+    start(hub)
+    hub.commits["../../outside"], hub.refs["main"] = hub.files, "../../outside"
+    assert "is not a model's record" in start(hub)
     assert list(hub.home.rglob("outside*")) == []

@@ -23,8 +23,7 @@ def test_a_short_soak(tmp_path, device):
 
 def test_a_coarser_cache_under_load_is_noticed(tmp_path):
     binary = tmp_path / "nibble"
-    binary.write_text(
-        f'#!/bin/sh\ncase "$*" in *speculative*) more=--kv-cache-dtype=fp8 ;; esac\nexec "{BINARY}" "$@" $more\n'
-    )
+    choice = 'case "$*" in *speculative*) more=--kv-cache-dtype=fp8 ;; esac'
+    binary.write_text(f'#!/bin/sh\n{choice}\nexec "{BINARY}" "$@" $more\n')
     binary.chmod(0o755)
     assert "replies were wrong" in soak(binary, tmp_path, "--requests", "50").stderr

@@ -49,6 +49,8 @@ static void a_bad_index_is_refused(void **state) {
         {"{}", "weight_map"},
         {"[]", "expected an object"},
         {"{'weight_map': {'x': 1}}", "no file of that folder"},
+        {"{'weight_map': {'x': '/a.safetensors'}}", "no file of that folder"},
+        {"{'weight_map': {'x': 'b/../../a.safetensors'}}", "no file of that folder"},
         {"{'weight_map': {'x': '../a.safetensors'}}", "no file of that folder"},
         {"{'weight_map': {'x': '.'}}", "not a regular file"},
         {"{'weight_map': {'x': 'gone.safetensors'}}", "gone.safetensors cannot be opened"},

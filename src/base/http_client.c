@@ -1,4 +1,4 @@
-#include "checkpoint/hub_http.h"
+#include "base/http_client.h"
 
 #include <ctype.h>
 #include <curl/curl.h>
