@@ -1,11 +1,13 @@
 /* Picks the sub-command. Exit status: 0 done, 1 failed, 2 the command line is wrong. */
+#include <stdio.h>
 #include <string.h>
 
 #include "base/log.h"
 #include "base/memory.h"
 #include "cli/commands.h"
-#include "cli/flag_table.h"
+#include "cli/help.h"
 #include "cli/runtime.h"
+#include "cli/spelling.h"
 #include "ranks/processes.h"
 
 enum { EXIT_USAGE = 2 };
@@ -13,35 +15,51 @@ enum { EXIT_USAGE = 2 };
 typedef bool Run(const Flags *flags, Error *error);
 
 typedef struct {
-    const char *word, *second_word; /* the second may be NULL */
-    Command command;
     Run *run;
-    const char *summary, *example;
+    Topic help;
 } SubCommand;
 
 static const SubCommand SUB_COMMANDS[] = {
-    {"serve", NULL, COMMAND_SERVE, serve_run, "Serve a model over the OpenAI API, with vLLM's flags",
-     "nibble serve cyankiwi/GLM-4.7-Flash-AWQ-4bit --max-model-len 65536 --port 8000"},
-    {"inspect", NULL, COMMAND_SERVE | COMMAND_INSPECT, inspect_run,
-     "Show a model's formats, kernels, memory and top speed",
-     "nibble inspect ./my-model -tp 4 --gpu-memory 96G"},
-    {"check", NULL, COMMAND_SERVE, check_run, "Test a model's kernels on this machine, and time them",
-     "nibble check ./my-model -tp 4"},
-    {"bench", "kernels", COMMAND_BENCH_KERNELS, bench_kernels_run, "Time the GPU's matrix kernels",
-     "nibble bench kernels --csv times.csv"},
-    {"bench", "serve", COMMAND_BENCH_SERVE, bench_serve_run, "Load any OpenAI-compatible server, and time it",
-     "nibble bench serve --base-url http://127.0.0.1:8000 --input-len 1024 --streams 1,32"},
-    {"bench", NULL, COMMAND_BENCH, bench_run, "Measure a model's prefill and decode speed",
-     "nibble bench ./my-model --input-len 512,8192 --output-len 128 --streams 1,16"},
+    {serve_run,
+     {"serve", "MODEL", COMMAND_SERVE, "Serve a model over HTTP, with vLLM's flags and routes",
+      .examples = {"cyankiwi/GLM-4.7-Flash-AWQ-4bit --max-model-len 65536",
+                   "./my-model -tp 4 --host 0.0.0.0 --api-key sesame"},
+      .usual = {"host", "port", "api-key", "served-model-name", "max-model-len", "gpu-memory-utilization",
+                "tensor-parallel-size", "spec-method", "tool-call-parser", "config"}}},
+    {inspect_run,
+     {"inspect", "MODEL", COMMAND_SERVE | COMMAND_INSPECT,
+      "Show a model's formats, kernels, memory and top speed",
+      .examples = {"./my-model -tp 4 --gpu-memory 96G", "./my-model --kv-cache-dtype fp8 --json"},
+      .usual = {"gpu-memory", "gpu-bandwidth", "json", "tensor-parallel-size", "kv-cache-dtype",
+                "spec-method"}}},
+    {check_run,
+     {"check", "MODEL", COMMAND_SERVE, "Test a model's kernels on this machine, and time them",
+      .examples = {"./my-model", "./my-model -tp 4 --spec-method mtp"},
+      .usual = {"device", "kernel", "tensor-parallel-size", "kv-cache-dtype", "spec-method"}}},
+    {bench_run,
+     {"bench", "MODEL", COMMAND_BENCH, "Measure a model's prefill and decode speed",
+      .examples = {"./my-model --input-len 512,8192 --streams 1,16"},
+      .usual = {"input-len", "output-len", "streams", "json", "baseline", "breakdown", "load-format"}}},
+    {bench_serve_run,
+     {"bench serve", "", COMMAND_BENCH_SERVE, "Load any OpenAI-compatible server, and time it",
+      .examples = {"--base-url http://127.0.0.1:8000 --streams 1,32"},
+      .usual = {"base-url", "model", "api-key", "input-len", "output-len", "streams", "rounds", "json"}}},
+    {bench_kernels_run,
+     {"bench kernels", "", COMMAND_BENCH_KERNELS, "Time the GPU's matrix kernels",
+      .examples = {"--csv times.csv"}, .usual = {"csv", "only", "sweep", "kernel"}}},
 };
 
+#define FOR_EACH_COMMAND(sub)                                                                                \
+    for (const SubCommand *sub = SUB_COMMANDS; sub < SUB_COMMANDS + COUNT_OF(SUB_COMMANDS); sub++)
+
 static void print_usage(FILE *out) {
-    fputs("Usage: nibble COMMAND MODEL [FLAGS]\n"
-          "MODEL is a folder or a Hugging Face id.\n",
+    fputs("Usage: nibble COMMAND [MODEL] [FLAGS]\n"
+          "MODEL is a folder or a Hugging Face id.\n\n",
           out);
-    for (size_t i = 0; i < COUNT_OF(SUB_COMMANDS); i++)
-        fprintf(out, "\n%s:\n  %s\n", SUB_COMMANDS[i].summary, SUB_COMMANDS[i].example);
-    fputs("\n`nibble COMMAND --help` lists a command's flags; `nibble --version` prints the version.\n", out);
+    FOR_EACH_COMMAND(sub) fprintf(out, "  %-14s %s\n", sub->help.name, sub->help.summary);
+    fputs("\nFor example:\n", out);
+    FOR_EACH_COMMAND(sub) fprintf(out, "  nibble %s %s\n", sub->help.name, sub->help.examples[0]);
+    fputs("\n`nibble COMMAND --help` says more, and `nibble --version` gives the version.\n", out);
 }
 
 /* Every rank has the same command, but only rank 0 carries it out, and only if this is no dry run. */
@@ -53,21 +71,33 @@ static Run *choose_part(const SubCommand *sub, const Flags *flags) {
 }
 
 static int run(const SubCommand *sub, int count, const char *const *args) {
-    Error error;
-    Flags *flags = flags_parse(sub->command, count, args, &error);
-    int status = flags ? EXIT_SUCCESS : EXIT_USAGE;
-    if (flags && flags_bool(flags, "help")) {
-        printf("%s:\n  %s\n", sub->summary, sub->example);
-        flag_print_help(sub->command, stdout);
-        if (sub->command & (COMMAND_SERVE | COMMAND_BENCH))
-            puts("\nvLLM's flags about Python internals are accepted; those for missing features are "
-                 "refused.");
-    } else if (flags && !choose_part(sub, flags)(flags, &error)) {
-        status = EXIT_FAILURE;
+    for (int i = 0; i < count; i++) {
+        const char *subject = help_subject(args[i]);
+        if (subject) return help_print(&sub->help, subject) ? EXIT_SUCCESS : EXIT_USAGE;
     }
+    Error error;
+    Flags *flags = flags_parse(sub->help.command, count, args, &error);
+    int status = !flags ? EXIT_USAGE : choose_part(sub, flags)(flags, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
     if (status != EXIT_SUCCESS) log_error("%s", error.message);
     flags_free(flags);
     return status;
+}
+
+static const SubCommand *find_command(const char *name) {
+    FOR_EACH_COMMAND(sub) {
+        if (strcmp(name, sub->help.name) == 0) return sub;
+    }
+    return NULL;
+}
+
+static int refuse_command(const char *typed) {
+    Guess guess = {.typed = typed};
+    FOR_EACH_COMMAND(sub) guess_offer(&guess, sub->help.name);
+    if (*guess.nearest)
+        log_error("unknown command '%s'; did you mean %s?", typed, guess.nearest);
+    else
+        log_error("unknown command '%s'; `nibble --help` lists the commands", typed);
+    return EXIT_USAGE;
 }
 
 int main(int argc, char **argv) {
@@ -76,7 +106,7 @@ int main(int argc, char **argv) {
         print_usage(stderr);
         return EXIT_USAGE;
     }
-    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) {
+    if (help_subject(argv[1]) || strcmp(argv[1], "help") == 0) {
         print_usage(stdout);
         return EXIT_SUCCESS;
     }
@@ -84,12 +114,10 @@ int main(int argc, char **argv) {
         puts("nibble " NIBBLE_VERSION);
         return EXIT_SUCCESS;
     }
-    for (const SubCommand *sub = SUB_COMMANDS; sub < SUB_COMMANDS + COUNT_OF(SUB_COMMANDS); sub++) {
-        int taken = sub->second_word ? 3 : 2;
-        if (strcmp(argv[1], sub->word) == 0 &&
-            (taken == 2 || (argc > 2 && strcmp(argv[2], sub->second_word) == 0)))
-            return run(sub, argc - taken, (const char *const *)argv + taken);
-    }
-    log_error("unknown command '%s'; `nibble --help` lists the commands", argv[1]);
-    return EXIT_USAGE;
+    char two_words[LONGEST_NAME];
+    snprintf(two_words, sizeof two_words, "%s %s", argv[1], argc > 2 ? argv[2] : "");
+    const SubCommand *sub = find_command(two_words);
+    int taken = sub ? 3 : 2;
+    if (!sub) sub = find_command(argv[1]);
+    return sub ? run(sub, argc - taken, (const char *const *)argv + taken) : refuse_command(argv[1]);
 }

@@ -1,24 +1,35 @@
 #include "base/log.h"
 
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "base/buffer.h"
 #include "base/clock.h"
+#include "base/memory.h"
 
-static void append_escaped(Buffer *line, const char *text) {
+void append_printable(Buffer *out, const char *text, const char *kept) {
     for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
         if (at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0)
-            buffer_printf(line, "\\u%04x", *++at);
-        else if (*at < 0x20 || *at == 0x7F)
-            buffer_printf(line, "\\x%02x", *at);
+            buffer_printf(out, "\\u%04x", *++at);
+        else if ((*at < 0x20 || *at == 0x7F) && !strchr(kept, *at))
+            buffer_printf(out, "\\x%02x", *at);
         else
-            buffer_putc(line, (char)*at);
+            buffer_putc(out, (char)*at);
     }
 }
 
+bool is_rich_terminal(int fd) {
+    const char *kind = getenv("TERM");
+    return isatty(fd) && !(kind && strcmp(kind, "dumb") == 0);
+}
+
+#define CLEAR_LINE "\r\033[K"
+
 static bool only_trouble;
+static atomic_bool bar_is_up;
 
 void log_only_trouble(void) { only_trouble = true; }
 
@@ -35,40 +46,51 @@ void log_line(LogLevel level, const char *format, ...) {
     struct tm parts;
     strftime(stamp, sizeof stamp, "%m-%d %H:%M:%S", localtime_r(&now, &parts));
     Buffer line = {0};
+    if (atomic_exchange(&bar_is_up, false)) buffer_puts(&line, CLEAR_LINE);
     buffer_printf(&line, "%s %s ", names[level], stamp);
-    append_escaped(&line, text);
+    append_printable(&line, text, "");
     buffer_putc(&line, '\n');
     fputs(line.data, stderr);
     buffer_free(&line);
 }
 
-void progress_show(Progress *progress, uint64_t done_bytes) {
-    enum { WIDTH = 30 };
-    if (only_trouble) return;
-    bool terminal = isatty(STDERR_FILENO);
-    double now = clock_seconds();
-    if (progress->shown_at == 0) progress->shown_at = now;
-    if (now - progress->shown_at < (terminal ? 0.1 : 5)) return;
-    progress->shown_at = now;
-
-    double share =
-        done_bytes < progress->total_bytes ? (double)done_bytes / (double)progress->total_bytes : 1;
-    double total_mb = (double)progress->total_bytes / 1e6;
-    if (!terminal) {
-        log_info("%s: %.0f%% of %.0f MB", progress->label, 100 * share, total_mb);
-        return;
-    }
+/* A line that wrapped could not be drawn over. */
+static void draw_bar(const char *label, double share, const char *figures) {
+    enum { WIDEST_BAR = 30, USUAL_COLUMNS = 80 };
+    struct winsize window = {0};
+    int columns =
+        ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col : USUAL_COLUMNS;
+    int width = MIN(WIDEST_BAR, columns - (int)(strlen(label) + strlen(" [] ") + strlen(figures)) - 1);
     Buffer line = {0};
-    buffer_putc(&line, '\r');
-    append_escaped(&line, progress->label);
-    buffer_puts(&line, " [");
-    for (int i = 0; i < WIDTH; i++) buffer_putc(&line, i < share * WIDTH ? '#' : ' ');
-    buffer_printf(&line, "] %3.0f%% of %.0f MB\033[K", 100 * share, total_mb);
-    fputs(line.data, stderr);
+    buffer_printf(&line, "%s [", label);
+    for (int i = 0; i < width; i++) buffer_putc(&line, i < share * width ? '#' : ' ');
+    buffer_printf(&line, "] %s", figures);
+    fprintf(stderr, "\r%.*s\033[K", columns - 1, line.data);
+    bar_is_up = true;
     buffer_free(&line);
 }
 
+void progress_show(Progress *progress, uint64_t done_bytes) {
+    double now = clock_seconds();
+    if (progress->started_at == 0) progress->started_at = progress->shown_at = now;
+    if (only_trouble || now - progress->shown_at < 0.1) return;
+    bool terminal = is_rich_terminal(STDERR_FILENO);
+    if (!terminal && now - progress->shown_at < 5) return;
+    progress->shown_at = now;
+
+    double total = (double)progress->total_bytes,
+           share = (double)done_bytes < total ? (double)done_bytes / total : 1;
+    char figures[64];
+    snprintf(figures, sizeof figures,
+             total < 1e9 ? "%3.0f%% of %.0f MB, %.0f s" : "%3.0f%% of %.1f GB, %.0f s", 100 * share,
+             total / (total < 1e9 ? 1e6 : 1e9), now - progress->started_at);
+    if (terminal)
+        draw_bar(progress->label, share, figures);
+    else
+        log_info("%s: %s", progress->label, figures + strspn(figures, " "));
+}
+
 void progress_end(Progress *progress) {
-    if (progress->shown_at != 0 && isatty(STDERR_FILENO)) fputs("\r\033[K", stderr);
-    progress->shown_at = 0;
+    if (atomic_exchange(&bar_is_up, false)) fputs(CLEAR_LINE, stderr);
+    progress->started_at = 0;
 }

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#include "base/error.h"
+#include "base/buffer.h"
 
 typedef enum { LOG_LEVEL_INFO, LOG_LEVEL_WARNING, LOG_LEVEL_ERROR } LogLevel;
 
@@ -18,12 +18,18 @@ void log_only_trouble(void);
 #define log_warning(...) log_line(LOG_LEVEL_WARNING, __VA_ARGS__)
 #define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)
 
+/* Appends `text` with its control characters spelled out, but for those in `kept`. */
+void append_printable(Buffer *out, const char *text, const char *kept);
+
+/* Whether the descriptor is a terminal that understands escape sequences. */
+bool is_rich_terminal(int fd);
+
 /* A progress bar on a terminal, and a line every few seconds elsewhere. One thread at a time.
- * Set `label` and `total_bytes`, and zero the rest. */
+ * Set `label`, a constant, and `total_bytes`, and zero the rest. */
 typedef struct {
     const char *label;
     uint64_t total_bytes;
-    double shown_at;
+    double started_at, shown_at;
 } Progress;
 
 void progress_show(Progress *progress, uint64_t done_bytes);

@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/memory.h"
+#include "cli/spelling.h"
 #include "model/program.h"
 
 #define RANGE(low, high) .min = (low), .max = (high)
@@ -11,7 +12,6 @@
 enum { MOST_TOKENS = 1 << 24, MOST_SEQUENCES = 4096 };
 
 static const Flag MODEL_FLAGS[] = {
-    {"help", FLAG_BOOL, .alias = "h"},
     {"model", FLAG_TEXT, .help = NULL},
     {"config", FLAG_TEXT, .help = "a YAML file of flags; the command line wins"},
     {"revision", FLAG_TEXT, .help = "a branch, tag or commit of a Hugging Face id"},
@@ -46,9 +46,9 @@ static const Flag DEVICE_FLAGS[] = {
 static const Flag SPECULATION_FLAGS[] = {
     {"speculative-config", FLAG_JSON, .help = "method (mtp or ngram), num_speculative_tokens, model and more",
      .alias = "sc"},
-    {"spec-method", FLAG_TEXT, .help = "its method"},
-    {"spec-tokens", FLAG_INT, .help = "its num_speculative_tokens"},
-    {"spec-model", FLAG_TEXT, .help = "its model: another checkpoint to take the MTP layer from"},
+    {"spec-method", FLAG_TEXT, .help = "draft with mtp (GLM) or ngram (any model)"},
+    {"spec-tokens", FLAG_INT, .help = "drafts in a step"},
+    {"spec-model", FLAG_TEXT, .help = "another checkpoint to take the MTP layer from"},
     {0},
 };
 
@@ -76,7 +76,6 @@ static const Flag GPU_FLAGS[] = {
 };
 
 static const Flag KERNEL_BENCH_FLAGS[] = {
-    {"help", FLAG_BOOL, .alias = "h"},
     {"csv", FLAG_TEXT, .help = "write the times to this file instead of the terminal"},
     {"only", FLAG_TEXT, .help = "a regular expression over \"shape,M,format\""},
     {"sweep", FLAG_BOOL, .help = "also time the kernels that were not chosen"},
@@ -148,7 +147,6 @@ static const Flag BENCH_FLAGS[] = {
 };
 
 static const Flag LOAD_FLAGS[] = {
-    {"help", FLAG_BOOL, .alias = "h"},
     {"base-url", FLAG_TEXT, "http://127.0.0.1:8000", .help = "the server"},
     {"model", FLAG_TEXT, .help = "its name for the model (the first that it lists)"},
     {"api-key", FLAG_TEXT, .help = "its key (OPENAI_API_KEY)"},
@@ -266,35 +264,22 @@ const FlagGroup FLAG_GROUPS[] = {
     {0},
 };
 
-enum { LONGEST_NAME = 64 };
-
-/* Levenshtein distance; `name` is shorter than LONGEST_NAME. */
-static int edits_between(const char *typed, const char *name) {
-    int row[LONGEST_NAME], size = (int)strlen(name);
-    CHECK(size < LONGEST_NAME);
-    for (int j = 0; j < LONGEST_NAME; j++) row[j] = j;
-    for (; *typed; typed++) {
-        int diagonal = row[0]++;
-        for (int j = 1; j <= size; j++) {
-            int replaced = diagonal + (*typed != name[j - 1]);
-            diagonal = row[j];
-            row[j] = MIN(replaced, 1 + MIN(row[j], row[j - 1]));
+static void explain_unknown(Command command, const char *spelling, Error *error) {
+    Guess guess = {.typed = spelling + strspn(spelling, "-")};
+    FOR_EACH_FLAG(command, group, flag) {
+        char negative[LONGEST_NAME];
+        snprintf(negative, sizeof negative, "no-%s", flag->name);
+        guess_offer(&guess, flag->name);
+        if (flag->type == FLAG_BOOL) guess_offer(&guess, negative);
+        if (flag->alias && strcmp(flag->alias, guess.typed) == 0) { /* "--tp" */
+            error_format(error, "unknown flag %s; did you mean --%s?", spelling, flag->name);
+            return;
         }
     }
-    return row[size];
-}
-
-static void explain_unknown(Command command, const char *spelling, Error *error) {
-    const char *typed = spelling + strspn(spelling, "-"), *nearest = NULL;
-    int fewest = 1 + MIN(3, (int)strlen(typed) / 2);
-    FOR_EACH_FLAG(command, group, flag) {
-        int edits = edits_between(typed, flag->name);
-        if (edits < fewest) fewest = edits, nearest = flag->name;
-    }
-    if (nearest)
-        error_format(error, "unknown flag %s; did you mean --%s?", spelling, nearest);
+    if (*guess.nearest)
+        error_format(error, "unknown flag %s; did you mean --%s?", spelling, guess.nearest);
     else
-        error_format(error, "unknown flag %s; --help lists the flags", spelling);
+        error_format(error, "unknown flag %s; --help=all lists the flags", spelling);
 }
 
 static bool starts(const char *text, const char *prefix) {
@@ -323,22 +308,4 @@ const Flag *flag_find(Command command, const char *spelling, bool *negated, Erro
     if (count > 1) error_format(error, "%s is ambiguous; write one of %s", spelling, candidates.data);
     buffer_free(&candidates);
     return count == 1 ? found : NULL;
-}
-
-void flag_print_help(Command command, FILE *out) {
-    static const char *const values[] = {
-        [FLAG_BOOL] = "",          [FLAG_INT] = " N",      [FLAG_REAL] = " X",   [FLAG_TEXT] = " TEXT",
-        [FLAG_TEXTS] = " TEXT...", [FLAG_INTS] = " N,...", [FLAG_JSON] = " JSON"};
-    FOR_EACH_FLAG(command, group, flag) {
-        if (!group->title) break;
-        if (flag == group->flags) fprintf(out, "\n%s:\n", group->title);
-        if (!flag->help) continue;
-        /* A switch that is on by default is shown in the form that changes something. */
-        bool on = flag->type == FLAG_BOOL && flag->fallback;
-        char left[LONGEST_NAME];
-        snprintf(left, sizeof left, "--%s%s%s", on ? "no-" : "", flag->name, values[flag->type]);
-        fprintf(out, "  %-38s %s", left, flag->help);
-        if (flag->fallback && !on) fprintf(out, " [%s]", flag->fallback);
-        fputc('\n', out);
-    }
 }

@@ -52,5 +52,3 @@ json_t *flag_read(const Flag *flag, const char *text, Error *error);
 
 /* Sets `key`, such as "a.b" or "a.b+", in the object of a FLAG_JSON. */
 bool flag_set_key(json_t *object, const char *key, const char *text, Error *error);
-
-void flag_print_help(Command command, FILE *out);

@@ -217,7 +217,7 @@ Flags *flags_parse(Command command, int count, const char *const *args, Error *e
         const char *name = flags_text(flags, "model");
         if (ok && name && strstr(name, "://"))
             ok = error_set(error, "'%s' was taken for the model's name; write --base-url before it", name);
-    } else if (ok && !flags_bool(flags, "help")) {
+    } else if (ok) {
         ok = flags_given(flags, "model")
                  ? check_support(flags, command, error)
                  : error_set(error, "no model: give a folder or a Hugging Face id before the flags");

@@ -19,7 +19,7 @@ typedef enum {
 typedef struct Flags Flags;
 
 /* `args` follow the sub-command. Reads the file of --config, refuses flags whose feature is missing, and logs
- * those that have no effect. The model argument becomes the flag "model", which is set unless "help" is. */
+ * those that have no effect. The model argument becomes the flag "model". */
 Flags *flags_parse(Command command, int count, const char *const *args, Error *error);
 void flags_free(Flags *flags);
 

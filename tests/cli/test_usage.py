@@ -1,9 +1,12 @@
 """Help, and command lines that are refused before any model is opened."""
 
 import re
+import shlex
 
 import pytest
 from support.server import ROOT
+
+COMMANDS = ["serve", "inspect", "check", "bench", "bench serve", "bench kernels"]
 
 
 def test_help_and_version(nibble):
@@ -12,15 +15,37 @@ def test_help_and_version(nibble):
     bare = nibble()
     assert bare.returncode == 2 and "nibble serve" in bare.stderr
     unknown = nibble("sevre")
-    assert unknown.returncode == 2 and "'sevre'" in unknown.stderr
+    assert unknown.returncode == 2 and "'sevre'; did you mean serve?" in unknown.stderr
 
 
-@pytest.mark.parametrize("command", ["serve", "bench", "bench serve", "bench kernels"])
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_fits_a_screen_and_its_examples_parse(nibble, command):
+    run = nibble(*command.split(), "--help")
+    lines = run.stdout.splitlines()
+    assert run.returncode == 0 and len(lines) < 24 and max(map(len, lines)) < 80, run.stdout
+    examples = re.findall(r"^  nibble (.*)", run.stdout, re.MULTILINE)
+    assert examples
+    for example in examples:  # words are read in order, so the complaint shows that all before it passed
+        assert "unknown flag --the-end" in nibble(*shlex.split(example), "--the-end").stderr
+
+
+@pytest.mark.parametrize("command", COMMANDS)
 def test_the_manual_has_every_flag_of_the_help(nibble, command):
-    flags = re.findall(r"^  (--[a-z-]+)", nibble(*command.split(), "--help").stdout, re.MULTILINE)
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("flags.md", "benchmarks.md"))
+    flags = re.findall(r"^  (--[a-z-]+)", nibble(*command.split(), "--help=all").stdout, re.MULTILINE)
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert len(flags) > 3
     assert [flag for flag in flags if f"`{flag}`" not in manual] == []
+
+
+def test_help_on_a_subject(nibble):
+    def flags(subject):
+        return re.findall(r"^  --([a-z-]+)", nibble("serve", "m", "--wrong", subject).stdout, re.MULTILINE)
+
+    assert flags("--help=kv_cache") == ["kv-cache-memory-bytes", "kv-cache-dtype"]
+    assert flags("--help=Network")[:3] == ["host", "port", "uds"]
+    assert flags("-h") == flags("--help")
+    nothing = nibble("serve", "--help=zebra")
+    assert nothing.returncode == 2 and "--help=all" in nothing.stderr
 
 
 @pytest.mark.parametrize(
@@ -30,6 +55,9 @@ def test_the_manual_has_every_flag_of_the_help(nibble, command):
         ("serve a b", ["'b'"]),
         ("serve a --model b", ["twice"]),
         ("serve m --max-model-lne 8", ["did you mean --max-model-len"]),
+        ("serve m --no-enable-prefix-cacheing", ["did you mean --no-enable-prefix-caching"]),
+        ("serve m --PORT 1", ["did you mean --port"]),
+        ("serve m --tp 2", ["did you mean --tensor-parallel-size"]),
         ("serve m --max 8", ["ambiguous", "--max-num-seqs"]),
         ("serve m --port", ["--port needs a value"]),
         ("serve m --port 65536", ["--port", "65535"]),

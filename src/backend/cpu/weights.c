@@ -1,5 +1,6 @@
 #include "backend/cpu/weights.h"
 
+#include "base/log.h"
 #include "base/memory.h"
 
 enum { PANELS_PER_READ = 4 };
@@ -20,12 +21,15 @@ static void fill_task(void *packed, int index, int worker) {
 bool weights_pack(Weights *weights, Pool *pool, Error *error) {
     if (!region_open(&weights->memory, weights->bytes, true, "the weights", error)) return false;
     uint8_t *next = weights->memory.data;
+    Progress progress = {.label = "Loading weights", .total_bytes = weights->bytes};
     for (size_t i = 0; i < weights->count; i++) {
         Packed *packed = weights->all[i];
         packed_place(packed, next);
         next += packed_bytes(packed);
         pool_run(pool, CEIL_DIV(packed->panels, PANELS_PER_READ), fill_task, packed);
+        progress_show(&progress, (uint64_t)(next - (uint8_t *)weights->memory.data));
     }
+    progress_end(&progress);
     return true;
 }
 
