@@ -94,7 +94,9 @@ static void project(Job *job, const Norm *norm, int rows) {
         norm_apply(norm, job->step->x + (job->scored ? job->scored[r].row : r) * hidden, (int)hidden,
                    floats_row(inputs, r));
     Floats own = {job->logits.data + context->program->first_token, job->logits.stride, rows};
-    products_run(context, &(Product){.weights = job->layer->matrix, .x = inputs, .y = own}, 1);
+    /* Rounding the head's inputs would move logprobs almost as much as rounding those of all layers. */
+    products_run(context, &(Product){.weights = job->layer->matrix, .x = inputs, .y = own, .precise = true},
+                 1);
     if (context->reducer) share_logits(job);
 }
 

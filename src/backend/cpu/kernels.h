@@ -38,6 +38,8 @@ typedef struct {
     /* Turns a vector, already in the matrix's column order, into what `multiply` reads. The form depends only
      * on the matrix's code type and columns. */
     void (*prepare)(const Matrix *matrix, const float *x, void *input);
+    /* What `prepare` rounds away for integer codes, or NULL if it rounds nothing. out may be x. */
+    void (*remainder)(const float *x, int count, float *out);
     /* out[r][n] = row n of the panel times input r */
     void (*multiply)(const Packed *packed, int panel, const void *inputs, int rows, float out[][PANEL_ROWS]);
 

@@ -17,14 +17,15 @@ typedef struct {
     const Product *product;
     const Matrix *matrix;
     int first;
+    bool remainder;
 } Held;
 
-/* A thread's scratch memory. Of each pair, the second is for a product's `up`. */
+/* A thread's scratch memory. Of each pair, the second is for a product's `up` or remainder. */
 typedef struct {
     uint64_t runs; /* so far; counted in the first desk only */
     Held held[2];
     _Alignas(64) float sums[2][TASK_ROWS][PANEL_ROWS];
-    uint8_t inputs[]; /* a row for reordering columns, then [2][TASK_ROWS][input_bytes] */
+    uint8_t inputs[]; /* a row of floats, then [2][TASK_ROWS][input_bytes] */
 } Desk;
 
 typedef struct {
@@ -54,7 +55,7 @@ void products_plan(Context *context) {
 }
 
 static bool same_inputs(const Held *a, const Held *b) {
-    if (a->run != b->run || a->first != b->first) return false;
+    if (a->run != b->run || a->first != b->first || a->remainder != b->remainder) return false;
     const Product *left = a->product, *right = b->product;
     return left->x.data == right->x.data && left->x.stride == right->x.stride &&
            left->picks == right->picks && left->y.rows == right->y.rows &&
@@ -62,23 +63,28 @@ static bool same_inputs(const Held *a, const Held *b) {
            a->matrix->format.code == b->matrix->format.code;
 }
 
-/* The task's inputs in the form that `matrix` needs. `side` is 1 for `up`, which seldom needs its own. */
+/* The task's inputs in the form that `matrix` needs. Side 1 shares those of side 0 if it can. */
 static const uint8_t *prepared_inputs(const Task *task, const Matrix *matrix, int side) {
     const Context *context = task->job->context;
     const Product *product = task->product;
     Desk *desk = task->desk;
-    Held wanted = {task->job->run, product, matrix, task->first};
+    Held wanted = {task->job->run, product, matrix, task->first, side == 1 && product->precise};
     if (same_inputs(&desk->held[0], &wanted)) side = 0;
     uint8_t *inputs = desk->inputs + (1 + side * TASK_ROWS) * input_bytes(context->weights.widest);
     if (same_inputs(&desk->held[side], &wanted)) return inputs;
     desk->held[side] = wanted;
-    float *ordered = (float *)desk->inputs;
+    float *changed = (float *)desk->inputs;
     for (int r = 0, row = task->first; r < task->rows; r++, row++) {
         const float *x = floats_row(product->x, product->picks ? product->picks[row] : row);
-        if (matrix->order)
-            for (int k = 0; k < matrix->cols; k++) ordered[k] = x[matrix->order[k]];
-        context->kernels->prepare(matrix, matrix->order ? ordered : x,
-                                  inputs + r * input_bytes(matrix->cols));
+        if (matrix->order) {
+            for (int k = 0; k < matrix->cols; k++) changed[k] = x[matrix->order[k]];
+            x = changed;
+        }
+        if (wanted.remainder) {
+            context->kernels->remainder(x, matrix->cols, changed);
+            x = changed;
+        }
+        context->kernels->prepare(matrix, x, inputs + r * input_bytes(matrix->cols));
     }
     return inputs;
 }
@@ -111,6 +117,14 @@ static void multiply_panel(const Task *task, const Packed *weights, const float 
         for (int n = 0; n < count; n++) sums[r][n] += bias[column + n];
 }
 
+static void combine(const Task *task, float *restrict sums, const float *restrict seconds) {
+    int count = task->rows * PANEL_ROWS;
+    if (task->product->up)
+        task->job->context->kernels->swiglu(sums, seconds, count);
+    else
+        for (int i = 0; i < count; i++) sums[i] += seconds[i];
+}
+
 static const Product *product_of_task(const Job *job, int task) {
     int low = 0, high = job->count - 1;
     while (low < high) {
@@ -127,6 +141,13 @@ static int panel_ranges(const Product *product) {
     return CEIL_DIV(product->weights->panels, product->panels_per_task);
 }
 
+/* The weights of a product's second pass over each panel, or NULL. */
+static const Packed *second_weights(const Kernels *kernels, const Product *product) {
+    if (!product->precise) return product->up;
+    return kernels->remainder && code_is_integer(product->weights->matrix->format.code) ? product->weights
+                                                                                        : NULL;
+}
+
 static void run_task(void *argument, int index, int worker) {
     const Job *job = argument;
     const Product *product = product_of_task(job, index);
@@ -134,8 +155,9 @@ static void run_task(void *argument, int index, int worker) {
     Task task = {job, desk_of(job->context, worker), product, .first = own / ranges * TASK_ROWS};
     task.rows = MIN(TASK_ROWS, product->y.rows - task.first);
     const uint8_t *inputs = prepared_inputs(&task, product->weights->matrix, 0);
-    const uint8_t *up_inputs = product->up ? prepared_inputs(&task, product->up->matrix, 1) : NULL;
-    float(*sums)[PANEL_ROWS] = task.desk->sums[0], (*ups)[PANEL_ROWS] = task.desk->sums[1];
+    const Packed *second = second_weights(job->context->kernels, product);
+    const uint8_t *second_inputs = second ? prepared_inputs(&task, second->matrix, 1) : NULL;
+    float(*sums)[PANEL_ROWS] = task.desk->sums[0], (*seconds)[PANEL_ROWS] = task.desk->sums[1];
     int first_panel = own % ranges * product->panels_per_task;
     int end = MIN(first_panel + product->panels_per_task, product->weights->panels);
     for (int panel = first_panel; panel < end; panel++) {
@@ -143,9 +165,9 @@ static void run_task(void *argument, int index, int worker) {
         for (int r = 0; r < task.rows; r++)
             __builtin_prefetch(floats_row(product->y, task.first + r) + panel * PANEL_ROWS, 1, 2);
         multiply_panel(&task, product->weights, product->bias, panel, inputs, sums);
-        if (product->up) {
-            multiply_panel(&task, product->up, product->up_bias, panel, up_inputs, ups);
-            job->context->kernels->swiglu(sums[0], ups[0], task.rows * PANEL_ROWS);
+        if (second) {
+            multiply_panel(&task, second, product->up_bias, panel, second_inputs, seconds);
+            combine(&task, sums[0], seconds[0]);
         }
         deliver(&task, panel, sums);
     }

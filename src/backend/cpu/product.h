@@ -14,6 +14,8 @@ typedef struct {
     /* If not NULL, y = silu(W x + bias) * (up x + up_bias) instead. */
     const Packed *up;
     const float *up_bias;
+    /* Inputs that are rounded to 8 bits get a second pass for what that lost. Not with `up`. */
+    bool precise;
 
     int first_task, panels_per_task; /* products_run's own */
 } Product;

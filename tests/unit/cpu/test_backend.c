@@ -117,7 +117,7 @@ static void check_operations(const Kernels *kernels, bool quantized, int rows, d
         /* Rounded activations can tip a quantized router. */
         int allowed = op->kind == OP_MOE && quantized && kernels != &PLAIN_KERNELS ? rows / 20 : 0;
         if (op->kind == OP_HEAD)
-            check_scores(rig, result, expected, 2 * tolerance);
+            check_scores(rig, result, expected, MIN(2 * tolerance, 1e-3)); /* its inputs keep 15 bits */
         else if (stray_rows(rig->taps[i - 1], rig->taps[i], expected, rows, tolerance) > allowed)
             fail_msg("operation %d differs from the reference with %s kernels", i, kernels->name);
         free(expected);

@@ -116,6 +116,21 @@ static void extreme_integers_do_not_saturate(void **state) {
     }
 }
 
+static void remainders_are_what_rounding_loses(void **state) {
+    (void)state;
+    float whole[MOST_COLS], x[MOST_COLS], found[MOST_COLS + 1] = {[MOST_COLS] = 7};
+    exact_inputs(1, MOST_COLS, whole);
+    /* Less than half of the finest step, and the peaks stay. */
+    for (int k = 0; k < MOST_COLS; k++)
+        x[k] = whole[k] - (k % BLOCK_COLS == 5 ? 0 : copysignf(ldexpf((float)(k % 8), -13), whole[k]));
+    for (int i = 0; tested_at(i); i++) {
+        if (tested_at(i) == &PLAIN_KERNELS) continue;
+        tested_at(i)->remainder(x, MOST_COLS, found);
+        for (int k = 0; k < MOST_COLS; k++) assert_near(found[k], x[k] - whole[k], 1e-6);
+        assert_true(found[MOST_COLS] == 7);
+    }
+}
+
 enum { PAGES = 5, VECTORS = PAGES * PAGE_TOKENS, WIDEST = 91, ROWS = 11 };
 
 /* Vectors that F16 holds exactly, stored both ways. Each page has room for FP32. */
@@ -222,6 +237,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_format_multiplies_exactly),
         cmocka_unit_test(extreme_integers_do_not_saturate),
+        cmocka_unit_test(remainders_are_what_rounding_loses),
         cmocka_unit_test(stored_products_cover_every_tail),
         cmocka_unit_test(huge_values_are_stored_finite),
         cmocka_unit_test(elementwise_kernels_match_libm),

@@ -4,15 +4,22 @@
 
 #include "backend/cpu/simd/vectors.h"
 
-static inline void quantize_block(const float *x, bool even_first, Block *block) {
-    Reals most = {0}, sum = {0};
+/* The values of a block as whole numbers. Returns its scale. */
+static inline float round_block(const float *x, Reals rounded[BLOCK_PARTS]) {
+    Reals most = {0};
     for (int i = 0; i < BLOCK_PARTS; i++) most = larger(magnitude(load(x + i * LANES)), most);
     float peak = largest_lane(most), factor = peak > 0x1p-120F ? 127 / peak : 0;
+    for (int i = 0; i < BLOCK_PARTS; i++) rounded[i] = nearest(load(x + i * LANES) * factor);
+    return peak / 127;
+}
+
+static inline void quantize_block(const float *x, bool even_first, Block *block) {
+    Reals rounded[BLOCK_PARTS], sum = {0};
+    block->scale = round_block(x, rounded);
     Ints values[BLOCK_PARTS];
     for (int i = 0; i < BLOCK_PARTS; i++) {
-        Reals rounded = nearest(load(x + i * LANES) * factor);
-        values[i] = __builtin_convertvector(rounded, Ints);
-        sum += rounded; /* in floats, so that a NaN reaches the result */
+        values[i] = __builtin_convertvector(rounded[i], Ints);
+        sum += rounded[i]; /* in floats, so that a NaN reaches the result */
     }
     Bytes bytes[2];
     narrow(values, bytes);
@@ -22,7 +29,6 @@ static inline void quantize_block(const float *x, bool even_first, Block *block)
             b = __builtin_shufflevector(b, b, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
         memcpy(block->quads + 4 * i, &b, sizeof b);
     }
-    block->scale = peak / 127;
     block->sum = sum_lanes(sum);
 }
 
@@ -33,6 +39,18 @@ static void quantize(const Matrix *matrix, const float *x, Block *blocks) {
     if (rest == 0) return;
     float padded[BLOCK_COLS] = {0};
     quantize_block(memcpy(padded, x + whole * BLOCK_COLS, rest * sizeof *x), even_first, blocks + whole);
+}
+
+static void quantize_remainder(const float *x, int count, float *out) {
+    for (int first = 0; first < count; first += BLOCK_COLS) {
+        size_t bytes = MIN(BLOCK_COLS, count - first) * sizeof *x;
+        float block[BLOCK_COLS] = {0};
+        Reals rounded[BLOCK_PARTS];
+        float scale = round_block(memcpy(block, x + first, bytes), rounded);
+        for (int i = 0; i < BLOCK_PARTS; i++)
+            save(block + i * LANES, load(block + i * LANES) - rounded[i] * scale);
+        memcpy(out + first, block, bytes);
+    }
 }
 
 SPECIALIZED void multiply_codes(CodeType code, const Packed *packed, int panel, const uint8_t *inputs,
