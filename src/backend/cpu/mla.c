@@ -152,7 +152,7 @@ void mla_run(const Context *context, const MlaLayer *layer, const Pass *pass) {
     Product queries = {.weights = layer->q_b, .bias = op->q_b.bias, .x = job.low_rank, .y = job.queries};
     products_run(context, &queries, 1);
     for_each_row(context, rows, job.absorbed.stride, rotate_and_store, &job);
-    pool_run(context->pool, op->heads * CEIL_DIV(rows, ABSORB_ROWS), absorb, &job);
+    pool_run_ranges(context->pool, op->heads * CEIL_DIV(rows, ABSORB_ROWS), absorb, &job);
     attention_run(context, &layer->attention, pass, job.absorbed, attended);
     apply_value_halves(context, layer, attended, values);
     Product output = {.weights = layer->o, .bias = op->o.bias, .x = values, .y = x, .accumulate = true};
