@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "cli/commands.h"
 #include "cli/help.h"
+#include "cli/own_server.h"
 #include "cli/runtime.h"
 #include "cli/spelling.h"
 #include "ranks/processes.h"
@@ -26,6 +27,13 @@ static const SubCommand SUB_COMMANDS[] = {
                    "./my-model -tp 4 --host 0.0.0.0 --api-key sesame"},
       .usual = {"host", "port", "api-key", "served-model-name", "max-model-len", "gpu-memory-utilization",
                 "tensor-parallel-size", "spec-method", "tool-call-parser", "config"}}},
+    {chat_run,
+     {"chat", "MODEL_OR_URL", COMMAND_SERVE | COMMAND_CHAT,
+      "Talk to a model, or to any OpenAI-compatible server",
+      .examples = {"HuggingFaceTB/SmolLM2-135M-Instruct",
+                   "http://127.0.0.1:8000 --system-prompt 'Be brief.'"},
+      .usual = {"system-prompt", "max-tokens", "temperature", "model-name", "default-chat-template-kwargs",
+                "max-model-len", "tensor-parallel-size"}}},
     {inspect_run,
      {"inspect", "MODEL", COMMAND_SERVE | COMMAND_INSPECT,
       "Show a model's formats, kernels, memory and top speed",
@@ -63,11 +71,11 @@ static void print_usage(FILE *out) {
 }
 
 /* Every rank has the same command, but only rank 0 carries it out, and only if this is no dry run. */
-static Run *choose_part(const SubCommand *sub, const Flags *flags) {
-    if (sub->run != serve_run && sub->run != bench_run) return sub->run;
-    if (sub->run == serve_run && flags_given(flags, "dry-run")) return runtime_dry_run;
+static Run *choose_part(Run *own, const Flags *flags) {
+    if (own != serve_run && own != bench_run) return own;
+    if (own == serve_run && flags_given(flags, "dry-run")) return runtime_dry_run;
     bool follows = flags_int(flags, "node-rank") > 0 || process_local_rank() != 0;
-    return follows ? runtime_follow : sub->run;
+    return follows ? runtime_follow : own;
 }
 
 static int run(const SubCommand *sub, int count, const char *const *args) {
@@ -77,7 +85,9 @@ static int run(const SubCommand *sub, int count, const char *const *args) {
     }
     Error error;
     Flags *flags = flags_parse(sub->help.command, count, args, &error);
-    int status = !flags ? EXIT_USAGE : choose_part(sub, flags)(flags, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
+    Run *own = sub->run;
+    if (flags && own == chat_run && own_server_adapt(flags)) own = serve_run;
+    int status = !flags ? EXIT_USAGE : choose_part(own, flags)(flags, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
     if (status != EXIT_SUCCESS) log_error("%s", error.message);
     flags_free(flags);
     return status;

@@ -18,7 +18,7 @@ struct Http {
 #define DECLARE(name) __typeof__(curl_##name) *name;
     CURL_FUNCTIONS(DECLARE)
     struct curl_slist authorization; /* its data is NULL without a token */
-    const char *certificates;
+    const char *certificates, *socket_path;
     long stall_seconds;
 };
 
@@ -63,6 +63,8 @@ void http_close(Http *http) {
     if (http) free(http->authorization.data);
     free(http);
 }
+
+void http_use_socket(Http *http, const char *path) { http->socket_path = path; }
 
 static void copy_etag(HttpReply *reply, const char *value) {
     if (strncmp(value, "W/", 2) == 0) value += 2;
@@ -136,6 +138,7 @@ static bool perform(const Http *http, const char *url, int64_t from_byte, Transf
     http->easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
     if (from_byte > 0) http->easy_setopt(curl, CURLOPT_RANGE, range);
     if (http->authorization.data) http->easy_setopt(curl, CURLOPT_HTTPHEADER, &http->authorization);
+    if (http->socket_path) http->easy_setopt(curl, CURLOPT_UNIX_SOCKET_PATH, http->socket_path);
     if (http->certificates) http->easy_setopt(curl, CURLOPT_CAINFO, http->certificates);
     struct curl_slist type = {"Content-Type: application/json", NULL}, no_wait = {"Expect:", &type};
     if (transfer->json) {

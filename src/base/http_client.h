@@ -23,6 +23,9 @@ typedef bool HttpSink(void *context, const HttpReply *reply, const char *bytes, 
 Http *http_open(const char *token, Error *error);
 void http_close(Http *http);
 
+/* Sends all requests through a Unix socket, whatever their URLs' hosts. `path` must outlive the client. */
+void http_use_socket(Http *http, const char *path);
+
 /* Both are false if the transfer fails or the status is 400 or more. Both follow redirects, but
  * http_head stops at one that gives the linked ETag and size: storage may accept only GET. */
 bool http_head(const Http *http, const char *url, HttpReply *reply, Error *error);

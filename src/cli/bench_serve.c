@@ -143,7 +143,7 @@ bool bench_serve_run(const Flags *flags, Error *error) {
         flags_given(flags, "api-key") ? flags_text(flags, "api-key") : getenv("OPENAI_API_KEY");
     bool ok =
         client_open(&load.client, flags_text(flags, "base-url"), flags_text(flags, "model"), secret, error) &&
-        run_cases(&load, &report);
+        client_find_model(&load.client, error) && run_cases(&load, &report);
     client_close(&load.client);
     report_close(&report);
     return ok;

@@ -10,8 +10,8 @@ enum { MOST_HELD_BYTES = 1 << 20 };
 
 typedef struct {
     Buffer held; /* an unfinished line, or a refusal's body */
-    Arrivals *arrivals;
-    int64_t tokens;
+    ChunkSink *sink;
+    void *context;
 } Stream;
 
 static bool hold(void *context, const HttpReply *reply, const char *bytes, size_t size, Error *error) {
@@ -21,7 +21,8 @@ static bool hold(void *context, const HttpReply *reply, const char *bytes, size_
     return held->size <= MOST_HELD_BYTES || error_set(error, "the reply has a part of more than 1 MiB");
 }
 
-static bool find_model(Client *client, Error *error) {
+bool client_find_model(Client *client, Error *error) {
+    if (client->model) return true;
     char *url = xasprintf("%s/models", client->url);
     Buffer body = {0};
     HttpReply reply;
@@ -30,7 +31,7 @@ static bool find_model(Client *client, Error *error) {
                        : NULL;
     const char *id = NULL;
     if (list && json_unpack(list, "{s[{ss}]}", "data", "id", &id) != 0)
-        error_format(error, "it lists no model; pass --model");
+        error_format(error, "it lists no model, so name one");
     if (id) client->model = xstrdup(id);
     bool ok = id || error_wrap(error, "%s%s", url, reply.status == 401 ? " needs the right --api-key" : "");
     json_decref(list);
@@ -49,7 +50,7 @@ bool client_open(Client *client, const char *base_url, const char *model, const 
     client->url = xasprintf("%.*s/v1", size, base_url);
     client->http = http_open(key, error);
     if (model) client->model = xstrdup(model);
-    return client->http && (model || find_model(client, error));
+    return client->http != NULL;
 }
 
 void client_close(Client *client) {
@@ -58,18 +59,21 @@ void client_close(Client *client) {
     free(client->model);
 }
 
+/* Gives the message of an error object, or else the text itself. Always false. */
+static bool explain(const char *text, size_t size, Error *error) {
+    json_t *body = json_read_text(text, size, error);
+    const char *message = json_string_value(json_object_get(json_object_get(body, "error"), "message"));
+    error_format(error, "%.*s", (int)MIN(message ? strlen(message) : size, 600), message ? message : text);
+    json_decref(body);
+    return false;
+}
+
 static bool take_line(Stream *stream, const char *line, size_t size, double now, Error *error) {
     if (strncmp(line, "data:", 5) != 0 || line[5 + strspn(line + 5, " ")] == '[') return true; /* [DONE] */
     json_t *chunk = json_read_text(line + 5, size - 5, error);
     if (!chunk) return error_wrap(error, "a chunk is not JSON");
-    Arrivals *arrivals = stream->arrivals;
-    if (json_array_size(json_object_get(chunk, "choices"))) {
-        RESERVE(arrivals->chunk_times, arrivals->capacity, arrivals->chunks + 1);
-        arrivals->chunk_times[arrivals->chunks++] = now;
-    }
-    const json_t *tokens = json_object_get(json_object_get(chunk, "usage"), "completion_tokens");
-    if (tokens) stream->tokens = json_integer_value(tokens);
-    bool ok = !json_object_get(chunk, "error") || error_set(error, "%.*s", (int)size - 5, line + 5);
+    bool ok = json_object_get(chunk, "error") ? explain(line + 5, size - 5, error)
+                                              : stream->sink(stream->context, chunk, now, error);
     json_decref(chunk);
     return ok;
 }
@@ -83,6 +87,32 @@ static bool take_bytes(void *context, const HttpReply *reply, const char *bytes,
     for (char *end; (end = strchr(line, '\n')); line = end + 1)
         if (!take_line(stream, line, (size_t)(end - line), now, error)) return false;
     buffer_consume(&stream->held, (size_t)(line - stream->held.data));
+    return true;
+}
+
+bool client_stream(const Client *client, const char *route, const char *body, ChunkSink *sink, void *context,
+                   Error *error) {
+    char *url = xasprintf("%s/%s", client->url, route);
+    Stream stream = {.sink = sink, .context = context};
+    HttpReply reply;
+    bool ok = http_post(client->http, url, body, take_bytes, &stream, &reply, error);
+    if (reply.status >= 300)
+        ok = explain(buffer_text(&stream.held), stream.held.size, error) ||
+             error_wrap(error, "HTTP status %ld", reply.status);
+    buffer_free(&stream.held);
+    free(url);
+    return ok;
+}
+
+static bool note_arrival(void *context, const json_t *chunk, double now, Error *error) {
+    (void)error;
+    Arrivals *arrivals = context;
+    if (json_array_size(json_object_get(chunk, "choices"))) {
+        RESERVE(arrivals->chunk_times, arrivals->capacity, arrivals->chunks + 1);
+        arrivals->chunk_times[arrivals->chunks++] = now;
+    }
+    const json_t *tokens = json_object_get(json_object_get(chunk, "usage"), "completion_tokens");
+    if (tokens) arrivals->tokens = json_integer_value(tokens);
     return true;
 }
 
@@ -106,22 +136,14 @@ static char *write_request(const Client *client, const int32_t *prompt, int coun
 
 bool client_complete(const Client *client, const int32_t *prompt, int count, int output, Arrivals *arrivals,
                      Error *error) {
-    char *url = xasprintf("%s/completions", client->url),
-         *body = write_request(client, prompt, count, output);
-    Stream stream = {.arrivals = arrivals};
-    HttpReply reply;
+    char *body = write_request(client, prompt, count, output);
     *arrivals = (Arrivals){.sent_at = clock_seconds()};
-    bool ok = http_post(client->http, url, body, take_bytes, &stream, &reply, error);
-    if (reply.status >= 300)
-        ok = error_set(error, "HTTP status %ld: %.400s", reply.status, buffer_text(&stream.held));
-    else if (ok && (stream.tokens != output || !arrivals->chunks))
+    bool ok = client_stream(client, "completions", body, note_arrival, arrivals, error);
+    free(body);
+    if (ok && (arrivals->tokens != output || !arrivals->chunks))
         ok = error_set(error,
                        "asked for %d tokens, but got %zu chunks and a usage of %lld; the server must honour "
                        "stream, ignore_eos and include_usage",
-                       output, arrivals->chunks, (long long)stream.tokens);
-    ok = ok || error_wrap(error, "%s", url);
-    buffer_free(&stream.held);
-    free(body);
-    free(url);
-    return ok;
+                       output, arrivals->chunks, (long long)arrivals->tokens);
+    return ok || error_wrap(error, "%s/completions", client->url);
 }

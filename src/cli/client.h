@@ -1,6 +1,8 @@
-/* A client of any OpenAI-compatible server, which notes when each part of a streamed completion comes.
+/* A client of any OpenAI-compatible server.
  * Open from one thread; any number may then make requests. */
 #pragma once
+
+#include <jansson.h>
 
 #include "base/http_client.h"
 
@@ -16,12 +18,22 @@ typedef struct {
     double
         *chunk_times; /* of the chunks with a choice, of which there is at least one; the caller frees it */
     size_t chunks, capacity;
+    int64_t tokens; /* by the server's count */
 } Arrivals;
 
-/* `model` may be NULL for the first that the server lists, and `key` too. Close it after a failure as well.
- */
+/* `model` and `key` may be NULL. Close it after a failure as well. */
 bool client_open(Client *client, const char *base_url, const char *model, const char *key, Error *error);
 void client_close(Client *client);
+
+/* If it was opened without a model, takes the first that the server lists. */
+bool client_find_model(Client *client, Error *error);
+
+/* Sees each chunk of a streamed reply, with the time that it came. False, with a message, ends the reply. */
+typedef bool ChunkSink(void *context, const json_t *chunk, double now, Error *error);
+
+/* Posts `body`, which asks for a stream, to a route such as "completions". */
+bool client_stream(const Client *client, const char *route, const char *body, ChunkSink *sink, void *context,
+                   Error *error);
 
 /* Samples at temperature 1 and top-p 0.95. Fails unless the server reports exactly `output` tokens. */
 bool client_complete(const Client *client, const int32_t *prompt, int count, int output, Arrivals *arrivals,

@@ -4,6 +4,7 @@
 #include "cli/flags.h"
 
 bool serve_run(const Flags *flags, Error *error);
+bool chat_run(const Flags *flags, Error *error);
 bool inspect_run(const Flags *flags, Error *error);
 bool check_run(const Flags *flags, Error *error);
 bool bench_run(const Flags *flags, Error *error);

@@ -114,10 +114,10 @@ static const Flag SERVE_FLAGS[] = {
     {"trust-request-chat-template", FLAG_BOOL, .help = "let a request bring its own template"},
     {"default-chat-template-kwargs", FLAG_JSON, .help = "JSON; a request's own keys win"},
     {"enable-auto-tool-choice", FLAG_BOOL, .help = "let the model decide when to call tools"},
-    {"tool-call-parser", FLAG_TEXT, .help = "glm47, glm45, hermes, llama3_json or cohere_command3"},
+    {"tool-call-parser", FLAG_TEXT, .help = "auto, glm47, glm45, hermes, llama3_json or cohere_command3"},
     {"structured-outputs-config", FLAG_JSON,
      .help = "defaults for constrained output: disable_any_whitespace, enable_in_reasoning"},
-    {"reasoning-parser", FLAG_TEXT, .help = "glm45, qwen3, deepseek_r1 or cohere_command3"},
+    {"reasoning-parser", FLAG_TEXT, .help = "auto, glm45, qwen3, deepseek_r1 or cohere_command3"},
     {"exclude-tools-when-tool-choice-none", FLAG_BOOL, .help = "keep them out of the prompt"},
     {"generation-config", FLAG_TEXT, "auto", .help = "sampling defaults: auto, vllm (none) or a folder"},
     {"override-generation-config", FLAG_JSON, .help = "JSON laid over those defaults"},
@@ -173,6 +173,14 @@ static const Flag INSPECT_FLAGS[] = {
     {"gpu-memory", FLAG_INT, .help = "plan for idle GPUs of this size, such as 96G", RANGE(1 << 30, 0x1p48)},
     {"gpu-bandwidth", FLAG_INT, .help = "their bytes a second, such as 1792g", RANGE(1e9, 1e15)},
     {"json", FLAG_BOOL, .help = "print JSON"},
+    {0},
+};
+
+static const Flag CHAT_FLAGS[] = {
+    {"system-prompt", FLAG_TEXT, .help = "comes before the conversation"},
+    {"max-tokens", FLAG_INT, .help = "of a reply", RANGE(1, MOST_TOKENS)},
+    {"temperature", FLAG_REAL, .help = "0 is greedy; the default is the server's", RANGE(0, 2)},
+    {"model-name", FLAG_TEXT, .help = "which of a URL's models (its first)"},
     {0},
 };
 
@@ -251,6 +259,7 @@ const FlagGroup FLAG_GROUPS[] = {
     {"Results", FLAG_WORKS, COMMAND_BENCH | COMMAND_BENCH_SERVE, REPORT_FLAGS},
     {"Operations", FLAG_WORKS, COMMAND_BENCH, ENGINE_BENCH_FLAGS},
     {"Inspection", FLAG_WORKS, COMMAND_INSPECT, INSPECT_FLAGS},
+    {"Chat", FLAG_WORKS, COMMAND_CHAT, CHAT_FLAGS},
     {"Model", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, MODEL_FLAGS},
     {"Device and memory", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, DEVICE_FLAGS},
     {"Several ranks", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, PARALLEL_FLAGS},

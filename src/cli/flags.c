@@ -10,6 +10,7 @@
 #include "cli/flag_table.h"
 
 struct Flags {
+    Command command;
     json_t *given;    /* by name */
     json_t *defaults; /* by name, for every flag of the command; null where there is none */
 };
@@ -195,7 +196,7 @@ static bool check_support(const Flags *flags, Command command, Error *error) {
 
 Flags *flags_parse(Command command, int count, const char *const *args, Error *error) {
     Flags *flags = xmalloc(sizeof *flags);
-    *flags = (Flags){json_object(), json_object()};
+    *flags = (Flags){command, json_object(), json_object()};
     FOR_EACH_FLAG(command, group, flag) {
         json_t *value = flag->fallback ? flag_read(flag, flag->fallback, error) : json_null();
         CHECK(json_object_set_new(flags->defaults, flag->name, value) == 0);
@@ -225,6 +226,16 @@ Flags *flags_parse(Command command, int count, const char *const *args, Error *e
     if (ok) return flags;
     flags_free(flags);
     return NULL;
+}
+
+void flags_set(Flags *flags, const char *name, const char *text) {
+    CHECK(flags_has(flags, name));
+    json_object_del(flags->given, name);
+    Error unused;
+    FOR_EACH_FLAG(flags->command, group, flag) {
+        if (text && strcmp(flag->name, name) == 0)
+            CHECK(json_object_set_new(flags->given, name, flag_read(flag, text, &unused)) == 0);
+    }
 }
 
 void flags_free(Flags *flags) {

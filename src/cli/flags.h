@@ -1,5 +1,6 @@
 /* The command line, in vLLM's syntax (docs/flags.md). flag_table.c says which flags exist.
- * Parsed flags never change, so any thread may read them. What a getter returns lives as long as they do. */
+ * Flags never change once a command runs, so any thread may read them. What a getter returns lives as long as
+ * they do. */
 #pragma once
 
 #include <jansson.h>
@@ -14,6 +15,7 @@ typedef enum {
     COMMAND_BENCH_SERVE = 8,
     /* These come with COMMAND_SERVE, whose flags they add to. */
     COMMAND_INSPECT = 16,
+    COMMAND_CHAT = 32,
 } Command;
 
 typedef struct Flags Flags;
@@ -21,6 +23,9 @@ typedef struct Flags Flags;
 /* `args` follow the sub-command. Reads the file of --config, refuses flags whose feature is missing, and logs
  * those that have no effect. The model argument becomes the flag "model". */
 Flags *flags_parse(Command command, int count, const char *const *args, Error *error);
+
+/* As if `text`, which must be valid, had been given; NULL takes the flag back. Before any thread starts. */
+void flags_set(Flags *flags, const char *name, const char *text);
 void flags_free(Flags *flags);
 
 /* `name` is a flag of the table, without dashes. A flag with no value and no default is false, 0 or NULL. */

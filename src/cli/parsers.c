@@ -1,5 +1,7 @@
 #include "cli/parsers.h"
 
+#include <string.h>
+
 #include "base/log.h"
 #include "chat/template.h"
 
@@ -32,19 +34,27 @@ static void suggest(const ServerOptions *server, const ThinkingMarkup *thinking,
 bool parsers_choose(ServerOptions *server, const Flags *flags, const ChatTemplate *chat, Error *error) {
     const char *thinking_name = reasoning_parser_name(flags),
                *calls_name = flags_text(flags, "tool-call-parser");
-    if (thinking_name) {
+    const CallMarkup *calls = chat ? chat_template_calls(chat) : NULL;
+    const ThinkingMarkup *thinking = chat ? chat_template_thinking(chat) : NULL;
+    if (thinking_name && strcmp(thinking_name, "auto") == 0) {
+        server->thinking = thinking;
+    } else if (thinking_name) {
         server->thinking = thinking_markup_find(thinking_name, error);
         if (!server->thinking) return error_wrap(error, "--reasoning-parser");
     }
-    if (calls_name) {
+    if (flags_is(flags, "tool-call-parser", "auto")) {
+        server->calls = calls;
+    } else if (calls_name) {
         server->calls = call_markup_find(calls_name, error);
         if (!server->calls) return error_wrap(error, "--tool-call-parser");
     }
-    const CallMarkup *calls = chat ? chat_template_calls(chat) : NULL;
     server->auto_tool_choice = flags_bool(flags, "enable-auto-tool-choice");
+    if (server->auto_tool_choice && !server->calls && calls_name)
+        return error_set(error,
+                         "--tool-call-parser is auto, but no parser fits this chat template; name one");
     if (server->auto_tool_choice && !server->calls)
         return error_set(error, "--enable-auto-tool-choice needs --tool-call-parser%s%s",
                          calls ? "; this chat template fits " : "", calls ? calls->name : "");
-    suggest(server, chat ? chat_template_thinking(chat) : NULL, calls);
+    suggest(server, thinking, calls);
     return true;
 }
