@@ -177,8 +177,9 @@ static void submit(Backend *backend, const Step *step) {
     CHECK(self->submitted - self->awaited < STEPS_IN_FLIGHT);
     Flight *flight = &self->flights[self->submitted++ % STEPS_IN_FLIGHT];
     const StepGraph *graph = flight->graph = graphs_find(&self->graphs, step, self->plan.limits.drafts);
-    flight->packet = packet_write(&self->network.attention, &self->plan, step,
-                                  graph ? graph->entries - step->entry_count : 0, flight->input, self->input);
+    flight->packet =
+        packet_write(&self->network.attention, &self->plan, step,
+                     graph ? graph->size : (StepSize){step->entry_count, 0}, flight->input, self->input);
     for (int i = 0; i < step->entry_count; i++) flight->entries[i] = step->entries[i];
     flight->packet.rows.entries = flight->entries,
     flight->packet.rows.whole_rows = wants_whole_rows(self, step);

@@ -26,6 +26,7 @@ typedef struct {
     QueryTile *tiles; /* in the order of the rows; each list is a stretch of them */
     int tile_count;
     TileList lists[TILE_KINDS];
+    int context;    /* as in Attention */
     int tiled_rows; /* no later row has a tile */
     Draw *draws;
     const int32_t *draw_rows; /* draws[i] is for the row draw_rows[i] */

@@ -1,13 +1,13 @@
 /* Steps that only decode run as CUDA graphs, padded to the next size. Larger steps outlast their launches. */
 #pragma once
 
-#include "backend/cuda/forward.h"
+#include "backend/cuda/packet.h"
 
-enum { GRAPH_SIZES = 12 };
+enum { GRAPH_SIZES = 18 };
 
 /* Two graphs make a step, since masks may have to arrive between them. */
 typedef struct {
-    int entries;                      /* 0 for an unused one */
+    StepSize size;                    /* no entries in an unused one */
     cudaGraphExec_t layers, draws[2]; /* by Rows.whole_rows, which is always true with one rank */
 } StepGraph;
 

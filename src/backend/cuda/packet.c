@@ -7,6 +7,7 @@ typedef struct {
     const Limits *limits;
     const Step *step;
     int entries, verifying; /* with the padding */
+    int context;
     uint8_t *host, *device;
     size_t bytes;
 } Writer;
@@ -49,16 +50,19 @@ static void write_rows(Writer *writer, Rows *rows) {
     CHECK(rows->row_count <= writer->limits->max_rows);
 }
 
-static TileKind tile_kind(const AttentionShape *shape, int rows, bool verifying) {
+/* Drafts share a larger tile where reading the cache again would cost more than the larger tile's latency. */
+static TileKind tile_kind(const Writer *writer, int rows, bool verifying) {
+    const AttentionShape *shape = writer->shape;
+    bool brief = writer->context && writer->context * writer->entries <= 8192;
     bool fits = rows * (shape->heads / shape->kv_heads) <= attention_tile_queries(shape, TILES_DECODE);
-    if (shape->one_kind || (verifying && !fits)) return TILES_VERIFY;
+    if (shape->one_kind || (verifying && !fits && !brief)) return TILES_VERIFY;
     return verifying || rows == 1 ? TILES_DECODE : TILES_PREFILL;
 }
 
 /* The order of a step's entries keeps each kind of tile together. */
 static void write_entry_tiles(Writer *writer, Rows *rows, Entry entry, int row, bool verifying) {
     const AttentionShape *shape = writer->shape;
-    TileKind kind = tile_kind(shape, entry.rows, verifying);
+    TileKind kind = tile_kind(writer, entry.rows, verifying);
     TileList *list = &rows->lists[kind];
     int size = attention_tile_queries(shape, kind), queries = entry.rows * (shape->heads / shape->kv_heads);
     if (!list->count) list->tiles = next_place(writer);
@@ -127,11 +131,13 @@ static void write_further_rows(Writer *writer, Rows *further) {
         write_entry_tiles(writer, further, (Entry){.slot = drafters[i].slot, .rows = 1}, i, false);
 }
 
-Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *step, int padding,
+Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *step, StepSize size,
                     uint8_t *host, uint8_t *device) {
-    int verifying = plan->limits.drafts ? step->verifying_count + padding : 0;
-    Writer writer = {shape, &plan->limits, step, step->entry_count + padding, verifying, host, device, 0};
-    Packet packet = {.rows = {.entries = step->entries, .entry_count = step->entry_count}};
+    int verifying = plan->limits.drafts ? step->verifying_count + size.entries - step->entry_count : 0;
+    Writer writer = {shape, &plan->limits, step, size.entries, verifying, size.context, host, device, 0};
+    Packet packet = {
+        .rows = {.entries = step->entries, .entry_count = step->entry_count, .context = size.context},
+        .further.context = size.context};
     Rows *rows = &packet.rows;
     write_rows(&writer, rows);
     write_tiles(&writer, rows);

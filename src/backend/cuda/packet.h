@@ -16,7 +16,12 @@ typedef struct {
 
 size_t packet_max_bytes(const AttentionShape *shape, const Plan *plan);
 
-/* `padding` more entries decode in the spare slot. Only a step of entries that decode may have any. Its rows
- * then depend only on the number of entries with the padding, so that a graph can hold them. */
-Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *step, int padding,
+typedef struct {
+    int entries; /* those beyond the step's own are padding, and decode in the spare slot */
+    int context; /* as in Attention */
+} StepSize;
+
+/* Only a step of entries that decode may have padding. Its rows then depend only on the size, so that a graph
+ * can hold them. */
+Packet packet_write(const AttentionShape *shape, const Plan *plan, const Step *step, StepSize size,
                     uint8_t *host, uint8_t *device);

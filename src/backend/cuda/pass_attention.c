@@ -32,6 +32,7 @@ static void attend_long_chunks(const Pass *pass, const Attention *attention, con
 }
 
 static void attend_tiles(const Pass *pass, Attention attention) {
+    attention.context = pass->rows->context;
     for (attention.kind = 0; attention.kind < TILE_KINDS; attention.kind++) {
         TileList list = pass->rows->lists[attention.kind];
         attention.tiles = list.tiles, attention.tile_count = list.count, attention.read_once = !list.overlap;

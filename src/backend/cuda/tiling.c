@@ -116,6 +116,9 @@ static bool may_use(const Gpu *gpu, const Matmul *p, Tiling tiling) {
     if (tiling.family == FAMILY_MATVEC || (p->experts && tiling.tokens < p->run_rows)) return false;
     /* wgmma reads on into the next head's x, which only weights of zero can cancel. */
     bool ragged_heads = p->heads && p->k % TILE_COLS && p->weights.code != CODE_BF16;
+    /* Decoding 4-bit weights sets the pace here, and small mma tiles bring the most warps to it. */
+    if (uses_matvec(gpu) && is_large(p) && p->m <= 16 && p->weights.code == CODE_INT4)
+        return tiling.family == FAMILY_MMA && tiling.rows == TILE_ROWS;
     if (tiling.family == FAMILY_WGMMA) return !ragged_heads;
     /* Unsplit, all wgmma tiles sum in one order, and so do all mma tiles of one variant. */
     if (gpu->invariant) return (ragged_heads || !gpu->wgmma) && tiling.variant == MMA_TWO_SUMS;
@@ -148,7 +151,7 @@ static Tiling choose_tiles(const Gpu *gpu, const Matmul *p) {
 static Tiling choose_matvec(const Gpu *gpu, const Matmul *p) {
     for (int rows = STRIP_ROWS; !p->experts && rows <= 8 * STRIP_ROWS; rows *= 2) {
         int tiles = rows / STRIP_ROWS * CEIL_DIV(p->k, TILE_COLS);
-        if (CEIL_DIV(p->n, rows) * MAX(p->heads, 1) <= gpu->processors && tiles >= 8 && tiles <= 100 &&
+        if (CEIL_DIV(p->n, rows) * MAX(p->heads, 1) <= gpu->processors && tiles >= 8 && tiles <= 48 &&
             p->m * p->k <= 12288)
             return (Tiling){FAMILY_MATVEC, MATVEC_TOKENS, rows, 1, 1};
     }
@@ -168,8 +171,6 @@ static Tiling choose_matvec(const Gpu *gpu, const Matmul *p) {
         tiling.rows = 64, tiling.splits = 6;
     else if (!p->norm.weight && strips <= gpu->processors && col_blocks >= 32)
         tiling.splits = 3;
-    else if (!p->norm.weight && p->k > 16384)
-        tiling.rows = 128, tiling.splits = 4;
     else
         tiling.variant = p->weights.code == CODE_BF16 || (few_blocks && length > 4 * warps && p->m <= 2);
     return tiling;
@@ -178,6 +179,6 @@ static Tiling choose_matvec(const Gpu *gpu, const Matmul *p) {
 Tiling choose_tiling(const Gpu *gpu, const Matmul *p) {
     bool small = (int64_t)p->n * p->k * MAX(p->heads, 1) * code_bits(p->weights.code) <= 24 << 23;
     bool few = p->experts ? p->run_rows <= MATVEC_TOKENS && p->k <= 3072 : p->m <= (small ? 4 : 2);
-    if (gpu->wgmma && p->k > 16384) few = false;
+    if (p->k > 16384) few = false;
     return few && uses_matvec(gpu) ? choose_matvec(gpu, p) : choose_tiles(gpu, p);
 }

@@ -119,5 +119,8 @@ void launch_attention(const Gpu *gpu, const Attention *p) {
     if (gpu->invariant) return launch_fixed_splits(gpu, p);
     bool small_blocks = !p->shape.latent && p->kind != TILES_PREFILL;
     int blocks = gpu->processors * (small_blocks ? SPLIT_BLOCKS_PER_PROCESSOR : 1);
-    launch_splits(gpu, p, MAX(1, MIN(MAX_SPLITS, blocks / (p->tile_count * p->shape.kv_heads))));
+    /* Splits without a stage would take the places in which the next kernels load their weights early. */
+    int positions = with_shape(&p->shape, p->kind, false, [](auto s) { return s.POSITIONS; });
+    int most = p->context ? MIN(MAX_SPLITS, CEIL_DIV(p->context, positions)) : MAX_SPLITS;
+    launch_splits(gpu, p, MAX(1, MIN(most, blocks / (p->tile_count * p->shape.kv_heads))));
 }

@@ -32,6 +32,8 @@ typedef struct {
     const QueryTile *tiles;
     int tile_count;
     TileKind kind;
+    int context; /* about the most positions that a query sees, or 0 for any number. Only speed depends on it
+                  */
     bool read_once; /* no two tiles see the same records */
 
     const Bf16 *q; /* [row][heads][key_dim] */

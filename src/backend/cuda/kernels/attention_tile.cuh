@@ -30,6 +30,7 @@ struct Reach {
 
     /* From first_stage to the split's own first. It has none unless that is below `stages`. */
     __device__ __forceinline__ int lead(int split, int splits) const {
+        if (!first_stage) return split;
         int distance = split - first_stage % splits;
         return distance < 0 ? distance + splits : distance;
     }

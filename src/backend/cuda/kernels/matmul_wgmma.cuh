@@ -395,10 +395,10 @@ __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_wgmma(const Matm
 template <typename S> static void launch_wgmma(const Gpu *gpu, const Matmul *p, int splits) {
     int jobs = count_jobs(p, S::TOKENS), cols = p->k + MAX(p->heads - 1, 0) * p->x_head_step;
     CUtensorMap x = p->x_rows ? CUtensorMap{} : make_tensor_map(p->x, p->m, cols, p->x_stride, S::TOKENS);
-    int blocks = MIN(gpu->processors, CEIL_DIV(p->n, S::ROWS) * jobs * splits);
+    /* Blocks that stream many weights would finish long after the rest if they piled up on a processor. So
+     * experts, whose small tiles leave gaps, take all places, and a large matrix leaves no room beside it. */
+    int blocks = MIN(gpu->processors * (p->experts ? S::BLOCKS : 1), CEIL_DIV(p->n, S::ROWS) * jobs * splits);
     CHECK(blocks * S::ROWS * S::TOKENS <= SPLIT_FLOATS);
-    /* Two blocks that stream many weights on one processor would finish long after the rest. */
-    bool alone = p->experts || (size_t)p->n * p->k * S::L::BITS / 8 > (size_t)40 << 20;
-    int bytes = MAX(S::SHARED_BYTES, alone ? over_half_shared(gpu) : 0);
+    int bytes = MAX(S::SHARED_BYTES, is_large(p) ? over_half_shared(gpu) : 0);
     launch(gpu, matmul_wgmma<S>, blocks, S::THREADS, bytes, *p, x, jobs, splits);
 }
