@@ -1,9 +1,11 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 #include <mutex>
 
+#include "grammar/allowance.h"
 #include "grammar/compiled.h"
 
 extern "C" {
@@ -24,6 +26,7 @@ void LogMessageImpl(const std::string &, int, int, const std::string &message) {
 
 constexpr int MASK_THREADS = 4, NICENESS = 5;
 constexpr int64_t CACHE_BYTES = 512 << 20;
+constexpr size_t FAILURES_BYTES = 16 << 20;
 
 /* xgrammar recurses once for each level of nesting and each link in a chain of rules. This is enough for the
  * longest text that rule_write gives, and only the pages that are touched cost memory. */
@@ -36,6 +39,7 @@ struct GrammarCompiler {
     std::once_flag indexed{};
     std::optional<xgrammar::GrammarCompiler> inner{};
     std::shared_ptr<const Utf8Filter> utf8{};
+    std::atomic<size_t> failures_bytes{};
 };
 
 GrammarCompiler *grammar_compiler_open(const Tokenizer *tokenizer, int vocab, const int32_t *end_tokens,
@@ -59,6 +63,13 @@ static void index_vocabulary(GrammarCompiler *compiler) {
     compiler->inner.emplace(info, MASK_THREADS, true, CACHE_BYTES);
 }
 
+/* xgrammar's cache keeps the text of a grammar that failed, but counts it as nothing, and so never drops it. */
+static void count_failure(GrammarCompiler *compiler, const char *text) {
+    if ((compiler->failures_bytes += strlen(text) + sizeof(Error)) < FAILURES_BYTES) return;
+    compiler->failures_bytes = 0;
+    if (compiler->inner) compiler->inner->ClearCache();
+}
+
 struct Compilation {
     GrammarCompiler *compiler;
     const char *text;
@@ -72,10 +83,12 @@ static void *run_compilation(void *argument) {
     [[maybe_unused]] int niceness = nice(NICENESS);
     try {
         std::call_once(job->compiler->indexed, index_vocabulary, job->compiler);
+        start_allowance();
         job->grammar =
             new Grammar{job->compiler->inner->CompileStructuralTag(job->text), job->compiler->utf8};
     } catch (const std::exception &failure) {
         error_format(job->error, "%.600s", failure.what());
+        count_failure(job->compiler, job->text);
     }
     return nullptr;
 }

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <thread>
 
+#include "grammar/allowance.h"
 #include "grammar/compiled.h"
 
 extern "C" {
@@ -120,6 +121,7 @@ static void give_up(Mailbox &mailbox, const std::exception &failure) {
 }
 
 static void follow(const std::shared_ptr<Mailbox> &mailbox, const Grammar &grammar) try {
+    start_allowance();
     Walker walker(grammar);
     for (bool closed = false; !closed;) {
         double start = thread_seconds();

@@ -3,6 +3,7 @@
 import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support.server import Server, refused_start
@@ -32,6 +33,7 @@ BAD = [
     ({"guided_regex": "(?=a)a"}, "guided_regex", "Lookahead"),
     ({"guided_regex": "a\0b"}, "guided_regex", "NUL"),
     ({"guided_regex": "(" * 100_000 + "a" + ")" * 100_000}, "guided_regex", "Nest"),
+    ({"guided_regex": "ab?" * 10_000}, "guided_regex", "512 MiB"),
     ({"guided_choice": []}, "guided_choice", "at least one"),
     ({"guided_choice": ["a", 1]}, "guided_choice", "string"),
     ({"guided_choice": ["a" * 2_000_000]}, "guided_choice", "at most 1048576"),
@@ -75,6 +77,23 @@ def test_a_tool_that_refers_to_itself_is_callable(glm_on_cpu, sample):
         glm_on_cpu, n=1, tools=tools(schema), tool_choice="required", parallel_tool_calls=False
     )
     assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {"a": 1}
+
+
+def test_refused_grammars_are_not_kept(marked_model):
+    def resident_mib():
+        return int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1]) / 256
+
+    def refuse(numbers):
+        for number in numbers:
+            body = {"prompt": "a", "guided_json": {"type": "banana", "title": str(number) * 200_000}}
+            assert "banana" in server.post("/v1/completions", body).text
+
+    # One arena, so that what a thread frees serves the next.
+    with Server(marked_model, env={"MALLOC_ARENA_MAX": "1"}) as server:
+        refuse(range(100, 130))
+        before = resident_mib()
+        refuse(range(130, 230))
+        assert resident_mib() - before < 30
 
 
 def test_compiling_holds_up_no_other_request(marked_model):
