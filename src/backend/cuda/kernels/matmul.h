@@ -65,7 +65,7 @@ typedef struct {
 
 /* One matrix that takes far longer to read than a kernel takes to start. */
 static inline bool is_large(const Matmul *p) {
-    return !p->experts && (size_t)p->n * p->k * code_bits(p->weights.code) / 8 > (size_t)40 << 20;
+    return !p->experts && (size_t)p->n * p->k * code_bits((CodeType)p->weights.code) / 8 > (size_t)40 << 20;
 }
 
 typedef enum { FAMILY_MATVEC, FAMILY_MMA, FAMILY_WGMMA } Family;
