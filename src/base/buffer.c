@@ -57,7 +57,7 @@ void buffer_free(Buffer *buffer) {
 
 bool buffer_read_file(Buffer *buffer, const char *path, Error *error) {
     FILE *file = fopen(path, "rbe");
-    if (!file) return error_set(error, "cannot open %s: %s", path, strerror(errno));
+    if (!file) return error_set(error, "cannot open %s: %s", path, error_of_open(path).message);
     char block[65536];
     size_t size;
     do {

@@ -17,6 +17,9 @@ void error_prepend(Error *error, const char *format, ...) PRINTF_LIKE(2);
 #define error_set(...) (error_format(__VA_ARGS__), false)
 #define error_wrap(...) (error_prepend(__VA_ARGS__), false)
 
+/* Why `path` just failed to open: errno's text, or more if it is a link that leads nowhere. */
+Error error_of_open(const char *path);
+
 __attribute__((noreturn)) void check_failed(const char *condition, const char *file, int line);
 
 #define CHECK(condition) ((condition) ? (void)0 : check_failed(#condition, __FILE__, __LINE__))

@@ -5,6 +5,7 @@
 #include <fnmatch.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/json.h"
 #include "base/log.h"
@@ -211,12 +212,29 @@ static char *resolve_id(const HubOptions *options, Error *error) {
     return folder && options->only_mtp && !options->skip_weights ? narrow_to_mtp(folder, error) : folder;
 }
 
+/* People name a model's folder in the cache, where they mean its snapshot. */
+static char *resolve_folder(const HubOptions *options, Error *error) {
+    char *config = xasprintf("%s/config.json", options->model),
+         *snapshots = xasprintf("%s/snapshots", options->model);
+    bool is_cache = access(config, F_OK) != 0 && access(snapshots, F_OK) == 0;
+    const char *revision = options->revision ? options->revision : "main";
+    char *folder = is_cache ? hub_cache_find(&(HubCache){.folder = (char *)options->model}, revision)
+                            : xstrdup(options->model);
+    if (!folder)
+        error_format(error, "this folder of the cache has no revision %s; name one of the folders in %s",
+                     revision, snapshots);
+    free(config);
+    free(snapshots);
+    return folder;
+}
+
 char *hub_resolve(const HubOptions *options, Error *error) {
     struct stat status;
     bool exists = stat(options->model, &status) == 0;
-    if (exists && S_ISDIR(status.st_mode)) return xstrdup(options->model);
     char *folder = NULL;
-    if (exists)
+    if (exists && S_ISDIR(status.st_mode))
+        folder = resolve_folder(options, error);
+    else if (exists)
         error_format(error, "this is a file; name the folder that holds config.json and the .safetensors");
     else if (!is_model_id(options->model))
         error_format(error, "neither a folder (%s) nor a Hugging Face id such as Qwen/Qwen3-8B",

@@ -50,7 +50,7 @@ const char *dtype_name(Dtype dtype) { return DTYPES[dtype].name; }
 
 static bool map_shard(Shard *shard, const char *path, Error *error) {
     int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (file < 0) return error_set(error, "cannot be opened (%s)", strerror(errno));
+    if (file < 0) return error_set(error, "cannot be opened (%s)", error_of_open(path).message);
     struct stat status;
     bool ok = false;
     if (fstat(file, &status) != 0 || !S_ISREG(status.st_mode)) {

@@ -65,6 +65,38 @@ static json_t *read_node(Reader *reader, const yaml_node_t *node, int mappings) 
     return NULL;
 }
 
+/* libyaml's words for the commonest faults do not say what to change. */
+static void explain_fault(const yaml_parser_t *parser, const Buffer *text, Error *error) {
+    const char *problem = parser->problem ? parser->problem : "out of memory", *hint = "";
+    if (parser->error == YAML_READER_ERROR) {
+        error_format(error, "byte %zu: %s; save the file as UTF-8", parser->problem_offset + 1, problem);
+        return;
+    }
+    if (strstr(problem, "escape") || strstr(problem, "hexdecimal"))
+        hint = "; a path with backslashes needs single quotes";
+    else if (memmem(text->data, text->size, "\n\t", 2))
+        hint = "; indent with spaces, not tabs";
+    else if (memmem(text->data, text->size, "\xC2\xA0", 2))
+        hint = "; the file has no-break spaces, as from a web page, so type those again";
+    error_format(error, "line %zu: not YAML: %s%s", parser->problem_mark.line + 1, problem, hint);
+}
+
+/* NULL for a fault, and an empty object past the last document. */
+static json_t *read_document(yaml_parser_t *parser, const Buffer *text, Error *error) {
+    Reader reader = {.error = error};
+    if (!yaml_parser_load(parser, &reader.document)) {
+        explain_fault(parser, text, error);
+        return NULL;
+    }
+    const yaml_node_t *root = yaml_document_get_root_node(&reader.document);
+    json_t *result = !root || (root->type == YAML_SCALAR_NODE && !root->data.scalar.length) ? json_object()
+                     : root->type == YAML_MAPPING_NODE
+                         ? read_node(&reader, root, 0)
+                         : refuse(&reader, root, "expected lines such as 'port: 8000'");
+    yaml_document_delete(&reader.document);
+    return result;
+}
+
 json_t *config_file_read(const char *path, Error *error) {
     Buffer text = {0};
     if (!buffer_read_file(&text, path, error)) {
@@ -75,19 +107,11 @@ json_t *config_file_read(const char *path, Error *error) {
     CHECK(yaml_parser_initialize(&parser));
     yaml_parser_set_input_string(&parser, (const unsigned char *)buffer_text(&text), text.size);
 
-    Reader reader = {.error = error};
-    json_t *result = NULL;
-    if (yaml_parser_load(&parser, &reader.document)) {
-        const yaml_node_t *root = yaml_document_get_root_node(&reader.document);
-        result = !root ? json_object()
-                 : root->type == YAML_MAPPING_NODE
-                     ? read_node(&reader, root, 0)
-                     : refuse(&reader, root, "expected lines such as 'port: 8000'");
-        yaml_document_delete(&reader.document);
-    } else {
-        error_format(error, "line %zu: not YAML: %s", parser.problem_mark.line + 1,
-                     parser.problem ? parser.problem : "out of memory");
-    }
+    json_t *result = read_document(&parser, &text, error),
+           *more = result ? read_document(&parser, &text, error) : NULL;
+    if (json_object_size(more)) error_format(error, "a line of '---' starts a second document; remove it");
+    if (!more || json_object_size(more)) json_decref(result), result = NULL;
+    json_decref(more);
     if (!result) error_prepend(error, "%s", path);
     yaml_parser_delete(&parser);
     buffer_free(&text);

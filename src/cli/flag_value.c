@@ -90,7 +90,12 @@ static json_t *read_text(const Flag *flag, const char *text, Error *error) {
         error_format(error, "--%s takes %s, not '%s'", flag->name, flag->choices, text);
         return NULL;
     }
-    return json_string_nocheck(text); /* a path need not be UTF-8 */
+    /* No shell has expanded it in a file, or after an equals sign. */
+    const char *home = strncmp(text, "~/", 2) == 0 ? getenv("HOME") : NULL;
+    char *whole = home ? xasprintf("%s%s", home, text + 1) : xstrdup(text);
+    json_t *value = json_string_nocheck(whole); /* a path need not be UTF-8 */
+    free(whole);
+    return value;
 }
 
 static json_t *read_object(const Flag *flag, const char *text, Error *error) {

@@ -107,6 +107,16 @@ static int take_flag(Source *source, int count, const char *const *args) {
     return ok ? 1 + values : 0;
 }
 
+/* The return would become part of a name, unseen. A value of several lines, such as a template, may have one.
+ */
+static bool check_line_ends(int count, const char *const *args, Error *error) {
+    for (int i = 0; i < count; i++)
+        if (*args[i] && args[i][strlen(args[i]) - 1] == '\r' && !strchr(args[i], '\n'))
+            return error_set(error, "an argument ends in a carriage return; save the script with Unix line "
+                                    "ends, as dos2unix does");
+    return true;
+}
+
 static bool take_args(Source *source, int count, const char *const *args) {
     const char *model = NULL;
     for (int at = 0, taken = 1; at < count; at += taken) {
@@ -204,7 +214,7 @@ Flags *flags_parse(Command command, int count, const char *const *args, Error *e
 
     Source line = {command, json_object(), json_object(), error};
     Source file = {command, json_object(), json_object(), error};
-    bool ok = take_args(&line, count, args);
+    bool ok = check_line_ends(count, args, error) && take_args(&line, count, args);
     const char *path = json_string_value(json_object_get(line.whole, "config"));
     if (ok && path) ok = take_file(&file, path);
     merge_and_free(flags->given, &file);

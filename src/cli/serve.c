@@ -1,6 +1,7 @@
 /* nibble serve. Whatever is cheap to check comes before the weights, which can take minutes. */
 #include <pthread.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -60,7 +61,7 @@ static bool find_tokenizer(Serve *serve, Error *error) {
         return serve->tokenizer_folder || error_wrap(error, "--tokenizer");
     }
     char *path = xasprintf("%s/tokenizer.json", serve->runtime.folder);
-    bool found = access(path, F_OK) == 0;
+    bool found = lstat(path, &(struct stat){0}) == 0; /* a broken link is reported when it is read */
     free(path);
     if (found) serve->tokenizer_folder = xstrdup(serve->runtime.folder);
     return found || serve->runtime.dummy ||

@@ -92,11 +92,20 @@ def test_a_wrong_line_is_refused_by_name(nibble, line, words):
         ("- port", "port: 8000"),
         ("prot: 1", "did you mean --port"),
         ("port: [1, 2]", "one value"),
+        ("port: 1\n---\nhost: a", "second document"),
+        (
+            "hf-overrides:\n\ta: 1",
+            "line 2: not YAML: found character that cannot start any token; indent with spaces",
+        ),
+        ("port:\u00a01\nhost: a", "no-break spaces"),
+        ('model: "C:\\Users\\me"', "single quotes"),
+        ('model: "C:\\models"', "single quotes"),
+        ("served-model-name: K\udcf6ln", "save the file as UTF-8"),
         ("config: other.yaml", "another"),
         ("hf-overrides: &a {b: *a}", "4096"),
     ],
 )
 def test_a_wrong_config_file_is_named(nibble, tmp_path, text, word):
-    (tmp_path / "flags.yaml").write_text(text)
+    (tmp_path / "flags.yaml").write_text(text, "utf-8", "surrogateescape")
     run = nibble("serve", "m", "--config", tmp_path / "flags.yaml")
     assert run.returncode == 2 and "flags.yaml" in run.stderr and word in run.stderr, run.stderr
