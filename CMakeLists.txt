@@ -80,6 +80,7 @@ if(EXISTS ${PROJECT_SOURCE_DIR}/src/main.c)
   add_executable(nibble src/main.c)
   target_link_libraries(nibble PRIVATE cli)
   include(cmake/gloo.cmake)
+  include(cmake/install.cmake)
 endif()
 
 # For tests/speculation.
