@@ -1,5 +1,6 @@
 #include "backend/drill.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -157,15 +158,29 @@ bool drill_time(Backend *backend, const Program *excerpt, bool fp8_cache, double
     return true;
 }
 
+static double squared_size(const Results *results, int row) {
+    const float *values = results->values + (size_t)row * results->width;
+    double sum = 0;
+    for (int i = 0; i < results->width; i++) sum += pow(values[i], 2);
+    return sum;
+}
+
+/* A geometric mean, since a model's first row can be thousands of times the size of the others. */
+static double usual_squared_size(const Results *results) {
+    double logs = 0;
+    for (int row = 0; row < results->rows; row++) logs += log(fmax(squared_size(results, row), FLT_MIN));
+    return exp(logs / results->rows);
+}
+
 double recording_error(const Recording *found, const Recording *expected, int exercise, Stage stage) {
     const Results *got = &found->results[exercise][stage], *wanted = &expected->results[exercise][stage];
     if (got->rows != wanted->rows) return INFINITY;
-    double sum = 0;
-    for (size_t row = 0; row < (size_t)wanted->rows; row++) {
-        double wrong = 0, size = 0;
-        for (size_t i = row * wanted->width; i < (row + 1) * wanted->width; i++)
-            wrong += pow(got->values[i] - wanted->values[i], 2), size += pow(wanted->values[i], 2);
-        if (wrong != 0) sum += wrong / size;
+    double sum = 0, usual = usual_squared_size(wanted);
+    for (int row = 0; row < wanted->rows; row++) {
+        double wrong = 0;
+        for (size_t i = (size_t)row * wanted->width; i < (size_t)(row + 1) * wanted->width; i++)
+            wrong += pow(got->values[i] - wanted->values[i], 2);
+        sum += wrong / fmax(squared_size(wanted, row), usual);
     }
     return isnan(sum) ? INFINITY : sqrt(sum / wanted->rows);
 }

@@ -32,6 +32,7 @@ bool drill_record(Backend *backend, const Program *excerpt, bool fp8_cache, Reco
 bool drill_time(Backend *backend, const Program *excerpt, bool fp8_cache, double step_seconds[EXERCISES],
                 Error *error);
 
-/* The root mean square, over the rows, of a row's error divided by its size. Infinite for a NaN. */
+/* The root mean square, over the rows, of a row's error divided by its size, or by the usual size if its
+ * terms happen to cancel. Infinite for a NaN. */
 double recording_error(const Recording *found, const Recording *expected, int exercise, Stage stage);
 void recording_free(Recording *recording); /* after a failure too */
