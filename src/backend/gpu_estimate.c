@@ -95,7 +95,8 @@ static size_t scratch_bytes(const Program *program, const Plan *plan, const size
         2 * (size_t)(program->cache_width + (attention->kind == OP_MLA ? attention->mla.kv_b->rows : 0));
     return limits->max_rows * row + limits->max_slots * slot +
            MIN(limits->max_len, STRETCH_POSITIONS) * stretch +
-           sizeof(float) * ROWS_OF_LOGITS * program->vocab + SPLIT_SUM_BYTES;
+           sizeof(float) * ROWS_OF_LOGITS * program->vocab +
+           (size_t)SPLIT_SUM_BYTES * (values_by_kind[OP_MOE] ? 2 : 1);
 }
 
 Plan gpu_estimate(const Program *program, const Limits *limits) {

@@ -281,7 +281,7 @@ Backend *cuda_backend_open(const CudaOptions *options, Error *error) {
         free(self);
         return NULL;
     }
-    self->device.gpu.invariant = options->invariant;
+    self->device.gpu.invariant = self->device.side.invariant = options->invariant;
     self->backend = (Backend){.device = self->device.name,
                               .kind = self->device.kind,
                               .device_count = gpus,

@@ -52,6 +52,10 @@ bool cuda_device_open(CudaDevice *device, const char *family, Error *error) {
              properties.minor, properties.multiProcessorCount);
     if (!cuda_check(cudaStreamCreateWithFlags(&device->gpu.stream, cudaStreamNonBlocking), error))
         return false;
+    device->side = device->gpu;
+    cudaStreamCreateWithFlags(&device->side.stream, cudaStreamNonBlocking);
+    cudaEventCreateWithFlags(&device->forked, cudaEventDisableTiming);
+    cudaEventCreateWithFlags(&device->joined, cudaEventDisableTiming);
 
     launch_read(&device->gpu, NULL, 0);
     if (device_finish(device, error)) return true;
@@ -64,7 +68,18 @@ void cuda_device_close(CudaDevice *device) {
     cudaStreamSynchronize(device->gpu.stream);
     for (size_t i = 0; i < device->block_count; i++) cudaFree(device->blocks[i]);
     free((void *)device->blocks);
-    cudaStreamDestroy(device->gpu.stream);
+    cudaEventDestroy(device->forked), cudaEventDestroy(device->joined);
+    cudaStreamDestroy(device->gpu.stream), cudaStreamDestroy(device->side.stream);
+}
+
+void device_fork(const CudaDevice *device) {
+    cudaEventRecord(device->forked, device->gpu.stream);
+    cudaStreamWaitEvent(device->side.stream, device->forked, 0);
+}
+
+void device_join(const CudaDevice *device) {
+    cudaEventRecord(device->joined, device->side.stream);
+    cudaStreamWaitEvent(device->gpu.stream, device->joined, 0);
 }
 
 void *device_alloc(CudaDevice *device, size_t bytes) {

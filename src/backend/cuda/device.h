@@ -5,6 +5,8 @@
 
 typedef struct {
     Gpu gpu;
+    Gpu side; /* the same with a second stream, for short work beside the first's */
+    cudaEvent_t forked, joined;
     char name[256];
     char kind[64]; /* all that decides which kernels run */
     bool shares_host_memory;
@@ -19,6 +21,11 @@ typedef struct {
  * is "auto". */
 bool cuda_device_open(CudaDevice *device, const char *family, Error *error);
 void cuda_device_close(CudaDevice *device);
+
+/* What is queued on `side` between the two follows all that `gpu` had before the fork, and precedes all that
+ * it gets after the join. */
+void device_fork(const CudaDevice *device);
+void device_join(const CudaDevice *device);
 
 /* Cleared memory, or NULL once exhausted. */
 void *device_alloc(CudaDevice *device, size_t bytes);

@@ -59,6 +59,7 @@ void forward_open(Forward *forward, const Network *network, CudaDevice *device, 
     const Program *program = network->program;
     size_t rows = plan->limits.max_rows;
     *forward = (Forward){.network = network,
+                         .device = device,
                          .slots = open_slots(program, device, plan),
                          .cache_value_bytes = cache_value_bytes(&plan->limits),
                          .nccl = nccl};
@@ -71,6 +72,8 @@ void forward_open(Forward *forward, const Network *network, CudaDevice *device, 
         reordered = MAX(reordered, (size_t)forward->stretch.positions * shape->value_dim);
     forward->multiplier = (Multiplier){&device->gpu, split_space_of(device),
                                        device_alloc(device, reordered * sizeof(Bf16)), NULL};
+    if (network->needs.experts)
+        forward->aside = (Multiplier){&device->side, split_space_of(device), NULL, NULL};
     RowFacts *facts = &forward->facts;
     facts->tokens = device_alloc(device, rows * sizeof(int32_t));
     facts->places = device_alloc(device, rows * MAX_CACHE_GROUPS * sizeof(int32_t));

@@ -45,7 +45,9 @@ typedef struct {
 /* Everything but the weights: the slots, the cache and the scratch. */
 typedef struct {
     const Network *network;
+    const CudaDevice *device;
     Multiplier multiplier;
+    Multiplier aside; /* on the device's side stream, for shared experts without a column order */
     Slots slots;
     uint8_t *cache; /* set by the caller, once it knows what memory is left */
     int cache_value_bytes;

@@ -24,6 +24,17 @@ static Matmul router_product(Matmul input, const Route *route) {
     return input;
 }
 
+/* With up to some hundred rows, neither routing nor the shared expert fills the GPU, so they run side by
+ * side. If this returns true, device_join is owed. */
+static bool start_shared_aside(const Pass *pass, const MlpWeights *shared, Matmul input) {
+    if (pass->count > 256 || !is_plain_mlp(shared)) return false;
+    Pass aside = *pass;
+    aside.multiplier = &pass->forward->aside;
+    device_fork(pass->forward->device);
+    run_mlp(&aside, shared, input, pass->forward->work[2]);
+    return true;
+}
+
 /* The shared expert does not depend on the router, so its first half rides along with that. The direct
  * kernels would read its second half once for each token, so they take it only for a token or two. */
 static void run_few_experts(Pass *pass, const Layer *whole, DirectExperts direct) {
@@ -36,6 +47,7 @@ static void run_few_experts(Pass *pass, const Layer *whole, DirectExperts direct
     Matmul input = normed_input(pass, whole, finished || !shared),
            logits = router_product(input, &direct.route);
     logits.release_late = direct.x_ready = true;
+    bool aside = shared && !rides && start_shared_aside(pass, shared, input);
     if (rides) {
         Matmul gated = input;
         gated.y = inner, gated.output = OUT_GLU, gated.release_late = true;
@@ -45,10 +57,11 @@ static void run_few_experts(Pass *pass, const Layer *whole, DirectExperts direct
     } else {
         multiply(pass->multiplier, &layer->router, logits);
     }
+    if (aside) device_join(pass->forward->device);
     read_clock(pass, PART_ROUTER);
     if (finished) {
         direct.shared = shared->down.packed, direct.shared_between = inner;
-    } else if (shared) {
+    } else if (shared && !aside) {
         rides ? add_to_residual(pass, &shared->down, inner) : run_mlp(pass, shared, input, inner);
         read_clock(pass, PART_SHARED);
     }
@@ -61,10 +74,12 @@ static void run_sorted_experts(Pass *pass, const Layer *whole, const Route *rout
     const Forward *forward = pass->forward;
     const MoeLayer *layer = &whole->moe;
     Matmul input = normed_input(pass, whole, false);
+    bool aside = whole->op->moe.shared && start_shared_aside(pass, &layer->shared, input);
     multiply(pass->multiplier, &layer->router, router_product(input, route));
     launch_route(pass->gpu, route);
+    if (aside) device_join(forward->device);
     read_clock(pass, PART_ROUTER);
-    if (whole->op->moe.shared) {
+    if (whole->op->moe.shared && !aside) {
         run_mlp(pass, &layer->shared, input, forward->work[2]);
         read_clock(pass, PART_SHARED);
     }

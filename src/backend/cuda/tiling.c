@@ -116,9 +116,6 @@ static bool may_use(const Gpu *gpu, const Matmul *p, Tiling tiling) {
     if (tiling.family == FAMILY_MATVEC || (p->experts && tiling.tokens < p->run_rows)) return false;
     /* wgmma reads on into the next head's x, which only weights of zero can cancel. */
     bool ragged_heads = p->heads && p->k % TILE_COLS && p->weights.code != CODE_BF16;
-    /* Decoding 4-bit weights sets the pace here, and small mma tiles bring the most warps to it. */
-    if (uses_matvec(gpu) && is_large(p) && p->m <= 16 && p->weights.code == CODE_INT4)
-        return tiling.family == FAMILY_MMA && tiling.rows == TILE_ROWS;
     if (tiling.family == FAMILY_WGMMA) return !ragged_heads;
     /* Unsplit, all wgmma tiles sum in one order, and so do all mma tiles of one variant. */
     if (gpu->invariant) return (ragged_heads || !gpu->wgmma) && tiling.variant == MMA_TWO_SUMS;
@@ -151,8 +148,8 @@ static Tiling choose_tiles(const Gpu *gpu, const Matmul *p) {
 static Tiling choose_matvec(const Gpu *gpu, const Matmul *p) {
     for (int rows = STRIP_ROWS; !p->experts && rows <= 8 * STRIP_ROWS; rows *= 2) {
         int tiles = rows / STRIP_ROWS * CEIL_DIV(p->k, TILE_COLS);
-        if (CEIL_DIV(p->n, rows) * MAX(p->heads, 1) <= gpu->processors && tiles >= 8 && tiles <= 48 &&
-            p->m * p->k <= 12288)
+        if (CEIL_DIV(p->n, rows) * MAX(p->heads, 1) <= gpu->processors && tiles >= 8 &&
+            tiles * code_bits(p->weights.code) <= 4 * 80 && p->m * p->k <= 12288)
             return (Tiling){FAMILY_MATVEC, MATVEC_TOKENS, rows, 1, 1};
     }
     int jobs = p->experts ? p->run_count : MAX(p->heads, 1), strips = jobs * CEIL_DIV(p->n, STRIP_ROWS);
@@ -176,9 +173,21 @@ static Tiling choose_matvec(const Gpu *gpu, const Matmul *p) {
     return tiling;
 }
 
+/* Decoding 4-bit weights sets the pace, and small mma tiles bring the most warps to it. The splits fill one
+ * wave of three blocks on a processor. */
+static Tiling choose_for_large_int4(const Gpu *gpu, const Matmul *p) {
+    int tiles = CEIL_DIV(p->n, TILE_ROWS), splits = MAX(1, 3 * gpu->processors / tiles);
+    /* The smallest tile is too short to hide its latencies unless that wave is nearly full. */
+    if (p->m <= 8 && tiles * splits < 2 * gpu->processors) splits *= 4;
+    return (Tiling){FAMILY_MMA, ROUND_UP(p->m, 8), TILE_ROWS, .splits = splits};
+}
+
 Tiling choose_tiling(const Gpu *gpu, const Matmul *p) {
     bool small = (int64_t)p->n * p->k * MAX(p->heads, 1) * code_bits(p->weights.code) <= 24 << 23;
     bool few = p->experts ? p->run_rows <= MATVEC_TOKENS && p->k <= 3072 : p->m <= (small ? 4 : 2);
     if (p->k > 16384) few = false;
-    return few && uses_matvec(gpu) ? choose_matvec(gpu, p) : choose_tiles(gpu, p);
+    if (!uses_matvec(gpu)) return choose_tiles(gpu, p);
+    if (few) return choose_matvec(gpu, p);
+    return is_large(p) && p->m <= 16 && p->weights.code == CODE_INT4 ? choose_for_large_int4(gpu, p)
+                                                                     : choose_tiles(gpu, p);
 }

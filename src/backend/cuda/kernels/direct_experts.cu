@@ -8,9 +8,7 @@
 constexpr int MOST_UP_WARPS = 12, MOST_DOWN_STRIPS = 8;
 constexpr int SHARED_WARPS = 4, ROUTED_WARPS = 8, MOST_DOWN_WARPS = SHARED_WARPS + ROUTED_WARPS;
 
-/* An expert of -1 is another rank's. Its warps get any matrix, and no columns of it. */
 DEVICE Packed find_expert(const ExpertSet &set, int expert) {
-    expert = max(expert, 0);
     if (!set.step) return set.table[expert];
     Packed found = set.first;
     found.tiles += expert * set.step;
@@ -52,10 +50,11 @@ static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const
     if (p.x_ready) await_logits();
     Choice own = {};
     if (warp == 0) own = chooser.choose(p.route);
+    /* Another rank's expert becomes this one's first, without weight. Skipping it would slow every choice. */
     own.expert = route_held(&p.route, own.expert);
+    if (own.expert < 0) own = {};
     if (threadIdx.x < p.route.chosen) experts[lane] = own.expert;
     __syncthreads();
-    if (experts[choice] < 0) end = begin;
     StripStream<RING_BYTES> stream;
     stream.start(ring, find_expert(p.up, experts[choice]), col_blocks, strip, begin, end);
     if (blockIdx.x == gridDim.x - 1) {
@@ -100,16 +99,14 @@ static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(c
     Packed weights = p.shared;
     const Bf16 *from = p.shared_between + (size_t)token * p.inner;
     float weight = 1;
-    int expert = 0;
     if (warp >= grid.shared_team) {
         team = grid.routed_team, input = (warp - grid.shared_team) / team,
         member = (warp - grid.shared_team) % team;
-        expert = __ldcg(p.route.choices + token * p.route.chosen + input);
-        weights = find_expert(p.down, expert);
+        weights = find_expert(p.down, __ldcg(p.route.choices + token * p.route.chosen + input));
         weight = __ldcg(p.route.weights + token * p.route.chosen + input);
         from = p.between + ((size_t)token * p.route.chosen + input) * p.inner;
     }
-    int begin = col_blocks * member / team, end = expert < 0 ? begin : col_blocks * (member + 1) / team;
+    int begin = col_blocks * member / team, end = col_blocks * (member + 1) / team;
     const void *blank = make_blank();
     __syncthreads();
     StripStream<MATVEC_RING, true> stream;
