@@ -29,11 +29,7 @@ STREAMS, STREAM_PROMPT = 8, 32
 FLASH_ATTENTION = ("on", "off")
 # For llama.cpp. Binding would also confine the other threads of its server, so only llama-bench gets that.
 HUGE_PAGES, BOUND_THREADS = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "OMP_PROC_BIND=true"
-TEXT = """The lighthouse keeper wrote down the weather every morning, although nobody had asked for his
-notes in years. On the day the supply boat failed to come, he counted the tins in the cellar, divided them
-by two, and began a letter to his sister. He explained that the lamp needed oil, that the gulls had taken
-over the roof, and that he had finally understood why their father never spoke about the sea. Then he climbed
-the stairs, wound the clockwork, and watched the beam sweep across the water until the sun came up."""
+TEXT, WORDS = Path(__file__).parent.parent / "docs" / "architecture.md", 400
 
 Speeds = dict[str, float]  # tokens a second, by kind of work
 
@@ -90,8 +86,8 @@ def streams_speed(url: str) -> Speeds:
 
 
 def next_logprobs(url: str) -> list[dict[Any, float]]:
-    """The likeliest tokens after each word of TEXT."""
-    found, words = [], TEXT.split()
+    """The likeliest tokens after each of the first words of TEXT."""
+    found, words = [], TEXT.read_text().split()[:WORDS]
     for count in range(1, len(words) + 1):
         body = {"prompt": " ".join(words[:count]), "max_tokens": 1, "temperature": 0, "logprobs": 20}
         logprobs = call(url, body)["choices"][0]["logprobs"]
@@ -102,17 +98,21 @@ def next_logprobs(url: str) -> list[dict[Any, float]]:
     return found
 
 
-def distance(fast: tuple[object, ...], reference: tuple[object, ...]) -> float:
-    """Mean difference of logprobs, capped at 1, over the reference's five likeliest tokens at each word."""
-    with serving(*fast) as url:
-        found = next_logprobs(url)
+def distance(reference: tuple[object, ...], *servers: tuple[object, ...]) -> str:
+    """Mean difference of logprobs, capped at 1, over the reference's five likeliest tokens at each word,
+    with its standard error. The nearest server counts."""
     with serving(*reference) as url:
-        expected = next_logprobs(url)
-    return statistics.mean(
-        min(abs(ours.get(token, -100) - logprob), 1)
-        for ours, theirs in zip(found, expected, strict=True)
-        for token, logprob in sorted(theirs.items(), key=lambda item: -item[1])[:5]
-    )
+        expected = [sorted(top.items(), key=lambda item: -item[1])[:5] for top in next_logprobs(url)]
+
+    def by_word(server: tuple[object, ...]) -> list[float]:
+        with serving(*server) as url:
+            return [
+                statistics.mean(min(abs(found.get(token, -100) - logprob), 1) for token, logprob in top)
+                for found, top in zip(next_logprobs(url), expected, strict=True)
+            ]
+
+    nearest = min(map(by_word, servers), key=sum)
+    return f"{statistics.mean(nearest):.4f} ± {statistics.stdev(nearest) / len(nearest) ** 0.5:.4f}"
 
 
 @dataclass
@@ -134,9 +134,9 @@ class Nibble:
         with serving(self.binary, "serve", *self.flags) as url:
             return streams_speed(url)
 
-    def distance(self) -> float:
+    def distance(self) -> str:
         fast = (self.binary, "serve", *self.flags)
-        return distance(fast, (*fast, "--cpu-isa", "plain"))
+        return distance((*fast, "--cpu-isa", "plain"), fast)
 
 
 @dataclass
@@ -151,8 +151,8 @@ class Llama:
         return json.loads(output_of(*command, *settings, *flags))
 
     def server(self, gguf: Path, *flags: object) -> tuple[object, ...]:
-        sizes = ("-t", self.threads, "-np", STREAMS, "-c", STREAMS * 256)
-        return ("env", HUGE_PAGES, self.folder / "llama-server", "-m", gguf, *sizes, *flags)
+        settings = ("-t", self.threads, "-c", 2048, "--cache-ram", 0)
+        return ("env", HUGE_PAGES, self.folder / "llama-server", "-m", gguf, *settings, *flags)
 
     def short(self) -> Speeds:
         runs = self.bench("-p", PROMPT, "-n", OUTPUT)
@@ -167,16 +167,20 @@ class Llama:
 
     def streams(self) -> Speeds:
         runs = []
+        greedy = ("--samplers", "top_k", "--top-k", 1)  # spares it the rest of its chain
         for setting in FLASH_ATTENTION:
-            with serving(*self.server(self.gguf, "-fa", setting)) as url:
+            with serving(*self.server(self.gguf, "-np", STREAMS, "-fa", setting, *greedy)) as url:
                 runs.append(streams_speed(url))
         return {work: max(run[work] for run in runs) for work in runs[0]}
 
-    def distance(self) -> float:
+    def distance(self) -> str:
         """Its reference is the same rounded weights, widened to FP32, with an FP32 cache."""
         wide = self.gguf.with_name("wide.gguf")
         output_of(self.folder / "llama-quantize", "--allow-requantize", self.gguf, wide, "F32")
-        return distance(self.server(self.gguf), self.server(wide, "-fa", "off", "-ctk", "f32", "-ctv", "f32"))
+        return distance(
+            self.server(wide, "-np", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32"),
+            *(self.server(self.gguf, "-np", 1, "-fa", setting) for setting in FLASH_ATTENTION),
+        )
 
 
 def spread(values: list[float]) -> str:
@@ -220,7 +224,7 @@ def main() -> None:
             if case != "accuracy":
                 compare(getattr(nibble, case), getattr(llama, case), args.rounds)
         if "accuracy" in args.cases:
-            print(f"\nDistance from FP32: nibble {nibble.distance():.4f}, llama.cpp {llama.distance():.4f}")
+            print(f"\nDistance from FP32: nibble {nibble.distance()}, llama.cpp {llama.distance()}")
 
 
 if __name__ == "__main__":
