@@ -16,8 +16,8 @@ from support.server import BINARY
 
 SHORT, LONG = 1024, 100 * 1024
 CASES = {  # contexts by number of drafts
-    ("flash", "mtp"): {0: [SHORT], 1: [SHORT], 3: [SHORT, LONG]},
-    ("glm-quarter", "mtp"): {0: [SHORT], 1: [SHORT], 3: [SHORT, LONG]},
+    ("flash", "mtp"): {0: [SHORT, LONG], 1: [SHORT], 3: [SHORT, LONG]},
+    ("glm-quarter", "mtp"): {0: [SHORT, LONG], 1: [SHORT], 3: [SHORT, LONG]},
     ("command-a", "ngram"): {0: [SHORT], 3: [SHORT]},
 }
 

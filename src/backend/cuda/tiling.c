@@ -163,13 +163,12 @@ static Tiling choose_matvec(const Gpu *gpu, const Matmul *p) {
         if (strips > 16 * gpu->processors) tiling.rows = 8 * STRIP_ROWS;
         return tiling;
     }
-    bool few_blocks = strips * warps <= 16 * gpu->processors;
     if (!p->norm.weight && strips <= gpu->processors && col_blocks >= 64)
         tiling.rows = 64, tiling.splits = 6;
     else if (!p->norm.weight && strips <= gpu->processors && col_blocks >= 32)
         tiling.splits = 3;
     else
-        tiling.variant = p->weights.code == CODE_BF16 || (few_blocks && length > 4 * warps && p->m <= 2);
+        tiling.variant = p->weights.code == CODE_BF16;
     return tiling;
 }
 

@@ -55,8 +55,6 @@ static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const
     if (own.expert < 0) own = {};
     if (threadIdx.x < p.route.chosen) experts[lane] = own.expert;
     __syncthreads();
-    StripStream<RING_BYTES> stream;
-    stream.start(ring, find_expert(p.up, experts[choice]), col_blocks, strip, begin, end);
     if (blockIdx.x == gridDim.x - 1) {
         if (threadIdx.x < p.route.chosen) {
             p.route.choices[token * p.route.chosen + lane] = own.expert;
@@ -65,7 +63,10 @@ static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const
         }
         __syncthreads();
     }
+    /* Starting the stream can stall for a trip to memory, which the successor's launch need not wait for. */
     release_successor();
+    StripStream<RING_BYTES> stream;
+    stream.start(ring, find_expert(p.up, experts[choice]), col_blocks, strip, begin, end);
 
     float sum[4] = {}, factor = p.norm.weight ? squares.factors(p.norm, 1, p.hidden).x : 1;
     stream.template finish<1>(x + begin * TILE_COLS, 0, 1, blank, sum);
