@@ -38,6 +38,8 @@ if(NIBBLE_WERROR)
 endif()
 
 nibble_module(cuda backend/cuda backend CUDA::cudart_static stdc++)
+file(GLOB probes CONFIGURE_DEPENDS src/backend/cuda/probes/*.c)
+target_sources(cuda PRIVATE ${probes})
 file(GLOB kernels CONFIGURE_DEPENDS src/backend/cuda/kernels/*.cu)
 foreach(kernel ${kernels})
   get_filename_component(name ${kernel} NAME)

@@ -1,7 +1,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "backend/cuda/kernel_bench.h"
+#include "backend/cuda/probes/kernel_bench.h"
 #include "cli/commands.h"
 
 bool bench_kernels_run(const Flags *flags, Error *error) {

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cuda/kind_trial.h"
+#include "backend/cuda/probes/kind_trial.h"
 #include "backend/drill.h"
 #include "base/clock.h"
 #include "cli/commands.h"

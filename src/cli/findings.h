@@ -2,7 +2,7 @@
  * figures. */
 #pragma once
 
-#include "backend/cuda/survey.h"
+#include "backend/cuda/probes/survey.h"
 #include "cli/runtime.h"
 
 typedef struct {

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "backend/cuda/graphs.h"
-#include "backend/cuda/kernels/bandwidth.h"
 #include "backend/cuda/packet.h"
 #include "backend/gpu_memory.h"
 
@@ -222,21 +221,7 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
 static double read_bandwidth(Backend *backend) {
     CudaBackend *self = enter(backend);
     size_t bytes = MIN(self->plan.page_count * self->plan.page_bytes, (size_t)4 << 30);
-    const Gpu *gpu = &self->device.gpu;
-    cudaEvent_t start, end;
-    cudaEventCreate(&start), cudaEventCreate(&end);
-    float best = 0;
-    for (int i = 0; i < 5; i++) {
-        float milliseconds = 0;
-        cudaEventRecord(start, gpu->stream);
-        launch_read(gpu, self->forward.cache, bytes);
-        cudaEventRecord(end, gpu->stream);
-        cudaEventSynchronize(end);
-        cudaEventElapsedTime(&milliseconds, start, end);
-        best = i ? MIN(best, milliseconds) : milliseconds;
-    }
-    cudaEventDestroy(start), cudaEventDestroy(end);
-    return (double)bytes / best * 1e3;
+    return device_bandwidth(&self->device, self->forward.cache, bytes);
 }
 
 static bool start_profile(Backend *backend, Error *error) {
@@ -274,17 +259,14 @@ static void close_backend(Backend *backend) {
 }
 
 Backend *cuda_backend_open(const CudaOptions *options, Error *error) {
-    int gpus = 0;
-    if (cudaGetDeviceCount(&gpus) == cudaSuccess && gpus) cudaSetDevice(options->index % gpus);
     CudaBackend *self = xcalloc(1, sizeof *self);
-    if (!cuda_device_open(&self->device, options->kernel, error)) {
+    if (!cuda_device_open(&self->device, options, error)) {
         free(self);
         return NULL;
     }
-    self->device.gpu.invariant = self->device.side.invariant = options->invariant;
     self->backend = (Backend){.device = self->device.name,
                               .kind = self->device.kind,
-                              .device_count = gpus,
+                              .device_count = self->device.visible_gpus,
                               .safer_link = "NCCL_P2P_DISABLE",
                               .connect = connect_ranks,
                               .reduce = reduce,

@@ -10,7 +10,7 @@ bool cuda_check(cudaError_t status, Error *error) {
            error_set(error, "CUDA failed with %s: %s", cudaGetErrorName(status), cudaGetErrorString(status));
 }
 
-static bool find_gpu(int *index, struct cudaDeviceProp *properties, Error *error) {
+static bool find_gpu(CudaDevice *device, int index, struct cudaDeviceProp *properties, Error *error) {
     int driver = 0;
     cudaDriverGetVersion(&driver);
     if (driver / 1000 < CUDART_VERSION / 1000) {
@@ -20,8 +20,10 @@ static bool find_gpu(int *index, struct cudaDeviceProp *properties, Error *error
         return error_set(error, "the NVIDIA driver is for CUDA %d.%d; install one for CUDA %d or newer",
                          driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     }
-    if (!cuda_check(cudaGetDevice(index), error) ||
-        !cuda_check(cudaGetDeviceProperties(properties, *index), error))
+    if (!cuda_check(cudaGetDeviceCount(&device->visible_gpus), error)) return false;
+    device->gpu.index = index % device->visible_gpus;
+    if (!cuda_check(cudaSetDevice(device->gpu.index), error) ||
+        !cuda_check(cudaGetDeviceProperties(properties, device->gpu.index), error))
         return false;
     if (properties->major < 8)
         return error_set(error, "the %s has compute capability %d.%d, and 8.0 (Ampere) or newer is needed",
@@ -29,24 +31,30 @@ static bool find_gpu(int *index, struct cudaDeviceProp *properties, Error *error
     return true;
 }
 
-bool cuda_device_open(CudaDevice *device, const char *family, Error *error) {
+static bool asks_for(const CudaOptions *options, const char *family) {
+    return options->kernel && strcmp(options->kernel, family) == 0;
+}
+
+bool cuda_device_open(CudaDevice *device, const CudaOptions *options, Error *error) {
     struct cudaDeviceProp properties;
-    int index = 0;
-    if (!find_gpu(&index, &properties, error)) return false;
+    *device = (CudaDevice){0};
+    if (!find_gpu(device, options->index, &properties, error)) return false;
     bool hopper = properties.major == 9;
-    if (family && strcmp(family, "wgmma") == 0 && !hopper)
+    if (asks_for(options, "wgmma") && !hopper)
         return error_set(error, "--kernel wgmma needs a Hopper GPU, and this is the %s; pass --kernel auto",
                          properties.name);
-    *device = (CudaDevice){.gpu = {.index = index,
-                                   .processors = properties.multiProcessorCount,
-                                   .shared_bytes = (int)properties.sharedMemPerBlockOptin,
-                                   .seat_bytes = (int)properties.sharedMemPerMultiprocessor / 3,
-                                   .overlap = properties.major >= 9,
-                                   .wgmma = hopper && !(family && strcmp(family, "mma") == 0),
-                                   .only_wgmma = family && strcmp(family, "wgmma") == 0},
-                           .shares_host_memory = properties.integrated};
     /* --kernel mma runs what a card without Hopper's instructions or shared memory would. */
-    if (family && strcmp(family, "mma") == 0) device->gpu.shared_bytes = PORTABLE_SHARED_BYTES;
+    bool portable = asks_for(options, "mma");
+    device->gpu =
+        (Gpu){.index = device->gpu.index,
+              .processors = properties.multiProcessorCount,
+              .shared_bytes = portable ? PORTABLE_SHARED_BYTES : (int)properties.sharedMemPerBlockOptin,
+              .seat_bytes = (int)properties.sharedMemPerMultiprocessor / 3,
+              .overlap = properties.major >= 9,
+              .wgmma = hopper && !portable,
+              .only_wgmma = asks_for(options, "wgmma"),
+              .invariant = options->invariant};
+    device->shares_host_memory = properties.integrated;
     snprintf(device->name, sizeof device->name, "%s", properties.name);
     snprintf(device->kind, sizeof device->kind, "sm_%d%d with %d processors", properties.major,
              properties.minor, properties.multiProcessorCount);
@@ -101,6 +109,23 @@ void *device_copy(CudaDevice *device, const void *data, size_t bytes) {
     /* From ordinary memory, the call returns only once it has taken the bytes. */
     if (block) cudaMemcpyAsync(block, data, bytes, cudaMemcpyHostToDevice, device->gpu.stream);
     return block;
+}
+
+double device_bandwidth(const CudaDevice *device, const void *block, size_t bytes) {
+    cudaEvent_t start, end;
+    cudaEventCreate(&start), cudaEventCreate(&end);
+    double best = 0;
+    for (int i = 0; i < 8; i++) {
+        float milliseconds = 0;
+        cudaEventRecord(start, device->gpu.stream);
+        launch_read(&device->gpu, block, bytes);
+        cudaEventRecord(end, device->gpu.stream);
+        cudaEventSynchronize(end);
+        cudaEventElapsedTime(&milliseconds, start, end);
+        best = MAX(best, 1e3 * (double)bytes / milliseconds);
+    }
+    cudaEventDestroy(start), cudaEventDestroy(end);
+    return best;
 }
 
 bool device_finish(const CudaDevice *device, Error *error) {

@@ -1,6 +1,7 @@
 /* The GPU and the memory taken from it. All memory is taken at start-up and given back together. */
 #pragma once
 
+#include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/kernels/launch.h"
 
 typedef struct {
@@ -9,6 +10,7 @@ typedef struct {
     cudaEvent_t forked, joined;
     char name[256];
     char kind[64]; /* all that decides which kernels run */
+    int visible_gpus;
     bool shares_host_memory;
 
     size_t used_bytes; /* asked for so far, whether or not it fitted */
@@ -17,9 +19,8 @@ typedef struct {
     size_t block_count, block_capacity;
 } CudaDevice;
 
-/* The thread's current GPU, which is the first unless it was set. `family` is "auto", "mma" or "wgmma"; NULL
- * is "auto". */
-bool cuda_device_open(CudaDevice *device, const char *family, Error *error);
+/* It becomes the calling thread's current GPU. */
+bool cuda_device_open(CudaDevice *device, const CudaOptions *options, Error *error);
 void cuda_device_close(CudaDevice *device);
 
 /* What is queued on `side` between the two follows all that `gpu` had before the fork, and precedes all that
@@ -32,6 +33,9 @@ void *device_alloc(CudaDevice *device, size_t bytes);
 
 /* A copy of host data, or NULL for NULL. */
 void *device_copy(CudaDevice *device, const void *data, size_t bytes);
+
+/* The bytes a second at which the GPU reads a block of its memory, at best. */
+double device_bandwidth(const CudaDevice *device, const void *block, size_t bytes);
 
 /* Waits for the stream, and reports the first failure of anything queued by this thread. */
 bool device_finish(const CudaDevice *device, Error *error);

@@ -11,7 +11,7 @@ enum { SKIPPED = 77 }; /* the exit status that ctest reports as such */
 static inline bool find_gpu(void) {
     CudaDevice device;
     Error error;
-    if (!cuda_device_open(&device, NULL, &error)) {
+    if (!cuda_device_open(&device, &(CudaOptions){0}, &error)) {
         printf("Skipped, for want of a GPU: %s\n", error.message);
         return false;
     }

@@ -102,7 +102,7 @@ static void launch_tiles(CudaDevice *device, Attention attention, Case test, Til
 static bool run(const Problem *problem, const char *family, Path path, Bf16 *out) {
     CudaDevice device;
     Error error;
-    assert_true(cuda_device_open(&device, family, &error));
+    assert_true(cuda_device_open(&device, &(CudaOptions){family, 0, path == FIXED_SPLITS}, &error));
     Attention attention = problem->attention;
     Case test = problem->test;
     bool runs = path != LONG_CHUNK || has_flat_attention(&device.gpu, attention.shape.key_dim);
@@ -114,7 +114,6 @@ static bool run(const Problem *problem, const char *family, Path path, Bf16 *out
                               .table_pages = PAGES};
     attention.out = device_alloc(&device, problem->out_values * sizeof(Bf16));
     if (path != LONG_CHUNK) {
-        device.gpu.invariant = path == FIXED_SPLITS;
         launch_tiles(&device, attention, test, path == FIXED_SPLITS ? TILES_VERIFY : (TileKind)path);
     } else if (runs) {
         Stretch stretch = stretch_open(&device, &attention.shape, 0, STRETCH, test.rows);

@@ -5,8 +5,8 @@
 
 #include <cmocka.h>
 
+#include "backend/cuda/probes/trial.h"
 #include "backend/cuda/tiling.h"
-#include "backend/cuda/trial.h"
 #include "cuda/gpu.h"
 
 static const MatrixFormat FORMATS[] = {
@@ -61,7 +61,7 @@ static int check_tilings(CudaDevice *device, const TrialShape *shape) {
 static void check_case(void **state) {
     CudaDevice device;
     Error error;
-    assert_true(cuda_device_open(&device, NULL, &error));
+    assert_true(cuda_device_open(&device, &(CudaOptions){0}, &error));
     int wrong = check_tilings(&device, *state);
     cuda_device_close(&device);
     assert_int_equal(wrong, 0);

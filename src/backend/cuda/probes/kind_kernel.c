@@ -1,4 +1,4 @@
-#include "backend/cuda/kind_kernel.h"
+#include "backend/cuda/probes/kind_kernel.h"
 
 #include "backend/cuda/kernels/direct_experts.h"
 #include "backend/cuda/tiling.h"

@@ -20,8 +20,16 @@ Trial *trial_open(CudaDevice *device, const TrialShape *shape, Error *error);
 void trial_close(Trial *trial);
 int trial_copies(const Trial *trial);
 
-/* Queues run number `index` for m tokens. Runs differ in their copy of the weights and in their routing. */
-void trial_run(Trial *trial, int m, int index, const Tiling *tiling);
+enum { MAX_REPLAYS = 7 };
+
+typedef struct {
+    int runs; /* in a graph; they differ in their copy of the weights and in their routing */
+    int count;
+    bool rested; /* the GPU idles first, so that its power limit does not count */
+} Replays;
+
+/* A run's time for m tokens, in the median replay. A NULL tiling is chosen as in a model. */
+double trial_seconds(Trial *trial, int m, const Tiling *tiling, Replays replays);
 
 /* Runs once, and gives the RMS error of sampled results over their RMS size. Infinite if a result is no
  * number, if memory around the results changed, or if the GPU failed. */

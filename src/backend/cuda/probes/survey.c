@@ -1,11 +1,10 @@
-#include "backend/cuda/survey.h"
+#include "backend/cuda/probes/survey.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #include "backend/cuda/device.h"
-#include "backend/cuda/kernels/bandwidth.h"
-#include "backend/cuda/kind_kernel.h"
+#include "backend/cuda/probes/kind_kernel.h"
 #include "backend/gpu_memory.h"
 
 static void name_kernels(const Gpu *gpu, const Inventory *inventory, KindKernels *kernels) {
@@ -14,36 +13,17 @@ static void name_kernels(const Gpu *gpu, const Inventory *inventory, KindKernels
             kernels[i].by_size[size] = kind_kernel(gpu, &inventory->kinds[i], SURVEY_TOKENS[size]);
 }
 
-static double measure_bandwidth(CudaDevice *device) {
-    const size_t bytes = (size_t)1 << 30;
-    const void *block = device_alloc(device, bytes);
-    if (!block) return 0;
-    cudaEvent_t start, end;
-    cudaEventCreate(&start), cudaEventCreate(&end);
-    double best = 0;
-    for (int i = 0; i < 10; i++) {
-        float milliseconds = 0;
-        cudaEventRecord(start, device->gpu.stream);
-        launch_read(&device->gpu, block, bytes);
-        cudaEventRecord(end, device->gpu.stream);
-        cudaEventSynchronize(end);
-        cudaEventElapsedTime(&milliseconds, start, end);
-        best = MAX(best, 1e3 * (double)bytes / milliseconds);
-    }
-    cudaEventDestroy(start), cudaEventDestroy(end);
-    return best;
-}
-
 bool cuda_survey(const CudaOptions *options, const Inventory *inventory, GpuSurvey *survey,
                  KindKernels *kernels, Error *error) {
     CudaDevice device;
-    if (!cuda_device_open(&device, options->kernel, error)) return false;
-    device.gpu.invariant = options->invariant;
+    if (!cuda_device_open(&device, options, error)) return false;
     size_t reported = 0;
     bool ok = cuda_check(cudaMemGetInfo(&reported, &survey->total_bytes), error);
     snprintf(survey->name, sizeof survey->name, "%s", device.name);
     survey->free_bytes = gpu_free_bytes(reported, device.shares_host_memory, "");
-    survey->bandwidth = measure_bandwidth(&device);
+    const size_t bytes = (size_t)1 << 30;
+    const void *block = device_alloc(&device, bytes);
+    survey->bandwidth = block ? device_bandwidth(&device, block, bytes) : 0;
     name_kernels(&device.gpu, inventory, kernels);
     ok = ok && device_finish(&device, error);
     cuda_device_close(&device);

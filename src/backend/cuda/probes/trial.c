@@ -1,7 +1,8 @@
-#include "backend/cuda/trial.h"
+#include "backend/cuda/probes/trial.h"
 
 #include <math.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "backend/cuda/kernels/norm.h"
 #include "backend/cuda/tiling.h"
@@ -118,7 +119,7 @@ void trial_close(Trial *trial) {
 
 int trial_copies(const Trial *trial) { return trial->copies; }
 
-void trial_run(Trial *trial, int m, int index, const Tiling *tiling) {
+static void trial_run(Trial *trial, int m, int index, const Tiling *tiling) {
     const TrialShape *shape = &trial->shape;
     const MlpWeights *weights = &trial->weights[index % trial->copies];
     const Gpu *gpu = &trial->device->gpu;
@@ -145,6 +146,37 @@ void trial_run(Trial *trial, int m, int index, const Tiling *tiling) {
                                  .count = m,
                                  .hidden = shape->k,
                                  .owed = {trial->expert_out, route.places, route.weights, shape->chosen}});
+}
+
+static int compare_floats(const void *a, const void *b) {
+    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+}
+
+double trial_seconds(Trial *trial, int m, const Tiling *tiling, Replays replays) {
+    CHECK(replays.count <= MAX_REPLAYS);
+    cudaStream_t stream = trial->device->gpu.stream;
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t ready = NULL;
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
+    for (int i = 0; i < replays.runs; i++) trial_run(trial, m, i, tiling);
+    cudaStreamEndCapture(stream, &graph);
+    cudaGraphInstantiate(&ready, graph, 0);
+
+    cudaEvent_t marks[MAX_REPLAYS + 1] = {0};
+    float milliseconds[MAX_REPLAYS] = {0};
+    if (replays.rested) usleep(60000);
+    for (int i = 0; i <= replays.count; i++) {
+        cudaEventCreate(&marks[i]);
+        cudaGraphLaunch(ready, stream);
+        cudaEventRecord(marks[i], stream);
+    }
+    cudaStreamSynchronize(stream);
+    for (int i = 0; i < replays.count; i++) cudaEventElapsedTime(&milliseconds[i], marks[i], marks[i + 1]);
+    for (int i = 0; i <= replays.count; i++) cudaEventDestroy(marks[i]);
+    cudaGraphExecDestroy(ready), cudaGraphDestroy(graph);
+    qsort(milliseconds, replays.count, sizeof *milliseconds, compare_floats);
+    int middle = replays.count / 2;
+    return milliseconds[middle] / 1e3 / replays.runs;
 }
 
 static double exact_row(const Matrix *matrix, int row, const float *x) {

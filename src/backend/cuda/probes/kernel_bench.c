@@ -1,11 +1,10 @@
-#include "backend/cuda/kernel_bench.h"
+#include "backend/cuda/probes/kernel_bench.h"
 
 #include <math.h>
 #include <regex.h>
-#include <unistd.h>
 
+#include "backend/cuda/probes/trial.h"
 #include "backend/cuda/tiling.h"
-#include "backend/cuda/trial.h"
 
 typedef struct {
     const char *name;
@@ -34,8 +33,6 @@ static const Format FORMATS[] = {
     {"bf16", {CODE_BF16, SCALE_BF16, 0, false}},
 };
 
-enum { REPLAYS = 7 };
-
 static const int TOKENS[] = {1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192};
 
 typedef struct {
@@ -48,48 +45,18 @@ typedef struct {
     int wrong;
 } Bench;
 
-static int compare_floats(const void *a, const void *b) {
-    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
-}
-
-/* The median over replays of a graph of `runs`, in microseconds a run. */
-static double time_graph(Bench *bench, int m, const Tiling *tiling, int runs, int replays, bool rest) {
-    cudaStream_t stream = bench->device.gpu.stream;
-    cudaGraph_t graph = NULL;
-    cudaGraphExec_t ready = NULL;
-    cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
-    for (int i = 0; i < runs; i++) trial_run(bench->trial, m, i, tiling);
-    cudaStreamEndCapture(stream, &graph);
-    cudaGraphInstantiate(&ready, graph, 0);
-
-    cudaEvent_t marks[REPLAYS + 1];
-    float times[REPLAYS] = {0};
-    if (rest) usleep(60000);
-    for (int i = 0; i <= replays; i++) {
-        cudaEventCreate(&marks[i]);
-        cudaGraphLaunch(ready, stream);
-        cudaEventRecord(marks[i], stream);
-    }
-    cudaStreamSynchronize(stream);
-    for (int i = 0; i < replays; i++) cudaEventElapsedTime(&times[i], marks[i], marks[i + 1]);
-    for (int i = 0; i <= replays; i++) cudaEventDestroy(marks[i]);
-    cudaGraphExecDestroy(ready), cudaGraphDestroy(graph);
-    qsort(times, replays, sizeof *times, compare_floats);
-    return 1e3 * times[replays / 2] / runs;
-}
-
 static void measure(Bench *bench, int m, const Tiling *tiling, const char *peer) {
     const Shape *shape = bench->shape;
     double error = trial_error(bench->trial, m, tiling), time = NAN;
     if (error < TRIAL_TOLERANCE) {
         bool rough = bench->options->sweep;
         int copies = trial_copies(bench->trial);
-        double first = time_graph(bench, m, tiling, 1, 1, false);
+        double first = 1e6 * trial_seconds(bench->trial, m, tiling, (Replays){1, 1, false});
         /* Every copy takes its turn, unless one run is so long that the weights hardly count. */
-        int runs = (int)ceil((rough ? 600 : 3000) / first);
-        if (first < 200) runs = ROUND_UP(runs, copies);
-        time = time_graph(bench, m, tiling, runs, rough ? 1 : REPLAYS, !rough);
-        if (!rough) time = fmin(time, time_graph(bench, m, tiling, runs, REPLAYS, true));
+        Replays replays = {(int)ceil((rough ? 600 : 3000) / first), rough ? 1 : MAX_REPLAYS, !rough};
+        if (first < 200) replays.runs = ROUND_UP(replays.runs, copies);
+        for (int pass = 0; pass < (rough ? 1 : 2); pass++)
+            time = fmin(time, 1e6 * trial_seconds(bench->trial, m, tiling, replays));
     } else {
         bench->wrong++;
     }
@@ -143,7 +110,8 @@ static bool bench_matrix(Bench *bench, Error *error) {
     for (size_t i = 0; i < COUNT_OF(TOKENS); i++)
         if (wanted(bench, TOKENS[i])) trial.max_m = TOKENS[i];
     if (!trial.max_m) return true;
-    if (!cuda_device_open(&bench->device, bench->options->kernel, error)) return false;
+    if (!cuda_device_open(&bench->device, &(CudaOptions){.kernel = bench->options->kernel}, error))
+        return false;
     bench->trial = trial_open(&bench->device, &trial, error);
     bool ok = bench->trial != NULL;
     for (size_t i = 0; ok && i < COUNT_OF(TOKENS); i++) {
