@@ -2,10 +2,12 @@
 # every processor.
 target_compile_options(cpu PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3> -ffp-contract=off -fno-math-errno)
 
+set(NIBBLE_SIMD_FLAGS "" CACHE STRING "More options for the inner loops, which sanitizers make very slow")
+
 # Only the file of an instruction set is compiled for it, so the binary runs on any processor.
 function(nibble_isa name)
   target_sources(cpu PRIVATE src/backend/cpu/simd/${name}.c)
-  set_source_files_properties(src/backend/cpu/simd/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  set_source_files_properties(src/backend/cpu/simd/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN};${NIBBLE_SIMD_FLAGS}")
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

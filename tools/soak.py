@@ -35,8 +35,6 @@ from support.formats import CompressedTensors
 ROUNDS, DISTINCT_REQUESTS = 10, 300
 MAX_LEN, CACHE_TOKENS = 448, 1024
 PATIENCE_SECONDS = 600
-# Of resident memory, from the third round to the last. The allocator's free lists fill at first.
-MOST_GROWTH_MIB = 8
 
 # These differ between runs, or with the state of the cache.
 UNSTEADY_KEYS = re.compile("(item_)?id|.*created.*|.*_at|sequence_number|.*_tokens_details|.*input_tokens")
@@ -164,10 +162,12 @@ def post(connection: http.client.HTTPConnection, path: str, body: bytes, exact: 
     return Case(path, body, response.status, read_reply(response.read().decode(), exact))
 
 
-def record_cases(server: Server, exact: bool) -> list[Case]:
+def record_cases(server: Server, count: int, exact: bool) -> list[Case]:
     pick = random.Random(0)
-    drawn = [draw_request(pick, not exact) for _ in range(DISTINCT_REQUESTS)]
-    requests = [(f"/v1/{path}", json.dumps(body).encode(), 200) for path, body in drawn] + BAD_BODIES * 3
+    drawn = [draw_request(pick, not exact) for _ in range(count)]
+    requests = [(f"/v1/{path}", json.dumps(body).encode(), 200) for path, body in drawn] + BAD_BODIES * (
+        1 + count // 150
+    )
     with contextlib.closing(server.connect()) as connection:
         cases = [post(connection, path, body, exact) for path, body, _ in requests]
     for case, (_, _, status) in zip(cases, requests, strict=True):
@@ -217,7 +217,8 @@ def wait_until_idle(server: Server, descriptors: int) -> None:
     require(server.metric("kv_cache_usage_perc") == 0, "the idle server still holds pages")
 
 
-def soak(server: Server, cases: list[Case], requests: int, clients: int, exact: bool) -> None:
+def soak(server: Server, cases: list[Case], requests: int, clients: int, exact: bool) -> float:
+    """Returns the MiB by which memory grew after the third round. Until then the allocator's lists fill."""
     counts: Counter[str] = Counter()
     memory, descriptors, start = [], server.descriptors(), time.monotonic()
     for number in range(ROUNDS):
@@ -240,7 +241,7 @@ def soak(server: Server, cases: list[Case], requests: int, clients: int, exact: 
     print(", ".join(f"{count:.0f} {name}" for name, count in seen.items()))
     require(not counts["wrong"], f"{counts['wrong']} replies were wrong")
     require(all(seen.values()), "the load was too light to try everything")
-    require(memory[-1] - memory[2] < MOST_GROWTH_MIB, f"memory grew by {memory[-1] - memory[2]:.1f} MiB")
+    return memory[-1] - memory[2]
 
 
 def main() -> None:
@@ -252,6 +253,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--requests", type=int, default=20000)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--most-growth", type=float, default=8, help="MiB of resident memory")
     parser.add_argument("--drafts", choices=["mtp", "ngram"], default="mtp")
     parser.add_argument(
         "--rounding",
@@ -267,11 +269,12 @@ def main() -> None:
     command = [options.binary, "serve", options.model, "--device", options.device, "--max-model-len", MAX_LEN]
     command += ["--disable-uvicorn-access-log", *["--batch-invariant"] * exact, *flags]
     with serving([*command, "--no-enable-prefix-caching", "--kv-cache-memory-bytes", "1G"]) as server:
-        cases = record_cases(server, exact)
+        cases = record_cases(server, min(DISTINCT_REQUESTS, options.requests // 4), exact)
         token_bytes = int(re.findall(r"Cache: (\d+) bytes per token", server.log.read_text())[0])
     command += ["--max-num-seqs", 32, "--max-num-batched-tokens", 160, *speculate(options.drafts, 3)]
     with serving([*command, "--kv-cache-memory-bytes", CACHE_TOKENS * token_bytes]) as server:
-        soak(server, cases, options.requests, options.clients, exact)
+        growth = soak(server, cases, options.requests, options.clients, exact)
+    require(growth < options.most_growth, f"memory grew by {growth:.1f} MiB")
     print("Passed")
 
 

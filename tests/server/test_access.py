@@ -65,7 +65,7 @@ def test_an_open_door_draws_a_warning(tmp_path, flags, warned):
     "flags",
     [
         ["--api-key", ""],
-        ["--api-key", "sesame\r"],
+        ["--api-key", "sesame\t"],
         ["--allowed-origins", "[*]"],
         ["--allowed-headers", "[1]"],
         ["--root-path", "llm"],

@@ -39,11 +39,11 @@ def test_sigterm_finishes_open_requests_and_refuses_new_ones(reciter_model):
 def test_sigterm_waits_until_a_long_reply_is_read(reciter_model):
     with Server(reciter_model, *FOREVER, "--max-model-len", 512) as server, connect(server) as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
-        client.sendall(post_bytes({"prompt": [1] * 500, "n": 64, "max_tokens": 1, "prompt_logprobs": 10}))
+        client.sendall(post_bytes({"prompt": "a" * 3_000_000}).replace(b"/v1/completions", b"/tokenize"))
         start = read_until(client, b"\r\n\r\n")
         terminate(server)
         body = (start + read_all(client)).split(b"\r\n\r\n")[1]
-        assert len(body) > 10 << 20 and len(json.loads(body)["choices"]) == 64
+        assert len(json.loads(body)["tokens"]) == 3_000_000
         assert server.process.wait(server.timeout) == 0
 
 
