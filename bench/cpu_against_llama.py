@@ -29,7 +29,7 @@ STREAMS, STREAM_PROMPT = 8, 32
 FLASH_ATTENTION = ("on", "off")
 # For llama.cpp. Binding would also confine the other threads of its server, so only llama-bench gets that.
 HUGE_PAGES, BOUND_THREADS = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "OMP_PROC_BIND=true"
-TEXT, WORDS = Path(__file__).parent.parent / "docs" / "architecture.md", 400
+TEXT = Path(__file__).with_name("sample.txt")
 
 Speeds = dict[str, float]  # tokens a second, by kind of work
 
@@ -86,8 +86,8 @@ def streams_speed(url: str) -> Speeds:
 
 
 def next_logprobs(url: str) -> list[dict[Any, float]]:
-    """The likeliest tokens after each of the first words of TEXT."""
-    found, words = [], TEXT.read_text().split()[:WORDS]
+    """The likeliest tokens after each word of TEXT."""
+    found, words = [], TEXT.read_text().split()
     for count in range(1, len(words) + 1):
         body = {"prompt": " ".join(words[:count]), "max_tokens": 1, "temperature": 0, "logprobs": 20}
         logprobs = call(url, body)["choices"][0]["logprobs"]
