@@ -28,15 +28,10 @@ pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-0.1)
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 enable_testing()
 
-# One static library per folder of src/. The arguments are what it may include, which keeps the layers
-# one-way. Each tests/unit/<name>/test_*.c becomes a test, linked with the other C files of that folder.
+# One static library per folder of src/. The arguments are the libraries that it uses.
+# Each tests/unit/<name>/test_*.c becomes a test, linked with the other C files of that folder.
 function(nibble_module name folder)
   file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*.c)
-  if(NOT sources)
-    add_library(${name} INTERFACE)
-    target_link_libraries(${name} INTERFACE ${ARGN})
-    return()
-  endif()
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC ${ARGN})
   if(NOT CMOCKA_FOUND)
@@ -73,15 +68,13 @@ nibble_module(server server grammar engine PkgConfig::EVENT)
 nibble_module(ranks ranks backend PkgConfig::CRYPTO)
 nibble_module(cli cli server cpu ranks PkgConfig::YAML)
 include(cmake/xgrammar.cmake)
-include(cmake/cpu.cmake OPTIONAL)
-include(cmake/cuda.cmake OPTIONAL)
+include(cmake/cpu.cmake)
+include(cmake/cuda.cmake)
 
-if(EXISTS ${PROJECT_SOURCE_DIR}/src/main.c)
-  add_executable(nibble src/main.c)
-  target_link_libraries(nibble PRIVATE cli)
-  include(cmake/gloo.cmake)
-  include(cmake/install.cmake)
-endif()
+add_executable(nibble src/main.c)
+target_link_libraries(nibble PRIVATE cli)
+include(cmake/gloo.cmake)
+include(cmake/install.cmake)
 
 # For tests/speculation.
 add_executable(draft_probe EXCLUDE_FROM_ALL tests/speculation/draft_probe.c)

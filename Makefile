@@ -4,7 +4,7 @@
 #   make run        install what is missing, build, and serve MODEL on PORT, with any more FLAGS
 #   make test       install what is missing, build, and run the tests that need no download
 #   make test-real  compare real checkpoints with transformers; installs torch and downloads a model
-#   make lint       check formatting, and run clang-tidy, ruff and mypy
+#   make lint       check includes and formatting, and run clang-tidy, ruff and mypy
 #   make package    install what is missing, and write a .deb and a tarball for every GPU to dist/
 #
 # NIBBLE_CUDA=AUTO|ON|OFF, CUDA_ARCHS="90a;120" and NIBBLE_WERROR=ON|OFF go to CMake, which remembers them.
