@@ -1,6 +1,6 @@
 /* AWQ (GEMM): `qweight [cols, rows / 8]`, `scales [groups, rows]` and `qzeros [groups, rows / 8]`. A word
  * holds eight rows of one column, the even ones first. */
-#include "checkpoint/stored.h"
+#include "checkpoint/formats.h"
 
 enum { TILE_WORDS = 16 }; /* one cache line of the file */
 
@@ -25,7 +25,7 @@ static void transpose_squares(uint32_t tile[8][TILE_WORDS]) {
                     exchange(&tile[i][w], &tile[i + (1 << level)][w], 4 << level, low[level]);
 }
 
-static void transpose_fields(const Stored *stored, MatrixBlock block, uint8_t *out) {
+static void transpose_fields(const StoredMatrix *stored, MatrixBlock block, uint8_t *out) {
     size_t row_bytes = matrix_row_bytes(&stored->matrix), stride = (size_t)stored->matrix.rows / 2;
     size_t first_col = (size_t)block.first_col, end_col = first_col + (size_t)block.cols;
     int first_row = block.first_row, end_row = first_row + block.rows;
@@ -43,13 +43,13 @@ static void transpose_fields(const Stored *stored, MatrixBlock block, uint8_t *o
     }
 }
 
-static void read_zeros(const Stored *stored, int row, uint8_t *out) {
+static void read_zeros(const StoredMatrix *stored, int row, uint8_t *out) {
     Grid grid = stored->zeros;
     for (size_t g = 0, groups = (size_t)matrix_groups(&stored->matrix); g < groups; g++)
         out[g] = load_word(grid.data, g * grid.group_step + (size_t)row / 8) >> 4 * field_of(row) & 15;
 }
 
-bool awq_open(const Module *module, const Tensor *codes, Stored *stored) {
+static bool open_matrix(const Module *module, const Tensor *codes, StoredMatrix *stored) {
     if (module->rows % 8 != 0)
         return tensor_reject(codes, module->error, "%d rows, which AWQ cannot pack", module->rows);
     if (!tensor_expect(codes, DTYPE_I32, module->cols, module->rows / 8, module->error)) return false;
@@ -63,3 +63,30 @@ bool awq_open(const Module *module, const Tensor *codes, Stored *stored) {
     stored->read_zeros = read_zeros;
     return true;
 }
+
+static bool claims(const Module *module, const Tensor *codes, bool packed) {
+    (void)module, (void)codes;
+    return packed; /* GPTQ has taken its own */
+}
+
+static void read_settings(Recipe *recipe, Config config) {
+    const char *layout = config_spelling(config, "checkpoint_format", "format");
+    config_choice(config, config_spelling(config, "version", layout), CHOICES("gemm"));
+    const char *bits = config_spelling(config, "bits", "w_bit");
+    if (settings_code(config, bits, 4) != CODE_INT4)
+        config_fail(config, "\"%s\" is 8, which is not supported for AWQ; use a 4-bit checkpoint", bits);
+    int group = settings_group(config, config_spelling(config, "group_size", "q_group_size"), 128);
+    bool has_zeros = config_bool(config, "zero_point", true);
+    recipe->usual = (Scheme){&AWQ_FORMAT, .format = {CODE_INT4, SCALE_F16, group, has_zeros}};
+    settings_add_names(recipe->rules, config, config_array(config, "modules_to_not_convert"), MATCH_PART,
+                       PLAIN_SCHEME);
+}
+
+const WeightFormat AWQ_FORMAT = {
+    .quant_method = "awq",
+    .side_file = "quant_config.json",
+    .read_settings = read_settings,
+    .packed_suffix = "qweight",
+    .claims = claims,
+    .open = open_matrix,
+};

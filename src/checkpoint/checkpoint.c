@@ -4,8 +4,8 @@
 #include <xxhash.h>
 
 #include "checkpoint/dummy.h"
+#include "checkpoint/formats.h"
 #include "checkpoint/rounding.h"
-#include "checkpoint/stored.h"
 #include "checkpoint/weight_map.h"
 
 typedef struct {
@@ -22,19 +22,16 @@ struct Checkpoint {
     json_t *weight_map; /* read when a module first turns out to be stored twice */
     uint64_t seed;
     int quantize_bits;
-    CodeType plain_code; /* of dummy weights */
     Tally *tallies;
     size_t tally_count, tally_capacity;
 };
 
 Checkpoint *checkpoint_open(const CheckpointOptions *options, Config config) {
     Checkpoint *checkpoint = xmalloc(sizeof *checkpoint);
-    const char *dtype = config_string(config, config_spelling(config, "dtype", "torch_dtype"), "");
     *checkpoint = (Checkpoint){.config = config,
                                .recipe = recipe_open(config, options->folder),
                                .seed = options->seed,
-                               .quantize_bits = options->quantize_bits,
-                               .plain_code = strcmp(dtype, "float16") == 0 ? CODE_F16 : CODE_BF16};
+                               .quantize_bits = options->quantize_bits};
     checkpoint->folder = arena_keep(&checkpoint->arena, xstrdup(options->folder));
     if (config_ok(config) && !options->dummy)
         checkpoint->tensors = tensors_open(options->folder, config.error);
@@ -95,7 +92,7 @@ static bool is_rounded(const Checkpoint *checkpoint, CodeType code, Role role) {
 
 static const Matrix *open_dummy(Checkpoint *checkpoint, const Module *module, MatrixSpec spec) {
     MatrixFormat format = module->scheme.format;
-    if (module->scheme.method == METHOD_NONE) format = (MatrixFormat){.code = checkpoint->plain_code};
+    if (!module->scheme.method) format = (MatrixFormat){.code = checkpoint->recipe->plain_code};
     if (is_rounded(checkpoint, format.code, spec.role))
         format = rounded_format(checkpoint->quantize_bits, spec.cols);
     bool grouped = format.group > 0 && format.group < spec.cols;
@@ -115,11 +112,9 @@ static const Matrix *open_dummy(Checkpoint *checkpoint, const Module *module, Ma
     return count_matrix(checkpoint, arena_keep(&checkpoint->arena, dummy_matrix(&options)), "dummy ");
 }
 
-typedef bool Reader(const Module *module, const Tensor *codes, Stored *stored);
-
-static const Matrix *open_stored(Checkpoint *checkpoint, const Module *module, Role role, Reader *reader,
-                                 const Tensor *codes) {
-    Stored *stored = stored_new(module);
+static const Matrix *open_stored(Checkpoint *checkpoint, const Module *module, Role role,
+                                 MatrixReader *reader, const Tensor *codes) {
+    StoredMatrix *stored = stored_new(module);
     stored->codes = codes->data;
     if (!reader(module, codes, stored)) return NULL;
     const Matrix *matrix = &stored->matrix;
@@ -129,8 +124,7 @@ static const Matrix *open_stored(Checkpoint *checkpoint, const Module *module, R
     return count_matrix(checkpoint, matrix, "rounded on load to ");
 }
 
-/* Grafting 16-bit weights onto a checkpoint leaves the packed ones in their shard. Only the index drops them.
- */
+/* Grafting 16-bit weights onto a checkpoint leaves the packed ones in their shard; the index drops them. */
 static const Tensor *find_packed(Checkpoint *checkpoint, const Module *module, const char *suffix) {
     const Tensor *packed = module_find(module, suffix),
                  *other = packed ? module_find(module, "weight") : NULL;
@@ -141,21 +135,16 @@ static const Tensor *find_packed(Checkpoint *checkpoint, const Module *module, c
 }
 
 /* The suffix, type and shape of the codes tell the format, whatever the settings say. */
-static Reader *choose_reader(Checkpoint *checkpoint, const Module *module, const Tensor **codes) {
-    if ((*codes = find_packed(checkpoint, module, "qweight"))) {
-        bool is_gptq = (*codes)->shape[1] == module->rows;
-        bool is_awq = !is_gptq && ((*codes)->shape[0] == module->cols || module->scheme.method == METHOD_AWQ);
-        return is_awq ? awq_open : gptq_open;
+static MatrixReader *choose_reader(Checkpoint *checkpoint, const Module *module, const Tensor **codes) {
+    for (int i = 0; i < FORMAT_COUNT; i++) {
+        const char *suffix = FORMATS[i]->packed_suffix;
+        *codes = suffix ? find_packed(checkpoint, module, suffix) : NULL;
+        if (*codes && FORMATS[i]->claims(module, *codes, true)) return FORMATS[i]->open;
     }
-    if ((*codes = find_packed(checkpoint, module, "weight_packed")))
-        return (*codes)->dtype == DTYPE_U8 ? nvfp4_open : compressed_open;
     if (!(*codes = module_find(module, "weight"))) return NULL;
-    switch ((*codes)->dtype) {
-    case DTYPE_E4M3: return fp8_open;
-    case DTYPE_U8: return nvfp4_open;
-    case DTYPE_I8: return compressed_open;
-    default: return plain_open;
-    }
+    for (int i = 0; i < FORMAT_COUNT; i++)
+        if (FORMATS[i]->claims(module, *codes, false)) return FORMATS[i]->open;
+    return plain_open;
 }
 
 static bool describe_module(Checkpoint *checkpoint, const char *name, MatrixSpec spec, Module *module) {
@@ -168,7 +157,7 @@ static bool describe_module(Checkpoint *checkpoint, const char *name, MatrixSpec
                        .rows = spec.rows,
                        .cols = spec.cols,
                        .scheme = recipe_scheme(checkpoint->recipe, name, spec.role),
-                       .gptq_v2 = recipe_is_gptq_v2(checkpoint->recipe),
+                       .recipe = checkpoint->recipe,
                        .arena = &checkpoint->arena,
                        .error = checkpoint->config.error};
     return true;
@@ -183,7 +172,7 @@ const Matrix *checkpoint_matrix(Checkpoint *checkpoint, const char *name, Matrix
         tensor_reject(input_scales, module.error, "no such tensor, as scaled inputs are not supported");
         return NULL;
     }
-    Reader *reader = choose_reader(checkpoint, &module, &codes);
+    MatrixReader *reader = choose_reader(checkpoint, &module, &codes);
     if (reader) return open_stored(checkpoint, &module, spec.role, reader, codes);
     tensor_missing(arena_printf(module.arena, "%s.weight, .qweight or .weight_packed", name), module.error);
     return NULL;

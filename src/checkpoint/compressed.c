@@ -1,8 +1,9 @@
 /* The integer formats of compressed-tensors: `weight_packed [rows, cols * bits / 32]` or a signed
- * `weight [rows, cols]`, with `weight_scale` and perhaps `weight_zero_point` and `weight_g_idx`. */
-#include "checkpoint/stored.h"
+ * `weight [rows, cols]`, with `weight_scale` and perhaps `weight_zero_point` and `weight_g_idx`.
+ * Its settings may also ask for FP8 or NVFP4. */
+#include "checkpoint/formats.h"
 
-static void unsign_rows(const Stored *stored, MatrixBlock block, uint8_t *out) {
+static void unsign_rows(const StoredMatrix *stored, MatrixBlock block, uint8_t *out) {
     size_t row_words = (size_t)stored->matrix.cols / 4, first = (size_t)block.first_row * row_words;
     for (size_t left = (size_t)block.first_col / 4; left < (size_t)block.rows * row_words;
          left += row_words) {
@@ -13,7 +14,7 @@ static void unsign_rows(const Stored *stored, MatrixBlock block, uint8_t *out) {
     }
 }
 
-static void read_signed_zeros(const Stored *stored, int row, uint8_t *out) {
+static void read_signed_zeros(const StoredMatrix *stored, int row, uint8_t *out) {
     Grid grid = stored->zeros;
     const uint8_t *zeros = grid.data + (size_t)(row / grid.block_rows) * grid.row_step;
     int levels = 1 << code_bits(stored->matrix.format.code);
@@ -21,8 +22,8 @@ static void read_signed_zeros(const Stored *stored, int row, uint8_t *out) {
         out[g] = (uint8_t)((zeros[g] + levels / 2) & (levels - 1));
 }
 
-static bool open_zeros(const Module *module, const Tensor *scales, Stored *stored) {
-    bool needed = module->scheme.method == METHOD_COMPRESSED && module->scheme.format.has_zeros;
+static bool open_zeros(const Module *module, const Tensor *scales, StoredMatrix *stored) {
+    bool needed = module->scheme.method == &COMPRESSED_FORMAT && module->scheme.format.has_zeros;
     const Tensor *zeros = (needed ? module_need : module_find)(module, "weight_zero_point");
     if (!zeros) return !needed;
     if (zeros->dtype != DTYPE_I8) return stored_packed_zeros(module, zeros, false, stored);
@@ -47,7 +48,7 @@ static bool check_true_shape(const Module *module) {
     return tensor_reject(shape, module->error, "the values %d and %d", module->rows, module->cols);
 }
 
-bool compressed_open(const Module *module, const Tensor *codes, Stored *stored) {
+static bool open_matrix(const Module *module, const Tensor *codes, StoredMatrix *stored) {
     int rows = module->rows, cols = module->cols;
     bool narrow = tensor_is(codes, DTYPE_I32, rows, cols / 8);
     if (codes->dtype == DTYPE_I8) {
@@ -63,3 +64,82 @@ bool compressed_open(const Module *module, const Tensor *codes, Stored *stored) 
     return scales && check_true_shape(module) && stored_scales_by_row(module, scales, stored) &&
            open_zeros(module, scales, stored) && stored_order(module, "weight_g_idx", stored);
 }
+
+static bool claims(const Module *module, const Tensor *codes, bool packed) {
+    (void)module;
+    return packed ? codes->dtype != DTYPE_U8 : codes->dtype == DTYPE_I8;
+}
+
+static void check_compressed_format(Config config) {
+    config_choice(config, "format",
+                  CHOICES("pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
+                          "nvfp4-pack-quantized", "mixed-precision", "dense"));
+}
+
+static bool has_group_order(Config weights) {
+    if (json_is_boolean(config_find(weights, "actorder"))) return config_bool(weights, "actorder", false);
+    return config_choice(weights, "actorder", CHOICES("weight", "static", "group", "dynamic")) >= 2;
+}
+
+static Scheme compressed_scheme(Config group, ScaleType model_type) {
+    check_compressed_format(group);
+    Config weights = config_object(group, "weights");
+    if (!weights.object) return PLAIN_SCHEME;
+    Scheme scheme = {&COMPRESSED_FORMAT, .reordered = has_group_order(weights)};
+    scheme.format = (MatrixFormat){settings_code(weights, "num_bits", 8), model_type,
+                                   settings_group(weights, "group_size", 0), false};
+    settings_block(weights, "block_structure", &scheme);
+    if (config_choice(weights, "type", CHOICES("int", "float")) == 0)
+        scheme.format.has_zeros = !config_bool(weights, "symmetric", true);
+    else if (scheme.format.code == CODE_INT8)
+        scheme.format.code = CODE_FP8;
+    else
+        scheme.format = NVFP4_MATRIX;
+    return scheme;
+}
+
+/* Adds the entries of one kind. Modules are named in lower case, and classes are not. */
+static void add_targets(Rules *rules, Config config, const char *key, MatchKind wanted, Scheme scheme) {
+    const json_t *list = config_array(config, key);
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const char *text = settings_name(config, list, i);
+        bool is_class = text[0] >= 'A' && text[0] <= 'Z';
+        MatchKind kind = starts_with(text, "re:") ? MATCH_REGEX : is_class ? MATCH_CLASS : MATCH_NAME;
+        if (kind == wanted) rules_add(rules, config, kind, kind == MATCH_REGEX ? text + 3 : text, scheme);
+    }
+}
+
+static void read_settings(Recipe *recipe, Config config) {
+    ScaleType model_type = recipe->plain_code == CODE_F16 ? SCALE_F16 : SCALE_BF16;
+    check_compressed_format(config);
+    Config sparsity = config_object(config, "sparsity_config");
+    if (json_object_size(sparsity.object) && strcmp(config_string(sparsity, "format", ""), "dense") != 0)
+        config_fail(config, "\"sparsity_config\" asks for sparse storage, which is not supported; use a "
+                            "checkpoint without it");
+    if (json_object_size(config_object(config, "transform_config").object))
+        config_fail(config, "\"transform_config\" asks for rotations, which are not supported; use a "
+                            "checkpoint without them");
+    recipe->packs_head = recipe->packs_embedding = true;
+
+    static const MatchKind precedence[] = {MATCH_NAME, MATCH_REGEX, MATCH_CLASS};
+    for (size_t i = 0; i < COUNT_OF(precedence); i++)
+        add_targets(recipe->rules, config, "ignore", precedence[i], PLAIN_SCHEME);
+    Config groups = config_object(config, "config_groups");
+    for (size_t i = 0; i < COUNT_OF(precedence); i++) {
+        const char *key;
+        json_t *value;
+        json_object_foreach((json_t *)groups.object, key, value) {
+            Config group = config_object(groups, key);
+            add_targets(recipe->rules, group, "targets", precedence[i], compressed_scheme(group, model_type));
+        }
+    }
+}
+
+const WeightFormat COMPRESSED_FORMAT = {
+    .quant_method = "compressed-tensors",
+    .telltale_keys = CHOICES("config_groups"),
+    .read_settings = read_settings,
+    .packed_suffix = "weight_packed",
+    .claims = claims,
+    .open = open_matrix,
+};

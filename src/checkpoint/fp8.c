@@ -1,7 +1,7 @@
 /* FP8: an E4M3 `weight [rows, cols]` with a scale for the tensor, each row, each group or each block. */
-#include "checkpoint/stored.h"
+#include "checkpoint/formats.h"
 
-bool fp8_open(const Module *module, const Tensor *codes, Stored *stored) {
+static bool open_matrix(const Module *module, const Tensor *codes, StoredMatrix *stored) {
     if (!tensor_expect(codes, DTYPE_E4M3, module->rows, module->cols, module->error)) return false;
     stored->layout = "";
     stored->matrix.format.code = CODE_FP8;
@@ -10,3 +10,23 @@ bool fp8_open(const Module *module, const Tensor *codes, Stored *stored) {
     return scales && stored_scales_by_row(module, scales, stored) &&
            stored_order(module, "weight_g_idx", stored);
 }
+
+static bool claims(const Module *module, const Tensor *codes, bool packed) {
+    (void)module, (void)packed;
+    return codes->dtype == DTYPE_E4M3;
+}
+
+static void read_settings(Recipe *recipe, Config config) {
+    config_choice(config, "fmt", CHOICES("e4m3"));
+    recipe->usual = (Scheme){&FP8_FORMAT, .format = {CODE_FP8, SCALE_F32, 0, false}};
+    settings_block(config, "weight_block_size", &recipe->usual);
+    const char *excluded = config_spelling(config, "ignored_layers", "modules_to_not_convert");
+    settings_add_names(recipe->rules, config, config_array(config, excluded), MATCH_NAME, PLAIN_SCHEME);
+}
+
+const WeightFormat FP8_FORMAT = {
+    .quant_method = "fp8",
+    .read_settings = read_settings,
+    .claims = claims,
+    .open = open_matrix,
+};

@@ -1,9 +1,10 @@
-/* NVFP4: E2M1 codes in U8 [rows, cols / 2], an E4M3 `weight_scale [rows, cols / 16]` and a tensor scale. */
-#include "checkpoint/stored.h"
+/* NVFP4: E2M1 codes in U8 [rows, cols / 2], an E4M3 `weight_scale [rows, cols / 16]` and a tensor scale.
+ * The settings read here are Model Optimizer's, which may also ask for FP8. */
+#include "checkpoint/formats.h"
 
 enum { GROUP = 16 };
 
-bool nvfp4_open(const Module *module, const Tensor *codes, Stored *stored) {
+static bool open_matrix(const Module *module, const Tensor *codes, StoredMatrix *stored) {
     int rows = module->rows, groups = CEIL_DIV(module->cols, GROUP);
     if (!tensor_expect(codes, DTYPE_U8, rows, module->cols / 2, module->error)) return false;
     const Tensor *scales = module_need(module, "weight_scale");
@@ -23,3 +24,45 @@ bool nvfp4_open(const Module *module, const Tensor *codes, Stored *stored) {
         return tensor_reject(whole, module->error, "one finite scale");
     return stored_order(module, "weight_g_idx", stored);
 }
+
+static bool claims(const Module *module, const Tensor *codes, bool packed) {
+    (void)module, (void)packed;
+    return codes->dtype == DTYPE_U8;
+}
+
+static Scheme modelopt_scheme(Config config) {
+    enum { FP8, FP8_BY_CHANNEL, FP4, FP4_WEIGHTS, MIXED };
+    int algorithm =
+        config_choice(config, "quant_algo",
+                      CHOICES("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"));
+    if (algorithm == MIXED || !config_find(config, "quant_algo")) return PLAIN_SCHEME;
+    MatrixFormat fp8 = {CODE_FP8, SCALE_F32, 0, false};
+    return (Scheme){&NVFP4_FORMAT, .format = algorithm >= FP4 ? NVFP4_MATRIX : fp8};
+}
+
+static void read_settings(Recipe *recipe, Config config) {
+    if (config_find(config, "quantization")) config = config_object(config, "quantization");
+    recipe->usual = modelopt_scheme(config);
+    recipe->packs_head = true;
+    const json_t *excluded = config_array(config, config_spelling(config, "exclude_modules", "ignore"));
+    for (size_t i = 0; i < json_array_size(excluded); i++) {
+        const char *text = settings_name(config, excluded, i);
+        rules_add(recipe->rules, config, strchr(text, '*') ? MATCH_GLOB : MATCH_NAME, text, PLAIN_SCHEME);
+    }
+    Config layers = config_object(config, "quantized_layers");
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)layers.object, key, value) {
+        rules_add(recipe->rules, config, MATCH_NAME, key, modelopt_scheme(config_object(layers, key)));
+    }
+}
+
+const WeightFormat NVFP4_FORMAT = {
+    .quant_method = "modelopt",
+    .telltale_keys = CHOICES("quant_algo", "quantization"),
+    .side_file = "hf_quant_config.json",
+    .read_settings = read_settings,
+    .packed_suffix = "weight_packed",
+    .claims = claims,
+    .open = open_matrix,
+};

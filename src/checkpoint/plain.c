@@ -1,8 +1,8 @@
 /* Unquantized weights: `weight [rows, cols]`. F32 is rounded to BF16. */
 #include "base/half.h"
-#include "checkpoint/stored.h"
+#include "checkpoint/formats.h"
 
-static void narrow_rows(const Stored *stored, MatrixBlock block, uint8_t *out) {
+static void narrow_rows(const StoredMatrix *stored, MatrixBlock block, uint8_t *out) {
     size_t cols = (size_t)stored->matrix.cols, first = (size_t)block.first_row * cols;
     for (size_t left = (size_t)block.first_col; left < (size_t)block.rows * cols; left += cols) {
         for (size_t i = left; i < left + (size_t)block.cols; i++) {
@@ -12,7 +12,7 @@ static void narrow_rows(const Stored *stored, MatrixBlock block, uint8_t *out) {
     }
 }
 
-bool plain_open(const Module *module, const Tensor *codes, Stored *stored) {
+bool plain_open(const Module *module, const Tensor *codes, StoredMatrix *stored) {
     if (!tensor_is_float(codes) || !tensor_is(codes, codes->dtype, module->rows, module->cols))
         return tensor_reject(codes, module->error, "BF16, F16 or F32 [%d, %d]", module->rows, module->cols);
     stored->matrix.format.code = codes->dtype == DTYPE_F16 ? CODE_F16 : CODE_BF16;

@@ -2,25 +2,21 @@
  * what they cannot show, and the formats of dummy weights. One thread at a time. */
 #pragma once
 
-#include "checkpoint/config.h"
-#include "checkpoint/matrix.h"
-
-typedef enum { ROLE_LINEAR, ROLE_HEAD, ROLE_EMBEDDING, ROLE_ROUTER } Role;
-
-typedef enum { METHOD_NONE, METHOD_GPTQ, METHOD_AWQ, METHOD_COMPRESSED, METHOD_FP8, METHOD_MODELOPT } Method;
+#include "checkpoint/rules.h"
 
 typedef struct {
-    Method method;       /* METHOD_NONE: left in 16 bits */
-    MatrixFormat format; /* a group of 0 means the whole row */
-    int block_rows;      /* rows that share a scale; 0 if the scales are not in blocks */
-    bool reordered;      /* the columns of a group are scattered */
-} Scheme;
+    CodeType plain_code; /* the model's own 16-bit type */
 
-typedef struct Recipe Recipe;
+    /* A format's read_settings fills in the rest. */
+    Rules *rules;
+    Scheme usual; /* where no rule matches */
+    bool packs_head, packs_embedding;
+    Rules *only; /* if set, a linear that it does not match is plain */
+    bool gptq_v2;
+} Recipe;
 
 /* Reads the settings in `model`, which is config.json, or in the files beside it. Refuses settings under
  * which the tensors would mean something that no reader implements. */
 Recipe *recipe_open(Config model, const char *folder);
 Scheme recipe_scheme(Recipe *recipe, const char *module, Role role);
-bool recipe_is_gptq_v2(const Recipe *recipe);
 void recipe_close(Recipe *recipe); /* NULL is allowed */

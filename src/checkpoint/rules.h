@@ -1,7 +1,20 @@
 /* An ordered list of rules from module names to schemes. The first rule that matches wins. */
 #pragma once
 
-#include "checkpoint/recipe.h"
+#include "checkpoint/config.h"
+#include "checkpoint/matrix.h"
+
+typedef enum { ROLE_LINEAR, ROLE_HEAD, ROLE_EMBEDDING, ROLE_ROUTER } Role;
+
+/* How the settings say that a module is stored. */
+typedef struct {
+    const struct WeightFormat *method; /* whose settings these are; NULL if it is left in 16 bits */
+    MatrixFormat format;               /* a group of 0 means the whole row */
+    int block_rows;                    /* rows that share a scale; 0 if the scales are not in blocks */
+    bool reordered;                    /* the columns of a group are scattered */
+} Scheme;
+
+#define PLAIN_SCHEME ((Scheme){0})
 
 typedef enum {
     MATCH_NAME,

@@ -1,9 +1,6 @@
 #include "checkpoint/stored.h"
 
-#include <stdarg.h>
 #include <stdio.h>
-
-#include "checkpoint/minifloat.h"
 
 const Tensor *module_find(const Module *module, const char *suffix) {
     char name[256];
@@ -17,50 +14,7 @@ const Tensor *module_need(const Module *module, const char *suffix) {
     return tensor;
 }
 
-void tensor_missing(const char *name, Error *error) {
-    error_format(
-        error,
-        "the checkpoint has no tensor %s; check that config.json belongs to these weights, or download "
-        "them again",
-        name);
-}
-
-bool tensor_reject(const Tensor *tensor, Error *error, const char *format, ...) {
-    char expected[256];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(expected, sizeof expected, format, arguments);
-    va_end(arguments);
-    Buffer shape = {0};
-    for (int i = 0; i < MIN(tensor->rank, MAX_RANK); i++)
-        buffer_printf(&shape, "%s%lld", i ? ", " : "", (long long)tensor->shape[i]);
-    error_format(error,
-                 "tensor %s in %s is %.20s [%s%s], expected %s; check that config.json belongs to these "
-                 "weights, or use another quantization of the model",
-                 tensor->name, tensor->file, tensor->dtype_name, buffer_text(&shape),
-                 tensor->rank > MAX_RANK ? ", ..." : "", expected);
-    buffer_free(&shape);
-    return false;
-}
-
-bool tensor_expect(const Tensor *tensor, Dtype dtype, int rows, int cols, Error *error) {
-    return tensor_is(tensor, dtype, rows, cols) ||
-           tensor_reject(tensor, error, "%s [%d, %d]", dtype_name(dtype), rows, cols);
-}
-
-float load_float(const uint8_t *data, Dtype dtype, size_t index) {
-    if (dtype == DTYPE_E4M3) return fp8_to_float(data[index]);
-    if (dtype == DTYPE_F32) {
-        float value;
-        memcpy(&value, data + 4 * index, sizeof value);
-        return value;
-    }
-    uint16_t half;
-    memcpy(&half, data + 2 * index, sizeof half);
-    return dtype == DTYPE_BF16 ? bf16_to_float(half) : f16_to_float(half);
-}
-
-static void copy_rows(const Stored *stored, MatrixBlock block, uint8_t *out) {
+static void copy_rows(const StoredMatrix *stored, MatrixBlock block, uint8_t *out) {
     size_t row_bytes = matrix_row_bytes(&stored->matrix),
            bits = (size_t)code_bits(stored->matrix.format.code);
     const uint8_t *codes = stored->codes + (size_t)block.first_row * row_bytes;
@@ -95,7 +49,7 @@ static void read_scales(Grid grid, int row, size_t first_group, size_t end_group
 }
 
 static void stored_read_block(const Matrix *matrix, MatrixBlock block, MatrixRows out) {
-    const Stored *stored = (const Stored *)matrix;
+    const StoredMatrix *stored = (const StoredMatrix *)matrix;
     int first_row = block.first_row, rows = block.rows, group = matrix->format.group;
     CHECK(first_row >= 0 && rows >= 0 && rows <= matrix->rows - first_row);
     if (matrix->order) block.first_col = 0, block.cols = matrix->cols; /* they may lie anywhere in the file */
@@ -115,8 +69,8 @@ static void stored_read(const Matrix *matrix, int first_row, int rows, MatrixRow
     stored_read_block(matrix, (MatrixBlock){first_row, rows, 0, matrix->cols}, out);
 }
 
-Stored *stored_new(const Module *module) {
-    Stored *stored = ARENA_NEW(module->arena, Stored, 1);
+StoredMatrix *stored_new(const Module *module) {
+    StoredMatrix *stored = ARENA_NEW(module->arena, StoredMatrix, 1);
     stored->matrix = (Matrix){.name = arena_keep(module->arena, xstrdup(module->name)),
                               .rows = module->rows,
                               .cols = module->cols,
@@ -137,7 +91,7 @@ static int part_size(int extent, int64_t count, int stated) {
     return count > 0 && extent % count == 0 ? (int)(extent / count) : 0;
 }
 
-static bool take_scales(const Module *module, const Tensor *scales, int64_t groups, Stored *stored) {
+static bool take_scales(const Module *module, const Tensor *scales, int64_t groups, StoredMatrix *stored) {
     if (!tensor_is_float(scales)) return tensor_reject(scales, module->error, "BF16, F16 or F32 scales");
     int group = part_size(module->cols, groups, module->scheme.format.group);
     if (group == 0 || (group != module->cols && group % 32 != 0))
@@ -153,14 +107,14 @@ static bool take_scales(const Module *module, const Tensor *scales, int64_t grou
     return true;
 }
 
-bool stored_scales_by_column(const Module *module, const Tensor *scales, Stored *stored) {
+bool stored_scales_by_column(const Module *module, const Tensor *scales, StoredMatrix *stored) {
     if (scales->rank != 2 || scales->shape[1] != module->rows)
         return tensor_reject(scales, module->error, "[groups, %d]", module->rows);
     stored->scales = (Grid){scales->data, scales->dtype, 1, 1, (size_t)module->rows};
     return take_scales(module, scales, scales->shape[0], stored);
 }
 
-bool stored_scales_by_row(const Module *module, const Tensor *scales, Stored *stored) {
+bool stored_scales_by_row(const Module *module, const Tensor *scales, StoredMatrix *stored) {
     int64_t blocks = scales->rank > 0 ? scales->shape[0] : 1,
             groups = scales->rank > 1 ? scales->shape[1] : 1;
     int block_rows = part_size(module->rows, blocks, module->scheme.block_rows);
@@ -172,7 +126,7 @@ bool stored_scales_by_row(const Module *module, const Tensor *scales, Stored *st
     return take_scales(module, scales, groups, stored);
 }
 
-static void read_packed_zeros(const Stored *stored, int row, uint8_t *out) {
+static void read_packed_zeros(const StoredMatrix *stored, int row, uint8_t *out) {
     Grid grid = stored->zeros;
     int bits = code_bits(stored->matrix.format.code), groups = matrix_groups(&stored->matrix);
     int shift = row % grid.block_rows * bits;
@@ -182,7 +136,7 @@ static void read_packed_zeros(const Stored *stored, int row, uint8_t *out) {
         out[g] = (uint8_t)((load_word(grid.data, first + g * grid.group_step) + offset) >> shift & mask);
 }
 
-bool stored_packed_zeros(const Module *module, const Tensor *zeros, bool by_column, Stored *stored) {
+bool stored_packed_zeros(const Module *module, const Tensor *zeros, bool by_column, StoredMatrix *stored) {
     int per_word = 32 / code_bits(stored->matrix.format.code);
     int words = CEIL_DIV(module->rows, per_word), groups = matrix_groups(&stored->matrix);
     stored->zeros = (Grid){zeros->data, DTYPE_I32, per_word, by_column ? 1 : (size_t)groups,
@@ -206,7 +160,7 @@ static bool in_order(const uint8_t *homes, int cols, int group) {
     return !differs || unset == UINT32_MAX;
 }
 
-bool stored_order(const Module *module, const char *suffix, Stored *stored) {
+bool stored_order(const Module *module, const char *suffix, StoredMatrix *stored) {
     int cols = module->cols, group = stored->matrix.format.group, groups = matrix_groups(&stored->matrix);
     if (groups == 1) return true;
     const Tensor *homes =

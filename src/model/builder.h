@@ -30,19 +30,6 @@ typedef struct {
     int *windows; /* [layers + 1]; 0 shows everything */
 } Builder;
 
-/* The families. Each sets the norm and adds the embedding, its layers and the head. */
-void llama_build(Builder *builder);
-void qwen2_build(Builder *builder);
-void qwen3_build(Builder *builder);
-void qwen3_moe_build(Builder *builder);
-void glm4_moe_build(Builder *builder);
-void glm4_moe_lite_build(Builder *builder);
-void cohere2_build(Builder *builder);
-
-/* After the head: adds the DRAFT_OPS operations of the MTP layer that the checkpoint numbers `layer`. */
-void glm4_moe_add_mtp(Builder *builder, int layer);
-void glm4_moe_lite_add_mtp(Builder *builder, int layer);
-
 /* A tensor's or module's name, held by value. */
 typedef struct {
     char text[128];

@@ -1,8 +1,7 @@
-/* Command A and Command R7B. Attention and the MLP read the same LayerNorm. Only the windowed layers rotate.
- */
-#include "model/builder.h"
+/* Command A and Command R7B. Attention and the MLP read the same LayerNorm. Only windowed layers rotate. */
+#include "model/families.h"
 
-void cohere2_build(Builder *builder) {
+static void cohere2_build(Builder *builder) {
     Config config = builder->config;
     use_norm(builder, NORM_LAYER, "layer_norm_eps", 1e-5);
     Gqa shape = read_gqa(builder, 0, 1, true);
@@ -24,3 +23,5 @@ void cohere2_build(Builder *builder) {
     }
     add_head(builder, true, (float)config_number(config, "logit_scale", 0.0625, 1e-6, 1e6));
 }
+
+const Family COHERE2_FAMILY = {"cohere2", cohere2_build, NULL};

@@ -1,4 +1,5 @@
 /* GLM-4.5 to 4.7 (glm4_moe) and GLM-4.7-Flash (glm4_moe_lite), which differ in their attention. */
+#include "model/families.h"
 #include "model/rope.h"
 
 /* transformers fixes the epsilon of the two norms inside latent attention, whatever rms_norm_eps says. */
@@ -61,7 +62,7 @@ static Op open_grouped(Builder *builder, int layer, Gqa shape) {
     return (Op){OP_GQA, .gqa = open_gqa(builder, layer, shape, parts)};
 }
 
-void glm4_moe_build(Builder *builder) {
+static void glm4_moe_build(Builder *builder) {
     use_norm(builder, NORM_RMS, "rms_norm_eps", 1e-5);
     Gqa shape = read_gqa(builder, 0, rope_partial_factor(builder->config, 0.5), false);
     add_embedding(builder);
@@ -72,7 +73,7 @@ void glm4_moe_build(Builder *builder) {
     add_head(builder, false, 1);
 }
 
-void glm4_moe_add_mtp(Builder *builder, int layer) {
+static void glm4_moe_add_mtp(Builder *builder, int layer) {
     add_mtp(builder, layer, open_grouped(builder, layer, builder->ops[1].gqa), USUAL_SCALE);
 }
 
@@ -107,7 +108,7 @@ static Mla open_mla(Builder *builder, int layer, Mla shape) {
     return mla;
 }
 
-void glm4_moe_lite_build(Builder *builder) {
+static void glm4_moe_lite_build(Builder *builder) {
     use_norm(builder, NORM_RMS, "rms_norm_eps", 1e-5);
     Mla shape = read_mla(builder);
     add_embedding(builder);
@@ -118,7 +119,10 @@ void glm4_moe_lite_build(Builder *builder) {
     add_head(builder, false, 1);
 }
 
-void glm4_moe_lite_add_mtp(Builder *builder, int layer) {
+static void glm4_moe_lite_add_mtp(Builder *builder, int layer) {
     add_mtp(builder, layer, (Op){OP_MLA, .mla = open_mla(builder, layer, builder->ops[1].mla)},
             USUAL_LITE_SCALE);
 }
+
+const Family GLM4_MOE_FAMILY = {"glm4_moe", glm4_moe_build, glm4_moe_add_mtp};
+const Family GLM4_MOE_LITE_FAMILY = {"glm4_moe_lite", glm4_moe_lite_build, glm4_moe_lite_add_mtp};

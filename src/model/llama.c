@@ -1,6 +1,7 @@
-#include "model/builder.h"
+/* Llama 3, and other models of its type. */
+#include "model/families.h"
 
-void llama_build(Builder *builder) {
+static void llama_build(Builder *builder) {
     use_norm(builder, NORM_RMS, "rms_norm_eps", 1e-6);
     Gqa shape = read_gqa(builder, 0, 1, false);
     bool bias = config_bool(builder->config, "attention_bias", false);
@@ -12,3 +13,5 @@ void llama_build(Builder *builder) {
     }
     add_head(builder, false, 1);
 }
+
+const Family LLAMA_FAMILY = {"llama", llama_build, NULL};

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "checkpoint/rounding.h"
-#include "model/builder.h"
 #include "model/cache_groups.h"
+#include "model/families.h"
 #include "model/generation.h"
 
 struct Model {
@@ -13,30 +13,6 @@ struct Model {
     Program program;
     ModelInfo info;
 };
-
-typedef struct {
-    const char *model_type;
-    void (*build)(Builder *builder);
-    void (*add_mtp)(Builder *builder, int layer); /* or NULL */
-} Family;
-
-static const Family FAMILIES[] = {
-    {"glm4_moe", glm4_moe_build, glm4_moe_add_mtp},
-    {"glm4_moe_lite", glm4_moe_lite_build, glm4_moe_lite_add_mtp},
-    {"cohere2", cohere2_build, NULL},
-    {"llama", llama_build, NULL},
-    {"qwen2", qwen2_build, NULL},
-    {"qwen3", qwen3_build, NULL},
-    {"qwen3_moe", qwen3_moe_build, NULL},
-};
-
-static const Family *find_family(Config config) {
-    if (!config_find(config, "model_type"))
-        config_fail(config, "\"model_type\" is missing; use a checkpoint in the layout of transformers");
-    const char *names[COUNT_OF(FAMILIES) + 1] = {0};
-    for (size_t i = 0; i < COUNT_OF(FAMILIES); i++) names[i] = FAMILIES[i].model_type;
-    return &FAMILIES[config_choice(config, "model_type", names)];
-}
 
 static bool apply_overrides(json_t *config, const char *text, Error *error) {
     json_t *overrides = json_read_text(text, strlen(text), error);
@@ -79,11 +55,7 @@ static void open_mtp_layer(Model *model, const ModelOptions *options, const Fami
 
 static bool add_mtp(Model *model, const ModelOptions *options, const Family *family, Builder *builder) {
     Error *error = builder->config.error;
-    if (!family->add_mtp)
-        return error_set(error,
-                         "the method mtp needs a model of type glm4_moe or glm4_moe_lite, but this is %s; "
-                         "use the method ngram",
-                         family->model_type);
+    if (!family_check_mtp(family, error)) return false;
 
     /* The layer keeps its number if --hf-overrides drops others. */
     const char *folder = options->mtp_folder ? options->mtp_folder : options->folder;
@@ -120,7 +92,7 @@ static MtpPresence find_mtp(const Model *model, const ModelOptions *options, con
 }
 
 static bool build(Model *model, const ModelOptions *options, Config config) {
-    const Family *family = find_family(config);
+    const Family *family = family_find(config);
     Builder builder = start_builder(model, config);
     if (config_ok(config)) generation_read(&model->info, config, options->folder, builder.vocab);
     if (!config_ok(config)) return false;

@@ -1,5 +1,5 @@
 /* Qwen2 (and 2.5), Qwen3 and Qwen3-MoE. */
-#include "model/builder.h"
+#include "model/families.h"
 
 static int read_window(Builder *builder, int layer, bool has_experts) {
     Config config = builder->config;
@@ -50,6 +50,10 @@ static GqaParts qwen3_parts(const Builder *builder) {
     return (GqaParts){.qkv_bias = bias, .o_bias = bias, .qk_norm = true};
 }
 
-void qwen2_build(Builder *builder) { build(builder, 0, (GqaParts){.qkv_bias = true}, false); }
-void qwen3_build(Builder *builder) { build(builder, 128, qwen3_parts(builder), false); }
-void qwen3_moe_build(Builder *builder) { build(builder, 0, qwen3_parts(builder), true); }
+static void qwen2_build(Builder *builder) { build(builder, 0, (GqaParts){.qkv_bias = true}, false); }
+static void qwen3_build(Builder *builder) { build(builder, 128, qwen3_parts(builder), false); }
+static void qwen3_moe_build(Builder *builder) { build(builder, 0, qwen3_parts(builder), true); }
+
+const Family QWEN2_FAMILY = {"qwen2", qwen2_build, NULL};
+const Family QWEN3_FAMILY = {"qwen3", qwen3_build, NULL};
+const Family QWEN3_MOE_FAMILY = {"qwen3_moe", qwen3_moe_build, NULL};

@@ -20,7 +20,7 @@ static void assert_scheme(Scratch *scratch, const char *settings, const char *mo
     assert_string_equal(scratch->error.message, "");
     Scheme scheme = recipe_scheme(recipe, module, role);
     char found[32] = "plain";
-    if (scheme.method != METHOD_NONE)
+    if (scheme.method)
         snprintf(found, sizeof found, "%s/%d%s%s", codes[scheme.format.code], scheme.format.group,
                  scheme.format.has_zeros ? "z" : "", scheme.reordered ? "r" : "");
     assert_string_equal(found, expected);

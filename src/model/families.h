@@ -1,0 +1,35 @@
+/* The model families. Each is a Family, defined in a file of this folder, and one row here. */
+#pragma once
+
+#include "model/builder.h"
+
+// clang-format off
+#define FAMILY_TABLE(ROW)     \
+    ROW(GLM4_MOE_FAMILY)      \
+    ROW(GLM4_MOE_LITE_FAMILY) \
+    ROW(COHERE2_FAMILY)       \
+    ROW(LLAMA_FAMILY)         \
+    ROW(QWEN2_FAMILY)         \
+    ROW(QWEN3_FAMILY)         \
+    ROW(QWEN3_MOE_FAMILY)
+// clang-format on
+
+typedef struct {
+    const char *model_type;
+
+    /* Sets the norm, and adds the embedding, two operations for each layer, and the head. */
+    void (*build)(Builder *builder);
+
+    /* NULL, or adds after the head the DRAFT_OPS operations of the MTP layer, which the checkpoint numbers
+     * `layer`. */
+    void (*add_mtp)(Builder *builder, int layer);
+} Family;
+
+#define DECLARE_FAMILY(name) extern const Family name;
+FAMILY_TABLE(DECLARE_FAMILY)
+
+/* By the config's model_type. After a fault, any family. */
+const Family *family_find(Config config);
+
+/* False if the family has no MTP layer. The message names those that do. */
+bool family_check_mtp(const Family *family, Error *error);
