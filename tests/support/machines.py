@@ -8,12 +8,11 @@ import select
 import shutil
 import socket
 import subprocess
-import tempfile
 import threading
 import time
 from pathlib import Path
 
-from support.server import BINARY, DEVICE_FLAGS, Server, free_port
+from support.server import BINARY, DEVICE_FLAGS, Process, Server, free_port
 
 PATIENCE = 60  # only so that a hang fails the test
 
@@ -39,22 +38,11 @@ def started_ranks(log):
     return {int(rank): int(process) for rank, process in re.findall(r"Rank (\d+) is process (\d+)", log)}
 
 
-class Node:
+class Node(Process):
     """`nibble serve` on the plain CPU path, not waited for. As a context manager, it kills the process."""
 
     def __init__(self, model, *flags, binary=BINARY, env=None):
-        self._log = tempfile.NamedTemporaryFile(prefix="nibble-", suffix=".log")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [str(word) for word in (binary, "serve", model, "--port", 0, *DEVICE_FLAGS["plain"], *flags)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env={**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})},
-        )
-
-    @property
-    def log(self):
-        return Path(self._log.name).read_text(errors="replace")
+        super().__init__(binary, [model, "--port", 0, *DEVICE_FLAGS["plain"], *flags], env)
 
     def wait_for(self, text):
         until(lambda: text in self.log or self.process.poll() is not None)
@@ -65,14 +53,6 @@ class Node:
         assert self.process.wait(PATIENCE) == 1, self.log
         until(lambda: not any(map(is_running, started_ranks(self.log).values())))
         return self.log
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-        self._log.close()
 
 
 @contextlib.contextmanager

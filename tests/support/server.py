@@ -1,5 +1,6 @@
 """Runs `nibble serve` as a user would, on a free loopback port."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -44,11 +45,45 @@ class StartupError(Exception):
         self.status, self.log = status, log
 
 
-class Server:
+class Process:
+    """`nibble serve`, just started. `env` is laid over the environment, in which the hub is offline."""
+
+    def __init__(self, binary, words, env):
+        self._log = tempfile.NamedTemporaryFile(prefix="nibble-", suffix=".log")  # noqa: SIM115
+        self._last_log = None
+        self.process = subprocess.Popen(
+            [str(word) for word in (binary, "serve", *words)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})},
+        )
+
+    @property
+    def log(self):
+        """Standard output and error so far. It stays readable after the process was stopped."""
+        return Path(self._log.name).read_text(errors="replace") if self._last_log is None else self._last_log
+
+    def stop(self):
+        """Kills the process and returns its exit status. Safe to repeat."""
+        self.process.kill()
+        self.process.wait()
+        self._last_log = self.log
+        self._log.close()
+        return self.process.returncode
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Server(Process):
     """A running server, and a context manager that stops it.
 
-    `flags` follow those of `device` (a key of DEVICE_FLAGS, or None for none), so they win. `env` is laid
-    over the environment, in which the hub is offline. `timeout` bounds the start and each request.
+    `flags` follow those of `device` (a key of DEVICE_FLAGS, or None for none), so they win.
+    `timeout` bounds the start and each request.
     """
 
     def __init__(self, model, *flags, device="cpu", env=None, timeout=120, binary=BINARY):
@@ -57,16 +92,7 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.session = requests.Session()
         self.session.trust_env = False  # no proxy stands between a test and its own server
-        self._log = tempfile.NamedTemporaryFile(prefix="nibble-", suffix=".log")  # noqa: SIM115
-        self._last_log = None
-        command = [binary, "serve", model, "--port", self.port, *DEVICE_FLAGS.get(device, []), *flags]
-        self.process = subprocess.Popen(
-            [str(word) for word in command],
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env={**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})},
-        )
+        super().__init__(binary, [model, "--port", self.port, *DEVICE_FLAGS.get(device, []), *flags], env)
         try:
             self._wait_until_healthy()
         except BaseException:
@@ -85,11 +111,6 @@ class Server:
                 raise TimeoutError(f"no answer on /health in {self.timeout} s:\n{self.log}")
             time.sleep(0.03)
         raise StartupError(self.process.returncode, self.log)
-
-    @property
-    def log(self):
-        """Standard output and error so far. It stays readable after the server has stopped."""
-        return Path(self._log.name).read_text(errors="replace") if self._last_log is None else self._last_log
 
     def get(self, path, **options):
         return self.session.get(self.url + path, **{"timeout": self.timeout, **options})
@@ -119,23 +140,12 @@ class Server:
         return reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
 
     def stop(self):
-        """Ends the process and returns its exit status. Safe to repeat."""
+        """Gives it time to end cleanly first."""
         self.session.close()
         self.process.terminate()
-        try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(20)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
-        self._last_log = self.log
-        self._log.close()
-        return self.process.returncode
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
+        return super().stop()
 
 
 def refused_start(model, *flags, **options):
