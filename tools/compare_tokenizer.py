@@ -32,18 +32,10 @@ class TokenList(ctypes.Structure):
 def compile_library() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/text.so"
-        command = [
-            "cc",
-            "-O2",
-            "-shared",
-            "-fPIC",
-            "-fno-semantic-interposition",
-            "-D_GNU_SOURCE",
-            "-o",
-            path,
-        ]
-        command += [f"-I{SOURCE}", *map(str, [*SOURCE.glob("text/*.c"), *SOURCE.glob("base/*.c")])]
-        subprocess.run([*command, "-ljansson", "-lpcre2-8", "-lutf8proc", "-lm"], check=True)
+        flags = ["-O2", "-shared", "-fPIC", "-fno-semantic-interposition", "-D_GNU_SOURCE", f"-I{SOURCE}"]
+        files = [f for f in [*SOURCE.glob("text/*.c"), *SOURCE.glob("base/*.c")] if f.stem != "http_client"]
+        libraries = ["-ljansson", "-lpcre2-8", "-lutf8proc", "-lxxhash", "-lm"]
+        subprocess.run(["cc", *flags, "-o", path, *map(str, files), *libraries], check=True)
         library = ctypes.CDLL(path)
     library.tokenizer_open.restype = ctypes.c_void_p
     library.tokenizer_encode.restype = ctypes.c_bool

@@ -1,6 +1,6 @@
 """Measures how fast a running server decodes under a JSON schema, against its free speed.
 
-    python tools/bench_structured.py http://127.0.0.1:8000 [--streams 1 16] [--tokens 400]
+    python bench/structured.py http://127.0.0.1:8000 [--streams 1 16] [--tokens 400]
 
 The schema asks for more records than fit, so that every token is drawn under a mask. Random weights would
 never close a string: `--close-strings` favours the tokens that do, in the free runs too. Needs requests.

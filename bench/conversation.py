@@ -1,6 +1,6 @@
 """Times parsing, rendering and tokenizing a coding agent's conversation of 100K tokens and 40 tools.
 
-    python tools/bench_conversation.py MODEL [flags of nibble serve]
+    PYTHONPATH=tests python bench/conversation.py MODEL [flags of nibble serve]
 
 It starts a server on one core and sends the conversation to /tokenize, so each figure also covers HTTP and
 writing the ids. The tool results are Python's standard library. NIBBLE_BINARY names another binary.
@@ -9,19 +9,17 @@ writing the ids. The tool results are Python's standard library. NIBBLE_BINARY n
 import itertools
 import json
 import os
-import socket
 import statistics
-import subprocess
 import sys
 import sysconfig
 import time
-import urllib.request
 from pathlib import Path
 from typing import Any
 
+from support.server import Server
+
 Json = dict[str, Any]
 
-BINARY = os.environ.get("NIBBLE_BINARY") or str(Path(__file__).resolve().parents[1] / "build" / "nibble")
 TOKENS, TOOLS, RESULT_CHARACTERS, RUNS = 100_000, 40, 1500, 21
 
 
@@ -57,10 +55,11 @@ def make_step(index: int, result: str) -> list[Json]:
     ]
 
 
-def post(url: str, body: bytes) -> bytes:
-    request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        return bytes(response.read())
+def post(server: Server, body: bytes) -> bytes:
+    response = server.post("/tokenize", data=body)
+    if not response.ok:
+        sys.exit(response.text)
+    return response.content
 
 
 def processor_seconds(pid: int) -> float:
@@ -70,19 +69,20 @@ def processor_seconds(pid: int) -> float:
     )
 
 
-def measure(url: str, pid: int) -> None:
+def measure(server: Server) -> None:
+    pid = server.process.pid
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     code = "".join(path.read_text(errors="replace") for path in sources)
     messages: list[Json] = [{"role": "user", "content": "Find out why the tests fail."}]
     for index in itertools.count():
         messages += make_step(index, code[index * RESULT_CHARACTERS : (index + 1) * RESULT_CHARACTERS])
         body = json.dumps({"messages": messages, "tools": [make_tool(i) for i in range(TOOLS)]}).encode()
-        if index % 5 == 0 and (count := json.loads(post(url, body))["count"]) >= TOKENS:
+        if index % 5 == 0 and (count := json.loads(post(server, body))["count"]) >= TOKENS:
             break
     processor, clock = [], []
     for _ in range(RUNS):
         used, start = processor_seconds(pid), time.perf_counter()
-        post(url, body)
+        post(server, body)
         clock.append(time.perf_counter() - start)
         processor.append(processor_seconds(pid) - used)
     print(f"{count} tokens, {len(messages)} messages, {TOOLS} tools, {len(body) / 1e3:.0f} kB")
@@ -93,30 +93,13 @@ def measure(url: str, pid: int) -> None:
 def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] in ("-h", "--help"):
         sys.exit(__doc__)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    core = str(min(os.sched_getaffinity(0)))
-    command = [
-        "taskset",
-        "-c",
-        core,
-        BINARY,
-        "serve",
-        *sys.argv[1:],
-        "--port",
-        str(port),
-        "--disable-uvicorn-access-log",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            log = list(itertools.takewhile(lambda line: "Listening on" not in line, server.stderr or []))
-            try:
-                measure(f"http://127.0.0.1:{port}/tokenize", server.pid)
-            except OSError as error:
-                sys.exit(f"{''.join(log)}{error}")
-        finally:
-            server.terminate()
+    cores, online = os.sched_getaffinity(0), {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "")}
+    os.sched_setaffinity(0, {min(cores)})  # the server inherits it
+    with Server(
+        *sys.argv[1:], "--disable-uvicorn-access-log", device=None, env=online, timeout=600
+    ) as server:
+        os.sched_setaffinity(0, cores)
+        measure(server)
 
 
 if __name__ == "__main__":
