@@ -1,5 +1,5 @@
-/* An HTTP client. libcurl and its dependencies take about 18 MB, so they are opened only when needed.
- * Open from one thread; any number may then make requests. */
+/* An HTTP client for the hub and for nibble's servers. libcurl and its dependencies take about 18 MB, so they
+ * are opened only when needed. Open from one thread; any number may then make requests. */
 #pragma once
 
 #include <stddef.h>

@@ -1,5 +1,5 @@
-/* One line on stderr per call, from any thread. Control characters are escaped, so that users' text cannot
- * forge a line or drive the terminal. */
+/* The log on stderr, and the progress bar that its lines must clear. One line per call, from any thread.
+ * Control characters are escaped, so that users' text cannot forge a line or drive the terminal. */
 #pragma once
 
 #include <stdint.h>

@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/memory.h"
 #include "checkpoint/minifloat.h"
+#include "checkpoint/rows.h"
 
 size_t matrix_bytes(const Matrix *matrix) {
     MatrixFormat format = matrix->format;
@@ -56,20 +56,13 @@ static void dequantize_row(const Matrix *matrix, MatrixRows row, float *out) {
 
 void matrix_dequantize(const Matrix *matrix, int first_row, int rows, float *out) {
     enum { BLOCK_ROWS = 64 };
-    size_t row_bytes = matrix_row_bytes(matrix), groups = (size_t)matrix_groups(matrix);
-    size_t held = (size_t)MIN(rows, BLOCK_ROWS);
-    MatrixRows block = {xmalloc(held * row_bytes + 1), xcalloc(held * groups + 1, sizeof(float)),
-                        xcalloc(held * groups + 1, 1)};
+    MatrixRows block = rows_new(matrix, (size_t)MIN(rows, BLOCK_ROWS));
     for (int done = 0; done < rows; done += BLOCK_ROWS) {
         int count = MIN(BLOCK_ROWS, rows - done);
         matrix->read(matrix, first_row + done, count, block);
-        for (size_t r = 0; r < (size_t)count; r++) {
-            MatrixRows row = {block.codes + r * row_bytes, block.scales + r * groups,
-                              block.zeros + r * groups};
-            dequantize_row(matrix, row, out + ((size_t)done + r) * (size_t)matrix->cols);
-        }
+        for (size_t r = 0; r < (size_t)count; r++)
+            dequantize_row(matrix, rows_skip(matrix, block, r),
+                           out + ((size_t)done + r) * (size_t)matrix->cols);
     }
-    free(block.codes);
-    free(block.scales);
-    free(block.zeros);
+    rows_free(block);
 }

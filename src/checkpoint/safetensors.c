@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <fnmatch.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -11,10 +10,10 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "checkpoint/arena.h"
+#include "base/arena.h"
 #include "checkpoint/config.h"
+#include "checkpoint/weight_map.h"
 
-#define INDEX_FILE "model.safetensors.index.json"
 #define SINGLE_FILE "model.safetensors"
 #define LFS_POINTER "version https://git-lfs"
 
@@ -151,7 +150,7 @@ static bool add_shard(TensorSet *set, const char *folder, const char *file, cons
     Error cause;
     if (!map_shard(&shard, path, &cause))
         return error_set(error, "%s %s; %sdownload the checkpoint again", path, cause.message,
-                         homes ? INDEX_FILE " names it, so correct that or " : "");
+                         homes ? WEIGHT_INDEX " names it, so correct that or " : "");
     RESERVE(set->shards, set->shard_capacity, set->shard_count + 1);
     set->shards[set->shard_count++] = shard;
     set->mapped_bytes += shard.size;
@@ -164,7 +163,7 @@ static bool add_shard(TensorSet *set, const char *folder, const char *file, cons
 
 static bool add_indexed_shards(TensorSet *set, const char *folder, json_t *homes, Error *error) {
     if (json_object_size(homes) == 0)
-        return error_set(error, "%s/" INDEX_FILE " has no \"weight_map\"; download it again", folder);
+        return error_set(error, "%s/" WEIGHT_INDEX " has no \"weight_map\"; download it again", folder);
     json_t *seen = json_object(), *home;
     const char *name;
     bool ok = true;
@@ -172,7 +171,7 @@ static bool add_indexed_shards(TensorSet *set, const char *folder, json_t *homes
         const char *file = json_string_value(home);
         if (!file || file[0] == '/' || strstr(file, "../")) {
             ok = error_set(error,
-                           "%s/" INDEX_FILE " places %.200s in no file of that folder; download it again",
+                           "%s/" WEIGHT_INDEX " places %.200s in no file of that folder; download it again",
                            folder, name);
         } else if (!json_object_get(seen, file)) {
             json_object_set_new(seen, file, json_true());
@@ -184,10 +183,7 @@ static bool add_indexed_shards(TensorSet *set, const char *folder, json_t *homes
     return ok;
 }
 
-/* The leading period leaves out the "._" companions that macOS puts on foreign disks. */
-static int is_shard(const struct dirent *entry) {
-    return fnmatch("*.safetensors", entry->d_name, FNM_PERIOD) == 0;
-}
+static int is_shard(const struct dirent *entry) { return is_weight_file(entry->d_name); }
 
 static bool add_listed_shards(TensorSet *set, const char *folder, Error *error) {
     struct dirent **entries;
@@ -218,7 +214,7 @@ static bool sort_tensors(TensorSet *set, Error *error) {
         const Tensor *a = &set->tensors[i - 1], *b = a + 1;
         if (by_name(a, b) == 0)
             return error_set(error,
-                             "%.200s is in both %s and %s; remove the stale file, or restore " INDEX_FILE,
+                             "%.200s is in both %s and %s; remove the stale file, or restore " WEIGHT_INDEX,
                              a->name, a->file, b->file);
     }
     return true;
@@ -226,7 +222,7 @@ static bool sort_tensors(TensorSet *set, Error *error) {
 
 TensorSet *tensors_open(const char *folder, Error *error) {
     error->message[0] = 0;
-    json_t *index = config_read(folder, INDEX_FILE, true, error);
+    json_t *index = config_read(folder, WEIGHT_INDEX, true, error);
     if (error->message[0]) return NULL;
     TensorSet *set = xcalloc(1, sizeof *set);
     bool ok = index ? add_indexed_shards(set, folder, json_object_get(index, "weight_map"), error)

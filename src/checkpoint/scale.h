@@ -1,3 +1,4 @@
+/* Rounding for those who make scales, which must fit the ScaleType that they declare. */
 #pragma once
 
 #include "base/half.h"

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/memory.h"
+#include "checkpoint/rows.h"
 
 enum { NOT_PICKED = -1, PADDING = -1 };
 
@@ -20,19 +20,12 @@ typedef struct {
     int32_t lists[];      /* what the order and the homes point to */
 } InputSlice;
 
-static MatrixRows skip_rows(const Matrix *matrix, MatrixRows rows, size_t count) {
-    size_t groups = count * (size_t)matrix_groups(matrix);
-    return (MatrixRows){rows.codes + count * matrix_row_bytes(matrix),
-                        groups ? rows.scales + groups : rows.scales,
-                        matrix->format.has_zeros ? rows.zeros + groups : rows.zeros};
-}
-
 static void read_picked_rows(const Matrix *matrix, int first_row, int rows, MatrixRows out) {
     const RowSlice *slice = (const RowSlice *)matrix;
     for (int done = 0, run; done < rows; done += run) {
         int start = pick(slice->rows, first_row + done);
         for (run = 1; done + run < rows && pick(slice->rows, first_row + done + run) == start + run;) run++;
-        slice->source->read(slice->source, start, run, skip_rows(matrix, out, (size_t)done));
+        slice->source->read(slice->source, start, run, rows_skip(matrix, out, (size_t)done));
     }
 }
 
@@ -93,9 +86,7 @@ static void read_picked_inputs(const Matrix *matrix, int first_row, int rows, Ma
     enum { BLOCK_ROWS = 64 };
     const InputSlice *slice = (const InputSlice *)matrix;
     const Matrix *source = slice->source;
-    size_t held = (size_t)MIN(rows, BLOCK_ROWS), groups = held * (size_t)matrix_groups(source);
-    MatrixRows whole = {xmalloc(held * matrix_row_bytes(source) + 1), xmalloc((groups + 1) * sizeof(float)),
-                        xmalloc(groups + 1)};
+    MatrixRows whole = rows_new(source, (size_t)MIN(rows, BLOCK_ROWS));
     int left = slice->first_col / 8 * 8, right = ROUND_UP(slice->end_col, 8);
     for (int done = 0; done < rows; done += BLOCK_ROWS) {
         MatrixBlock block = {first_row + done, MIN(BLOCK_ROWS, rows - done), left, right - left};
@@ -104,11 +95,9 @@ static void read_picked_inputs(const Matrix *matrix, int first_row, int rows, Ma
         else
             source->read(source, block.first_row, block.rows, whole);
         for (size_t r = 0; r < (size_t)block.rows; r++)
-            cut_row(slice, skip_rows(source, whole, r), skip_rows(matrix, out, (size_t)done + r));
+            cut_row(slice, rows_skip(source, whole, r), rows_skip(matrix, out, (size_t)done + r));
     }
-    free(whole.codes);
-    free(whole.scales);
-    free(whole.zeros);
+    rows_free(whole);
 }
 
 static int common_divisor(int a, int b) {

@@ -2,7 +2,7 @@
  * module's tensors and says where the codes, scales and zero points lie; the rest is common. */
 #pragma once
 
-#include "checkpoint/arena.h"
+#include "base/arena.h"
 #include "checkpoint/recipe.h"
 #include "checkpoint/tensor.h"
 

@@ -17,11 +17,14 @@ json_t *weight_map_read(const char *folder, Error *error) {
     return map;
 }
 
+/* The leading period leaves out the "._" companions that macOS puts on foreign disks. */
+bool is_weight_file(const char *name) { return fnmatch("*.safetensors", name, FNM_PERIOD) == 0; }
+
 static bool has_any_shard(const char *folder) {
     DIR *listing = opendir(folder);
     bool found = false;
     for (const struct dirent *entry; listing && !found && (entry = readdir(listing));)
-        found = fnmatch("*.safetensors", entry->d_name, FNM_PERIOD) == 0;
+        found = is_weight_file(entry->d_name);
     if (listing) closedir(listing);
     return found;
 }

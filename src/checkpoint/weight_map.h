@@ -8,6 +8,9 @@
 /* NULL if the folder has no usable index. Release it with json_decref. */
 json_t *weight_map_read(const char *folder, Error *error);
 
+/* Whether a file of this name counts as a shard where there is no index. */
+bool is_weight_file(const char *name);
+
 /* Whether the folder has every file that its index names or, without an index, any safetensors file. */
 bool weight_files_present(const char *folder);
 

@@ -2,7 +2,7 @@
  * Faults go to the config's Error and building carries on harmlessly, so a family is straight-line code. */
 #pragma once
 
-#include "checkpoint/arena.h"
+#include "base/arena.h"
 #include "checkpoint/checkpoint.h"
 #include "model/program.h"
 
@@ -15,7 +15,7 @@ enum {
     MAX_POSITIONS = 1 << 30
 };
 
-enum { DRAFT_OPS = 4 };
+enum { DRAFT_OPS = 4 }; /* of an MTP layer, as Program.draft_ops lists them */
 
 typedef struct {
     Config config;
@@ -53,7 +53,7 @@ Mlp open_mlp(Builder *builder, Name module, int width, bool bias);
 Moe open_moe(Builder *builder, int layer, const char *count_key);
 
 /* Grouped-query attention without its weights: sizes, score scale and a RoPE over `rotary_share` of a head.
- */
+ * A `usual_head_dim` of 0 divides the hidden size among the heads. `interleaved` is as in Rope. */
 Gqa read_gqa(Builder *builder, int usual_head_dim, double rotary_share, bool interleaved);
 
 typedef struct {
@@ -68,4 +68,6 @@ void add_op(Builder *builder, Op op);
 void add_attention(Builder *builder, int layer, Op op);
 void add_feed_forward(Builder *builder, int layer, Op op);
 void add_dense_mlp(Builder *builder, int layer, bool bias);
+
+/* The last norm and the head. Tied, it is the embedding. */
 void add_head(Builder *builder, bool usually_tied, float logit_scale);

@@ -1,3 +1,4 @@
+/* Deals attention layers into groups that share a window, so that one pool of equal pages serves all. */
 #pragma once
 
 #include "model/program.h"

@@ -2,7 +2,7 @@
  * It has the layer's own weights, between the embedding and the head of the first few tokens. */
 #pragma once
 
-#include "checkpoint/arena.h"
+#include "base/arena.h"
 #include "model/program.h"
 
 enum { EXCERPT_VOCAB = 256, EXCERPT_OPS = 4 };

@@ -1,3 +1,4 @@
+/* What a checkpoint says of generating: generation_config.json, or else config.json. */
 #pragma once
 
 #include "checkpoint/config.h"

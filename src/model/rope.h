@@ -1,6 +1,5 @@
 /* Rotary positions, from either spelling of the config: `rope_parameters`, or top-level keys and
- * `rope_scaling`.
- */
+ * `rope_scaling`. */
 #pragma once
 
 #include "model/builder.h"

@@ -1,7 +1,7 @@
 /* Cuts a program down to one rank's share, as program.h describes it. */
 #pragma once
 
-#include "checkpoint/arena.h"
+#include "base/arena.h"
 #include "model/program.h"
 
 typedef struct {

@@ -1,3 +1,4 @@
+/* Measures the host's memory: the ceiling of decoding on the CPU. The pool must be idle. */
 #pragma once
 
 #include "base/pool.h"

@@ -1,3 +1,5 @@
+/* The head: logits for a few rows at a time, and the draw. Ranks each hold a part of the vocabulary, and
+ * exchange either whole rows or only their nominees (sampler.h). */
 #include <math.h>
 
 #include "backend/cpu/ops.h"

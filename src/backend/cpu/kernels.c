@@ -1,3 +1,4 @@
+/* Chooses the kernels that this processor can run. They are in plain.c and simd/. */
 #include "backend/cpu/kernels.h"
 
 #include "base/memory.h"

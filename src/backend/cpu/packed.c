@@ -1,7 +1,7 @@
 #include "backend/cpu/packed.h"
 
-#include "base/memory.h"
 #include "checkpoint/minifloat.h"
+#include "checkpoint/rows.h"
 
 Packed packed_describe(const Matrix *matrix, int first_row, int rows) {
     return (Packed){.matrix = matrix,
@@ -63,17 +63,12 @@ static void fill_panel(const Packed *packed, int panel, MatrixRows from, int row
 void packed_fill(const Packed *packed, int first_panel, int panels) {
     const Matrix *matrix = packed->matrix;
     int first = first_panel * PANEL_ROWS, rows = MIN(panels * PANEL_ROWS, packed->rows - first);
-    size_t row_bytes = matrix_row_bytes(matrix), groups = packed->groups;
-    MatrixRows all = {xmalloc(rows * row_bytes), xmalloc(rows * groups * sizeof(float)),
-                      xmalloc(rows * groups)};
+    MatrixRows all = rows_new(matrix, rows);
     matrix->read(matrix, packed->first_row + first, rows, all);
-    for (int r = 0; r < rows; r += PANEL_ROWS) {
-        MatrixRows part = {all.codes + r * row_bytes, all.scales + r * groups, all.zeros + r * groups};
-        fill_panel(packed, first_panel + r / PANEL_ROWS, part, MIN(PANEL_ROWS, rows - r));
-    }
-    free(all.codes);
-    free(all.scales);
-    free(all.zeros);
+    for (int r = 0; r < rows; r += PANEL_ROWS)
+        fill_panel(packed, first_panel + r / PANEL_ROWS, rows_skip(matrix, all, r),
+                   MIN(PANEL_ROWS, rows - r));
+    rows_free(all);
 }
 
 /* The values of the codes that lie `shift` bits into each word of a line. */
