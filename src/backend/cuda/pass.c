@@ -26,12 +26,15 @@ static void pay_and_norm(Pass *pass, Norm norm) {
     pass->owed = (ExpertSum){0};
 }
 
-/* The start of a product with the layer's normed input. For a token or two, the product's kernel does the
+/* The start of a product with the layer's normed input. For a few tokens, the product's kernel does the
  * norm. */
 Matmul normed_input(Pass *pass, const Layer *layer, bool may_fuse) {
     const Forward *forward = pass->forward;
+    int rows =
+        layer->op->kind == OP_MLA ? layer->op->mla.q_a.matrix->rows + layer->op->mla.kv_a.matrix->rows : 0;
     bool fused = may_fuse && layer->norm.kind == NORM_RMS && layer[1].norm.kind != NORM_NONE &&
-                 !layer->reorders && can_fuse_norm(pass->gpu, pass->count, forward->network->program->hidden);
+                 !layer->reorders &&
+                 can_fuse_norm(pass->gpu, pass->count, rows, forward->network->program->hidden);
     pay_and_norm(pass, fused ? (Norm){0} : layer->norm);
     Matmul product = {.m = pass->count, .x = forward->normed};
     if (fused)

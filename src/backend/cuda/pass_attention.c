@@ -68,7 +68,7 @@ static void absorb_and_store(const Pass *pass, const Weights *keys, const StoreL
                       .x_head_step = store->plain_dim + store->rotation.dims,
                       .y = store->absorbed,
                       .y_head_step = store->cache.record_values};
-    if (pass->count <= 8 && uses_matvec(pass->gpu)) {
+    if (pass->count <= HELD_TOKENS && keys->k <= HELD_TEAM * HELD_COLS && uses_matvec(pass->gpu)) {
         product = product_with(pass->multiplier, keys, product);
         launch_absorb_and_store(pass->gpu, &product, store);
         return;
@@ -90,7 +90,8 @@ void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer, Matmul inp
     input.y = down, input.output = OUT_F32;
     project(pass->multiplier, &layer->down, input);
     Matmul queries = {.m = m, .x = absorbed, .y = q};
-    if (layer->q_norm.kind == NORM_RMS && !layer->q_b.orders && can_fuse_norm(pass->gpu, m, query_dim))
+    if (layer->q_norm.kind == NORM_RMS && !layer->q_b.orders &&
+        can_fuse_norm(pass->gpu, m, layer->q_b.n, query_dim))
         queries.norm = (InputNorm){layer->q_norm.weight, layer->q_norm.eps, down, down_stride};
     else
         launch_norm(pass->gpu, &(NormRows){.x = down,

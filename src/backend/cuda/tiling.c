@@ -19,6 +19,8 @@ static const struct {
     {FAMILY_MMA, 64, 128, 0.774F},    {FAMILY_MMA, 64, 256, 1.489F},
 };
 
+static const Tiling HELD = {FAMILY_HELD, HELD_TOKENS, STRIP_ROWS, 0, 1};
+
 static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
 
 /* The estimates for mma err more, so where there is a choice it must win clearly. */
@@ -34,12 +36,16 @@ typedef struct {
 
 int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]) {
     if (code == CODE_F16) code = CODE_BF16;
-    int count = mma_tilings(code, list, matvec_tilings(list, 0));
+    list[0] = HELD;
+    int count = mma_tilings(code, list, matvec_tilings(list, 1));
     return gpu->wgmma ? wgmma_tilings(code, list, count) : count;
 }
 
 void launch_tiled(const Gpu *gpu, const Matmul *matmul, Tiling tiling) {
+    if (tiling.family == FAMILY_HELD && (matmul->experts || matmul->k > HELD_TEAM * HELD_COLS))
+        tiling.family = FAMILY_MATVEC;
     switch (tiling.family) {
+    case FAMILY_HELD: launch_held(gpu, matmul); break;
     case FAMILY_MATVEC: launch_matvec(gpu, matmul, tiling); break;
     case FAMILY_MMA: launch_matmul_mma(gpu, matmul, tiling); break;
     case FAMILY_WGMMA: launch_matmul_wgmma(gpu, matmul, tiling); break;
@@ -47,12 +53,22 @@ void launch_tiled(const Gpu *gpu, const Matmul *matmul, Tiling tiling) {
 }
 
 const char *family_name(Family family) {
-    return family == FAMILY_MATVEC ? "matvec" : family == FAMILY_MMA ? "mma" : "wgmma";
+    static const char *const NAMES[] = {"held", "matvec", "mma", "wgmma"};
+    return NAMES[family];
 }
 
 bool uses_matvec(const Gpu *gpu) { return !gpu->only_wgmma && !gpu->invariant; }
 
-bool can_fuse_norm(const Gpu *gpu, int m, int k) { return uses_matvec(gpu) && m <= 2 && m * k <= 12288; }
+/* A third of the registers, so that two more such kernels can load their weights meanwhile. */
+static bool fits_registers(const Gpu *gpu, int m, int n, int k) {
+    int team = CEIL_DIV(k, HELD_COLS);
+    return m <= HELD_TOKENS && team <= HELD_TEAM && CEIL_DIV(n, STRIP_ROWS) * team <= 8 * gpu->processors;
+}
+
+bool can_fuse_norm(const Gpu *gpu, int m, int n, int k) {
+    if (!uses_matvec(gpu)) return false;
+    return n && fits_registers(gpu, m, n, k) ? m <= HELD_NORMED_TOKENS : m <= 2 && m * k <= 12288;
+}
 
 bool runs_experts_directly(const Gpu *gpu, int tokens) { return uses_matvec(gpu) && tokens <= 4; }
 
@@ -113,7 +129,9 @@ static float estimate_mma(const Gpu *gpu, Load load, int splits, float reading) 
 }
 
 static bool may_use(const Gpu *gpu, const Matmul *p, Tiling tiling) {
-    if (tiling.family == FAMILY_MATVEC || (p->experts && tiling.tokens < p->run_rows)) return false;
+    if (tiling.family == FAMILY_HELD || tiling.family == FAMILY_MATVEC ||
+        (p->experts && tiling.tokens < p->run_rows))
+        return false;
     /* wgmma reads on into the next head's x, which only weights of zero can cancel. */
     bool ragged_heads = p->heads && p->k % TILE_COLS && p->weights.code != CODE_BF16;
     if (tiling.family == FAMILY_WGMMA) return !ragged_heads;
@@ -186,6 +204,7 @@ Tiling choose_tiling(const Gpu *gpu, const Matmul *p) {
     bool few = p->experts ? p->run_rows <= MATVEC_TOKENS && p->k <= 3072 : p->m <= (small ? 4 : 2);
     if (p->k > 16384) few = false;
     if (!uses_matvec(gpu)) return choose_tiles(gpu, p);
+    if (!p->experts && fits_registers(gpu, p->m, p->n * MAX(p->heads, 1), p->k)) return HELD;
     if (few) return choose_matvec(gpu, p);
     return is_large(p) && p->m <= 16 && p->weights.code == CODE_INT4 ? choose_for_large_int4(gpu, p)
                                                                      : choose_tiles(gpu, p);

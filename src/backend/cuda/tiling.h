@@ -8,14 +8,15 @@ Tiling choose_tiling(const Gpu *gpu, const Matmul *p);
 
 /* Fills `list` with every kernel that this GPU has for the code, and returns their number. */
 int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]);
+/* Where the held kernel cannot take the product, matvec stands in. */
 void launch_tiled(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 const char *family_name(Family family);
 
 /* Whether the kernels for a few tokens may run at all. Their sums meet in an order of their own. */
 bool uses_matvec(const Gpu *gpu);
 
-/* Whether a product may have an InputNorm. */
-bool can_fuse_norm(const Gpu *gpu, int m, int k);
+/* Whether products with up to n rows in all may have an InputNorm. An n of 0 stands for any. */
+bool can_fuse_norm(const Gpu *gpu, int m, int n, int k);
 
 /* Whether so few tokens are better served without sorting them by expert. */
 bool runs_experts_directly(const Gpu *gpu, int tokens);

@@ -1,5 +1,5 @@
 #include "backend/cuda/kernels/cache.h"
-#include "backend/cuda/kernels/matvec.cuh"
+#include "backend/cuda/kernels/held.cuh"
 #include "backend/cuda/kernels/records.cuh"
 
 /* Value i of a head, once weighted and rotated, is own * x[i] + other * x[partner]. Known before the wait. */
@@ -103,12 +103,14 @@ void launch_store_heads(const Gpu *gpu, const StoreHeads *p) {
            dim3(p->count, CEIL_DIV(p->heads + 2 * p->kv_heads, 4)), 128, 0, *p);
 }
 
-static int latent_blocks(const StoreLatent *p) { return CEIL_DIV(p->count * (p->heads + 2), MATVEC_WARPS); }
+static int latent_blocks(const StoreLatent *p, int warps) {
+    return CEIL_DIV(p->count * (p->heads + 2), warps);
+}
 
 /* For each row, a warp for each query, for the rotary key and for the latent. */
 DEVICE void store_latent_block(const StoreLatent &p, int block) {
     release_successor();
-    int item = block * MATVEC_WARPS + threadIdx.x / 32, row = item / (p.heads + 2),
+    int item = (block * blockDim.x + threadIdx.x) / 32, row = item / (p.heads + 2),
         head = item % (p.heads + 2);
     if (row >= p.count) return await_inputs();
     int dims = p.rotation.dims;
@@ -126,22 +128,25 @@ DEVICE void store_latent_block(const StoreLatent &p, int block) {
 static __global__ void store_latent(const StoreLatent p) { store_latent_block(p, blockIdx.x); }
 
 void launch_store_latent(const Gpu *gpu, const StoreLatent *p) {
-    launch(gpu, store_latent, latent_blocks(p), 32 * MATVEC_WARPS, 0, *p);
+    launch(gpu, store_latent, latent_blocks(p, 8), 32 * 8, 0, *p);
 }
 
-static __global__ __launch_bounds__(32 * MATVEC_WARPS, 3) void absorb_and_store(const Matmul product,
-                                                                                const MatvecGrid grid,
-                                                                                const StoreLatent store) {
+template <int TOKENS>
+static __global__ __launch_bounds__(32 * HELD_TEAM, 2) void absorb_and_store(const Matmul product,
+                                                                             const HeldGrid grid,
+                                                                             const StoreLatent store) {
     if (blockIdx.x < grid.blocks)
-        multiply_block<MATVEC_DEEP_RING>(product, grid, blockIdx.x);
+        multiply_held<TOKENS, false>(product, grid, blockIdx.x);
     else
         store_latent_block(store, blockIdx.x - grid.blocks);
 }
 
 void launch_absorb_and_store(const Gpu *gpu, const Matmul *product, const StoreLatent *store) {
-    MatvecGrid grid(product, {FAMILY_MATVEC, MATVEC_TOKENS, MATVEC_WARPS * STRIP_ROWS, 1, 1});
-    launch_seated(gpu, absorb_and_store, grid.blocks + latent_blocks(store), 32 * MATVEC_WARPS,
-                  grid.shared_bytes, *product, grid, *store);
+    with_held_tokens(product->m, [&](auto tokens) {
+        HeldGrid grid(product, tokens.value);
+        launch(gpu, absorb_and_store<tokens.value>, grid.blocks + latent_blocks(store, grid.warps),
+               32 * grid.warps, grid.warps * sizeof(HeldSpace<tokens.value>), *product, grid, *store);
+    });
 }
 
 /* A thread for 8 values. */

@@ -111,11 +111,11 @@ template <CodeType CODE> struct Codes {
     static constexpr int HALF_BYTES = Layout<CODE>::STRIP_BYTES / 2;
     uint32_t words[Layout<CODE>::BITS];
 
-    /* `first` is the lane's first 16 bytes. */
-    __device__ __forceinline__ void load(const uint8_t *first) {
+    /* `first` is the lane's first 16 bytes. READ_ONCE is for global memory; see cache_policy. */
+    template <bool READ_ONCE = false> __device__ __forceinline__ void load(const uint8_t *first) {
 #pragma unroll
         for (int v = 0; v < Layout<CODE>::VECTORS; v++) {
-            uint4 vector = ((const uint4 *)first)[v * 32];
+            uint4 vector = READ_ONCE ? __ldcs((const uint4 *)first + v * 32) : ((const uint4 *)first)[v * 32];
             words[4 * v] = vector.x, words[4 * v + 1] = vector.y;
             words[4 * v + 2] = vector.z, words[4 * v + 3] = vector.w;
         }

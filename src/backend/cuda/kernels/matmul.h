@@ -24,11 +24,11 @@ typedef struct __attribute__((aligned(16))) {
  * each launch leaves them so. */
 enum { SPLIT_FLOATS = 12 << 20 };
 
-/* An RMS norm that the matvec kernel applies as it reads x. */
+/* An RMS norm that the held and matvec kernels apply as they read x. */
 typedef struct {
     const float *weight; /* NULL for none */
     float eps;
-    const float *x; /* read in the product's x's stead; one or two rows */
+    const float *x; /* read in the product's x's stead; see can_fuse_norm */
     int stride;
 } InputNorm;
 
@@ -68,7 +68,7 @@ static inline bool is_large(const Matmul *p) {
     return !p->experts && (size_t)p->n * p->k * code_bits((CodeType)p->weights.code) / 8 > (size_t)40 << 20;
 }
 
-typedef enum { FAMILY_MATVEC, FAMILY_MMA, FAMILY_WGMMA } Family;
+typedef enum { FAMILY_HELD, FAMILY_MATVEC, FAMILY_MMA, FAMILY_WGMMA } Family;
 
 /* A kernel, named by a block's share of the product, and how finely it may split k. */
 typedef struct {
@@ -86,6 +86,9 @@ enum { MMA_TWO_SUMS = 2 };
 /* matvec gives each of 8 warps a ring, deep in variant 1, and x has the rest of its shared memory. */
 enum { MATVEC_TOKENS = 8, MATVEC_RING = 4864, MATVEC_DEEP_RING = 8192, MATVEC_SHARED_BYTES = 98 * 1024 };
 
+/* In the held kernel, each of up to HELD_TEAM warps has HELD_COLS columns of a strip. It takes no experts. */
+enum { HELD_COLS = 2 * TILE_COLS, HELD_TEAM = 8, HELD_TOKENS = 8, HELD_NORMED_TOKENS = 4 };
+
 enum { MATVEC_PAIR_VALUES = 16384 };
 
 /* Each family adds to `list` the kernels that it has for a code, and returns the new count. */
@@ -94,6 +97,7 @@ int mma_tilings(CodeType code, Tiling *list, int count);
 int wgmma_tilings(CodeType code, Tiling *list, int count);
 
 /* The tiling must be on its family's list, and have at least run_rows tokens if there are experts. */
+void launch_held(const Gpu *gpu, const Matmul *matmul);
 void launch_matvec(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 void launch_matmul_mma(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 void launch_matmul_wgmma(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
