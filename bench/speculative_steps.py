@@ -45,13 +45,13 @@ def time_steps(folder: Path, model: str, method: str, drafts: int, contexts: lis
         "load-format": "dummy",
         "device": "cuda",
         "max-model-len": contexts[-1] + 1024,
-        "json": folder / "times.json",
     }
     line = [f"--{name}={value}" for name, value in flags.items()]
     command = [BINARY, "bench", write_config(folder, config), *line, *sys.argv[1:]]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    rate = "decode_steps_per_second" if drafts else "decode_tokens_per_second"
-    return [1000 / case[rate] for case in json.loads((folder / "times.json").read_text())["cases"]]
+    # Not --json, which would run each case again for its breakdown.
+    table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    rows = [row.split() for row in table.splitlines()[-len(contexts) :]]
+    return [float(row[5]) if drafts else 1000 / float(row[4]) for row in rows]
 
 
 def main() -> None:

@@ -118,7 +118,7 @@ typedef struct {
 /* Scores in the order of the entries and their rows. */
 typedef struct {
     const Score *scores;
-    const Alternative *top; /* [score_count][Plan.max_top], likeliest first, the lower id among equals */
+    const Alternative *top; /* [score_count][Limits.max_top], likeliest first, the lower id among equals */
     int score_count;
     const int32_t *drafts; /* [entry_count][k]: the new drafts of the entries that sample */
 } StepResult;

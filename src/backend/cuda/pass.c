@@ -43,11 +43,12 @@ Matmul normed_input(Pass *pass, const Layer *layer, bool may_fuse) {
     return product;
 }
 
+/* The next kernel's early loads would slow this one's. Only the many short kernels of latent attention leave
+ * time for both. */
 void add_to_residual(const Pass *pass, const Weights *weights, const Bf16 *x) {
-    multiply(
-        pass->multiplier, weights,
-        (Matmul){
-            .m = pass->count, .x = x, .y = pass->terms, .output = OUT_ADD, .release_late = pass->count <= 4});
+    bool late = pass->count <= 4 && !pass->forward->network->attention.latent;
+    multiply(pass->multiplier, weights,
+             (Matmul){.m = pass->count, .x = x, .y = pass->terms, .output = OUT_ADD, .release_late = late});
 }
 
 void pass_pay(Pass *pass) { pay_and_norm(pass, (Norm){0}); }

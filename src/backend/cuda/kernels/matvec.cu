@@ -38,6 +38,7 @@ void launch_matvec_pair(const Gpu *gpu, const Matmul *first, const Matmul *secon
     Tiling tiling = {FAMILY_MATVEC, MATVEC_TOKENS, STRIP_ROWS, 1, 1};
     TwoProducts p = {{*first, *second}, {{first, tiling}, {second, tiling}}};
     CHECK(p.grids[0].splits == 1 && p.grids[1].splits == 1);
-    launch(gpu, matvec_pair, p.grids[0].blocks + p.grids[1].blocks, 32 * MATVEC_WARPS,
-           p.grids[0].shared_bytes, p);
+    /* Three blocks on one processor would finish long after the rest. */
+    int bytes = MAX(p.grids[0].shared_bytes, gpu->overlap ? gpu->seat_bytes : 0);
+    launch(gpu, matvec_pair, p.grids[0].blocks + p.grids[1].blocks, 32 * MATVEC_WARPS, bytes, p);
 }
