@@ -84,6 +84,7 @@ def command_a(url: str) -> Rows:
 
 def glm_quarter(url: str) -> Rows:
     yield from one_stream(url, "A quarter of GLM-4.7", [1, 4, 16, 32, 64, 100])
+    yield prefill(url, 1)
 
 
 WORK: dict[str, tuple[Callable[[str], Rows], int]] = {

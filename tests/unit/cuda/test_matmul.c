@@ -54,6 +54,7 @@ static int check_tilings(CudaDevice *device, const TrialShape *shape) {
             wrong += check(trial, shape, m, &tilings[i / 2]);
         }
     }
+    for (int m = 2; m <= 4; m++) wrong += check(trial, shape, m, NULL);
     trial_close(trial);
     return wrong;
 }
