@@ -4,11 +4,11 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "cli/chat/own_server.h"
 #include "cli/commands.h"
-#include "cli/help.h"
-#include "cli/own_server.h"
-#include "cli/runtime.h"
-#include "cli/spelling.h"
+#include "cli/flags/help.h"
+#include "cli/flags/spelling.h"
+#include "cli/runtime/runtime.h"
 #include "ranks/processes.h"
 
 enum { EXIT_USAGE = 2 };

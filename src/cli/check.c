@@ -7,7 +7,7 @@
 #include "backend/drill.h"
 #include "base/clock.h"
 #include "cli/commands.h"
-#include "cli/runtime.h"
+#include "cli/runtime/runtime.h"
 
 /* Rounding gives a hundredth or two, and a wrong kernel several tenths. Values that differ by rounding may
  * fall on different sides in an FP8 cache, whose steps are far coarser. */

@@ -1,7 +1,7 @@
 /* The sub-commands. Each runs to its end on the main thread; false comes with a message for the user. */
 #pragma once
 
-#include "cli/flags.h"
+#include "cli/flags/flags.h"
 
 bool serve_run(const Flags *flags, Error *error);
 bool chat_run(const Flags *flags, Error *error);

@@ -1,7 +1,7 @@
 /* Who may ask: API keys, and what browsers are told about other origins (CORS). The event thread's. */
 #pragma once
 
-#include "server/http.h"
+#include "server/http/http.h"
 #include "server/server.h"
 
 /* Adds the CORS headers that the exchange's reply needs. A preflight is answered here, since browsers send it

@@ -6,8 +6,8 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/mix.h"
-#include "server/restriction.h"
-#include "server/structured.h"
+#include "server/constraints/restriction.h"
+#include "server/constraints/structured.h"
 
 /* A call keeps parts of its body, such as the tools, to its end. */
 enum { MAX_OPEN_BODY_BYTES = 1 << 30 };

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "server/format.h"
-#include "server/http.h"
+#include "server/http/http.h"
 #include "server/metrics.h"
 #include "server/workers.h"
 

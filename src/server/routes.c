@@ -5,9 +5,9 @@
 
 #include "base/memory.h"
 #include "server/access.h"
-#include "server/messages.h"
-#include "server/responses.h"
-#include "server/tokenize.h"
+#include "server/formats/messages.h"
+#include "server/formats/responses.h"
+#include "server/formats/tokenize.h"
 
 typedef struct {
     const char *path;

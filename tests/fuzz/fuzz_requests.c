@@ -3,9 +3,9 @@
  * NIBBLE_FUZZ_MODEL names a folder with a tokenizer and a chat template. */
 #include "chat/template.h"
 #include "fuzz.h"
-#include "server/messages.h"
-#include "server/responses.h"
-#include "server/tokenize.h"
+#include "server/formats/messages.h"
+#include "server/formats/responses.h"
+#include "server/formats/tokenize.h"
 
 enum { FORMATS = 4, MAX_TOP = 3, MOST_CHOICES = 4, MOST_EVENTS = 160 };
 

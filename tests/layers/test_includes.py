@@ -27,6 +27,7 @@ def check(tree):
         ("base/planted.h", '"model/model.h"', "base may not include model"),
         ("engine/planted.c", '"ranks/team.h"', "engine may not include ranks"),
         ("server/planted.c", '"backend/cpu/cpu_backend.h"', "server may not include backend/cpu"),
+        ("cli/runtime/planted.c", '"server/server.h"', "cli/runtime may not include server"),
         ("backend/cpu/simd/planted.h", "<engine/engine.h>", "backend/cpu may not include engine"),
         ("backend/cuda/kernels/planted.cu", '"../device.h"', "kernels may not include backend/cuda"),
         ("planted/planted.c", '"base/error.h"', "its folder has no row"),

@@ -5,7 +5,7 @@
 #include <stdio.h>
 
 #include "base/memory.h"
-#include "cli/runtime.h"
+#include "cli/runtime/runtime.h"
 
 enum { MOST_NUMBERS = 4096 };
 

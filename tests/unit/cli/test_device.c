@@ -1,6 +1,6 @@
 /* Finding a GPU, in folders that stand for a machine's /dev and /sys. */
 #include "base/root.h"
-#include "cli/device.h"
+#include "cli/runtime/device.h"
 
 static int set_up(void **state) { return make_root(state) || unsetenv("CUDA_VISIBLE_DEVICES"); }
 

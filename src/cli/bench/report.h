@@ -1,0 +1,28 @@
+/* A benchmark's cases and figures, the file of --json, and the comparison with that of --baseline.
+ * docs/benchmarks.md gives the format. One thread. */
+#pragma once
+
+#include "cli/flags/flags.h"
+
+typedef struct {
+    int input, output, streams;
+} Case;
+
+typedef struct {
+    Case *cases; /* every combination of the flags' lists */
+    size_t count;
+    const Flags *flags;
+    const char *command;
+    json_t *rows, *baseline;
+} Report;
+
+/* Reads the baseline at once, so that a wrong one costs no run. After a failure there is nothing to close. */
+bool report_open(Report *report, const Flags *flags, const char *command, Error *error);
+
+/* Figures whose names end in "_per_second" or "_ms_p50" are held against the baseline. Those that end in
+ * "_us" are operations, which explain a slowdown of the figure that starts with the same word. */
+void report_add(Report *report, Case shape, const char *name, double value);
+
+/* Writes the file, and then logs each slowdown. False if there was any. */
+bool report_finish(const Report *report, const char *model, const char *device, Error *error);
+void report_close(Report *report);

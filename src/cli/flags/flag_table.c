@@ -1,0 +1,320 @@
+#include "cli/flags/flag_table.h"
+
+#include <string.h>
+
+#include "base/buffer.h"
+#include "base/memory.h"
+#include "cli/flags/spelling.h"
+#include "model/program.h"
+
+#define RANGE(low, high) .min = (low), .max = (high)
+
+enum { MOST_TOKENS = 1 << 24, MOST_SEQUENCES = 4096 };
+
+static const Flag MODEL_FLAGS[] = {
+    {"model", FLAG_TEXT, .help = NULL},
+    {"config", FLAG_TEXT, .help = "a YAML file of flags; the command line wins"},
+    {"revision", FLAG_TEXT, .help = "a branch, tag or commit of a Hugging Face id"},
+    {"download-dir", FLAG_TEXT, .help = "instead of the Hugging Face cache"},
+    {"quantize-on-load", FLAG_TEXT, .help = "4 or 8: round 16-bit matrices to so many bits",
+     .choices = "4|8"},
+    {"load-format", FLAG_TEXT, "auto", .help = "dummy makes random weights from config.json",
+     .choices = "auto|dummy|safetensors|fastsafetensors|instanttensor|runai_streamer|hf"},
+    {"hf-overrides", FLAG_JSON, .help = "JSON laid over config.json"},
+    {"seed", FLAG_INT, "0", .help = "for sampling and for dummy weights"},
+    {0},
+};
+
+static const Flag DEVICE_FLAGS[] = {
+    {"device", FLAG_TEXT, "auto", .help = "auto, cpu or cuda", .choices = "auto|cpu|cuda"},
+    {"threads", FLAG_INT, "0", .help = "on the CPU; 0 is one for each processor", RANGE(0, 1024)},
+    {"cpu-isa", FLAG_TEXT, "auto", .help = "auto, avx512, avx2, i8mm, neon or plain",
+     .choices = "auto|avx512|avx2|i8mm|neon|plain"},
+    {"max-model-len", FLAG_INT, .help = "tokens of prompt and output; auto is the longest that fits",
+     .choices = "auto", RANGE(2, MOST_TOKENS)},
+    {"gpu-memory-utilization", FLAG_REAL, "0.92", .help = "share of the GPU's memory", RANGE(0.001, 1)},
+    {"kv-cache-memory-bytes", FLAG_INT, .help = "size of the cache, such as 4G", RANGE(1, 0x1p48)},
+    {"kv-cache-dtype", FLAG_TEXT, "auto", .help = "auto (16 bits) or fp8",
+     .choices = "auto|bfloat16|fp8|fp8_e4m3"},
+    {"max-num-seqs", FLAG_INT, .help = "sequences at once (GPU 256, CPU 16)", RANGE(1, MOST_SEQUENCES)},
+    {"max-num-batched-tokens", FLAG_INT, .help = "tokens in a step (GPU 8192, CPU 512)", RANGE(1, 1 << 20)},
+    {"long-prefill-token-threshold", FLAG_INT, "0", .help = "one prompt's tokens in a step; 0 is no cap",
+     RANGE(0, MOST_TOKENS)},
+    {0},
+};
+
+static const Flag SPECULATION_FLAGS[] = {
+    {"speculative-config", FLAG_JSON, .help = "method (mtp or ngram), num_speculative_tokens, model and more",
+     .alias = "sc"},
+    {"spec-method", FLAG_TEXT, .help = "draft with mtp (GLM) or ngram (any model)"},
+    {"spec-tokens", FLAG_INT, .help = "drafts in a step"},
+    {"spec-model", FLAG_TEXT, .help = "another checkpoint to take the MTP layer from"},
+    {0},
+};
+
+static const Flag PARALLEL_FLAGS[] = {
+    {"tensor-parallel-size", FLAG_INT, "1", .help = "ranks that share the model, on all machines",
+     .alias = "tp", RANGE(1, MAX_RANKS)},
+    {"enable-expert-parallel", FLAG_BOOL, .help = "deal out whole experts, instead of cutting each",
+     .alias = "ep"},
+    {"nnodes", FLAG_INT, "1", .help = "machines", .alias = "n", RANGE(1, MAX_RANKS)},
+    {"node-rank", FLAG_INT, "0", .help = "this machine's number; machine 0 serves", .alias = "r",
+     RANGE(0, MAX_RANKS - 1)},
+    {"master-addr", FLAG_TEXT, "127.0.0.1", .help = "where machine 0 waits for the others"},
+    {"master-port", FLAG_INT, "29501", .help = "its port for that", RANGE(1, 65535)},
+    {"headless", FLAG_BOOL, .help = "no HTTP server; implied on every machine but 0"},
+    {"distributed-timeout-seconds", FLAG_INT, .help = "for a rank to join (600) or finish a step (300)",
+     RANGE(1, 86400)},
+    {0},
+};
+
+static const Flag GPU_FLAGS[] = {
+    {"kernel", FLAG_TEXT, "auto", .help = "auto, mma (every GPU) or wgmma (Hopper)",
+     .choices = "auto|mma|wgmma"},
+    {"batch-invariant", FLAG_BOOL, .help = "the same bits whatever the batch; slower on a GPU"},
+    {0},
+};
+
+static const Flag KERNEL_BENCH_FLAGS[] = {
+    {"csv", FLAG_TEXT, .help = "write the times to this file instead of the terminal"},
+    {"only", FLAG_TEXT, .help = "a regular expression over \"shape,M,format\""},
+    {"sweep", FLAG_BOOL, .help = "also time the kernels that were not chosen"},
+    {0},
+};
+
+static const Flag NETWORK_FLAGS[] = {
+    {"host", FLAG_TEXT, "127.0.0.1", .help = "address to listen on"},
+    {"port", FLAG_INT, "8000", .help = "0 takes any free one", RANGE(0, 65535)},
+    {"uds", FLAG_TEXT, .help = "a Unix socket to listen on instead"},
+    {"root-path", FLAG_TEXT, .help = "a prefix that a proxy leaves on paths"},
+    {"api-key", FLAG_TEXTS, .help = "keys that clients must send; or set VLLM_API_KEY"},
+    {"ssl-certfile", FLAG_TEXT, .help = "serve HTTPS with this certificate chain"},
+    {"ssl-keyfile", FLAG_TEXT, .help = "its private key"},
+    {"ssl-keyfile-password", FLAG_TEXT, .help = "if that is encrypted"},
+    {"ssl-ca-certs", FLAG_TEXT, .help = "the authorities of clients' certificates"},
+    {"ssl-cert-reqs", FLAG_INT, "0", .help = "those are ignored (0), optional (1) or required (2)",
+     RANGE(0, 2)},
+    {"allowed-origins", FLAG_TEXTS, "*", .help = "for CORS; words or one JSON list"},
+    {"allowed-methods", FLAG_TEXTS, "*", .help = "likewise"},
+    {"allowed-headers", FLAG_TEXTS, "*", .help = "likewise"},
+    {"allow-credentials", FLAG_BOOL, .help = "let browsers send cookies across origins"},
+    {0},
+};
+
+static const Flag SERVE_FLAGS[] = {
+    {"dry-run", FLAG_INT, .help = "only log the memory plan for GPUs of this size, such as 80G",
+     RANGE(1 << 30, 0x1p48)},
+    {"served-model-name", FLAG_TEXTS, .help = "names for requests; replies use the first"},
+    {"tokenizer", FLAG_TEXT, .help = "a folder or id to take the tokenizer and template from"},
+    {"tokenizer-revision", FLAG_TEXT, .help = NULL},
+    {"skip-tokenizer-init", FLAG_BOOL, .help = "serve token ids only"},
+    {"chat-template", FLAG_TEXT, .help = "a file, or the template itself"},
+    {"chat-template-content-format", FLAG_TEXT, "auto", .help = "auto, string or openai",
+     .choices = "auto|string|openai"},
+    {"trust-request-chat-template", FLAG_BOOL, .help = "let a request bring its own template"},
+    {"default-chat-template-kwargs", FLAG_JSON, .help = "JSON; a request's own keys win"},
+    {"enable-auto-tool-choice", FLAG_BOOL, .help = "let the model decide when to call tools"},
+    {"tool-call-parser", FLAG_TEXT, .help = "auto, glm47, glm45, hermes, llama3_json or cohere_command3"},
+    {"structured-outputs-config", FLAG_JSON,
+     .help = "defaults for constrained output: disable_any_whitespace, enable_in_reasoning"},
+    {"reasoning-parser", FLAG_TEXT, .help = "auto, glm45, qwen3, deepseek_r1 or cohere_command3"},
+    {"exclude-tools-when-tool-choice-none", FLAG_BOOL, .help = "keep them out of the prompt"},
+    {"generation-config", FLAG_TEXT, "auto", .help = "sampling defaults: auto, vllm (none) or a folder"},
+    {"override-generation-config", FLAG_JSON, .help = "JSON laid over those defaults"},
+    {"max-logprobs", FLAG_INT, "20", .help = "alternatives for a token", RANGE(0, 1024)},
+    {"enable-prefix-caching", FLAG_BOOL, "true", .help = "do not reuse earlier prompts"},
+    {"scheduling-policy", FLAG_TEXT, "fcfs", .help = "fcfs or priority", .choices = "fcfs|priority"},
+    {"max-num-queued-reqs", FLAG_INT, "16384", .help = "unfinished sequences at which requests get a 503",
+     RANGE(1, 1e9)},
+    {"max-num-queued-tokens", FLAG_INT, "64M", .help = "the same for prompt tokens that wait",
+     RANGE(1, 1e12)},
+    {"shutdown-timeout", FLAG_INT, "25", .help = "seconds that SIGTERM leaves to open requests",
+     RANGE(0, 86400)},
+    {"stream-interval", FLAG_INT, "1", .help = "tokens in a streamed chunk", RANGE(1, MOST_TOKENS)},
+    {"enable-force-include-usage", FLAG_BOOL, .help = "end every stream with usage"},
+    {"enable-tokenizer-info-endpoint", FLAG_BOOL, .help = "serve /tokenizer_info"},
+    {"enable-request-id-headers", FLAG_BOOL, .help = "send X-Request-Id"},
+    {"disable-uvicorn-access-log", FLAG_BOOL, .help = "do not log requests"},
+    {"disable-log-stats", FLAG_BOOL, .help = "do not log the load every ten seconds"},
+    {0},
+};
+
+static const Flag BENCH_FLAGS[] = {
+    {"input-len", FLAG_INTS, "512", .help = "prompt tokens", RANGE(1, MOST_TOKENS)},
+    {"output-len", FLAG_INTS, "128", .help = "sampled tokens", RANGE(1, MOST_TOKENS)},
+    {"streams", FLAG_INTS, "1", .help = "sequences at once", RANGE(1, MOST_SEQUENCES)},
+    {0},
+};
+
+static const Flag LOAD_FLAGS[] = {
+    {"base-url", FLAG_TEXT, "http://127.0.0.1:8000", .help = "the server"},
+    {"model", FLAG_TEXT, .help = "its name for the model (the first that it lists)"},
+    {"api-key", FLAG_TEXT, .help = "its key (OPENAI_API_KEY)"},
+    {"rounds", FLAG_INT, "3", .help = "requests for each stream", RANGE(1, 10000)},
+    {"prefix-len", FLAG_INT, "0", .help = "shared tokens before every prompt", RANGE(0, MOST_TOKENS)},
+    {"prefix-seed", FLAG_INT, .help = "the same prefix in every run", RANGE(0, INT32_MAX)},
+    {"vocab-size", FLAG_INT, "10000", .help = "prompts use the ids below this", RANGE(2, MOST_TOKENS)},
+    {0},
+};
+
+static const Flag REPORT_FLAGS[] = {
+    {"json", FLAG_TEXT, .help = "also write the figures to this file"},
+    {"baseline", FLAG_TEXT, .help = "fail if slower than in this file, which --json wrote"},
+    {"tolerance", FLAG_REAL, "0.05", .help = "the share of a baseline's speed that may be lost", RANGE(0, 1)},
+    {0},
+};
+
+static const Flag ENGINE_BENCH_FLAGS[] = {
+    {"breakdown", FLAG_BOOL, .help = "also give the time of each operation on a GPU"},
+    {0},
+};
+
+static const Flag INSPECT_FLAGS[] = {
+    {"gpu-memory", FLAG_INT, .help = "plan for idle GPUs of this size, such as 96G", RANGE(1 << 30, 0x1p48)},
+    {"gpu-bandwidth", FLAG_INT, .help = "their bytes a second, such as 1792g", RANGE(1e9, 1e15)},
+    {"json", FLAG_BOOL, .help = "print JSON"},
+    {0},
+};
+
+static const Flag CHAT_FLAGS[] = {
+    {"system-prompt", FLAG_TEXT, .help = "comes before the conversation"},
+    {"max-tokens", FLAG_INT, .help = "of a reply", RANGE(1, MOST_TOKENS)},
+    {"temperature", FLAG_REAL, .help = "0 is greedy; the default is the server's", RANGE(0, 2)},
+    {"model-name", FLAG_TEXT, .help = "which of a URL's models (its first)"},
+    {0},
+};
+
+static const Flag NO_EFFECT_FLAGS[] = {
+    /* Python and torch internals. */
+    {"trust-remote-code", .type = FLAG_BOOL},
+    {"enforce-eager", .type = FLAG_BOOL},
+    {"async-scheduling", .type = FLAG_BOOL},
+    {"disable-custom-all-reduce", .type = FLAG_BOOL},
+    {"disable-cascade-attn", .type = FLAG_BOOL},
+    {"disable-hybrid-kv-cache-manager", .type = FLAG_BOOL},
+    {"numa-bind", .type = FLAG_BOOL},
+    {"use-tqdm-on-load", .type = FLAG_BOOL},
+    {"disable-fastapi-docs", .type = FLAG_BOOL},
+    {"language-model-only", .type = FLAG_BOOL},
+    {"compilation-config", FLAG_TEXT, .alias = "cc"},
+    {"optimization-level", FLAG_TEXT, .alias = "O"},
+    {"performance-mode", .type = FLAG_TEXT},
+    {"max-cudagraph-capture-size", .type = FLAG_TEXT},
+    {"cudagraph-capture-sizes", .type = FLAG_TEXTS},
+    {"attention-backend", .type = FLAG_TEXT},
+    {"moe-backend", .type = FLAG_TEXT},
+    {"linear-backend", .type = FLAG_TEXT},
+    {"all2all-backend", .type = FLAG_TEXT},
+    {"model-loader-extra-config", .type = FLAG_TEXT},
+    {"max-parallel-loading-workers", .type = FLAG_TEXT},
+    {"tokenizer-mode", .type = FLAG_TEXT},
+    {"config-format", .type = FLAG_TEXT},
+    {"model-impl", .type = FLAG_TEXT},
+    {"block-size", .type = FLAG_TEXT},
+    {"swap-space", .type = FLAG_TEXT},
+    {"prefix-caching-hash-algo", .type = FLAG_TEXT},
+    {"guided-decoding-backend", .type = FLAG_TEXT},
+    {"api-server-count", .type = FLAG_TEXT},
+    {"uvicorn-log-level", .type = FLAG_TEXT},
+    {"limit-mm-per-prompt", .type = FLAG_TEXT},
+    {"mm-encoder-tp-mode", .type = FLAG_TEXT},
+    {"mm-processor-cache-type", .type = FLAG_TEXT},
+    {"allowed-local-media-path", .type = FLAG_TEXT},
+    /* Choices of kernel. Values that would change the weights or the precision are not among them. */
+    {"dtype", FLAG_TEXT, .choices = "auto|half|float16|bfloat16"},
+    {"quantization", FLAG_TEXT, .alias = "q",
+     .choices = "awq|awq_marlin|gptq|gptq_marlin|moe_wna16|compressed-tensors"},
+    /* Ranks are always nibble's own processes. */
+    {"distributed-executor-backend", .type = FLAG_TEXT},
+    /* Logs that nibble does not write, and a count that it always reports. */
+    {"enable-log-requests", .type = FLAG_BOOL},
+    {"disable-log-requests", .type = FLAG_BOOL},
+    {"enable-prompt-tokens-details", .type = FLAG_BOOL},
+    {0},
+};
+
+static const Flag MISSING_FLAGS[] = {
+    {"pipeline-parallel-size", FLAG_INT, "1", "splitting by layers", .alias = "pp"},
+    {"data-parallel-size", FLAG_INT, "1", "replicas", .alias = "dp"},
+    {"decode-context-parallel-size", FLAG_INT, "1", "splitting the cache by position", .alias = "dcp"},
+    {"logprobs-mode", FLAG_TEXT, "raw_logprobs", .help = "other kinds of logprobs"},
+    {"enable-chunked-prefill", FLAG_BOOL, "true", .help = "prefill without chunks"},
+    {"cpu-offload-gb", FLAG_REAL, "0", .help = "offloading weights"},
+    {"cpu-offload-params", FLAG_TEXTS, .help = "offloading weights"},
+    {"kv-offloading-size", FLAG_REAL, "0", .help = "offloading the cache"},
+    {"kv-transfer-config", FLAG_JSON, .help = "cache transfer"},
+    {"enable-lora", FLAG_BOOL, "false", .help = "LoRA adapters"},
+    {"lora-modules", FLAG_TEXTS, .help = "LoRA adapters"},
+    {"tool-parser-plugin", FLAG_TEXT, .help = "Python plug-ins"},
+    {"logits-processors", FLAG_TEXTS, .help = "Python plug-ins"},
+    {"middleware", FLAG_TEXT, .help = "Python plug-ins"},
+    {"worker-cls", FLAG_TEXT, .help = "Python plug-ins"},
+    {0},
+};
+
+const FlagGroup FLAG_GROUPS[] = {
+    {"Cases (each takes a list; every combination runs)", FLAG_WORKS, COMMAND_BENCH | COMMAND_BENCH_SERVE,
+     BENCH_FLAGS},
+    {"Requests", FLAG_WORKS, COMMAND_BENCH_SERVE, LOAD_FLAGS},
+    {"Results", FLAG_WORKS, COMMAND_BENCH | COMMAND_BENCH_SERVE, REPORT_FLAGS},
+    {"Operations", FLAG_WORKS, COMMAND_BENCH, ENGINE_BENCH_FLAGS},
+    {"Inspection", FLAG_WORKS, COMMAND_INSPECT, INSPECT_FLAGS},
+    {"Chat", FLAG_WORKS, COMMAND_CHAT, CHAT_FLAGS},
+    {"Model", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, MODEL_FLAGS},
+    {"Device and memory", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, DEVICE_FLAGS},
+    {"Several ranks", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, PARALLEL_FLAGS},
+    {"Speculative decoding", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, SPECULATION_FLAGS},
+    {"Cases", FLAG_WORKS, COMMAND_BENCH_KERNELS, KERNEL_BENCH_FLAGS},
+    {"GPU", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH | COMMAND_BENCH_KERNELS, GPU_FLAGS},
+    {"Network", FLAG_WORKS, COMMAND_SERVE, NETWORK_FLAGS},
+    {"Server", FLAG_WORKS, COMMAND_SERVE, SERVE_FLAGS},
+    {NULL, FLAG_NO_EFFECT, COMMAND_SERVE | COMMAND_BENCH, NO_EFFECT_FLAGS},
+    {NULL, FLAG_MISSING, COMMAND_SERVE | COMMAND_BENCH, MISSING_FLAGS},
+    {0},
+};
+
+static void explain_unknown(Command command, const char *spelling, Error *error) {
+    Guess guess = {.typed = spelling + strspn(spelling, "-")};
+    FOR_EACH_FLAG(command, group, flag) {
+        char negative[LONGEST_NAME];
+        snprintf(negative, sizeof negative, "no-%s", flag->name);
+        guess_offer(&guess, flag->name);
+        if (flag->type == FLAG_BOOL) guess_offer(&guess, negative);
+        if (flag->alias && strcmp(flag->alias, guess.typed) == 0) { /* "--tp" */
+            error_format(error, "unknown flag %s; did you mean --%s?", spelling, flag->name);
+            return;
+        }
+    }
+    if (*guess.nearest)
+        error_format(error, "unknown flag %s; did you mean --%s?", spelling, guess.nearest);
+    else
+        error_format(error, "unknown flag %s; --help=all lists the flags", spelling);
+}
+
+static bool starts(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+const Flag *flag_find(Command command, const char *spelling, bool *negated, Error *error) {
+    const Flag *found = NULL;
+    Buffer candidates = {0};
+    int count = 0;
+    FOR_EACH_FLAG(command, group, flag) {
+        for (int no = 0; no <= (flag->type == FLAG_BOOL); no++) {
+            char full[LONGEST_NAME];
+            snprintf(full, sizeof full, "--%s%s", no ? "no-" : "", flag->name);
+            if (strcmp(full, spelling) == 0 || (flag->alias && strcmp(flag->alias, spelling + 1) == 0)) {
+                buffer_free(&candidates);
+                *negated = no;
+                return flag;
+            }
+            if (strlen(spelling) < 3 || !starts(full, spelling)) continue;
+            buffer_printf(&candidates, "%s%s", count++ ? ", " : "", full);
+            found = flag, *negated = no;
+        }
+    }
+    if (count == 0) explain_unknown(command, spelling, error);
+    if (count > 1) error_format(error, "%s is ambiguous; write one of %s", spelling, candidates.data);
+    buffer_free(&candidates);
+    return count == 1 ? found : NULL;
+}

@@ -1,0 +1,18 @@
+/* What `nibble inspect` has found, and its two forms on standard output. docs/inspect.md explains the
+ * figures. */
+#pragma once
+
+#include "backend/cuda/probes/survey.h"
+#include "cli/runtime/runtime.h"
+
+typedef struct {
+    const Runtime *runtime; /* with its plan, as runtime_estimate leaves it */
+    Inventory inventory;
+    KindKernels *kernels; /* for each kind; the names are NULL where this build cannot tell */
+    char device[320];
+    double bandwidth;   /* bytes a second; 0 if unknown */
+    const char *misfit; /* why `serve` would not start, or NULL */
+} Findings;
+
+void findings_print(const Findings *findings);
+void findings_print_json(const Findings *findings);

@@ -1,0 +1,333 @@
+#include "cli/runtime/runtime.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "backend/gpu_estimate.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "checkpoint/hub.h"
+#include "checkpoint/weight_map.h"
+#include "cli/runtime/sizes.h"
+#include "cli/runtime/slow_paths.h"
+
+/* A CPU gains nothing from larger steps, and every running stream waits for a step to end. */
+enum { GPU_SLOTS = 256, GPU_ROWS = 8192, CPU_SLOTS = 16, CPU_ROWS = 512 };
+
+static void log_speculation(const Runtime *runtime) {
+    const Speculation *speculation = &runtime->speculation;
+    const Program *program = model_program(runtime->model);
+    if (speculation->mtp) {
+        const Matrix *head = program->draft_ops[program->draft_op_count - 1].head.matrix;
+        log_info("Drafts: %d a step, from the MTP layer of %s and a head of %d bits", speculation->drafts,
+                 runtime->mtp_folder ? runtime->mtp_folder : runtime->folder, code_bits(head->format.code));
+        log_info("MTP formats: %s", model_info(runtime->model)->mtp_formats);
+    } else if (speculation->drafts) {
+        log_info("Drafts: %d a step, by looking up the last %d to %d tokens", speculation->drafts,
+                 speculation->ngram_min, speculation->ngram_max);
+    }
+}
+
+static bool find_mtp(Runtime *runtime, Error *error) {
+    if (!runtime->speculation.model) return true;
+    HubOptions hub = {.model = runtime->speculation.model,
+                      .revision = runtime->speculation.revision,
+                      .download_dir = flags_text(runtime->flags, "download-dir"),
+                      .skip_weights = runtime->dummy || runtime->no_download,
+                      .only_mtp = true};
+    runtime->mtp_folder = hub_resolve(&hub, error);
+    return runtime->mtp_folder || error_wrap(error, "--speculative-config.model");
+}
+
+static bool open_model(Runtime *runtime, Error *error) {
+    const Flags *flags = runtime->flags;
+    json_t *overrides = flags_json(flags, "hf-overrides");
+    char *overrides_text = overrides ? json_dumps(overrides, JSON_COMPACT) : NULL;
+    ModelOptions options = {
+        .folder = runtime->folder,
+        .dummy = runtime->dummy,
+        .seed = (uint64_t)flags_int(flags, "seed"),
+        .quantize_bits = flags_is(flags, "quantize-on-load", "4")   ? 4
+                         : flags_is(flags, "quantize-on-load", "8") ? 8
+                                                                    : 0,
+        .hf_overrides = overrides_text,
+        .mtp = runtime->speculation.mtp,
+        .mtp_folder = runtime->mtp_folder,
+        .draft_head_bits = runtime->speculation.head_bits,
+        .shard = {runtime->place.rank, runtime->place.ranks, flags_bool(flags, "enable-expert-parallel")},
+    };
+    runtime->model = model_open(&options, error);
+    free(overrides_text);
+    if (!runtime->model) return false;
+
+    const ModelInfo *info = model_info(runtime->model);
+    log_info("Model: %s from %s", info->family, runtime->folder);
+    log_info("Formats: %s", info->formats);
+    log_speculation(runtime);
+    if (runtime->dummy && !runtime->no_download)
+        log_warning("The weights are synthetic (--load-format dummy): replies mean nothing");
+    return true;
+}
+
+static bool read_flags(Runtime *runtime, const Flags *flags, Error *error) {
+    double now = clock_seconds();
+    *runtime = (Runtime){
+        .flags = flags, .dummy = flags_is(flags, "load-format", "dummy"), .started_at = now, .lap_at = now};
+    return speculation_read(&runtime->speculation, flags, error) &&
+           parallel_place(&runtime->place, flags, error);
+}
+
+static void do_without_absent_weights(Runtime *runtime) {
+    const char *folders[] = {runtime->folder, runtime->mtp_folder};
+    for (size_t i = 0; i < COUNT_OF(folders) && folders[i] && !runtime->dummy; i++) {
+        runtime->dummy = !weight_files_present(folders[i]);
+        if (runtime->dummy)
+            log_warning(
+                "%s lacks some or all of its weights, so random ones in the formats of config.json stand in",
+                folders[i]);
+    }
+}
+
+static bool open_checkpoint(Runtime *runtime, Error *error) {
+    const Flags *flags = runtime->flags;
+    HubOptions hub = {.model = flags_text(flags, "model"),
+                      .revision = flags_text(flags, "revision"),
+                      .download_dir = flags_text(flags, "download-dir"),
+                      .skip_weights = runtime->dummy || runtime->no_download};
+    runtime->folder = hub_resolve(&hub, error);
+    if (!runtime->folder || !find_mtp(runtime, error)) return false;
+    if (runtime->no_download && !runtime->dummy) do_without_absent_weights(runtime);
+    runtime_lap(runtime, "files");
+
+    if (!open_model(runtime, error)) return false;
+    runtime_lap(runtime, "checks");
+    return true;
+}
+
+bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
+    if (!read_flags(runtime, flags, error)) return false;
+    /* A machine's first rank joins only after its downloads and checks. The others join at once, so that rank
+     * 0 hears of whatever befalls them. */
+    if (runtime->place.local_rank > 0) runtime->ranks = parallel_join(runtime->place, flags);
+    if (!device_open(&runtime->device, flags, runtime->place, error)) return false;
+    const Backend *backend = runtime->device.backend;
+    if (!parallel_check_devices(runtime->place, backend->device_count, flags, error)) return false;
+    log_info("nibble %s on %s", NIBBLE_VERSION, backend->device);
+    runtime_lap(runtime, "device");
+    return open_checkpoint(runtime, error);
+}
+
+static void link_ranks(Runtime *runtime) {
+    Backend *backend = runtime->device.backend;
+    Place place = runtime->place;
+    log_info("This is rank %d of %d, with %d on each machine; sizes below are one rank's", place.rank,
+             place.ranks, place.local_ranks);
+    if (!runtime->ranks) runtime->ranks = parallel_join(place, runtime->flags);
+    json_t *settings =
+        parallel_settings(runtime->flags, &runtime->speculation, backend, model_info(runtime->model));
+    ranks_link(runtime->ranks, backend, settings, model_program(runtime->model)->hidden);
+    json_decref(settings);
+    runtime_lap(runtime, "ranks");
+}
+
+bool runtime_follow(const Flags *flags, Error *error) {
+    Runtime runtime;
+    bool ok = runtime_open(&runtime, flags, error);
+    if (ok) {
+        link_ranks(&runtime);
+        ranks_follow(runtime.ranks, runtime.device.backend,
+                     (Holding){model_program(runtime.model), flags_real(flags, "gpu-memory-utilization"),
+                               (size_t)flags_int(flags, "kv-cache-memory-bytes")});
+        log_info("Rank 0 has stopped");
+    }
+    runtime_close(&runtime, ok ? NULL : error);
+    return ok;
+}
+
+static bool choose_length(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
+    int allowed = model_info(runtime->model)->max_len,
+        given = (int)flags_int(runtime->flags, "max-model-len");
+    limits->max_len = given > 0 ? given : options->needed_len ? options->needed_len : allowed;
+    if (limits->max_len < options->needed_len)
+        return error_set(error, "sequences of %d tokens are asked for, but --max-model-len is %d",
+                         options->needed_len, given);
+    if (limits->max_len <= allowed) return true;
+
+    const char *permission = getenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
+    if (!permission || strcmp(permission, "1") != 0)
+        return error_set(
+            error,
+            "%s %d is more than the %d tokens that the model's config.json allows; lower it, or set "
+            "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor output past that length",
+            given > 0 ? "--max-model-len" : "a length of", limits->max_len, allowed);
+    log_warning("Sequences may reach %d tokens, though the model is made for %d", limits->max_len, allowed);
+    return true;
+}
+
+static bool choose_batch(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
+    bool gpu = runtime->device.gpu;
+    int slots = (int)flags_int(runtime->flags, "max-num-seqs");
+    int rows = (int)flags_int(runtime->flags, "max-num-batched-tokens"), rows_each = limits->drafts + 1;
+    if (rows && rows < rows_each)
+        return error_set(error,
+                         "--max-num-batched-tokens is %d, but a token and its drafts need %d; raise it", rows,
+                         rows_each);
+    if (!slots) slots = options->max_slots;
+    if (slots * rows_each > rows && rows)
+        log_warning("Running %d sequences at once, not %d: each needs %d of --max-num-batched-tokens",
+                    rows / rows_each, slots, rows_each);
+    if (!slots) slots = gpu ? GPU_SLOTS : CPU_SLOTS;
+    limits->max_rows = rows ? rows : MAX(slots * rows_each, gpu ? GPU_ROWS : CPU_ROWS);
+    limits->max_slots = MIN(slots, limits->max_rows / rows_each);
+    return true;
+}
+
+static void log_plan(const Runtime *runtime) {
+    const Plan *plan = &runtime->plan;
+    log_info("Memory: weights %s, scratch %s, cache %s", spell_bytes(plan->weight_bytes).text,
+             spell_bytes(plan->scratch_bytes).text,
+             spell_bytes(plan->page_bytes * (size_t)plan->page_count).text);
+    int64_t tokens = engine_capacity(plan, model_program(runtime->model)).tokens;
+    log_info("Cache: %zu bytes per token, capacity %" PRId64 " tokens, %.2f times the longest sequence",
+             runtime_cache_bytes(runtime, 1), tokens, (double)tokens / plan->limits.max_len);
+    log_info("Limits: %d tokens in a sequence, %d sequences at once, %d tokens in a step",
+             plan->limits.max_len, plan->limits.max_slots, plan->limits.max_rows);
+}
+
+bool runtime_wants_fp8_cache(const Flags *flags) {
+    return flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
+}
+
+static bool choose_limits(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
+    const Flags *flags = runtime->flags;
+    *limits = (Limits){.max_top = MIN(options->max_top, model_program(runtime->model)->vocab),
+                       .memory_share = flags_real(flags, "gpu-memory-utilization"),
+                       .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
+    limits->fp8_cache = runtime_wants_fp8_cache(flags);
+    if (!choose_length(runtime, options, limits, error)) return false;
+    limits->drafts = runtime->speculation.drafts;
+    limits->ngram_min = options->always_draft ? 0 : runtime->speculation.ngram_min;
+    limits->ngram_max = runtime->speculation.ngram_max;
+    return choose_batch(runtime, options, limits, error);
+}
+
+/* The plan is for the model's whole length, so it can serve any shorter one. */
+static void shorten_to_fit(Runtime *runtime) {
+    Limits *limits = &runtime->plan.limits;
+    int longest = engine_capacity(&runtime->plan, model_program(runtime->model)).longest;
+    if (flags_int(runtime->flags, "max-model-len") != -1 || longest < 2 || longest >= limits->max_len) return;
+    log_info("--max-model-len auto: %d of the model's %d tokens fit", longest, limits->max_len);
+    limits->max_len = longest;
+}
+
+bool runtime_estimate(Runtime *runtime, const GpuMemory *gpu, Error *error) {
+    const Program *program = model_program(runtime->model);
+    LoadOptions options = {.max_top = (int)flags_int(runtime->flags, "max-logprobs")};
+    Backend *cpu = runtime->device.backend;
+    Limits limits;
+    runtime->device.gpu = gpu != NULL;
+    if (!choose_limits(runtime, &options, &limits, error)) return false;
+    if (gpu) runtime->plan = gpu_estimate(program, &limits);
+    if (gpu ? !gpu_plan_cache(&runtime->plan, program->cache_groups, gpu, error)
+            : !cpu->plan(cpu, program, &limits, &runtime->plan, error))
+        return false;
+    shorten_to_fit(runtime);
+    log_plan(runtime);
+    return engine_fits(&runtime->plan, program, error);
+}
+
+bool runtime_open_model(Runtime *runtime, const Flags *flags, Error *error) {
+    if (!read_flags(runtime, flags, error)) return false;
+    runtime->place.rank = 0; /* no other has a larger share */
+    runtime->no_download = true;
+    return open_checkpoint(runtime, error);
+}
+
+bool runtime_dry_run(const Flags *flags, Error *error) {
+    Runtime runtime;
+    size_t bytes = (size_t)flags_int(flags, "dry-run");
+    log_info("Dry run: an estimate for one rank, on an idle GPU of %.1f GiB", (double)bytes / 0x1p30);
+    bool ok = runtime_open_model(&runtime, flags, error) &&
+              runtime_estimate(&runtime, &(GpuMemory){"GPU", bytes, bytes}, error);
+    runtime_close(&runtime, NULL);
+    return ok;
+}
+
+bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
+    const Flags *flags = runtime->flags;
+    const Program *program = model_program(runtime->model);
+    Limits limits;
+    if (!choose_limits(runtime, options, &limits, error)) return false;
+    slow_paths_warn(program, &runtime->device);
+    if (runtime->place.ranks > 1) {
+        link_ranks(runtime);
+        runtime->device.backend = ranks_lead(runtime->ranks, runtime->device.backend);
+    }
+    Backend *backend = runtime->device.backend;
+    if (!backend->load(backend, program, &limits, &runtime->plan, error)) return false;
+    runtime_lap(runtime, "weights");
+
+    /* Once the engine runs, the back end is its alone. */
+    if (options->measure_bandwidth) {
+        runtime->bandwidth = backend->read_bandwidth(backend);
+        runtime_lap(runtime, "bandwidth");
+    }
+
+    if (!options->needed_len) shorten_to_fit(runtime);
+    log_plan(runtime);
+
+    EngineOptions engine = {.backend = backend,
+                            .plan = &runtime->plan,
+                            .program = program,
+                            .no_prefix_cache = options->no_prefix_cache,
+                            .by_priority = options->by_priority,
+                            .long_prefill_threshold = (int)flags_int(flags, "long-prefill-token-threshold")};
+    runtime->engine_options = engine;
+    bool ok = runtime_start_engine(runtime, error);
+    runtime_lap(runtime, "engine");
+    return ok;
+}
+
+bool runtime_start_engine(Runtime *runtime, Error *error) {
+    runtime->engine = engine_open(&runtime->engine_options, error);
+    return runtime->engine != NULL;
+}
+
+void runtime_stop_engine(Runtime *runtime) {
+    if (runtime->engine) engine_close(runtime->engine);
+    runtime->engine = NULL;
+}
+
+void runtime_close(Runtime *runtime, const Error *failure) {
+    if (failure && runtime->ranks) ranks_abandon(runtime->ranks, failure);
+    runtime_stop_engine(runtime);
+    if (runtime->device.backend) runtime->device.backend->close(runtime->device.backend);
+    ranks_close(runtime->ranks);
+    model_close(runtime->model);
+    free(runtime->folder);
+    free(runtime->mtp_folder);
+    buffer_free(&runtime->laps);
+}
+
+void runtime_lap(Runtime *runtime, const char *name) {
+    double now = clock_seconds();
+    buffer_printf(&runtime->laps, "%s%s %.2f", runtime->laps.size ? ", " : "", name, now - runtime->lap_at);
+    runtime->lap_at = now;
+}
+
+void runtime_log_laps(const Runtime *runtime) {
+    log_info("Started in %.2f s: %s", runtime->lap_at - runtime->started_at, buffer_text(&runtime->laps));
+}
+
+size_t runtime_cache_bytes(const Runtime *runtime, int context) {
+    const Program *program = model_program(runtime->model);
+    size_t positions = program->draft_op_count ? (size_t)context : 0; /* the MTP layer has no window */
+    for (const Op *op = program->ops; op < program->ops + program->op_count; op++) {
+        if (op->kind != OP_GQA && op->kind != OP_MLA) continue;
+        int window = program->windows[op->kind == OP_GQA ? op->gqa.cache.group : op->mla.cache.group];
+        positions += (size_t)(window ? MIN(window, context) : context);
+    }
+    return positions * runtime->plan.page_bytes / (size_t)(runtime->plan.page_tokens * program->cache_layers);
+}

@@ -1,0 +1,15 @@
+/* --speculative-config and its short forms (docs/speculation.md). */
+#pragma once
+
+#include "cli/flags/flags.h"
+
+/* The strings live as long as the flags. */
+typedef struct {
+    int drafts;                   /* 0: off */
+    bool mtp;                     /* else lookup */
+    const char *model, *revision; /* of another checkpoint with the MTP layer, or NULL */
+    int head_bits;                /* as ModelOptions.draft_head_bits */
+    int ngram_min, ngram_max;
+} Speculation;
+
+bool speculation_read(Speculation *speculation, const Flags *flags, Error *error);

@@ -1,0 +1,11 @@
+/* What a request gets for the sampling fields that it leaves out. */
+#pragma once
+
+#include "cli/flags/flags.h"
+#include "model/model.h"
+#include "server/server.h"
+
+/* Sets `sampling` and `max_new_tokens` from the checkpoint's defaults, --generation-config,
+ * --override-generation-config and --seed. */
+bool defaults_choose(ServerOptions *server, const Flags *flags, const GenerationDefaults *checkpoint,
+                     Error *error);

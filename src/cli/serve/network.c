@@ -1,0 +1,87 @@
+#include "cli/serve/network.h"
+
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+
+/* A key that no header could carry would lock every client out. */
+static bool is_sendable(const char *key) {
+    for (const char *at = key; *at; at++)
+        if ((unsigned char)*at < ' ') return false;
+    return *key && *key != ' ' && key[strlen(key) - 1] != ' ';
+}
+
+static bool read_keys(const Flags *flags, AccessOptions *access, Error *error) {
+    const char *variable = getenv("VLLM_API_KEY");
+    bool by_flag = flags_given(flags, "api-key");
+    if (by_flag)
+        access->keys = json_incref(flags_json(flags, "api-key"));
+    else if (variable && *variable)
+        access->keys = json_pack("[o]", json_string_nocheck(variable));
+    for (size_t i = 0; i < json_array_size(access->keys); i++)
+        if (!is_sendable(json_string_value(json_array_get(access->keys, i))))
+            return error_set(error,
+                             "%s: a key cannot be empty, hold a line break, or start or end with a space",
+                             by_flag ? "--api-key" : "VLLM_API_KEY");
+    return true;
+}
+
+/* vLLM takes one JSON list. A configuration file gives the words themselves. */
+static bool read_list(const Flags *flags, const char *name, json_t **list, Error *error) {
+    json_t *given = flags_json(flags, name);
+    const char *first = json_string_value(json_array_get(given, 0));
+    *list = json_array_size(given) == 1 && *first == '[' ? json_loads(first, 0, NULL) : json_incref(given);
+    bool ok = *list != NULL;
+    for (size_t i = 0; i < json_array_size(*list); i++) ok = ok && json_is_string(json_array_get(*list, i));
+    return ok ||
+           error_set(error, "--%s takes a JSON list of strings, as in '[\"*\"]', not '%s'", name, first);
+}
+
+static bool read_access(const Flags *flags, AccessOptions *access, Error *error) {
+    access->allow_credentials = flags_bool(flags, "allow-credentials");
+    access->root_path = flags_text(flags, "root-path");
+    if (access->root_path && *access->root_path && *access->root_path != '/')
+        return error_set(error, "--root-path must start with a slash, as in /%s", access->root_path);
+    return read_keys(flags, access, error) && read_list(flags, "allowed-origins", &access->origins, error) &&
+           read_list(flags, "allowed-methods", &access->methods, error) &&
+           read_list(flags, "allowed-headers", &access->headers, error);
+}
+
+static bool read_tls(const Flags *flags, TlsOptions *tls, Error *error) {
+    *tls = (TlsOptions){.certificate = flags_text(flags, "ssl-certfile"),
+                        .key = flags_text(flags, "ssl-keyfile"),
+                        .key_password = flags_text(flags, "ssl-keyfile-password"),
+                        .authorities = flags_text(flags, "ssl-ca-certs"),
+                        .client_certificate = (ClientCertificate)flags_int(flags, "ssl-cert-reqs")};
+    if (!tls->certificate && (tls->key || tls->key_password || tls->authorities || tls->client_certificate))
+        return error_set(error, "the other --ssl flags need --ssl-certfile");
+    if (tls->client_certificate && !tls->authorities)
+        return error_set(error,
+                         "--ssl-cert-reqs needs --ssl-ca-certs, to check clients' certificates against");
+    if (tls->authorities && !tls->client_certificate)
+        log_warning("Clients' certificates are not checked against --ssl-ca-certs without --ssl-cert-reqs 2");
+    return true;
+}
+
+Listener *network_open(const Flags *flags, AccessOptions *access, Error *error) {
+    ListenerOptions options = {.host = flags_text(flags, "host"),
+                               .port = (int)flags_int(flags, "port"),
+                               .socket_path = flags_text(flags, "uds")};
+    bool ok = read_access(flags, access, error) && read_tls(flags, &options.tls, error);
+    Listener *listener = ok ? listener_open(&options, error) : NULL;
+    if (!listener)
+        network_close(NULL, access);
+    else if (!access->keys && !listener_is_local(listener))
+        log_warning("Listening beyond loopback without --api-key: anyone who can reach %s can use the model",
+                    listener_url(listener));
+    return listener;
+}
+
+void network_close(Listener *listener, AccessOptions *access) {
+    listener_close(listener);
+    json_decref(access->keys);
+    json_decref(access->origins);
+    json_decref(access->methods);
+    json_decref(access->headers);
+}

@@ -1,0 +1,119 @@
+#include "server/constraints/structured.h"
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "grammar/matcher.h"
+
+typedef struct {
+    Constraint constraint;
+    const Request *request;
+    Matcher *matcher; /* opened by the first mask, so that waiting sequences cost nothing */
+    int accepted;
+} Follower;
+
+static void clear_tokens(uint32_t *mask, const TokenList *tokens) {
+    for (size_t i = 0; i < tokens->count; i++) mask[tokens->ids[i] / 32] &= ~(1U << tokens->ids[i] % 32);
+}
+
+static void set_tokens(uint32_t *mask, const int32_t *ids, size_t count) {
+    for (size_t i = 0; i < count; i++) mask[ids[i] / 32] |= 1U << ids[i] % 32;
+}
+
+static bool is_empty(const uint32_t *mask, int vocab) {
+    for (int i = 0; i < mask_words(vocab); i++)
+        if (mask[i]) return false;
+    return true;
+}
+
+static void fill_mask(Constraint *constraint, int depth, uint32_t *mask) {
+    Follower *follower = (Follower *)constraint;
+    const Request *request = follower->request;
+    const ServerOptions *server = request->server;
+    if (!follower->matcher) follower->matcher = matcher_open(request->structure.grammar);
+    if (!matcher_read_mask(follower->matcher, depth, mask)) {
+        log_warning("A grammar took more than %d s over one token, and is given up", MASK_PATIENCE_SECONDS);
+        return;
+    }
+    bool may_end = mask[server->eos_tokens[0] / 32] >> server->eos_tokens[0] % 32 & 1;
+    clear_tokens(mask, &request->structure.unseen);
+    if (!may_end) return;
+    if (follower->accepted + depth < request->min_tokens) {
+        clear_tokens(mask, &request->stop_tokens);
+        if (!is_empty(mask, server->vocab)) return;
+    }
+    set_tokens(mask, server->eos_tokens, (size_t)server->eos_count);
+}
+
+static bool accept_token(Constraint *constraint, int32_t token) {
+    Follower *follower = (Follower *)constraint;
+    follower->accepted++;
+    return matcher_accept(follower->matcher, token);
+}
+
+static void expect(Constraint *constraint, const int32_t *drafts, int count) {
+    matcher_expect(((Follower *)constraint)->matcher, drafts, count);
+}
+
+static bool is_behind(Constraint *constraint, bool token_in_flight) {
+    Matcher *matcher = ((Follower *)constraint)->matcher;
+    return matcher && matcher_is_slow(matcher) && (token_in_flight || matcher_would_wait(matcher));
+}
+
+static void free_follower(Constraint *constraint) {
+    matcher_close(((Follower *)constraint)->matcher);
+    free(constraint);
+}
+
+static Constraint *follow(const Request *request) {
+    Follower *follower = xmalloc(sizeof *follower);
+    *follower = (Follower){.constraint = {fill_mask, accept_token, expect, free_follower, is_behind},
+                           .request = request};
+    return &follower->constraint;
+}
+
+void structured_constrain(const Request *request, SequenceOptions *options) {
+    if (!request->structure.grammar) return;
+    options->constraint = follow(request);
+    options->min_tokens = 0;
+}
+
+static bool is_mark(const ParserOptions *parsing, const Tokenizer *tokenizer, int32_t id) {
+    const CallMarkup *calls = parsing->calls;
+    size_t size;
+    const char *bytes = tokenizer_token_bytes(tokenizer, id, &size);
+    return parser_reads_mark(parsing, bytes, size) || (calls && calls->text_open &&
+                                                       (id == tokenizer_find(tokenizer, calls->text_open) ||
+                                                        id == tokenizer_find(tokenizer, calls->text_close)));
+}
+
+/* The grammar would count the bytes of a special token, which the reply then drops. */
+static void list_unseen(Request *request) {
+    const ServerOptions *server = request->server;
+    TokenList *unseen = &request->structure.unseen;
+    for (int32_t id = 0; request->skip_special_tokens && id < server->vocab; id++) {
+        if (!tokenizer_is_special(server->tokenizer, id) || is_mark(&request->parsing, server->tokenizer, id))
+            continue;
+        RESERVE(unseen->ids, unseen->capacity, unseen->count + 1);
+        unseen->ids[unseen->count++] = id;
+    }
+}
+
+static bool can_start(const Request *request) {
+    uint32_t *mask = xcalloc(mask_words(request->server->vocab), sizeof *mask);
+    Constraint *constraint = follow(request);
+    fill_mask(constraint, 0, mask);
+    free_follower(constraint);
+    bool can = !is_empty(mask, request->server->vocab);
+    free(mask);
+    return can;
+}
+
+bool structured_compile(Request *request, GrammarCompiler *compiler, Refusal *refusal) {
+    Structure *structure = &request->structure;
+    Error error;
+    structure->grammar = grammar_compile(compiler, structure->text, &error);
+    if (!structure->grammar) return refuse_field(refusal, structure->field, "%s", error.message);
+    list_unseen(request);
+    return can_start(request) ||
+           refuse_field(refusal, structure->field, "no output can satisfy it, or finding one takes too long");
+}
