@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "cli/commands.h"
 #include "cli/runtime/runtime.h"
+#include "cli/runtime/sizing.h"
 
 /* Rounding gives a hundredth or two, and a wrong kernel several tenths. Values that differ by rounding may
  * fall on different sides in an FP8 cache, whose steps are far coarser. */
@@ -158,7 +159,7 @@ static bool name_device(Check *check, Error *error) {
 }
 
 bool check_run(const Flags *flags, Error *error) {
-    Check check = {.flags = flags, .fp8_cache = runtime_wants_fp8_cache(flags)};
+    Check check = {.flags = flags, .fp8_cache = sizing_wants_fp8_cache(flags)};
     if (!name_device(&check, error)) return false;
     Runtime runtime;
     bool ok = runtime_open_model(&runtime, flags, error);

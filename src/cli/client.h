@@ -12,15 +12,6 @@ typedef struct {
     char *model;
 } Client;
 
-/* Times are those of clock_seconds. */
-typedef struct {
-    double sent_at;
-    double
-        *chunk_times; /* of the chunks with a choice, of which there is at least one; the caller frees it */
-    size_t chunks, capacity;
-    int64_t tokens; /* by the server's count */
-} Arrivals;
-
 /* `model` and `key` may be NULL. Close it after a failure as well. */
 bool client_open(Client *client, const char *base_url, const char *model, const char *key, Error *error);
 void client_close(Client *client);
@@ -34,7 +25,3 @@ typedef bool ChunkSink(void *context, const json_t *chunk, double now, Error *er
 /* Posts `body`, which asks for a stream, to a route such as "completions". */
 bool client_stream(const Client *client, const char *route, const char *body, ChunkSink *sink, void *context,
                    Error *error);
-
-/* Samples at temperature 1 and top-p 0.95. Fails unless the server reports exactly `output` tokens. */
-bool client_complete(const Client *client, const int32_t *prompt, int count, int output, Arrivals *arrivals,
-                     Error *error);

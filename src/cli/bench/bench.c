@@ -13,8 +13,6 @@
 #include "cli/commands.h"
 #include "cli/runtime/runtime.h"
 
-enum { WARM_UP_INPUT = 32, WARM_UP_OUTPUT = 8 };
-
 /* Prefill lasts until every stream has a token. Decoding is timed from then until the first one finishes,
  * which is while each step holds exactly one entry of every stream. */
 typedef struct {

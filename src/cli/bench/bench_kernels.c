@@ -1,3 +1,4 @@
+/* nibble bench kernels: opens the output, and leaves the rest to the CUDA back end. */
 #include <errno.h>
 #include <string.h>
 

@@ -7,11 +7,9 @@
 #include "base/memory.h"
 #include "base/mix.h"
 #include "base/pool.h"
+#include "cli/bench/arrivals.h"
 #include "cli/bench/report.h"
-#include "cli/client.h"
 #include "cli/commands.h"
-
-enum { WARM_UP_INPUT = 32, WARM_UP_OUTPUT = 8 };
 
 typedef struct {
     Client client;
@@ -39,7 +37,7 @@ static void send_request(void *context, int index, int worker) {
     for (int i = 0; i < count; i++)
         prompt[i] = (int32_t)(mix64((i < load->prefix ? load->prefix_key : own_key) + i) % load->vocab);
     Error error;
-    if (!client_complete(&load->client, prompt, count, load->shape.output, &load->replies[index], &error) &&
+    if (!arrivals_record(&load->client, prompt, count, load->shape.output, &load->replies[index], &error) &&
         !atomic_exchange(&load->failed, true))
         *load->error = error;
     free(prompt);
@@ -118,10 +116,10 @@ static bool run_case(Load *load, Case shape, Report *report) {
 static bool run_cases(Load *load, Report *report) {
     if (!run_case(load, (Case){WARM_UP_INPUT, WARM_UP_OUTPUT, 1}, NULL)) return false;
     puts("                           output tok/s               first token, ms                        gap, "
-         "ms\n"
-         "  input  output streams   in all a stream      p50      p90      p99      max      p50      p90    "
-         "  "
-         "p99      max");
+         "ms");
+    puts("  input  output streams   in all a stream"
+         "      p50      p90      p99      max"
+         "      p50      p90      p99      max");
     for (size_t i = 0; i < report->count; i++)
         if (!run_case(load, report->cases[i], report)) return false;
     return report_finish(report, load->client.model, NULL, load->error);

@@ -8,6 +8,9 @@ typedef struct {
     int input, output, streams;
 } Case;
 
+/* The lengths of the untimed case that runs first. */
+enum { WARM_UP_INPUT = 32, WARM_UP_OUTPUT = 8 };
+
 typedef struct {
     Case *cases; /* every combination of the flags' lists */
     size_t count;

@@ -1,4 +1,5 @@
-/* Every flag that nibble knows, and how one value is read. Private to the parser and the help. */
+/* Every flag that nibble knows, and how one name or value is read. All of it is constant. Commands read
+ * their flags through flags.h. */
 #pragma once
 
 #include <stdio.h>

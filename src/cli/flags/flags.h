@@ -29,7 +29,7 @@ void flags_set(Flags *flags, const char *name, const char *text);
 void flags_free(Flags *flags);
 
 /* `name` is a flag of the table, without dashes. A flag with no value and no default is false, 0 or NULL. */
-bool flags_has(const Flags *flags, const char *name); /* whether the command has it; the others need that */
+bool flags_has(const Flags *flags, const char *name); /* whether the command has it, as getters require */
 bool flags_given(const Flags *flags, const char *name);
 bool flags_bool(const Flags *flags, const char *name);
 int64_t flags_int(const Flags *flags, const char *name);

@@ -5,8 +5,8 @@
 
 #include "base/json.h"
 #include "base/memory.h"
-#include "cli/runtime/sizes.h"
 #include "cli/runtime/slow_paths.h"
+#include "cli/runtime/spell_bytes.h"
 
 typedef struct {
     size_t cache_bytes, cache_bytes_per_token;

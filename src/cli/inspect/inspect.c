@@ -5,7 +5,7 @@
 #include "base/memory.h"
 #include "cli/commands.h"
 #include "cli/inspect/findings.h"
-#include "cli/runtime/sizes.h"
+#include "cli/runtime/spell_bytes.h"
 
 static void survey_absent_gpu(Findings *findings, const Flags *flags, GpuMemory *memory) {
     size_t bytes = (size_t)flags_int(flags, "gpu-memory");

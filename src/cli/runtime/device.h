@@ -1,4 +1,4 @@
-/* Chooses and opens a back end: the only code that names one. */
+/* Chooses and opens a back end, as the flags and the machine say. Main thread only. */
 #pragma once
 
 #include "backend/cuda/cuda_backend.h"
@@ -18,6 +18,7 @@ bool device_open(Device *device, const Flags *flags, Place place, Error *error);
 /* Whether --batch-invariant, or else VLLM_BATCH_INVARIANT, is on. */
 bool device_invariant(const Flags *flags);
 
+/* For the GPU of this index among those that the process sees. */
 CudaOptions device_gpu_options(const Flags *flags, int index);
 
 /* Whether the machine shows this process an NVIDIA GPU, driver or not. `root` is "" outside tests. */

@@ -12,6 +12,7 @@ bool parallel_place(Place *place, const Flags *flags, Error *error);
 /* If the machine has too few devices, logs the command for each of as many machines as it would take. */
 bool parallel_check_devices(Place place, int devices, const Flags *flags, Error *error);
 
+/* As ranks_join, with the address, keys and time-out of the flags. */
 Ranks *parallel_join(Place place, const Flags *flags);
 
 /* All that must be the same on every rank, as a new reference for ranks_link. */

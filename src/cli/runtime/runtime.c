@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "backend/gpu_estimate.h"
 #include "base/clock.h"
@@ -10,11 +9,10 @@
 #include "base/memory.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/weight_map.h"
-#include "cli/runtime/sizes.h"
+#include "cli/runtime/sizing.h"
 #include "cli/runtime/slow_paths.h"
-
-/* A CPU gains nothing from larger steps, and every running stream waits for a step to end. */
-enum { GPU_SLOTS = 256, GPU_ROWS = 8192, CPU_SLOTS = 16, CPU_ROWS = 512 };
+#include "cli/runtime/spell_bytes.h"
+#include "model/inventory.h"
 
 static void log_speculation(const Runtime *runtime) {
     const Speculation *speculation = &runtime->speculation;
@@ -146,44 +144,6 @@ bool runtime_follow(const Flags *flags, Error *error) {
     return ok;
 }
 
-static bool choose_length(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
-    int allowed = model_info(runtime->model)->max_len,
-        given = (int)flags_int(runtime->flags, "max-model-len");
-    limits->max_len = given > 0 ? given : options->needed_len ? options->needed_len : allowed;
-    if (limits->max_len < options->needed_len)
-        return error_set(error, "sequences of %d tokens are asked for, but --max-model-len is %d",
-                         options->needed_len, given);
-    if (limits->max_len <= allowed) return true;
-
-    const char *permission = getenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
-    if (!permission || strcmp(permission, "1") != 0)
-        return error_set(
-            error,
-            "%s %d is more than the %d tokens that the model's config.json allows; lower it, or set "
-            "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor output past that length",
-            given > 0 ? "--max-model-len" : "a length of", limits->max_len, allowed);
-    log_warning("Sequences may reach %d tokens, though the model is made for %d", limits->max_len, allowed);
-    return true;
-}
-
-static bool choose_batch(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
-    bool gpu = runtime->device.gpu;
-    int slots = (int)flags_int(runtime->flags, "max-num-seqs");
-    int rows = (int)flags_int(runtime->flags, "max-num-batched-tokens"), rows_each = limits->drafts + 1;
-    if (rows && rows < rows_each)
-        return error_set(error,
-                         "--max-num-batched-tokens is %d, but a token and its drafts need %d; raise it", rows,
-                         rows_each);
-    if (!slots) slots = options->max_slots;
-    if (slots * rows_each > rows && rows)
-        log_warning("Running %d sequences at once, not %d: each needs %d of --max-num-batched-tokens",
-                    rows / rows_each, slots, rows_each);
-    if (!slots) slots = gpu ? GPU_SLOTS : CPU_SLOTS;
-    limits->max_rows = rows ? rows : MAX(slots * rows_each, gpu ? GPU_ROWS : CPU_ROWS);
-    limits->max_slots = MIN(slots, limits->max_rows / rows_each);
-    return true;
-}
-
 static void log_plan(const Runtime *runtime) {
     const Plan *plan = &runtime->plan;
     log_info("Memory: weights %s, scratch %s, cache %s", spell_bytes(plan->weight_bytes).text,
@@ -194,23 +154,6 @@ static void log_plan(const Runtime *runtime) {
              runtime_cache_bytes(runtime, 1), tokens, (double)tokens / plan->limits.max_len);
     log_info("Limits: %d tokens in a sequence, %d sequences at once, %d tokens in a step",
              plan->limits.max_len, plan->limits.max_slots, plan->limits.max_rows);
-}
-
-bool runtime_wants_fp8_cache(const Flags *flags) {
-    return flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
-}
-
-static bool choose_limits(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
-    const Flags *flags = runtime->flags;
-    *limits = (Limits){.max_top = MIN(options->max_top, model_program(runtime->model)->vocab),
-                       .memory_share = flags_real(flags, "gpu-memory-utilization"),
-                       .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
-    limits->fp8_cache = runtime_wants_fp8_cache(flags);
-    if (!choose_length(runtime, options, limits, error)) return false;
-    limits->drafts = runtime->speculation.drafts;
-    limits->ngram_min = options->always_draft ? 0 : runtime->speculation.ngram_min;
-    limits->ngram_max = runtime->speculation.ngram_max;
-    return choose_batch(runtime, options, limits, error);
 }
 
 /* The plan is for the model's whole length, so it can serve any shorter one. */
@@ -228,7 +171,7 @@ bool runtime_estimate(Runtime *runtime, const GpuMemory *gpu, Error *error) {
     Backend *cpu = runtime->device.backend;
     Limits limits;
     runtime->device.gpu = gpu != NULL;
-    if (!choose_limits(runtime, &options, &limits, error)) return false;
+    if (!sizing_choose(runtime, &options, &limits, error)) return false;
     if (gpu) runtime->plan = gpu_estimate(program, &limits);
     if (gpu ? !gpu_plan_cache(&runtime->plan, program->cache_groups, gpu, error)
             : !cpu->plan(cpu, program, &limits, &runtime->plan, error))
@@ -259,7 +202,7 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     const Flags *flags = runtime->flags;
     const Program *program = model_program(runtime->model);
     Limits limits;
-    if (!choose_limits(runtime, options, &limits, error)) return false;
+    if (!sizing_choose(runtime, options, &limits, error)) return false;
     slow_paths_warn(program, &runtime->device);
     if (runtime->place.ranks > 1) {
         link_ranks(runtime);
@@ -296,7 +239,7 @@ bool runtime_start_engine(Runtime *runtime, Error *error) {
 }
 
 void runtime_stop_engine(Runtime *runtime) {
-    if (runtime->engine) engine_close(runtime->engine);
+    engine_close(runtime->engine);
     runtime->engine = NULL;
 }
 
@@ -326,7 +269,7 @@ size_t runtime_cache_bytes(const Runtime *runtime, int context) {
     size_t positions = program->draft_op_count ? (size_t)context : 0; /* the MTP layer has no window */
     for (const Op *op = program->ops; op < program->ops + program->op_count; op++) {
         if (op->kind != OP_GQA && op->kind != OP_MLA) continue;
-        int window = program->windows[op->kind == OP_GQA ? op->gqa.cache.group : op->mla.cache.group];
+        int window = program_window(program, op);
         positions += (size_t)(window ? MIN(window, context) : context);
     }
     return positions * runtime->plan.page_bytes / (size_t)(runtime->plan.page_tokens * program->cache_layers);

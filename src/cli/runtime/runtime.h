@@ -1,5 +1,6 @@
-/* What every sub-command starts: a model on a device, behind an engine. In two steps, so that a caller can
- * fail on its own cheap checks before the weights load. Main thread only. */
+/* What `serve` and `bench` start: a model on a device, behind an engine. In two steps, so that a caller can
+ * fail on its own cheap checks before the weights load. `inspect` and `check` open only the model. Main
+ * thread only. */
 #pragma once
 
 #include "backend/gpu_memory.h"
@@ -66,8 +67,6 @@ bool runtime_start_engine(Runtime *runtime, Error *error);
 /* Books the time since the last lap under `name`; runtime_log_laps tells where start-up went. */
 void runtime_lap(Runtime *runtime, const char *name);
 void runtime_log_laps(const Runtime *runtime);
-
-bool runtime_wants_fp8_cache(const Flags *flags);
 
 /* Cache bytes that attention reads with `context` tokens behind it. With 1, what a token takes to store. */
 size_t runtime_cache_bytes(const Runtime *runtime, int context);

@@ -45,8 +45,7 @@ static void add_for_gpu(json_t *found, const Program *program) {
     Inventory inventory = inventory_take(program);
     add_for_kinds(found, &inventory, is_reordered,
                   "the columns are reordered (desc_act or actorder), so every product first copies its input "
-                  "in that order; "
-                  "a checkpoint without that option decodes faster");
+                  "in that order; a checkpoint without that option decodes faster");
     add_for_kinds(found, &inventory, is_split_mlp,
                   "gate and up differ in format or column order, so they take two products instead of one");
     free(inventory.kinds);

@@ -12,4 +12,5 @@ typedef struct {
     int ngram_min, ngram_max;
 } Speculation;
 
+/* Without any of those flags, `drafts` is 0. */
 bool speculation_read(Speculation *speculation, const Flags *flags, Error *error);

@@ -224,8 +224,8 @@ bool serve_run(const Flags *flags, Error *error) {
     network_close(serve.listener, &serve.server.access);
     json_decref(serve.tokenizer_info);
     runtime_close(&serve.runtime, ok ? NULL : error);
-    if (serve.chat) chat_template_close(serve.chat);
-    if (serve.tokenizer) tokenizer_close(serve.tokenizer);
+    chat_template_close(serve.chat);
+    tokenizer_close(serve.tokenizer);
     free(serve.tokenizer_folder);
     free((void *)serve.names);
     return ok;

@@ -1,0 +1,64 @@
+#include "cli/runtime/sizing.h"
+
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+
+/* A CPU gains nothing from larger steps, and every running stream waits for a step to end. */
+enum { GPU_SLOTS = 256, GPU_ROWS = 8192, CPU_SLOTS = 16, CPU_ROWS = 512 };
+
+static bool choose_length(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
+    int allowed = model_info(runtime->model)->max_len,
+        given = (int)flags_int(runtime->flags, "max-model-len");
+    limits->max_len = given > 0 ? given : options->needed_len ? options->needed_len : allowed;
+    if (limits->max_len < options->needed_len)
+        return error_set(error, "sequences of %d tokens are asked for, but --max-model-len is %d",
+                         options->needed_len, given);
+    if (limits->max_len <= allowed) return true;
+
+    const char *permission = getenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
+    if (!permission || strcmp(permission, "1") != 0)
+        return error_set(
+            error,
+            "%s %d is more than the %d tokens that the model's config.json allows; lower it, or set "
+            "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor output past that length",
+            given > 0 ? "--max-model-len" : "a length of", limits->max_len, allowed);
+    log_warning("Sequences may reach %d tokens, though the model is made for %d", limits->max_len, allowed);
+    return true;
+}
+
+static bool choose_batch(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
+    bool gpu = runtime->device.gpu;
+    int slots = (int)flags_int(runtime->flags, "max-num-seqs");
+    int rows = (int)flags_int(runtime->flags, "max-num-batched-tokens"), rows_each = limits->drafts + 1;
+    if (rows && rows < rows_each)
+        return error_set(error,
+                         "--max-num-batched-tokens is %d, but a token and its drafts need %d; raise it", rows,
+                         rows_each);
+    if (!slots) slots = options->max_slots;
+    if (slots * rows_each > rows && rows)
+        log_warning("Running %d sequences at once, not %d: each needs %d of --max-num-batched-tokens",
+                    rows / rows_each, slots, rows_each);
+    if (!slots) slots = gpu ? GPU_SLOTS : CPU_SLOTS;
+    limits->max_rows = rows ? rows : MAX(slots * rows_each, gpu ? GPU_ROWS : CPU_ROWS);
+    limits->max_slots = MIN(slots, limits->max_rows / rows_each);
+    return true;
+}
+
+bool sizing_wants_fp8_cache(const Flags *flags) {
+    return flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
+}
+
+bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
+    const Flags *flags = runtime->flags;
+    *limits = (Limits){.max_top = MIN(options->max_top, model_program(runtime->model)->vocab),
+                       .memory_share = flags_real(flags, "gpu-memory-utilization"),
+                       .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
+    limits->fp8_cache = sizing_wants_fp8_cache(flags);
+    if (!choose_length(runtime, options, limits, error)) return false;
+    limits->drafts = runtime->speculation.drafts;
+    limits->ngram_min = options->always_draft ? 0 : runtime->speculation.ngram_min;
+    limits->ngram_max = runtime->speculation.ngram_max;
+    return choose_batch(runtime, options, limits, error);
+}

@@ -1,0 +1,9 @@
+/* The flags that size sequences, steps and the cache, and their defaults for each kind of device. */
+#pragma once
+
+#include "cli/runtime/runtime.h"
+
+/* What the back end is to plan for. It reads the runtime's flags, model, drafts and `device.gpu`. */
+bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error);
+
+bool sizing_wants_fp8_cache(const Flags *flags);
