@@ -31,6 +31,7 @@ typedef struct {
     uint64_t seeds_drawn;
 } Calls;
 
+/* Takes the exchange, and answers it now or later. */
 void calls_start(Calls *calls, Exchange *exchange, const Handler *handler);
 
 /* Passes the engine's waiting events to their calls. */

@@ -1,5 +1,5 @@
-/* A wire format: how one route spells requests and replies. Each is one file, and none touches a socket or
- * the engine. */
+/* A wire format: how one route spells requests and replies. They are in formats/, and none touches a socket
+ * or the engine. */
 #pragma once
 
 #include "server/choice.h"

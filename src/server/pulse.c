@@ -32,11 +32,11 @@ static void judge_drafts(Pulse *pulse, const ServerOptions *server, const DraftS
                                      server->products_per_byte);
     bool loses = cost > gain;
     if (loses && !pulse->warned)
-        log_warning("Drafts cost more than they gain: a step gives %.2f tokens a sequence, but with %.1f "
-                    "sequences it "
-                    "takes an estimated %.2f times as long; lower num_speculative_tokens, or leave out "
-                    "--speculative-config",
-                    gain, sequences, cost);
+        log_warning(
+            "Drafts cost more than they gain: a step gives %.2f tokens a sequence, but with %.1f "
+            "sequences it takes an estimated %.2f times as long; lower num_speculative_tokens, or leave out "
+            "--speculative-config",
+            gain, sequences, cost);
     pulse->warned = loses;
 }
 

@@ -8,7 +8,6 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "server/http/listener.h"
 #include "server/pulse.h"
 #include "server/routes.h"
 

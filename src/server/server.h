@@ -5,42 +5,10 @@
 #pragma once
 
 #include "base/json.h"
-#include "chat/markup.h"
+#include "chat/template.h"
 #include "engine/engine.h"
+#include "server/http/listener.h"
 #include "text/tokenizer.h"
-
-typedef struct ChatTemplate ChatTemplate;
-
-/* A bound socket. Clients that connect before server_run wait in its queue. */
-typedef struct Listener Listener;
-
-/* The values of --ssl-cert-reqs. */
-typedef enum {
-    CLIENT_CERTIFICATE_NONE,
-    CLIENT_CERTIFICATE_OPTIONAL,
-    CLIENT_CERTIFICATE_REQUIRED
-} ClientCertificate;
-
-/* Paths of PEM files. Without `certificate` there is no TLS. */
-typedef struct {
-    const char *certificate;
-    const char *key, *key_password; /* NULL: in the certificate's file; not encrypted */
-    const char *authorities;        /* that sign clients' certificates; or NULL */
-    ClientCertificate client_certificate;
-} TlsOptions;
-
-typedef struct {
-    const char *host;        /* a name or an address, IPv4 or IPv6 */
-    int port;                /* 0 takes any free one */
-    const char *socket_path; /* of a Unix socket to use instead; or NULL */
-    TlsOptions tls;
-} ListenerOptions;
-
-/* Call it before loading weights, so that a busy port is reported at once. */
-Listener *listener_open(const ListenerOptions *options, Error *error);
-const char *listener_url(const Listener *listener); /* "http://127.0.0.1:8000", with the real port */
-bool listener_is_local(const Listener *listener);   /* whether only this machine can connect */
-void listener_close(Listener *listener);
 
 /* The lists are arrays of strings; NULL is empty. */
 typedef struct {

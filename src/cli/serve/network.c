@@ -72,9 +72,9 @@ Listener *network_open(const Flags *flags, AccessOptions *access, Error *error) 
     Listener *listener = ok ? listener_open(&options, error) : NULL;
     if (!listener)
         network_close(NULL, access);
-    else if (!access->keys && !listener_is_local(listener))
+    else if (!access->keys && !listener->is_local)
         log_warning("Listening beyond loopback without --api-key: anyone who can reach %s can use the model",
-                    listener_url(listener));
+                    listener->url);
     return listener;
 }
 

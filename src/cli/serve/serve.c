@@ -172,7 +172,7 @@ static void log_example(const Serve *serve) {
         input = "\"messages\": [{\"role\": \"user\", \"content\": \"Why is the sky blue?\"}]";
     }
     log_info("Try: curl %s/v1/%s -H 'Content-Type: application/json'%s -d '{%s, \"max_tokens\": 64}'",
-             listener_url(serve->listener), route,
+             serve->listener->url, route,
              serve->server.access.keys ? " -H \"Authorization: Bearer $KEY\"" : "", input);
 }
 

@@ -145,11 +145,9 @@ static void write_chunk(const Reply *reply, const Choice *choice, const Piece *p
     JsonWriter json = {.out = out};
     openai_begin_chunk(&json, reply, choice, chunk_object);
     json_begin_object(&json, "delta");
-    if (piece->block)
-        write_piece(&json, piece);
-    else if (!parsing->thinking &&
-             !parsing->tools) /* otherwise clients would take it for the answer's start */
-        json_write_string(&json, "content", "");
+    if (piece->block) write_piece(&json, piece);
+    /* Beside thinking or calls, clients would take an empty text for the answer's start. */
+    if (!piece->block && !parsing->thinking && !parsing->tools) json_write_string(&json, "content", "");
     json_end_object(&json);
     if (last) {
         logprobs_write_chat(&json, choice);

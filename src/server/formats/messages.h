@@ -5,6 +5,7 @@
 
 extern const Format messages_format;
 
+/* As Format.read, Handler.answer and a RefusalWriter. */
 bool messages_read(Request *request, const Fields *fields);
 bool messages_count_tokens(const ServerOptions *server, const Fields *fields, Buffer *out);
 void messages_write_refusal(const Refusal *refusal, Buffer *out);

@@ -1,3 +1,4 @@
+/* From a body of Anthropic's to one of Chat Completions. */
 #include <string.h>
 
 #include "base/memory.h"

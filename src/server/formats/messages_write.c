@@ -1,3 +1,4 @@
+/* Anthropic's replies, events and errors. */
 #include <string.h>
 
 #include "base/memory.h"

@@ -10,5 +10,6 @@
 
 extern const Format responses_format;
 
+/* As Format.read and a RefusalWriter. */
 bool responses_read(Request *request, const Fields *fields);
 void responses_write_refusal(const Refusal *refusal, Buffer *out);

@@ -1,3 +1,4 @@
+/* From a body of the Responses format to one of Chat Completions. */
 #include "base/memory.h"
 #include "server/formats/items.h"
 #include "server/formats/responses.h"

@@ -1,3 +1,4 @@
+/* The Responses format's replies, events and errors. */
 #include <time.h>
 
 #include "base/memory.h"

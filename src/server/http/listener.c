@@ -105,10 +105,6 @@ Listener *listener_open(const ListenerOptions *options, Error *error) {
     return NULL;
 }
 
-bool listener_is_local(const Listener *listener) { return listener->is_local; }
-
-const char *listener_url(const Listener *listener) { return listener->url; }
-
 void listener_close(Listener *listener) {
     if (!listener) return;
     if (listener->fd >= 0) close(listener->fd);
