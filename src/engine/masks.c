@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "engine/mask_bits.h"
+
 /* False if the constraint and min_tokens leave nothing to draw. */
 static bool fill_mask(const Sequence *sequence, int depth, int vocab, uint32_t *mask) {
     const SequenceOptions *options = &sequence->options;
@@ -10,11 +12,8 @@ static bool fill_mask(const Sequence *sequence, int depth, int vocab, uint32_t *
     options->constraint->fill_mask(options->constraint, depth, mask);
     if (vocab % 32) mask[words - 1] &= (1U << (vocab % 32)) - 1;
     if (sequence->token_count + depth < options->prompt_count + options->min_tokens)
-        for (int i = 0; i < options->stop_count; i++)
-            mask[options->stop_tokens[i] / 32] &= ~(1U << (options->stop_tokens[i] % 32));
-    for (int i = 0; i < words; i++)
-        if (mask[i]) return true;
-    return false;
+        for (int i = 0; i < options->stop_count; i++) mask_forbid(mask, options->stop_tokens[i]);
+    return !mask_is_empty(mask, vocab);
 }
 
 int masks_fill(const Sequence *sequence, int rows, int vocab, uint32_t *masks) {
@@ -22,7 +21,6 @@ int masks_fill(const Sequence *sequence, int rows, int vocab, uint32_t *masks) {
         uint32_t *mask = masks + (size_t)depth * mask_words(vocab);
         if (!fill_mask(sequence, depth, vocab, mask)) return depth;
         if (depth + 1 == rows || depth == sequence->draft_count) return depth + 1;
-        int32_t draft = sequence->drafts[depth];
-        if (!(mask[draft / 32] >> draft % 32 & 1)) return depth + 1;
+        if (!mask_allows(mask, sequence->drafts[depth])) return depth + 1;
     }
 }

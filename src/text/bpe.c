@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "text/token_list.h"
+
 #define NO_RANK UINT32_MAX
 
 /* The piece as a linked list. `rank` and `merged` describe the merge with the next symbol, if there is one.

@@ -1,7 +1,6 @@
 /* Byte-pair merging of one piece of text. Internal to the tokenizer. */
 #pragma once
 
-#include "base/memory.h"
 #include "text/vocabulary.h"
 
 typedef struct {
@@ -32,8 +31,3 @@ void bpe_free(Bpe *bpe);
 /* Appends the piece's ids, in O(size log size). `size` is at most INT32_MAX. */
 void bpe_encode(const Bpe *bpe, const char *piece, size_t size, BpeScratch *scratch, TokenList *tokens);
 void bpe_scratch_free(BpeScratch *scratch);
-
-static inline void token_list_push(TokenList *tokens, int32_t id) {
-    if (tokens->count == tokens->capacity) RESERVE(tokens->ids, tokens->capacity, tokens->count + 1);
-    tokens->ids[tokens->count++] = id;
-}

@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-#include "text/bpe.h"
+#include "text/token_list.h"
+#include "text/vocabulary.h"
 
 /* What a ByteLevel pre-tokenizer means by use_regex. */
 static const char gpt2_pattern[] =

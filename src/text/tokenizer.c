@@ -11,6 +11,7 @@
 #include "text/detokenizer.h"
 #include "text/nfc.h"
 #include "text/pipeline.h"
+#include "text/token_list.h"
 #include "text/tokenizer_config.h"
 #include "text/tokenizer_file.h"
 

@@ -2,7 +2,9 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "engine/mask_bits.h"
 #include "grammar/matcher.h"
+#include "text/token_list.h"
 
 typedef struct {
     Constraint constraint;
@@ -11,18 +13,8 @@ typedef struct {
     int accepted;
 } Follower;
 
-static void clear_tokens(uint32_t *mask, const TokenList *tokens) {
-    for (size_t i = 0; i < tokens->count; i++) mask[tokens->ids[i] / 32] &= ~(1U << tokens->ids[i] % 32);
-}
-
-static void set_tokens(uint32_t *mask, const int32_t *ids, size_t count) {
-    for (size_t i = 0; i < count; i++) mask[ids[i] / 32] |= 1U << ids[i] % 32;
-}
-
-static bool is_empty(const uint32_t *mask, int vocab) {
-    for (int i = 0; i < mask_words(vocab); i++)
-        if (mask[i]) return false;
-    return true;
+static void forbid_all(uint32_t *mask, const TokenList *tokens) {
+    for (size_t i = 0; i < tokens->count; i++) mask_forbid(mask, tokens->ids[i]);
 }
 
 static void fill_mask(Constraint *constraint, int depth, uint32_t *mask) {
@@ -34,14 +26,14 @@ static void fill_mask(Constraint *constraint, int depth, uint32_t *mask) {
         log_warning("A grammar took more than %d s over one token, and is given up", MASK_PATIENCE_SECONDS);
         return;
     }
-    bool may_end = mask[server->eos_tokens[0] / 32] >> server->eos_tokens[0] % 32 & 1;
-    clear_tokens(mask, &request->structure.unseen);
+    bool may_end = mask_allows(mask, server->eos_tokens[0]);
+    forbid_all(mask, &request->structure.unseen);
     if (!may_end) return;
     if (follower->accepted + depth < request->min_tokens) {
-        clear_tokens(mask, &request->stop_tokens);
-        if (!is_empty(mask, server->vocab)) return;
+        forbid_all(mask, &request->stop_tokens);
+        if (!mask_is_empty(mask, server->vocab)) return;
     }
-    set_tokens(mask, server->eos_tokens, (size_t)server->eos_count);
+    for (int i = 0; i < server->eos_count; i++) mask_allow(mask, server->eos_tokens[i]);
 }
 
 static bool accept_token(Constraint *constraint, int32_t token) {
@@ -93,8 +85,7 @@ static void list_unseen(Request *request) {
     for (int32_t id = 0; request->skip_special_tokens && id < server->vocab; id++) {
         if (!tokenizer_is_special(server->tokenizer, id) || is_mark(&request->parsing, server->tokenizer, id))
             continue;
-        RESERVE(unseen->ids, unseen->capacity, unseen->count + 1);
-        unseen->ids[unseen->count++] = id;
+        token_list_push(unseen, id);
     }
 }
 
@@ -103,7 +94,7 @@ static bool can_start(const Request *request) {
     Constraint *constraint = follow(request);
     fill_mask(constraint, 0, mask);
     free_follower(constraint);
-    bool can = !is_empty(mask, request->server->vocab);
+    bool can = !mask_is_empty(mask, request->server->vocab);
     free(mask);
     return can;
 }

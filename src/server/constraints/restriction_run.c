@@ -1,91 +1,11 @@
+/* The constraint that holds a sequence to its Restriction, on the engine's thread. */
 #include "server/constraints/restriction.h"
 
-#include <limits.h>
 #include <string.h>
 
 #include "base/memory.h"
-
-/* Every word is looked at for every token, on the engine's thread. */
-enum { MAX_BAD_WORDS = 1024, MAX_BAD_WORD_BYTES = 256 };
-
-static void append_token(TokenList *tokens, int32_t token) {
-    RESERVE(tokens->ids, tokens->capacity, tokens->count + 1);
-    tokens->ids[tokens->count++] = token;
-}
-
-static bool has_token(const uint32_t *mask, int32_t token) { return mask[token / 32] >> token % 32 & 1; }
-static void set_token(uint32_t *mask, int32_t token) { mask[token / 32] |= 1U << token % 32; }
-static void clear_token(uint32_t *mask, uint32_t token) { mask[token / 32] &= ~(1U << token % 32); }
-
-static bool read_allowed(Request *request, const Fields *fields) {
-    const json_t *list = field_value(fields, "allowed_token_ids");
-    if (!list) return true;
-    TokenList tokens = {0};
-    bool ok =
-        fields_read_tokens(fields, "allowed_token_ids", list, request->server->vocab, &tokens) &&
-        (tokens.count || refuse_field(fields->refusal, "allowed_token_ids", "expected at least one token"));
-    request->restriction.allowed = xcalloc(mask_words(request->server->vocab), sizeof(uint32_t));
-    for (size_t i = 0; ok && i < tokens.count; i++) set_token(request->restriction.allowed, tokens.ids[i]);
-    free(tokens.ids);
-    return ok;
-}
-
-/* False, adding nothing, if the model could never write these tokens. */
-static bool encode(const ServerOptions *server, const char *text, size_t size, TokenList *tokens) {
-    size_t start = tokens->count;
-    Error error;
-    bool ok = tokenizer_encode(server->tokenizer, text, size, false, tokens, &error) && tokens->count > start;
-    for (size_t i = start; i < tokens->count; i++) ok = ok && tokens->ids[i] < server->vocab;
-    if (!ok) tokens->count = start;
-    return ok;
-}
-
-/* A word has other tokens after a space, so it is banned both ways. */
-static void add_bad_word(Request *request, const json_t *word) {
-    TokenList *words = &request->restriction.bad_words;
-    size_t spaces = strspn(json_string_value(word), " ");
-    Buffer text = {0};
-    buffer_putc(&text, ' ');
-    buffer_append(&text, json_string_value(word) + spaces, json_string_length(word) - spaces);
-    for (size_t skipped = 0; skipped < 2; skipped++)
-        if (encode(request->server, text.data + skipped, text.size - skipped, words))
-            append_token(words, NO_TOKEN);
-    buffer_free(&text);
-}
-
-static bool read_bad_words(Request *request, const Fields *fields) {
-    const json_t *list = field_value(fields, "bad_words");
-    if (list && (!json_is_array(list) || json_array_size(list) > MAX_BAD_WORDS))
-        return refuse_field(fields->refusal, "bad_words", "expected an array of at most %d strings",
-                            MAX_BAD_WORDS);
-    if (json_array_size(list) && !request->server->tokenizer)
-        return refuse_field(fields->refusal, "bad_words", "this server has no tokenizer; use logit_bias");
-    for (size_t i = 0; i < json_array_size(list); i++) {
-        const json_t *word = json_array_get(list, i);
-        if (!json_string_length(word) || json_string_length(word) > MAX_BAD_WORD_BYTES)
-            return refuse_field(fields->refusal, "bad_words", "expected strings of 1 to %d bytes",
-                                MAX_BAD_WORD_BYTES);
-        add_bad_word(request, word);
-    }
-    return true;
-}
-
-bool restriction_read(Request *request, const Fields *fields) {
-    return read_allowed(request, fields) && read_bad_words(request, fields);
-}
-
-bool restriction_read_budget(Request *request, const Fields *fields) {
-    const ThinkingMarkup *thinking = request->parsing.thinking;
-    Restriction *restriction = &request->restriction;
-    restriction->thinking_budget = (int)field_int(fields, "thinking_token_budget", -1, INT_MAX, -1);
-    if (restriction->thinking_budget < 0) return fields_ok(fields);
-    if (!thinking)
-        return refuse_field(fields->refusal, "thinking_token_budget",
-                            "it needs a server started with --reasoning-parser");
-    if (request->parsing.opening != OPENING_ANSWER)
-        (void)encode(request->server, thinking->close, strlen(thinking->close), &restriction->thinking_close);
-    return true;
-}
+#include "engine/mask_bits.h"
+#include "text/token_list.h"
 
 /* The reply's parser belongs to another thread and lags behind, so the budget follows one of its own. */
 typedef struct {
@@ -138,7 +58,7 @@ static int32_t due_after_drafts(const Restrictor *restrictor, int depth, const u
         return NO_TOKEN;
     bool may_close = false;
     for (size_t i = 0; i < restriction->thinking_close.count; i++)
-        may_close |= has_token(mask, restriction->thinking_close.ids[i]);
+        may_close |= mask_allows(mask, restriction->thinking_close.ids[i]);
     if (!may_close) return NO_TOKEN;
 
     Thinking ahead = {0};
@@ -157,7 +77,7 @@ static void ban_words(const TokenList *words, const int32_t *output, size_t coun
         size_t others = end - start - 1;
         if (others <= count &&
             (!others || memcmp(words->ids + start, output + count - others, others * sizeof(int32_t)) == 0))
-            clear_token(mask, (uint32_t)words->ids[end - 1]);
+            mask_forbid(mask, words->ids[end - 1]);
         start = end + 1;
     }
 }
@@ -165,8 +85,8 @@ static void ban_words(const TokenList *words, const int32_t *output, size_t coun
 static void fill_mask(Constraint *constraint, int depth, uint32_t *mask) {
     Restrictor *restrictor = (Restrictor *)constraint;
     const Restriction *restriction = &restrictor->request->restriction;
-    int vocab = restrictor->request->server->vocab, words = mask_words(vocab);
-    size_t bytes = words * sizeof *mask;
+    int vocab = restrictor->request->server->vocab;
+    size_t bytes = mask_words(vocab) * sizeof *mask;
     if (restrictor->inner)
         restrictor->inner->fill_mask(restrictor->inner, depth, mask);
     else if (restriction->allowed)
@@ -175,30 +95,29 @@ static void fill_mask(Constraint *constraint, int depth, uint32_t *mask) {
         memset(mask, 0xFF, bytes);
 
     if (!restrictor->narrowed) restrictor->narrowed = xmalloc(bytes);
-    uint32_t *narrowed = restrictor->narrowed, any = 0;
+    uint32_t *narrowed = restrictor->narrowed;
     int32_t due = due_after_drafts(restrictor, depth, mask);
-    if (due != NO_TOKEN && has_token(mask, due)) {
+    if (due != NO_TOKEN && mask_allows(mask, due)) {
         memset(narrowed, 0, bytes);
-        set_token(narrowed, due);
+        mask_allow(narrowed, due);
     } else {
         memcpy(narrowed, mask, bytes);
         ban_words(&restriction->bad_words, restrictor->output.ids, restrictor->output.count + depth,
                   narrowed);
     }
-    for (int i = 0; i < words && !any; i++) any = narrowed[i];
-    if (any) memcpy(mask, narrowed, bytes);
+    if (!mask_is_empty(narrowed, vocab)) memcpy(mask, narrowed, bytes);
 }
 
 static bool accept_token(Constraint *constraint, int32_t token) {
     Restrictor *restrictor = (Restrictor *)constraint;
-    append_token(&restrictor->output, token);
+    token_list_push(&restrictor->output, token);
     follow_thinking(&restrictor->thinking, restrictor->request, token);
     return !restrictor->inner || restrictor->inner->accept(restrictor->inner, token);
 }
 
 static void expect(Constraint *constraint, const int32_t *drafts, int count) {
     Restrictor *restrictor = (Restrictor *)constraint;
-    for (int i = 0; i < count; i++) append_token(&restrictor->output, drafts[i]);
+    for (int i = 0; i < count; i++) token_list_push(&restrictor->output, drafts[i]);
     restrictor->output.count -= count;
     if (restrictor->inner) restrictor->inner->expect(restrictor->inner, drafts, count);
 }
