@@ -5,11 +5,10 @@
 #include "jinja/jinja.h"
 
 typedef struct {
-    bool parts;      /* content is a list of parts, not a string */
-    bool tool_parts; /* so is a tool's result */
-    bool developer;  /* the role "developer" is known; otherwise it becomes "system" */
-    bool
-        late_system; /* a system message is shown where it stands; otherwise it joins the message before it */
+    bool parts;          /* content is a list of parts, not a string */
+    bool tool_parts;     /* so is a tool's result */
+    bool developer;      /* the role "developer" is known; otherwise it becomes "system" */
+    bool late_system;    /* a system message is shown in its place; otherwise it joins the one before it */
     bool parallel_calls; /* a message may have several calls; otherwise each gets its own */
     bool plans;          /* the thinking before calls is read from `tool_plan` */
 } Dialect;

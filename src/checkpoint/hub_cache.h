@@ -32,11 +32,15 @@ char *hub_cache_snapshot(const HubCache *cache, const char *commit);
 
 /* The snapshot that a revision names, or NULL if there is none. */
 char *hub_cache_find(const HubCache *cache, const char *revision);
+
+/* Makes the revision name that commit from now on. */
 bool hub_cache_remember(const HubCache *cache, const char *revision, const char *commit, Error *error);
 
 /* Waits for a blob's lock and makes its folder. Returns a descriptor whose closing unlocks, or -1. */
 int hub_cache_lock(const HubCache *cache, const char *etag, Error *error);
 char *hub_cache_blob(const HubCache *cache, const char *etag);
+
+/* Enters a whole blob in the commit's snapshot, as the file `name`. */
 bool hub_cache_link(const HubCache *cache, const char *commit, const char *name, const char *etag,
                     Error *error);
 

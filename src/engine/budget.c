@@ -64,7 +64,7 @@ void budget_share_rows(const Layout *layout, const Roster *running, Sequence **s
     }
     if (!prefill_count) return;
 
-    /* Half goes by rank, so that nothing starves; the rest to those nearest their first token. */
+    /* Half goes by precedence, so that nothing starves; the rest to those nearest their first token. */
     grant(layout, &budget, prefills[0], 0.5);
     qsort(prefills, prefill_count, sizeof(Sequence *), compare_shortest_first);
     for (int i = 0; i < prefill_count; i++) grant(layout, &budget, prefills[i], 1);

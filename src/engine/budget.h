@@ -3,6 +3,6 @@
 
 #include "engine/roster.h"
 
-/* Sets every sequence's `rows`. The first in rank that has rows left gets at least one.
+/* Sets every sequence's `rows`. The first in precedence that has rows left gets at least one.
  * `scratch` has room for all of them. */
 void budget_share_rows(const Layout *layout, const Roster *running, Sequence **scratch);

@@ -26,4 +26,5 @@ void cache_extend(Cache *cache, Sequence *sequence);
  * Only between steps: a step may rely on what earlier steps write, but not on its own other entries. */
 void cache_settle(Cache *cache, Sequence *sequence);
 
+/* Releases every page that it holds. Those that were published stay in the prefix cache until reused. */
 void cache_detach(Cache *cache, Sequence *sequence);

@@ -1,5 +1,6 @@
 /* The pool of pages, which is also the prefix cache. A page is held by sequences or else available; an
- * available page keeps its key, and so can be found again, until its turn comes to be reused. */
+ * available page keeps its key, and so can be found again, until its turn comes to be reused. On the
+ * engine's thread. */
 #pragma once
 
 #include <stdbool.h>

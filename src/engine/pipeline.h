@@ -13,6 +13,7 @@ Pipeline *pipeline_open(const Layout *layout, Backend *backend, EventList *event
 /* Cancels every sequence and waits for the steps in flight. */
 void pipeline_close(Pipeline *pipeline);
 
+/* Takes over the sequence. Cancelling one that has finished does nothing. */
 void pipeline_add(Pipeline *pipeline, Sequence *sequence);
 void pipeline_cancel(Pipeline *pipeline, SequenceId id);
 bool pipeline_is_idle(const Pipeline *pipeline);

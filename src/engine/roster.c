@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 
-/* How many rank before this priority and id. */
+/* How many come before this priority and id. */
 static int place_of(const Roster *roster, int priority, SequenceId id) {
     int low = 0;
     int high = roster->count;

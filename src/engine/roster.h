@@ -1,4 +1,4 @@
-/* Sequences in order of rank: by priority if `by_priority`, then by arrival. Zeroed, it is empty. */
+/* Sequences in order of precedence: by priority if `by_priority`, then by arrival. Zeroed, it is empty. */
 #pragma once
 
 #include "engine/sequence.h"

@@ -55,7 +55,7 @@ static bool has_leader(const Scheduler *scheduler, const Sequence *follower) {
     return false;
 }
 
-/* Admits in order of rank while whole histories fit, so that prefills do not preempt one another. */
+/* Admits in order of precedence while whole histories fit, so that prefills do not preempt one another. */
 static void admit(Scheduler *scheduler) {
     Roster *waiting = &scheduler->waiting;
     if (!waiting->count || !free_slot_count(scheduler)) return;
@@ -84,8 +84,8 @@ static void admit(Scheduler *scheduler) {
     }
 }
 
-/* Preempts from the last in rank up until `pages` are available. The first in rank always succeeds, since
- * any sequence fits alone: that rules out livelock. */
+/* Preempts from the last in precedence up until `pages` are available. The first in precedence always
+ * succeeds, since any sequence fits alone: that rules out livelock. */
 static bool make_room(Scheduler *scheduler, const Sequence *sequence, int pages) {
     while (pages_available(scheduler->cache.pool) < pages) {
         Sequence *victim = scheduler->running.items[scheduler->running.count - 1];
@@ -117,7 +117,7 @@ bool scheduler_next(Scheduler *scheduler, Batch *batch) {
     admit(scheduler);
     budget_share_rows(scheduler->layout, running, scheduler->scratch);
 
-    /* In order of rank, so that a victim never has a part in this step. */
+    /* In order of precedence, so that a victim never has a part in this step. */
     batch_clear(batch);
     scheduler->sat_out = false;
     for (int i = 0; i < running->count; i++) {

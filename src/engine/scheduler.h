@@ -23,5 +23,5 @@ void scheduler_add(Scheduler *scheduler, Sequence *sequence);
 void scheduler_remove(Scheduler *scheduler, Sequence *sequence);
 
 /* Fills the batch with the next step, which must then be submitted. False if there is none; with nothing in
- * flight, that means there are no sequences. */
+ * flight, that means there are no sequences, or `sat_out` is set. */
 bool scheduler_next(Scheduler *scheduler, Batch *batch);

@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "jinja/run.h"
 
+/* The order matters: code tests for ranges of kinds, such as those from KIND_LIST to KIND_DICT. */
 typedef enum {
     KIND_ABSENT, /* an argument that was not given; templates never see it */
     KIND_UNDEFINED,

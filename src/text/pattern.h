@@ -8,7 +8,8 @@
 typedef struct Pattern Pattern;               /* never changes, so threads share it */
 typedef struct PatternScratch PatternScratch; /* one thread's, for any patterns */
 
-/* Refuses syntax to which the two engines give different meanings, and patterns that match nothing at all. */
+/* Refuses syntax to which the two engines give different meanings, and patterns that can match an empty text.
+ */
 Pattern *pattern_open(const char *source, Error *error);
 void pattern_close(Pattern *pattern);
 
