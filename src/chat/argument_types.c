@@ -7,6 +7,7 @@
 #include <pcre2.h>
 
 #include "base/memory.h"
+#include "chat/reference.h"
 
 /* This runs between the tokens of every stream, on a client's schema. */
 enum { MAX_STEPS = 4096, MAX_DEPTH = 32, MAX_PATTERN_BYTES = 256, PATTERN_STEPS = 128 };
@@ -37,33 +38,10 @@ static unsigned both(unsigned a, unsigned b) { return a & b ? a & b : a | b; }
 
 static bool take_step(Walk *walk) { return walk->steps++ < MAX_STEPS; }
 
-/* Reads one step of a JSON pointer inside a URI fragment. */
-static const char *read_step(Walk *walk, const char *at, Buffer *step) {
-    buffer_truncate(step, 0);
-    for (; *at && *at != '/' && take_step(walk); at++) {
-        if (*at == '~' && (at[1] == '0' || at[1] == '1')) {
-            buffer_putc(step, *++at == '0' ? '~' : '/');
-        } else if (*at == '%' && at[1] && at[2]) {
-            buffer_putc(step, (char)strtol((char[]){at[1], at[2], 0}, NULL, 16));
-            at += 2;
-        } else {
-            buffer_putc(step, *at);
-        }
-    }
-    return at;
-}
-
+/* Each byte of the reference is a step. */
 static const json_t *follow(Walk *walk, const char *reference) {
-    if (!reference || *reference++ != '#') return NULL;
-    const json_t *node = walk->root;
-    Buffer step = {0};
-    while (node && *reference == '/') {
-        reference = read_step(walk, reference + 1, &step);
-        node = json_is_array(node) ? json_array_get(node, strtoul(buffer_text(&step), NULL, 10))
-                                   : json_object_get(node, buffer_text(&step));
-    }
-    buffer_free(&step);
-    return *reference ? NULL : node;
+    if (reference) walk->steps += (int)strnlen(reference, MAX_STEPS);
+    return walk->steps < MAX_STEPS ? follow_reference(walk->root, reference) : NULL;
 }
 
 /* Applies a rule to a schema and to those it is composed of. `silent` stands for an alternative that says

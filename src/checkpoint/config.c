@@ -12,7 +12,12 @@ json_t *config_read(const char *folder, const char *file, bool optional, Error *
     char *path = xasprintf("%s/%s", folder, file);
     struct stat status;
     /* A link to nowhere is a damaged download, not an absent file. */
-    bool absent = optional && lstat(path, &status) != 0 && errno == ENOENT;
+    bool absent = lstat(path, &status) != 0 && errno == ENOENT;
+    if (absent && !optional)
+        error_format(
+            error,
+            "%s has no %s; give the folder that holds a checkpoint in Hugging Face's layout, or its id",
+            folder, file);
     json_t *value = absent ? NULL : json_read_file(path, error);
     if (value && !json_is_object(value)) {
         error_format(error, "%s holds %s, expected an object; repair the file or download it again", path,

@@ -22,8 +22,8 @@ void start_allowance() {
     held_bytes = 0;
 }
 
-/* The linker sends the program's own calls of operator new and the two operators delete here, and leaves those
- * of shared libraries alone (cmake/xgrammar.cmake). */
+/* The linker sends the program's own calls of operator new and the two operators delete here, and leaves
+ * those of shared libraries alone (cmake/xgrammar.cmake). */
 extern "C" {
 void *__real__Znwm(size_t bytes);
 void __real__ZdlPv(void *block);

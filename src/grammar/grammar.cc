@@ -63,7 +63,8 @@ static void index_vocabulary(GrammarCompiler *compiler) {
     compiler->inner.emplace(info, MASK_THREADS, true, CACHE_BYTES);
 }
 
-/* xgrammar's cache keeps the text of a grammar that failed, but counts it as nothing, and so never drops it. */
+/* xgrammar's cache keeps the text of a grammar that failed, but counts it as nothing, and so never drops it.
+ */
 static void count_failure(GrammarCompiler *compiler, const char *text) {
     if ((compiler->failures_bytes += strlen(text) + sizeof(Error)) < FAILURES_BYTES) return;
     compiler->failures_bytes = 0;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "chat/reference.h"
 
 /* Bounds the work on a schema whose alternatives refer to each other. */
 enum { MAX_VISITS = 256 };
@@ -15,17 +16,6 @@ static const char value_close[] = "</arg_value>";
 static const char *local_reference(const json_t *schema) {
     const char *reference = json_string_value(json_object_get(schema, "$ref"));
     return reference && *reference == '#' ? reference + 1 : NULL;
-}
-
-/* NULL if there is no such place. */
-static const json_t *follow(const json_t *root, const char *pointer) {
-    while (root && *pointer == '/') {
-        size_t size = strcspn(++pointer, "/");
-        root = json_is_array(root) ? json_array_get(root, strtoul(pointer, NULL, 10))
-                                   : json_object_getn(root, pointer, size);
-        pointer += size;
-    }
-    return root;
 }
 
 /* Points references at a copy of the root under "$defs". Returns whether there were any. */
@@ -96,8 +86,8 @@ static const json_t *branches_of(const json_t *schema) {
 /* Appends a rule for each form that the value may take. */
 static void add_values(json_t *rules, const json_t *schema, const json_t *root, int *visits) {
     if (++*visits > MAX_VISITS) return;
-    const char *pointer = local_reference(schema);
-    const json_t *target = pointer ? follow(root, pointer) : NULL, *branches = branches_of(schema);
+    const json_t *target = follow_reference(root, json_string_value(json_object_get(schema, "$ref"))),
+                 *branches = branches_of(schema);
     const json_t *only = json_object_get(schema, "const"), *listed = json_object_get(schema, "enum");
     const json_t *type = json_object_get(schema, "type");
     if (target) {
@@ -118,7 +108,7 @@ static void add_values(json_t *rules, const json_t *schema, const json_t *root, 
         }
         json_decref(narrowed);
     } else {
-        bool is_json = type || pointer || json_object_get(schema, "properties") ||
+        bool is_json = type || local_reference(schema) || json_object_get(schema, "properties") ||
                        json_object_get(schema, "items") || json_object_get(schema, "allOf");
         json_array_append_new(rules, is_json && !json_is_word(type, "string") ? json_value(schema, root)
                                                                               : bare_string(schema));
@@ -145,7 +135,8 @@ static bool is_required(const json_t *schema, const char *key) {
 
 Rule *rule_tagged_arguments(const json_t *schema, const char *gap) {
     const char *pointer = local_reference(schema), *key;
-    const json_t *object = pointer ? follow(schema, pointer) : schema;
+    const json_t *object =
+        pointer ? follow_reference(schema, json_string_value(json_object_get(schema, "$ref"))) : schema;
     json_t *properties = json_object_get(object, "properties"), *property;
     const json_t *others = json_object_get(object, "additionalProperties");
     if (!properties || (!json_object_size(properties) && others && !json_is_false(others)))

@@ -211,10 +211,10 @@ static void write_engine(Page *page, const ServerOptions *server) {
 
     write_head(page, "cache_config_info", "gauge", "The cache's settings, as labels.");
     buffer_printf(page->out,
-                  "vllm:cache_config_info{%s,block_size=\"%d\",num_gpu_blocks=\"%d\",cache_dtype=\"auto\","
+                  "vllm:cache_config_info{%s,block_size=\"%d\",num_gpu_blocks=\"%d\",cache_dtype=\"%s\","
                   "enable_prefix_caching=\"%s\"} 1\n",
                   page->labels.data, server->page_tokens, server->page_count,
-                  server->no_prefix_cache ? "False" : "True");
+                  server->fp8_cache ? "fp8" : "auto", server->no_prefix_cache ? "False" : "True");
 }
 
 void metrics_write(const Metrics *metrics, const ServerOptions *server, Buffer *out) {

@@ -69,7 +69,7 @@ typedef struct {
     const Program *program;
     double products_per_byte; /* as program_draft_cost takes it */
     int page_tokens, page_count, drafts;
-    bool no_prefix_cache;
+    bool no_prefix_cache, fp8_cache;
 } ServerOptions;
 
 /* Logs "Listening on <url>" and serves until a signal or a failure (docs/operating.md). It returns once the

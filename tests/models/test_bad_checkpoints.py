@@ -31,7 +31,7 @@ def assert_refused(folder, *words):
         pytest.param(SHARD, None, [], id="shard-missing"),
         pytest.param(INDEX, lambda data: data[:-9], [], id="index-truncated"),
         pytest.param("config.json", lambda data: data[:-9], [], id="config-truncated"),
-        pytest.param("config.json", None, [], id="config-missing"),
+        pytest.param("config.json", None, ["give the folder"], id="config-missing"),
         pytest.param("tokenizer.json", lambda data: LFS_POINTER, ["LFS"], id="tokenizer-lfs-pointer"),
         pytest.param("tokenizer.json", None, [], id="tokenizer-missing"),
     ],

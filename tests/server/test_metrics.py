@@ -73,3 +73,9 @@ def test_promtool_objects_only_to_vllms_names(scraped):
     findings = (run.stdout + run.stderr).splitlines()
     excused = "vllm:\\w+ metric names should not contain ':'|vllm:iteration_tokens_total non-counter .*"
     assert findings and [line for line in findings if not re.fullmatch(excused, line)] == []
+
+
+@pytest.mark.parametrize("dtype", ["auto", "fp8"])
+def test_the_cache_names_its_type(tiny_model, dtype):
+    with Server(tiny_model, "--kv-cache-dtype", dtype) as server:
+        assert f'cache_dtype="{dtype}"' in server.get("/metrics").text

@@ -39,6 +39,12 @@ SCHEMAS = {
         "additionalProperties": False,
         "$defs": {"unit": {"type": "string", "enum": ["°C", "°F", "12"]}, "point": POINT},
     },
+    "escaped": {
+        "properties": {"unit": {"$ref": "#/$defs/m~1s%20only"}},
+        "required": ["unit"],
+        "additionalProperties": False,
+        "$defs": {"m/s only": {"type": "string", "enum": ["m/s", "7"]}},
+    },
     "count": {"type": "object", "additionalProperties": {"type": "boolean"}, "maxProperties": 1},
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": s}} for name, s in SCHEMAS.items()]
