@@ -86,8 +86,10 @@ def test_a_baseline_names_the_operation_that_lost_most(nibble, tiny_model, tmp_p
     assert re.search(r"attend +[\d.]+ +[\d.]+ +[\d.]+%", run.stdout)
     recorded = json.loads(path.read_text())
     case = recorded["cases"][0]
-    case |= {name: 1e9 for name in case if name.endswith("_us")}
-    case |= {"decode_tokens_per_second": 1e12, "prefill_tokens_per_second": 1, "decode_mlp_us": 0}
+    case |= {name: 0 for name in case if name.endswith("_us")}
+    case |= {"decode_tokens_per_second": 1e12, "prefill_tokens_per_second": 1}
     path.write_text(json.dumps(recorded))
-    slower = nibble(*line, "--baseline", path)
-    assert slower.returncode == 1 and "lost most: decode_mlp_us" in slower.stderr
+    slower = nibble(*line, "--baseline", path, "--json", tmp_path / "now.json")
+    now = json.loads((tmp_path / "now.json").read_text())["cases"][0]
+    longest = max((name for name in now if re.fullmatch("decode_.*_us", name)), key=now.get)
+    assert slower.returncode == 1 and f"lost most: {longest}" in slower.stderr
