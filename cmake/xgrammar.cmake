@@ -52,7 +52,7 @@ set_source_files_properties(${xgrammar_sources} PROPERTIES COMPILE_OPTIONS -O1)
 
 target_sources(grammar PRIVATE src/grammar/allowance.cc src/grammar/grammar.cc src/grammar/matcher.cc)
 target_link_options(grammar INTERFACE -Wl,--wrap=_Znwm,--wrap=_ZdlPv,--wrap=_ZdlPvm,--undefined=__wrap__Znwm)
-# Builds with sanitizers leave xgrammar as it is, so they take the library of an ordinary build.
+# The build with ASan leaves xgrammar as it is, so it takes the library of an ordinary build.
 set(NIBBLE_XGRAMMAR xgrammar CACHE STRING "The libxgrammar.a of another build")
 target_link_libraries(grammar PRIVATE ${NIBBLE_XGRAMMAR})
 target_compile_features(grammar PRIVATE cxx_std_17)
