@@ -10,13 +10,9 @@ endif()
 enable_language(CXX)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 
-file(GLOB xgrammar_sources CONFIGURE_DEPENDS
-  ${xgrammar_root}/cpp/*.cc ${xgrammar_root}/cpp/converter_ext/*.cc ${xgrammar_root}/cpp/support/*.cc)
-
-# One correction. A JSON string with a minLength or maxLength would take raw control characters, which is not
-# JSON, and no escapes. Counting escapes makes masks a hundred times slower, so only a string without a
-# maxLength gets them, after its first minLength characters.
-set(converter ${xgrammar_root}/cpp/json_schema_converter.cc)
+# A JSON string with a minLength or maxLength would take raw control characters, which is not JSON, and no
+# escapes. Counting escapes makes masks a hundred times slower, so only a string without a maxLength gets them,
+# after its first minLength characters.
 set(wrong [[{'\r', '\r'}, {'\n', '\n'}}, true);
       int32_t body]])
 set(right [[{0, 0x1f}}, true);
@@ -25,17 +21,37 @@ set(right [[{0, 0x1f}}, true);
                          Repeat(rule_name + "_characters", character, spec.min_length, spec.min_length),
                          RuleRef(kBasicStringSub)});
       int32_t body]])
-file(READ ${converter} text)
-string(REPLACE "${wrong}" "${right}" corrected "${text}")
-if(corrected STREQUAL text)
-  message(FATAL_ERROR "${converter} has changed: check whether it still needs its correction")
-endif()
-file(WRITE ${PROJECT_BINARY_DIR}/json_schema_converter.new "${corrected}")
-configure_file(${PROJECT_BINARY_DIR}/json_schema_converter.new json_schema_converter.cc COPYONLY)
-list(REMOVE_ITEM xgrammar_sources ${converter})
-list(APPEND xgrammar_sources ${PROJECT_BINARY_DIR}/json_schema_converter.cc)
-set_source_files_properties(${PROJECT_BINARY_DIR}/json_schema_converter.cc
-  PROPERTIES INCLUDE_DIRECTORIES ${xgrammar_root}/cpp)
+
+function(replace_in_text old new)
+  string(REPLACE "${old}" "${new}" changed "${text}")
+  if(changed STREQUAL text)
+    message(FATAL_ERROR "xgrammar has changed: check whether it still needs this replaced: ${old}")
+  endif()
+  set(text "${changed}" PARENT_SCOPE)
+endfunction()
+
+# The build takes changed copies: with that correction, and with threads and loops that keep to an allowance.
+file(GLOB originals CONFIGURE_DEPENDS
+  ${xgrammar_root}/cpp/*.cc ${xgrammar_root}/cpp/converter_ext/*.cc ${xgrammar_root}/cpp/support/*.cc)
+foreach(original ${originals})
+  cmake_path(GET original FILENAME name)
+  cmake_path(GET original PARENT_PATH folder)
+  file(READ ${original} text)
+  if(name STREQUAL json_schema_converter.cc)
+    replace_in_text("${wrong}" "${right}")
+  elseif(name STREQUAL grammar_compiler.cc)
+    replace_in_text("std::optional<ThreadPool>" "std::optional<SpendingPool>")
+  endif()
+  if(NOT name STREQUAL earley_parser.cc) # its loops are the hottest, and it allocates often enough
+    string(REGEX REPLACE "\n +(for|while) \\([^{}]*\\) {" "\\0 count_work(1);" text "${text}")
+  endif()
+  file(RELATIVE_PATH path ${xgrammar_root}/cpp ${original})
+  set(copy ${PROJECT_BINARY_DIR}/xgrammar/${path})
+  file(WRITE ${copy}.new "#include \"grammar/allowance.h\"\n${text}")
+  configure_file(${copy}.new ${copy} COPYONLY)
+  set_source_files_properties(${copy} PROPERTIES INCLUDE_DIRECTORIES ${folder})
+  list(APPEND xgrammar_sources ${copy})
+endforeach()
 
 add_library(xgrammar STATIC ${xgrammar_sources})
 target_compile_features(xgrammar PUBLIC cxx_std_17)

@@ -74,6 +74,7 @@ static void count_failure(GrammarCompiler *compiler, const char *text) {
 struct Compilation {
     GrammarCompiler *compiler;
     const char *text;
+    int seconds;
     Error *error;
     Grammar *grammar;
 };
@@ -84,7 +85,8 @@ static void *run_compilation(void *argument) {
     [[maybe_unused]] int niceness = nice(NICENESS);
     try {
         std::call_once(job->compiler->indexed, index_vocabulary, job->compiler);
-        start_allowance();
+        Allowance allowance{job->seconds};
+        Spending spending(allowance);
         job->grammar =
             new Grammar{job->compiler->inner->CompileStructuralTag(job->text), job->compiler->utf8};
     } catch (const std::exception &failure) {
@@ -94,8 +96,8 @@ static void *run_compilation(void *argument) {
     return nullptr;
 }
 
-Grammar *grammar_compile(GrammarCompiler *compiler, const char *text, Error *error) {
-    Compilation job{compiler, text, error, nullptr};
+Grammar *grammar_compile(GrammarCompiler *compiler, const char *text, int seconds, Error *error) {
+    Compilation job{compiler, text, seconds, error, nullptr};
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);

@@ -16,6 +16,7 @@ void grammar_compiler_close(GrammarCompiler *compiler);
 /* Never changes. Any other token counts as its bytes, a special one too. */
 typedef struct Grammar Grammar;
 
-/* `text` is from rule_write. This can take seconds, which it spends on threads of low priority. */
-Grammar *grammar_compile(GrammarCompiler *compiler, const char *text, Error *error);
+/* `text` is from rule_write. It fails after `seconds` of processor time, which it spends on threads of low
+ * priority. A failure is kept like a grammar, so give every call the same limit. */
+Grammar *grammar_compile(GrammarCompiler *compiler, const char *text, int seconds, Error *error);
 void grammar_free(Grammar *grammar);

@@ -16,7 +16,8 @@ using Clock = std::chrono::steady_clock;
 
 /* About half of a GPU's step, behind which a mask has to hide. */
 constexpr double SLOW_SECONDS = 0.002;
-/* Slow masks come in runs, one for each token of a field. */
+/* Slow masks come in runs, one for each token of a field. A very slow one is remembered for longer, so that
+ * masks that nobody expected hold up the batch by SLOW_SECONDS a token at most, on average. */
 constexpr int SLOW_MEMORY = 16;
 
 using Mask = std::vector<uint32_t>;
@@ -26,8 +27,8 @@ using Tokens = std::vector<int32_t>;
 struct Mailbox {
     std::mutex lock;
     std::condition_variable changed;
-    bool busy = true; /* the tokens and masks are then the thread's */
-    bool closed = false;
+    bool busy = true;    /* the tokens and masks are then the thread's */
+    Allowance allowance; /* revoked when the matcher is closed */
     int slow_for = 0;
     Tokens accepted, drafts; /* `accepted` holds those since the masks were made */
     std::vector<Mask> masks; /* by depth; they end at the first draft that the grammar refuses */
@@ -113,7 +114,7 @@ static void make_masks(Walker &walker, Mailbox &mailbox) {
 
 /* An empty mask ends the sequence. */
 static void give_up(Mailbox &mailbox, const std::exception &failure) {
-    log_warning("Grammar: %.300s", failure.what());
+    if (!mailbox.allowance.revoked) log_warning("Grammar: %.300s", failure.what());
     std::lock_guard guard(mailbox.lock);
     mailbox.masks.clear();
     mailbox.busy = false;
@@ -121,19 +122,18 @@ static void give_up(Mailbox &mailbox, const std::exception &failure) {
 }
 
 static void follow(const std::shared_ptr<Mailbox> &mailbox, const Grammar &grammar) try {
-    start_allowance();
+    Spending spending(mailbox->allowance);
     Walker walker(grammar);
-    for (bool closed = false; !closed;) {
+    while (!mailbox->allowance.revoked) {
         double start = thread_seconds();
         make_masks(walker, *mailbox);
-        bool slow = thread_seconds() - start > SLOW_SECONDS;
+        auto slowness = static_cast<int>((thread_seconds() - start) / SLOW_SECONDS);
 
         std::unique_lock guard(mailbox->lock);
-        mailbox->slow_for = slow ? SLOW_MEMORY : std::max(mailbox->slow_for - 1, 0);
+        mailbox->slow_for = std::max({mailbox->slow_for - 1, slowness, slowness ? SLOW_MEMORY : 0});
         mailbox->busy = false;
         mailbox->changed.notify_all();
-        mailbox->changed.wait(guard, [&] { return mailbox->busy || mailbox->closed; });
-        closed = mailbox->closed;
+        mailbox->changed.wait(guard, [&] { return mailbox->busy || mailbox->allowance.revoked; });
     }
 } catch (const std::exception &failure) {
     give_up(*mailbox, failure);
@@ -141,8 +141,9 @@ static void follow(const std::shared_ptr<Mailbox> &mailbox, const Grammar &gramm
 
 static Clock::time_point new_deadline() { return Clock::now() + std::chrono::seconds(MASK_PATIENCE_SECONDS); }
 
-Matcher *matcher_open(const Grammar *grammar) {
+Matcher *matcher_open(const Grammar *grammar, bool slow) {
     auto mailbox = std::make_shared<Mailbox>();
+    mailbox->slow_for = slow;
     try {
         std::thread(follow, mailbox, *grammar).detach();
     } catch (const std::system_error &failure) {
@@ -155,7 +156,7 @@ void matcher_close(Matcher *matcher) {
     if (!matcher) return;
     {
         std::lock_guard guard(matcher->mailbox->lock);
-        matcher->mailbox->closed = true;
+        matcher->mailbox->allowance.revoked = true;
         matcher->mailbox->changed.notify_all();
     }
     delete matcher;

@@ -1,6 +1,6 @@
 /* A place in a grammar. Each matcher computes its next masks on a thread of its own, from the moment it is
- * told what to expect: most masks take microseconds, but an ambiguous grammar's can take any time, and
- * xgrammar cannot be interrupted. One thread at a time calls a matcher. */
+ * told what to expect: most masks take microseconds, but an ambiguous grammar's can take any time.
+ * One thread at a time calls a matcher. */
 #pragma once
 
 #include "grammar/grammar.h"
@@ -9,8 +9,9 @@ typedef struct Matcher Matcher;
 
 enum { MASK_PATIENCE_SECONDS = 2 };
 
-Matcher *matcher_open(const Grammar *grammar); /* keeps the grammar alive */
-void matcher_close(Matcher *matcher);          /* never waits */
+/* Keeps the grammar alive. `slow` is what matcher_is_slow says until the first mask is there. */
+Matcher *matcher_open(const Grammar *grammar, bool slow);
+void matcher_close(Matcher *matcher); /* never waits; a mask that is under way is given up */
 
 /* Waits for the masks and copies one: a bit for each token that may follow the first `depth` drafts. End
  * tokens are among them if the text is whole, and stay so. The mask is empty if the grammar refuses those

@@ -39,6 +39,7 @@ struct Call {
     const Handler *handler;
     Buffer body, out;
     Refusal refusal;
+    double compile_by; /* when a compiler must have taken it */
     Request request;
     Reply reply;
 };
@@ -259,10 +260,13 @@ static bool generate(Call *call) {
     return true;
 }
 
-/* On a compiler. */
+/* On a compiler. A queue of slow grammars would otherwise keep a request waiting for any time. */
 static void compile(void *context) {
     Call *call = context;
-    (void)structured_compile(&call->request, call->calls->compiler, &call->refusal);
+    if (clock_seconds() > call->compile_by)
+        refusal_set(&call->refusal, 503, NULL, "The server is busy compiling grammars; try again later.");
+    else
+        (void)structured_compile(&call->request, call->calls->compiler, &call->refusal);
 }
 
 static void on_read(void *context) {
@@ -273,6 +277,7 @@ static void on_read(void *context) {
     }
     const Structure *structure = &call->request.structure;
     if (call->exchange && !call->refusal.status && structure->text && !structure->grammar) {
+        call->compile_by = clock_seconds() + call->request.server->compile_seconds;
         hand_to_worker(call, call->calls->compilers, compile, on_read);
         return;
     }

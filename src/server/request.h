@@ -25,7 +25,8 @@ typedef struct {
     char *text;
     const char *field; /* that asked for it */
     Grammar *grammar;
-    TokenList unseen; /* tokens that would not show in the reply */
+    bool starts_slowly; /* its first mask is slow */
+    TokenList unseen;   /* tokens that would not show in the reply */
 } Structure;
 
 /* Other limits on the output's tokens (restriction.h). Zeroed, there are none. */

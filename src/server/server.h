@@ -46,6 +46,7 @@ typedef struct {
 
     bool compact_json;       /* the default of structured_outputs.disable_any_whitespace */
     bool constrain_thinking; /* a constraint on the text starts at the first token, not after thinking */
+    int compile_seconds;     /* of processor time for a grammar, and of waiting for a compiler */
 
     int stream_interval;      /* tokens in a streamed chunk; 0 means 1 */
     bool force_include_usage; /* streams end with usage, asked for or not */

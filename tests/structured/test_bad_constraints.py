@@ -2,11 +2,16 @@
 
 import functools
 import json
+import string
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support import families
+from support.checkpoint import Checkpoint
+from support.machines import until
 from support.server import Server, refused_start
+from support.tokenizer import TOKEN_COUNT
 
 
 def tools(parameters):
@@ -114,12 +119,84 @@ def test_compiling_holds_up_no_other_request(marked_model):
     assert passed > 20
 
 
+def threads_of(server):
+    return len(list(Path(f"/proc/{server.process.pid}/task").iterdir()))
+
+
+@pytest.fixture(scope="module")
+def impatient(tmp_path_factory):
+    """Compiles for a second. It has one token so long that an ambiguous grammar would need hours for it."""
+    folder = Checkpoint(families.llama(vocab_size=300)).write(tmp_path_factory.mktemp("long"))
+    path = folder / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    long = {"id": TOKEN_COUNT, "content": "a" * 20_000, "special": False}
+    tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | long)
+    path.write_text(json.dumps(tokenizer))
+    with Server(folder, "--structured-outputs-config.compile_seconds", 1) as server:
+        server.threads_at_rest = threads_of(server)
+        yield server
+    assert server.process.returncode == 0, server.log
+
+
+def ask_and_see_all_work_end(server, **fields):
+    reply = server.post("/v1/completions", {"prompt": "a", **fields})
+    until(lambda: threads_of(server) == server.threads_at_rest)
+    assert server.complete("a", guided_choice=["bc"])["choices"][0]["text"] == "bc"
+    return reply
+
+
+def ambiguous(letter):
+    return {"guided_grammar": f"root ::= root root | [a{letter}]"}
+
+
+# The first is slow on the compiler's pool. The second compares 10^10 pairs, in loops that allocate nothing.
+ENDLESS = [ambiguous("b"), {"guided_json": {"oneOf": [{"enum": [0] * 100_000}, {"enum": [1] * 100_000}]}}]
+
+
+@pytest.mark.parametrize("fields", ENDLESS, ids=["masks", "schema"])
+def test_compiling_has_a_time_limit(impatient, fields):
+    reply = ask_and_see_all_work_end(impatient, **fields)
+    assert reply.status_code == 400 and "more than 1 s of processor time" in reply.text
+
+
+def test_a_mask_that_is_given_up_stops(impatient):
+    reply = ask_and_see_all_work_end(impatient, guided_regex="b(([a-z]{1,200}){1,200}){1,200}")
+    assert reply.status_code == 500 and "too slow" in reply.text
+
+
+def test_others_pass_sequences_that_wait_for_a_slow_first_mask(impatient):
+    body = {
+        "prompt": "a",
+        "guided_regex": "(([a-z]{1,10}){1,10}){1,10}",
+        "n": 4,
+        "max_tokens": 1,
+        "stream": True,
+    }
+    with impatient.post("/v1/completions", body, stream=True) as slow:
+        for _ in range(3):
+            impatient.complete("a", max_tokens=2)
+        assert impatient.get("/load").json()["server_load"] == 1
+        assert slow.text.count('"finish_reason":"length"') == 4
+
+
+def test_nobody_waits_for_a_whole_queue_of_slow_grammars(impatient):
+    """Sixteen threads cannot spend 52 seconds within the one for which a request may wait."""
+
+    def ask(letter):
+        return impatient.post("/v1/completions", {"prompt": "a", **ambiguous("0" + letter)})
+
+    with ThreadPoolExecutor(52) as pool:
+        replies = list(pool.map(ask, string.ascii_letters))
+    assert {reply.status_code for reply in replies} == {400, 503}
+    assert any("busy compiling" in reply.text for reply in replies)
+
+
 def test_a_model_without_a_tokenizer_takes_no_constraint(marked_model):
     with Server(marked_model, "--skip-tokenizer-init") as server:
         response = server.post("/v1/completions", {"prompt": [1], "guided_choice": ["a"]})
     assert response.status_code == 400 and "tokenizer" in response.text
 
 
-def test_a_bad_setting_stops_start_up(marked_model):
-    log = refused_start(marked_model, "--structured-outputs-config.enable_in_reasoning", "perhaps")
-    assert "enable_in_reasoning" in log
+@pytest.mark.parametrize("key, value", [("enable_in_reasoning", "perhaps"), ("compile_seconds", 0)])
+def test_a_bad_setting_stops_start_up(marked_model, key, value):
+    assert key in refused_start(marked_model, f"--structured-outputs-config.{key}", value)

@@ -111,7 +111,7 @@ static const Flag SERVE_FLAGS[] = {
     {"enable-auto-tool-choice", FLAG_BOOL, .help = "let the model decide when to call tools"},
     {"tool-call-parser", FLAG_TEXT, .help = "auto, glm47, glm45, hermes, llama3_json or cohere_command3"},
     {"structured-outputs-config", FLAG_JSON,
-     .help = "defaults for constrained output: disable_any_whitespace, enable_in_reasoning"},
+     .help = "for grammars: disable_any_whitespace, enable_in_reasoning, compile_seconds"},
     {"reasoning-parser", FLAG_TEXT, .help = "auto, glm45, qwen3, deepseek_r1 or cohere_command3"},
     {"exclude-tools-when-tool-choice-none", FLAG_BOOL, .help = "keep them out of the prompt"},
     {"generation-config", FLAG_TEXT, "auto", .help = "sampling defaults: auto, vllm (none) or a folder"},

@@ -17,7 +17,7 @@
 #include "cli/serve/parsers.h"
 #include "cli/serve/tokenizer_info.h"
 
-enum { PULSE_SECONDS = 10 };
+enum { COMPILE_SECONDS = 30, MAX_COMPILE_SECONDS = 86400, PULSE_SECONDS = 10 };
 
 /* Roughly: multiply-adds a second in prefill, over the bytes a second that memory delivers. */
 enum { GPU_PRODUCTS_PER_BYTE = 100, CPU_PRODUCTS_PER_BYTE = 4 };
@@ -147,12 +147,17 @@ static int choose_eos(Serve *serve, int vocab) {
 /* Its other keys name the reasoning parser, or choose among vLLM's grammar libraries. */
 static bool read_structured_config(Serve *serve, Error *error) {
     int compact = 0, thinking = 0;
+    json_int_t seconds = COMPILE_SECONDS;
     json_t *config = flags_json(serve->flags, "structured-outputs-config");
-    if (config && json_unpack(config, "{s?b s?b}", "disable_any_whitespace", &compact, "enable_in_reasoning",
-                              &thinking) != 0)
+    if (config && json_unpack(config, "{s?b s?b s?I}", "disable_any_whitespace", &compact,
+                              "enable_in_reasoning", &thinking, "compile_seconds", &seconds) != 0)
         return error_set(error,
                          "--structured-outputs-config: expected an object in which disable_any_whitespace "
-                         "and enable_in_reasoning are true or false");
+                         "and enable_in_reasoning are true or false, and compile_seconds is a whole number");
+    if (seconds < 1 || seconds > MAX_COMPILE_SECONDS)
+        return error_set(error, "--structured-outputs-config: compile_seconds is %lld; expected 1 to %d",
+                         seconds, MAX_COMPILE_SECONDS);
+    serve->server.compile_seconds = (int)seconds;
     serve->server.compact_json = compact;
     serve->server.constrain_thinking = thinking;
     return true;

@@ -9,7 +9,7 @@
 typedef struct {
     Constraint constraint;
     const Request *request;
-    Matcher *matcher; /* opened by the first mask, so that waiting sequences cost nothing */
+    Matcher *matcher; /* opened once the sequence runs, so that waiting sequences cost nothing */
     int accepted;
 } Follower;
 
@@ -17,12 +17,17 @@ static void forbid_all(uint32_t *mask, const TokenList *tokens) {
     for (size_t i = 0; i < tokens->count; i++) mask_forbid(mask, tokens->ids[i]);
 }
 
+static Matcher *matcher_of(Follower *follower) {
+    const Structure *structure = &follower->request->structure;
+    if (!follower->matcher) follower->matcher = matcher_open(structure->grammar, structure->starts_slowly);
+    return follower->matcher;
+}
+
 static void fill_mask(Constraint *constraint, int depth, uint32_t *mask) {
     Follower *follower = (Follower *)constraint;
     const Request *request = follower->request;
     const ServerOptions *server = request->server;
-    if (!follower->matcher) follower->matcher = matcher_open(request->structure.grammar);
-    if (!matcher_read_mask(follower->matcher, depth, mask)) {
+    if (!matcher_read_mask(matcher_of(follower), depth, mask)) {
         log_warning("A grammar took more than %d s over one token, and is given up", MASK_PATIENCE_SECONDS);
         return;
     }
@@ -47,7 +52,8 @@ static void expect(Constraint *constraint, const int32_t *drafts, int count) {
 }
 
 static bool is_behind(Constraint *constraint, bool token_in_flight) {
-    Matcher *matcher = ((Follower *)constraint)->matcher;
+    Follower *follower = (Follower *)constraint;
+    Matcher *matcher = follower->request->structure.starts_slowly ? matcher_of(follower) : follower->matcher;
     return matcher && matcher_is_slow(matcher) && (token_in_flight || matcher_would_wait(matcher));
 }
 
@@ -89,10 +95,11 @@ static void list_unseen(Request *request) {
     }
 }
 
-static bool can_start(const Request *request) {
+static bool can_start(Request *request) {
     uint32_t *mask = xcalloc(mask_words(request->server->vocab), sizeof *mask);
     Constraint *constraint = follow(request);
     fill_mask(constraint, 0, mask);
+    request->structure.starts_slowly = matcher_is_slow(((Follower *)constraint)->matcher);
     free_follower(constraint);
     bool can = !mask_is_empty(mask, request->server->vocab);
     free(mask);
@@ -102,7 +109,7 @@ static bool can_start(const Request *request) {
 bool structured_compile(Request *request, GrammarCompiler *compiler, Refusal *refusal) {
     Structure *structure = &request->structure;
     Error error;
-    structure->grammar = grammar_compile(compiler, structure->text, &error);
+    structure->grammar = grammar_compile(compiler, structure->text, request->server->compile_seconds, &error);
     if (!structure->grammar) return refuse_field(refusal, structure->field, "%s", error.message);
     list_unseen(request);
     return can_start(request) ||
