@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "backend/step_check.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/mix.h"
@@ -182,29 +183,35 @@ typedef struct {
     Team *team;
     Backend *own;
     Holding holding;
+    Plan plan; /* zeroed until the weights are in */
     size_t mask_bytes;
     uint64_t digest;
 } Follower;
 
-static bool follow_load(const Follower *follower, Limits limits, Error *error) {
+static bool follow_load(Follower *follower, Limits limits, Error *error) {
     const Program *program = follower->holding.program;
     limits.memory_share = follower->holding.memory_share;
     limits.cache_bytes = follower->holding.cache_bytes;
-    Plan plan;
-    if (!follower->own->load(follower->own, program, &limits, &plan, error)) return false;
-    fewest_pages(follower->team, program->ranks, &plan);
+    Plan *plan = &follower->plan;
+    if (!follower->own->load(follower->own, program, &limits, plan, error)) return false;
+    fewest_pages(follower->team, program->ranks, plan);
     log_info("Rank %d is ready, with %.1f MiB of weights", program->rank,
-             (double)plan.weight_bytes / (1 << 20));
+             (double)plan->weight_bytes / (1 << 20));
     return true;
 }
 
-static void follow_submit(Follower *follower, Step step, const void *records) {
+static bool follow_submit(Follower *follower, Step step, const void *records, Error *error) {
+    const Program *program = follower->holding.program;
     step.admissions = records;
     step.pages = (const PageUpdate *)(step.admissions + step.admission_count);
     step.entries = (const Entry *)(step.pages + step.page_count);
     step.words = (const int32_t *)(step.entries + step.entry_count);
-    follower->mask_bytes = sizeof(uint32_t) * step.mask_count * mask_words(follower->holding.program->vocab);
+    if (!step_is_in_bounds(&step, &follower->plan, program))
+        return error_set(
+            error, "it got a step that does not fit its memory; run the same build of nibble everywhere");
+    follower->mask_bytes = sizeof(uint32_t) * step.mask_count * mask_words(program->vocab);
     follower->own->submit(follower->own, &step);
+    return true;
 }
 
 static bool follow_wait(Follower *follower, uint64_t digest, Error *error) {
@@ -222,6 +229,8 @@ static bool is_whole_order(const Follower *follower, const Buffer *message) {
     if (message->size < sizeof(Order)) return false;
     const Order *order = (const Order *)message->data;
     size_t bytes = message->size - sizeof *order;
+    bool loaded = follower->plan.page_tokens > 0;
+    if (loaded == (order->kind == ORDER_LOAD)) return false; /* it comes first, and once */
     switch (order->kind) {
     case ORDER_SUBMIT: return step_has_bytes(&order->step, bytes);
     case ORDER_MASKS: return bytes == follower->mask_bytes;
@@ -239,7 +248,7 @@ static bool follow_order(Follower *follower, const Buffer *message, Error *error
     Profile prefill, decode;
     switch (order->kind) {
     case ORDER_LOAD: return follow_load(follower, order->limits, error);
-    case ORDER_SUBMIT: follow_submit(follower, order->step, order + 1); return true;
+    case ORDER_SUBMIT: return follow_submit(follower, order->step, order + 1, error);
     case ORDER_MASKS: own->supply_masks(own, (const uint32_t *)(order + 1)); return true;
     case ORDER_WAIT: return follow_wait(follower, order->digest, error);
     case ORDER_START_PROFILE: return own->start_profile(own, error);

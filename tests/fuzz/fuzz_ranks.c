@@ -1,11 +1,11 @@
-/* What one rank sends another: the input as a handshake, and as the stream of rank 0's orders. The records
- * inside an order are the back end's, which trusts a rank that has joined. */
+/* What one rank sends another: the input as a handshake, and as the stream of rank 0's orders. */
 #include "fuzz.h"
 #include "ranks/handshake.h"
 #include "ranks/mirror.h"
 #include "ranks/wire.h"
 
-enum { RANKS = 4, VOCAB = 40 };
+enum { RANKS = 4, VOCAB = 40, SLOTS = 3, ROWS = 8, TOP = 2, PAGES = 9, PAGE_TOKENS = 4 };
+enum { SLOT_TOKENS = 13, POSITIONS = SLOT_TOKENS + 3 /* with one draft */ };
 
 static Buffer stream;
 static size_t mask_bytes;
@@ -34,17 +34,44 @@ static void touch(const void *records, int count, size_t size) {
 
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
     (void)backend, (void)program;
-    *plan = (Plan){.limits = *limits};
+    *plan =
+        (Plan){{SLOT_TOKENS, SLOTS, ROWS, TOP, .drafts = 1}, .page_tokens = PAGE_TOKENS, .page_count = PAGES};
     return limits->max_len > 0 || error_set(error, "no room");
 }
 
+static void use(int64_t index, int64_t count) { CHECK(index >= 0 && index < count); }
+
+static void use_tokens(const Step *step, int64_t at, int count, int64_t stride) {
+    CHECK(count >= 0);
+    for (int i = 0; i < count; i++) {
+        use(at + i * stride + stride - 1, step->word_count);
+        use(step->words[at + i * stride], VOCAB);
+    }
+}
+
+/* Takes each index where a back end would. */
 static void submit(Backend *backend, const Step *step) {
     (void)backend;
-    touch(step->admissions, step->admission_count, sizeof(Admission));
-    touch(step->pages, step->page_count, sizeof(PageUpdate));
-    touch(step->entries, step->entry_count, sizeof(Entry));
     touch(step->words, step->word_count, sizeof(int32_t));
-    CHECK(step->mask_count >= 0);
+    for (int i = 0; i < step->admission_count; i++) {
+        Admission admission = step->admissions[i];
+        use(admission.slot, SLOTS), use(admission.token_count - 1L, SLOT_TOKENS);
+        use_tokens(step, admission.tokens_at, admission.token_count, 1);
+        use_tokens(step, admission.biases_at, admission.bias_count, 2);
+        use_tokens(step, admission.bans_at, admission.ban_count, 1);
+    }
+    for (int i = 0; i < step->page_count; i++) {
+        PageUpdate update = step->pages[i];
+        use(update.slot, SLOTS), use(update.group, 1), use(update.index, POSITIONS / PAGE_TOKENS),
+            use(update.page, PAGES);
+    }
+    for (int i = 0, row = 0; i < step->entry_count; row += step->entries[i++].rows) {
+        Entry entry = step->entries[i];
+        use(entry.slot, SLOTS), use(entry.rows - 1L, ROWS - row),
+            use(entry.position, POSITIONS - entry.rows + 1);
+        use(entry.scored, entry.rows + 1), use(entry.top + 1L, TOP + 2);
+        if (entry.mask >= 0) use(entry.mask + (i < step->verifying_count ? 1L : 0), step->mask_count);
+    }
     mask_bytes = sizeof(uint32_t) * step->mask_count * mask_words(VOCAB);
 }
 
@@ -61,7 +88,7 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
 
 static void follow(const uint8_t *data, size_t size) {
     Backend backend = {.load = load, .submit = submit, .supply_masks = supply_masks, .wait = wait_for_step};
-    Program program = {.vocab = VOCAB, .rank = 1, .ranks = RANKS};
+    Program program = {.vocab = VOCAB, .cache_groups = 1, .rank = 1, .ranks = RANKS};
     Error error = {""};
     mask_bytes = 0;
     buffer_append(&stream, data, size);

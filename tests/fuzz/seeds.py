@@ -141,10 +141,19 @@ def requests():
 
 
 def ranks():
-    """Each kind of order, in a range of sizes, since only the C code knows the true one."""
-    for kind in range(6):
-        for size in range(64, 128, 8):
-            yield struct.pack("<III", 0, size, kind) + bytes(size - 4)
+    """After the order to load: each kind of order, and a whole step with its masks and its wait."""
+
+    def order(kind, fields=b"", records=b""):
+        body = struct.pack("<Q56s", kind, fields) + records
+        return struct.pack("<II", 0, len(body)) + body
+
+    load = order(0, struct.pack("<i", 1))
+    yield from (load + order(kind) for kind in range(6))
+    admission = struct.pack("<40x9i4x", 1, 0, 2, 2, 2, 1, 4, 1, 3)
+    page, words = struct.pack("<4i", 1, 0, 0, 5), struct.pack("<3ifi", 7, 8, 9, 0.5, 10)
+    entries = struct.pack("<14i", *(0, 3, 2, 2, 1, -1, 0), *(1, 0, 2, 1, 1, 2, 2))
+    step = order(1, struct.pack("<32x6i", 1, 1, 2, 5, 1, 3), admission + page + entries + words)
+    yield load + step + order(2, records=bytes(24)) + order(3)
 
 
 TARGETS = [checkpoint, tokenizer, jinja, replies, requests, ranks]

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "backend/step_check.h"
 #include "base/memory.h"
 #include "base/mix.h"
 
@@ -174,8 +175,7 @@ static void submit(Backend *backend, const Step *step) {
     const Plan *plan = &fake->plan;
     CHECK(!fake->owes_masks && fake->submitted - fake->waited < STEPS_IN_FLIGHT);
     CHECK(!fake->failing_step || fake->waited < fake->failing_step);
-    CHECK(step->word_count <= plan_max_words(plan) && step->page_count <= plan_max_page_updates(plan));
-    CHECK(step->entry_count > 0 && step->entry_count <= plan->limits.max_slots);
+    CHECK(step->entry_count > 0 && step_is_in_bounds(step, plan, &fake->program));
     fake->overlaps += fake->submitted++ > fake->waited;
     for (int i = 0; i < step->admission_count; i++) admit(fake, step, &step->admissions[i]);
     for (const PageUpdate *update = step->pages; update < step->pages + step->page_count; update++) {

@@ -1,0 +1,58 @@
+#include "backend/step_check.h"
+
+static bool within(int64_t value, int64_t least, int64_t most) { return value >= least && value <= most; }
+
+/* Records of `stride` words, each of which starts with a token. */
+static bool has_tokens(const Step *step, int at, int count, int stride, int vocab) {
+    if (count < 0 || !within(at, 0, step->word_count - (int64_t)count * stride)) return false;
+    for (int i = 0; i < count; i++)
+        if (!within(step->words[at + i * stride], 0, vocab - 1)) return false;
+    return true;
+}
+
+static bool admission_fits(const Admission *admission, const Step *step, const Limits *limits, int vocab) {
+    return within(admission->slot, 0, limits->max_slots - 1) &&
+           within(admission->token_count, 1, limits->max_len) &&
+           within(admission->prompt_count, 0, admission->token_count) &&
+           admission->bias_count <= MAX_BIASES && admission->ban_count <= MAX_BANS &&
+           has_tokens(step, admission->tokens_at, admission->token_count, 1, vocab) &&
+           has_tokens(step, admission->biases_at, admission->bias_count, 2, vocab) &&
+           has_tokens(step, admission->bans_at, admission->ban_count, 1, vocab);
+}
+
+static bool update_fits(const PageUpdate *update, const Plan *plan, int groups) {
+    return within(update->slot, 0, plan->limits.max_slots - 1) && within(update->group, 0, groups - 1) &&
+           within(update->index, 0, plan_table_pages(plan) - 1) &&
+           within(update->page, 0, plan->page_count - 1);
+}
+
+static bool entry_fits(const Entry *entry, bool verifies, const Step *step, const Limits *limits) {
+    if (verifies && (entry->rows != limits->drafts + 1 || entry->scored != entry->rows || !entry->samples))
+        return false;
+    return within(entry->slot, 0, limits->max_slots - 1) && entry->rows > 0 &&
+           within(entry->position, 0, limits_positions(limits) - entry->rows) &&
+           within(entry->samples, 0, 1) && within(entry->scored, entry->samples, entry->rows) &&
+           within(entry->top, -1, limits->max_top) &&
+           (entry->mask == -1 || within(entry->mask, 0, step->mask_count - (verifies ? entry->rows : 1)));
+}
+
+bool step_is_in_bounds(const Step *step, const Plan *plan, const Program *program) {
+    const Limits *limits = &plan->limits;
+    if (!within(step->admission_count, 0, limits->max_slots) ||
+        !within(step->page_count, 0, plan_max_page_updates(plan)) ||
+        !within(step->entry_count, 0, limits->max_slots) ||
+        !within(step->word_count, 0, plan_max_words(plan)) ||
+        !within(step->verifying_count, 0, step->entry_count) ||
+        !within(step->mask_count, 0, limits_decode_rows(limits)))
+        return false;
+    for (int i = 0; i < step->admission_count; i++)
+        if (!admission_fits(&step->admissions[i], step, limits, program->vocab)) return false;
+    for (int i = 0; i < step->page_count; i++)
+        if (!update_fits(&step->pages[i], plan, program->cache_groups)) return false;
+    int64_t rows = 0;
+    for (int i = 0; i < step->entry_count; i++) {
+        if (!entry_fits(&step->entries[i], i < step->verifying_count, step, limits)) return false;
+        rows += step->entries[i].rows;
+    }
+    return rows <= limits->max_rows;
+}
