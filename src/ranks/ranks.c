@@ -14,8 +14,9 @@
 #include "ranks/link_test.h"
 #include "ranks/processes.h"
 
-/* The limits of docs/parallel.md. A timeout replaces the first two, and can only shorten the next two. */
-enum { START_SECONDS = 600, STEP_SECONDS = 300, LINK_SECONDS = 60, SILENCE_SECONDS = 20, ALARM_SECONDS = 3 };
+/* The limits of docs/parallel.md. A timeout replaces the first and STEP_SECONDS, and can only shorten the
+ * next two. */
+enum { START_SECONDS = 600, LINK_SECONDS = 60, SILENCE_SECONDS = 20, ALARM_SECONDS = 3 };
 
 struct Ranks {
     Peers peers;

@@ -17,6 +17,8 @@ typedef struct {
     double timeout_seconds; /* 0 for the usual limits */
 } RanksOptions;
 
+enum { STEP_SECONDS = 300 }; /* after which a step counts as hung, unless a timeout is given */
+
 typedef struct Ranks Ranks;
 
 /* A machine's first rank starts the others there. Rank 0 returns when all have joined it. */

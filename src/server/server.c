@@ -24,6 +24,10 @@ typedef struct {
     Refusal stopping; /* set by a signal or a failure; what requests get from then on */
     bool alarmed;     /* whoever raised the alarm ends the process; until then clients hear why */
     double deadline;  /* for open requests, once `stopping` is set */
+
+    uint64_t steps;      /* the engine's count, at the last tick */
+    int stalled_seconds; /* for which it has stood still with work to do */
+    Error hang;          /* empty unless that was too long */
 } Server;
 
 static void on_request(void *context, Exchange *exchange) {
@@ -46,6 +50,26 @@ static void on_pulse(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     Server *server = context;
     pulse_log(&server->pulse, server->calls.server, clock_seconds());
+}
+
+/* Counts ticks, so that time in which the process was stopped, as by Ctrl-Z, is not held against the device.
+ */
+static void on_tick(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    Server *server = context;
+    const ServerOptions *options = server->calls.server;
+    EngineStats stats = engine_stats(options->engine);
+    bool stalled = stats.steps == server->steps && stats.running + stats.waiting > 0;
+    server->steps = stats.steps;
+    server->stalled_seconds = stalled ? server->stalled_seconds + 1 : 0;
+    if (server->stalled_seconds <= options->step_seconds || server->hang.message[0]) return;
+    error_format(&server->hang,
+                 "the device did not finish a step within %d s; if it is only slow, raise "
+                 "--distributed-timeout-seconds",
+                 options->step_seconds);
+    log_error("%s", server->hang.message);
+    refusal_set(&server->stopping, 503, NULL, "The engine has failed: %s", server->hang.message);
+    server->deadline = 0;
 }
 
 static void on_signal(evutil_socket_t number, short what, void *context) {
@@ -74,10 +98,10 @@ static struct event *watch(Server *server, int source, short what, event_callbac
     return event;
 }
 
-static struct event *start_pulse(Server *server) {
-    struct event *event = event_new(server->base, -1, EV_PERSIST, on_pulse, server);
-    long micros = (long)(server->calls.server->pulse_seconds * 1e6);
-    server->pulse.at = clock_seconds();
+/* With 0 seconds it never fires. */
+static struct event *repeat(Server *server, double seconds, event_callback_fn callback) {
+    struct event *event = event_new(server->base, -1, EV_PERSIST, callback, server);
+    long micros = (long)(seconds * 1e6);
     CHECK(event && (!micros || event_add(event, &(struct timeval){micros / 1000000, micros % 1000000}) == 0));
     return event;
 }
@@ -97,7 +121,7 @@ static bool run_until(Server *server, bool (*is_done)(const Server *), double se
     return true;
 }
 
-/* A hung device and a grammar being compiled cannot be interrupted, so they end with the process. */
+/* A hung device, or a grammar that is still being compiled, ends with the process. */
 static void end_calls(Server *server) {
     calls_fail(&server->calls, &server->stopping);
     (void)run_until(server, is_flushed, FLUSH_SECONDS);
@@ -110,8 +134,10 @@ static void serve(Server *server, const Listener *listener) {
     struct event *engine = watch(server, engine_event_fd(server->calls.server->engine), EV_READ, on_engine);
     struct event *interrupt = watch(server, SIGINT, EV_SIGNAL, on_signal);
     struct event *terminate = watch(server, SIGTERM, EV_SIGNAL, on_signal);
-    struct event *pulse = start_pulse(server);
     const ServerOptions *options = server->calls.server;
+    server->pulse.at = clock_seconds();
+    struct event *pulse = repeat(server, options->pulse_seconds, on_pulse);
+    struct event *tick = repeat(server, options->step_seconds ? 1 : 0, on_tick);
     if (options->alarm)
         CHECK(event_base_once(server->base, options->alarm_fd, EV_READ, on_alarm, server, NULL) == 0);
     log_info("Listening on %s", listener->url);
@@ -123,6 +149,7 @@ static void serve(Server *server, const Listener *listener) {
     event_free(interrupt);
     event_free(terminate);
     event_free(pulse);
+    event_free(tick);
     if (server->calls.server->pulse_seconds > 0) on_pulse(-1, 0, server);
     log_info("Shutting down");
     end_calls(server);
@@ -157,6 +184,7 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
     grammar_compiler_close(server.calls.compiler);
     free(server.calls.metrics);
     event_base_free(server.base);
+    if (server.hang.message[0]) return error_set(error, "%s", server.hang.message);
     const char *failure = engine_stats(options->engine).failure;
     return started && (!failure || error_set(error, "the device has failed: %s", failure));
 }

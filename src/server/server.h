@@ -63,6 +63,7 @@ typedef struct {
     /* From these on, new requests get a 503; 0 for no limit. Tokens are of prompts without output so far. */
     int64_t max_sequences, max_queued_tokens;
     double grace_seconds; /* that SIGTERM leaves to open requests */
+    int step_seconds; /* without a step while sequences wait, after which the device counts as hung; or 0 */
 
     double pulse_seconds; /* between the log's lines on the load; 0 for none */
 

@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import time
 
 import pytest
 from support.machines import until
@@ -73,8 +74,8 @@ def test_what_is_still_open_at_the_end_gets_an_error(reciter_model, flags, numbe
         assert server.process.wait(server.timeout) == 0
 
 
-def faulty(model, fault):
-    return Server(model, binary=BINARY.parent / "tests" / "faulty_nibble", env={"FAULT": fault})
+def faulty(model, fault, *flags):
+    return Server(model, *flags, binary=BINARY.parent / "tests" / "faulty_nibble", env={"FAULT": fault})
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -86,6 +87,25 @@ def test_a_device_fault_fails_requests_and_ends_the_process(tiny_model, streamed
         assert error["code"] == 500 and "fell off the bus" in error["message"]
         assert server.process.wait(server.timeout) == 1
         assert "the device has failed: the card fell off the bus" in server.log
+
+
+def test_a_hung_device_is_noticed(tiny_model):
+    with faulty(tiny_model, "stuck-step", "--distributed-timeout-seconds", 1) as server:
+        reply = server.post("/v1/completions", {"prompt": [1]})
+        assert reply.status_code == 503 and "did not finish a step within 1 s" in reply.text
+        assert server.get("/health").status_code == 503
+        assert server.process.wait(server.timeout) == 1 and "did not finish a step" in server.log
+
+
+def test_neither_rest_nor_a_long_reply_counts_as_a_hung_device(reciter_model):
+    with (
+        Server(reciter_model, *ONE_SLOT, "--distributed-timeout-seconds", 1) as server,
+        connect(server) as client,
+    ):
+        time.sleep(3.5)
+        client.sendall(post_bytes(ENDLESS))
+        time.sleep(3.5)
+        assert server.get("/health").ok and server.get("/load").json()["server_load"] == 1
 
 
 def test_a_hung_device_cannot_hold_up_the_end(tiny_model):

@@ -183,6 +183,13 @@ static void log_example(const Serve *serve) {
              serve->server.access.keys ? " -H \"Authorization: Bearer $KEY\"" : "", input);
 }
 
+/* Several ranks watch their own steps. A CPU does not hang, and its steps may take any time. */
+static int choose_step_seconds(const Serve *serve) {
+    if (serve->runtime.ranks) return 0;
+    int given = (int)flags_int(serve->flags, "distributed-timeout-seconds");
+    return given ? given : serve->runtime.device.gpu ? STEP_SECONDS : 0;
+}
+
 static bool run_server(Serve *serve, Error *error) {
     const Flags *flags = serve->flags;
     ServerOptions *server = &serve->server;
@@ -206,6 +213,7 @@ static bool run_server(Serve *serve, Error *error) {
     server->max_sequences = flags_int(flags, "max-num-queued-reqs");
     server->max_queued_tokens = flags_int(flags, "max-num-queued-tokens");
     server->grace_seconds = (double)flags_int(flags, "shutdown-timeout");
+    server->step_seconds = choose_step_seconds(serve);
     server->force_include_usage = flags_bool(flags, "enable-force-include-usage");
     server->request_id_headers = flags_bool(flags, "enable-request-id-headers");
     server->no_access_log = flags_bool(flags, "disable-uvicorn-access-log");
