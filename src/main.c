@@ -116,7 +116,10 @@ int main(int argc, char **argv) {
         print_usage(stderr);
         return EXIT_USAGE;
     }
-    if (help_subject(argv[1]) || strcmp(argv[1], "help") == 0) {
+    bool helps = strcmp(argv[1], "help") == 0;
+    if (helps && argc > 2 && !help_subject(argv[2])) {
+        argc--, argv++;
+    } else if (helps || help_subject(argv[1])) {
         print_usage(stdout);
         return EXIT_SUCCESS;
     }
@@ -129,5 +132,7 @@ int main(int argc, char **argv) {
     const SubCommand *sub = find_command(two_words);
     int taken = sub ? 3 : 2;
     if (!sub) sub = find_command(argv[1]);
-    return sub ? run(sub, argc - taken, (const char *const *)argv + taken) : refuse_command(argv[1]);
+    if (!sub) return refuse_command(argv[1]);
+    if (helps) return run(sub, 1, (const char *const[]){"--help"});
+    return run(sub, argc - taken, (const char *const *)argv + taken);
 }

@@ -23,6 +23,7 @@ def test_help_fits_a_screen_and_its_examples_parse(nibble, command):
     run = nibble(*command.split(), "--help")
     lines = run.stdout.splitlines()
     assert run.returncode == 0 and len(lines) < 24 and max(map(len, lines)) < 80, run.stdout
+    assert nibble("help", *command.split()).stdout == run.stdout
     examples = re.findall(r"^  nibble (.*)", run.stdout, re.MULTILINE)
     assert examples
     for example in examples:  # words are read in order, so the complaint shows that all before it passed
