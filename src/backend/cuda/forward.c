@@ -150,7 +150,7 @@ static void predict_drafts(const Forward *forward, const Rows *rows, const Rows 
     pass_run(&all, attention);
     if (!drafting.count) return;
     pass_pay(&all);
-    launch_pick_rows(all.gpu, all.residual, program->hidden * sizeof(float), drafting.last_rows,
+    launch_pick_rows(all.gpu, all.residual, program->hidden * sizeof(float), drafting.last_rows, NULL,
                      drafting.count, few.residual);
     for (int i = 0; i < drafting.drafts; i++) {
         if (i > 0) pass_run(&few, join), pass_run(&few, attention);

@@ -2,22 +2,46 @@
 
 #include <math.h>
 
-/* Microseconds that a processor spends on one column block of a tile, with 4-bit weights. These and the
- * constants in the estimates were fitted to a sweep on Hopper; only their ratios matter. */
+/* Microseconds that a block spends on one column block of a tile, with weights of 4, 8 and 16 bits. These and
+ * the overheads were fitted to a sweep on Hopper; only their ratios matter. */
 static const struct {
     Family family;
     int tokens, rows;
-    float step;
+    float steps[3];
 } STEPS[] = {
-    {FAMILY_WGMMA, 16, 64, 0.25F},    {FAMILY_WGMMA, 16, 128, 0.342F},  {FAMILY_WGMMA, 32, 64, 0.253F},
-    {FAMILY_WGMMA, 32, 128, 0.379F},  {FAMILY_WGMMA, 48, 192, 0.6F},    {FAMILY_WGMMA, 64, 64, 0.306F},
-    {FAMILY_WGMMA, 64, 128, 0.512F},  {FAMILY_WGMMA, 64, 192, 0.682F},  {FAMILY_WGMMA, 128, 64, 0.436F},
-    {FAMILY_WGMMA, 128, 128, 0.699F}, {FAMILY_WGMMA, 128, 192, 1.005F}, {FAMILY_WGMMA, 256, 128, 1.343F},
-    {FAMILY_WGMMA, 192, 128, 1.02F},  {FAMILY_MMA, 8, 64, 0.143F},      {FAMILY_MMA, 16, 32, 0.11F},
-    {FAMILY_MMA, 16, 64, 0.181F},     {FAMILY_MMA, 16, 128, 0.32F},     {FAMILY_MMA, 32, 32, 0.171F},
-    {FAMILY_MMA, 32, 64, 0.262F},     {FAMILY_MMA, 32, 128, 0.46F},     {FAMILY_MMA, 64, 64, 0.465F},
-    {FAMILY_MMA, 64, 128, 0.774F},    {FAMILY_MMA, 64, 256, 1.489F},
+    {FAMILY_MMA, 8, 64, {0.292F, 0.343F, 0.645F}},
+    {FAMILY_MMA, 16, 32, {0.245F, 0.245F, 0.365F}},
+    {FAMILY_MMA, 16, 64, {0.332F, 0.444F, 0.675F}},
+    {FAMILY_MMA, 16, 128, {0.692F}},
+    {FAMILY_MMA, 32, 32, {0.313F}},
+    {FAMILY_MMA, 32, 64, {0.528F, 0.615F, 0.952F}},
+    {FAMILY_MMA, 32, 128, {0.932F}},
+    {FAMILY_MMA, 32, 256, {1.621F}},
+    {FAMILY_MMA, 64, 64, {0.9F, 0.945F, 1.082F}},
+    {FAMILY_MMA, 64, 128, {1.571F, 1.775F, 2.588F}},
+    {FAMILY_MMA, 64, 256, {1.278F}},
+    {FAMILY_WGMMA, 16, 64, {0.25F}},
+    {FAMILY_WGMMA, 16, 128, {0.342F, 0.377F, 0.604F}},
+    {FAMILY_WGMMA, 32, 64, {0.253F, 0.258F, 0.407F}},
+    {FAMILY_WGMMA, 32, 128, {0.379F, 0.406F}},
+    {FAMILY_WGMMA, 32, 192, {0.515F}},
+    {FAMILY_WGMMA, 48, 192, {0.6F}},
+    {FAMILY_WGMMA, 64, 64, {0.306F, 0.337F, 0.447F}},
+    {FAMILY_WGMMA, 64, 128, {0.512F, 0.512F, 0.583F}},
+    {FAMILY_WGMMA, 64, 192, {0.682F, 0.75F}},
+    {FAMILY_WGMMA, 128, 64, {0.436F, 0.455F, 0.52F}},
+    {FAMILY_WGMMA, 128, 128, {0.699F, 0.699F, 0.898F}},
+    {FAMILY_WGMMA, 128, 192, {1.005F, 1.005F}},
+    {FAMILY_WGMMA, 192, 128, {[2] = 1.06F}},
+    {FAMILY_WGMMA, 256, 128, {1.343F, [2] = 1.343F}},
 };
+
+/* Microseconds of a launch, of each tile, of joining sums at all, and of each part that is joined. Tiles and
+ * parts also cost by their results. */
+static const struct Overheads {
+    float launch, tile, tile_results, join, part, part_results;
+} MMA_OVERHEADS = {0, 1.78F, 0.061F, 0.952F, 0.174F, 0.142F},
+  WGMMA_OVERHEADS = {2.07F, 0.069F, 0.037F, 0.52F, 0.017F, 0.13F};
 
 static const Tiling HELD = {FAMILY_HELD, HELD_TOKENS, STRIP_ROWS, 0, 1};
 
@@ -41,9 +65,11 @@ int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]) {
     return gpu->wgmma ? wgmma_tilings(code, list, count) : count;
 }
 
+bool can_take(Tiling tiling, int k, bool experts) {
+    return tiling.family != FAMILY_HELD || (!experts && k <= HELD_TEAM * HELD_COLS);
+}
+
 void launch_tiled(const Gpu *gpu, const Matmul *matmul, Tiling tiling) {
-    if (tiling.family == FAMILY_HELD && (matmul->experts || matmul->k > HELD_TEAM * HELD_COLS))
-        tiling.family = FAMILY_MATVEC;
     switch (tiling.family) {
     case FAMILY_HELD: launch_held(gpu, matmul); break;
     case FAMILY_MATVEC: launch_matvec(gpu, matmul, tiling); break;
@@ -93,7 +119,7 @@ static Load load_of(const Matmul *p, Tiling tiling) {
     for (size_t i = 0; i < COUNT_OF(STEPS); i++)
         if (STEPS[i].family == tiling.family && STEPS[i].tokens == tiling.tokens &&
             STEPS[i].rows == tiling.rows)
-            load.step = STEPS[i].step;
+            load.step = STEPS[i].steps[code_bits(p->weights.code) / 8];
     CHECK(load.step > 0);
     return load;
 }
@@ -101,31 +127,28 @@ static Load load_of(const Matmul *p, Tiling tiling) {
 /* The work and the reading of the weights overlap, but not quite. */
 static float overlapped(float work, float reading) { return sqrtf(hypotf(work * work, reading * reading)); }
 
-static float estimate_wgmma(const Gpu *gpu, Load load, int splits, float reading) {
-    int blocks = MIN(gpu->processors, load.tiles * splits), waves = load.tiles / blocks,
-        left = load.tiles % blocks;
+/* Both families give whole tiles to blocks in waves, and deal out the column blocks of those that are left.
+ */
+static float estimate(const Gpu *gpu, bool wgmma, Load load, int splits, float reading) {
     /* With some processors idle, the next kernel's blocks would land two on one. */
-    if (load.shares && splits > 1 && blocks < gpu->processors) return INFINITY;
-    int sharers = MAX(1, MIN(blocks, left * splits)),
-        steps = waves * load.col_blocks + CEIL_DIV(left * load.col_blocks, sharers);
+    if (wgmma && load.shares && splits > 1 && load.tiles * splits < gpu->processors) return INFINITY;
+    int places = gpu->processors * (!wgmma && load.shares ? 2 : 1), waves = load.tiles / places,
+        left = load.tiles % places;
+    int sharers = MAX(1, MIN(places, left * splits)), last_steps = CEIL_DIV(left * load.col_blocks, sharers);
+    bool uneven = left && sharers % left;
     int others = left ? CEIL_DIV(sharers, left) - 1 : 0;
-    float parts = (float)others + (left && sharers % left ? 0.5F : 0);
-    float work = (float)steps * load.step + (float)(waves + (left > 0)) * (0.069F + 0.037F * load.results);
+    float last = (float)last_steps, parts = (float)others + (uneven ? 0.5F : 0);
+    float tiles = (float)(waves + (left > 0)) + (uneven && !wgmma ? 0.646F : 0);
     /* Blocks that share tiles are at different columns, so they no longer find each other's x in L2. */
-    if (sharers > left && !load.x_fits_l2)
-        work += 0.4F * (float)(steps - waves * load.col_blocks) * load.step;
-    return 2.07F + overlapped(work, reading) + (parts > 0 ? 0.52F : 0) +
-           parts * (0.017F + 0.13F * load.results);
-}
+    if (sharers > left && !load.x_fits_l2) last *= 1.4F;
+    if (places > gpu->processors && sharers <= gpu->processors)
+        last *= 0.722F; /* each has a processor to itself */
 
-static float estimate_mma(const Gpu *gpu, Load load, int splits, float reading) {
-    int turns = CEIL_DIV(load.tiles * splits, gpu->processors), steps = CEIL_DIV(load.col_blocks, splits);
-    /* A block or two cannot hide their latencies. */
-    float idling = !load.shares || turns > 2 ? 0 : turns == 1 ? 0.73F : 0.3F;
-    float work =
-        ((float)turns + idling) * (float)steps * load.step + (float)turns * (0.636F + 0.147F * load.results);
-    return 0.75F + overlapped(work, reading) + (splits > 1 ? 0.85F : 0) +
-           (float)(splits - 1) * (0.175F + 0.101F * load.results);
+    struct Overheads cost = wgmma ? WGMMA_OVERHEADS : MMA_OVERHEADS;
+    float work = ((float)(waves * load.col_blocks) + last) * load.step +
+                 tiles * (cost.tile + cost.tile_results * load.results);
+    return cost.launch + overlapped(work, reading) + (parts > 0 ? cost.join : 0) +
+           parts * (cost.part + cost.part_results * load.results);
 }
 
 static bool may_use(const Gpu *gpu, const Matmul *p, Tiling tiling) {
@@ -152,8 +175,7 @@ static Tiling choose_tiles(const Gpu *gpu, const Matmul *p) {
         Load load = load_of(p, *tiling);
         int most_splits = gpu->invariant ? 1 : MAX(1, load.col_blocks / 2);
         for (size_t i = 0; i < COUNT_OF(SPLITS) && SPLITS[i] <= most_splits; i++) {
-            float time = (tiling->family == FAMILY_WGMMA ? estimate_wgmma : estimate_mma)(gpu, load,
-                                                                                          SPLITS[i], reading);
+            float time = estimate(gpu, tiling->family == FAMILY_WGMMA, load, SPLITS[i], reading);
             if (gpu->wgmma && tiling->family == FAMILY_MMA) time *= MMA_HANDICAP;
             if (time < least) least = time, best = *tiling, best.splits = SPLITS[i];
         }
@@ -190,22 +212,12 @@ static Tiling choose_matvec(const Gpu *gpu, const Matmul *p) {
     return tiling;
 }
 
-/* Decoding 4-bit weights sets the pace, and small mma tiles bring the most warps to it. The splits fill one
- * wave of three blocks on a processor. */
-static Tiling choose_for_large_int4(const Gpu *gpu, const Matmul *p) {
-    int tiles = CEIL_DIV(p->n, TILE_ROWS), splits = MAX(1, 3 * gpu->processors / tiles);
-    /* The smallest tile is too short to hide its latencies unless that wave is nearly full. */
-    if (p->m <= 8 && tiles * splits < 2 * gpu->processors) splits *= 4;
-    return (Tiling){FAMILY_MMA, ROUND_UP(p->m, 8), TILE_ROWS, .splits = splits};
-}
-
 Tiling choose_tiling(const Gpu *gpu, const Matmul *p) {
     bool small = (int64_t)p->n * p->k * MAX(p->heads, 1) * code_bits(p->weights.code) <= 24 << 23;
-    bool few = p->experts ? p->run_rows <= MATVEC_TOKENS && p->k <= 3072 : p->m <= (small ? 4 : 2);
-    if (p->k > 16384) few = false;
+    /* With few columns, an expert's warps would do little but start and end. */
+    bool suits_experts = p->run_rows <= MATVEC_TOKENS && p->k <= 3072 && (p->k >= 1024 || !gpu->wgmma);
+    bool few = p->experts ? suits_experts : p->m <= (small ? 4 : 2) && p->k <= 16384;
     if (!uses_matvec(gpu)) return choose_tiles(gpu, p);
     if (!p->experts && fits_registers(gpu, p->m, p->n * MAX(p->heads, 1), p->k)) return HELD;
-    if (few) return choose_matvec(gpu, p);
-    return is_large(p) && p->m <= 16 && p->weights.code == CODE_INT4 ? choose_for_large_int4(gpu, p)
-                                                                     : choose_tiles(gpu, p);
+    return few ? choose_matvec(gpu, p) : choose_tiles(gpu, p);
 }

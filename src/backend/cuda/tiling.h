@@ -8,7 +8,10 @@ Tiling choose_tiling(const Gpu *gpu, const Matmul *p);
 
 /* Fills `list` with every kernel that this GPU has for the code, and returns their number. */
 int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]);
-/* Where the held kernel cannot take the product, matvec stands in. */
+
+/* Whether a listed kernel takes a product with k columns. */
+bool can_take(Tiling tiling, int k, bool experts);
+
 void launch_tiled(const Gpu *gpu, const Matmul *matmul, Tiling tiling);
 const char *family_name(Family family);
 

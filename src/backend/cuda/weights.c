@@ -181,8 +181,9 @@ void multiply(const Multiplier *multiplier, const Weights *weights, Matmul produ
     if (weights->orders) reorder(multiplier, weights, &product);
     for (unsigned codes = weights->codes; codes; codes &= codes - 1) {
         product.weights.code = __builtin_ctz(codes);
-        Tiling tiling = multiplier->tiling ? *multiplier->tiling : choose_tiling(multiplier->gpu, &product);
-        launch_tiled(multiplier->gpu, &product, tiling);
+        bool forced = multiplier->tiling && can_take(*multiplier->tiling, product.k, product.experts);
+        launch_tiled(multiplier->gpu, &product,
+                     forced ? *multiplier->tiling : choose_tiling(multiplier->gpu, &product));
     }
 }
 
@@ -212,14 +213,18 @@ void multiply_experts(const Multiplier *multiplier, const MlpWeights *experts, c
                       .used_runs = route->used_runs,
                       .run_count = route_max_runs(route),
                       .run_rows = route->run_rows};
-    /* The copy engine cannot pick rows, and for long runs a block's own threads are too slow at it. */
-    if (route->run_rows >= 128 && !experts->gate.orders) {
-        launch_pick_rows(multiplier->gpu, x, experts->gate.k * sizeof *x, route->x_rows, product.m, out);
+    /* The copy engine cannot pick rows, and a block's own threads are slower at it. So long runs that many
+     * blocks read are copied first. */
+    if (route->run_rows >= 128 && experts->gate.n > 1024 && !experts->gate.orders) {
+        launch_pick_rows(multiplier->gpu, x, experts->gate.k * sizeof *x, route->x_rows, route->places,
+                         product.m, out);
         product.x = out, product.x_rows = NULL;
     }
     product.release_late = true;
+    if (product.m >= route->expert_count)
+        product.likely_experts = route->expert_count - route->experts_before - route->experts_after;
     multiply_gated(multiplier, experts, product);
-    product.release_late = false, product.runs_ready = true;
+    product.release_late = false, product.runs_ready = true, product.likely_experts = 0;
     product.x = inner, product.x_rows = NULL, product.y = out;
     multiply(multiplier, &experts->down, product);
 }

@@ -45,7 +45,7 @@ typedef struct {
     const Gpu *gpu;
     float *split;
     Bf16 *reordered;      /* room for any x whose weights have an order */
-    const Tiling *tiling; /* for tests and tuning; NULL chooses by shape */
+    const Tiling *tiling; /* for tests and tuning; NULL, or one that does not fit, chooses by shape */
 } Multiplier;
 
 float *split_space_of(CudaDevice *device);

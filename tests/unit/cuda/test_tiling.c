@@ -56,6 +56,7 @@ static void every_choice_can_run(void **state) {
         Matmul p = any_product(&gpu);
         Tiling tiling = choose_tiling(&gpu, &p);
         assert_true(is_listed(&gpu, p.weights.code, tiling));
+        assert_true(can_take(tiling, p.k, p.experts));
         assert_true(tiling.splits >= 1 && tiling.tokens >= p.run_rows);
         if (p.norm.weight) {
             assert_true(tiling.family == FAMILY_HELD ||

@@ -28,18 +28,30 @@ DEVICE void enter_kernel() {
     await_inputs();
 }
 
+/* Each `cluster` blocks run at the same time and can reach each other's shared memory. Over 1 needs sm_90. */
 template <typename... Parameters, typename... Arguments>
-static void launch(const Gpu *gpu, void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
-                   Arguments... arguments) {
+static void launch_clusters(const Gpu *gpu, void (*kernel)(Parameters...), dim3 grid, unsigned cluster,
+                            int threads, int shared_bytes, Arguments... arguments) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, MAX(shared_bytes, 32 * 1024));
     /* Kernels that split L1 and shared memory differently cannot share a processor, and so cannot overlap. */
     cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {grid,        dim3(threads), (size_t)shared_bytes,
-                                 gpu->stream, &overlap,      gpu->overlap};
+    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchConfig_t config = {grid, dim3(threads), (size_t)shared_bytes, gpu->stream, attributes, 0};
+    if (gpu->overlap) {
+        attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster > 1) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+        attributes[config.numAttrs++].val.clusterDim = {cluster, 1, 1};
+    }
     cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+template <typename... Parameters, typename... Arguments>
+static void launch(const Gpu *gpu, void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
+                   Arguments... arguments) {
+    launch_clusters(gpu, kernel, grid, 1, threads, shared_bytes, arguments...);
 }
 
 /* For a short kernel that has a block for each processor at most. Blocks that start early go wherever there

@@ -5,7 +5,7 @@
 #include "backend/cuda/kernels/stage.cuh"
 #include "backend/cuda/kernels/strip.cuh"
 
-constexpr int MOST_UP_WARPS = 12, MOST_DOWN_STRIPS = 8;
+constexpr int MOST_UP_WARPS = 12, MOST_DOWN_STRIPS = 8, FEW_EXPERTS = 64;
 constexpr int SHARED_WARPS = 4, ROUTED_WARPS = 8, MOST_DOWN_WARPS = SHARED_WARPS + ROUTED_WARPS;
 
 DEVICE Packed find_expert(const ExpertSet &set, int expert) {
@@ -15,10 +15,17 @@ DEVICE Packed find_expert(const ExpertSet &set, int expert) {
     return found;
 }
 
+/* Another rank's expert becomes this one's first, without weight. Skipping it would slow every choice. */
+DEVICE Choice held_choice(const Route &p, Choice choice) {
+    choice.expert = route_held(&p, choice.expert);
+    return choice.expert < 0 ? Choice{} : choice;
+}
+
 /* The grid is (blocks, tokens), and a team of warps shares a strip of a chosen expert. The successor is
- * released only once the choices are written, so that it may read them before its wait. */
-template <int EACH, int RING_BYTES>
-static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const DirectExperts p, int team) {
+ * released only once the logits, and any choices, are written, so that it may read them before its wait. */
+template <int EACH>
+static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const DirectExperts p, int team,
+                                                                           bool writes_choices) {
     extern __shared__ __align__(128) uint8_t rings[];
     __shared__ Squares squares;
     __shared__ int experts[MAX_CHOSEN_EXPERTS];
@@ -29,11 +36,11 @@ static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const
     int choice = min(item / strips, p.route.chosen - 1), strip = item % strips, row = strip * 8 + lane;
     bool idle = item >= strips * p.route.chosen;
     int begin = col_blocks * member / team, end = idle ? begin : col_blocks * (member + 1) / team;
-    uint8_t *ring = rings + warp * RING_BYTES;
+    uint8_t *ring = rings + warp * MATVEC_RING;
     const void *blank = make_blank();
 
     Chooser<EACH> chooser(p.route);
-    Bf16 *x = (Bf16 *)(rings + warps * RING_BYTES);
+    Bf16 *x = (Bf16 *)(rings + warps * MATVEC_RING);
     auto await_logits = [&] {
         await_inputs();
         if (warp == 0) chooser.load(p.route, token);
@@ -49,13 +56,10 @@ static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const
             await_x);
     if (p.x_ready) await_logits();
     Choice own = {};
-    if (warp == 0) own = chooser.choose(p.route);
-    /* Another rank's expert becomes this one's first, without weight. Skipping it would slow every choice. */
-    own.expert = route_held(&p.route, own.expert);
-    if (own.expert < 0) own = {};
+    if (warp == 0) own = held_choice(p.route, chooser.choose(p.route));
     if (threadIdx.x < p.route.chosen) experts[lane] = own.expert;
     __syncthreads();
-    if (blockIdx.x == gridDim.x - 1) {
+    if (writes_choices && blockIdx.x == gridDim.x - 1) {
         if (threadIdx.x < p.route.chosen) {
             p.route.choices[token * p.route.chosen + lane] = own.expert;
             p.route.weights[token * p.route.chosen + lane] = own.weight;
@@ -65,7 +69,7 @@ static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const
     }
     /* Starting the stream can stall for a trip to memory, which the successor's launch need not wait for. */
     release_successor();
-    StripStream<RING_BYTES> stream;
+    StripStream<MATVEC_RING> stream;
     stream.start(ring, find_expert(p.up, experts[choice]), col_blocks, strip, begin, end);
 
     float sum[4] = {}, factor = p.norm.weight ? squares.factors(p.norm, 1, p.hidden).x : 1;
@@ -77,10 +81,21 @@ static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const
     float gate = 0, up = 0;
 #pragma unroll 2
     for (int i = 0; i < team; i++) {
-        float2 part = ((float2 *)(ring + i * RING_BYTES))[lane];
+        float2 part = ((float2 *)(ring + i * MATVEC_RING))[lane];
         gate += part.x, up += part.y;
     }
     p.between[((size_t)token * p.route.chosen + choice) * p.inner + row] = narrow(silu(gate) * up);
+}
+
+DEVICE Choice read_choice(const Route &p, int token, int index) {
+    return {__ldcg(p.choices + token * p.chosen + index), __ldcg(p.weights + token * p.chosen + index)};
+}
+
+DEVICE Choice choose_again(const Route &p, int token, int index) {
+    Chooser<FEW_EXPERTS / 32> chooser(p);
+    chooser.load(p, token);
+    Choice own = held_choice(p, chooser.choose(p));
+    return {__shfl_sync(ALL_LANES, own.expert, index), __shfl_sync(ALL_LANES, own.weight, index)};
 }
 
 /* The grid is (blocks, tokens), and a block takes some strips. Its first warps divide the shared expert's
@@ -89,10 +104,13 @@ struct DownGrid {
     int shared_team, routed_team, strips;
 };
 
+template <bool CHOOSES>
 static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(const DirectExperts p,
                                                                                const DownGrid grid) {
     extern __shared__ __align__(128) uint8_t rings[];
     release_successor();
+    const void *blank = make_blank();
+    __syncthreads();
     int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, warps = blockDim.x / 32;
     int token = blockIdx.y, strip = blockIdx.x * grid.strips, col_blocks = CEIL_DIV(p.inner, TILE_COLS);
     int strips = min(grid.strips, CEIL_DIV(p.hidden, STRIP_ROWS) - strip);
@@ -103,13 +121,11 @@ static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(c
     if (warp >= grid.shared_team) {
         team = grid.routed_team, input = (warp - grid.shared_team) / team,
         member = (warp - grid.shared_team) % team;
-        weights = find_expert(p.down, __ldcg(p.route.choices + token * p.route.chosen + input));
-        weight = __ldcg(p.route.weights + token * p.route.chosen + input);
+        Choice choice = CHOOSES ? choose_again(p.route, token, input) : read_choice(p.route, token, input);
+        weights = find_expert(p.down, choice.expert), weight = choice.weight;
         from = p.between + ((size_t)token * p.route.chosen + input) * p.inner;
     }
     int begin = col_blocks * member / team, end = col_blocks * (member + 1) / team;
-    const void *blank = make_blank();
-    __syncthreads();
     StripStream<MATVEC_RING, true> stream;
     stream.start(rings + warp * MATVEC_RING, weights, col_blocks, strip, begin, end, strips);
 
@@ -138,8 +154,8 @@ static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(c
     add_pair(p.residual + (size_t)token * p.hidden + row, total.x, total.y);
 }
 
-static int up_bytes(int warps, int ring, int hidden) {
-    return warps * ring + ROUND_UP(hidden, TILE_COLS) * sizeof(Bf16);
+static int up_bytes(int warps, int hidden) {
+    return warps * MATVEC_RING + ROUND_UP(hidden, TILE_COLS) * sizeof(Bf16);
 }
 
 static int down_bytes(int warps, int strips, int chosen, int inner) {
@@ -149,35 +165,35 @@ static int down_bytes(int warps, int strips, int chosen, int inner) {
 
 bool direct_experts_fit(int hidden, int inner, int chosen) {
     return chosen <= ROUTED_WARPS &&
-           MAX(up_bytes(8, MATVEC_DEEP_RING, hidden),
+           MAX(up_bytes(MOST_UP_WARPS, hidden),
                down_bytes(MOST_DOWN_WARPS, MOST_DOWN_STRIPS, chosen, inner)) <= MATVEC_SHARED_BYTES;
 }
 
 /* Where a block for each processor suffices, it asks for over half the shared memory. Otherwise blocks
  * that start early would pile up on the processors that fall free first. */
-template <int EACH> static void launch_up(const Gpu *gpu, const DirectExperts *p) {
+template <int EACH> static void launch_up(const Gpu *gpu, const DirectExperts *p, bool writes_choices) {
     int tokens = p->route.tokens, strips = CEIL_DIV(2 * p->inner, STRIP_ROWS) * p->route.chosen;
-    int blocks = MAX(1, gpu->processors / tokens), own = CEIL_DIV(strips, blocks);
-    if (own > MOST_UP_WARPS) {
-        launch(gpu, experts_up<EACH, MATVEC_DEEP_RING>, dim3(CEIL_DIV(strips, 8), tokens), 32 * 8,
-               up_bytes(8, MATVEC_DEEP_RING, p->hidden), *p, 1);
-        return;
-    }
+    int blocks = MAX(1, gpu->processors / tokens), own = CEIL_DIV(strips, blocks),
+        least_bytes = over_half_shared(gpu);
+    if (own > MOST_UP_WARPS) own = MOST_UP_WARPS, blocks = CEIL_DIV(strips, own), least_bytes = 0;
     int team = MIN(MOST_UP_WARPS / own, CEIL_DIV(p->hidden, TILE_COLS)), warps = own * team;
-    launch(gpu, experts_up<EACH, MATVEC_RING>, dim3(blocks, tokens), 32 * warps,
-           MAX(over_half_shared(gpu), up_bytes(warps, MATVEC_RING, p->hidden)), *p, team);
+    launch(gpu, experts_up<EACH>, dim3(blocks, tokens), 32 * warps,
+           MAX(least_bytes, up_bytes(warps, p->hidden)), *p, team, writes_choices);
 }
 
-static void launch_down(const Gpu *gpu, const DirectExperts *p) {
+static void launch_down(const Gpu *gpu, const DirectExperts *p, bool chooses) {
     int chosen = p->route.chosen, strips = CEIL_DIV(p->hidden, STRIP_ROWS), tokens = p->route.tokens;
     DownGrid grid = {p->shared_between ? SHARED_WARPS : 0, ROUTED_WARPS / chosen,
                      MIN(MOST_DOWN_STRIPS, CEIL_DIV(strips, gpu->processors))};
     int warps = grid.shared_team + chosen * grid.routed_team;
-    launch(gpu, experts_down, dim3(CEIL_DIV(strips, grid.strips), tokens), 32 * warps,
+    launch(gpu, chooses ? experts_down<true> : experts_down<false>,
+           dim3(CEIL_DIV(strips, grid.strips), tokens), 32 * warps,
            down_bytes(warps, grid.strips, chosen, p->inner), *p, grid);
 }
 
 void launch_direct_experts(const Gpu *gpu, const DirectExperts *p) {
-    with_chooser(&p->route, [&](auto each) { launch_up<each.value>(gpu, p); });
-    launch_down(gpu, p);
+    /* Where the choice is cheap, the second kernel makes it again rather than wait for it to be written. */
+    bool again = p->route.tokens == 1 && p->route.expert_count <= FEW_EXPERTS;
+    with_chooser(&p->route, [&](auto each) { launch_up<each.value>(gpu, p, !again); });
+    launch_down(gpu, p, again);
 }

@@ -151,7 +151,7 @@ static __global__ __launch_bounds__(THREADS, 1) void attend_flat(const __grid_co
     int group = uniform(threadIdx.x / 128);
     if (group == 2) {
         yield_registers<24>();
-        if (threadIdx.x == 256 && tile.stages) feed<S>(p, maps, tile, base);
+        if (uniform(threadIdx.x) == 256 && tile.stages && elect_one()) feed<S>(p, maps, tile, base);
     } else {
         take_registers<240>();
         Attender<S> attender = {{p, tile}, base, group};

@@ -29,6 +29,14 @@ static inline CUtensorMap make_tensor_map(const Bf16 *array, size_t rows, size_t
 }
 
 #if HOPPER_CODE
+/* True in one lane of the warp. Unlike a test of the lane's number, it spares each bulk copy a loop over
+ * lanes. */
+DEVICE bool elect_one() {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
 DEVICE void barrier_init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -75,6 +83,26 @@ DEVICE void copy_box(uint32_t to, const CUtensorMap *map, int row, int col, uint
                  "l"(map), "r"(col), "r"(row), "r"(barrier)
                  : "memory");
 }
+
+/* These are for clusters of two blocks, where an address in shared memory also names that place in the other.
+ */
+DEVICE void copy_box_to_pair(uint32_t to, const CUtensorMap *map, int row, int col, uint32_t barrier) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+        "l"(map), "r"(col), "r"(row), "r"(barrier), "h"((uint16_t)3)
+        : "memory");
+}
+
+DEVICE void barrier_arrive_at_partner_if(bool wanted, uint32_t barrier) {
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 there; setp.ne.u32 p, %1, 0; mapa.shared::cluster.u32 there, %0, %2;"
+        "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier),
+        "r"((int)wanted), "r"(~blockIdx.x & 1)
+        : "memory");
+}
+
+DEVICE void sync_pair() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 template <int COUNT> DEVICE void take_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));

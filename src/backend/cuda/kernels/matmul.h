@@ -53,6 +53,7 @@ typedef struct {
     const ExpertRun *runs;    /* [run_count], none longer than run_rows */
     const int32_t *used_runs; /* the first so many have rows */
     int run_count, run_rows;
+    int likely_experts;    /* the number of experts, if most will have a run; or 0 */
     bool runs_ready;       /* an earlier kernel with release_late has read the runs */
     const int32_t *x_rows; /* row i reads x's row x_rows[i]; or NULL */
 
@@ -62,11 +63,6 @@ typedef struct {
 
     InputNorm norm;
 } Matmul;
-
-/* One matrix that takes far longer to read than a kernel takes to start. */
-static inline bool is_large(const Matmul *p) {
-    return !p->experts && (size_t)p->n * p->k * code_bits((CodeType)p->weights.code) / 8 > (size_t)40 << 20;
-}
 
 typedef enum { FAMILY_HELD, FAMILY_MATVEC, FAMILY_MMA, FAMILY_WGMMA } Family;
 

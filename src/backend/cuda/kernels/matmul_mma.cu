@@ -16,7 +16,7 @@ template <CodeType CODE, typename F> static void each_shape(F f) {
         offer<MmaShape<CODE, 2, 4, 2, 4, 99>>(f);
         offer<MmaShape<CODE, 4, 1, 2, 4, 99>>(f);
         offer<MmaShape<CODE, 4, 2, 4, 2, 99>>(f);
-
+        offer<MmaShape<CODE, 4, 4, 4, 2, 99>>(f);
         offer<MmaShape<CODE, 8, 4, 4, 2, 99>>(f);
     }
 }

@@ -31,8 +31,9 @@ struct MmaShape {
     static constexpr int SUM_BYTES = (COL_WARPS - 1) * ROWS * TOKENS * 4;
     static constexpr int SHARED_BYTES = MAX(STAGES * STAGE_BYTES, SUM_BYTES);
     static constexpr bool FITS = SHARED_BYTES <= PORTABLE_SHARED_BYTES;
-    static constexpr int BLOCKS =
-        STRIPS * TILES > 16 || THREADS > 256 ? 1 : 2; /* that registers must allow on a processor */
+
+    /* The registers must allow so many on a processor. */
+    static constexpr int BLOCKS = STRIPS * TILES > 16 ? 1 : ONE_GROUP &&SHARED_KB <= 72 ? 3 : 2;
 };
 
 /* Each piece is copied by its own threads. */
@@ -179,19 +180,12 @@ DEVICE void join_warps(float4 *space, int row_warp, int col_warp, float (&sums)[
     }
 }
 
-/* The grid is (row blocks, splits of k, jobs). */
-template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_mma(const Matmul p) {
+/* The sums of some columns of a tile, for the warps of the first columns. */
+template <typename S>
+DEVICE void multiply_stretch(const Matmul &p, const Job &job, int block_strip, int begin, int end,
+                             int row_warp, int col_warp, float (&sums)[S::STRIPS][S::TILES][4]) {
     extern __shared__ __align__(128) uint8_t ring[];
-    if (p.release_late) await_inputs();
-    release_successor();
-    await_runs(p);
-    Job job = find_job(p, blockIdx.z, S::TOKENS);
-    if (job.count == 0) return await_inputs();
-
-    int col_blocks = CEIL_DIV(p.k, TILE_COLS), block_strip = blockIdx.x * S::BLOCK_STRIPS;
-    int begin = col_blocks * blockIdx.y / gridDim.y, end = col_blocks * (blockIdx.y + 1) / gridDim.y;
     uint32_t base = shared_address(ring);
-    int warp = uniform(threadIdx.x / 32), row_warp = warp % S::ROW_WARPS, col_warp = warp / S::ROW_WARPS;
     StageReader<S> reader(job.weights, block_strip, row_warp * S::STRIPS, col_warp);
     WeightCopier<S> weights(p, job.weights, block_strip, begin, end);
     if (!must_await_runs(p)) {
@@ -207,7 +201,6 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
         commit_copies();
     }
 
-    float sums[S::STRIPS][S::TILES][4] = {};
     int full = 0, vacant = (S::STAGES - 1) * S::STAGE_BYTES;
 #pragma unroll 1
     for (int col_block = begin; col_block < end; col_block += S::WIDE) {
@@ -229,24 +222,68 @@ template <typename S> __global__ __launch_bounds__(S::THREADS, S::BLOCKS) void m
     commit_copies();
     await_copies<0>();
     join_warps<S>((float4 *)ring, row_warp, col_warp, sums);
-    if (col_warp) return;
-    int slot = (blockIdx.z * gridDim.x + blockIdx.x) * S::ROW_WARPS + row_warp;
-    if (gridDim.y > 1 && !join_at_last(p.split, slot, blockIdx.y, gridDim.y, job.count, sums)) return;
+}
+
+/* Tiles count through row blocks, then jobs, and units through their column blocks. While the tiles fill
+ * whole waves, each has a block. The units of the rest are dealt out evenly among the `sharers`. */
+struct MmaGrid {
+    unsigned row_blocks, col_blocks, whole_tiles, shared_units, sharers;
+
+    __device__ __forceinline__ unsigned first_unit(unsigned block) const {
+        unsigned whole = min(block, whole_tiles);
+        return whole * col_blocks + (block - whole) * shared_units / sharers;
+    }
+    __device__ __forceinline__ unsigned first_sharer(unsigned tile) const {
+        return (((tile - whole_tiles) * col_blocks + 1) * sharers - 1) / shared_units;
+    }
+};
+
+/* Of the blocks that share a tile, the last takes the others' sums, since they are sure to have started. A
+ * block with parts of two tiles does the later one first, so that it gives before it takes. */
+template <typename S>
+__global__ __launch_bounds__(S::THREADS, S::BLOCKS) void matmul_mma(const Matmul p, const MmaGrid grid) {
+    int warp = uniform(threadIdx.x / 32), row_warp = warp % S::ROW_WARPS, col_warp = warp / S::ROW_WARPS;
+    int first_unit = grid.first_unit(blockIdx.x), end_unit = grid.first_unit(blockIdx.x + 1);
+    int tile = (end_unit - 1) / grid.col_blocks;
+    if (p.release_late) await_inputs();
+    release_successor();
+    await_runs(p);
+#pragma unroll 1
+    for (;; tile--) {
+        int start = tile * grid.col_blocks, begin = max(first_unit - start, 0),
+            end = min(end_unit - start, grid.col_blocks);
+        int block_strip = tile % grid.row_blocks * S::BLOCK_STRIPS;
+        Job job = find_job(p, tile / grid.row_blocks, S::TOKENS);
+        float sums[S::STRIPS][S::TILES][4] = {};
+        if (job.count) multiply_stretch<S>(p, job, block_strip, begin, end, row_warp, col_warp, sums);
+        int sharer = blockIdx.x - grid.whole_tiles, own_part = row_warp * grid.sharers + sharer;
+        bool has_sums = job.count && !col_warp;
+        if (has_sums && end < grid.col_blocks) {
+            give_part(p.split, own_part, job.count, sums);
+        } else if (has_sums) {
+            int parts = begin ? sharer - grid.first_sharer(tile) : 0;
+            take_parts<S::BLOCKS == 1 ? 16 : 8>(p.split, own_part - parts, parts, job.count, sums);
 #pragma unroll
-    for (int s = 0; s < S::STRIPS; s++) write_strip(p, job, block_strip + row_warp * S::STRIPS + s, sums[s]);
+            for (int s = 0; s < S::STRIPS; s++)
+                write_strip(p, job, block_strip + row_warp * S::STRIPS + s, sums[s]);
+        }
+        if (start <= first_unit) return await_inputs(); /* in case the block had no rows */
+        __syncthreads();
+    }
 }
 
 template <typename S> static void launch_mma(const Gpu *gpu, const Matmul *p, int splits) {
-    auto kernel = matmul_mma<S>;
-    int bytes = S::SHARED_BYTES;
-    if constexpr (S::CODE == CODE_INT4) {
+    if constexpr (S::CODE == CODE_INT4 && S::HALF_GROUPS > 1) {
         if (!p->experts && 1 << p->weights.group_shift == TILE_COLS)
-            kernel = matmul_mma<typename S::Coarse>, bytes = S::Coarse::SHARED_BYTES;
+            return launch_mma<typename S::Coarse>(gpu, p, splits);
     }
-
-    dim3 grid(CEIL_DIV(p->n, S::ROWS), 1, count_jobs(p, S::TOKENS));
-    size_t blocks = (size_t)grid.x * grid.z;
-    size_t room = SPLIT_FLOATS / (blocks * S::ROWS * S::TOKENS);
-    grid.y = MAX(1, MIN(MIN(splits, (int)room), CEIL_DIV(p->k, TILE_COLS)));
-    launch(gpu, kernel, grid, S::THREADS, bytes, *p);
+    unsigned row_blocks = CEIL_DIV(p->n, S::ROWS), col_blocks = CEIL_DIV(p->k, TILE_COLS);
+    unsigned tiles = row_blocks * count_jobs(p, S::TOKENS), places = S::BLOCKS * gpu->processors;
+    unsigned left = tiles % places, sharers = MIN(places, left * MIN((unsigned)splits, col_blocks));
+    CHECK(sharers * S::ROWS * S::TOKENS <= SPLIT_FLOATS);
+    int blocks = tiles - left + sharers;
+    /* Where two blocks for each processor suffice, a third would finish long after the rest. */
+    int bytes = MAX(S::SHARED_BYTES, gpu->overlap && blocks <= 2 * gpu->processors ? gpu->seat_bytes : 0);
+    launch(gpu, matmul_mma<S>, blocks, S::THREADS, bytes, *p,
+           MmaGrid{row_blocks, col_blocks, tiles - left, left * col_blocks, MAX(sharers, 1)});
 }

@@ -18,6 +18,15 @@ DEVICE void await_runs(const Matmul &p) {
     if (must_await_runs(p)) await_inputs();
 }
 
+/* Memory would idle while the runs are made. So a block guesses that run i will be expert i's, and asks for
+ * its first weights. */
+DEVICE void prefetch_expert(const Matmul &p, int expert, int row_block, int col_block) {
+    size_t tile = row_block * CEIL_DIV(p.k, TILE_COLS) + col_block;
+    if (p.expert_step && expert < p.likely_experts && row_block * TILE_ROWS < p.n)
+        prefetch_l2(p.weights.tiles + expert * p.expert_step + tile * p.weights.tile_bytes,
+                    p.weights.tile_bytes);
+}
+
 /* Must follow await_runs. */
 DEVICE Job find_job(const Matmul &p, int index, int tokens) {
     if (p.experts) {
@@ -124,10 +133,10 @@ DEVICE void give_part(float *space, int part, int tokens, const float (&sums)[ST
 }
 
 /* Waits for `count` parts and adds them in order. Their givers must be running, or sure to start. */
-template <int STRIPS, int TILES>
+template <int MOST_LOADS = 8, int STRIPS, int TILES>
 DEVICE void take_parts(float *space, int first_part, int count, int tokens, float (&sums)[STRIPS][TILES][4]) {
     constexpr int COUNT = STRIPS * TILES;
-    constexpr int WIDE = MIN(COUNT, 8), DEEP = 8 / WIDE, LOADS = WIDE * DEEP;
+    constexpr int WIDE = MIN(COUNT, MOST_LOADS), DEEP = MOST_LOADS / WIDE, LOADS = WIDE * DEEP;
 #pragma unroll 1
     for (int part = 0; part < count; part += DEEP) {
 #pragma unroll

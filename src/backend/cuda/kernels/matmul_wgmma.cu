@@ -25,6 +25,7 @@ template <CodeType CODE, typename F> static void each_shape(F f) {
     }
     if constexpr (CODE == CODE_INT4) {
         offer<WgmmaShape<CODE, 2, 1, 1, 72, 3>>(f);
+        offer<WgmmaShape<CODE, 4, 1, 3, 224, 1, 4>>(f);
         offer<WgmmaShape<CODE, 6, 1, 3, 224, 1>>(f);
         offer<WgmmaShape<CODE, 32, 1, 2, 224, 1>>(f);
     }

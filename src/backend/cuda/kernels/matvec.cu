@@ -14,7 +14,7 @@ int matvec_tilings(Tiling *list, int count) {
 }
 
 void launch_matvec(const Gpu *gpu, const Matmul *p, Tiling tiling) {
-    MatvecGrid grid(p, tiling);
+    MatvecGrid grid(gpu, p, tiling);
     auto kernel = tiling.variant ? matvec<MATVEC_DEEP_RING> : matvec<MATVEC_RING>;
     if (grid.blocks <= gpu->processors)
         launch_seated(gpu, kernel, grid.blocks, 32 * MATVEC_WARPS, grid.shared_bytes, *p, grid);
@@ -36,7 +36,7 @@ static __global__ __launch_bounds__(32 * MATVEC_WARPS,
 
 void launch_matvec_pair(const Gpu *gpu, const Matmul *first, const Matmul *second) {
     Tiling tiling = {FAMILY_MATVEC, MATVEC_TOKENS, STRIP_ROWS, 1, 1};
-    TwoProducts p = {{*first, *second}, {{first, tiling}, {second, tiling}}};
+    TwoProducts p = {{*first, *second}, {{gpu, first, tiling}, {gpu, second, tiling}}};
     CHECK(p.grids[0].splits == 1 && p.grids[1].splits == 1);
     /* Three blocks on one processor would finish long after the rest. */
     int bytes = MAX(p.grids[0].shared_bytes, gpu->overlap ? gpu->seat_bytes : 0);

@@ -10,10 +10,11 @@ constexpr int MATVEC_WARPS = 8;
 
 /* Blocks count through row blocks, then splits of k, then jobs. 1 << col_shift warps share a strip. */
 struct MatvecGrid {
-    int row_blocks, splits, blocks, per_split, col_shift, shared_bytes;
+    int rows, row_blocks, splits, blocks, first_wave, per_split, col_shift, shared_bytes;
     uint64_t per_row_block, per_splits; /* 2^32 over those, rounded up: a division would cost far more */
 
-    MatvecGrid(const Matmul *p, Tiling tiling) {
+    MatvecGrid(const Gpu *gpu, const Matmul *p, Tiling tiling)
+        : rows(tiling.rows), first_wave(3 * gpu->processors) {
         int ring = tiling.variant ? MATVEC_DEEP_RING : MATVEC_RING, jobs = count_jobs(p, MATVEC_TOKENS);
         int tokens = MIN(MATVEC_TOKENS, p->experts ? p->run_rows : p->m),
             col_blocks = CEIL_DIV(p->k, TILE_COLS);
@@ -38,6 +39,8 @@ DEVICE void multiply_block(const Matmul &p, const MatvecGrid &grid, unsigned blo
     int rest = block * grid.per_row_block >> 32, job_index = rest * grid.per_splits >> 32;
     int row_block = block - rest * grid.row_blocks, split = rest - job_index * grid.splits;
     if (!p.release_late) release_successor();
+    if (p.likely_experts && block < grid.first_wave && threadIdx.x * TILE_ROWS < grid.rows)
+        prefetch_expert(p, job_index, row_block * grid.rows / TILE_ROWS + threadIdx.x, 0);
     await_runs(p);
     Job job = find_job(p, job_index, MATVEC_TOKENS);
     if (job.count == 0) return await_inputs();

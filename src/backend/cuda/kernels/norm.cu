@@ -104,15 +104,16 @@ void launch_reorder(const Gpu *gpu, const Matmul *p, const int32_t *const *order
 }
 
 static __global__ void pick_rows(const uint4 *__restrict__ x, int vectors, const int32_t *rows,
-                                 uint4 *__restrict__ out) {
+                                 const int32_t *order, uint4 *__restrict__ out) {
     enter_kernel();
-    const uint4 *from = x + (size_t)__ldcg(rows + blockIdx.x) * vectors;
+    int row = order ? __ldcg(order + blockIdx.x) : blockIdx.x;
+    if (row < 0) return;
+    const uint4 *from = x + (size_t)__ldcg(rows + row) * vectors;
 #pragma unroll 4
-    for (int i = threadIdx.x; i < vectors; i += blockDim.x)
-        out[(size_t)blockIdx.x * vectors + i] = __ldcg(from + i);
+    for (int i = threadIdx.x; i < vectors; i += blockDim.x) out[(size_t)row * vectors + i] = __ldcg(from + i);
 }
 
-void launch_pick_rows(const Gpu *gpu, const void *x, size_t row_bytes, const int32_t *rows, int count,
-                      void *out) {
-    launch(gpu, pick_rows, count, 128, 0, (const uint4 *)x, (int)(row_bytes / 16), rows, (uint4 *)out);
+void launch_pick_rows(const Gpu *gpu, const void *x, size_t row_bytes, const int32_t *rows,
+                      const int32_t *order, int count, void *out) {
+    launch(gpu, pick_rows, count, 64, 0, (const uint4 *)x, (int)(row_bytes / 16), rows, order, (uint4 *)out);
 }

@@ -37,7 +37,8 @@ void launch_take_terms(const Gpu *gpu, const NormRows *terms);
  * of `matmul`, and `orders` has an entry for each expert, or just one. A NULL order copies. */
 void launch_reorder(const Gpu *gpu, const Matmul *matmul, const int32_t *const *orders, Bf16 *out);
 
-/* out[i] = x[rows[i]], for rows of a multiple of 16 bytes. */
-void launch_pick_rows(const Gpu *gpu, const void *x, size_t row_bytes, const int32_t *rows, int count,
-                      void *out);
+/* out[i] = x[rows[i]], for rows of a multiple of 16 bytes. `order`, unless NULL, lists the i; negative ones
+ * are skipped. Copies of one row should be neighbours in it, so that the row is read from memory once. */
+void launch_pick_rows(const Gpu *gpu, const void *x, size_t row_bytes, const int32_t *rows,
+                      const int32_t *order, int count, void *out);
 C_END

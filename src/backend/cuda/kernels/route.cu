@@ -2,10 +2,12 @@
 #include "backend/cuda/kernels/route.h"
 
 constexpr int SORT_WARPS = 32, LONE_TOKENS = 64;
+static_assert(LONE_TOKENS * MAX_CHOSEN_EXPERTS <= 32 * SORT_WARPS);
 
-/* One warp: turns each expert's count into its first row, and writes the runs. */
+/* One warp: turns each expert's count into its first row, and writes the runs if in the first block. */
 DEVICE void lay_out_runs(const Route &p, int *counts) {
     int lane = threadIdx.x % 32, rows = 0, runs = 0;
+    bool writes = blockIdx.x == 0;
     for (int expert = lane; expert < ROUND_UP(p.expert_count, 32); expert += 32) {
         int count = expert < p.expert_count ? counts[expert] : 0, held = route_held(&p, expert);
         int own_runs = held < 0 ? 0 : CEIL_DIV(count, p.run_rows);
@@ -18,51 +20,52 @@ DEVICE void lay_out_runs(const Route &p, int *counts) {
         }
         int first = rows + row_end - count;
         if (expert < p.expert_count) counts[expert] = first;
-        for (int i = 0; i < own_runs; i++)
+        for (int i = 0; writes && i < own_runs; i++)
             p.runs[runs + run_end - own_runs + i] = {held, first + i * p.run_rows,
                                                      min(p.run_rows, count - i * p.run_rows)};
         rows += __shfl_sync(ALL_LANES, row_end, 31), runs += __shfl_sync(ALL_LANES, run_end, 31);
     }
+    if (!writes) return;
     for (int i = runs + lane; i < route_max_runs(&p); i += 32) p.runs[i] = {};
     if (lane == 0) *p.used_runs = runs;
 }
 
-/* One block: a counting sort in which each warp has a stretch of the pairs and its own counts. */
+/* A counting sort, with a thread for each pair. A block counts the other blocks' pairs itself, which is
+ * quicker than waiting for them. */
 DEVICE void sort_pairs(const Route &p, const int32_t *choices) {
-    extern __shared__ int counts[]; /* [warps + 1][expert_count]; the last row is for all warps */
-    int warp = threadIdx.x / 32, lane = threadIdx.x % 32, pairs = p.tokens * p.chosen;
-    int stretch = ROUND_UP(CEIL_DIV(pairs, blockDim.x / 32), 32), warps = CEIL_DIV(pairs, stretch);
-    int *own = counts + warp * p.expert_count, *all = counts + warps * p.expert_count;
-    int end = min(pairs, (warp + 1) * stretch);
-    for (int i = threadIdx.x; i < warps * p.expert_count; i += blockDim.x) counts[i] = 0;
+    extern __shared__ int
+        counts[]; /* [2 + warps][expert_count]: earlier blocks', later blocks', each warp's */
+    int pairs = p.tokens * p.chosen, first = blockIdx.x * blockDim.x, pair = first + threadIdx.x;
+    int rows = 2 + CEIL_DIV(min(pairs - first, blockDim.x), 32), lane = threadIdx.x % 32;
+    int *earlier = counts, *later = counts + p.expert_count,
+        *own = counts + (2 + threadIdx.x / 32) * p.expert_count;
+    for (int i = threadIdx.x; i < rows * p.expert_count; i += blockDim.x) counts[i] = 0;
     __syncthreads();
-    for (int pair = warp * stretch + lane; pair < end; pair += 32) atomicAdd(own + choices[pair], 1);
+    int expert = pair < pairs ? choices[pair] : -1;
+    unsigned alike = __match_any_sync(ALL_LANES, expert);
+    int rank = __popc(alike & ((1U << lane) - 1));
+    if (expert >= 0 && rank == 0) own[expert] = __popc(alike);
+#pragma unroll 8
+    for (int i = threadIdx.x; gridDim.x > 1 && i < pairs; i += blockDim.x)
+        atomicAdd((i < first ? earlier : later) + choices[i], i != pair);
     __syncthreads();
-    for (int expert = threadIdx.x; expert < p.expert_count; expert += blockDim.x) {
-        int before = 0;
-        for (int w = 0; w < warps; w++) {
-            int count = counts[w * p.expert_count + expert];
-            counts[w * p.expert_count + expert] = before;
+    /* Each warp's count becomes that of the pairs before it, and `later` that of all. */
+    for (int i = threadIdx.x; i < p.expert_count; i += blockDim.x) {
+        int before = earlier[i];
+        for (int row = 2; row < rows; row++) {
+            int count = counts[row * p.expert_count + i];
+            counts[row * p.expert_count + i] = before;
             before += count;
         }
-        all[expert] = before;
+        later[i] += before;
     }
     __syncthreads();
-    if (warp == 0) lay_out_runs(p, all);
+    if (threadIdx.x < 32) lay_out_runs(p, later);
     __syncthreads();
-    for (int pair = warp * stretch + lane; pair - lane < end; pair += 32) {
-        int expert = pair < end ? choices[pair] : -1;
-        unsigned alike = __match_any_sync(ALL_LANES, expert);
-        int rank = __popc(alike & ((1U << lane) - 1));
-        if (pair < end) {
-            int place = all[expert] + own[expert] + rank;
-            p.places[pair] = route_held(&p, expert) < 0 ? -1 : place;
-            p.x_rows[place] = pair / p.chosen;
-        }
-        __syncwarp();
-        if (pair < end && rank == 0) own[expert] += __popc(alike);
-        __syncwarp();
-    }
+    if (expert < 0) return;
+    int place = later[expert] + own[expert] + rank;
+    p.places[pair] = route_held(&p, expert) < 0 ? -1 : place;
+    p.x_rows[place] = pair / p.chosen;
 }
 
 /* A warp for each token at a time. A lone block keeps the choices to itself, and sorts them too. */
@@ -91,10 +94,12 @@ static __global__ __launch_bounds__(1024) void sort_choices(const Route p) {
 void launch_route(const Gpu *gpu, const Route *p) {
     bool lone = p->tokens <= LONE_TOKENS;
     int warps = lone ? MIN(p->tokens, SORT_WARPS) : 8,
-        bytes = (MIN(p->tokens, SORT_WARPS) + 1) * p->expert_count * sizeof(int);
+        bytes = (MIN(p->tokens, SORT_WARPS) + 2) * p->expert_count * sizeof(int);
     with_chooser(p, [&](auto each) {
         launch(gpu, choose_experts<each.value>, lone ? 1 : CEIL_DIV(p->tokens, warps), 32 * warps,
                lone ? bytes : 0, *p);
     });
-    if (!lone) launch(gpu, sort_choices, 1, 32 * SORT_WARPS, bytes, *p);
+    if (!lone)
+        launch(gpu, sort_choices, CEIL_DIV(p->tokens * p->chosen, 32 * SORT_WARPS), 32 * SORT_WARPS, bytes,
+               *p);
 }

@@ -72,16 +72,16 @@ static void sweep(Bench *bench, int m) {
     Tiling tilings[MAX_TILINGS];
     int count = list_tilings(&bench->device.gpu, bench->format->format.code, tilings);
     int rows = shape->experts ? CEIL_DIV(3 * m * shape->chosen, 2 * shape->experts) : m;
+    int processors = bench->device.gpu.processors;
     for (Tiling *tiling = tilings; tiling < tilings + count; tiling++) {
         if (tiling->tokens > MAX(16, 2 * rows - 1) ||
             tiling->tokens < MIN(rows / 4, tiling->family == FAMILY_WGMMA ? 128 : 64))
             continue;
+        if (!can_take(*tiling, shape->k, shape->experts) || (tiling->tokens == 8 && rows > 16)) continue;
         int blocks = CEIL_DIV(shape->n, tiling->rows) *
                      MAX(CEIL_DIV(m, tiling->tokens), MIN(m * shape->chosen, shape->experts));
         for (size_t i = 0; i < COUNT_OF(SPLITS) && SPLITS[i] * 256 <= shape->k; i++) {
-            if (i > 0 && blocks * SPLITS[i] > 1200 &&
-                !(tiling->family == FAMILY_WGMMA && SPLITS[i] == 4 && m <= 512))
-                continue;
+            if (i > 0 && blocks % processors * SPLITS[i - 1] >= 3 * processors) break;
             char peer[64];
             tiling->splits = SPLITS[i];
             snprintf(peer, sizeof peer, "%s_%dx%d_v%d_s%d", family_name(tiling->family), tiling->tokens,
