@@ -47,9 +47,6 @@ static const Tiling HELD = {FAMILY_HELD, HELD_TOKENS, STRIP_ROWS, 0, 1};
 
 static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
 
-/* The estimates for mma err more, so where there is a choice it must win clearly. */
-static const float MMA_HANDICAP = 1.25F;
-
 /* A product as one tiling sees it. */
 typedef struct {
     int tiles, col_blocks;
@@ -163,6 +160,10 @@ static bool may_use(const Gpu *gpu, const Matmul *p, Tiling tiling) {
     return ragged_heads || !gpu->only_wgmma;
 }
 
+/* The estimates for mma err more, so where there is a choice it must win clearly. But up to 8 tokens would
+ * half fill a wgmma tile, and there a model does better with mma. */
+static float mma_handicap(const Matmul *p) { return p->m <= 8 ? 0.875F : 1.25F; }
+
 static Tiling choose_tiles(const Gpu *gpu, const Matmul *p) {
     Tiling list[MAX_TILINGS], best = {0};
     int count = list_tilings(gpu, p->weights.code, list),
@@ -176,7 +177,7 @@ static Tiling choose_tiles(const Gpu *gpu, const Matmul *p) {
         int most_splits = gpu->invariant ? 1 : MAX(1, load.col_blocks / 2);
         for (size_t i = 0; i < COUNT_OF(SPLITS) && SPLITS[i] <= most_splits; i++) {
             float time = estimate(gpu, tiling->family == FAMILY_WGMMA, load, SPLITS[i], reading);
-            if (gpu->wgmma && tiling->family == FAMILY_MMA) time *= MMA_HANDICAP;
+            if (gpu->wgmma && tiling->family == FAMILY_MMA) time *= mma_handicap(p);
             if (time < least) least = time, best = *tiling, best.splits = SPLITS[i];
         }
     }
