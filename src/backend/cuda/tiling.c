@@ -101,7 +101,8 @@ int choose_run_rows(const Gpu *gpu, int rows, int experts, unsigned codes) {
     /* BF16 weights are dear to fetch from L2, so more tokens should share them. */
     if (gpu->wgmma && codes == 1U << CODE_BF16 && wanted > 128) return 192;
     if (wanted <= 32) return wanted <= 8 ? 8 : wanted <= 16 ? 16 : 32;
-    return !gpu->wgmma ? 64 : wanted <= 48 ? 48 : wanted <= 96 ? 64 : 128;
+    if (!gpu->wgmma) return wanted <= 48 ? 32 : 64; /* a second run costs mma less than a half-empty tile */
+    return wanted <= 48 ? 48 : wanted <= 96 ? 64 : 128;
 }
 
 static Load load_of(const Matmul *p, Tiling tiling) {
