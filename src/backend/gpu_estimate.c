@@ -31,8 +31,8 @@ static size_t mlp_bytes(const Mlp *mlps, int count) {
 /* kv_b is held whole for long chunks, and again for decoding, with its key half in 16 bits. */
 static size_t mla_bytes(const Mla *mla) {
     size_t whole = packed_bytes(mla->kv_b),
-           values = whole * mla->value_dim / (mla->plain_dim + mla->value_dim);
-    size_t keys = 2 * tiled_weights(mla->latent_dim, mla->plain_dim) * mla->heads;
+           values = whole * mla->value_dim / (mla->nope_dim + mla->value_dim);
+    size_t keys = 2 * tiled_weights(mla->latent_dim, mla->nope_dim) * mla->heads;
     return packed_bytes(mla->q_a.matrix) + packed_bytes(mla->q_b.matrix) + packed_bytes(mla->kv_a.matrix) +
            packed_bytes(mla->o.matrix) + whole + values + keys;
 }
@@ -49,7 +49,7 @@ static size_t op_bytes(const Program *program, const Op *op) {
     case OP_MOE:
         return packed_bytes(op->moe.router) + mlp_bytes(op->moe.experts, moe_held(&op->moe)) +
                mlp_bytes(op->moe.shared, op->moe.shared != NULL);
-    case OP_JOIN: return packed_bytes(op->join.matrix);
+    case OP_EH_PROJ: return packed_bytes(op->eh_proj.matrix);
     case OP_HEAD:
         return op->head.matrix == (op == main_head ? program->ops[0].embed : main_head->head.matrix)
                    ? 0
@@ -68,10 +68,10 @@ static size_t op_values(const Op *op) {
     case OP_MLP: return 2 * (size_t)op->mlp.down.matrix->cols;
     case OP_MOE: {
         const Matrix *down = op->moe.experts->down.matrix, *gate = op->moe.experts->gate.matrix;
-        return (size_t)op->moe.chosen * ((gate->order ? 2 : 1) * down->rows + down->cols) +
+        return (size_t)op->moe.top_k * ((gate->order ? 2 : 1) * down->rows + down->cols) +
                2 * op->moe.expert_count;
     }
-    case OP_JOIN: return 2 * (size_t)op->join.matrix->cols;
+    case OP_EH_PROJ: return 2 * (size_t)op->eh_proj.matrix->cols;
     default: return 0;
     }
 }
@@ -79,7 +79,7 @@ static size_t op_values(const Op *op) {
 /* The kinds of operation share buffers in part, so the two largest needs together cover them. */
 static size_t scratch_bytes(const Program *program, const Plan *plan, const size_t *values_by_kind) {
     size_t largest = 0, second = 0;
-    for (OpKind kind = OP_EMBED; kind <= OP_JOIN; kind++) {
+    for (OpKind kind = OP_EMBED; kind <= OP_EH_PROJ; kind++) {
         second = MAX(second, MIN(largest, values_by_kind[kind]));
         largest = MAX(largest, values_by_kind[kind]);
     }
@@ -103,7 +103,7 @@ Plan gpu_estimate(const Program *program, const Limits *limits) {
     Plan plan = {.limits = *limits, .page_tokens = PAGE_TOKENS};
     plan.page_bytes =
         (size_t)(limits->fp8_cache ? 1 : 2) * PAGE_TOKENS * program->cache_layers * program->cache_width;
-    size_t values_by_kind[OP_JOIN + 1] = {0};
+    size_t values_by_kind[OP_EH_PROJ + 1] = {0};
     for (int i = 0; i < program->op_count + program->draft_op_count; i++) {
         const Op *op = i < program->op_count ? &program->ops[i] : &program->draft_ops[i - program->op_count];
         values_by_kind[op->kind] = MAX(values_by_kind[op->kind], op_values(op));

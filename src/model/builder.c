@@ -93,8 +93,7 @@ static Mlp open_stacked_expert(Builder *builder, int layer, int expert, int coun
 
 Moe open_moe(Builder *builder, int layer, const char *count_key) {
     int count = config_int(builder->config, count_key, REQUIRED, 1, MAX_EXPERTS);
-    int chosen =
-        config_int(builder->config, "num_experts_per_tok", REQUIRED, 1, MIN(count, MAX_CHOSEN_EXPERTS));
+    int top_k = config_int(builder->config, "num_experts_per_tok", REQUIRED, 1, MIN(count, MAX_TOP_K));
     int width = read_width(builder, "moe_intermediate_size");
     const Matrix *router = checkpoint_matrix(builder->checkpoint, layer_name(layer, "mlp.gate").text,
                                              (MatrixSpec){count, builder->hidden, ROLE_ROUTER, 0});
@@ -103,7 +102,7 @@ Moe open_moe(Builder *builder, int layer, const char *count_key) {
     for (int e = 0; e < count && config_ok(builder->config); e++)
         experts[e] = stacked ? open_stacked_expert(builder, layer, e, count, width)
                              : open_mlp(builder, layer_name(layer, "mlp.experts.%d", e), width, false);
-    return (Moe){.router = router, .scale = 1, .expert_count = count, .chosen = chosen, .experts = experts};
+    return (Moe){.router = router, .scale = 1, .expert_count = count, .top_k = top_k, .experts = experts};
 }
 
 Gqa read_gqa(Builder *builder, int usual_head_dim, double rotary_share, bool interleaved) {

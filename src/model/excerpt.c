@@ -23,14 +23,14 @@ static void keep_held_experts(Moe *moe, Arena *arena) {
     if (held == moe->expert_count) return;
     moe->router = some_rows(moe->router, (Picks){.first = moe->experts_before, .count = held}, arena);
     if (moe->choice_bias) moe->choice_bias += moe->experts_before;
-    moe->expert_count = held, moe->chosen = MIN(moe->chosen, held);
+    moe->expert_count = held, moe->top_k = MIN(moe->top_k, held);
     moe->experts_before = moe->experts_after = 0;
 }
 
 /* Scores are at most 1, so this bias decides. */
 static void fix_choice(Moe *moe, Arena *arena) {
     float *bias = ARENA_NEW(arena, float, moe->expert_count);
-    for (int i = 1; i <= moe->chosen; i++) bias[i * moe->expert_count / moe->chosen - 1] = 2;
+    for (int i = 1; i <= moe->top_k; i++) bias[i * moe->expert_count / moe->top_k - 1] = 2;
     moe->choice_bias = bias;
 }
 

@@ -47,9 +47,10 @@ static void add_mlp_or_experts(Builder *builder, int layer, double usual_scale) 
 static void add_mtp(Builder *builder, int layer, Op attention, double usual_scale) {
     int hidden = builder->hidden;
     Head head = builder->ops[builder->op_count - 1].head;
-    Join join = {open_linear(builder, layer_name(layer, "eh_proj"), hidden, 2 * hidden, false).matrix,
-                 open_norm(builder, layer_name(layer, "enorm"), hidden)};
-    add_op(builder, (Op){OP_JOIN, open_norm(builder, layer_name(layer, "hnorm"), hidden), .join = join});
+    EhProj eh_proj = {open_linear(builder, layer_name(layer, "eh_proj"), hidden, 2 * hidden, false).matrix,
+                      open_norm(builder, layer_name(layer, "enorm"), hidden)};
+    add_op(builder,
+           (Op){OP_EH_PROJ, open_norm(builder, layer_name(layer, "hnorm"), hidden), .eh_proj = eh_proj});
     add_attention(builder, layer, attention);
     add_feed_forward(builder, layer, (Op){OP_MOE, .moe = open_experts(builder, layer, usual_scale)});
     add_op(builder, (Op){OP_HEAD, open_head_norm(builder, layer_name(layer, "shared_head.norm"), head.scale),
@@ -83,9 +84,9 @@ static Mla read_mla(Builder *builder) {
     Mla mla = {.heads = config_int(config, "num_attention_heads", REQUIRED, 1, MAX_HEADS)};
     int rotary_dim = config_int(config, "qk_rope_head_dim", REQUIRED, 2, MAX_HEAD_DIM - 1);
     mla.latent_dim = read_width(builder, "kv_lora_rank");
-    mla.plain_dim = config_int(config, "qk_nope_head_dim", REQUIRED, 1, MAX_HEAD_DIM - rotary_dim);
+    mla.nope_dim = config_int(config, "qk_nope_head_dim", REQUIRED, 1, MAX_HEAD_DIM - rotary_dim);
     mla.value_dim = config_int(config, "v_head_dim", REQUIRED, 1, MAX_HEAD_DIM);
-    mla.score_scale = (float)(rope_latent_gain(config) / sqrt(mla.plain_dim + rotary_dim));
+    mla.score_scale = (float)(rope_latent_gain(config) / sqrt(mla.nope_dim + rotary_dim));
     mla.rope = rope_read(builder, rotary_dim, config_bool(config, "rope_interleave", true));
     return mla;
 }
@@ -93,8 +94,8 @@ static Mla read_mla(Builder *builder) {
 static Mla open_mla(Builder *builder, int layer, Mla shape) {
     Mla mla = shape;
     int hidden = builder->hidden, rank = read_width(builder, "q_lora_rank"), latent = mla.latent_dim;
-    int q_rows = mla.heads * (mla.plain_dim + mla.rope.dims),
-        kv_rows = mla.heads * (mla.plain_dim + mla.value_dim);
+    int q_rows = mla.heads * (mla.nope_dim + mla.rope.dims),
+        kv_rows = mla.heads * (mla.nope_dim + mla.value_dim);
     bool bias = config_bool(builder->config, "attention_bias", false);
     mla.q_a = open_linear(builder, layer_name(layer, "self_attn.q_a_proj"), rank, hidden, bias);
     mla.q_b = open_linear(builder, layer_name(layer, "self_attn.q_b_proj"), q_rows, rank, false);

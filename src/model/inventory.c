@@ -92,7 +92,7 @@ static void add_moe(Taker *taker, const Moe *moe) {
         for (size_t i = 0; i < COUNT_OF(parts); i++) {
             MatrixKind kind = kind_of(parts[i].matrix, USE_EXPERT);
             kind.rows = mlp->gate.matrix->rows, kind.cols = mlp->gate.matrix->cols, kind.split = split;
-            kind.experts = moe_held(moe), kind.chosen = MIN(moe->chosen, kind.experts);
+            kind.experts = moe_held(moe), kind.top_k = MIN(moe->top_k, kind.experts);
             add(taker, "experts", kind);
         }
     }
@@ -116,7 +116,7 @@ static void add_op(Taker *taker, const Program *program, const Op *op) {
         break;
     case OP_MLP: add_mlp(taker, &op->mlp, false); break;
     case OP_MOE: add_moe(taker, &op->moe); break;
-    case OP_JOIN: add_product(taker, "join", op->join.matrix); break;
+    case OP_EH_PROJ: add_product(taker, "eh_proj", op->eh_proj.matrix); break;
     case OP_HEAD: {
         MatrixKind kind = kind_of(op->head.matrix, USE_HEAD);
         if (kind.first == (op == main_head ? program->ops[0].embed : main_head->head.matrix)) kind.bytes = 0;

@@ -12,7 +12,7 @@ typedef struct {
     MatrixUse use;
     const Matrix *first; /* gives the format, and whether there is a column order */
     int rows, cols;      /* for experts, an expert's width and the hidden size, whichever way a matrix lies */
-    int experts, chosen; /* of a layer on this rank, for USE_EXPERT */
+    int experts, top_k;  /* of a layer on this rank, for USE_EXPERT */
     bool split;          /* it would share a product with a neighbour, but for their formats or orders */
     int first_layer;     /* as program_layer counts; -1 outside the layers */
     size_t count, bytes; /* in the checkpoint; 0 bytes for a head that shares its weights */

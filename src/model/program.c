@@ -14,7 +14,7 @@ static size_t mlp_size(const Mlp *mlp, Measure *size) {
 static size_t moe_size(const Moe *moe, Measure *size, double rows) {
     size_t routed = 0;
     for (int e = 0; e < moe_held(moe); e++) routed += mlp_size(&moe->experts[e], size);
-    double used = 1 - pow(1 - (double)moe->chosen / moe->expert_count, rows);
+    double used = 1 - pow(1 - (double)moe->top_k / moe->expert_count, rows);
     return size(moe->router) + (size_t)llround((double)routed * used) +
            (moe->shared ? mlp_size(moe->shared, size) : 0);
 }
@@ -31,7 +31,7 @@ static size_t op_size(const Op *op, Measure *size, double rows) {
     case OP_MLP: return mlp_size(&op->mlp, size);
     case OP_MOE: return moe_size(&op->moe, size, rows);
     case OP_HEAD: return size(op->head.matrix);
-    case OP_JOIN: return size(op->join.matrix);
+    case OP_EH_PROJ: return size(op->eh_proj.matrix);
     }
     return 0;
 }

@@ -12,7 +12,7 @@
 
 #include "checkpoint/matrix.h"
 
-enum { MAX_CACHE_GROUPS = 8, MAX_EXPERTS = 512, MAX_CHOSEN_EXPERTS = 16, MAX_HEAD_DIM = 256 };
+enum { MAX_CACHE_GROUPS = 8, MAX_EXPERTS = 512, MAX_TOP_K = 16, MAX_HEAD_DIM = 256 };
 enum { MAX_RANKS = 64 };
 enum { TOKEN_UNIT = 32 }; /* a rank's tokens start at a multiple of it, which is a word of a mask */
 
@@ -56,14 +56,14 @@ typedef struct {
     CacheSlice cache; /* a token keeps 2 * kv_heads * head_dim values */
 } Gqa;
 
-/* Latent attention. Per head, q_b gives `plain_dim` values and then rope.dims. kv_a gives the latent and then
- * the rotary key that all heads share. Per head, kv_b holds `plain_dim` key rows and then `value_dim` value
+/* Latent attention. Per head, q_b gives `nope_dim` values and then rope.dims. kv_a gives the latent and then
+ * the rotary key that all heads share. Per head, kv_b holds `nope_dim` key rows and then `value_dim` value
  * rows. */
 typedef struct {
     Linear q_a, q_b, kv_a, o;
     const Matrix *kv_b;
     Norm q_norm, kv_norm; /* over q_a's output, and over the latent */
-    int heads, latent_dim, plain_dim, value_dim;
+    int heads, latent_dim, nope_dim, value_dim;
     float score_scale;
     Rope rope;
     CacheSlice cache; /* a token keeps latent_dim + rope.dims values */
@@ -76,7 +76,7 @@ typedef struct {
 
 typedef enum { ROUTE_SIGMOID, ROUTE_SOFTMAX } RouteKind;
 
-/* s = sigmoid or softmax of the router's FP32 logits. The `chosen` largest s + choice_bias run, the lower
+/* s = sigmoid or softmax of the router's FP32 logits. The `top_k` largest s + choice_bias run, the lower
  * index winning a tie, each weighted by scale * s, divided by the sum of the chosen s + 1e-20 if `normalize`.
  */
 typedef struct {
@@ -85,7 +85,7 @@ typedef struct {
     RouteKind route;
     bool normalize;
     float scale;
-    int expert_count, chosen;
+    int expert_count, top_k;
     int experts_before, experts_after; /* that only other ranks hold; choosing one adds nothing here */
     const Mlp *experts;                /* [moe_held]; equal shapes, no biases, formats free */
     const Mlp *shared;                 /* added with weight 1, no biases; or NULL */
@@ -106,9 +106,9 @@ typedef struct {
 typedef struct {
     const Matrix *matrix; /* [hidden, 2 * hidden], in any format */
     Norm embed_norm;
-} Join;
+} EhProj;
 
-typedef enum { OP_EMBED, OP_GQA, OP_MLA, OP_MLP, OP_MOE, OP_HEAD, OP_JOIN } OpKind;
+typedef enum { OP_EMBED, OP_GQA, OP_MLA, OP_MLP, OP_MOE, OP_HEAD, OP_EH_PROJ } OpKind;
 
 typedef struct {
     OpKind kind;
@@ -120,7 +120,7 @@ typedef struct {
         Mlp mlp;
         Moe moe;
         Head head;
-        Join join;
+        EhProj eh_proj;
     };
     bool reduces; /* never with one rank, on a head, or before the second half of a parallel block */
 } Op;
@@ -132,10 +132,10 @@ typedef struct {
     const Op *ops;   /* OP_EMBED first, OP_HEAD last */
     int op_count;
 
-    /* The multi-token-prediction layer, or none: OP_JOIN, attention, OP_MOE, OP_HEAD. At position p it joins
-     * token p + 1 with a state, and gives logits for token p + 2. For a row that the main model ran, the
-     * state is the main head's input, after its norm. For a further draft, it is this layer's own x at p - 1,
-     * before its head's norm. The head's matrix is the main head's pointer, or a rounded view of it. The
+    /* The multi-token-prediction layer, or none: OP_EH_PROJ, attention, OP_MOE, OP_HEAD. At position p it
+     * joins token p + 1 with a state, and gives logits for token p + 2. For a row that the main model ran,
+     * the state is the main head's input, after its norm. For a further draft, it is this layer's own x at p
+     * - 1, before its head's norm. The head's matrix is the main head's pointer, or a rounded view of it. The
      * attention has its own slice of the ordinary pages. */
     const Op *draft_ops;
     int draft_op_count;

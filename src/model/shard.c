@@ -115,9 +115,9 @@ static void cut_gqa(const Cutter *cutter, Gqa *gqa) {
 
 static void cut_mla(const Cutter *cutter, Mla *mla) {
     Picks heads = share_of(cutter->shard, mla->heads, 1);
-    mla->q_b = cut_rows(cutter, mla->q_b, scaled(heads, mla->plain_dim + mla->rope.dims));
+    mla->q_b = cut_rows(cutter, mla->q_b, scaled(heads, mla->nope_dim + mla->rope.dims));
     mla->kv_b =
-        arena_keep(cutter->arena, slice_rows(mla->kv_b, scaled(heads, mla->plain_dim + mla->value_dim)));
+        arena_keep(cutter->arena, slice_rows(mla->kv_b, scaled(heads, mla->nope_dim + mla->value_dim)));
     mla->o = cut_inputs(cutter, mla->o, scaled(heads, mla->value_dim));
     mla->heads = heads.count;
 }
@@ -174,7 +174,7 @@ bool shard_program(Program *program, Op *ops, Shard shard, Arena *arena, Error *
         case OP_MLP: op->mlp = *cut_mlps(&cutter, &op->mlp, 1); break;
         case OP_MOE: cut_moe(&cutter, &op->moe); break;
         case OP_HEAD: op->head.matrix = cut_table(&cutter, op->head.matrix); break;
-        case OP_JOIN: break;
+        case OP_EH_PROJ: break;
         }
         op->reduces = op->kind != OP_HEAD && op[1].norm.kind != NORM_NONE;
     }

@@ -69,7 +69,7 @@ static void read_op(const Op *op) {
     switch (op->kind) {
     case OP_EMBED: read_matrix(op->embed); break;
     case OP_HEAD: read_matrix(op->head.matrix); break;
-    case OP_JOIN: read_matrix(op->join.matrix); break;
+    case OP_EH_PROJ: read_matrix(op->eh_proj.matrix); break;
     case OP_MLP: read_mlp(&op->mlp); break;
     case OP_GQA:
         read_mlp(&(Mlp){op->gqa.q, op->gqa.k, op->gqa.v});

@@ -3,7 +3,7 @@
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
 
-enum { JOIN, ATTENTION, EXPERTS, HEAD, DRAFT_LAYERS };
+enum { EH_PROJ, ATTENTION, EXPERTS, HEAD, DRAFT_LAYERS };
 
 void drafts_look_up(Slot *slot, const Limits *limits) {
     int32_t *history = slot->history;
@@ -41,7 +41,7 @@ void drafts_predict(const Context *context, const Layers *layers, Pass step, Row
         norm_apply(&layers->head->op->norm, x, program->hidden, x);
 
     for (int draft = 0; draft < context->slots.plan.limits.drafts; draft++) {
-        layer_run(context, &layer[JOIN], &step);
+        layer_run(context, &layer[EH_PROJ], &step);
         layer_run(context, &layer[ATTENTION], &step);
         if (draft == 0) keep_rows(context, &step, rows, 1, 1); /* the others only had to fill the cache */
         layer_run(context, &layer[EXPERTS], &step);

@@ -30,7 +30,7 @@ size_t layers_plan(Layers *layers, Context *context) {
         case OP_HEAD:
             layer->head = head_plan(context, &op->head, drafts ? layers->head->head.matrix : embedding);
             break;
-        case OP_JOIN: layer->join = join_plan(context, &op->join, embedding); break;
+        case OP_EH_PROJ: layer->eh_proj = eh_proj_plan(context, &op->eh_proj, embedding); break;
         }
     }
     products_plan(context);
@@ -98,7 +98,7 @@ void layer_run(const Context *context, const Layer *layer, const Pass *step) {
         case OP_MLA: mla_run(context, &layer->mla, pass); break;
         case OP_MLP: mlp_run(context, &layer->mlp, pass); break;
         case OP_MOE: moe_run(context, &layer->moe, pass); break;
-        case OP_JOIN: join_run(context, &layer->join, pass); break;
+        case OP_EH_PROJ: eh_proj_run(context, &layer->eh_proj, pass); break;
         default: break;
         }
     }

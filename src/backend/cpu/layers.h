@@ -12,7 +12,7 @@ typedef struct {
         MlpLayer mlp;
         MoeLayer moe;
         HeadLayer head;
-        JoinLayer join;
+        EhProjLayer eh_proj;
     };
 } Layer;
 

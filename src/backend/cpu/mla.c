@@ -30,7 +30,7 @@ MlaLayer mla_plan(Context *context, const Mla *op) {
     layer.q_b = weights_add(&context->weights, op->q_b.matrix);
     for (int h = 0; h < op->heads; h++)
         layer.value_halves[h] = weights_add_rows(
-            &context->weights, op->kv_b, h * (op->plain_dim + op->value_dim) + op->plain_dim, op->value_dim);
+            &context->weights, op->kv_b, h * (op->nope_dim + op->value_dim) + op->nope_dim, op->value_dim);
     layer.o = weights_add(&context->weights, op->o.matrix);
     need_work(context, LOW_RANK, layer.q_a->rows);
     need_work(context, QUERIES, layer.q_b->rows);
@@ -44,11 +44,11 @@ MlaLayer mla_plan(Context *context, const Mla *op) {
 }
 
 size_t mla_key_bytes(const Context *context, const MlaLayer *layer) {
-    return context->kernels->value_bytes * layer->op->heads * layer->op->plain_dim * layer->op->latent_dim;
+    return context->kernels->value_bytes * layer->op->heads * layer->op->nope_dim * layer->op->latent_dim;
 }
 
 static const void **head_pages(const MlaLayer *layer, int head) {
-    return layer->key_pages + head * CEIL_DIV(layer->op->plain_dim, PAGE_TOKENS);
+    return layer->key_pages + head * CEIL_DIV(layer->op->nope_dim, PAGE_TOKENS);
 }
 
 static void load_key_half(void *argument, int head, int worker) {
@@ -56,10 +56,10 @@ static void load_key_half(void *argument, int head, int worker) {
     const Job *job = argument;
     const Mla *op = job->layer->op;
     const Kernels *kernels = job->context->kernels;
-    float *weights = xmalloc(sizeof(float) * op->plain_dim * op->latent_dim);
-    matrix_dequantize(op->kv_b, head * (op->plain_dim + op->value_dim), op->plain_dim, weights);
-    for (int d = 0; d < op->plain_dim; d++) {
-        int index = head * op->plain_dim + d;
+    float *weights = xmalloc(sizeof(float) * op->nope_dim * op->latent_dim);
+    matrix_dequantize(op->kv_b, head * (op->nope_dim + op->value_dim), op->nope_dim, weights);
+    for (int d = 0; d < op->nope_dim; d++) {
+        int index = head * op->nope_dim + d;
         uint8_t *row = job->layer->key_halves + kernels->value_bytes * index * op->latent_dim;
         kernels->store(weights + d * op->latent_dim, op->latent_dim, row);
         if (d % PAGE_TOKENS == 0) head_pages(job->layer, head)[d / PAGE_TOKENS] = row;
@@ -69,8 +69,7 @@ static void load_key_half(void *argument, int head, int worker) {
 
 void mla_load(const Context *context, MlaLayer *layer) {
     layer->key_halves = xaligned(mla_key_bytes(context, layer));
-    layer->key_pages =
-        xcalloc(layer->op->heads * CEIL_DIV(layer->op->plain_dim, PAGE_TOKENS), sizeof(void *));
+    layer->key_pages = xcalloc(layer->op->heads * CEIL_DIV(layer->op->nope_dim, PAGE_TOKENS), sizeof(void *));
     pool_run(context->pool, layer->op->heads, load_key_half, &(Job){.context = context, .layer = layer});
 }
 
@@ -99,10 +98,10 @@ static void rotate_and_store(void *argument, int r) {
     rope_apply(&op->rope, &turns, latent + op->latent_dim);
     attention_store(job->context, &job->layer->attention, row, 0, latent);
     for (int h = 0; h < op->heads; h++) {
-        const float *query = floats_row(job->queries, r) + h * (op->plain_dim + op->rope.dims);
+        const float *query = floats_row(job->queries, r) + h * (op->nope_dim + op->rope.dims);
         float *absorbed = floats_row(job->absorbed, r) + h * job->layer->attention.key_dim;
         memset(absorbed, 0, op->latent_dim * sizeof(float));
-        memcpy(absorbed + op->latent_dim, query + op->plain_dim, op->rope.dims * sizeof(float));
+        memcpy(absorbed + op->latent_dim, query + op->nope_dim, op->rope.dims * sizeof(float));
         rope_apply(&op->rope, &turns, absorbed + op->latent_dim);
     }
 }
@@ -113,10 +112,10 @@ static void absorb(void *argument, int task, int worker) {
     const Mla *op = job->layer->op;
     int head = task % op->heads, first = task / op->heads * ABSORB_ROWS;
     int rows = MIN(ABSORB_ROWS, job->pass->count - first);
-    float *query = floats_row(job->queries, first) + head * (op->plain_dim + op->rope.dims);
+    float *query = floats_row(job->queries, first) + head * (op->nope_dim + op->rope.dims);
     float *absorbed = floats_row(job->absorbed, first) + head * job->layer->attention.key_dim;
     Stored key_half = {head_pages(job->layer, head), head_pages(job->layer, (head + 1) % op->heads),
-                       op->plain_dim, op->latent_dim, op->latent_dim};
+                       op->nope_dim, op->latent_dim, op->latent_dim};
     job->context->kernels->mix((Floats){query, job->queries.stride, rows}, key_half,
                                (Floats){absorbed, job->absorbed.stride, rows});
 }

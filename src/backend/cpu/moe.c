@@ -15,9 +15,9 @@ typedef struct {
 
 typedef struct {
     Product products[MAX_EXPERTS];
-    int starts[MAX_EXPERTS + 1];              /* each expert's first place */
-    int rows[PASS_ROWS * MAX_CHOSEN_EXPERTS]; /* by place */
-    Choice choices[PASS_ROWS][MAX_CHOSEN_EXPERTS];
+    int starts[MAX_EXPERTS + 1];     /* each expert's first place */
+    int rows[PASS_ROWS * MAX_TOP_K]; /* by place */
+    Choice choices[PASS_ROWS][MAX_TOP_K];
 } Routing;
 
 typedef struct {
@@ -28,14 +28,14 @@ typedef struct {
 } Job;
 
 MoeLayer moe_plan(Context *context, const Moe *op) {
-    CHECK(op->expert_count <= MAX_EXPERTS && op->chosen <= MIN(op->expert_count, MAX_CHOSEN_EXPERTS));
+    CHECK(op->expert_count <= MAX_EXPERTS && op->top_k <= MIN(op->expert_count, MAX_TOP_K));
     MoeLayer layer = {.op = op,
                       .router = weights_add(&context->weights, op->router),
                       .experts = xcalloc(moe_held(op), sizeof(MlpLayer))};
     for (int e = 0; e < moe_held(op); e++) layer.experts[e] = mlp_plan(context, &op->experts[e]);
     if (op->shared) layer.shared = mlp_plan(context, op->shared);
-    need_work(context, ACTIVATED, op->chosen * op->experts->gate.matrix->rows);
-    need_work(context, RESULTS, op->chosen * context->program->hidden);
+    need_work(context, ACTIVATED, op->top_k * op->experts->gate.matrix->rows);
+    need_work(context, RESULTS, op->top_k * context->program->hidden);
     need_work(context, LOGITS, op->expert_count);
     need_work_bytes(context, ROUTING, sizeof(Routing));
     return layer;
@@ -60,7 +60,7 @@ static void route_row(void *argument, int r) {
     Choice *choices = job->routing->choices[r];
     bool taken[MAX_EXPERTS] = {0};
     logits_to_scores(job->context->kernels, op, scores);
-    for (int c = 0; c < op->chosen; c++) {
+    for (int c = 0; c < op->top_k; c++) {
         int best = -1;
         float best_value = 0;
         for (int e = 0; e < op->expert_count; e++) {
@@ -74,7 +74,7 @@ static void route_row(void *argument, int r) {
         choices[c] = (Choice){.expert = best, .weight = scores[best]};
         sum += scores[best];
     }
-    for (int c = 0; c < op->chosen; c++)
+    for (int c = 0; c < op->top_k; c++)
         choices[c].weight = choices[c].weight / (op->normalize ? sum + 1e-20F : 1) * op->scale;
 }
 
@@ -82,11 +82,11 @@ static void sort_by_expert(const Moe *op, int rows, Routing *routing) {
     int *starts = routing->starts;
     memset(starts, 0, (op->expert_count + 1) * sizeof *starts);
     for (int r = 0; r < rows; r++)
-        for (int c = 0; c < op->chosen; c++) starts[routing->choices[r][c].expert]++;
+        for (int c = 0; c < op->top_k; c++) starts[routing->choices[r][c].expert]++;
     for (int e = 0; e < op->expert_count; e++) starts[e + 1] += starts[e];
     /* These are the ends now; filling backwards turns them into the starts. */
     for (int r = rows - 1; r >= 0; r--)
-        for (Choice *choice = routing->choices[r]; choice < routing->choices[r] + op->chosen; choice++) {
+        for (Choice *choice = routing->choices[r]; choice < routing->choices[r] + op->top_k; choice++) {
             choice->place = --starts[choice->expert];
             routing->rows[choice->place] = r;
         }
@@ -122,7 +122,7 @@ static void run_experts(const Context *context, const MoeLayer *layer, Routing *
 static void combine_row(void *argument, int r) {
     const Job *job = argument;
     float *restrict x = floats_row(job->x, r);
-    for (int c = 0; c < job->op->chosen; c++) {
+    for (int c = 0; c < job->op->top_k; c++) {
         Choice choice = job->routing->choices[r][c];
         int held = choice.expert - job->op->experts_before;
         if (held < 0 || held >= moe_held(job->op)) continue;
@@ -140,11 +140,11 @@ void moe_run(const Context *context, const MoeLayer *layer, const Pass *pass) {
                .routing = context->work[ROUTING],
                .x = {pass->x, hidden, rows},
                .logits = work_floats(context, LOGITS, op->expert_count, rows),
-               .results = work_floats(context, RESULTS, hidden, rows * op->chosen)};
+               .results = work_floats(context, RESULTS, hidden, rows * op->top_k)};
     products_run(context, &(Product){.weights = layer->router, .x = normed, .y = job.logits}, 1);
-    for_each_row(context, rows, op->expert_count * op->chosen, route_row, &job);
+    for_each_row(context, rows, op->expert_count * op->top_k, route_row, &job);
     sort_by_expert(op, rows, job.routing);
     run_experts(context, layer, job.routing, normed, job.results);
-    for_each_row(context, rows, op->chosen * hidden, combine_row, &job);
+    for_each_row(context, rows, op->top_k * hidden, combine_row, &job);
     if (op->shared) mlp_run(context, &layer->shared, pass);
 }

@@ -19,7 +19,7 @@ typedef struct {
     const Packed *q_a, *q_b, *kv_a, *o;
     const Packed **value_halves; /* [heads] */
     /* The key halves of kv_b are used transposed, so they are kept like the cache instead of packed. */
-    uint8_t *key_halves;    /* [heads][plain_dim][latent_dim] stored values */
+    uint8_t *key_halves;    /* [heads][nope_dim][latent_dim] stored values */
     const void **key_pages; /* for each head, every PAGE_TOKENS-th row of its half */
     Attention attention;
 } MlaLayer;
@@ -53,12 +53,13 @@ void moe_run(const Context *context, const MoeLayer *layer, const Pass *pass);
 void moe_close(MoeLayer *layer);
 
 typedef struct {
-    const Join *op;
+    const EhProj *op;
     const Packed *embedding, *matrix;
-} JoinLayer;
+} EhProjLayer;
 
-JoinLayer join_plan(Context *context, const Join *op, const Packed *embedding);
-void join_run(const Context *context, const JoinLayer *layer, const Pass *pass); /* replaces the stream */
+EhProjLayer eh_proj_plan(Context *context, const EhProj *op, const Packed *embedding);
+void eh_proj_run(const Context *context, const EhProjLayer *layer,
+                 const Pass *pass); /* replaces the stream */
 
 enum { HEAD_ROWS = 24 }; /* whose logits are held at once */
 

@@ -6,7 +6,7 @@
 static void open_routing(Route *route, const RowNeeds *needs, CudaDevice *device, size_t rows) {
     route->logit_stride = ROUND_UP(needs->experts, 2);
     route->logits = device_alloc(device, rows * route->logit_stride * sizeof(float));
-    route_take_memory(route, device, rows * needs->chosen);
+    route_take_memory(route, device, rows * needs->top_k);
 }
 
 static void open_sampling(Forward *forward, CudaDevice *device, const Limits *limits) {
@@ -141,19 +141,19 @@ static void pick_drafts(Pass *pass, const Layer *head, Drafting drafting, int in
 /* Every row fills the MTP layer's cache, but only those that drafts start from go on to its experts. */
 static void predict_drafts(const Forward *forward, const Rows *rows, const Rows *further, Drafting drafting) {
     const Program *program = forward->network->program;
-    const Layer *join = forward->network->layers + program->op_count, *attention = join + 1,
-                *experts = join + 2, *head = join + 3;
+    const Layer *eh_proj = forward->network->layers + program->op_count, *attention = eh_proj + 1,
+                *experts = eh_proj + 2, *head = eh_proj + 3;
     Pass all = pass_over(forward, rows, forward->residual),
          few = pass_over(forward, further, forward->draft_states);
     all.clock = (Clock){0};
-    pass_run(&all, join);
+    pass_run(&all, eh_proj);
     pass_run(&all, attention);
     if (!drafting.count) return;
     pass_pay(&all);
     launch_pick_rows(all.gpu, all.residual, program->hidden * sizeof(float), drafting.last_rows, NULL,
                      drafting.count, few.residual);
     for (int i = 0; i < drafting.drafts; i++) {
-        if (i > 0) pass_run(&few, join), pass_run(&few, attention);
+        if (i > 0) pass_run(&few, eh_proj), pass_run(&few, attention);
         pass_run(&few, experts);
         pick_drafts(&few, head, drafting, i);
     }

@@ -98,21 +98,21 @@ static bool lower_gqa(Lowering *lowering, const Gqa *gqa, GqaLayer *layer) {
 static bool lower_mla(Lowering *lowering, const Mla *mla, MlaLayer *layer) {
     AttentionShape shape = {
         true, mla->heads, 1, mla->latent_dim + mla->rope.dims, mla->latent_dim, .most_tiled_rows = INT32_MAX};
-    if (mla->rope.dims == COMMON_KEY_DIM && mla->plain_dim + mla->rope.dims == mla->value_dim)
+    if (mla->rope.dims == COMMON_KEY_DIM && mla->nope_dim + mla->rope.dims == mla->value_dim)
         shape.most_tiled_rows = most_tiled_rows(lowering, mla->value_dim);
     if (!settle_attention(lowering, shape)) return false;
-    if (mla->plain_dim % 8 || mla->value_dim % 8)
+    if (mla->nope_dim % 8 || mla->value_dim % 8)
         return error_set(lowering->error,
                          "its heads have %d plain and %d output values, where multiples of 8 are needed",
-                         mla->plain_dim, mla->value_dim);
+                         mla->nope_dim, mla->value_dim);
     if (mla->rope.dims > MAX_LATENT_ROTARY_DIM)
         return error_set(lowering->error, "its heads have %d rotary values, and the limit is %d",
                          mla->rope.dims, MAX_LATENT_ROTARY_DIM);
-    int step = mla->plain_dim + mla->value_dim;
+    int step = mla->nope_dim + mla->value_dim;
     layer->down = lower_projection(lowering, (Linear[]){mla->q_a, mla->kv_a}, 2);
     layer->q_b = lower_linear(lowering, mla->q_b);
-    layer->keys = weights_per_head(lowering->uploader, mla->kv_b, mla->heads, 0, step, mla->plain_dim, true);
-    layer->values = weights_per_head(lowering->uploader, mla->kv_b, mla->heads, mla->plain_dim, step,
+    layer->keys = weights_per_head(lowering->uploader, mla->kv_b, mla->heads, 0, step, mla->nope_dim, true);
+    layer->values = weights_per_head(lowering->uploader, mla->kv_b, mla->heads, mla->nope_dim, step,
                                      mla->value_dim, false);
     noted(lowering, layer->values, mla->heads);
     if (shape.most_tiled_rows < INT32_MAX)
@@ -135,23 +135,23 @@ static void lower_moe(Lowering *lowering, const Moe *moe, MoeLayer *layer) {
     layer->router = lower_linear(lowering, (Linear){.matrix = moe->router});
     layer->choice_bias =
         device_copy(lowering->uploader->device, moe->choice_bias, moe->expert_count * sizeof(float));
-    layer->experts = lower_mlp(lowering, moe->experts, moe_held(moe), moe->chosen);
+    layer->experts = lower_mlp(lowering, moe->experts, moe_held(moe), moe->top_k);
     if (moe->shared) layer->shared = lower_mlp(lowering, moe->shared, 0, 1);
-    need(&needs->work[1], moe->chosen * layer->experts.down.n);
-    need(&needs->work[0], moe->chosen * layer->experts.down.k);
+    need(&needs->work[1], moe->top_k * layer->experts.down.n);
+    need(&needs->work[0], moe->top_k * layer->experts.down.k);
     need(&needs->work[2], layer->shared.down.k);
     need(&needs->experts, moe->expert_count);
-    need(&needs->chosen, moe->chosen);
+    need(&needs->top_k, moe->top_k);
 }
 
-static bool lower_join(Lowering *lowering, const Op *op, JoinLayer *layer) {
+static bool lower_eh_proj(Lowering *lowering, const Op *op, EhProjLayer *layer) {
     Network *network = lowering->network;
     const Program *program = network->program;
-    layer->matrix = lower_linear(lowering, (Linear){.matrix = op->join.matrix});
-    layer->embed_norm = lower_norm(lowering, op->join.embed_norm, program->hidden);
+    layer->matrix = lower_linear(lowering, (Linear){.matrix = op->eh_proj.matrix});
+    layer->embed_norm = lower_norm(lowering, op->eh_proj.embed_norm, program->hidden);
     need(&network->needs.work[0], 2 * program->hidden); /* FP32 */
     need(&network->needs.work[1], 2 * program->hidden);
-    return (op->norm.kind == NORM_RMS && op->join.embed_norm.kind == NORM_RMS &&
+    return (op->norm.kind == NORM_RMS && op->eh_proj.embed_norm.kind == NORM_RMS &&
             program->ops[program->op_count - 1].norm.kind == NORM_RMS) ||
            error_set(lowering->error, "its MTP layer has norms other than RMS");
 }
@@ -180,7 +180,7 @@ static bool lower_op(Lowering *lowering, const Op *op, Layer *layer) {
     case OP_MLP: layer->mlp = lower_mlp(lowering, &op->mlp, 0, 1); break;
     case OP_MOE: lower_moe(lowering, &op->moe, &layer->moe); break;
     case OP_HEAD: layer->table = lower_head(lowering, layer); break;
-    case OP_JOIN: return lower_join(lowering, op, &layer->join);
+    case OP_EH_PROJ: return lower_eh_proj(lowering, op, &layer->eh_proj);
     }
     return true;
 }

@@ -30,7 +30,7 @@ typedef struct {
 typedef struct {
     Weights matrix;
     Norm embed_norm;
-} JoinLayer;
+} EhProjLayer;
 
 typedef struct {
     const Op *op;
@@ -45,14 +45,14 @@ typedef struct {
         MlaLayer mla;
         MlpWeights mlp;
         MoeLayer moe;
-        JoinLayer join;
+        EhProjLayer eh_proj;
     };
 } Layer;
 
 /* The most scratch that any layer needs for one row of a step, in values. */
 typedef struct {
     int work[3], reordered;
-    int experts, chosen;
+    int experts, top_k;
     int expanded; /* for a position of a long chunk's context */
 } RowNeeds;
 

@@ -65,22 +65,22 @@ static void embed(const Pass *pass, int ahead, float *out) {
 }
 
 /* The main model's stream has not been through its last norm yet. */
-static void run_join(const Pass *pass, const Layer *layer) {
+static void run_eh_proj(const Pass *pass, const Layer *layer) {
     const Forward *forward = pass->forward;
     const Program *program = forward->network->program;
-    JoinRows join = {.embedded = (float *)forward->work[0],
-                     .states = pass->residual,
-                     .count = pass->count,
-                     .hidden = program->hidden,
-                     .embed_norm = layer->join.embed_norm,
-                     .state_norm = layer->norm,
-                     .out = forward->work[1]};
+    EhProjRows eh_proj = {.embedded = (float *)forward->work[0],
+                          .states = pass->residual,
+                          .count = pass->count,
+                          .hidden = program->hidden,
+                          .embed_norm = layer->eh_proj.embed_norm,
+                          .state_norm = layer->norm,
+                          .out = forward->work[1]};
     if (pass->residual == forward->residual)
-        join.first_norm = forward->network->layers[program->op_count - 1].norm;
+        eh_proj.first_norm = forward->network->layers[program->op_count - 1].norm;
     embed(pass, 1, (float *)forward->work[0]);
-    launch_join(pass->gpu, &join);
-    multiply(pass->multiplier, &layer->join.matrix,
-             (Matmul){.m = pass->count, .x = join.out, .y = pass->residual, .output = OUT_F32});
+    launch_eh_proj(pass->gpu, &eh_proj);
+    multiply(pass->multiplier, &layer->eh_proj.matrix,
+             (Matmul){.m = pass->count, .x = eh_proj.out, .y = pass->residual, .output = OUT_F32});
 }
 
 void pass_run(Pass *pass, const Layer *layer) {
@@ -90,7 +90,7 @@ void pass_run(Pass *pass, const Layer *layer) {
         embed(pass, 0, pass->residual);
         read_clock(pass, PART_EMBED);
         break;
-    case OP_JOIN: run_join(pass, layer); break;
+    case OP_EH_PROJ: run_eh_proj(pass, layer); break;
     case OP_GQA: run_gqa(pass, &op->gqa, &layer->gqa, normed_input(pass, layer, true)); break;
     case OP_MLA: run_mla(pass, &op->mla, &layer->mla, normed_input(pass, layer, true)); break;
     case OP_MLP:
@@ -100,8 +100,8 @@ void pass_run(Pass *pass, const Layer *layer) {
     case OP_MOE: run_moe(pass, layer); break;
     case OP_HEAD: CHECK(false);
     }
-    /* A join's sum is that of its embeddings: every rank then computes all of it. */
-    if (op->reduces && op->kind != OP_EMBED && op->kind != OP_JOIN) sum_terms(pass);
+    /* The sum of an EhProj is that of its embeddings: every rank then computes all of it. */
+    if (op->reduces && op->kind != OP_EMBED && op->kind != OP_EH_PROJ) sum_terms(pass);
 }
 
 void pass_head(const Pass *pass, const Layer *head, const int32_t *picked, int first, int count) {

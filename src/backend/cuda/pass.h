@@ -17,7 +17,8 @@ typedef struct {
 
 Pass pass_over(const Forward *forward, const Rows *rows, float *residual);
 
-/* Any operation but the head. OP_EMBED and OP_JOIN begin a pass: they look up the rows' tokens and pages. */
+/* Any operation but the head. OP_EMBED and OP_EH_PROJ begin a pass: they look up the rows' tokens and pages.
+ */
 void pass_run(Pass *pass, const Layer *layer);
 
 /* Completes the residual stream. */

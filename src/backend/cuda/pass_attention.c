@@ -65,7 +65,7 @@ void run_gqa(const Pass *pass, const Gqa *gqa, const GqaLayer *layer, Matmul inp
 static void absorb_and_store(const Pass *pass, const Weights *keys, const StoreLatent *store) {
     Matmul product = {.m = pass->rows->tiled_rows,
                       .x = store->q,
-                      .x_head_step = store->plain_dim + store->rotation.dims,
+                      .x_head_step = store->nope_dim + store->rotation.dims,
                       .y = store->absorbed,
                       .y_head_step = store->cache.record_values};
     if (pass->count <= HELD_TOKENS && keys->k <= HELD_TEAM * HELD_COLS && uses_matvec(pass->gpu)) {
@@ -105,7 +105,7 @@ void run_mla(const Pass *pass, const Mla *mla, const MlaLayer *layer, Matmul inp
     absorb_and_store(pass, &layer->keys,
                      &(StoreLatent){down + query_dim, m, down_stride, mla->latent_dim, layer->kv_norm,
                                     rotation, forward->facts.places, cache, q, absorbed, mla->heads,
-                                    mla->plain_dim, m > forward->network->attention.most_tiled_rows});
+                                    mla->nope_dim, m > forward->network->attention.most_tiled_rows});
     read_clock(pass, PART_STORE);
     Attention attention = attention_over(forward, cache, mla->score_scale);
     attention.q = absorbed, attention.q_stride = q_stride, attention.out = attended;

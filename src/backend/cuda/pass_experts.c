@@ -11,10 +11,10 @@ static Route route_for(const Pass *pass, const Moe *moe, const MoeLayer *layer) 
     Route route = pass->forward->route;
     route.tokens = pass->count, route.choice_bias = layer->choice_bias, route.route = moe->route;
     route.normalize = moe->normalize, route.scale = moe->scale;
-    route.expert_count = moe->expert_count, route.chosen = moe->chosen;
+    route.expert_count = moe->expert_count, route.top_k = moe->top_k;
     route.experts_before = moe->experts_before, route.experts_after = moe->experts_after;
     route.run_rows =
-        choose_run_rows(pass->gpu, pass->count * moe->chosen, moe->expert_count,
+        choose_run_rows(pass->gpu, pass->count * moe->top_k, moe->expert_count,
                         layer->experts.gate.codes | layer->experts.up.codes | layer->experts.down.codes);
     return route;
 }
@@ -84,7 +84,7 @@ static void run_sorted_experts(Pass *pass, const Layer *whole, const Route *rout
         read_clock(pass, PART_SHARED);
     }
     multiply_experts(pass->multiplier, &layer->experts, route, input.x, forward->work[0], forward->work[1]);
-    pass->owed = (ExpertSum){forward->work[1], route->places, route->weights, route->chosen};
+    pass->owed = (ExpertSum){forward->work[1], route->places, route->weights, route->top_k};
     launch_experts_reading(pass->gpu, pass->clock, route->runs, route->used_runs);
 }
 

@@ -24,7 +24,7 @@ void sum_terms(Pass *pass) {
         nccl_gather(forward->nccl, forward->sent, values * sizeof(Bf16));
     else
         nccl_sum_bf16(forward->nccl, forward->sent, values);
-    pass->owed = (ExpertSum){.values = forward->sent, .chosen = gathers ? program->ranks : 1};
+    pass->owed = (ExpertSum){.values = forward->sent, .top_k = gathers ? program->ranks : 1};
 }
 
 void head_logits(const Pass *pass, const Weights *head, Matmul product) {

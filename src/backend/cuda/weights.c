@@ -205,7 +205,7 @@ void multiply_gated(const Multiplier *multiplier, const MlpWeights *mlp, Matmul 
 
 void multiply_experts(const Multiplier *multiplier, const MlpWeights *experts, const Route *route,
                       const Bf16 *x, Bf16 *inner, Bf16 *out) {
-    Matmul product = {.m = route->tokens * route->chosen,
+    Matmul product = {.m = route->tokens * route->top_k,
                       .x = x,
                       .x_rows = route->x_rows,
                       .y = inner,
@@ -236,7 +236,7 @@ bool direct_experts_of(const MlpWeights *experts, DirectExperts *direct) {
     direct->hidden = down->n, direct->inner = down->k;
     direct->up = (ExpertSet){up->experts, up->packed, up->expert_step};
     direct->down = (ExpertSet){down->experts, down->packed, down->expert_step};
-    return is_plain_mlp(experts) && direct_experts_fit(down->n, down->k, direct->route.chosen);
+    return is_plain_mlp(experts) && direct_experts_fit(down->n, down->k, direct->route.top_k);
 }
 
 void route_take_memory(Route *route, CudaDevice *device, size_t pairs) {

@@ -77,25 +77,25 @@ static Gqa *add_gqa(Toy *toy, NormKind norm_kind, int heads, int kv_heads, int h
 
 /* More heads than one tile of attention holds. */
 static void add_mla(Toy *toy, CacheSlice cache) {
-    enum { HEADS = 51, RANK = 24, LATENT = 40, PLAIN = 5, ROTARY = 6, VALUE = 8 };
+    enum { HEADS = 51, RANK = 24, LATENT = 40, NOPE = 5, ROTARY = 6, VALUE = 8 };
     Mla *mla = &add(toy, OP_MLA, NORM_RMS)->mla;
     *mla = (Mla){.heads = HEADS,
                  .latent_dim = LATENT,
-                 .plain_dim = PLAIN,
+                 .nope_dim = NOPE,
                  .value_dim = VALUE,
                  .score_scale = 0.4F,
                  .cache = cache};
     mla->q_a = linear(toy, RANK, TOY_HIDDEN, true);
-    mla->q_b = linear(toy, HEADS * (PLAIN + ROTARY), RANK, true);
+    mla->q_b = linear(toy, HEADS * (NOPE + ROTARY), RANK, true);
     mla->kv_a = linear(toy, LATENT + ROTARY, TOY_HIDDEN, true);
-    mla->kv_b = matrix(toy, HEADS * (PLAIN + VALUE), LATENT);
+    mla->kv_b = matrix(toy, HEADS * (NOPE + VALUE), LATENT);
     mla->o = linear(toy, TOY_HIDDEN, HEADS * VALUE, true);
     mla->q_norm = norm(toy, NORM_RMS, RANK);
     mla->kv_norm = norm(toy, NORM_RMS, LATENT);
     mla->rope = rope(toy, ROTARY, true, 1);
 }
 
-static Moe *add_moe(Toy *toy, RouteKind route, int count, int chosen) {
+static Moe *add_moe(Toy *toy, RouteKind route, int count, int top_k) {
     Moe *moe = &add(toy, OP_MOE, NORM_RMS)->moe;
     Mlp *experts = own(toy, xcalloc(count, sizeof(Mlp)));
     for (int e = 0; e < count; e++) experts[e] = mlp(toy, 24, false);
@@ -103,7 +103,7 @@ static Moe *add_moe(Toy *toy, RouteKind route, int count, int chosen) {
                  .route = route,
                  .scale = 1,
                  .expert_count = count,
-                 .chosen = chosen,
+                 .top_k = top_k,
                  .experts = experts};
     return moe;
 }

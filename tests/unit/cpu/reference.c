@@ -88,7 +88,7 @@ static float *gqa(const Program *program, const Gqa *op, const float *n, int row
 }
 
 static float *mla(const Program *program, const Mla *op, const float *n, int rows) {
-    int rank = op->q_a.matrix->rows, latent = op->latent_dim, rotary = op->rope.dims, plain = op->plain_dim;
+    int rank = op->q_a.matrix->rows, latent = op->latent_dim, rotary = op->rope.dims, nope = op->nope_dim;
     int a_width = latent + rotary, b_width = op->kv_b->rows, value = op->value_dim;
     float *low = apply(op->q_a, n, program->hidden, rows), *a = apply(op->kv_a, n, program->hidden, rows);
     for (int r = 0; r < rows; r++) {
@@ -101,12 +101,12 @@ static float *mla(const Program *program, const Mla *op, const float *n, int row
     double *scores = xcalloc(rows, sizeof(double));
     for (int r = 0; r < rows; r++)
         for (int h = 0; h < op->heads; h++) {
-            float *query = q + (r * op->heads + h) * (plain + rotary), *keys = b + h * (plain + value);
-            rotate(op->rope, r, query + plain);
+            float *query = q + (r * op->heads + h) * (nope + rotary), *keys = b + h * (nope + value);
+            rotate(op->rope, r, query + nope);
             for (int p = 0; p <= r; p++)
-                scores[p] = op->score_scale * (dot(query, keys + p * b_width, plain) +
-                                               dot(query + plain, a + p * a_width + latent, rotary));
-            attend(scores, r + 1, keys + plain, b_width, value, attended + (r * op->heads + h) * value);
+                scores[p] = op->score_scale * (dot(query, keys + p * b_width, nope) +
+                                               dot(query + nope, a + p * a_width + latent, rotary));
+            attend(scores, r + 1, keys + nope, b_width, value, attended + (r * op->heads + h) * value);
         }
     float *result = apply(op->o, attended, op->heads * value, rows);
     free(low), free(a), free(q), free(b), free(attended), free(scores);
@@ -133,7 +133,7 @@ static void route(const Moe *op, float *logits) {
     for (int e = 0; e < count; e++) {
         int ahead = 0;
         for (int other = 0; other < count; other++) ahead += biased[other] > biased[e];
-        sum += logits[e] = ahead < op->chosen ? s[e] : 0;
+        sum += logits[e] = ahead < op->top_k ? s[e] : 0;
     }
     for (int e = 0; e < count; e++) logits[e] *= op->scale / (op->normalize ? sum : 1);
 }

@@ -24,12 +24,12 @@ static const struct {
     {"smaller than a tile", {.n = 7, .k = 32, .max_m = 13}},
     {"no multiple of a tile", {.n = 333, .k = 2208, .max_m = 301}},
     {"more tiles than processors", {.n = 9000, .k = 512, .max_m = 530, .shuffled = true}},
-    {"experts", {.n = 160, .k = 416, .max_m = 400, .experts = 7, .chosen = 3}},
-    {"wide experts", {.n = 544, .k = 160, .max_m = 1100, .experts = 3, .chosen = 2}},
+    {"experts", {.n = 160, .k = 416, .max_m = 400, .experts = 7, .top_k = 3}},
+    {"wide experts", {.n = 544, .k = 160, .max_m = 1100, .experts = 3, .top_k = 2}},
     /* Just long enough to go round every ring, and so small enough for racecheck. */
     {"short lap", {.n = 40, .k = 1312, .max_m = 11}},
-    {"short lap of experts", {.n = 32, .k = 1312, .max_m = 11, .experts = 2, .chosen = 1}},
-    {"many experts", {.n = 64, .k = 128, .max_m = 70, .experts = 170, .chosen = 8, .shuffled = true}},
+    {"short lap of experts", {.n = 32, .k = 1312, .max_m = 11, .experts = 2, .top_k = 1}},
+    {"many experts", {.n = 64, .k = 128, .max_m = 70, .experts = 170, .top_k = 8, .shuffled = true}},
 };
 
 static int check(Trial *trial, const TrialShape *shape, int m, const Tiling *tiling) {

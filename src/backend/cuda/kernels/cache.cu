@@ -120,7 +120,7 @@ DEVICE void store_latent_block(const StoreLatent &p, int block) {
         return finish_head<MAX_LATENT_DIM / 64>(latent, p.latent_dim, p.norm, {}, row, record);
     if (head == p.heads) return finish_head<1>(latent + p.latent_dim, dims, {}, p.rotation, row, record);
     size_t query = (size_t)row * p.heads + head;
-    Bf16 *from = p.q + query * (p.plain_dim + dims) + p.plain_dim;
+    Bf16 *from = p.q + query * (p.nope_dim + dims) + p.nope_dim;
     finish_head<1>(from, dims, {}, p.rotation, row,
                    {p.absorbed + query * (p.latent_dim + dims) + p.latent_dim}, p.rotates_q ? from : nullptr);
 }

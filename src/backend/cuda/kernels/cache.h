@@ -46,9 +46,9 @@ typedef struct {
     const int32_t *places;
     CacheView cache;
 
-    Bf16 *q;        /* [count][heads][plain_dim + rotation.dims] */
+    Bf16 *q;        /* [count][heads][nope_dim + rotation.dims] */
     Bf16 *absorbed; /* [count][heads][latent_dim + rotation.dims] */
-    int heads, plain_dim;
+    int heads, nope_dim;
     bool rotates_q; /* in place as well */
 } StoreLatent;
 

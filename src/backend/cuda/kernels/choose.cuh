@@ -50,7 +50,7 @@ template <int EACH> struct Chooser {
 
         Choice own = {};
         float sum = 0;
-        for (int j = 0; j < p.chosen; j++) {
+        for (int j = 0; j < p.top_k; j++) {
             uint32_t key = 0, expert = 0;
             float score = 0;
 #pragma unroll

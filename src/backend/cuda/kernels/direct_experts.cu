@@ -28,13 +28,13 @@ static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const
                                                                            bool writes_choices) {
     extern __shared__ __align__(128) uint8_t rings[];
     __shared__ Squares squares;
-    __shared__ int experts[MAX_CHOSEN_EXPERTS];
+    __shared__ int experts[MAX_TOP_K];
     int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, warps = blockDim.x / 32,
         token = blockIdx.y;
     int strips = CEIL_DIV(2 * p.inner, STRIP_ROWS), col_blocks = CEIL_DIV(p.hidden, TILE_COLS);
     int item = (blockIdx.x * warps + warp) / team, member = warp % team;
-    int choice = min(item / strips, p.route.chosen - 1), strip = item % strips, row = strip * 8 + lane;
-    bool idle = item >= strips * p.route.chosen;
+    int choice = min(item / strips, p.route.top_k - 1), strip = item % strips, row = strip * 8 + lane;
+    bool idle = item >= strips * p.route.top_k;
     int begin = col_blocks * member / team, end = idle ? begin : col_blocks * (member + 1) / team;
     uint8_t *ring = rings + warp * MATVEC_RING;
     const void *blank = make_blank();
@@ -57,12 +57,12 @@ static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const
     if (p.x_ready) await_logits();
     Choice own = {};
     if (warp == 0) own = held_choice(p.route, chooser.choose(p.route));
-    if (threadIdx.x < p.route.chosen) experts[lane] = own.expert;
+    if (threadIdx.x < p.route.top_k) experts[lane] = own.expert;
     __syncthreads();
     if (writes_choices && blockIdx.x == gridDim.x - 1) {
-        if (threadIdx.x < p.route.chosen) {
-            p.route.choices[token * p.route.chosen + lane] = own.expert;
-            p.route.weights[token * p.route.chosen + lane] = own.weight;
+        if (threadIdx.x < p.route.top_k) {
+            p.route.choices[token * p.route.top_k + lane] = own.expert;
+            p.route.weights[token * p.route.top_k + lane] = own.weight;
             __threadfence();
         }
         __syncthreads();
@@ -84,11 +84,11 @@ static __global__ __launch_bounds__(32 * MOST_UP_WARPS, 2) void experts_up(const
         float2 part = ((float2 *)(ring + i * MATVEC_RING))[lane];
         gate += part.x, up += part.y;
     }
-    p.between[((size_t)token * p.route.chosen + choice) * p.inner + row] = narrow(silu(gate) * up);
+    p.between[((size_t)token * p.route.top_k + choice) * p.inner + row] = narrow(silu(gate) * up);
 }
 
 DEVICE Choice read_choice(const Route &p, int token, int index) {
-    return {__ldcg(p.choices + token * p.chosen + index), __ldcg(p.weights + token * p.chosen + index)};
+    return {__ldcg(p.choices + token * p.top_k + index), __ldcg(p.weights + token * p.top_k + index)};
 }
 
 DEVICE Choice choose_again(const Route &p, int token, int index) {
@@ -114,7 +114,7 @@ static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(c
     int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, warps = blockDim.x / 32;
     int token = blockIdx.y, strip = blockIdx.x * grid.strips, col_blocks = CEIL_DIV(p.inner, TILE_COLS);
     int strips = min(grid.strips, CEIL_DIV(p.hidden, STRIP_ROWS) - strip);
-    int input = p.route.chosen, team = grid.shared_team, member = warp;
+    int input = p.route.top_k, team = grid.shared_team, member = warp;
     Packed weights = p.shared;
     const Bf16 *from = p.shared_between + (size_t)token * p.inner;
     float weight = 1;
@@ -123,7 +123,7 @@ static __global__ __launch_bounds__(32 * MOST_DOWN_WARPS, 2) void experts_down(c
         member = (warp - grid.shared_team) % team;
         Choice choice = CHOOSES ? choose_again(p.route, token, input) : read_choice(p.route, token, input);
         weights = find_expert(p.down, choice.expert), weight = choice.weight;
-        from = p.between + ((size_t)token * p.route.chosen + input) * p.inner;
+        from = p.between + ((size_t)token * p.route.top_k + input) * p.inner;
     }
     int begin = col_blocks * member / team, end = col_blocks * (member + 1) / team;
     StripStream<MATVEC_RING, true> stream;
@@ -158,21 +158,21 @@ static int up_bytes(int warps, int hidden) {
     return warps * MATVEC_RING + ROUND_UP(hidden, TILE_COLS) * sizeof(Bf16);
 }
 
-static int down_bytes(int warps, int strips, int chosen, int inner) {
+static int down_bytes(int warps, int strips, int top_k, int inner) {
     return warps * (MATVEC_RING + strips * 8 * sizeof(float2)) +
-           (chosen + 1) * ROUND_UP(inner, TILE_COLS) * sizeof(Bf16);
+           (top_k + 1) * ROUND_UP(inner, TILE_COLS) * sizeof(Bf16);
 }
 
-bool direct_experts_fit(int hidden, int inner, int chosen) {
-    return chosen <= ROUTED_WARPS &&
+bool direct_experts_fit(int hidden, int inner, int top_k) {
+    return top_k <= ROUTED_WARPS &&
            MAX(up_bytes(MOST_UP_WARPS, hidden),
-               down_bytes(MOST_DOWN_WARPS, MOST_DOWN_STRIPS, chosen, inner)) <= MATVEC_SHARED_BYTES;
+               down_bytes(MOST_DOWN_WARPS, MOST_DOWN_STRIPS, top_k, inner)) <= MATVEC_SHARED_BYTES;
 }
 
 /* Where a block for each processor suffices, it asks for over half the shared memory. Otherwise blocks
  * that start early would pile up on the processors that fall free first. */
 template <int EACH> static void launch_up(const Gpu *gpu, const DirectExperts *p, bool writes_choices) {
-    int tokens = p->route.tokens, strips = CEIL_DIV(2 * p->inner, STRIP_ROWS) * p->route.chosen;
+    int tokens = p->route.tokens, strips = CEIL_DIV(2 * p->inner, STRIP_ROWS) * p->route.top_k;
     int blocks = MAX(1, gpu->processors / tokens), own = CEIL_DIV(strips, blocks),
         least_bytes = over_half_shared(gpu);
     if (own > MOST_UP_WARPS) own = MOST_UP_WARPS, blocks = CEIL_DIV(strips, own), least_bytes = 0;
@@ -182,13 +182,13 @@ template <int EACH> static void launch_up(const Gpu *gpu, const DirectExperts *p
 }
 
 static void launch_down(const Gpu *gpu, const DirectExperts *p, bool chooses) {
-    int chosen = p->route.chosen, strips = CEIL_DIV(p->hidden, STRIP_ROWS), tokens = p->route.tokens;
-    DownGrid grid = {p->shared_between ? SHARED_WARPS : 0, ROUTED_WARPS / chosen,
+    int top_k = p->route.top_k, strips = CEIL_DIV(p->hidden, STRIP_ROWS), tokens = p->route.tokens;
+    DownGrid grid = {p->shared_between ? SHARED_WARPS : 0, ROUTED_WARPS / top_k,
                      MIN(MOST_DOWN_STRIPS, CEIL_DIV(strips, gpu->processors))};
-    int warps = grid.shared_team + chosen * grid.routed_team;
+    int warps = grid.shared_team + top_k * grid.routed_team;
     launch(gpu, chooses ? experts_down<true> : experts_down<false>,
            dim3(CEIL_DIV(strips, grid.strips), tokens), 32 * warps,
-           down_bytes(warps, grid.strips, chosen, p->inner), *p, grid);
+           down_bytes(warps, grid.strips, top_k, p->inner), *p, grid);
 }
 
 void launch_direct_experts(const Gpu *gpu, const DirectExperts *p) {

@@ -21,7 +21,7 @@ typedef struct {
     const Bf16 *x; /* [tokens][hidden], unless there is a norm */
     InputNorm norm;
     bool x_ready;    /* an earlier kernel with release_late has read it */
-    Bf16 *between;   /* scratch, [tokens][chosen][inner] */
+    Bf16 *between;   /* scratch, [tokens][top_k][inner] */
     float *residual; /* the weighted results are added to it */
 
     /* The down matrix of a shared expert, and its input [tokens][inner]; or NULL. */
@@ -29,6 +29,6 @@ typedef struct {
     const Bf16 *shared_between;
 } DirectExperts;
 
-bool direct_experts_fit(int hidden, int inner, int chosen);
+bool direct_experts_fit(int hidden, int inner, int top_k);
 void launch_direct_experts(const Gpu *gpu, const DirectExperts *experts);
 C_END

@@ -108,7 +108,7 @@ void launch_write_drafts(const Gpu *gpu, const Drafting *p, const Sample *sample
 }
 
 /* The grid is (rows, the two halves). Two RMS norms in a row need only one pass, for two sums of squares. */
-static __global__ __launch_bounds__(1024) void join_rows(const JoinRows p) {
+static __global__ __launch_bounds__(1024) void eh_proj_rows(const EhProjRows p) {
     enter_kernel();
     const float *x = (blockIdx.y ? p.states : p.embedded) + (size_t)blockIdx.x * p.hidden;
     const float *before = blockIdx.y && p.first_norm.kind != NORM_NONE ? p.first_norm.weight : nullptr;
@@ -124,6 +124,6 @@ static __global__ __launch_bounds__(1024) void join_rows(const JoinRows p) {
             narrow(factor * weighted(i) * norm.weight[i]);
 }
 
-void launch_join(const Gpu *gpu, const JoinRows *p) {
-    launch(gpu, join_rows, dim3(p->count, 2), 1024, 0, *p);
+void launch_eh_proj(const Gpu *gpu, const EhProjRows *p) {
+    launch(gpu, eh_proj_rows, dim3(p->count, 2), 1024, 0, *p);
 }

@@ -57,7 +57,7 @@ typedef struct {
     int count, hidden;
     Norm embed_norm, first_norm, state_norm; /* the second may be NORM_NONE */
     Bf16 *out;
-} JoinRows;
+} EhProjRows;
 
-void launch_join(const Gpu *gpu, const JoinRows *join);
+void launch_eh_proj(const Gpu *gpu, const EhProjRows *eh_proj);
 C_END

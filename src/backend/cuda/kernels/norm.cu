@@ -3,9 +3,9 @@
 
 template <int PARTS> DEVICE void pay_experts(const NormRows &p, int row, float4 (&x)[PARTS]) {
 #pragma unroll 4
-    for (int j = 0; j < p.owed.chosen; j++) {
-        float weight = p.owed.places ? p.owed.weights[row * p.owed.chosen + j] : 1;
-        int place = p.owed.places ? p.owed.places[row * p.owed.chosen + j] : j * p.count + row;
+    for (int j = 0; j < p.owed.top_k; j++) {
+        float weight = p.owed.places ? p.owed.weights[row * p.owed.top_k + j] : 1;
+        int place = p.owed.places ? p.owed.places[row * p.owed.top_k + j] : j * p.count + row;
         const uint2 *values = (const uint2 *)(p.owed.values + (size_t)place * p.hidden);
 #pragma unroll
         for (int i = 0; i < PARTS; i++) {

@@ -9,13 +9,13 @@ C_BEGIN
 enum { MAX_HIDDEN = 16384 };
 
 /* Experts' results that the residual stream is still owed: x[row] += weights[row][j] *
- * values[places[row][j]], unless that place is negative. Without places, values is [chosen][count] rows, to
+ * values[places[row][j]], unless that place is negative. Without places, values is [top_k][count] rows, to
  * be added as they are. */
 typedef struct {
     const Bf16 *values; /* NULL if nothing is owed */
     const int32_t *places;
     const float *weights;
-    int chosen;
+    int top_k;
 } ExpertSum;
 
 typedef struct {

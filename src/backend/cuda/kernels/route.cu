@@ -2,7 +2,7 @@
 #include "backend/cuda/kernels/route.h"
 
 constexpr int SORT_WARPS = 32, LONE_TOKENS = 64;
-static_assert(LONE_TOKENS * MAX_CHOSEN_EXPERTS <= 32 * SORT_WARPS);
+static_assert(LONE_TOKENS * MAX_TOP_K <= 32 * SORT_WARPS);
 
 /* One warp: turns each expert's count into its first row, and writes the runs if in the first block. */
 DEVICE void lay_out_runs(const Route &p, int *counts) {
@@ -35,7 +35,7 @@ DEVICE void lay_out_runs(const Route &p, int *counts) {
 DEVICE void sort_pairs(const Route &p, const int32_t *choices) {
     extern __shared__ int
         counts[]; /* [2 + warps][expert_count]: earlier blocks', later blocks', each warp's */
-    int pairs = p.tokens * p.chosen, first = blockIdx.x * blockDim.x, pair = first + threadIdx.x;
+    int pairs = p.tokens * p.top_k, first = blockIdx.x * blockDim.x, pair = first + threadIdx.x;
     int rows = 2 + CEIL_DIV(min(pairs - first, blockDim.x), 32), lane = threadIdx.x % 32;
     int *earlier = counts, *later = counts + p.expert_count,
         *own = counts + (2 + threadIdx.x / 32) * p.expert_count;
@@ -65,12 +65,12 @@ DEVICE void sort_pairs(const Route &p, const int32_t *choices) {
     if (expert < 0) return;
     int place = later[expert] + own[expert] + rank;
     p.places[pair] = route_held(&p, expert) < 0 ? -1 : place;
-    p.x_rows[place] = pair / p.chosen;
+    p.x_rows[place] = pair / p.top_k;
 }
 
 /* A warp for each token at a time. A lone block keeps the choices to itself, and sorts them too. */
 template <int EACH> static __global__ __launch_bounds__(1024) void choose_experts(const Route p) {
-    __shared__ int32_t own_choices[LONE_TOKENS * MAX_CHOSEN_EXPERTS];
+    __shared__ int32_t own_choices[LONE_TOKENS * MAX_TOP_K];
     release_successor();
     Chooser<EACH> chooser(p);
     int lane = threadIdx.x % 32;
@@ -80,8 +80,8 @@ template <int EACH> static __global__ __launch_bounds__(1024) void choose_expert
          token += gridDim.x * blockDim.x / 32) {
         chooser.load(p, token);
         Choice own = chooser.choose(p);
-        if (lane < p.chosen)
-            choices[token * p.chosen + lane] = own.expert, p.weights[token * p.chosen + lane] = own.weight;
+        if (lane < p.top_k)
+            choices[token * p.top_k + lane] = own.expert, p.weights[token * p.top_k + lane] = own.weight;
     }
     if (gridDim.x == 1) sort_pairs(p, own_choices);
 }
@@ -100,6 +100,6 @@ void launch_route(const Gpu *gpu, const Route *p) {
                lone ? bytes : 0, *p);
     });
     if (!lone)
-        launch(gpu, sort_choices, CEIL_DIV(p->tokens * p->chosen, 32 * SORT_WARPS), 32 * SORT_WARPS, bytes,
+        launch(gpu, sort_choices, CEIL_DIV(p->tokens * p->top_k, 32 * SORT_WARPS), 32 * SORT_WARPS, bytes,
                *p);
 }

@@ -14,13 +14,13 @@ typedef struct {
     RouteKind route;
     bool normalize;
     float scale;
-    int expert_count, chosen, experts_before, experts_after;
+    int expert_count, top_k, experts_before, experts_after;
     int run_rows;
 
-    /* Out, [tokens][chosen]: the expert, and the pair's row among the sorted, or -1 if another rank has it.
+    /* Out, [tokens][top_k]: the expert, and the pair's row among the sorted, or -1 if another rank has it.
      */
     int32_t *choices, *places;
-    float *weights;     /* out, [tokens][chosen] */
+    float *weights;     /* out, [tokens][top_k] */
     int32_t *x_rows;    /* out: the token of each sorted row */
     ExpertRun *runs;    /* out, [route_max_runs] */
     int32_t *used_runs; /* out */
@@ -33,7 +33,7 @@ PORTABLE int route_held(const Route *route, int expert) {
 }
 
 PORTABLE int route_max_runs(const Route *route) {
-    int pairs = route->tokens * route->chosen, experts = MIN(pairs, route->expert_count);
+    int pairs = route->tokens * route->top_k, experts = MIN(pairs, route->expert_count);
     return experts + (route->tokens > route->run_rows ? (pairs - experts) / route->run_rows : 0);
 }
 

@@ -8,7 +8,7 @@
 
 typedef struct {
     const char *name;
-    int k, n, experts, chosen;
+    int k, n, experts, top_k;
 } Shape;
 
 typedef struct {
@@ -71,7 +71,7 @@ static void sweep(Bench *bench, int m) {
     const Shape *shape = bench->shape;
     Tiling tilings[MAX_TILINGS];
     int count = list_tilings(&bench->device.gpu, bench->format->format.code, tilings);
-    int rows = shape->experts ? CEIL_DIV(3 * m * shape->chosen, 2 * shape->experts) : m;
+    int rows = shape->experts ? CEIL_DIV(3 * m * shape->top_k, 2 * shape->experts) : m;
     int processors = bench->device.gpu.processors;
     for (Tiling *tiling = tilings; tiling < tilings + count; tiling++) {
         if (tiling->tokens > MAX(16, 2 * rows - 1) ||
@@ -79,7 +79,7 @@ static void sweep(Bench *bench, int m) {
             continue;
         if (!can_take(*tiling, shape->k, shape->experts) || (tiling->tokens == 8 && rows > 16)) continue;
         int blocks = CEIL_DIV(shape->n, tiling->rows) *
-                     MAX(CEIL_DIV(m, tiling->tokens), MIN(m * shape->chosen, shape->experts));
+                     MAX(CEIL_DIV(m, tiling->tokens), MIN(m * shape->top_k, shape->experts));
         for (size_t i = 0; i < COUNT_OF(SPLITS) && SPLITS[i] * 256 <= shape->k; i++) {
             if (i > 0 && blocks % processors * SPLITS[i - 1] >= 3 * processors) break;
             char peer[64];
@@ -105,7 +105,7 @@ static bool bench_matrix(Bench *bench, Error *error) {
                         shape->k,
                         0,
                         shape->experts,
-                        shape->chosen,
+                        shape->top_k,
                         (size_t)(shape->experts ? 2400 : 300) * 1000000};
     for (size_t i = 0; i < COUNT_OF(TOKENS); i++)
         if (wanted(bench, TOKENS[i])) trial.max_m = TOKENS[i];

@@ -16,7 +16,7 @@ bool cuda_try_kind(const CudaOptions *options, const MatrixKind *kind, KindResul
                         .k = kind->cols,
                         .max_m = results[count - 1].tokens,
                         .experts = kind->experts,
-                        .chosen = kind->chosen,
+                        .top_k = kind->top_k,
                         .rotate_bytes = ROTATE_BYTES};
     if (matrix_groups(kind->first) <= 1) shape.format.group = 0;
     Trial *trial = trial_open(&device, &shape, error);

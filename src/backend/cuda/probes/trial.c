@@ -73,12 +73,12 @@ static void make_routing(Trial *trial) {
     const TrialShape *shape = &trial->shape;
     CudaDevice *device = trial->device;
     size_t count = (size_t)(shape->max_m + ROUTINGS) * shape->experts,
-           pairs = (size_t)shape->max_m * shape->chosen;
+           pairs = (size_t)shape->max_m * shape->top_k;
     trial->logits = xmalloc(count * sizeof(float));
     for (size_t i = 0; i < count; i++) trial->logits[i] = random_value(~i);
     trial->device_logits = device_copy(device, trial->logits, count * sizeof(float));
     trial->route = (Route){
-        .logit_stride = shape->experts, .scale = 1, .expert_count = shape->experts, .chosen = shape->chosen};
+        .logit_stride = shape->experts, .scale = 1, .expert_count = shape->experts, .top_k = shape->top_k};
     route_take_memory(&trial->route, device, pairs);
     trial->inner = device_alloc(device, pairs * shape->n * sizeof(Bf16));
     trial->expert_out = device_alloc(device, pairs * shape->k * sizeof(Bf16));
@@ -93,7 +93,7 @@ Trial *trial_open(CudaDevice *device, const TrialShape *shape, Error *error) {
 
     size_t count = (size_t)shape->max_m * shape->k;
     size_t reordered =
-        shape->shuffled ? (size_t)shape->max_m * MAX(shape->chosen, 1) * MAX(shape->n, shape->k) : 0;
+        shape->shuffled ? (size_t)shape->max_m * MAX(shape->top_k, 1) * MAX(shape->n, shape->k) : 0;
     trial->x = xmalloc(count * sizeof(Bf16));
     for (size_t i = 0; i < count; i++) trial->x[i] = bf16_from_float(2 * random_value(i));
     trial->device_x = device_copy(device, trial->x, count * sizeof(Bf16));
@@ -138,14 +138,14 @@ static void trial_run(Trial *trial, int m, int index, const Tiling *tiling) {
         launch_direct_experts(gpu, &direct);
         return;
     }
-    route.run_rows = tiling ? tiling->tokens
-                            : choose_run_rows(gpu, m * shape->chosen, shape->experts, weights->down.codes);
+    route.run_rows =
+        tiling ? tiling->tokens : choose_run_rows(gpu, m * shape->top_k, shape->experts, weights->down.codes);
     launch_route(gpu, &route);
     multiply_experts(&trial->multiplier, weights, &route, trial->device_x, trial->inner, trial->expert_out);
     launch_norm(gpu, &(NormRows){.x = out,
                                  .count = m,
                                  .hidden = shape->k,
-                                 .owed = {trial->expert_out, route.places, route.weights, shape->chosen}});
+                                 .owed = {trial->expert_out, route.places, route.weights, shape->top_k}});
 }
 
 static int compare_floats(const void *a, const void *b) {
@@ -195,7 +195,7 @@ static void add_experts(const Trial *trial, int token, const float *x, double *e
     for (int expert = 0; expert < shape->experts; expert++) {
         int better = 0;
         for (int other = 0; other < shape->experts; other++) better += logits[other] > logits[expert];
-        if (better >= shape->chosen) continue;
+        if (better >= shape->top_k) continue;
         const Mlp *mlp = &trial->mlps[expert];
         for (int i = 0; i < shape->n; i++) {
             double gate = exact_row(mlp->gate.matrix, i, x);

@@ -9,7 +9,7 @@ typedef struct {
     bool shuffled;
     int n, k, max_m;
     /* With experts, the trial is an MoE layer without its router: k is the hidden size and n an expert's. */
-    int experts, chosen;
+    int experts, top_k;
     size_t rotate_bytes; /* keep copies of the weights up to this size, so that repeated runs find L2 cold */
 } TrialShape;
 

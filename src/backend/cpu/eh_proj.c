@@ -7,14 +7,14 @@ enum { JOINED }; /* the work buffer */
 
 typedef struct {
     const Context *context;
-    const JoinLayer *layer;
+    const EhProjLayer *layer;
     const Pass *pass;
     Floats joined;
 } Job;
 
-JoinLayer join_plan(Context *context, const Join *op, const Packed *embedding) {
+EhProjLayer eh_proj_plan(Context *context, const EhProj *op, const Packed *embedding) {
     need_work(context, JOINED, op->matrix->cols);
-    return (JoinLayer){op, embedding, weights_add(&context->weights, op->matrix)};
+    return (EhProjLayer){op, embedding, weights_add(&context->weights, op->matrix)};
 }
 
 static void join_row(void *argument, int r) {
@@ -34,7 +34,7 @@ static void join_row(void *argument, int r) {
     memcpy(joined + hidden, job->pass->normed + (size_t)r * hidden, hidden * sizeof(float));
 }
 
-void join_run(const Context *context, const JoinLayer *layer, const Pass *pass) {
+void eh_proj_run(const Context *context, const EhProjLayer *layer, const Pass *pass) {
     size_t hidden = context->program->hidden;
     Job job = {context, layer, pass, work_floats(context, JOINED, 2 * hidden, pass->count)};
     for_each_row(context, pass->count, 2 * hidden, join_row, &job);
