@@ -116,6 +116,7 @@ Gqa read_gqa(Builder *builder, int usual_head_dim, double rotary_share, bool int
     bool usable = head_dim >= 2 && head_dim <= MAX_HEAD_DIM;
     gqa.head_dim = config_int(config, "head_dim", usable ? head_dim : REQUIRED, 2, MAX_HEAD_DIM);
     gqa.score_scale = (float)(1 / sqrt(gqa.head_dim));
+    gqa.k_scale = gqa.v_scale = 1;
     gqa.rope = rope_read(builder, (int)(gqa.head_dim * rotary_share), interleaved);
     return gqa;
 }

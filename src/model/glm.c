@@ -87,6 +87,7 @@ static Mla read_mla(Builder *builder) {
     mla.nope_dim = config_int(config, "qk_nope_head_dim", REQUIRED, 1, MAX_HEAD_DIM - rotary_dim);
     mla.value_dim = config_int(config, "v_head_dim", REQUIRED, 1, MAX_HEAD_DIM);
     mla.score_scale = (float)(rope_latent_gain(config) / sqrt(mla.nope_dim + rotary_dim));
+    mla.kv_scale = 1;
     mla.rope = rope_read(builder, rotary_dim, config_bool(config, "rope_interleave", true));
     return mla;
 }

@@ -46,6 +46,9 @@ typedef struct {
     int group, layer; /* layer < Program.cache_layers */
 } CacheSlice;
 
+/* A cache scale is positive, and 1 unless the checkpoint has a calibrated one. An FP8 cache holds each value
+ * divided by its scale; a wider cache ignores it. */
+
 /* q, k, v = projections; heads are normed, then their first rope.dims values rotated; x += o(attention). */
 typedef struct {
     Linear q, k, v, o;
@@ -54,6 +57,7 @@ typedef struct {
     float score_scale;
     Rope rope;
     CacheSlice cache; /* a token keeps 2 * kv_heads * head_dim values */
+    float k_scale, v_scale;
 } Gqa;
 
 /* Latent attention. Per head, q_b gives `nope_dim` values and then rope.dims. kv_a gives the latent and then
@@ -67,6 +71,7 @@ typedef struct {
     float score_scale;
     Rope rope;
     CacheSlice cache; /* a token keeps latent_dim + rope.dims values */
+    float kv_scale;   /* of both the latent and the rotary key */
 } Mla;
 
 /* x += down(silu(gate n) * up n) */
@@ -136,7 +141,8 @@ typedef struct {
      * joins token p + 1 with a state, and gives logits for token p + 2. For a row that the main model ran,
      * the state is the main head's input, after its norm. For a further draft, it is this layer's own x at p
      * - 1, before its head's norm. The head's matrix is the main head's pointer, or a rounded view of it. The
-     * attention has its own slice of the ordinary pages. */
+     * attention has its own slice of the ordinary pages. The number of experts may differ from the other
+     * layers', as when those were pruned. */
     const Op *draft_ops;
     int draft_op_count;
 

@@ -78,8 +78,8 @@ void attention_store(const Context *context, const Attention *attention, Row row
     size_t offset = row.position % PAGE_TOKENS * cache_value_bytes(context);
     if (context->fp8_cache) {
         bool transposed = plane < attention->value_plane;
-        fp8_store(x, attention->key_dim, page + offset * (transposed ? 1 : attention->key_dim),
-                  transposed ? PAGE_TOKENS : 1);
+        fp8_store(x, transposed ? attention->k_scale : attention->v_scale, attention->key_dim,
+                  page + offset * (transposed ? 1 : attention->key_dim), transposed ? PAGE_TOKENS : 1);
         return;
     }
     if (plane >= attention->value_plane) {
@@ -130,10 +130,10 @@ static void scale_into(float *out, const float *x, float scale, int count) {
 
 static void load_queries(const Job *job, Tile *tile, Desk *desk) {
     int key_dim = job->attention->key_dim;
+    float scale = job->attention->score_scale * (job->context->fp8_cache ? job->attention->k_scale : 1);
     tile->queries.data = desk->vectors;
     for (int q = 0; q < tile->queries.rows; q++)
-        scale_into(floats_row(tile->queries, q), head_of(tile, job->queries, q, key_dim),
-                   job->attention->score_scale, key_dim);
+        scale_into(floats_row(tile->queries, q), head_of(tile, job->queries, q, key_dim), scale, key_dim);
 }
 
 /* The pages of a chunk. Those past the tile's end repeat its last. */
@@ -222,9 +222,10 @@ static void merge(Floats into, Floats from, int value_dim) {
 
 static void finish(const Job *job, const Tile *tile, Floats softmaxes) {
     int value_dim = job->attention->value_dim;
+    float scale = job->context->fp8_cache ? job->attention->v_scale : 1;
     for (int q = 0; q < softmaxes.rows; q++) {
         const float *sums = floats_row(softmaxes, q);
-        scale_into(head_of(tile, job->out, q, value_dim), sums, 1 / sums[value_dim + TOTAL], value_dim);
+        scale_into(head_of(tile, job->out, q, value_dim), sums, scale / sums[value_dim + TOTAL], value_dim);
     }
 }
 

@@ -13,6 +13,7 @@ typedef struct {
     int key_dim, value_dim;
     int value_plane;
     float score_scale;
+    float k_scale, v_scale; /* of an FP8 cache; equal if keys and values share a plane */
 } Attention;
 
 void attention_plan(Context *context, const Attention *attention);

@@ -14,8 +14,8 @@ static void fill_values(void) {
     for (size_t code = 0; code < COUNT_OF(values); code++) values[code] = fp8_to_float((uint8_t)code);
 }
 
-void fp8_store(const float *x, int count, uint8_t *codes, int step) {
-    for (int i = 0; i < count; i++) codes[(size_t)i * step] = fp8_from_float(x[i]);
+void fp8_store(const float *x, float scale, int count, uint8_t *codes, int step) {
+    for (int i = 0; i < count; i++) codes[(size_t)i * step] = fp8_from_float(x[i] / scale);
 }
 
 void fp8_widen(const Kernels *kernels, const uint8_t *codes, int count, void *out) {

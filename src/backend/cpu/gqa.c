@@ -20,7 +20,9 @@ GqaLayer gqa_plan(Context *context, const Gqa *op) {
                                     .key_dim = op->head_dim,
                                     .value_dim = op->head_dim,
                                     .value_plane = op->kv_heads,
-                                    .score_scale = op->score_scale}};
+                                    .score_scale = op->score_scale,
+                                    .k_scale = op->k_scale,
+                                    .v_scale = op->v_scale}};
     layer.q = weights_add(&context->weights, op->q.matrix);
     layer.k = weights_add(&context->weights, op->k.matrix);
     layer.v = weights_add(&context->weights, op->v.matrix);

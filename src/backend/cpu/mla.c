@@ -24,7 +24,9 @@ MlaLayer mla_plan(Context *context, const Mla *op) {
                                     .kv_heads = 1,
                                     .key_dim = op->latent_dim + op->rope.dims,
                                     .value_dim = op->latent_dim,
-                                    .score_scale = op->score_scale}};
+                                    .score_scale = op->score_scale,
+                                    .k_scale = op->kv_scale,
+                                    .v_scale = op->kv_scale}};
     layer.q_a = weights_add(&context->weights, op->q_a.matrix);
     layer.kv_a = weights_add(&context->weights, op->kv_a.matrix);
     layer.q_b = weights_add(&context->weights, op->q_b.matrix);

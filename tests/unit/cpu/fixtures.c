@@ -67,7 +67,12 @@ static Op *add(Toy *toy, OpKind kind, NormKind norm_kind) {
 
 static Gqa *add_gqa(Toy *toy, NormKind norm_kind, int heads, int kv_heads, int head_dim, bool biased) {
     Gqa *gqa = &add(toy, OP_GQA, norm_kind)->gqa;
-    *gqa = (Gqa){.heads = heads, .kv_heads = kv_heads, .head_dim = head_dim, .score_scale = 0.3F};
+    *gqa = (Gqa){.heads = heads,
+                 .kv_heads = kv_heads,
+                 .head_dim = head_dim,
+                 .score_scale = 0.3F,
+                 .k_scale = 1,
+                 .v_scale = 1};
     gqa->q = linear(toy, heads * head_dim, TOY_HIDDEN, biased);
     gqa->k = linear(toy, kv_heads * head_dim, TOY_HIDDEN, biased);
     gqa->v = linear(toy, kv_heads * head_dim, TOY_HIDDEN, biased);
@@ -80,6 +85,7 @@ static void add_mla(Toy *toy, CacheSlice cache) {
     enum { HEADS = 51, RANK = 24, LATENT = 40, NOPE = 5, ROTARY = 6, VALUE = 8 };
     Mla *mla = &add(toy, OP_MLA, NORM_RMS)->mla;
     *mla = (Mla){.heads = HEADS,
+                 .kv_scale = 1,
                  .latent_dim = LATENT,
                  .nope_dim = NOPE,
                  .value_dim = VALUE,
