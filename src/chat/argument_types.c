@@ -141,3 +141,16 @@ unsigned argument_types(const json_t *parameters, const char *key, const json_t 
     unsigned types = apply(&walk, parameters, member_rule, 0);
     return types ? types : TYPE_ANY;
 }
+
+static unsigned declared_rule(Walk *walk, const json_t *schema) {
+    return json_object_get(json_object_get(schema, "properties"), walk->key) ? TYPE_ANY : 0;
+}
+
+bool argument_is_declared(const json_t *parameters, const char *key, size_t size) {
+    Buffer copy = {0};
+    buffer_append(&copy, key, size);
+    Walk walk = {.root = parameters, .key = buffer_text(&copy)};
+    bool declared = apply(&walk, parameters, declared_rule, 0);
+    buffer_free(&copy);
+    return declared;
+}

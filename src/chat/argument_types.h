@@ -20,4 +20,7 @@ typedef enum {
  * bounded, however the schema refers to itself. */
 unsigned argument_types(const json_t *parameters, const char *key, const json_t *candidate);
 
+/* Whether the key is among the schema's `properties`, wherever the schema keeps them. */
+bool argument_is_declared(const json_t *parameters, const char *key, size_t size);
+
 ArgumentType argument_type_of(const json_t *value);

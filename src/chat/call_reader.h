@@ -1,4 +1,4 @@
-/* What the parser shares with its two readers of calls. Private to them.
+/* What the parser shares with its readers of calls. Private to them.
  *
  * Each decision waits until enough output has come to settle it, which is why cuts do not matter. Whatever
  * waits on an unbounded run keeps its place, so no byte is read more than a few times. */
@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-#include "chat/json_scan.h"
+#include "chat/arguments.h"
 #include "chat/parser.h"
 
 typedef struct {
@@ -63,19 +63,29 @@ typedef enum {
 
 /* Each reader starts zeroed, after the opening mark, and is called until it is done or finds text. */
 
+/* A call with tags around keys and bare values: CALLS_TAGGED or CALLS_XML. */
 typedef struct {
     int state;
-    size_t start; /* of the name, the key or a possible end of the value */
-    const json_t *schema;
-    Buffer key;
-    unsigned types;    /* that the value may have */
-    bool is_string;    /* the value is being streamed */
-    Buffer raw, value; /* until then: as written, and as compact JSON */
-    JsonScan scan;
+    size_t start; /* of the name, the key or what the value has not taken yet */
+    size_t key_start, key_size;
+    bool key_closed;  /* a tag has been passed since the key */
+    bool spaced;      /* line breaks stand between the call's parts */
+    bool quotes_call; /* the value holds a call's opening mark, so a closing one may belong to that */
+    Arguments arguments;
 } TaggedCall;
 
 ReadStatus tagged_call_read(TaggedCall *call, Reader *reader);
 void tagged_call_reset(TaggedCall *call);
+
+/* One step in each of the two markups, and what they share. `tool` is NULL for an undeclared one. */
+ReadStatus glm_call_step(TaggedCall *call, Reader *reader);
+ReadStatus xml_call_step(TaggedCall *call, Reader *reader);
+ReadStatus tagged_call_move(TaggedCall *call, const Reader *reader, int state);
+void tagged_call_begin(TaggedCall *call, Reader *reader, const json_t *tool, const char *name, size_t size);
+ReadStatus tagged_call_end(Reader *reader, bool cut);
+
+/* As reader_find, adding what it passes to the value. At the end of the output, the call is left cut. */
+int tagged_call_read_value(TaggedCall *call, Reader *reader, const char *const *marks, size_t count);
 
 typedef struct {
     int state, member;

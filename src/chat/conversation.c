@@ -182,6 +182,9 @@ static bool read_tool(json_t *tools, json_t *source, Error *error) {
     if (parameters && !json_is_object(parameters))
         return mismatch(error, ".function.parameters", "an object", parameters);
     if (parameters) json_object_set(function, "parameters", parameters);
+    json_t *strict = member(given, "strict");
+    if (strict && !json_is_boolean(strict)) return mismatch(error, ".function.strict", "a boolean", strict);
+    if (json_is_true(strict)) json_object_set(function, "strict", strict);
     return copy_string(function, given, ".function.name", true, error) &&
            copy_string(function, given, ".function.description", false, error);
 }

@@ -4,7 +4,8 @@
  * A message has `role` and `content`, a list of {"type": "text", "text"}, perhaps empty. It may have `name`,
  * `tool_call_id`, reasoning (under each name that templates read), Cohere's `tool_plan`, and
  * `tool_calls`, a list of {"id", "type", "function": {"name", "arguments"}} with the arguments parsed.
- * A tool is {"type", "function": {"name", "description", "parameters"}}, absent parts null. */
+ * A tool is {"type", "function": {"name", "description", "parameters"}}, absent parts null. A strict
+ * tool's function also has "strict": true, which templates do not get. */
 #pragma once
 
 #include "base/json.h"
@@ -20,6 +21,11 @@ typedef struct {
 bool conversation_read(Conversation *conversation, json_t *messages, json_t *tools, json_t *documents,
                        Error *error);
 void conversation_free(Conversation *conversation);
+
+/* Of a tool's `function`: whether its arguments must fit its schema. */
+static inline bool tool_is_strict(const json_t *function) {
+    return json_is_true(json_object_get(function, "strict"));
+}
 
 /* Appends the text of the last message. */
 void conversation_last_text(const Conversation *conversation, Buffer *out);

@@ -6,7 +6,7 @@
 #include "base/memory.h"
 
 enum { THINKING_GLM45, THINKING_QWEN3, THINKING_DEEPSEEK, THINKING_COHERE };
-enum { CALLS_GLM47, CALLS_GLM45, CALLS_HERMES, CALLS_LLAMA3, CALLS_COHERE };
+enum { CALLS_GLM47, CALLS_GLM45, CALLS_HERMES, CALLS_QWEN3_CODER, CALLS_LLAMA3, CALLS_COHERE, CALLS_COHERE4 };
 
 static const ThinkingMarkup thinkings[] = {
     [THINKING_GLM45] = {"glm45", "<think>", "</think>", false},
@@ -20,12 +20,42 @@ static const CallMarkup calls[] = {
     [CALLS_GLM45] = {"glm45", CALLS_TAGGED, "<tool_call>", "</tool_call>", .gap = "\n"},
     [CALLS_HERMES] = {"hermes", CALLS_JSON, "<tool_call>", "</tool_call>", .gap = "\n", .name_key = "name",
                       .arguments_key = "arguments"},
+    [CALLS_QWEN3_CODER] = {"qwen3_coder", CALLS_XML, "<tool_call>", "</tool_call>", .gap = "\n"},
     [CALLS_LLAMA3] = {"llama3_json", CALLS_JSON, "<|python_tag|>", "", .gap = "", .name_key = "name",
                       .arguments_key = "parameters", .bare = true},
     [CALLS_COHERE] = {"cohere_command3", CALLS_JSON, "<|START_ACTION|>", "<|END_ACTION|>", .gap = "",
                       .name_key = "tool_name", .arguments_key = "parameters", .listed = true,
                       .text_open = "<|START_RESPONSE|>", .text_close = "<|END_RESPONSE|>",
                       .thinking = &thinkings[THINKING_COHERE]},
+    [CALLS_COHERE4] = {"cohere_command4", CALLS_JSON, "<|START_ACTION|>", "<|END_ACTION|>", .gap = "",
+                       .name_key = "tool_name", .arguments_key = "parameters", .listed = true,
+                       .text_open = "<|START_TEXT|>", .text_close = "<|END_TEXT|>",
+                       .thinking = &thinkings[THINKING_COHERE]},
+};
+
+typedef struct {
+    const char *name;
+    int index;
+} Alias;
+
+static const Alias thinking_aliases[] = {
+    {"glm47", THINKING_GLM45},
+    {"ling3", THINKING_GLM45},
+    {"poolside_v1", THINKING_GLM45},
+    {"qwen4", THINKING_QWEN3},
+    {"mimo", THINKING_QWEN3},
+    {"nemotron_v3", THINKING_QWEN3},
+    {"step3p5", THINKING_QWEN3},
+    {"deepseek_v3", THINKING_QWEN3},
+    {"holo2", THINKING_QWEN3},
+    {"step5", THINKING_DEEPSEEK},
+    {"cohere_command4", THINKING_COHERE},
+};
+
+static const Alias call_aliases[] = {
+    {"ling3", CALLS_GLM45},           {"poolside_v1", CALLS_GLM45},  {"qwen3_json", CALLS_HERMES},
+    {"qwen3_xml", CALLS_QWEN3_CODER}, {"qwen4", CALLS_QWEN3_CODER},  {"step3p5", CALLS_QWEN3_CODER},
+    {"step5", CALLS_QWEN3_CODER},     {"llama4_json", CALLS_LLAMA3},
 };
 
 static void *refuse_name(const char *name, Buffer *known, Error *error) {
@@ -37,6 +67,8 @@ static void *refuse_name(const char *name, Buffer *known, Error *error) {
 const ThinkingMarkup *thinking_markup_find(const char *name, Error *error) {
     for (size_t i = 0; i < COUNT_OF(thinkings); i++)
         if (strcmp(name, thinkings[i].name) == 0) return &thinkings[i];
+    for (size_t i = 0; i < COUNT_OF(thinking_aliases); i++)
+        if (strcmp(name, thinking_aliases[i].name) == 0) return &thinkings[thinking_aliases[i].index];
     Buffer known = {0};
     for (size_t i = 0; i < COUNT_OF(thinkings); i++)
         buffer_printf(&known, "%s %s", i ? "," : "", thinkings[i].name);
@@ -46,6 +78,8 @@ const ThinkingMarkup *thinking_markup_find(const char *name, Error *error) {
 const CallMarkup *call_markup_find(const char *name, Error *error) {
     for (size_t i = 0; i < COUNT_OF(calls); i++)
         if (strcmp(name, calls[i].name) == 0) return &calls[i];
+    for (size_t i = 0; i < COUNT_OF(call_aliases); i++)
+        if (strcmp(name, call_aliases[i].name) == 0) return &calls[call_aliases[i].index];
     Buffer known = {0};
     for (size_t i = 0; i < COUNT_OF(calls); i++) buffer_printf(&known, "%s %s", i ? "," : "", calls[i].name);
     return refuse_name(name, &known, error);
@@ -61,9 +95,10 @@ const ThinkingMarkup *thinking_markup_suggest(const char *template) {
 const CallMarkup *call_markup_suggest(const char *template) {
     if (strstr(template, "<arg_key>"))
         return &calls[strstr(template, "</arg_key><arg_value>") ? CALLS_GLM47 : CALLS_GLM45];
-    if (strstr(template, "<|START_ACTION|>")) return &calls[CALLS_COHERE];
-    /* Qwen3-Coder has the same tags, with XML inside. */
-    if (strstr(template, "<tool_call>") && !strstr(template, "<function=")) return &calls[CALLS_HERMES];
+    if (strstr(template, "<|START_ACTION|>"))
+        return &calls[strstr(template, "<|START_TEXT|>") ? CALLS_COHERE4 : CALLS_COHERE];
+    if (strstr(template, "<tool_call>"))
+        return &calls[strstr(template, XML_NAME_OPEN) ? CALLS_QWEN3_CODER : CALLS_HERMES];
     if (strstr(template, "<|start_header_id|>ipython")) return &calls[CALLS_LLAMA3];
     return NULL;
 }

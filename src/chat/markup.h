@@ -13,9 +13,16 @@ typedef struct {
 /* With `~` for the gap:
  *   CALLS_TAGGED  open NAME ~ {<arg_key>KEY</arg_key> ~ <arg_value>VALUE</arg_value> ~} close
  *                 A string VALUE is bare text, and any other is JSON.
+ *   CALLS_XML     open ~ <function=NAME> ~ {<parameter=KEY> ~ VALUE ~ </parameter> ~} </function> ~ close
+ *                 VALUE is as above.
  *   CALLS_JSON    open ~ {"name_key": "NAME", "arguments_key": {...}} ~ close
  *                 If `listed`, one pair of marks holds a JSON array of all the calls. */
-typedef enum { CALLS_TAGGED, CALLS_JSON } CallStyle;
+typedef enum { CALLS_TAGGED, CALLS_XML, CALLS_JSON } CallStyle;
+
+#define XML_NAME_OPEN "<function="
+#define XML_NAME_CLOSE "</function>"
+#define XML_KEY_OPEN "<parameter="
+#define XML_VALUE_CLOSE "</parameter>"
 
 typedef struct {
     const char *name;
@@ -33,7 +40,8 @@ typedef struct {
     const ThinkingMarkup *thinking;
 } CallMarkup;
 
-/* NULL for an unknown name; the message lists the known ones. */
+/* By its own name, or by another that vLLM has for the same marks. NULL for an unknown name; the message
+ * lists the known ones. */
 const ThinkingMarkup *thinking_markup_find(const char *name, Error *error);
 const CallMarkup *call_markup_find(const char *name, Error *error);
 

@@ -1,4 +1,4 @@
-/* Reasoning and text, and the marks between them. Two readers take over for calls. */
+/* Reasoning and text, and the marks between them. Other readers take over for calls. */
 #include "chat/parser.h"
 
 #include "base/memory.h"
@@ -11,7 +11,7 @@ typedef enum {
     PHASE_CALLS,
 } Phase;
 
-enum { MARK_THINKING_CLOSE, MARK_CALL, MARK_TEXT_OPEN, MARK_TEXT_CLOSE, MARK_COUNT };
+enum { MARK_THINKING_CLOSE, MARK_CALL, MARK_BARE_CALL, MARK_TEXT_OPEN, MARK_TEXT_CLOSE, MARK_COUNT };
 
 struct Parser {
     Reader reader;
@@ -153,12 +153,14 @@ static bool read_prose(Parser *parser) {
     Reader *reader = &parser->reader;
     size_t start = reader->at;
     int found = reader_find(reader, parser->marks, MARK_COUNT);
-    bool is_text = found == MARK_CALL && reader->at < parser->calls_from;
+    bool is_call = found == MARK_CALL || found == MARK_BARE_CALL;
+    bool is_text =
+        is_call && (reader->at < parser->calls_from || (found == MARK_BARE_CALL && parser->thinking));
     reader->at += is_text;
     add_prose(parser, start);
     if (found < 0 || is_text) return is_text;
-    if (found == MARK_CALL) {
-        start_calls(parser, strlen(parser->marks[found]));
+    if (is_call) {
+        start_calls(parser, found == MARK_CALL ? strlen(parser->marks[found]) : 0);
         return true;
     }
     reader->at += strlen(parser->marks[found]);
@@ -173,9 +175,9 @@ static bool read_prose(Parser *parser) {
 
 static bool read_calls(Parser *parser) {
     Reader *reader = &parser->reader;
-    ReadStatus status = reader->options->calls->style == CALLS_TAGGED
-                            ? tagged_call_read(&parser->tagged, reader)
-                            : json_calls_read(&parser->json, reader);
+    ReadStatus status = reader->options->calls->style == CALLS_JSON
+                            ? json_calls_read(&parser->json, reader)
+                            : tagged_call_read(&parser->tagged, reader);
     int calls = reader->turn->call_count + reader->dropped.call_count;
     if (calls > parser->calls_seen || status == READ_DONE) {
         parser->calls_seen = calls;
@@ -211,6 +213,8 @@ Parser *parser_open(const ParserOptions *options, uint64_t id_seed, Turn *turn) 
     parser->trims_start = options->thinking;
     set_thinking(parser, may_think && options->opening == OPENING_THINKING);
     if (reads_calls(options)) parser->marks[MARK_CALL] = options->calls->open;
+    if (reads_calls(options) && options->calls->style == CALLS_XML)
+        parser->marks[MARK_BARE_CALL] = XML_NAME_OPEN;
     if (options->calls) {
         parser->marks[MARK_TEXT_OPEN] = options->calls->text_open;
         parser->marks[MARK_TEXT_CLOSE] = options->calls->text_close;

@@ -103,6 +103,19 @@ const char *chat_template_origin(const ChatTemplate *chat) { return chat->origin
 const ThinkingMarkup *chat_template_thinking(const ChatTemplate *chat) { return chat->thinking; }
 const CallMarkup *chat_template_calls(const ChatTemplate *chat) { return chat->calls; }
 
+/* `strict` is for the server, and would only cost tokens. */
+static json_t *shown_tools(json_t *tools) {
+    json_t *shown = json_copy(tools);
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        json_t *function = json_object_get(json_array_get(tools, i), "function");
+        if (!tool_is_strict(function)) continue;
+        function = json_copy(function);
+        json_object_del(function, "strict");
+        json_array_set_new(shown, i, json_pack("{ss so}", "type", "function", "function", function));
+    }
+    return shown;
+}
+
 static json_t *request_variables(const ChatTemplate *chat, const Conversation *conversation,
                                  const PromptOptions *options) {
     json_t *variables = json_copy(chat->variables);
@@ -110,7 +123,7 @@ static json_t *request_variables(const ChatTemplate *chat, const Conversation *c
     if (effort) json_object_set_new(variables, "enable_thinking", json_boolean(strcmp(effort, "none") != 0));
     json_object_update(variables, (json_t *)options->kwargs);
     if (effort) json_object_set_new(variables, "reasoning_effort", json_string(effort));
-    if (conversation->tools) json_object_set(variables, "tools", conversation->tools);
+    if (conversation->tools) json_object_set_new(variables, "tools", shown_tools(conversation->tools));
     if (conversation->documents) json_object_set(variables, "documents", conversation->documents);
     json_object_set_new(variables, "add_generation_prompt", json_boolean(options->add_generation_prompt));
     return variables;

@@ -70,6 +70,7 @@ typedef struct {
     ParserOptions parsing;
     ToolChoice tool_choice;
     const json_t *named_tool; /* TOOL_CHOICE_NAMED: one of parsing.tools */
+    bool only_listed_tools;   /* `allowed_tools` narrowed parsing.tools, and the model may call no other */
 
     Structure structure;
     Restriction restriction;

@@ -135,7 +135,8 @@ static void read_tools(Translation *to, const Fields *fields) {
         json_t *schema = field_object(tool, "input_schema").object;
         if (!schema && field_value(tool, "type") && !field_is(tool, "type", "custom"))
             field_mismatch(tool, "type", "a tool with an input_schema, as this server has none of its own");
-        translation_add_tool(to, field_required_text(tool, "name"), field_text(tool, "description"), schema);
+        translation_add_tool(to, field_required_text(tool, "name"), field_text(tool, "description"), schema,
+                             field_bool(tool, "strict", false));
     }
     Fields choice = field_object(fields, "tool_choice");
     if (field_is(&choice, "type", "any"))

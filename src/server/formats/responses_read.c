@@ -101,7 +101,8 @@ static void read_tool(Translation *to, const Fields *tool, json_t *space, json_t
     if (!name) return;
     json_t *parameters =
         is_custom ? custom_parameters(tool) : json_incref(field_object(tool, "parameters").object);
-    translation_add_tool(to, name, field_text(tool, "description"), parameters);
+    translation_add_tool(to, name, field_text(tool, "description"), parameters,
+                         field_bool(tool, "strict", false));
     json_object_set_new(
         known, json_string_value(name),
         json_pack("{sO sO* sb}", "name", field_value(tool, "name"), "namespace", space, "custom", is_custom));

@@ -48,10 +48,11 @@ static void append(json_t *object, const char *list, json_t *item) {
     json_array_append_new(json_object_get(object, list), item);
 }
 
-void translation_add_tool(Translation *translation, json_t *name, json_t *description, json_t *parameters) {
+void translation_add_tool(Translation *translation, json_t *name, json_t *description, json_t *parameters,
+                          bool strict) {
     append(translation->body, "tools",
-           json_pack("{ss s{sO* sO* sO*}}", "type", "function", "function", "name", name, "description",
-                     description, "parameters", parameters));
+           json_pack("{ss s{sO* sO* sO* sb}}", "type", "function", "function", "name", name, "description",
+                     description, "parameters", parameters, "strict", strict));
 }
 
 void translation_name_tool(Translation *translation, json_t *name) {

@@ -212,6 +212,150 @@ TEST(forgotten_tags_are_forgiven_but_half_a_value_is_not) {
                 {"<tool_call>edit<arg_key>path</arg_key><arg_value>a", "edit[{'path':'a]..."});
 }
 
+TEST(one_wrong_or_missing_tag_is_mended) {
+    static const char *const parts[] = {"<tool_call>", "edit",         "<arg_key>",   "path",
+                                        "</arg_key>",  "<arg_value>",  "a.c",         "</arg_value>",
+                                        "<arg_key>",   "text",         "</arg_key>",  "<arg_value>",
+                                        "x y",         "</arg_value>", "</tool_call>"};
+    static const char *const slips[] = {"", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"};
+    static const char *const sequels[][2] = {{"", ""},
+                                             {"\n", ""},
+                                             {CALL("clock"), "clock[{}]"},
+                                             {CALL("scan" ARG("depth", "1")), "scan[{'depth':1}]"}};
+    for (size_t wrong = 1; wrong < COUNT_OF(parts); wrong++) {
+        size_t kinds = *parts[wrong] != '<' ? 0 : wrong + 1 == COUNT_OF(parts) ? 1 : COUNT_OF(slips);
+        for (size_t i = 0; i < kinds * COUNT_OF(sequels); i++) {
+            Buffer output = {0};
+            for (size_t at = 0; at < COUNT_OF(parts); at++)
+                buffer_puts(&output, at == wrong ? slips[i % kinds] : parts[at]);
+            buffer_puts(&output, sequels[i / kinds][0]);
+            char *wanted = xasprintf("edit[{'path':'a.c','text':'x y'}]%s", sequels[i / kinds][1]);
+            CHECK_CASES(GLM_ANSWER, ENDED, {output.data, wanted});
+            free(wanted);
+            buffer_free(&output);
+        }
+    }
+    CHECK_CASES(
+        GLM_THINKING, ENDED,
+        {"</think>" CALL("edit path</arg_key><arg_value>a.c</arg_value>"), "edit[{'path':'a.c'}]"},
+        {"hm" CALL("two words\nk</arg_key>\n<arg_value>1</arg_value>\n"), "R[hm]two words[{'k':1}]"},
+        {"</think>" CALL("edit\n<arg_key>path</arg_key>\n<arg_value>a.c\n"), "edit[{'path':'a.c'}]"},
+        {"</think>" CALL("edit<arg_key>text</arg_key><arg_value>a </tool_call> b\n"),
+         "edit[{'text':'a </tool_call> b\\n'}]"},
+        {"</think>" CALL("scan<arg_key><arg_key>depth</arg_key></arg_key><arg_value>3"), "scan[{'depth':3}]"},
+        {"</think><tool_call>edit" ARG("path", "a") "<tool_call>", "edit[{'path':'a'}]"},
+        {"</think><tool_call>clock" CALL("clock</arg_value>"), "clock[{}]clock[{}]"});
+    CHECK_CASES(GLM_ANSWER, CUT,
+                {CALL("edit<arg_key>path</arg_key><arg_value>a"), "edit[{'path':'a</tool_call>]..."});
+}
+
+TEST(quoted_markup_is_no_slip) {
+    static const char *const values[] = {"<arg_key>k</arg_key><arg_value>v",
+                                         "<arg_key>path</arg_key><arg_value>v",
+                                         "a</arg_value>path</arg_key>",
+                                         "a</tool_call>" CALL("clock") "b",
+                                         CALL("clock") CALL("clock") CALL("clock"),
+                                         "a</arg_key>",
+                                         "a</tool_call>"};
+    for (size_t i = 0; i < COUNT_OF(values); i++) {
+        char *output = xasprintf(CALL("edit" ARG("path", "a") ARG("text", "%s")), values[i]);
+        char *wanted = xasprintf("edit[{'path':'a','text':'%s'}]", values[i]);
+        CHECK_CASES(GLM_ANSWER, ENDED, {output, wanted});
+        free(output);
+        free(wanted);
+    }
+}
+
+TEST(a_strict_tool_is_read_as_its_grammar_wrote_it) {
+    ParserOptions options = GLM_ANSWER;
+    json_object_set(json_object_get(json_array_get(options.tools, 2), "function"), "strict", json_true());
+    CHECK_CASES(
+        options, ENDED,
+        {CALL("edit" ARG("path", "a<arg_key>text</arg_key>")), "edit[{'path':'a<arg_key>text</arg_key>'}]"},
+        {CALL("editpath</arg_key>"), "T[" CALL("editpath</arg_key>") "]"});
+}
+
+/* Here ` stands for Python's single quote. The JSON is that of json.dumps(ast.literal_eval(...)). */
+TEST(a_python_literal_counts_where_no_string_may_stand) {
+    static const char *const cases[][3] = {
+        {"hidden", "False", "false"},
+        {"hidden", " True\n", "true"},
+        {"hidden", "None", "'None'"},
+        {"hidden", "Falsely", "'Falsely'"},
+        {"dir", "True", "'True'"},
+        {"note", "None", "'None'"},
+        {"other", "True", "'True'"},
+        {"depth", "1_000", "1000"},
+        {"depth", "-0x1F", "-31"},
+        {"depth", "+3", "3"},
+        {"depth", "1 2", "'1 2'"},
+        {"depth", "True", "'True'"},
+        {"depth", "`3`", "'`3`'"},
+        {"globs", "[`*.c`, 'it`s', ]", "['*.c','it`s']"},
+        {"globs", "(.5, 5., None,)", "[0.5,5.0,null]"},
+        {"globs", "[`a]", "'[`a]'"},
+        {"globs", "[`\\x41\\u00e9\\101\\`\\n\\d'`]", "['AéA`\\n\\\\d\\'']"},
+        {"globs", "[f(1)]", "'[f(1)]'"},
+        {"opts", "{`k`: True, `l`: {`m`: [false]}}", "{'k':true,'l':{'m':[false]}}"},
+        {"opts", "{1: 2}", "'{1: 2}'"},
+        {"opts", "[True]", "'[True]'"}};
+    ParserOptions options = GLM_ANSWER;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        char *quoted[] = {xasprintf(CALL("scan" ARG("%s", "%s")), cases[i][0], cases[i][1]),
+                          xasprintf("scan[{'%s':%s}]", cases[i][0], cases[i][2])};
+        char *texts[] = {requote(quoted[0]), requote(quoted[1])};
+        for (size_t j = 0; j < 2; j++)
+            for (char *at = texts[j]; (at = strchr(at, '`'));) *at = '\'';
+        check_cuts(&options, texts[0], ENDED, texts[1]);
+        for (size_t j = 0; j < 2; j++) {
+            free(quoted[j]);
+            free(texts[j]);
+        }
+    }
+    json_decref(options.tools);
+}
+
+#define QWEN_XML(opening) options_for("qwen3", "qwen3_xml", opening)
+#define FUNCTION(name, inside) "<function=" name ">\n" inside "</function>"
+#define XML_CALL(name, inside) CALL("\n" FUNCTION(name, inside) "\n")
+#define PARAMETER(key, value) "<parameter=" key ">\n" value "\n</parameter>\n"
+
+TEST(qwen_xml) {
+    CHECK_CASES(
+        QWEN_XML(OPENING_THINKING), ENDED,
+        {"a\n</think>\n\nSo.\n\n" XML_CALL(
+             "edit", PARAMETER("path", "a.c") PARAMETER("text", "\n\tx \n")) "\n" XML_CALL("clock", ""),
+         "R[a]T[So.]edit[{'path':'a.c','text':'\\n\\tx \\n'}]clock[{}]"},
+        {"a" XML_CALL("clock", ""), "R[a]clock[{}]"},
+        {"a" XML_CALL("other", "") "</think>" XML_CALL("other", PARAMETER("k", "1")),
+         "R[a" XML_CALL("other", "") "]other[{'k':1}]"},
+        {FUNCTION("clock", "") "</think>b", "R[" FUNCTION("clock", "") "]T[b]"});
+    CHECK_CASES(
+        QWEN_XML(OPENING_ANSWER), ENDED,
+        {XML_CALL("scan", PARAMETER("dir", "2024") PARAMETER("depth", "3") PARAMETER("hidden", "True")
+                              PARAMETER("note", "None") PARAMETER("globs", "['*.c']")),
+         "scan[{'dir':'2024','depth':3,'hidden':true,'note':null,'globs':['*.c']}]"},
+        {XML_CALL("scan", PARAMETER("dir", "None") PARAMETER("note", "None yet") PARAMETER("x", "True")),
+         "scan[{'dir':'None','note':'None yet','x':'True'}]"},
+        {XML_CALL("edit", PARAMETER("path", "") "<parameter=text>x</parameter>"),
+         "edit[{'path':'','text':'x'}]"},
+        {XML_CALL("edit", PARAMETER("text", "a\n</parameter> b\n</function>\n</tool_call> c\n<parameter=k>")),
+         "edit[{'text':'a\\n</parameter> b\\n</function>\\n</tool_call> c\\n<parameter=k>'}]"},
+        {XML_CALL("edit", "<parameter=path>\na\n<parameter=text>\nx\n") "\n" XML_CALL("clock", ""),
+         "edit[{'path':'a','text':'x'}]clock[{}]"},
+        {"So.\n" FUNCTION("clock", "") "\n" FUNCTION("clock", "") "\n</tool_call>\nDone.",
+         "T[So.]clock[{}]clock[{}]T[\nDone.]"},
+        {"<tool_call><function=edit\n<parameter=path\na\n</parameter>", "edit[{'path':'a'}]"},
+        {"A <function=x> and a <tool_call> tag", "T[A <function=x> and a <tool_call> tag]"});
+    CHECK_CASES(QWEN_XML(OPENING_ANSWER), CUT, {"a\n<tool_call>\n<func", "T[a]"},
+                {"<tool_call>\n<function=ed", ""},
+                {"<tool_call>\n<function=edit>\n" PARAMETER("path", "a"), "edit[{'path':'a']..."},
+                {"<tool_call>\n<function=edit>\n<parameter=path>\na\n</function>",
+                 "edit[{'path':'a\\n</function>]..."});
+    CHECK_CASES(QWEN_XML(OPENING_ANSWER), STILL_RUNNING,
+                {"<tool_call>\n<function=edit>\n<parameter=text>\na\nb\n", "edit[{'text':'a\\nb"});
+}
+
 TEST(a_cut_call_is_never_made_whole) {
     CHECK_CASES(GLM_ANSWER, CUT, {"a<tool_call>ed", "T[a]"}, {"<tool_call>clock", ""},
                 {"<tool_call>x y", "T[<tool_call>x y]"},
@@ -294,6 +438,12 @@ static char *random_output(uint64_t *seed, const char *head) {
                                         "<|START_ACTION|>",
                                         "<|END_ACTION|>",
                                         "<|END_RESPONSE|>",
+                                        "<function=",
+                                        "</function>",
+                                        "<parameter=note>",
+                                        "</parameter>",
+                                        ">",
+                                        "True",
                                         "clock",
                                         "scan",
                                         "depth",
@@ -347,18 +497,20 @@ TEST(any_output_parses_the_same_however_it_is_cut) {
     static const char *const families[][3] = {
         {"glm45", "glm47", "<tool_call>scan<arg_key>depth</arg_key><arg_value>"},
         {NULL, "glm45", "<tool_call>scan\n<arg_key>"},
+        {"qwen3", "qwen3_coder", "<tool_call>\n<function=scan>\n<parameter=depth>"},
+        {"glm45", "glm47", "<tool_call>scan"},
         {"qwen3", "hermes", "<tool_call>{'name':'scan','arguments':{"},
         {"deepseek_r1", "llama3_json", "{'name':'scan'"},
         {"cohere_command3", "cohere_command3", "<|START_ACTION|>[{'tool_name':'scan','parameters':{}"}};
     uint64_t seed = 0;
-    for (size_t i = 0; i < 3000; i++) {
+    for (size_t i = 0; i < 6000; i++) {
         const char *const *family = families[i % COUNT_OF(families)];
         ParserOptions options = options_for(family[0], family[1], (Opening)(i % 3));
         End end = (End)(i % 2);
         char *output = random_output(&seed, family[2]),
              *whole = spell(&options, output, strlen(output), 1, end);
         check_cuts(&options, output, end, whole);
-        if (options.calls->style == CALLS_TAGGED) check_arguments_are_json(&options, output, end);
+        if (options.calls->style != CALLS_JSON) check_arguments_are_json(&options, output, end);
         free(output);
         free(whole);
         json_decref(options.tools);
@@ -376,6 +528,14 @@ TEST(long_undecided_runs_are_read_once) {
         {"glm47", "<tool_call>edit<arg_key>", "a"},
         {"glm47", "<tool_call>edit" ARG("text", ""), " "},
         {"glm47", "<tool_call>scan<arg_key>globs</arg_key><arg_value>[", "1,"},
+        {"glm47", "<tool_call>edit<arg_key>text</arg_key><arg_value></tool_call>", " "},
+        {"glm47", "<tool_call>edit<arg_key>text</arg_key><arg_value><arg_key>", "a"},
+        {"glm47", "<tool_call>edit<arg_key>", " "},
+        {"glm47", "<tool_call>scan<arg_key>globs</arg_key><arg_value>[", "True,"},
+        {"qwen3_coder", "", "<function="},
+        {"qwen3_coder", "<function=", "a"},
+        {"qwen3_coder", "<function=clock></function>", " "},
+        {"qwen3_coder", "<function=edit><parameter=text></parameter>", "\n"},
         {"hermes", "<tool_call>{'a':'", "<tool_call>{"},
         {"hermes", "<tool_call>{'arguments':[", "'<tool_call>[[',"},
         {"hermes", "<tool_call>{'name':'edit','arguments':{'a':", "["},
@@ -449,6 +609,11 @@ int main(void) {
         cmocka_unit_test(text_that_only_looks_like_a_tag_is_kept),
         cmocka_unit_test(a_declared_tool_ends_the_thinking),
         cmocka_unit_test(forgotten_tags_are_forgiven_but_half_a_value_is_not),
+        cmocka_unit_test(one_wrong_or_missing_tag_is_mended),
+        cmocka_unit_test(quoted_markup_is_no_slip),
+        cmocka_unit_test(a_strict_tool_is_read_as_its_grammar_wrote_it),
+        cmocka_unit_test(a_python_literal_counts_where_no_string_may_stand),
+        cmocka_unit_test(qwen_xml),
         cmocka_unit_test(a_cut_call_is_never_made_whole),
         cmocka_unit_test(output_is_passed_on_as_soon_as_it_is_certain),
         cmocka_unit_test(hermes),
