@@ -1,5 +1,7 @@
 #include "base/log.h"
 
+#include <inttypes.h>
+#include <limits.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -9,6 +11,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "base/stderr.h"
 
 void append_printable(Buffer *out, const char *text, const char *kept) {
     for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
@@ -28,20 +31,17 @@ bool is_rich_terminal(int fd) {
 
 #define CLEAR_LINE "\r\033[K"
 
-static bool only_trouble;
+static LogLevel least_level;
 static atomic_bool bar_is_up;
+static atomic_uint_least64_t dropped_lines, unreported_lines;
 
-void log_only_trouble(void) { only_trouble = true; }
+void log_raise_level(LogLevel level) { least_level = MAX(least_level, level); }
 
-void log_line(LogLevel level, const char *format, ...) {
+uint64_t log_dropped_lines(void) { return dropped_lines; }
+
+static bool write_line(LogLevel level, const char *text) {
     static const char *const names[] = {"INFO", "WARNING", "ERROR"};
-    if (only_trouble && level == LOG_LEVEL_INFO) return;
-    char text[4096], stamp[32];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(text, sizeof text, format, args);
-    va_end(args);
-
+    char stamp[32];
     time_t now = time(NULL);
     struct tm parts;
     strftime(stamp, sizeof stamp, "%m-%d %H:%M:%S", localtime_r(&now, &parts));
@@ -49,9 +49,33 @@ void log_line(LogLevel level, const char *format, ...) {
     if (atomic_exchange(&bar_is_up, false)) buffer_puts(&line, CLEAR_LINE);
     buffer_printf(&line, "%s %s ", names[level], stamp);
     append_printable(&line, text, "");
+    buffer_truncate(&line, MIN(line.size, PIPE_BUF - 1));
     buffer_putc(&line, '\n');
-    fputs(line.data, stderr);
+    bool written = stderr_write(line.data);
     buffer_free(&line);
+    return written;
+}
+
+static void report_dropped_lines(void) {
+    uint64_t count = atomic_exchange(&unreported_lines, 0);
+    if (!count) return;
+    char text[96];
+    snprintf(text, sizeof text, "%" PRIu64 " lines were dropped, as the log was not being read", count);
+    if (!write_line(LOG_LEVEL_WARNING, text)) unreported_lines += count;
+}
+
+void log_line(LogLevel level, const char *format, ...) {
+    if (level < least_level) return;
+    char text[PIPE_BUF];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+
+    report_dropped_lines();
+    if (write_line(level, text)) return;
+    dropped_lines++;
+    unreported_lines++;
 }
 
 /* A line that wrapped could not be drawn over. */
@@ -65,7 +89,9 @@ static void draw_bar(const char *label, double share, const char *figures) {
     buffer_printf(&line, "%s [", label);
     for (int i = 0; i < width; i++) buffer_putc(&line, i < share * width ? '#' : ' ');
     buffer_printf(&line, "] %s", figures);
-    fprintf(stderr, "\r%.*s\033[K", columns - 1, line.data);
+    char *drawn = xasprintf("\r%.*s\033[K", columns - 1, line.data);
+    stderr_write(drawn);
+    free(drawn);
     bar_is_up = true;
     buffer_free(&line);
 }
@@ -73,7 +99,7 @@ static void draw_bar(const char *label, double share, const char *figures) {
 void progress_show(Progress *progress, uint64_t done_bytes) {
     double now = clock_seconds();
     if (progress->started_at == 0) progress->started_at = progress->shown_at = now;
-    if (only_trouble || now - progress->shown_at < 0.1) return;
+    if (least_level > LOG_LEVEL_INFO || now - progress->shown_at < 0.1) return;
     bool terminal = is_rich_terminal(STDERR_FILENO);
     if (!terminal && now - progress->shown_at < 5) return;
     progress->shown_at = now;
@@ -91,6 +117,6 @@ void progress_show(Progress *progress, uint64_t done_bytes) {
 }
 
 void progress_end(Progress *progress) {
-    if (atomic_exchange(&bar_is_up, false)) fputs(CLEAR_LINE, stderr);
+    if (atomic_exchange(&bar_is_up, false)) stderr_write(CLEAR_LINE);
     progress->started_at = 0;
 }

@@ -1,5 +1,7 @@
 /* The log on stderr, and the progress bar that its lines must clear. One line per call, from any thread.
- * Control characters are escaped, so that users' text cannot forge a line or drive the terminal. */
+ * Control characters are escaped, so that users' text cannot forge a line or drive the terminal. A reader
+ * that has stopped holds up nobody: lines are then dropped, and the next one that gets through says how many.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -10,9 +12,15 @@ typedef enum { LOG_LEVEL_INFO, LOG_LEVEL_WARNING, LOG_LEVEL_ERROR } LogLevel;
 
 void log_line(LogLevel level, const char *format, ...) PRINTF_LIKE(2);
 
-/* Drops information and progress from now on, for a process whose parent tells the same. Before any thread
- * starts. */
-void log_only_trouble(void);
+/* Leaves out lines below this level from now on; progress counts as information. The level never falls again.
+ * Before any thread starts. */
+void log_raise_level(LogLevel level);
+
+/* For a process whose parent tells the rest. */
+static inline void log_only_trouble(void) { log_raise_level(LOG_LEVEL_WARNING); }
+
+/* Lines that stderr has not taken, since the start. */
+uint64_t log_dropped_lines(void);
 
 #define log_info(...) log_line(LOG_LEVEL_INFO, __VA_ARGS__)
 #define log_warning(...) log_line(LOG_LEVEL_WARNING, __VA_ARGS__)

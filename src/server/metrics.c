@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/utf8.h"
 
@@ -226,6 +227,8 @@ void metrics_write(const Metrics *metrics, const ServerOptions *server, Buffer *
 
     write_engine(&page, server);
     write_counter(&page, "prompt_tokens_cached_total", "Prompt tokens not computed.", metrics->cached_tokens);
+    write_counter(&page, "log_lines_dropped_total", "Lines of the log that nobody read.",
+                  log_dropped_lines());
     write_head(&page, "request_success_total", "counter", "Sequences that have ended.");
     for (int i = 0; i < OUTCOME_COUNT; i++)
         buffer_printf(out, "vllm:request_success_total{%s,finished_reason=\"%s\"} %" PRIu64 "\n",
