@@ -29,7 +29,7 @@ configure:
 	@BUILD=$(BUILD) scripts/setup gpu
 
 run: setup-build all
-	$(BUILD)/nibble serve "$(MODEL)" --quantize-on-load 4 --port $(PORT) $(FLAGS)
+	$(BUILD)/nibble serve "$(MODEL)" --port $(PORT) $(FLAGS)
 
 test: setup-test all
 	cmake --build $(BUILD) -j $(JOBS) --target unit_tests
