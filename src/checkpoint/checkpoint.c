@@ -22,6 +22,7 @@ struct Checkpoint {
     json_t *weight_map; /* read when a module first turns out to be stored twice */
     uint64_t seed;
     int quantize_bits;
+    bool evict_pages, quantized;
     Tally *tallies;
     size_t tally_count, tally_capacity;
 };
@@ -31,10 +32,12 @@ Checkpoint *checkpoint_open(const CheckpointOptions *options, Config config) {
     *checkpoint = (Checkpoint){.config = config,
                                .recipe = recipe_open(config, options->folder),
                                .seed = options->seed,
-                               .quantize_bits = options->quantize_bits};
+                               .quantize_bits = options->quantize_bits,
+                               .evict_pages = options->evict_pages};
     checkpoint->folder = arena_keep(&checkpoint->arena, xstrdup(options->folder));
     if (config_ok(config) && !options->dummy)
         checkpoint->tensors = tensors_open(options->folder, config.error);
+    if (checkpoint->tensors && options->evict_pages) tensors_keep_evicting(checkpoint->tensors);
     if (config_ok(config)) return checkpoint;
     checkpoint_close(checkpoint);
     return NULL;
@@ -59,9 +62,16 @@ static const Matrix *count_matrix(Checkpoint *checkpoint, const Matrix *matrix, 
         RESERVE(checkpoint->tallies, checkpoint->tally_capacity, i + 1);
         checkpoint->tallies[checkpoint->tally_count++] = tally;
     }
+    checkpoint->quantized |= code_bits(matrix->format.code) < 16;
     checkpoint->tallies[i].matrices++;
     checkpoint->tallies[i].bytes += matrix_bytes(matrix);
     return matrix;
+}
+
+bool checkpoint_is_quantized(const Checkpoint *checkpoint) { return checkpoint->quantized; }
+
+void checkpoint_evict_pages(const Checkpoint *checkpoint) {
+    if (checkpoint->tensors && checkpoint->evict_pages) tensors_drop_pages(checkpoint->tensors);
 }
 
 const char *checkpoint_summary(Checkpoint *checkpoint) {

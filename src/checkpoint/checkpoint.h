@@ -12,6 +12,7 @@ typedef struct {
     bool dummy;
     uint64_t seed;
     int quantize_bits; /* 0, 4 or 8 */
+    bool evict_pages;  /* as tensors_keep_evicting */
 } CheckpointOptions;
 
 typedef struct {
@@ -40,6 +41,11 @@ bool checkpoint_has(const Checkpoint *checkpoint, const char *name); /* false fo
 
 /* Tells checkpoints apart by their config, the formats handed out so far, and a sample of their tensors. */
 uint64_t checkpoint_fingerprint(Checkpoint *checkpoint);
+
+/* Whether any matrix handed out so far has fewer than 16 bits. */
+bool checkpoint_is_quantized(const Checkpoint *checkpoint);
+
+void checkpoint_evict_pages(const Checkpoint *checkpoint); /* now; only with that option */
 
 /* One line: each format of the matrices handed out so far, with their number and bytes. */
 const char *checkpoint_summary(Checkpoint *checkpoint);

@@ -39,8 +39,11 @@ static bool is_model_id(const char *text) {
 }
 
 /* Leaves `token` empty if there is none. Messages never show it. */
-static bool read_token(Buffer *token, Error *error) {
-    const char *given = setting("HF_TOKEN") ? setting("HF_TOKEN") : setting("HUGGING_FACE_HUB_TOKEN");
+static bool read_token(const HubOptions *options, Buffer *token, Error *error) {
+    bool by_flag = options->token && *options->token;
+    const char *given = by_flag               ? options->token
+                        : setting("HF_TOKEN") ? setting("HF_TOKEN")
+                                              : setting("HUGGING_FACE_HUB_TOKEN");
     if (given) {
         buffer_puts(token, given);
     } else {
@@ -55,7 +58,9 @@ static bool read_token(Buffer *token, Error *error) {
     for (size_t i = 0; i < token->size; i++)
         if (!isgraph((unsigned char)token->data[i]))
             return error_set(error, "%s holds a space or a character outside ASCII; copy the token again",
-                             given ? "HF_TOKEN" : "the saved Hugging Face token");
+                             by_flag ? "--hf-token"
+                             : given ? "HF_TOKEN"
+                                     : "the saved Hugging Face token");
     return true;
 }
 
@@ -172,7 +177,7 @@ static char *resolve_online(const HubOptions *options, const char *revision, con
     char *endpoint = xstrdup(setting("HF_ENDPOINT") ? setting("HF_ENDPOINT") : "https://huggingface.co");
     for (size_t size = strlen(endpoint); size > 0 && endpoint[size - 1] == '/';) endpoint[--size] = '\0';
     Buffer token = {0};
-    Http *http = read_token(&token, error) ? http_open(token.size ? token.data : NULL, error) : NULL;
+    Http *http = read_token(options, &token, error) ? http_open(token.size ? token.data : NULL, error) : NULL;
     HubRepository repository = {endpoint, options->model, http, cache, token.size > 0};
     char *folder = http ? synchronize(&repository, revision, options, error) : NULL;
     http_close(http);

@@ -9,6 +9,7 @@ typedef struct {
     const char *model;        /* a folder, or a Hugging Face id such as "Qwen/Qwen3-8B" */
     const char *revision;     /* a branch, tag or commit; NULL means "main". Unused for a plain folder. */
     const char *download_dir; /* the cache; NULL means the standard one */
+    const char *token;        /* NULL or empty means the environment's, or the saved one */
     bool skip_weights;        /* configuration, tokenizer and chat template only */
     bool only_mtp;            /* of the weights, only the files that hold the MTP layer */
 } HubOptions;

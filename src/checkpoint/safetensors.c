@@ -18,10 +18,10 @@
 #define LFS_POINTER "version https://git-lfs"
 
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100 * 1000 * 1000 }; /* the format's own limit */
-enum { LEAST_DROP_BYTES = 8 << 20, MOST_DROPS = 128 };
+enum { LEAST_DROP_BYTES = 8 << 20, MOST_DROPS = 128, EVICTION_BYTES = 1 << 30 };
 
 typedef struct {
-    const char *file;
+    const char *path, *file;
     uint8_t *bytes;
     size_t size;
 } Shard;
@@ -34,6 +34,7 @@ struct TensorSet {
     size_t count, capacity;
     size_t mapped_bytes;
     atomic_size_t read_bytes;
+    bool evicts;
 };
 
 static const struct {
@@ -146,7 +147,7 @@ static bool read_header(TensorSet *set, Shard shard, const json_t *homes, Error 
 static bool add_shard(TensorSet *set, const char *folder, const char *file, const json_t *homes,
                       Error *error) {
     const char *path = arena_printf(&set->arena, "%s/%s", folder, file);
-    Shard shard = {.file = path + strlen(folder) + 1};
+    Shard shard = {.path = path, .file = path + strlen(folder) + 1};
     Error cause;
     if (!map_shard(&shard, path, &cause))
         return error_set(error, "%s %s; %sdownload the checkpoint again", path, cause.message,
@@ -253,14 +254,25 @@ uint64_t tensors_fingerprint(const TensorSet *set) {
     return hash;
 }
 
+void tensors_keep_evicting(TensorSet *set) { set->evicts = true; }
+
 /* Dropping everything now and then suits any layout, and also catches the neighbours that the kernel maps
- * along with a page. Whatever is still needed comes back from the page cache. */
+ * along with a page. Whatever is still needed comes back from the page cache, or from the disk. */
+void tensors_drop_pages(const TensorSet *set) {
+    for (const Shard *shard = set->shards; shard < set->shards + set->shard_count; shard++) {
+        madvise(shard->bytes, shard->size, MADV_DONTNEED);
+        int file = set->evicts ? open(shard->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+        if (file < 0) continue;
+        posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
+        close(file);
+    }
+}
+
 void tensors_count_read(TensorSet *set, size_t bytes) {
     size_t interval = MAX(LEAST_DROP_BYTES, set->mapped_bytes / MOST_DROPS);
+    if (set->evicts) interval = EVICTION_BYTES; /* each time also throws away what was read ahead */
     size_t before = atomic_fetch_add(&set->read_bytes, bytes);
-    if (before / interval == (before + bytes) / interval) return;
-    for (size_t i = 0; i < set->shard_count; i++)
-        madvise(set->shards[i].bytes, set->shards[i].size, MADV_DONTNEED);
+    if (before / interval != (before + bytes) / interval) tensors_drop_pages(set);
 }
 
 void tensors_close(TensorSet *set) {

@@ -47,3 +47,7 @@ uint64_t tensors_fingerprint(const TensorSet *set);
 /* Readers report roughly how much they have read, which keeps all but a small part of the files out of the
  * process's resident memory. The tensors stay valid. */
 void tensors_count_read(TensorSet *set, size_t bytes);
+void tensors_drop_pages(const TensorSet *set); /* does so now */
+
+/* From now on, dropped pages also leave the machine's page cache. Before any reader starts. */
+void tensors_keep_evicting(TensorSet *set);

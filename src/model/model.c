@@ -39,7 +39,8 @@ static Builder start_builder(Model *model, Config config) {
 /* `source` is the config that describes the formats in `folder`. */
 static void open_mtp_layer(Model *model, const ModelOptions *options, const Family *family, Builder *builder,
                            const char *folder, Config source, int layer) {
-    CheckpointOptions weights = {folder, options->dummy, options->seed, .quantize_bits = 0};
+    CheckpointOptions weights = {folder, options->dummy, options->seed, .quantize_bits = 0,
+                                 .evict_pages = options->evict_pages};
     builder->checkpoint = model->mtp_checkpoint = checkpoint_open(&weights, source);
     if (!builder->checkpoint) return;
     Name mark = layer_name(layer, "enorm.weight");
@@ -97,7 +98,8 @@ static bool build(Model *model, const ModelOptions *options, Config config) {
     if (config_ok(config)) generation_read(&model->info, config, options->folder, builder.vocab);
     if (!config_ok(config)) return false;
 
-    CheckpointOptions source = {options->folder, options->dummy, options->seed, options->quantize_bits};
+    CheckpointOptions source = {options->folder, options->dummy, options->seed, options->quantize_bits,
+                                options->evict_pages};
     builder.checkpoint = model->checkpoint = checkpoint_open(&source, config);
     if (!model->checkpoint) return false;
     family->build(&builder);
@@ -112,6 +114,7 @@ static bool build(Model *model, const ModelOptions *options, Config config) {
     deal_cache_groups(&model->program, builder.ops, builder.windows, builder.layers + options->mtp);
     model->info.family = family->model_type;
     model->info.formats = checkpoint_summary(model->checkpoint);
+    model->info.quantized = checkpoint_is_quantized(model->checkpoint);
     model->info.mtp = find_mtp(model, options, family);
     model->info.max_len = builder.max_len;
     return true;
@@ -134,6 +137,11 @@ Model *model_open(const ModelOptions *options, Error *error) {
 
 const Program *model_program(const Model *model) { return &model->program; }
 const ModelInfo *model_info(const Model *model) { return &model->info; }
+
+void model_evict_pages(const Model *model) {
+    checkpoint_evict_pages(model->checkpoint);
+    if (model->mtp_checkpoint) checkpoint_evict_pages(model->mtp_checkpoint);
+}
 
 void model_close(Model *model) {
     if (!model) return;

@@ -21,6 +21,7 @@ typedef struct {
     int draft_head_bits;    /* 4 or 8 gives drafts a rounded copy of a 16-bit head; 0 shares the head */
 
     Shard shard;
+    bool evict_pages; /* what was read of the files leaves the page cache, for a GPU that shares the memory */
 } ModelOptions;
 
 /* Request defaults from generation_config.json. What it leaves out has the neutral value shown. */
@@ -44,6 +45,7 @@ typedef struct {
     const char *family;      /* the config's model_type */
     const char *formats;     /* one line for the log: each format found, with its matrices and bytes */
     const char *mtp_formats; /* the same for the MTP layer, if it was opened */
+    bool quantized;          /* any matrix of the main model is, as stored or on load */
     MtpPresence mtp;         /* in the main checkpoint, opened or not */
     uint64_t fingerprint;    /* of the checkpoints, if there are several ranks to compare it */
     int max_len;             /* the longest sequence that the config allows, in tokens */
@@ -58,4 +60,5 @@ typedef struct Model Model;
 Model *model_open(const ModelOptions *options, Error *error);
 const Program *model_program(const Model *model); /* both live until model_close */
 const ModelInfo *model_info(const Model *model);
-void model_close(Model *model); /* NULL is allowed */
+void model_evict_pages(const Model *model); /* the rest, once loading has ended; only with evict_pages */
+void model_close(Model *model);             /* NULL is allowed */

@@ -1,19 +1,22 @@
 #include "server/routes.h"
 
+#include <event2/http.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/memory.h"
 #include "server/access.h"
 #include "server/formats/messages.h"
 #include "server/formats/responses.h"
 #include "server/formats/tokenize.h"
+#include "server/models.h"
 
 typedef struct {
     const char *path;
     const char *methods; /* as the Allow header lists them */
     bool (*report)(const Calls *calls, JsonWriter *json, Refusal *refusal); /* for a route without a body */
-    Handler handler;                                                        /* for one with a body */
+    /* for one whose path goes on with a name, which it gets decoded */
+    bool (*report_named)(const ServerOptions *server, const char *name, JsonWriter *json, Refusal *refusal);
+    Handler handler;              /* for one with a body */
     bool keyless;                 /* for probes and scrapers, which have no key */
     const char *content_type;     /* of a report, if it is not JSON */
     RefusalWriter *write_refusal; /* if its errors are not vLLM's */
@@ -43,25 +46,7 @@ static bool report_load(const Calls *calls, JsonWriter *json, Refusal *refusal) 
 
 static bool report_models(const Calls *calls, JsonWriter *json, Refusal *refusal) {
     (void)refusal;
-    const ServerOptions *server = calls->server;
-    json_begin_object(json, NULL);
-    json_write_string(json, "object", "list");
-    json_begin_array(json, "data");
-    for (int i = 0; i < server->name_count; i++) {
-        json_begin_object(json, NULL);
-        json_write_string(json, "id", server->names[i]);
-        json_write_string(json, "object", "model");
-        json_write_int(json, "created", time(NULL));
-        json_write_string(json, "owned_by", "vllm"); /* clients choose their dialect by it */
-        json_write_string(json, "root", server->model);
-        json_write_null(json, "parent");
-        json_write_int(json, "max_model_len", server->max_len);
-        json_begin_array(json, "permission");
-        json_end_array(json);
-        json_end_object(json);
-    }
-    json_end_array(json);
-    json_end_object(json);
+    models_write_list(calls->server, json);
     return true;
 }
 
@@ -89,6 +74,7 @@ static const Route routes[] = {
     {"/detokenize", "POST", .handler.answer = detokenize_answer},
     {"/tokenizer_info", "GET, HEAD", .report = report_tokenizer},
     {"/v1/models", "GET, HEAD", .report = report_models},
+    {"/v1/models/", "GET, HEAD", .report_named = models_write_one},
     {"/health", "GET, HEAD", .report = report_health, .keyless = true},
     {"/ping", "GET, HEAD, POST", .report = report_health, .keyless = true},
     {"/metrics", "GET, HEAD", .report = report_metrics, .keyless = true,
@@ -100,17 +86,17 @@ static const Route routes[] = {
 static const Route *find_route(const char *path) {
     for (const Route *route = routes; route < routes + COUNT_OF(routes); route++) {
         size_t size = strlen(route->path);
-        if (strncmp(path, route->path, size) == 0 && !path[size + (path[size] == '/')]) return route;
+        if (strncmp(path, route->path, size) != 0) continue;
+        if (route->report_named || !path[size + (path[size] == '/')]) return route;
     }
     return NULL;
 }
 
 /* A proxy may pass the prefix on or strip it, so a path is tried both ways. */
-static const Route *find_below_root(const char *root, const char *path) {
+static const char *path_below_root(const char *root, const char *path) {
     size_t size = root ? strlen(root) : 0;
     if (size && root[size - 1] == '/') size--;
-    const Route *route = size && strncmp(path, root, size) == 0 ? find_route(path + size) : NULL;
-    return route ? route : find_route(path);
+    return size && strncmp(path, root, size) == 0 && find_route(path + size) ? path + size : path;
 }
 
 static bool admit(const AccessOptions *access, const Route *route, Exchange *exchange, Refusal *refusal) {
@@ -124,11 +110,17 @@ static bool admit(const AccessOptions *access, const Route *route, Exchange *exc
     return refuse(refusal, 405, NULL, "%s takes %s, not %s.", route->path, route->methods, method);
 }
 
-static void report(const Calls *calls, const Route *route, Exchange *exchange) {
+static void report(const Calls *calls, const Route *route, const char *path, Exchange *exchange) {
     Refusal refusal = {0};
     Buffer out = {0};
     if (route->content_type) exchange_add_header(exchange, "Content-Type", route->content_type);
-    if (route->report(calls, &(JsonWriter){.out = &out}, &refusal))
+    JsonWriter json = {.out = &out};
+    char *name = route->report_named ? evhttp_uridecode(path + strlen(route->path), 0, NULL) : NULL;
+    CHECK(name || route->report);
+    bool ok = name ? route->report_named(calls->server, name, &json, &refusal)
+                   : route->report(calls, &json, &refusal);
+    free(name);
+    if (ok)
         exchange_reply(exchange, 200, &out);
     else
         exchange_refuse(exchange, &refusal);
@@ -136,15 +128,16 @@ static void report(const Calls *calls, const Route *route, Exchange *exchange) {
 
 void routes_dispatch(Calls *calls, Exchange *exchange, const Refusal *stopping) {
     const AccessOptions *access = &calls->server->access;
-    if (!access_apply_cors(access, exchange)) return;
-    const Route *route = find_below_root(access->root_path, exchange_path(exchange));
+    const char *path = path_below_root(access->root_path, exchange_path(exchange));
+    const Route *route = find_route(path);
     if (route && route->write_refusal) exchange_choose_refusal_writer(exchange, route->write_refusal);
+    if (!access_apply_cors(access, exchange)) return;
     Refusal refusal = *stopping;
     if (refusal.status) exchange_add_header(exchange, "Connection", "close");
     if (refusal.status || !admit(access, route, exchange, &refusal))
         exchange_refuse(exchange, &refusal);
-    else if (route->report)
-        report(calls, route, exchange);
+    else if (route->report || route->report_named)
+        report(calls, route, path, exchange);
     else
         calls_start(calls, exchange, &route->handler);
 }

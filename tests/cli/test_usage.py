@@ -26,8 +26,9 @@ def test_help_fits_a_screen_and_its_examples_parse(nibble, command):
     assert nibble("help", *command.split()).stdout == run.stdout
     examples = re.findall(r"^  nibble (.*)", run.stdout, re.MULTILINE)
     assert examples
-    for example in examples:  # words are read in order, so the complaint shows that all before it passed
-        assert "unknown flag --the-end" in nibble(*shlex.split(example), "--the-end").stderr
+    for example in examples:  # all faults are reported, so a single one shows that the rest passed
+        (complaint,) = nibble(*shlex.split(example), "--the-end").stderr.splitlines()
+        assert "unknown flag --the-end" in complaint
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -67,7 +68,7 @@ def test_help_on_a_subject(nibble):
         ("serve m --gpu-memory-utilization nan", ["--gpu-memory-utilization"]),
         ("serve m --quantize-on-load 3", ["4|8"]),
         ("serve m --dtype float32", ["--dtype"]),
-        ("serve m -q fp8", ["--quantization"]),
+        ("serve m -q gguf", ["--quantization"]),
         ("serve m --hf-overrides [1]", ["JSON object"]),
         ("serve m --port.x 1", ["dotted"]),
         ("serve m --streams 2", ["unknown flag --streams"]),

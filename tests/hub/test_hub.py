@@ -268,11 +268,16 @@ def test_the_token_does_not_follow_a_redirect_to_another_host(hub):
     }
 
 
+def test_a_token_on_the_command_line(hub):
+    hub.token = "hf_secret"
+    assert "hf_secret" not in start(hub, "--hf-token", "hf_secret", HF_TOKEN="hf_wrong")
+
+
 def test_a_saved_token(hub):
     hub.token = "hf_secret"
     hub.home.mkdir()
     (hub.home / "token").write_bytes(b"\xef\xbb\xbfhf_secret\r\n")
-    start(hub)
+    start(hub, "--hf-token")
 
 
 def test_a_token_cannot_add_a_header(hub):

@@ -15,8 +15,8 @@ def test_expert_zero_points_over_their_whole_range(recorded, device):
     experts = [w for name, w in CASES["ct4-asymmetric"].build().weights.items() if "experts" in name]
     assert all(set(matrix.zeros.flat) == set(range(16)) for matrix in experts)
     model = recorded("ct4-asymmetric")
-    # Steps of five rows: few enough that experts are indexed directly, without sorting.
-    with Server(model.folder, "--max-num-batched-tokens", 5, "--max-num-seqs", 1, device=device) as server:
+    # Steps of four rows: few enough that experts are indexed directly, without sorting.
+    with Server(model.folder, "--max-num-batched-tokens", 4, "--max-num-seqs", 1, device=device) as server:
         assert distance(server.score(model.tokens), model.logprobs) < model.tolerance(device)
 
 
@@ -27,7 +27,7 @@ def test_symmetric_gptq_experts_store_their_zero_point_less_one(recorded, device
     for module in ("0.mlp", "1.mlp.experts.0"):
         assert weights[f"model.layers.{module}.down_proj.weight"][0, :3].tolist() == [-4, 0, 3.5]
     model = recorded("gptq4-symmetric")
-    with Server(model.folder, "--max-num-batched-tokens", 5, "--max-num-seqs", 1, device=device) as server:
+    with Server(model.folder, "--max-num-batched-tokens", 4, "--max-num-seqs", 1, device=device) as server:
         assert distance(server.score(model.tokens), model.logprobs) < model.tolerance(device)
 
 

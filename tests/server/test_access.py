@@ -1,13 +1,17 @@
 """Keys, CORS, a path prefix and /tokenizer_info."""
 
+import anthropic
+import openai
 import pytest
 from support.server import Server, refused_start
 from support.tokenizer import CHAT_TEMPLATE
 
 SITE = "https://chat.example"
+STRICT = {"_strict_response_validation": True}
 POSTS = ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/messages/count_tokens"]
 POSTS += ["/v1/responses", "/tokenize", "/detokenize"]
 GETS = ["/v1/models", "/version", "/load", "/tokenizer_info", "/llm/v1/models", "/absent", "/health/../load"]
+GETS += ["/v1/models/absent"]
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +54,28 @@ def test_a_key_may_come_from_the_environment(tiny_model):
     with Server(tiny_model, env={"VLLM_API_KEY": "sesame"}) as server:
         assert server.get("/version").status_code == 401
         assert server.get("/version", headers={"X-Api-Key": "sesame"}).ok
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run", "80G"], ["-tp", 2, "--nnodes", 2, "--node-rank", 1]])
+def test_an_empty_key_in_the_environment_stops_the_start(tiny_model, flags):
+    assert "VLLM_API_KEY" in refused_start(tiny_model, *flags, env={"VLLM_API_KEY": ""})
+
+
+@pytest.mark.parametrize(
+    "line", ["api-key:", "api_key: ~", 'api-key: ""', "api-key: []", "api-key: [a, null]", "ssl-certfile:"]
+)
+def test_a_blank_protection_in_a_file_stops_the_start(tiny_model, tmp_path, line):
+    (tmp_path / "flags.yaml").write_text(f"{line}\ntokenizer:\n")
+    log = refused_start(tiny_model, "--config", tmp_path / "flags.yaml")
+    assert line.split(":")[0].replace("_", "-") in log and "tokenizer" not in log
+
+
+def test_the_command_line_supplies_a_key_that_is_blank_elsewhere(tiny_model, tmp_path):
+    (tmp_path / "flags.yaml").write_text("api-key:\n")
+    with Server(
+        tiny_model, "--config", tmp_path / "flags.yaml", "--api-key", "k", env={"VLLM_API_KEY": ""}
+    ) as server:
+        assert server.get("/version").status_code == 401
 
 
 @pytest.mark.parametrize(
@@ -106,10 +132,84 @@ def test_replies_name_only_an_allowed_origin(guarded):
     assert "Access-Control-Allow-Origin" not in theirs
 
 
-def test_by_default_every_origin_is_allowed(reciter):
-    streamed = reciter.post("/v1/completions", {"prompt": "\n", "stream": True}, headers={"Origin": SITE})
-    for response in (preflight(reciter, headers="x-anything"), streamed):
+def from_page(server, origin, **headers):
+    """A preflight and a streamed request."""
+    asked = {"Origin": origin, "Access-Control-Request-Method": "POST", **headers}
+    return [
+        server.session.options(f"{server.url}/v1/messages", headers=asked),
+        server.post(
+            "/v1/completions", {"prompt": "\n", "stream": True}, headers={"Origin": origin, **headers}
+        ),
+    ]
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [SITE, "null", "", "http://localhost.example", "http://127.0.0.1.example", "http://localhost@example"],
+)
+def test_without_a_key_other_sites_are_refused(reciter, origin):
+    plain = reciter.post("/tokenize", data="{}", headers={"Origin": origin, "Content-Type": "text/plain"})
+    for response in (*from_page(reciter, origin), plain, reciter.get("/metrics", headers={"Origin": origin})):
+        assert response.status_code == 403 and "--allowed-origins" in response.text
+        assert "Access-Control-Allow-Origin" not in response.headers
+
+
+def test_a_site_that_points_its_name_at_loopback_is_refused(reciter):
+    host = f"chat.example:{reciter.port}"
+    assert [response.status_code for response in from_page(reciter, f"http://{host}", Host=host)] == [
+        403,
+        403,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("origin", "headers"),
+    [
+        ("http://localhost:3000", {}),
+        ("https://app.localhost", {}),
+        ("http://127.0.0.2:5173", {}),
+        ("http://[::1]:8080", {}),
+        (SITE, {"Host": "chat.example"}),  # the server's own address, behind a proxy
+        ("http://192.0.2.7:8000", {"Host": "192.0.2.7:8000"}),
+    ],
+)
+def test_local_and_own_pages_need_no_listing(reciter, origin, headers):
+    for response in from_page(reciter, origin, **headers):
         assert (response.status_code, response.headers["Access-Control-Allow-Origin"]) == (200, "*")
+
+
+@pytest.mark.parametrize(
+    ("flags", "allowed", "other_status"),
+    [
+        (["--allowed-origins", SITE], SITE, 403),
+        (["--allowed-origins", "*"], "*", 200),
+        (["--api-key", "k"], "*", 200),
+    ],
+)
+def test_a_listing_or_a_key_lets_a_site_in(tiny_model, flags, allowed, other_status):
+    with Server(tiny_model, *flags) as server:
+        for response in from_page(server, SITE, Authorization="Bearer k"):
+            assert (response.status_code, response.headers["Access-Control-Allow-Origin"]) == (200, allowed)
+        assert (
+            from_page(server, "https://other.example", Authorization="Bearer k")[1].status_code
+            == other_status
+        )
+
+
+def test_one_model_by_its_name(guarded, tiny_model):
+    """The name is a path here, so it has slashes, as a Hugging Face id does."""
+    with (
+        openai.OpenAI(base_url=f"{guarded.url}/llm/v1", api_key="sesame", **STRICT) as first,
+        anthropic.Anthropic(base_url=guarded.url, api_key="sesame", **STRICT) as second,
+    ):
+        for client in (first, second):
+            assert [model.id for model in client.models.list()] == [str(tiny_model)]
+            assert client.models.retrieve(str(tiny_model)).id == str(tiny_model)
+    key = {"X-Api-Key": "sesame"}
+    assert guarded.get(f"/v1/models/{tiny_model}", headers=key).json()["max_model_len"] == 2048
+    assert guarded.get("/v1/models/", headers=key).json()["object"] == "list"
+    absent = guarded.get("/v1/models/absent%FF", headers=key)
+    assert absent.status_code == 404 and "does not exist" in absent.json()["error"]["message"]
 
 
 def test_tokenizer_info_needs_its_flag(guarded, reciter):

@@ -56,8 +56,7 @@ static json_t *read_node(Reader *reader, const yaml_node_t *node, int mappings) 
                     ? read_node(reader, yaml_document_get_node(document, pair->value), mappings + 1)
                     : refuse(reader, key, "a key must be a name");
             ok = value != NULL;
-            if (ok && !(mappings == 0 && json_is_null(value)))
-                json_object_set_new_nocheck(result, (const char *)key->data.scalar.value, value);
+            if (ok) json_object_set_new_nocheck(result, (const char *)key->data.scalar.value, value);
         }
     }
     if (ok) return result;

@@ -27,26 +27,55 @@ static bool starts(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
-const Flag *flag_find(Command command, const char *spelling, bool *negated, Error *error) {
-    const Flag *found = NULL;
-    Buffer candidates = {0};
-    int count = 0;
+/* The flags that a spelling is the start of. */
+typedef struct {
+    Buffer names;
+    int count;
+    const Flag *last;
+    bool negated;
+} Candidates;
+
+static void add_candidate(Candidates *candidates, const char *name, const Flag *flag, bool negated) {
+    buffer_printf(&candidates->names, "%s%s", candidates->count++ ? ", " : "", name);
+    candidates->last = flag;
+    candidates->negated = negated;
+}
+
+static const Flag *find_whole(Command command, const char *spelling, bool *negated) {
     FOR_EACH_FLAG(command, group, flag) {
+        *negated = flag->type == FLAG_BOOL && starts(spelling, "--no-");
+        if (starts(spelling, "--") && strcmp(spelling + strlen(*negated ? "--no-" : "--"), flag->name) == 0)
+            return flag;
+        if (flag->alias && strcmp(flag->alias, spelling + 1) == 0) return flag;
+    }
+    return NULL;
+}
+
+static Candidates find_by_prefix(Command command, const char *spelling, bool working) {
+    Candidates candidates = {0};
+    FOR_EACH_FLAG(command, group, flag) {
+        if ((group->status == FLAG_WORKS) != working) continue;
         for (int no = 0; no <= (flag->type == FLAG_BOOL); no++) {
             char full[LONGEST_NAME];
             snprintf(full, sizeof full, "--%s%s", no ? "no-" : "", flag->name);
-            if (strcmp(full, spelling) == 0 || (flag->alias && strcmp(flag->alias, spelling + 1) == 0)) {
-                buffer_free(&candidates);
-                *negated = no;
-                return flag;
-            }
-            if (strlen(spelling) < 3 || !starts(full, spelling)) continue;
-            buffer_printf(&candidates, "%s%s", count++ ? ", " : "", full);
-            found = flag, *negated = no;
+            if (strlen(spelling) > strlen("--") && starts(full, spelling))
+                add_candidate(&candidates, full, flag, no);
         }
     }
-    if (count == 0) explain_unknown(command, spelling, error);
-    if (count > 1) error_format(error, "%s is ambiguous; write one of %s", spelling, candidates.data);
-    buffer_free(&candidates);
-    return count == 1 ? found : NULL;
+    return candidates;
+}
+
+const Flag *flag_find(Command command, const char *spelling, bool *negated, Error *error) {
+    const Flag *whole = find_whole(command, spelling, negated);
+    if (whole) return whole;
+    /* Working flags come first, so that a prefix keeps its meaning when vLLM gains one that nibble passes
+     * over. */
+    Candidates candidates = find_by_prefix(command, spelling, true);
+    if (candidates.count == 0) candidates = find_by_prefix(command, spelling, false);
+    if (candidates.count == 0) explain_unknown(command, spelling, error);
+    if (candidates.count > 1)
+        error_format(error, "%s is ambiguous; write one of %s", spelling, candidates.names.data);
+    buffer_free(&candidates.names);
+    *negated = candidates.negated;
+    return candidates.count == 1 ? candidates.last : NULL;
 }

@@ -26,10 +26,12 @@ typedef struct {
     const char *name;
     FlagType type;
     const char *fallback; /* the default, as a user would write it; or NULL */
-    const char *help;     /* for FLAG_MISSING, the feature; NULL hides a flag from --help */
+    const char *help;     /* NULL hides a flag from --help; for one that does not work, what to use instead */
     const char *alias;    /* after one dash */
     const char *choices;  /* "a|b|c" */
     double min, max;      /* of numbers, where max is not 0 */
+    bool may_be_bare;     /* without a value, or with "true", it is given as 0 or as empty text */
+    bool protects; /* the server is less safe without it, so a blank in a file is not taken for absence */
 } Flag;
 
 typedef struct {
@@ -39,7 +41,8 @@ typedef struct {
     const Flag *flags; /* ended by one without a name */
 } FlagGroup;
 
-extern const FlagGroup FLAG_GROUPS[]; /* ended by one without flags */
+extern const FlagGroup FLAG_GROUPS[];                 /* ended by one without flags */
+extern const Flag NO_EFFECT_FLAGS[], MISSING_FLAGS[]; /* in vllm_flags.c */
 
 #define FOR_EACH_FLAG(command, group, flag)                                                                  \
     for (const FlagGroup *group = FLAG_GROUPS; group->flags; group++)                                        \

@@ -5,19 +5,10 @@
 #include <strings.h>
 
 #include "base/memory.h"
+#include "base/words.h"
 #include "cli/flags/flag_table.h"
 
 enum { DEEPEST_KEY = 32 };
-
-static bool is_choice(const char *choices, const char *text) {
-    size_t size = strlen(text);
-    for (const char *at = choices; at && *at;) {
-        size_t length = strcspn(at, "|");
-        if (length == size && memcmp(at, text, size) == 0) return true;
-        at += length + (at[length] == '|');
-    }
-    return false;
-}
 
 /* "7", "-1", "25.6k" (powers of 1000) or "4G" (powers of 1024). The result must be whole. */
 static bool read_size(const char *text, int64_t *size) {
@@ -53,7 +44,8 @@ static json_t *refuse_number(const Flag *flag, const char *kind, const char *tex
 
 static json_t *read_int(const Flag *flag, const char *text, Error *error) {
     int64_t value;
-    if (flag->choices && (is_choice(flag->choices, text) || strcmp(text, "-1") == 0)) return json_integer(-1);
+    if (flag->choices && (is_listed(flag->choices, "|", text) || strcmp(text, "-1") == 0))
+        return json_integer(-1);
     if (read_size(text, &value) && in_range(flag, (double)value)) return json_integer(value);
     return refuse_number(flag, "a whole number", text, error);
 }
@@ -86,7 +78,7 @@ static json_t *read_bool(const Flag *flag, const char *text, Error *error) {
 }
 
 static json_t *read_text(const Flag *flag, const char *text, Error *error) {
-    if (flag->choices && !is_choice(flag->choices, text)) {
+    if (flag->choices && !is_listed(flag->choices, "|", text)) {
         error_format(error, "--%s takes %s, not '%s'", flag->name, flag->choices, text);
         return NULL;
     }

@@ -18,9 +18,12 @@ struct Flags {
 /* What one source sets: the command line or the file. */
 typedef struct {
     Command command;
-    json_t *whole;  /* by name */
-    json_t *dotted; /* by name; replaces the whole object, in whichever order they came */
-    Error *error;
+    json_t *whole;            /* by name */
+    json_t *dotted;           /* by name; replaces the whole object, in whichever order they came */
+    const char *path;         /* of the file, or NULL */
+    const json_t *overruling; /* for the file: what the command line sets */
+    Faults *faults;
+    Error *error; /* the fault of the flag at hand */
 } Source;
 
 typedef struct {
@@ -28,6 +31,11 @@ typedef struct {
     bool negated;
     const char *key; /* after the first dot, or NULL */
 } Target;
+
+static void report(Source *source) {
+    if (source->path) error_prepend(source->error, "%s", source->path);
+    *faults_add(source->faults) = *source->error;
+}
 
 static bool is_list(const Flag *flag) { return flag->type == FLAG_TEXTS || flag->type == FLAG_INTS; }
 
@@ -68,7 +76,12 @@ static bool set_key(Source *source, const Target *target, const char *text) {
 static bool set_flag(Source *source, const Target *target, const char *const *texts, int count) {
     const Flag *flag = target->flag;
     if (target->key) return set_key(source, target, texts[0]);
-    json_t *value = flag_read(flag, texts[0], source->error);
+    /* Python's word for a setting that is left unset. */
+    if (strcmp(texts[0], "None") == 0 && !flag->fallback && !flag->protects && !is_list(flag)) return true;
+    bool bare = flag->may_be_bare && strcasecmp(texts[0], "true") == 0;
+    json_t *value = !bare                    ? flag_read(flag, texts[0], source->error)
+                    : flag->type == FLAG_INT ? json_integer(0)
+                                             : json_string("");
     for (int i = 1; value && i < count; i++) {
         json_t *more = flag_read(flag, texts[i], source->error);
         if (json_array_extend(value, more) != 0) {
@@ -76,6 +89,10 @@ static bool set_flag(Source *source, const Target *target, const char *const *te
             value = NULL;
         }
         json_decref(more);
+    }
+    if (!value && flag->help && has_no_effect(flag)) {
+        Error cause = *source->error;
+        error_format(source->error, "%s; %s", cause.message, flag->help);
     }
     if (!value) return false;
     if (target->negated) value = json_boolean(json_is_false(value));
@@ -85,60 +102,72 @@ static bool set_flag(Source *source, const Target *target, const char *const *te
     return true;
 }
 
-/* Returns how many of `args` it took, the flag included; 0 on failure. */
+static int count_values(int most, const char *const *args) {
+    int values = 0;
+    while (values < most && !looks_like_flag(args[values])) values++;
+    return values;
+}
+
+/* Returns how many of `args` it took, the flag included. An unknown flag takes all that could be its values.
+ */
 static int take_flag(Source *source, int count, const char *const *args) {
     bool level = args[0][1] == 'O' && isdigit((unsigned char)args[0][2]); /* -O3 has no separator */
     size_t size = level ? 2 : strcspn(args[0], "=");
     const char *joined = level ? args[0] + 2 : args[0][size] ? args[0] + size + 1 : NULL;
     char *spelling = xasprintf("%.*s", (int)size, args[0]);
     Target target;
-    int values = 0;
     bool ok = find_target(source, spelling, &target);
-    if (ok && !joined && target.flag->type == FLAG_BOOL) joined = "true";
-    if (ok && joined) {
-        ok = set_flag(source, &target, &joined, 1);
-    } else if (ok) {
-        int most = is_list(target.flag) ? count - 1 : MIN(1, count - 1);
-        while (values < most && !looks_like_flag(args[1 + values])) values++;
-        ok = values ? set_flag(source, &target, args + 1, values)
-                    : error_set(source->error, "--%s needs a value", target.flag->name);
-    }
+    const Flag *flag = target.flag;
+    if (ok && !joined && flag->type == FLAG_BOOL) joined = "true";
+    int values = joined ? 0 : count_values(!ok || is_list(flag) ? count - 1 : MIN(1, count - 1), args + 1);
+    /* After a number that may be left out, a word is the model. */
+    if (ok && values && flag->may_be_bare && flag->type == FLAG_INT && !isdigit((unsigned char)args[1][0]))
+        values = 0;
+    if (ok && !joined && !values && flag->may_be_bare) joined = "true";
+    if (ok && !joined && !values) ok = error_set(source->error, "--%s needs a value", flag->name);
+    ok = ok && (joined ? set_flag(source, &target, &joined, 1) : set_flag(source, &target, args + 1, values));
+    if (!ok) report(source);
     free(spelling);
-    return ok ? 1 + values : 0;
+    return 1 + values;
 }
 
 /* The return would become part of a name, unseen. A value of several lines, such as a template, may have one.
  */
-static bool check_line_ends(int count, const char *const *args, Error *error) {
+static bool has_carriage_return(int count, const char *const *args) {
     for (int i = 0; i < count; i++)
-        if (*args[i] && args[i][strlen(args[i]) - 1] == '\r' && !strchr(args[i], '\n'))
-            return error_set(error, "an argument ends in a carriage return; save the script with Unix line "
-                                    "ends, as dos2unix does");
-    return true;
+        if (*args[i] && args[i][strlen(args[i]) - 1] == '\r' && !strchr(args[i], '\n')) return true;
+    return false;
 }
 
-static bool take_args(Source *source, int count, const char *const *args) {
+static void take_args(Source *source, int count, const char *const *args) {
     const char *model = NULL;
-    for (int at = 0, taken = 1; at < count; at += taken) {
-        taken = looks_like_flag(args[at]) ? take_flag(source, count - at, args + at) : 1;
-        if (taken == 0) return false;
-        if (looks_like_flag(args[at])) continue;
-        if (model)
-            return error_set(source->error, "unexpected argument '%s' after the model '%s'", args[at], model);
-        model = args[at];
+    for (int at = 0; at < count;) {
+        if (looks_like_flag(args[at])) {
+            at += take_flag(source, count - at, args + at);
+        } else if (model) {
+            error_format(faults_add(source->faults), "unexpected argument '%s' after the model '%s'",
+                         args[at++], model);
+        } else {
+            model = args[at++];
+        }
     }
     if (json_object_get(source->whole, "model")) {
-        if (model) return error_set(source->error, "the model is given twice: as '%s' and by --model", model);
-        if (source->command != COMMAND_BENCH_SERVE)
+        if (model)
+            error_format(faults_add(source->faults), "the model is given twice: as '%s' and by --model",
+                         model);
+        else if (source->command != COMMAND_BENCH_SERVE)
             log_warning("--model is deprecated: give the model as the first argument");
     }
     if (model) json_object_set_new(source->whole, "model", json_string_nocheck(model));
-    return true;
 }
 
 /* A mapping, or a list where the flag takes none, stands for its JSON text. */
 static bool take_entry(Source *source, const Target *target, const json_t *value) {
     const Flag *flag = target->flag;
+    if (json_is_null(value))
+        return !flag->protects || json_object_get(source->overruling, flag->name) ||
+               error_set(source->error, "%s has no value; give one, or remove the line to do without",
+                         flag->name);
     if (strcmp(flag->name, "config") == 0) return error_set(source->error, "one file cannot name another");
     bool spread = json_is_array(value) && is_list(flag);
     if (!spread && !json_is_string(value) && flag->type != FLAG_JSON && !has_no_effect(flag))
@@ -159,19 +188,18 @@ static bool take_entry(Source *source, const Target *target, const json_t *value
     return ok;
 }
 
-static bool take_file(Source *source, const char *path) {
-    json_t *entries = config_file_read(path, source->error);
-    if (!entries) return error_wrap(source->error, "--config");
-    bool ok = true;
-    for (void *at = json_object_iter(entries); ok && at; at = json_object_iter_next(entries, at)) {
-        char *spelling = xasprintf("--%s", json_object_iter_key(at));
+static void take_file(Source *source) {
+    json_t *entries = config_file_read(source->path, source->error);
+    if (!entries) error_format(faults_add(source->faults), "--config: %s", source->error->message);
+    const char *key;
+    json_t *value;
+    json_object_foreach(entries, key, value) {
+        char *spelling = xasprintf("--%s", key);
         Target target;
-        ok =
-            find_target(source, spelling, &target) && take_entry(source, &target, json_object_iter_value(at));
+        if (!find_target(source, spelling, &target) || !take_entry(source, &target, value)) report(source);
         free(spelling);
     }
     json_decref(entries);
-    return ok || error_wrap(source->error, "%s", path);
 }
 
 static void merge_and_free(json_t *given, Source *source) {
@@ -181,61 +209,70 @@ static void merge_and_free(json_t *given, Source *source) {
     json_decref(source->dotted);
 }
 
-/* Names all at once, so that a line is put right in one go. Values stay out: one of them may be a key. */
-static bool check_support(const Flags *flags, Command command, Error *error) {
-    Buffer missing = {0}, idle = {0};
-    FOR_EACH_FLAG(command, group, flag) {
+/* Values stay out of the messages: one of them may be a key. */
+static void refuse_missing(const Flags *flags, Faults *faults) {
+    FOR_EACH_FLAG(flags->command, group, flag) {
         json_t *value = json_object_get(flags->given, flag->name);
-        if (!value) continue;
-        if (group->status == FLAG_NO_EFFECT) buffer_printf(&idle, " --%s", flag->name);
-        if (group->status != FLAG_MISSING || json_equal(value, json_object_get(flags->defaults, flag->name)))
+        if (!value || group->status != FLAG_MISSING ||
+            json_equal(value, json_object_get(flags->defaults, flag->name)))
             continue;
-        buffer_printf(&missing, "%s--%s%s", missing.size ? ", " : "", json_is_false(value) ? "no-" : "",
-                      flag->name);
-        if (flag->fallback && flag->type != FLAG_BOOL)
-            buffer_printf(&missing, " other than %s", flag->fallback);
-        buffer_printf(&missing, " (%s)", flag->help);
+        bool has_usual = flag->fallback && flag->type != FLAG_BOOL;
+        error_format(faults_add(faults), "--%s%s%s%s is not supported; %s", json_is_false(value) ? "no-" : "",
+                     flag->name, has_usual ? " other than " : "", has_usual ? flag->fallback : "",
+                     flag->help);
     }
-    bool ok = missing.size == 0;
-    if (!ok) error_format(error, "not supported by this version, so leave out: %s", missing.data);
-    if (ok && idle.size) log_info("Accepted without effect, as nibble has no use for them:%s", idle.data);
-    buffer_free(&missing);
-    buffer_free(&idle);
-    return ok;
 }
 
-Flags *flags_parse(Command command, int count, const char *const *args, Error *error) {
+void flags_log_idle(const Flags *flags) {
+    Buffer idle = {0};
+    FOR_EACH_FLAG(flags->command, group, flag) {
+        if (group->status == FLAG_NO_EFFECT && flags_given(flags, flag->name))
+            buffer_printf(&idle, " --%s", flag->name);
+    }
+    if (idle.size) log_info("Accepted without effect, as nibble has no use for them:%s", idle.data);
+    buffer_free(&idle);
+}
+
+static void check_model(const Flags *flags, Faults *faults) {
+    const char *model = json_string_value(json_object_get(flags->given, "model"));
+    if (flags->command == COMMAND_BENCH_KERNELS) {
+        if (model)
+            error_format(faults_add(faults), "unexpected argument '%s': bench kernels takes no model", model);
+    } else if (flags->command == COMMAND_BENCH_SERVE) {
+        if (model && strstr(model, "://"))
+            error_format(faults_add(faults),
+                         "'%s' was taken for the model's name; write --base-url before it", model);
+    } else if (!model &&
+               !faults->count) { /* an unknown flag may have taken it, or a faulty file may hold it */
+        error_format(faults_add(faults), "no model: give a folder or a Hugging Face id before the flags");
+    }
+}
+
+Flags *flags_read(Command command, int count, const char *const *args, Faults *faults) {
+    Error error;
     Flags *flags = xmalloc(sizeof *flags);
     *flags = (Flags){command, json_object(), json_object()};
     FOR_EACH_FLAG(command, group, flag) {
-        json_t *value = flag->fallback ? flag_read(flag, flag->fallback, error) : json_null();
+        json_t *value = flag->fallback ? flag_read(flag, flag->fallback, &error) : json_null();
         CHECK(json_object_set_new(flags->defaults, flag->name, value) == 0);
     }
+    if (has_carriage_return(count, args)) {
+        error_format(
+            faults_add(faults),
+            "an argument ends in a carriage return; save the script with Unix line ends, as dos2unix does");
+        return flags;
+    }
 
-    Source line = {command, json_object(), json_object(), error};
-    Source file = {command, json_object(), json_object(), error};
-    bool ok = check_line_ends(count, args, error) && take_args(&line, count, args);
+    Source line = {command, json_object(), json_object(), .faults = faults, .error = &error};
+    take_args(&line, count, args);
     const char *path = json_string_value(json_object_get(line.whole, "config"));
-    if (ok && path) ok = take_file(&file, path);
+    Source file = {command, json_object(), json_object(), path, line.whole, faults, &error};
+    if (path) take_file(&file);
     merge_and_free(flags->given, &file);
     merge_and_free(flags->given, &line);
-
-    if (command == COMMAND_BENCH_KERNELS) {
-        const char *extra = json_string_value(json_object_get(flags->given, "model"));
-        if (ok && extra)
-            ok = error_set(error, "unexpected argument '%s': bench kernels takes no model", extra);
-    } else if (command == COMMAND_BENCH_SERVE) {
-        const char *name = flags_text(flags, "model");
-        if (ok && name && strstr(name, "://"))
-            ok = error_set(error, "'%s' was taken for the model's name; write --base-url before it", name);
-    } else if (ok) {
-        ok = flags_given(flags, "model")
-                 ? check_support(flags, command, error)
-                 : error_set(error, "no model: give a folder or a Hugging Face id before the flags");
-    }
-    if (ok) return flags;
-    flags_free(flags);
-    return NULL;
+    check_model(flags, faults);
+    refuse_missing(flags, faults);
+    return flags;
 }
 
 void flags_set(Flags *flags, const char *name, const char *text) {

@@ -6,7 +6,7 @@
 #include <jansson.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "cli/flags/faults.h"
 
 typedef enum {
     COMMAND_SERVE = 1,
@@ -20,9 +20,12 @@ typedef enum {
 
 typedef struct Flags Flags;
 
-/* `args` follow the sub-command. Reads the file of --config, refuses flags whose feature is missing, and logs
- * those that have no effect. The model argument becomes the flag "model". */
-Flags *flags_parse(Command command, int count, const char *const *args, Error *error);
+/* `args` follow the sub-command. Reads the file of --config, and refuses flags whose feature is missing. The
+ * model argument becomes the flag "model". A flag with a fault counts as not given. Never NULL. */
+Flags *flags_read(Command command, int count, const char *const *args, Faults *faults);
+
+/* Names the given flags that have no effect. */
+void flags_log_idle(const Flags *flags);
 
 /* As if `text`, which must be valid, had been given; NULL takes the flag back. Before any thread starts. */
 void flags_set(Flags *flags, const char *name, const char *text);

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "backend/gpu_estimate.h"
 #include "base/clock.h"
@@ -33,10 +34,23 @@ static bool find_mtp(Runtime *runtime, Error *error) {
     HubOptions hub = {.model = runtime->speculation.model,
                       .revision = runtime->speculation.revision,
                       .download_dir = flags_text(runtime->flags, "download-dir"),
+                      .token = flags_text(runtime->flags, "hf-token"),
                       .skip_weights = runtime->dummy || runtime->no_download,
                       .only_mtp = true};
     runtime->mtp_folder = hub_resolve(&hub, error);
     return runtime->mtp_folder || error_wrap(error, "--speculative-config.model");
+}
+
+/* vLLM would round a 16-bit checkpoint to this format. To pass that over would double the weights' memory. */
+static bool check_quantization(const Flags *flags, const ModelInfo *info, Error *error) {
+    const char *method = flags_text(flags, "quantization");
+    bool rounds =
+        method && (strcmp(method, "fp8") == 0 || strncmp(method, "modelopt", strlen("modelopt")) == 0);
+    return !rounds || info->quantized ||
+           error_set(error,
+                     "--quantization is %s, but the checkpoint is not quantized; use --quantize-on-load 8 to "
+                     "round it as it loads, or a checkpoint in that format",
+                     method);
 }
 
 static bool open_model(Runtime *runtime, Error *error) {
@@ -58,7 +72,7 @@ static bool open_model(Runtime *runtime, Error *error) {
     };
     runtime->model = model_open(&options, error);
     free(overrides_text);
-    if (!runtime->model) return false;
+    if (!runtime->model || !check_quantization(flags, model_info(runtime->model), error)) return false;
 
     const ModelInfo *info = model_info(runtime->model);
     log_info("Model: %s from %s", info->family, runtime->folder);
@@ -93,6 +107,7 @@ static bool open_checkpoint(Runtime *runtime, Error *error) {
     HubOptions hub = {.model = flags_text(flags, "model"),
                       .revision = flags_text(flags, "revision"),
                       .download_dir = flags_text(flags, "download-dir"),
+                      .token = flags_text(flags, "hf-token"),
                       .skip_weights = runtime->dummy || runtime->no_download};
     runtime->folder = hub_resolve(&hub, error);
     if (!runtime->folder || !find_mtp(runtime, error)) return false;

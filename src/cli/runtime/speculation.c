@@ -23,24 +23,42 @@ static void add_short_form(Config config, const Flags *flags, const char *flag, 
     if (value) json_object_set((json_t *)config.object, key, value);
 }
 
+/* vLLM's own choices of kernel, placement and verification, none of which changes what a reply may be. */
+static bool is_idle(const char *key, const json_t *value) {
+    if (strcmp(key, "rejection_sample_method") == 0)
+        return json_is_word(value, "standard") || json_is_word(value, "block");
+    return is_among(key,
+                    CHOICES("attention_backend", "code_revision", "disable_by_batch_size",
+                            "disable_padded_drafter_batch", "draft_decode_context_parallel_size",
+                            "draft_enable_eplb", "draft_lm_head_quantization", "draft_load_config",
+                            "draft_sample_method", "draft_temperature_scale", "draft_tensor_parallel_size",
+                            "enable_adaptive_verification", "enforce_eager", "index_share_for_mtp_iteration",
+                            "kv_cache_dtype", "max_model_len", "moe_backend", "parallel_drafting",
+                            "num_speculative_tokens_per_batch_size", "prefill_context_kv_only",
+                            "prefill_skip_draft_verification", "quantization", "use_local_argmax_reduction"));
+}
+
 static void check_keys(Config config) {
     const char *const *known = CHOICES("method", "num_speculative_tokens", "model", "revision",
                                        "draft_head_bits", "prompt_lookup_min", "prompt_lookup_max");
-    /* vLLM's own choices of kernel and placement, none of which changes a reply. */
-    const char *const *idle =
-        CHOICES("draft_tensor_parallel_size", "enforce_eager", "disable_padded_drafter_batch",
-                "max_model_len", "quantization", "moe_backend", "attention_backend", "disable_by_batch_size");
     const char *key;
     const json_t *value;
     json_object_foreach((json_t *)config.object, key, value) {
-        if (is_among(key, idle))
-            log_info("Accepted without effect, as nibble has no use for it: %s.%s", config.source, key);
-        else if (!is_among(key, known))
+        if (!is_among(key, known) && !is_idle(key, value))
             config_fail(
                 config,
                 "the key \"%.100s\" is not supported; expected method, num_speculative_tokens, model, "
                 "revision, draft_head_bits, prompt_lookup_min or prompt_lookup_max",
                 key);
+    }
+}
+
+void speculation_log_idle(const Flags *flags) {
+    const char *key;
+    const json_t *value;
+    json_object_foreach(flags_json(flags, "speculative-config"), key, value) {
+        if (is_idle(key, value))
+            log_info("Accepted without effect, as nibble has no use for it: --speculative-config.%s", key);
     }
 }
 

@@ -14,3 +14,6 @@ typedef struct {
 
 /* Without any of those flags, `drafts` is 0. */
 bool speculation_read(Speculation *speculation, const Flags *flags, Error *error);
+
+/* Names the keys that have no effect. */
+void speculation_log_idle(const Flags *flags);

@@ -4,6 +4,9 @@
 #include "cli/flags/flags.h"
 #include "server/server.h"
 
-/* Binds the socket and fills `access`, which lasts until network_close. On failure nothing is left open. */
+void network_check(const Flags *flags, Faults *faults);
+
+/* For flags that passed that check. Binds the socket and fills `access`, which lasts until network_close. On
+ * failure nothing is left open. */
 Listener *network_open(const Flags *flags, AccessOptions *access, Error *error);
 void network_close(Listener *listener, AccessOptions *access);

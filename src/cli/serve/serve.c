@@ -13,11 +13,12 @@
 #include "cli/runtime/runtime.h"
 #include "cli/runtime/sizing.h"
 #include "cli/serve/defaults.h"
+#include "cli/serve/line_check.h"
 #include "cli/serve/network.h"
 #include "cli/serve/parsers.h"
 #include "cli/serve/tokenizer_info.h"
 
-enum { COMPILE_SECONDS = 30, MAX_COMPILE_SECONDS = 86400, PULSE_SECONDS = 10 };
+enum { PULSE_SECONDS = 10 };
 
 /* Roughly: multiply-adds a second in prefill, over the bytes a second that memory delivers. */
 enum { GPU_PRODUCTS_PER_BYTE = 100, CPU_PRODUCTS_PER_BYTE = 4 };
@@ -36,17 +37,14 @@ typedef struct {
     ServerOptions server;
 } Serve;
 
-static bool choose_names(Serve *serve, Error *error) {
+static void choose_names(Serve *serve) {
     const json_t *given = flags_json(serve->flags, "served-model-name");
     size_t count = given ? json_array_size(given) : 1;
     serve->server.model = flags_text(serve->flags, "model");
     serve->server.names = serve->names = xcalloc(count, sizeof *serve->names);
     serve->server.name_count = (int)count;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count; i++)
         serve->names[i] = given ? json_string_value(json_array_get(given, i)) : serve->server.model;
-        if (given && !*serve->names[i]) return error_set(error, "--served-model-name cannot be empty");
-    }
-    return true;
 }
 
 static bool find_tokenizer(Serve *serve, Error *error) {
@@ -57,6 +55,7 @@ static bool find_tokenizer(Serve *serve, Error *error) {
         HubOptions hub = {.model = flags_text(flags, elsewhere ? "tokenizer" : "model"),
                           .revision = flags_text(flags, "tokenizer-revision"),
                           .download_dir = flags_text(flags, "download-dir"),
+                          .token = flags_text(flags, "hf-token"),
                           .skip_weights = true};
         serve->tokenizer_folder = hub_resolve(&hub, error);
         return serve->tokenizer_folder || error_wrap(error, "--tokenizer");
@@ -144,25 +143,6 @@ static int choose_eos(Serve *serve, int vocab) {
     return count;
 }
 
-/* Its other keys name the reasoning parser, or choose among vLLM's grammar libraries. */
-static bool read_structured_config(Serve *serve, Error *error) {
-    int compact = 0, thinking = 0;
-    json_int_t seconds = COMPILE_SECONDS;
-    json_t *config = flags_json(serve->flags, "structured-outputs-config");
-    if (config && json_unpack(config, "{s?b s?b s?I}", "disable_any_whitespace", &compact,
-                              "enable_in_reasoning", &thinking, "compile_seconds", &seconds) != 0)
-        return error_set(error,
-                         "--structured-outputs-config: expected an object in which disable_any_whitespace "
-                         "and enable_in_reasoning are true or false, and compile_seconds is a whole number");
-    if (seconds < 1 || seconds > MAX_COMPILE_SECONDS)
-        return error_set(error, "--structured-outputs-config: compile_seconds is %lld; expected 1 to %d",
-                         seconds, MAX_COMPILE_SECONDS);
-    serve->server.compile_seconds = (int)seconds;
-    serve->server.compact_json = compact;
-    serve->server.constrain_thinking = thinking;
-    return true;
-}
-
 static bool describe_tokenizer(Serve *serve, Error *error) {
     if (!serve->tokenizer || !flags_bool(serve->flags, "enable-tokenizer-info-endpoint")) return true;
     serve->server.tokenizer_info = serve->tokenizer_info = tokenizer_info_read(
@@ -228,7 +208,8 @@ bool serve_run(const Flags *flags, Error *error) {
     serve.listener = network_open(flags, &serve.server.access, error);
     if (!serve.listener) return false;
 
-    bool ok = choose_names(&serve, error) && read_structured_config(&serve, error) &&
+    choose_names(&serve);
+    bool ok = serve_read_structured_config(flags, &serve.server, error) &&
               runtime_open(&serve.runtime, flags, error) &&
               defaults_choose(&serve.server, flags, &model_info(serve.runtime.model)->defaults, error) &&
               find_tokenizer(&serve, error) && open_template(&serve, error) &&

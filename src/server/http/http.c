@@ -12,11 +12,10 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/words.h"
+#include "server/http/listener.h"
 
-enum {
-    BACKLOG_BYTES = 256 << 10,
-    KEEP_ALIVE_SECONDS = 10, /* of silence in a stream, before it gets a sign of life */
-};
+enum { BACKLOG_BYTES = 256 << 10 };
 
 struct HttpServer {
     HttpServerOptions options;
@@ -36,6 +35,7 @@ struct Exchange {
     Connection *watcher;
     char id[MAX_REQUEST_ID_BYTES + 1];
     bool id_is_given;
+    int key;
     void (*on_leave)(void *context); /* set while watched */
     void *context;
     struct event *keep_alive; /* set while streaming */
@@ -68,6 +68,15 @@ const char *exchange_header(const Exchange *exchange, const char *name) {
     return evhttp_find_header(evhttp_request_get_input_headers(exchange->request), name);
 }
 
+int exchange_loopback_port(const Exchange *exchange) {
+    SocketName local = socket_name(socket_of(exchange));
+    return is_loopback_host(local.host) ? (int)strtol(local.port, NULL, 10) : 0;
+}
+
+void exchange_set_key(Exchange *exchange, int key) { exchange->key = key; }
+
+int exchange_key(const Exchange *exchange) { return exchange->key; }
+
 const char *exchange_id(const Exchange *exchange) { return exchange->id; }
 
 bool exchange_id_is_given(const Exchange *exchange) { return exchange->id_is_given; }
@@ -83,7 +92,8 @@ bool exchange_take_body(Exchange *exchange, Buffer *body) {
 }
 
 static void log_access(const Exchange *exchange, const char *outcome) {
-    if (!exchange->http->options.access_log) return;
+    const HttpServerOptions *options = &exchange->http->options;
+    if (!options->access_log || is_listed(options->unlogged_paths, ", ", exchange_path(exchange))) return;
     char *address;
     ev_uint16_t port;
     evhttp_connection_get_peer(exchange->connection, &address, &port);
@@ -166,8 +176,10 @@ void exchange_refuse(Exchange *exchange, const Refusal *refusal) {
 }
 
 static void postpone_keep_alive(Exchange *exchange) {
-    struct timeval delay = {.tv_sec = KEEP_ALIVE_SECONDS};
-    evtimer_add(exchange->keep_alive, &delay);
+    struct timeval delay = {.tv_sec = exchange->http->options.keep_alive_seconds
+                                          ? exchange->http->options.keep_alive_seconds
+                                          : 10};
+    if (delay.tv_sec) evtimer_add(exchange->keep_alive, &delay);
 }
 
 void exchange_send(Exchange *exchange, const char *events, size_t size) {

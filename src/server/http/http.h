@@ -22,6 +22,8 @@ typedef struct {
     void (*on_request)(void *context, Exchange *exchange);
     void *context;
     bool request_id_headers, access_log;
+    const char *unlogged_paths; /* NULL, or those that the access log leaves out, joined by commas */
+    int keep_alive_seconds;     /* of silence in a stream, before it gets a sign of life; 0 for never */
 } HttpServerOptions;
 
 HttpServer *http_server_open(const HttpServerOptions *options, Error *error);
@@ -31,6 +33,13 @@ void http_server_close(HttpServer *http);            /* drops every connection *
 const char *exchange_method(const Exchange *exchange);
 const char *exchange_path(const Exchange *exchange);                     /* without the query */
 const char *exchange_header(const Exchange *exchange, const char *name); /* or NULL */
+
+/* The port at which the request arrived if that was on a loopback address, else 0. */
+int exchange_loopback_port(const Exchange *exchange);
+
+/* Which of the server's keys the request came with, counting from 1; 0 until it is set. */
+void exchange_set_key(Exchange *exchange, int key);
+int exchange_key(const Exchange *exchange);
 
 /* The client's X-Request-Id if that is short and printable, else random hexadecimal digits. */
 const char *exchange_id(const Exchange *exchange);

@@ -1,7 +1,7 @@
 #include "server/http/listener.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
@@ -28,16 +28,30 @@ static int listen_on(const struct addrinfo *address) {
     return -1;
 }
 
-static void describe_port(Listener *listener) {
+SocketName socket_name(int fd) {
     struct sockaddr_storage address = {0};
     socklen_t size = sizeof address;
-    char host[NI_MAXHOST], port[NI_MAXSERV];
-    CHECK(getsockname(listener->fd, (struct sockaddr *)&address, &size) == 0);
-    CHECK(getnameinfo((struct sockaddr *)&address, size, host, sizeof host, port, sizeof port,
-                      NI_NUMERICHOST | NI_NUMERICSERV) == 0);
-    listener->url = xasprintf(address.ss_family == AF_INET6 ? "%s://[%s]:%s" : "%s://%s:%s",
-                              listener->tls ? "https" : "http", host, port);
-    listener->is_local = strncmp(host, "127.", strlen("127.")) == 0 || strcmp(host, "::1") == 0;
+    SocketName name;
+    bool known = getsockname(fd, (struct sockaddr *)&address, &size) == 0 && address.ss_family != AF_UNIX &&
+                 getnameinfo((struct sockaddr *)&address, size, name.host, sizeof name.host, name.port,
+                             sizeof name.port, NI_NUMERICHOST | NI_NUMERICSERV) == 0;
+    return known ? name : (SocketName){"", ""};
+}
+
+bool is_loopback_host(const char *host) {
+    static const char mapped[] = "::ffff:"; /* IPv4, as an IPv6 socket sees it */
+    const char *last_label = strrchr(host, '.') ? strrchr(host, '.') + 1 : host;
+    if (strncmp(host, mapped, strlen(mapped)) == 0) host += strlen(mapped);
+    struct in_addr address;
+    if (inet_pton(AF_INET, host, &address) == 1) return ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET;
+    return strcasecmp(last_label, "localhost") == 0 || strcmp(host, "::1") == 0 || strcmp(host, "[::1]") == 0;
+}
+
+static void describe_port(Listener *listener) {
+    SocketName name = socket_name(listener->fd);
+    listener->url = xasprintf(strchr(name.host, ':') ? "%s://[%s]:%s" : "%s://%s:%s",
+                              listener->tls ? "https" : "http", name.host, name.port);
+    listener->is_local = is_loopback_host(name.host);
 }
 
 static bool open_port(Listener *listener, const ListenerOptions *options, Error *error) {

@@ -1,6 +1,8 @@
 /* A bound socket, with its TLS settings. Clients that connect before server_run wait in its queue. */
 #pragma once
 
+#include <netdb.h>
+
 #include "server/http/tls.h"
 
 typedef struct {
@@ -22,3 +24,13 @@ typedef struct {
 /* Call it before loading weights, so that a busy port is reported at once. */
 Listener *listener_open(const ListenerOptions *options, Error *error);
 void listener_close(Listener *listener); /* also removes a Unix socket's file */
+
+/* A socket's own address, in digits. Both parts are empty for a Unix socket. */
+typedef struct {
+    char host[NI_MAXHOST], port[NI_MAXSERV];
+} SocketName;
+
+SocketName socket_name(int fd);
+
+/* Whether a name or an address, IPv6 perhaps in brackets, can only mean this machine. */
+bool is_loopback_host(const char *host);

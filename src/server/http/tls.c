@@ -23,6 +23,8 @@ static bool load(SSL_CTX *tls, const TlsOptions *options, Error *error) {
             "the certificate's private key in PEM form; see --ssl-keyfile and --ssl-keyfile-password", error);
     if (options->authorities && SSL_CTX_load_verify_file(tls, options->authorities) != 1)
         return explain("--ssl-ca-certs", options->authorities, "certificates in PEM form", error);
+    if (options->ciphers && SSL_CTX_set_cipher_list(tls, options->ciphers) != 1)
+        return explain("--ssl-ciphers", options->ciphers, "a list such as ECDHE+AESGCM", error);
     return true;
 }
 

@@ -18,6 +18,7 @@ typedef struct {
     const char *key, *key_password; /* NULL: in the certificate's file; not encrypted */
     const char *authorities;        /* that sign clients' certificates; or NULL */
     ClientCertificate client_certificate;
+    const char *ciphers; /* for TLS 1.2, in OpenSSL's syntax; or NULL */
 } TlsOptions;
 
 /* The caller releases it with SSL_CTX_free. Messages name the flag and the file. */

@@ -1,3 +1,9 @@
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/statfs.h>
+#include <unistd.h>
+
 #include "checkpoint/safetensors.h"
 #include "checkpoint/scratch.h"
 
@@ -97,11 +103,45 @@ static void other_files_in_its_place_are_named(void **state) {
     assert_refused(*state, "not a safetensors file");
 }
 
+static bool is_cached(const uint8_t *byte) {
+    uint8_t resident;
+    assert_int_equal(mincore((void *)(byte - (uintptr_t)byte % (uintptr_t)getpagesize()), 1, &resident), 0);
+    return resident & 1;
+}
+
+static void pages_leave_the_page_cache_only_if_asked(void **state) {
+    enum { BYTES = 4 << 20 };
+    Scratch *scratch = *state;
+    uint8_t *zeros = xcalloc(BYTES, 1);
+    add_tensor(scratch, "x", "U8", "4194304", zeros, BYTES);
+    put_shard(scratch, "model.safetensors");
+    free(zeros);
+    int folder = open(scratch->folder, O_RDONLY | O_CLOEXEC);
+    int file = openat(folder, "model.safetensors", O_RDONLY | O_CLOEXEC);
+    struct statfs system;
+    CHECK(fsync(file) == 0 && fstatfs(file, &system) == 0); /* pages that are not yet written would stay */
+    close(file);
+    close(folder);
+    if (system.f_type == TMPFS_MAGIC) skip();
+
+    TensorSet *set = tensors_open(scratch->folder, &scratch->error);
+    const uint8_t *middle = tensors_find(set, "x")->data + BYTES / 2;
+    assert_int_equal(*middle, 0);
+    tensors_count_read(set, 1 << 30);
+    assert_true(is_cached(middle));
+    tensors_keep_evicting(set);
+    tensors_count_read(set, 1 << 30);
+    assert_false(is_cached(middle));
+    assert_int_equal(*middle, 0);
+    tensors_close(set);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(the_index_then_the_single_file_outrank_other_shards),
         SCRATCH_TEST(a_bad_index_is_refused),
         SCRATCH_TEST(sizes_must_agree),
+        SCRATCH_TEST(pages_leave_the_page_cache_only_if_asked),
         SCRATCH_TEST(types_that_no_reader_takes_are_passed_over),
         SCRATCH_TEST(every_other_length_is_refused),
         SCRATCH_TEST(other_files_in_its_place_are_named),
