@@ -1,5 +1,6 @@
-/* A checkpoint folder opened as a Program. Opening checks every tensor that the program uses but reads no
- * weights: the files stay mapped until model_close. An open Model is immutable, so any thread may use it. */
+/* A checkpoint folder opened as a Program. Opening checks every tensor that the program uses, and reads no
+ * matrix but a stored copy of a tied head: the files stay mapped until model_close. An open Model is
+ * immutable, so any thread may use it. */
 #pragma once
 
 #include <stdint.h>
@@ -26,12 +27,13 @@ typedef struct {
 
 /* Request defaults from generation_config.json. What it leaves out has the neutral value shown. */
 typedef struct {
-    double temperature;        /* 1 */
-    double top_p;              /* 1 */
-    double min_p;              /* 0 */
-    double repetition_penalty; /* 1 */
-    int top_k;                 /* 0: no limit */
-    int max_new_tokens;        /* 0: no limit */
+    double temperature;                         /* 1 */
+    double top_p;                               /* 1 */
+    double min_p;                               /* 0 */
+    double repetition_penalty;                  /* 1 */
+    double presence_penalty, frequency_penalty; /* 0 */
+    int top_k;                                  /* 0: no limit */
+    int max_new_tokens;                         /* 0: no limit */
 } GenerationDefaults;
 
 typedef enum {

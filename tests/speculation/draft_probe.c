@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "base/memory.h"
+#include "cli/commands.h"
 #include "cli/runtime/runtime.h"
 
 enum { MOST_NUMBERS = 4096 };
