@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/mix.h"
+#include "server/access.h"
 #include "server/constraints/restriction.h"
 #include "server/constraints/structured.h"
 
@@ -191,6 +192,7 @@ static bool submit(Call *call, Ticket *ticket) {
     const Request *request = &call->request;
     const Prompt *prompt = ticket->choice->prompt;
     int prompt_top = request_prompt_top(request);
+    char *salt = access_cache_salt(call->exchange, request->cache_salt);
     SequenceOptions options = {
         .owner = ticket,
         .prompt = prompt->tokens.ids,
@@ -207,13 +209,14 @@ static bool submit(Call *call, Ticket *ticket) {
         .prompt_logprobs = prompt_top != NO_LOGPROBS,
         .prompt_top = MAX(prompt_top, 0),
         .priority = request->priority,
-        .cache_salt = request->cache_salt,
+        .cache_salt = salt,
     };
     options.sampling.seed = draw_seed(call, ticket->choice);
     structured_constrain(request, &options);
     restriction_apply(request, &options);
     Error error;
     ticket->id = engine_submit(request->server->engine, &options, &error);
+    free(salt);
     if (!ticket->id) return refuse(&call->refusal, 400, NULL, "%s", error.message);
     call->in_engine++;
     call->calls->sequences++;

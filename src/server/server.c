@@ -168,6 +168,8 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
         .context = &server,
         .request_id_headers = options->request_id_headers,
         .access_log = !options->no_access_log,
+        .unlogged_paths = options->unlogged_paths,
+        .keep_alive_seconds = options->keep_alive_seconds,
     };
     server.calls.metrics = metrics_new();
     server.calls.workers = workers_open(server.base, error);

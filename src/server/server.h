@@ -13,7 +13,7 @@
 /* The lists are arrays of strings; NULL is empty. */
 typedef struct {
     json_t *keys;                        /* any of them passes; with none, so does every request */
-    json_t *origins, *methods, *headers; /* of CORS; "*" allows all */
+    json_t *origins, *methods, *headers; /* of CORS; "*" allows all. Without origins, access.h decides */
     bool allow_credentials;
     const char *root_path; /* a prefix that paths may have; or NULL */
 } AccessOptions;
@@ -52,6 +52,8 @@ typedef struct {
     bool force_include_usage; /* streams end with usage, asked for or not */
     bool request_id_headers;  /* replies carry X-Request-Id */
     bool no_access_log;
+    const char *unlogged_paths; /* these two as in HttpServerOptions */
+    int keep_alive_seconds;
     AccessOptions access;
     const json_t *tokenizer_info; /* the reply of /tokenizer_info; without it that route is a 404 */
 
