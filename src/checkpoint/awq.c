@@ -83,7 +83,7 @@ static void read_settings(Recipe *recipe, Config config) {
 }
 
 const WeightFormat AWQ_FORMAT = {
-    .quant_method = "awq",
+    .quant_methods = CHOICES("awq", "awq_marlin"),
     .side_file = "quant_config.json",
     .read_settings = read_settings,
     .packed_suffix = "qweight",

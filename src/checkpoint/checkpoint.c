@@ -6,7 +6,6 @@
 #include "checkpoint/dummy.h"
 #include "checkpoint/formats.h"
 #include "checkpoint/rounding.h"
-#include "checkpoint/weight_map.h"
 
 typedef struct {
     char label[96];
@@ -18,8 +17,7 @@ struct Checkpoint {
     Config config;
     Recipe *recipe;
     TensorSet *tensors; /* NULL for dummy weights */
-    const char *folder;
-    json_t *weight_map; /* read when a module first turns out to be stored twice */
+    json_t *opened;     /* as keys, the modules and the vectors that were handed out */
     uint64_t seed;
     int quantize_bits;
     bool evict_pages, quantized;
@@ -31,10 +29,10 @@ Checkpoint *checkpoint_open(const CheckpointOptions *options, Config config) {
     Checkpoint *checkpoint = xmalloc(sizeof *checkpoint);
     *checkpoint = (Checkpoint){.config = config,
                                .recipe = recipe_open(config, options->folder),
+                               .opened = json_object(),
                                .seed = options->seed,
                                .quantize_bits = options->quantize_bits,
                                .evict_pages = options->evict_pages};
-    checkpoint->folder = arena_keep(&checkpoint->arena, xstrdup(options->folder));
     if (config_ok(config) && !options->dummy)
         checkpoint->tensors = tensors_open(options->folder, config.error);
     if (checkpoint->tensors && options->evict_pages) tensors_keep_evicting(checkpoint->tensors);
@@ -48,7 +46,7 @@ void checkpoint_close(Checkpoint *checkpoint) {
     arena_free(&checkpoint->arena);
     recipe_close(checkpoint->recipe);
     tensors_close(checkpoint->tensors);
-    json_decref(checkpoint->weight_map);
+    json_decref(checkpoint->opened);
     free(checkpoint->tallies);
     free(checkpoint);
 }
@@ -122,12 +120,17 @@ static const Matrix *open_dummy(Checkpoint *checkpoint, const Module *module, Ma
     return count_matrix(checkpoint, arena_keep(&checkpoint->arena, dummy_matrix(&options)), "dummy ");
 }
 
-static const Matrix *open_stored(Checkpoint *checkpoint, const Module *module, Role role,
-                                 MatrixReader *reader, const Tensor *codes) {
+static const StoredMatrix *open_stored(const Module *module, MatrixReader *reader, const Tensor *codes) {
     StoredMatrix *stored = stored_new(module);
     stored->codes = codes->data;
-    if (!reader(module, codes, stored)) return NULL;
+    return tensor_is_sole(codes, module->error) && reader(module, codes, stored) ? stored : NULL;
+}
+
+/* `stored` may be NULL. */
+static const Matrix *hand_out(Checkpoint *checkpoint, const StoredMatrix *stored, Role role) {
+    if (!stored) return NULL;
     const Matrix *matrix = &stored->matrix;
+    json_object_set_new(checkpoint->opened, matrix->name, json_null());
     if (!is_rounded(checkpoint, matrix->format.code, role))
         return count_matrix(checkpoint, matrix, stored->layout);
     matrix = arena_keep(&checkpoint->arena, rounded_matrix(matrix, checkpoint->quantize_bits));
@@ -135,26 +138,35 @@ static const Matrix *open_stored(Checkpoint *checkpoint, const Module *module, R
 }
 
 /* Grafting 16-bit weights onto a checkpoint leaves the packed ones in their shard; the index drops them. */
-static const Tensor *find_packed(Checkpoint *checkpoint, const Module *module, const char *suffix) {
-    const Tensor *packed = module_find(module, suffix),
-                 *other = packed ? module_find(module, "weight") : NULL;
-    if (!other) return packed;
-    Error unused; /* without an index, the packed tensor stands */
-    if (!checkpoint->weight_map) checkpoint->weight_map = weight_map_read(checkpoint->folder, &unused);
-    return json_object_get(checkpoint->weight_map, other->name) ? NULL : packed;
+static const Tensor *find_packed(const Module *module, const char *suffix) {
+    const Tensor *packed = module_find(module, suffix), *plain = module_find(module, "weight");
+    return plain && plain->source == SOURCE_INDEXED ? NULL : packed;
 }
 
-/* The suffix, type and shape of the codes tell the format, whatever the settings say. */
-static MatrixReader *choose_reader(Checkpoint *checkpoint, const Module *module, const Tensor **codes) {
+/* The suffix, type and shape of the codes tell the format, whatever the settings say. NULL without codes. */
+static MatrixReader *choose_reader(const Module *module, const Tensor **codes) {
     for (int i = 0; i < FORMAT_COUNT; i++) {
         const char *suffix = FORMATS[i]->packed_suffix;
-        *codes = suffix ? find_packed(checkpoint, module, suffix) : NULL;
+        *codes = suffix ? find_packed(module, suffix) : NULL;
         if (*codes && FORMATS[i]->claims(module, *codes, true)) return FORMATS[i]->open;
     }
     if (!(*codes = module_find(module, "weight"))) return NULL;
     for (int i = 0; i < FORMAT_COUNT; i++)
-        if (FORMATS[i]->claims(module, *codes, false)) return FORMATS[i]->open;
+        if (FORMATS[i]->claims && FORMATS[i]->claims(module, *codes, false)) return FORMATS[i]->open;
     return plain_open;
+}
+
+static const StoredMatrix *open_module(Module *module) {
+    const Tensor *codes;
+    module->spare = !choose_reader(module, &codes);
+    MatrixReader *reader = choose_reader(module, &codes);
+    const Tensor *input_scales = module_find(module, "pre_quant_scale");
+    if (input_scales)
+        tensor_reject(input_scales, module->error, "no such tensor, as scaled inputs are not supported");
+    else if (!reader)
+        tensor_missing(arena_printf(module->arena, "%s.weight, .qweight or .weight_packed", module->name),
+                       module->error);
+    return reader && !input_scales ? open_stored(module, reader, codes) : NULL;
 }
 
 static bool describe_module(Checkpoint *checkpoint, const char *name, MatrixSpec spec, Module *module) {
@@ -177,21 +189,32 @@ const Matrix *checkpoint_matrix(Checkpoint *checkpoint, const char *name, Matrix
     Module module;
     if (!describe_module(checkpoint, name, spec, &module)) return NULL;
     if (!checkpoint->tensors) return open_dummy(checkpoint, &module, spec);
-    const Tensor *codes, *input_scales = module_find(&module, "pre_quant_scale");
-    if (input_scales) {
-        tensor_reject(input_scales, module.error, "no such tensor, as scaled inputs are not supported");
-        return NULL;
-    }
-    MatrixReader *reader = choose_reader(checkpoint, &module, &codes);
-    if (reader) return open_stored(checkpoint, &module, spec.role, reader, codes);
-    tensor_missing(arena_printf(module.arena, "%s.weight, .qweight or .weight_packed", name), module.error);
-    return NULL;
+    return hand_out(checkpoint, open_module(&module), spec.role);
+}
+
+bool checkpoint_has_module(Checkpoint *checkpoint, const char *name) {
+    Module module = {.tensors = checkpoint->tensors, .name = name};
+    const Tensor *codes;
+    return checkpoint->tensors && choose_reader(&module, &codes);
+}
+
+bool checkpoint_repeats(Checkpoint *checkpoint, const char *name, MatrixSpec spec, const char *other_name,
+                        Role other_role) {
+    Module module, other_module;
+    if (!describe_module(checkpoint, name, spec, &module)) return false;
+    const StoredMatrix *stored = open_module(&module);
+    spec.role = other_role;
+    if (!describe_module(checkpoint, other_name, spec, &other_module)) return false;
+    const StoredMatrix *other = open_module(&other_module);
+    json_object_set_new(checkpoint->opened, name, json_null());
+    return stored && other && matrix_equal(&stored->matrix, &other->matrix);
 }
 
 static const Tensor *need_tensor(const Checkpoint *checkpoint, const char *name) {
     const Tensor *tensor = tensors_find(checkpoint->tensors, name);
     if (!tensor) tensor_missing(name, checkpoint->config.error);
-    return tensor;
+    json_object_set_new(checkpoint->opened, name, json_null());
+    return tensor && tensor_is_sole(tensor, checkpoint->config.error) ? tensor : NULL;
 }
 
 const Matrix *checkpoint_slice(Checkpoint *checkpoint, const char *name, int stacks, int parts_each,
@@ -211,7 +234,7 @@ const Matrix *checkpoint_slice(Checkpoint *checkpoint, const char *name, int sta
                    .rank = 2,
                    .shape = {spec.rows, spec.cols},
                    .data = whole->data + (size_t)index * part_bytes};
-    return open_stored(checkpoint, &module, spec.role, plain_open, &part);
+    return hand_out(checkpoint, open_stored(&module, plain_open, &part), spec.role);
 }
 
 const float *checkpoint_vector(Checkpoint *checkpoint, const char *name, int count, float mean,
@@ -239,6 +262,27 @@ const float *checkpoint_vector(Checkpoint *checkpoint, const char *name, int cou
     return values;
 }
 
-bool checkpoint_has(const Checkpoint *checkpoint, const char *name) {
-    return checkpoint->tensors && tensors_find(checkpoint->tensors, name);
+const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name) {
+    return checkpoint->tensors ? tensors_find(checkpoint->tensors, name) : NULL;
+}
+
+Config checkpoint_config(const Checkpoint *checkpoint) { return checkpoint->config; }
+
+/* The codes of a module that was read belong to it, also those that another format's superseded. */
+static bool was_read(const Checkpoint *checkpoint, const char *name) {
+    const char *suffix = strrchr(name, '.');
+    bool is_codes = suffix && strcmp(suffix + 1, "weight") == 0;
+    for (int i = 0; suffix && i < FORMAT_COUNT; i++)
+        is_codes |= FORMATS[i]->packed_suffix && strcmp(suffix + 1, FORMATS[i]->packed_suffix) == 0;
+    return json_object_get(checkpoint->opened, name) ||
+           (is_codes && json_object_getn(checkpoint->opened, name, (size_t)(suffix - name)));
+}
+
+const Tensor *checkpoint_next_unread(const Checkpoint *checkpoint, const Tensor *previous) {
+    if (!checkpoint->tensors) return NULL;
+    size_t count;
+    const Tensor *all = tensors_all(checkpoint->tensors, &count);
+    for (size_t i = previous ? (size_t)(previous - all) + 1 : 0; i < count; i++)
+        if (all[i].source <= SOURCE_SHARD && !was_read(checkpoint, all[i].name)) return &all[i];
+    return NULL;
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "checkpoint/recipe.h"
+#include "checkpoint/tensor.h"
 
 typedef struct {
     const char *folder;
@@ -37,7 +38,20 @@ const Matrix *checkpoint_slice(Checkpoint *checkpoint, const char *name, int sta
 const float *checkpoint_vector(Checkpoint *checkpoint, const char *name, int count, float mean,
                                float deviation);
 
-bool checkpoint_has(const Checkpoint *checkpoint, const char *name); /* false for dummy weights */
+/* Dummy weights have neither. Spare tensors count for the first, but not for the second. */
+const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name); /* or NULL */
+bool checkpoint_has_module(Checkpoint *checkpoint, const char *name);
+
+/* Whether a module has the same weights as another of its shape. It reads both, up to the first difference.
+ */
+bool checkpoint_repeats(Checkpoint *checkpoint, const char *name, MatrixSpec spec, const char *other_name,
+                        Role other_role);
+
+/* In turn from NULL to NULL, the checkpoint's own tensors that are neither a vector that was handed out nor a
+ * matrix's codes. Scales and the like are always among them. */
+const Tensor *checkpoint_next_unread(const Checkpoint *checkpoint, const Tensor *previous);
+
+Config checkpoint_config(const Checkpoint *checkpoint); /* what it was opened with */
 
 /* Tells checkpoints apart by their config, the formats handed out so far, and a sample of their tensors. */
 uint64_t checkpoint_fingerprint(Checkpoint *checkpoint);

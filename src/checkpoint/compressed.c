@@ -109,6 +109,28 @@ static void add_targets(Rules *rules, Config config, const char *key, MatchKind 
     }
 }
 
+/* A rotation of a weight's input or output was multiplied into it before saving. The others act on
+ * activations. */
+static void check_transforms(Config transforms) {
+    transforms.source = "the quantization's \"transform_config\"";
+    Config groups = config_object(transforms, "config_groups");
+    const char *name;
+    json_t *group;
+    json_object_foreach((json_t *)groups.object, name, group) {
+        const json_t *uses = config_array(config_object(groups, name), "apply");
+        for (size_t i = 0; i < json_array_size(uses); i++) {
+            Config use = {json_array_get(uses, i), transforms.source, transforms.error};
+            const char *location = config_string(use, "location", "none");
+            if (strcmp(location, "weight_input") != 0 && strcmp(location, "weight_output") != 0)
+                config_fail(
+                    transforms,
+                    "%.100s rotates activations, at the location \"%.100s\", which is not supported; use a "
+                    "checkpoint whose rotations are all at weight_input or weight_output",
+                    name, location);
+        }
+    }
+}
+
 static void read_settings(Recipe *recipe, Config config) {
     ScaleType model_type = recipe->plain_code == CODE_F16 ? SCALE_F16 : SCALE_BF16;
     check_compressed_format(config);
@@ -116,9 +138,7 @@ static void read_settings(Recipe *recipe, Config config) {
     if (json_object_size(sparsity.object) && strcmp(config_string(sparsity, "format", ""), "dense") != 0)
         config_fail(config, "\"sparsity_config\" asks for sparse storage, which is not supported; use a "
                             "checkpoint without it");
-    if (json_object_size(config_object(config, "transform_config").object))
-        config_fail(config, "\"transform_config\" asks for rotations, which are not supported; use a "
-                            "checkpoint without them");
+    check_transforms(config_object(config, "transform_config"));
     recipe->packs_head = recipe->packs_embedding = true;
 
     static const MatchKind precedence[] = {MATCH_NAME, MATCH_REGEX, MATCH_CLASS};
@@ -136,7 +156,7 @@ static void read_settings(Recipe *recipe, Config config) {
 }
 
 const WeightFormat COMPRESSED_FORMAT = {
-    .quant_method = "compressed-tensors",
+    .quant_methods = CHOICES("compressed-tensors"),
     .telltale_keys = CHOICES("config_groups"),
     .read_settings = read_settings,
     .packed_suffix = "weight_packed",

@@ -10,7 +10,8 @@
     ROW(AWQ_FORMAT)        \
     ROW(COMPRESSED_FORMAT) \
     ROW(FP8_FORMAT)        \
-    ROW(NVFP4_FORMAT)
+    ROW(NVFP4_FORMAT)      \
+    ROW(AUTO_ROUND_FORMAT)
 // clang-format on
 
 /* Checks a module's tensors and says where they lie. `stored` comes with its name and shape, and with
@@ -19,7 +20,7 @@ typedef bool MatrixReader(const Module *module, const Tensor *codes, StoredMatri
 
 typedef struct WeightFormat {
     /* Which settings are this format's. Early versions of each tool wrote no "quant_method". */
-    const char *quant_method;
+    const char *const *quant_methods; /* CHOICES of its names, the usual one first */
     const char *const *telltale_keys; /* NULL, or CHOICES of keys that stand in for it */
     const char *side_file;            /* NULL, or a file that holds the settings if config.json has none */
     void (*read_settings)(Recipe *recipe, Config settings);
@@ -27,7 +28,8 @@ typedef struct WeightFormat {
     /* Which tensors are. `codes` is the module's tensor `packed_suffix`, or its `weight` if no format claims
      * a packed one. The first row that claims it reads it, whichever format the settings name. */
     const char *packed_suffix; /* or NULL */
-    bool (*claims)(const Module *module, const Tensor *codes, bool packed);
+    bool (*claims)(const Module *module, const Tensor *codes,
+                   bool packed); /* NULL: it has no tensors of its own */
     MatrixReader *open;
 } WeightFormat;
 

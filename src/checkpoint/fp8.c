@@ -7,8 +7,14 @@ static bool open_matrix(const Module *module, const Tensor *codes, StoredMatrix 
     stored->matrix.format.code = CODE_FP8;
     const Tensor *scales = module_find(module, "weight_scale_inv"); /* a multiplier despite its name */
     if (!scales) scales = module_need(module, "weight_scale");
-    return scales && stored_scales_by_row(module, scales, stored) &&
-           stored_order(module, "weight_g_idx", stored);
+    if (!scales) return false;
+    /* Model Optimizer leaves the blocks' own two axes in the shape: [down, 1, across, 1]. */
+    Tensor grid = *scales;
+    if (grid.rank == 4 && grid.shape[1] == 1 && grid.shape[3] == 1) {
+        grid.rank = 2;
+        grid.shape[1] = grid.shape[2];
+    }
+    return stored_scales_by_row(module, &grid, stored) && stored_order(module, "weight_g_idx", stored);
 }
 
 static bool claims(const Module *module, const Tensor *codes, bool packed) {
@@ -25,7 +31,7 @@ static void read_settings(Recipe *recipe, Config config) {
 }
 
 const WeightFormat FP8_FORMAT = {
-    .quant_method = "fp8",
+    .quant_methods = CHOICES("fp8"),
     .read_settings = read_settings,
     .claims = claims,
     .open = open_matrix,

@@ -85,7 +85,7 @@ static void read_settings(Recipe *recipe, Config config) {
 }
 
 const WeightFormat GPTQ_FORMAT = {
-    .quant_method = "gptq",
+    .quant_methods = CHOICES("gptq", "gptq_marlin"),
     .telltale_keys = CHOICES("desc_act"),
     .side_file = "quantize_config.json",
     .read_settings = read_settings,

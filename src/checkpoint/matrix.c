@@ -66,3 +66,28 @@ void matrix_dequantize(const Matrix *matrix, int first_row, int rows, float *out
     }
     rows_free(block);
 }
+
+bool matrix_equal(const Matrix *a, const Matrix *b) {
+    enum { BLOCK_ROWS = 64 };
+    /* Two 16-bit tables may have billions of weights, so equal codes spare the conversion. */
+    bool same_codes = a->format.code == b->format.code && code_bits(a->format.code) == 16;
+    float *left = xmalloc(sizeof(float) * BLOCK_ROWS * (size_t)a->cols);
+    float *right = xmalloc(sizeof(float) * BLOCK_ROWS * (size_t)a->cols);
+    bool equal = true;
+    for (int first = 0; equal && first < a->rows; first += BLOCK_ROWS) {
+        int rows = MIN(BLOCK_ROWS, a->rows - first);
+        if (same_codes) {
+            a->read(a, first, rows, (MatrixRows){.codes = (uint8_t *)left});
+            b->read(b, first, rows, (MatrixRows){.codes = (uint8_t *)right});
+        } else {
+            matrix_dequantize(a, first, rows, left);
+            matrix_dequantize(b, first, rows, right);
+        }
+        equal =
+            memcmp(left, right,
+                   (size_t)rows * (same_codes ? matrix_row_bytes(a) : sizeof(float) * (size_t)a->cols)) == 0;
+    }
+    free(left);
+    free(right);
+    return equal;
+}

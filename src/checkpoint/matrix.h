@@ -87,3 +87,6 @@ MatrixLabel matrix_label(const Matrix *matrix);
 /* Exact weights in the model's own column order: out is [rows][cols]. Not for a padded matrix. Any thread;
  * allocates. */
 void matrix_dequantize(const Matrix *matrix, int first_row, int rows, float *out);
+
+/* Whether two matrices of one shape hold the same weights, whatever their formats. Allocates. */
+bool matrix_equal(const Matrix *a, const Matrix *b);

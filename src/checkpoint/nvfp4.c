@@ -2,7 +2,7 @@
  * The settings read here are Model Optimizer's, which may also ask for FP8. */
 #include "checkpoint/formats.h"
 
-enum { GROUP = 16 };
+enum { GROUP = 16, FP8_BLOCK = 128 };
 
 static bool open_matrix(const Module *module, const Tensor *codes, StoredMatrix *stored) {
     int rows = module->rows, groups = CEIL_DIV(module->cols, GROUP);
@@ -31,13 +31,14 @@ static bool claims(const Module *module, const Tensor *codes, bool packed) {
 }
 
 static Scheme modelopt_scheme(Config config) {
-    enum { FP8, FP8_BY_CHANNEL, FP4, FP4_WEIGHTS, MIXED };
-    int algorithm =
-        config_choice(config, "quant_algo",
-                      CHOICES("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"));
+    enum { FP8, FP8_BY_CHANNEL, FP8_BY_BLOCK, FP4, FP4_WEIGHTS, MIXED };
+    int algorithm = config_choice(
+        config, "quant_algo",
+        CHOICES("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"));
     if (algorithm == MIXED || !config_find(config, "quant_algo")) return PLAIN_SCHEME;
-    MatrixFormat fp8 = {CODE_FP8, SCALE_F32, 0, false};
-    return (Scheme){&NVFP4_FORMAT, .format = algorithm >= FP4 ? NVFP4_MATRIX : fp8};
+    if (algorithm >= FP4) return (Scheme){&NVFP4_FORMAT, .format = NVFP4_MATRIX};
+    int block = algorithm == FP8_BY_BLOCK ? FP8_BLOCK : 0;
+    return (Scheme){&NVFP4_FORMAT, .format = {CODE_FP8, SCALE_F32, block, false}, .block_rows = block};
 }
 
 static void read_settings(Recipe *recipe, Config config) {
@@ -58,7 +59,7 @@ static void read_settings(Recipe *recipe, Config config) {
 }
 
 const WeightFormat NVFP4_FORMAT = {
-    .quant_method = "modelopt",
+    .quant_methods = CHOICES("modelopt", "modelopt_fp4", "modelopt_mixed"),
     .telltale_keys = CHOICES("quant_algo", "quantization"),
     .side_file = "hf_quant_config.json",
     .read_settings = read_settings,

@@ -3,15 +3,28 @@
 #include "checkpoint/formats.h"
 
 static const WeightFormat *named_format(Config config) {
-    const char *methods[FORMAT_COUNT + 1] = {0};
-    for (int i = 0; i < FORMAT_COUNT; i++) methods[i] = FORMATS[i]->quant_method;
-    return FORMATS[config_choice(config, "quant_method", methods)];
+    const char *method = config_string(config, "quant_method", ""), *usual_names[FORMAT_COUNT + 1] = {0};
+    for (int i = 0; i < FORMAT_COUNT; i++) {
+        usual_names[i] = FORMATS[i]->quant_methods[0];
+        for (const char *const *name = FORMATS[i]->quant_methods; *name; name++)
+            if (strcasecmp(*name, method) == 0) return FORMATS[i];
+    }
+    return FORMATS[config_choice(config, "quant_method", usual_names)]; /* which refuses it */
 }
 
 /* `format` stands unless the settings name one. */
 static void read_settings(Recipe *recipe, Config config, const WeightFormat *format) {
     if (config_find(config, "quant_method")) format = named_format(config);
+    settings_refuse_rotation(config);
     format->read_settings(recipe, config);
+}
+
+/* GPTQModel goes by its own file, which may say more than config.json does. */
+static void check_gptq_file(Config model, const char *folder) {
+    Error unused;
+    json_t *settings = config_read(folder, GPTQ_FORMAT.side_file, true, &unused);
+    settings_refuse_rotation((Config){settings, GPTQ_FORMAT.side_file, model.error});
+    json_decref(settings);
 }
 
 static void read_side_file(Recipe *recipe, Config model, const char *folder) {
@@ -33,7 +46,7 @@ static const WeightFormat *implied_format(Config config) {
     if (!config_find(config, "quant_method"))
         config_fail(config,
                     "the quantization settings have no \"quant_method\"; use a checkpoint in GPTQ, AWQ, "
-                    "compressed-tensors, FP8 or NVFP4");
+                    "AutoRound, compressed-tensors, FP8 or NVFP4");
     return FORMATS[0];
 }
 
@@ -47,6 +60,7 @@ Recipe *recipe_open(Config model, const char *folder) {
         read_settings(recipe, config, implied_format(config));
     else
         read_side_file(recipe, model, folder);
+    if (recipe->usual.method == &GPTQ_FORMAT) check_gptq_file(model, folder);
     if (config_ok(model)) return recipe;
     recipe_close(recipe);
     return NULL;

@@ -73,7 +73,8 @@ static void fused_name(const char *module, char *out, size_t size) {
 }
 
 static bool regex_matches(Rules *rules, const pcre2_code *regex, const char *name) {
-    return name[0] && pcre2_match(regex, (PCRE2_SPTR)name, strlen(name), 0, 0, rules->match, NULL) >= 0;
+    return regex && name[0] &&
+           pcre2_match(regex, (PCRE2_SPTR)name, strlen(name), 0, 0, rules->match, NULL) >= 0;
 }
 
 static bool matches(Rules *rules, const Pattern *pattern, const char *module, const char *fused, Role role) {

@@ -11,6 +11,7 @@
 #include <xxhash.h>
 
 #include "base/arena.h"
+#include "base/log.h"
 #include "checkpoint/config.h"
 #include "checkpoint/weight_map.h"
 
@@ -24,6 +25,7 @@ typedef struct {
     const char *path, *file;
     uint8_t *bytes;
     size_t size;
+    bool spare;
 } Shard;
 
 struct TensorSet {
@@ -115,6 +117,10 @@ static bool add_tensors(TensorSet *set, Shard shard, json_t *header, size_t data
         /* Where two shards hold a tensor, the index says which is meant. */
         const char *home = json_string_value(json_object_get(homes, name));
         if (span[1] > held || (home && strcmp(home, shard.file) != 0)) continue;
+        tensor.source = shard.spare ? SOURCE_SPARE
+                        : home      ? SOURCE_INDEXED
+                        : homes     ? SOURCE_UNINDEXED
+                                    : SOURCE_SHARD;
         tensor.name = arena_keep(&set->arena, xstrdup(name));
         tensor.data = shard.bytes + data_at + span[0];
         RESERVE(set->tensors, set->capacity, set->count + 1);
@@ -144,17 +150,17 @@ static bool read_header(TensorSet *set, Shard shard, const json_t *homes, Error 
     return ok;
 }
 
-static bool add_shard(TensorSet *set, const char *folder, const char *file, const json_t *homes,
+static bool add_shard(TensorSet *set, const char *folder, const char *file, const json_t *homes, bool spare,
                       Error *error) {
     const char *path = arena_printf(&set->arena, "%s/%s", folder, file);
-    Shard shard = {.path = path, .file = path + strlen(folder) + 1};
+    Shard shard = {.path = path, .file = path + strlen(folder) + 1, .spare = spare};
     Error cause;
     if (!map_shard(&shard, path, &cause))
         return error_set(error, "%s %s; %sdownload the checkpoint again", path, cause.message,
-                         homes ? WEIGHT_INDEX " names it, so correct that or " : "");
+                         homes && !spare ? WEIGHT_INDEX " names it, so correct that or " : "");
     RESERVE(set->shards, set->shard_capacity, set->shard_count + 1);
     set->shards[set->shard_count++] = shard;
-    set->mapped_bytes += shard.size;
+    if (!spare) set->mapped_bytes += shard.size;
     if (shard.size >= strlen(LFS_POINTER) && memcmp(shard.bytes, LFS_POINTER, strlen(LFS_POINTER)) == 0)
         return error_set(error, "%s is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
                          path);
@@ -176,7 +182,7 @@ static bool add_indexed_shards(TensorSet *set, const char *folder, json_t *homes
                            folder, name);
         } else if (!json_object_get(seen, file)) {
             json_object_set_new(seen, file, json_true());
-            ok = add_shard(set, folder, file, homes, error);
+            ok = add_shard(set, folder, file, homes, false, error);
         }
         if (!ok) break;
     }
@@ -186,19 +192,38 @@ static bool add_indexed_shards(TensorSet *set, const char *folder, json_t *homes
 
 static int is_shard(const struct dirent *entry) { return is_weight_file(entry->d_name); }
 
-static bool add_listed_shards(TensorSet *set, const char *folder, Error *error) {
+static bool has_shard(const TensorSet *set, const char *file) {
+    for (size_t i = 0; i < set->shard_count; i++)
+        if (strcmp(set->shards[i].file, file) == 0) return true;
+    return false;
+}
+
+static void add_spare_shard(TensorSet *set, const char *folder, const char *file, const json_t *homes) {
+    size_t count = set->count;
+    Error cause;
+    if (has_shard(set, file) || add_shard(set, folder, file, homes, true, &cause)) return;
+    set->count = count;
+    log_warning("Passing over a file that the checkpoint does not list: %s", cause.message);
+}
+
+/* `homes` is the index's map, or NULL. */
+static bool add_folder(TensorSet *set, const char *folder, const json_t *homes, Error *error) {
     struct dirent **entries;
     int count = scandir(folder, &entries, is_shard, alphasort);
-    if (count < 0) return error_set(error, "cannot list %s: %s", folder, strerror(errno));
-    bool ok = count > 0 || error_set(error,
-                                     "%s has no .safetensors file; download the weights in that format "
-                                     "(.bin, .pt and .gguf are not read), or pass --load-format dummy",
-                                     folder);
+    if (count < 0) return homes || error_set(error, "cannot list %s: %s", folder, strerror(errno));
+    bool ok = count > 0 || homes ||
+              error_set(error,
+                        "%s has no .safetensors file; download the weights in that format "
+                        "(.bin, .pt and .gguf are not read), or pass --load-format dummy",
+                        folder);
     bool single = false;
     for (int i = 0; i < count; i++) single |= strcmp(entries[i]->d_name, SINGLE_FILE) == 0;
     for (int i = 0; i < count; i++) {
-        if (ok && (!single || strcmp(entries[i]->d_name, SINGLE_FILE) == 0))
-            ok = add_shard(set, folder, entries[i]->d_name, NULL, error);
+        const char *file = entries[i]->d_name;
+        if (homes || (single && strcmp(file, SINGLE_FILE) != 0))
+            add_spare_shard(set, folder, file, homes);
+        else
+            ok = ok && add_shard(set, folder, file, NULL, false, error);
         free(entries[i]);
     }
     free(entries);
@@ -209,29 +234,53 @@ static int by_name(const void *a, const void *b) {
     return strcmp(((const Tensor *)a)->name, ((const Tensor *)b)->name);
 }
 
+static int by_name_and_source(const void *a, const void *b) {
+    int order = by_name(a, b);
+    return order ? order : (int)((const Tensor *)a)->source - (int)((const Tensor *)b)->source;
+}
+
+/* Leaves one tensor of each name. */
 static bool sort_tensors(TensorSet *set, Error *error) {
-    if (set->count) qsort(set->tensors, set->count, sizeof(Tensor), by_name);
-    for (size_t i = 1; i < set->count; i++) {
-        const Tensor *a = &set->tensors[i - 1], *b = a + 1;
-        if (by_name(a, b) == 0)
-            return error_set(error,
-                             "%.200s is in both %s and %s; remove the stale file, or restore " WEIGHT_INDEX,
-                             a->name, a->file, b->file);
+    if (!set->count) return true;
+    qsort(set->tensors, set->count, sizeof(Tensor), by_name_and_source);
+    Tensor *kept = set->tensors;
+    for (const Tensor *next = kept + 1; next < set->tensors + set->count; next++) {
+        if (by_name(kept, next) != 0) {
+            *++kept = *next;
+        } else if (kept->source == next->source) {
+            kept->rival_file = next->file;
+            if (kept->source != SOURCE_SPARE) return tensor_is_sole(kept, error);
+        }
     }
+    set->count = (size_t)(kept + 1 - set->tensors);
     return true;
+}
+
+bool tensor_is_sole(const Tensor *tensor, Error *error) {
+    return !tensor->rival_file ||
+           error_set(
+               error,
+               "%.200s is in both %s and %s; remove the stale file, or name the right one in " WEIGHT_INDEX,
+               tensor->name, tensor->file, tensor->rival_file);
 }
 
 TensorSet *tensors_open(const char *folder, Error *error) {
     error->message[0] = 0;
-    json_t *index = config_read(folder, WEIGHT_INDEX, true, error);
+    json_t *index = config_read(folder, WEIGHT_INDEX, true, error),
+           *homes = json_object_get(index, "weight_map");
     if (error->message[0]) return NULL;
     TensorSet *set = xcalloc(1, sizeof *set);
-    bool ok = index ? add_indexed_shards(set, folder, json_object_get(index, "weight_map"), error)
-                    : add_listed_shards(set, folder, error);
+    bool ok =
+        (!index || add_indexed_shards(set, folder, homes, error)) && add_folder(set, folder, homes, error);
     json_decref(index);
     if (ok && sort_tensors(set, error)) return set;
     tensors_close(set);
     return NULL;
+}
+
+const Tensor *tensors_all(const TensorSet *set, size_t *count) {
+    *count = set->count;
+    return set->tensors;
 }
 
 const Tensor *tensors_find(const TensorSet *set, const char *name) {
@@ -242,13 +291,16 @@ const Tensor *tensors_find(const TensorSet *set, const char *name) {
 /* Each sample costs a read from the disk, and a large model has over 100,000 tensors. */
 uint64_t tensors_fingerprint(const TensorSet *set) {
     enum { MOST_SAMPLES = 512, SAMPLE_BYTES = 256 };
-    size_t stride = CEIL_DIV(set->count, MOST_SAMPLES) | 1; /* odd, to meet every kind in a module's run */
+    size_t count = 0, place = 0;
+    for (size_t i = 0; i < set->count; i++) count += set->tensors[i].source != SOURCE_SPARE;
+    size_t stride = CEIL_DIV(count, MOST_SAMPLES) | 1; /* odd, to meet every kind in a module's run */
     uint64_t hash = 0;
     for (size_t i = 0; i < set->count; i++) {
         const Tensor *tensor = &set->tensors[i];
+        if (tensor->source == SOURCE_SPARE) continue;
         hash = XXH64(tensor->name, strlen(tensor->name), hash + tensor->dtype);
         hash = XXH64(tensor->shape, (size_t)MIN(tensor->rank, MAX_RANK) * sizeof *tensor->shape, hash);
-        if (i % stride || tensor->dtype == DTYPE_OTHER) continue;
+        if (place++ % stride || tensor->dtype == DTYPE_OTHER) continue;
         hash = XXH64(tensor->data, MIN(tensor->count * DTYPES[tensor->dtype].bytes, SAMPLE_BYTES), hash);
     }
     return hash;

@@ -46,3 +46,16 @@ void settings_block(Config config, const char *key, Scheme *scheme) {
     scheme->block_rows = (int)rows;
     scheme->format.group = (int)cols;
 }
+
+void settings_refuse_rotation(Config config) {
+    static const char *const keys[] = {"rotation", "rotation_config", "spinquant_config", "hadamard_config"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        const json_t *value = config_find(config, keys[i]);
+        if (json_is_true(value) || json_string_length(value) || json_object_size(value))
+            config_fail(
+                config,
+                "\"%s\" asks to rotate activations, which is not supported; use a checkpoint that was "
+                "quantized without it",
+                keys[i]);
+    }
+}

@@ -9,6 +9,9 @@ CodeType settings_code(Config config, const char *key, int usual_bits); /* CODE_
 int settings_group(Config config, const char *key, int fallback);       /* 0 for the whole row */
 void settings_block(Config config, const char *key, Scheme *scheme);    /* leaves it alone without the key */
 
+/* GPTQModel and AutoRound can rotate a layer's input as it runs. Without that, its weights give nonsense. */
+void settings_refuse_rotation(Config config);
+
 /* An entry of a list of modules. */
 const char *settings_name(Config config, const json_t *list, size_t index);
 

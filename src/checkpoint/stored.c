@@ -2,16 +2,21 @@
 
 #include <stdio.h>
 
-const Tensor *module_find(const Module *module, const char *suffix) {
+static const Tensor *find_any(const Module *module, const char *suffix) {
     char name[256];
     snprintf(name, sizeof name, "%s.%s", module->name, suffix);
     return tensors_find(module->tensors, name);
 }
 
+const Tensor *module_find(const Module *module, const char *suffix) {
+    const Tensor *tensor = find_any(module, suffix);
+    return tensor && (tensor->source != SOURCE_SPARE || module->spare) ? tensor : NULL;
+}
+
 const Tensor *module_need(const Module *module, const char *suffix) {
-    const Tensor *tensor = module_find(module, suffix);
+    const Tensor *tensor = find_any(module, suffix);
     if (!tensor) tensor_missing(arena_printf(module->arena, "%s.%s", module->name, suffix), module->error);
-    return tensor;
+    return tensor && tensor_is_sole(tensor, module->error) ? tensor : NULL;
 }
 
 static void copy_rows(const StoredMatrix *stored, MatrixBlock block, uint8_t *out) {

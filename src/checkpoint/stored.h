@@ -32,6 +32,7 @@ typedef struct {
     TensorSet *tensors;
     const char *name;
     int rows, cols;
+    bool spare; /* its codes are spare tensors */
     Scheme scheme;
     const Recipe *recipe;
     Arena *arena;
@@ -40,7 +41,8 @@ typedef struct {
 
 StoredMatrix *stored_new(const Module *module);
 
-/* The tensor "<module>.<suffix>", or NULL. module_need reports its absence. */
+/* The tensor "<module>.<suffix>", or NULL. module_need reports its absence. module_find sees spare tensors
+ * only in a spare module, so that another quantization's leftovers add nothing to one that is complete. */
 const Tensor *module_find(const Module *module, const char *suffix);
 const Tensor *module_need(const Module *module, const char *suffix);
 

@@ -4,11 +4,14 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "model/rope.h"
 
 /* Dummy weights. Embeddings have unit size and all branches together add about as much, so the token stays
  * visible in the last layer and routing keeps following it. */
 static const float DUMMY_BIAS = 0.02F, DUMMY_NORM_SPREAD = 0.1F, DUMMY_LOGITS = 2;
+
+static const float LEAST_CACHE_SCALE = 1e-12F; /* below it, a scale was never calibrated */
 
 Name layer_name(int layer, const char *format, ...) {
     Name name;
@@ -91,13 +94,24 @@ static Mlp open_stacked_expert(Builder *builder, int layer, int expert, int coun
     return mlp;
 }
 
-Moe open_moe(Builder *builder, int layer, const char *count_key) {
-    int count = config_int(builder->config, count_key, REQUIRED, 1, MAX_EXPERTS);
+static bool has_stacked_experts(Builder *builder, int layer) {
+    const Tensor *stack =
+        checkpoint_find(builder->checkpoint, layer_name(layer, "mlp.experts.gate_up_proj").text);
+    return stack &&
+           (stack->source != SOURCE_SPARE ||
+            !checkpoint_has_module(builder->checkpoint, layer_name(layer, "mlp.experts.0.gate_proj").text));
+}
+
+int read_expert_count(Config config, const char *key) {
+    return config_int(config, config_spelling(config, key, "num_local_experts"), REQUIRED, 1, MAX_EXPERTS);
+}
+
+Moe open_moe(Builder *builder, int layer, int count) {
     int top_k = config_int(builder->config, "num_experts_per_tok", REQUIRED, 1, MIN(count, MAX_TOP_K));
     int width = read_width(builder, "moe_intermediate_size");
     const Matrix *router = checkpoint_matrix(builder->checkpoint, layer_name(layer, "mlp.gate").text,
                                              (MatrixSpec){count, builder->hidden, ROLE_ROUTER, 0});
-    bool stacked = checkpoint_has(builder->checkpoint, layer_name(layer, "mlp.experts.gate_up_proj").text);
+    bool stacked = has_stacked_experts(builder, layer);
     Mlp *experts = ARENA_NEW(builder->arena, Mlp, count);
     for (int e = 0; e < count && config_ok(builder->config); e++)
         experts[e] = stacked ? open_stacked_expert(builder, layer, e, count, width)
@@ -116,9 +130,37 @@ Gqa read_gqa(Builder *builder, int usual_head_dim, double rotary_share, bool int
     bool usable = head_dim >= 2 && head_dim <= MAX_HEAD_DIM;
     gqa.head_dim = config_int(config, "head_dim", usable ? head_dim : REQUIRED, 2, MAX_HEAD_DIM);
     gqa.score_scale = (float)(1 / sqrt(gqa.head_dim));
-    gqa.k_scale = gqa.v_scale = 1;
     gqa.rope = rope_read(builder, (int)(gqa.head_dim * rotary_share), interleaved);
     return gqa;
+}
+
+/* The names are those of llm-compressor, Model Optimizer, vLLM's own modules, and two older tools. */
+static const Tensor *find_cache_scale(Builder *builder, int layer, char part) {
+    const Name names[] = {layer_name(layer, "self_attn.%c_scale", part),
+                          layer_name(layer, "self_attn.%c_proj.%c_scale", part, part),
+                          layer_name(layer, "self_attn.attn.%c_scale", part),
+                          layer_name(layer, "self_attn.%c_proj.output_scale", part),
+                          layer_name(layer, "self_attn.kv_scale")};
+    const Tensor *tensor = NULL;
+    for (size_t i = 0; i < COUNT_OF(names) && !tensor; i++)
+        tensor = checkpoint_find(builder->checkpoint, names[i].text);
+    return tensor;
+}
+
+/* Of one scale for each head, the largest cuts nothing off, and costs a floating-point cache little. An
+ * unusable scale is no fault of a model that is served with a 16-bit cache. */
+float open_cache_scale(Builder *builder, int layer, char part, float usual) {
+    const Tensor *tensor = find_cache_scale(builder, layer, part);
+    if (!tensor) return usual;
+    float scale = 0;
+    for (size_t i = 0; tensor_is_float(tensor) && i < tensor->count; i++)
+        scale = fmaxf(scale, load_float(tensor->data, tensor->dtype, i));
+    if (scale >= LEAST_CACHE_SCALE && scale <= 1 / LEAST_CACHE_SCALE) return scale;
+    if (!builder->warned_of_scale)
+        log_warning("%s in %s is no usable scale, so an FP8 cache does without it and any like it",
+                    tensor->name, tensor->file);
+    builder->warned_of_scale = true;
+    return usual;
 }
 
 Gqa open_gqa(Builder *builder, int layer, Gqa shape, GqaParts parts) {
@@ -129,6 +171,8 @@ Gqa open_gqa(Builder *builder, int layer, Gqa shape, GqaParts parts) {
     gqa.k = open_linear(builder, child(attention, "k_proj"), kv_rows, hidden, parts.qkv_bias);
     gqa.v = open_linear(builder, child(attention, "v_proj"), kv_rows, hidden, parts.qkv_bias);
     gqa.o = open_output(builder, child(attention, "o_proj"), q_rows, parts.o_bias);
+    gqa.k_scale = open_cache_scale(builder, layer, 'k', 1);
+    gqa.v_scale = open_cache_scale(builder, layer, 'v', 1);
     if (parts.qk_norm) {
         gqa.q_norm = open_norm(builder, child(attention, "q_norm"), gqa.head_dim);
         gqa.k_norm = open_norm(builder, child(attention, "k_norm"), gqa.head_dim);
@@ -174,6 +218,13 @@ void add_head(Builder *builder, bool usually_tied, float logit_scale) {
     Norm norm = open_head_norm(builder, (Name){"model.norm"}, logit_scale);
     MatrixSpec spec = {builder->vocab, builder->hidden, ROLE_HEAD, 1};
     bool tied = config_bool(builder->config, "tie_word_embeddings", usually_tied);
+    if (tied && checkpoint_has_module(builder->checkpoint, "lm_head")) {
+        tied = checkpoint_repeats(builder->checkpoint, "lm_head", spec, "model.embed_tokens", ROLE_EMBEDDING);
+        if (!tied && config_ok(builder->config))
+            log_warning(
+                "The config ties the head to the embedding, but the checkpoint's lm_head differs, so that is "
+                "used; set \"tie_word_embeddings\" to false");
+    }
     const Matrix *matrix =
         tied ? builder->ops[0].embed : checkpoint_matrix(builder->checkpoint, "lm_head", spec);
     add_op(builder, (Op){OP_HEAD, norm, .head = {matrix, logit_scale}});

@@ -27,6 +27,7 @@ typedef struct {
     float norm_eps;
     Op *ops; /* [2 * layers + 2 + DRAFT_OPS] */
     int op_count;
+    bool warned_of_scale;
     int *windows; /* [layers + 1]; 0 shows everything */
 } Builder;
 
@@ -49,8 +50,12 @@ Norm open_norm(Builder *builder, Name module, int size);
 Norm open_head_norm(Builder *builder, Name module, float logit_scale);
 Mlp open_mlp(Builder *builder, Name module, int width, bool bias);
 
-/* Reads the experts' count from `count_key`, and opens them and the router. */
-Moe open_moe(Builder *builder, int layer, const char *count_key);
+/* `key` may also be spelled num_local_experts. */
+int read_expert_count(Config config, const char *key);
+Moe open_moe(Builder *builder, int layer, int count); /* the experts and the router */
+
+/* The calibrated scale of a layer's cached keys ('k') or values ('v'), or `usual` if it has none. */
+float open_cache_scale(Builder *builder, int layer, char part, float usual);
 
 /* Grouped-query attention without its weights: sizes, score scale and a RoPE over `rotary_share` of a head.
  * A `usual_head_dim` of 0 divides the hidden size among the heads. `interleaved` is as in Rope. */
@@ -69,5 +74,5 @@ void add_attention(Builder *builder, int layer, Op op);
 void add_feed_forward(Builder *builder, int layer, Op op);
 void add_dense_mlp(Builder *builder, int layer, bool bias);
 
-/* The last norm and the head. Tied, it is the embedding. */
+/* The last norm and the head. Tied, it is the embedding, unless the checkpoint has one that differs. */
 void add_head(Builder *builder, bool usually_tied, float logit_scale);

@@ -14,8 +14,11 @@
     ROW(QWEN3_MOE_FAMILY)
 // clang-format on
 
+#define EXPERT_KEYS "num_local_experts num_experts_per_tok moe_intermediate_size norm_topk_prob "
+
 typedef struct {
     const char *model_type;
+    const char *keys; /* of the config, that it reads beyond those of every family; parted by spaces */
 
     /* Sets the norm, and adds the embedding, two operations for each layer, and the head. */
     void (*build)(Builder *builder);

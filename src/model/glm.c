@@ -2,23 +2,26 @@
 #include "model/families.h"
 #include "model/rope.h"
 
-/* transformers fixes the epsilon of the two norms inside latent attention, whatever rms_norm_eps says. */
-static const float LATENT_EPS = 1e-6F;
+/* transformers fixes the epsilon of the two norms inside latent attention, whatever rms_norm_eps says.
+ * vLLM does not, so a key of nibble's own can set it. */
+static const double USUAL_LATENT_EPS = 1e-6;
+static const float LARGEST_FP8 = 448;
 static const float DUMMY_CHOICE_BIAS = 0.01F;
 static const double USUAL_SCALE = 1, USUAL_LITE_SCALE = 1.8; /* of the routed experts */
 
 static void check_routing(Config config) {
     config_choice(config, "scoring_func", CHOICES("sigmoid"));
+    config_choice(config, "topk_method", CHOICES("noaux_tc"));
     int groups = config_int(config, "n_group", 1, 1, MAX_EXPERTS);
     if (config_int(config, "topk_group", 1, 1, MAX_EXPERTS) < groups)
         config_fail(config, "\"n_group\" is %d, but routing by groups is not supported; use a model with 1",
                     groups);
 }
 
-static Moe open_experts(Builder *builder, int layer, double usual_scale) {
+static Moe open_experts(Builder *builder, int layer, int count, double usual_scale) {
     Config config = builder->config;
     check_routing(config);
-    Moe moe = open_moe(builder, layer, config_spelling(config, "n_routed_experts", "num_local_experts"));
+    Moe moe = open_moe(builder, layer, count);
     moe.route = ROUTE_SIGMOID;
     moe.normalize = config_bool(config, "norm_topk_prob", true);
     moe.scale = (float)config_number(config, "routed_scaling_factor", usual_scale, 0, 1e6);
@@ -37,10 +40,21 @@ static Moe open_experts(Builder *builder, int layer, double usual_scale) {
 
 static void add_mlp_or_experts(Builder *builder, int layer, double usual_scale) {
     int dense_layers = config_int(builder->config, "first_k_dense_replace", 1, 0, INT_MAX);
-    if (layer_is(builder, "mlp_layer_types", layer, "sparse", "dense", layer >= dense_layers))
-        add_feed_forward(builder, layer, (Op){OP_MOE, .moe = open_experts(builder, layer, usual_scale)});
-    else
+    if (!layer_is(builder, "mlp_layer_types", layer, "sparse", "dense", layer >= dense_layers)) {
         add_dense_mlp(builder, layer, false);
+        return;
+    }
+    int count = read_expert_count(builder->config, "n_routed_experts");
+    add_feed_forward(builder, layer, (Op){OP_MOE, .moe = open_experts(builder, layer, count, usual_scale)});
+}
+
+/* Pruning takes experts from the other layers and leaves this one whole, so its router knows better than the
+ * config. The bias has an entry for each of the router's rows, whatever their format. */
+static int count_mtp_experts(Builder *builder, int layer) {
+    const Tensor *bias =
+        checkpoint_find(builder->checkpoint, layer_name(layer, "mlp.gate.e_score_correction_bias").text);
+    if (bias && bias->count >= 1 && bias->count <= MAX_EXPERTS) return (int)bias->count;
+    return read_expert_count(checkpoint_config(builder->checkpoint), "n_routed_experts");
 }
 
 /* The layer's own copies of the embedding and the head, which only some checkpoints have, are not read. */
@@ -52,7 +66,8 @@ static void add_mtp(Builder *builder, int layer, Op attention, double usual_scal
     add_op(builder,
            (Op){OP_EH_PROJ, open_norm(builder, layer_name(layer, "hnorm"), hidden), .eh_proj = eh_proj});
     add_attention(builder, layer, attention);
-    add_feed_forward(builder, layer, (Op){OP_MOE, .moe = open_experts(builder, layer, usual_scale)});
+    Moe moe = open_experts(builder, layer, count_mtp_experts(builder, layer), usual_scale);
+    add_feed_forward(builder, layer, (Op){OP_MOE, .moe = moe});
     add_op(builder, (Op){OP_HEAD, open_head_norm(builder, layer_name(layer, "shared_head.norm"), head.scale),
                          .head = head});
 }
@@ -87,9 +102,18 @@ static Mla read_mla(Builder *builder) {
     mla.nope_dim = config_int(config, "qk_nope_head_dim", REQUIRED, 1, MAX_HEAD_DIM - rotary_dim);
     mla.value_dim = config_int(config, "v_head_dim", REQUIRED, 1, MAX_HEAD_DIM);
     mla.score_scale = (float)(rope_latent_gain(config) / sqrt(mla.nope_dim + rotary_dim));
-    mla.kv_scale = 1;
     mla.rope = rope_read(builder, rotary_dim, config_bool(config, "rope_interleave", true));
     return mla;
+}
+
+/* The scale is the keys', as in vLLM. But tools may calibrate it on the expanded keys, so it is raised until
+ * no normed latent can be cut off. */
+static float open_latent_scale(Builder *builder, int layer, const Mla *mla) {
+    float scale = open_cache_scale(builder, layer, 'k', 0);
+    if (scale == 0 || !mla->kv_norm.weight) return 1;
+    for (int i = 0; i < mla->latent_dim; i++)
+        scale = fmaxf(scale, fabsf(mla->kv_norm.weight[i]) * sqrtf((float)mla->latent_dim) / LARGEST_FP8);
+    return scale;
 }
 
 static Mla open_mla(Builder *builder, int layer, Mla shape) {
@@ -106,7 +130,9 @@ static Mla open_mla(Builder *builder, int layer, Mla shape) {
     mla.o = open_output(builder, layer_name(layer, "self_attn.o_proj"), mla.heads * mla.value_dim, bias);
     mla.q_norm = open_norm(builder, layer_name(layer, "self_attn.q_a_layernorm"), rank);
     mla.kv_norm = open_norm(builder, layer_name(layer, "self_attn.kv_a_layernorm"), latent);
-    mla.q_norm.eps = mla.kv_norm.eps = LATENT_EPS;
+    mla.q_norm.eps = (float)config_number(builder->config, "latent_norm_eps", USUAL_LATENT_EPS, 0, 1);
+    mla.kv_norm.eps = mla.q_norm.eps;
+    mla.kv_scale = open_latent_scale(builder, layer, &mla);
     return mla;
 }
 
@@ -126,5 +152,14 @@ static void glm4_moe_lite_add_mtp(Builder *builder, int layer) {
             USUAL_LITE_SCALE);
 }
 
-const Family GLM4_MOE_FAMILY = {"glm4_moe", glm4_moe_build, glm4_moe_add_mtp};
-const Family GLM4_MOE_LITE_FAMILY = {"glm4_moe_lite", glm4_moe_lite_build, glm4_moe_lite_add_mtp};
+#define GLM_KEYS                                                                                             \
+    EXPERT_KEYS "rms_norm_eps n_routed_experts n_shared_experts routed_scaling_factor scoring_func "         \
+                "topk_method n_group topk_group first_k_dense_replace mlp_layer_types "
+
+const Family GLM4_MOE_FAMILY = {"glm4_moe", GLM_KEYS "partial_rotary_factor use_qk_norm", glm4_moe_build,
+                                glm4_moe_add_mtp};
+const Family GLM4_MOE_LITE_FAMILY = {"glm4_moe_lite",
+                                     GLM_KEYS
+                                     "q_lora_rank kv_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim "
+                                     "rope_interleave latent_norm_eps",
+                                     glm4_moe_lite_build, glm4_moe_lite_add_mtp};

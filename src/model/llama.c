@@ -14,4 +14,4 @@ static void llama_build(Builder *builder) {
     add_head(builder, false, 1);
 }
 
-const Family LLAMA_FAMILY = {"llama", llama_build, NULL};
+const Family LLAMA_FAMILY = {"llama", "rms_norm_eps mlp_bias", llama_build, NULL};

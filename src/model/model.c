@@ -6,6 +6,8 @@
 #include "model/cache_groups.h"
 #include "model/families.h"
 #include "model/generation.h"
+#include "model/keys.h"
+#include "model/unread.h"
 
 struct Model {
     Arena arena;
@@ -14,14 +16,16 @@ struct Model {
     ModelInfo info;
 };
 
-static bool apply_overrides(json_t *config, const char *text, Error *error) {
+static json_t *read_overrides(const char *text, Error *error) {
     json_t *overrides = json_read_text(text, strlen(text), error);
-    if (!overrides) return error_wrap(error, "--hf-overrides");
-    bool ok = json_object_update(config, overrides) == 0 ||
-              error_set(error, "--hf-overrides is %s, expected an object such as {\"num_hidden_layers\": 4}",
-                        json_type_name(overrides));
+    if (json_is_object(overrides)) return overrides;
+    if (overrides)
+        error_format(error, "--hf-overrides is %s, expected an object such as {\"num_hidden_layers\": 4}",
+                     json_type_name(overrides));
+    else
+        error_prepend(error, "--hf-overrides");
     json_decref(overrides);
-    return ok;
+    return NULL;
 }
 
 static Builder start_builder(Model *model, Config config) {
@@ -44,7 +48,7 @@ static void open_mtp_layer(Model *model, const ModelOptions *options, const Fami
     builder->checkpoint = model->mtp_checkpoint = checkpoint_open(&weights, source);
     if (!builder->checkpoint) return;
     Name mark = layer_name(layer, "enorm.weight");
-    if (options->dummy || checkpoint_has(builder->checkpoint, mark.text))
+    if (options->dummy || checkpoint_find(builder->checkpoint, mark.text))
         family->add_mtp(builder, layer);
     else
         error_format(
@@ -88,13 +92,14 @@ static MtpPresence find_mtp(const Model *model, const ModelOptions *options, con
     json_t *settings = config_read(options->folder, "config.json", false, &unused);
     int layer = config_int((Config){settings, "config.json", &unused}, "num_hidden_layers", 1, 1, MAX_LAYERS);
     json_decref(settings);
-    return checkpoint_has(model->checkpoint, layer_name(layer, "enorm.weight").text) ? MTP_STORED
-                                                                                     : MTP_DROPPED;
+    return checkpoint_find(model->checkpoint, layer_name(layer, "enorm.weight").text) ? MTP_STORED
+                                                                                      : MTP_DROPPED;
 }
 
-static bool build(Model *model, const ModelOptions *options, Config config) {
+static bool build(Model *model, const ModelOptions *options, Config config, const json_t *overrides) {
     const Family *family = family_find(config);
     Builder builder = start_builder(model, config);
+    keys_check(family, config);
     if (config_ok(config)) generation_read(&model->info, config, options->folder, builder.vocab);
     if (!config_ok(config)) return false;
 
@@ -103,6 +108,7 @@ static bool build(Model *model, const ModelOptions *options, Config config) {
     builder.checkpoint = model->checkpoint = checkpoint_open(&source, config);
     if (!model->checkpoint) return false;
     family->build(&builder);
+    unread_check(&builder, overrides);
     if (!config_ok(config)) return false;
 
     model->program = (Program){
@@ -127,8 +133,10 @@ Model *model_open(const ModelOptions *options, Error *error) {
     Model *model = xcalloc(1, sizeof *model);
     Config config = {settings, options->hf_overrides ? "config.json with --hf-overrides" : "config.json",
                      error};
-    bool ok = (!options->hf_overrides || apply_overrides(settings, options->hf_overrides, error)) &&
-              build(model, options, config);
+    json_t *overrides = options->hf_overrides ? read_overrides(options->hf_overrides, error) : NULL;
+    if (overrides) keys_override(settings, overrides, error);
+    bool ok = config_ok(config) && build(model, options, config, overrides);
+    json_decref(overrides);
     json_decref(settings);
     if (ok) return model;
     model_close(model);

@@ -24,7 +24,7 @@ static bool is_sparse(Config config, int layer) {
 }
 
 static void add_experts(Builder *builder, int layer) {
-    Moe moe = open_moe(builder, layer, config_spelling(builder->config, "num_experts", "num_local_experts"));
+    Moe moe = open_moe(builder, layer, read_expert_count(builder->config, "num_experts"));
     moe.route = ROUTE_SOFTMAX;
     moe.normalize = config_bool(builder->config, "norm_topk_prob", false);
     add_feed_forward(builder, layer, (Op){OP_MOE, .moe = moe});
@@ -54,6 +54,10 @@ static void qwen2_build(Builder *builder) { build(builder, 0, (GqaParts){.qkv_bi
 static void qwen3_build(Builder *builder) { build(builder, 128, qwen3_parts(builder), false); }
 static void qwen3_moe_build(Builder *builder) { build(builder, 0, qwen3_parts(builder), true); }
 
-const Family QWEN2_FAMILY = {"qwen2", qwen2_build, NULL};
-const Family QWEN3_FAMILY = {"qwen3", qwen3_build, NULL};
-const Family QWEN3_MOE_FAMILY = {"qwen3_moe", qwen3_moe_build, NULL};
+#define QWEN_KEYS "rms_norm_eps use_sliding_window sliding_window max_window_layers layer_types "
+
+const Family QWEN2_FAMILY = {"qwen2", QWEN_KEYS, qwen2_build, NULL};
+const Family QWEN3_FAMILY = {"qwen3", QWEN_KEYS, qwen3_build, NULL};
+const Family QWEN3_MOE_FAMILY = {"qwen3_moe",
+                                 QWEN_KEYS EXPERT_KEYS "num_experts mlp_only_layers decoder_sparse_step",
+                                 qwen3_moe_build, NULL};

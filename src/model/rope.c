@@ -1,5 +1,7 @@
 #include "model/rope.h"
 
+#include "base/words.h"
+
 static const double MAX_FACTOR = 1e6;
 
 typedef enum { ROPE_DEFAULT, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN } RopeType;
@@ -13,12 +15,14 @@ static RopeType type_of(Config scaling) {
                          CHOICES("default", "linear", "llama3", "yarn"));
 }
 
-/* `rope_parameters` comes last so that its theta outlives a `rope_scaling` given as an override. */
+/* `rope_parameters` comes last so that its theta outlives a `rope_scaling` that was added to the file. */
 static Config holder_of(Config config, const char *key) {
     Config scaling = scaling_of(config);
     if (config_find(scaling, key)) return scaling;
     return config_find(config, key) ? config : config_object(config, "rope_parameters");
 }
+
+const json_t *rope_find(Config config, const char *key) { return config_find(holder_of(config, key), key); }
 
 double rope_partial_factor(Config config, double usual) {
     return config_number(holder_of(config, "partial_rotary_factor"), "partial_rotary_factor", usual, 0, 1);
@@ -93,6 +97,31 @@ double rope_latent_gain(Config config) {
                                          : 1;
 }
 
+/* Any other key is a mistake, or belongs to a kind of RoPE that is not implemented. Published
+ * configs have attn_factor and finetuned, which neither transformers nor vLLM applies. */
+static void check_keys(Config scaling) {
+    static const char common[] = "rope_type type rope_theta partial_rotary_factor";
+    static const char of_scaling[] =
+        "factor original_max_position_embeddings max_position_embeddings low_freq_factor high_freq_factor "
+        "beta_fast beta_slow truncate mscale mscale_all_dim attention_factor attn_factor finetuned";
+    bool has_type = config_find(scaling, "rope_type") || config_find(scaling, "type");
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)scaling.object, key, value) {
+        if (json_is_null(value) || is_listed(common, " ", key)) continue;
+        if (!is_listed(of_scaling, " ", key))
+            config_fail(scaling,
+                        "\"rope_scaling\" or \"rope_parameters\" has the key \"%.100s\", which is not "
+                        "supported; correct it, or leave it out",
+                        key);
+        else if (!has_type)
+            config_fail(scaling,
+                        "\"rope_scaling\" or \"rope_parameters\" has \"%s\" but no \"rope_type\"; add one of "
+                        "linear, llama3 and yarn",
+                        key);
+    }
+}
+
 Rope rope_read(Builder *builder, int dims, bool interleaved) {
     Config config = builder->config, scaling = scaling_of(config);
     if (dims % 2 != 0)
@@ -113,5 +142,18 @@ Rope rope_read(Builder *builder, int dims, bool interleaved) {
     case ROPE_LLAMA3: scale_llama3(builder, scaling, pairs, frequencies); break;
     case ROPE_YARN: rope.scale = (float)scale_yarn(builder, scaling, theta, pairs, frequencies); break;
     }
+    check_keys(scaling);
     return rope;
+}
+
+void rope_lift_keys(json_t *settings) {
+    static const char *const keys[] = {"rope_theta", "partial_rotary_factor"};
+    Error unused = {0}; /* reading the table reports it */
+    Config config = {settings, "", &unused};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        json_t *value = json_object_get(holder_of(config, keys[i]).object, keys[i]);
+        if (value) json_object_set(settings, keys[i], value);
+        json_object_del(json_object_get(settings, "rope_scaling"), keys[i]);
+        json_object_del(json_object_get(settings, "rope_parameters"), keys[i]);
+    }
 }

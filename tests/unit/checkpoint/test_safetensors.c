@@ -42,12 +42,12 @@ static void the_index_then_the_single_file_outrank_other_shards(void **state) {
 
     put_byte(scratch, "model.safetensors", "x", 4);
     assert_int_equal(byte_of(scratch, "x"), 4);
-    assert_int_equal(byte_of(scratch, "y"), -1);
+    assert_int_equal(byte_of(scratch, "y"), 2); /* a spare one */
 
     put_json(scratch, INDEX, "{'weight_map': {'z': 'c.safetensors', 'x': 'a.safetensors'}}");
     assert_int_equal(byte_of(scratch, "x"), 1);
     assert_int_equal(byte_of(scratch, "z"), 5);
-    assert_int_equal(byte_of(scratch, "y"), -1);
+    assert_int_equal(byte_of(scratch, "y"), 2);
 }
 
 static void a_bad_index_is_refused(void **state) {

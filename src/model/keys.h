@@ -1,0 +1,12 @@
+/* The keys of config.json as a whole: replacing some, and refusing those that nothing would apply. */
+#pragma once
+
+#include "model/families.h"
+
+/* Lays `overrides` over `settings`, without the stored keys that would outrank them. It refuses a key that
+ * neither the model's family nor the file knows, which is likely misspelt. */
+void keys_override(json_t *settings, json_t *overrides, Error *error);
+
+/* Refuses keys by which other architectures change the arithmetic, unless the family reads them or their
+ * value changes nothing. */
+void keys_check(const Family *family, Config config);
