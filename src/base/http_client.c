@@ -3,8 +3,10 @@
 #include <ctype.h>
 #include <curl/curl.h>
 #include <dlfcn.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <time.h>
 
 #include "base/buffer.h"
 #include "base/memory.h"
@@ -25,7 +27,7 @@ struct Http {
 typedef struct {
     const char *json; /* the body of a POST */
     HttpReply *reply;
-    bool linked_etag, linked_size;
+    bool linked_etag, linked_size, has_rate_limit;
     bool described; /* a HEAD has learned enough */
     HttpSink *sink;
     void *context;
@@ -64,12 +66,27 @@ void http_close(Http *http) {
     free(http);
 }
 
+bool http_forget_token(Http *http) {
+    bool had_one = http->authorization.data != NULL;
+    free(http->authorization.data);
+    http->authorization.data = NULL;
+    return had_one;
+}
+
 void http_use_socket(Http *http, const char *path) { http->socket_path = path; }
 
 static void copy_etag(HttpReply *reply, const char *value) {
     if (strncmp(value, "W/", 2) == 0) value += 2;
     if (*value == '"') value++;
     snprintf(reply->etag, sizeof reply->etag, "%.*s", (int)strcspn(value, "\""), value);
+}
+
+/* Seconds, or a date. */
+static int read_wait(const char *text) {
+    struct tm date = {0};
+    long seconds =
+        strptime(text, "%a, %d %b %Y %H:%M:%S", &date) ? timegm(&date) - time(NULL) : strtol(text, NULL, 10);
+    return (int)MAX(MIN(seconds, INT_MAX), 0);
 }
 
 static void read_field(Transfer *transfer, const char *name, const char *value) {
@@ -84,6 +101,12 @@ static void read_field(Transfer *transfer, const char *name, const char *value) 
         copy_etag(reply, value);
     } else if (strcasecmp(name, "Content-Length") == 0 && !transfer->linked_size) {
         reply->size = strtoll(value, NULL, 10);
+    } else if (strcasecmp(name, "RateLimit") == 0) { /* such as "api";r=0;t=55 */
+        const char *reset = strstr(value, ";t=") ? strstr(value, ";t=") : strstr(value, " t=");
+        if (reset) reply->wait_seconds = read_wait(reset + strlen(";t="));
+        transfer->has_rate_limit = reset != NULL;
+    } else if (strcasecmp(name, "Retry-After") == 0 && !transfer->has_rate_limit) {
+        reply->wait_seconds = read_wait(value);
     } else if (strcasecmp(name, "X-Error-Code") == 0) {
         snprintf(reply->error_code, sizeof reply->error_code, "%s", value);
     }
@@ -96,7 +119,7 @@ static size_t on_header(char *bytes, size_t one, size_t size, void *context) {
     char *colon = strchr(line, ':');
     if (strncmp(line, "HTTP/", 5) == 0) { /* each redirect starts a new reply */
         *transfer->reply = (HttpReply){.status = strtol(line + strcspn(line, " "), NULL, 10), .size = -1};
-        transfer->linked_etag = transfer->linked_size = false;
+        transfer->linked_etag = transfer->linked_size = transfer->has_rate_limit = false;
     } else if (colon) {
         *colon = '\0';
         read_field(transfer, line, colon + 1 + strspn(colon + 1, " \t"));

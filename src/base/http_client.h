@@ -7,12 +7,15 @@
 
 #include "base/error.h"
 
+enum { HTTP_UNAUTHORIZED = 401, HTTP_TOO_MANY_REQUESTS = 429 };
+
 typedef struct Http Http;
 
 typedef struct {
     long status;         /* 0 if no reply came */
     int64_t size;        /* X-Linked-Size, else Content-Length, else -1 */
     char etag[256];      /* X-Linked-Etag, else ETag, without quotes */
+    int wait_seconds;    /* until a rate limit ends, by RateLimit or else Retry-After; 0 if neither says */
     char error_code[64]; /* X-Error-Code, such as "GatedRepo" */
 } HttpReply;
 
@@ -22,6 +25,7 @@ typedef bool HttpSink(void *context, const HttpReply *reply, const char *bytes, 
 /* `token` may be NULL. It goes to the host of each URL, and not to other hosts that this one redirects to. */
 Http *http_open(const char *token, Error *error);
 void http_close(Http *http);
+bool http_forget_token(Http *http); /* false if it had none; not during a request */
 
 /* Sends all requests through a Unix socket, whatever their URLs' hosts. `path` must outlive the client. */
 void http_use_socket(Http *http, const char *path);
@@ -38,7 +42,7 @@ bool http_post(const Http *http, const char *url, const char *json, HttpSink *si
 
 /* Whether a failure may pass, as opposed to a refusal. */
 static inline bool http_is_transient(const HttpReply *reply) {
-    return reply->status < 400 || reply->status == 429 || reply->status >= 500;
+    return reply->status < 400 || reply->status == HTTP_TOO_MANY_REQUESTS || reply->status >= 500;
 }
 
 /* Percent-encodes all but unreserved characters and those of `keep`. The caller frees the result. */

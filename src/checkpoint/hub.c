@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <fnmatch.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,7 +9,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "checkpoint/hub_download.h"
+#include "checkpoint/hub_files.h"
 #include "checkpoint/weight_map.h"
 
 enum { MAX_LISTING_BYTES = 64 << 20 };
@@ -38,12 +37,15 @@ static bool is_model_id(const char *text) {
     return *text && strlen(text) <= 200;
 }
 
+/* NULL leaves the saved one, if there is any. */
+static const char *given_token(const HubOptions *options) {
+    if (options->token && *options->token) return options->token;
+    return setting("HF_TOKEN") ? setting("HF_TOKEN") : setting("HUGGING_FACE_HUB_TOKEN");
+}
+
 /* Leaves `token` empty if there is none. Messages never show it. */
 static bool read_token(const HubOptions *options, Buffer *token, Error *error) {
-    bool by_flag = options->token && *options->token;
-    const char *given = by_flag               ? options->token
-                        : setting("HF_TOKEN") ? setting("HF_TOKEN")
-                                              : setting("HUGGING_FACE_HUB_TOKEN");
+    const char *given = given_token(options);
     if (given) {
         buffer_puts(token, given);
     } else {
@@ -58,9 +60,7 @@ static bool read_token(const HubOptions *options, Buffer *token, Error *error) {
     for (size_t i = 0; i < token->size; i++)
         if (!isgraph((unsigned char)token->data[i]))
             return error_set(error, "%s holds a space or a character outside ASCII; copy the token again",
-                             by_flag ? "--hf-token"
-                             : given ? "HF_TOKEN"
-                                     : "the saved Hugging Face token");
+                             given ? "the token of --hf-token or HF_TOKEN" : "the saved Hugging Face token");
     return true;
 }
 
@@ -94,81 +94,88 @@ static json_t *fetch_listing(const HubRepository *repository, const char *revisi
     return listing;
 }
 
-/* Adds the listed files that match as keys of `names`, and says whether there were any. */
-static bool add_matching(json_t *names, const json_t *listing, const char *pattern) {
-    const json_t *siblings = json_object_get(listing, "siblings");
-    bool any = false;
-    for (size_t i = 0; i < json_array_size(siblings); i++) {
-        const char *name = json_string_value(json_object_get(json_array_get(siblings, i), "rfilename"));
-        if (!name || fnmatch(pattern, name, FNM_PATHNAME | FNM_PERIOD) != 0) continue;
-        json_object_set_new(names, name, json_null());
-        any = true;
+static json_t *await_listing(const HubRepository *repository, const char *revision, HttpReply *reply,
+                             Error *error) {
+    for (int waits = 0;; waits++) {
+        json_t *listing = fetch_listing(repository, revision, reply, error);
+        int seconds = reply->status == HTTP_TOO_MANY_REQUESTS ? hub_plan_wait(repository, reply, waits) : 0;
+        if (!seconds) return listing;
+        sleep((unsigned)seconds);
     }
-    return any;
 }
 
-/* Only the shards that the index names: some repositories hold a second copy of the weights. */
-static bool add_shards(json_t *names, const char *snapshot, bool only_mtp, Error *error) {
-    json_t *map = weight_map_read(snapshot, error);
-    bool ok = map && (!only_mtp || weight_map_keep_mtp(map, error));
-    for (void *at = json_object_iter(map); ok && at; at = json_object_iter_next(map, at)) {
-        const char *name = json_string_value(json_object_iter_value(at));
-        ok = (name && hub_is_inner_path(name)) ||
-             error_set(error, "%s/" WEIGHT_INDEX ": the entry of %s is not a file of the repository",
-                       snapshot, json_object_iter_key(at));
-        if (ok) json_object_set_new(names, name, json_null());
-    }
-    json_decref(map);
-    return ok;
+/* The revision's snapshot if it has what `options` asks for, else NULL. */
+static char *find_usable(const HubCache *cache, const char *revision, const HubOptions *options) {
+    char *snapshot = hub_cache_find(cache, revision);
+    if (!snapshot || options->skip_weights ||
+        (options->only_mtp ? has_any_shard : weight_files_present)(snapshot))
+        return snapshot;
+    free(snapshot);
+    return NULL;
 }
 
-static bool fetch_files(const HubRepository *repository, const json_t *listing, const char *commit,
-                        const HubOptions *options, Error *error) {
-    static const char *const patterns[] = {
-        "*config.json",      "tokenizer.json",  "special_tokens_map.json",
-        "added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja"};
-    json_t *names = json_object();
-    bool ok = true, sharded = false;
-    for (size_t i = 0; i < COUNT_OF(patterns); i++) add_matching(names, listing, patterns[i]);
-    if (json_object_size(names) == 0)
-        ok = error_set(error, "the repository has neither config.json nor tokenizer.json; name one that "
-                              "holds a checkpoint for transformers (GGUF files are not read)");
-    if (ok && !options->skip_weights) {
-        sharded = add_matching(names, listing, WEIGHT_INDEX);
-        ok = sharded || add_matching(names, listing, "model.safetensors") ||
-             add_matching(names, listing, "*.safetensors") ||
-             error_set(error, "the repository has no .safetensors files, the only kind of weights that is "
-                              "read; look for another upload, or another branch with --revision");
-    }
-    ok = ok && hub_download(repository, commit, names, error);
-    if (ok && sharded) {
-        char *snapshot = hub_cache_snapshot(repository->cache, commit);
-        ok = add_shards(names, snapshot, options->only_mtp, error) &&
-             hub_download(repository, commit, names, error);
-        free(snapshot);
-    }
-    json_decref(names);
-    return ok;
+static bool is_whole_and_sharded(const char *snapshot) {
+    char *index = xasprintf("%s/" WEIGHT_INDEX, snapshot);
+    bool sharded = access(index, F_OK) == 0;
+    free(index);
+    return sharded && weight_files_present(snapshot);
 }
 
-static char *synchronize(const HubRepository *repository, const char *revision, const HubOptions *options,
-                         Error *error) {
-    HttpReply reply;
-    json_t *listing = fetch_listing(repository, revision, &reply, error);
-    if (!listing) {
-        char *cached = hub_cache_find(repository->cache, revision);
-        if (cached)
-            log_warning("%s: %s; using the cached copy", repository->model, error->message);
-        else if (http_is_transient(&reply))
-            error_prepend(error, "not a folder, not in the cache, and the hub cannot be reached");
-        return cached;
-    }
-    /* The revision moves last, so that an interrupted update leaves the older snapshot in use offline. */
+/* Offline, a revision means the commit that was last remembered, so one with weights does not give way to one
+ * of which only the small files were fetched. */
+static bool would_lose_weights(const char *cached, const char *snapshot) {
+    return cached && has_any_shard(cached) && !weight_files_present(snapshot);
+}
+
+/* Sets `snapshot`, unless it fails. The revision moves last, so that an interrupted update leaves the older
+ * snapshot in use offline. */
+static HubOutcome update(const HubRepository *repository, const json_t *listing, const char *revision,
+                         const HubOptions *options, const char *cached, char **snapshot, Error *error) {
     const char *commit = json_string_value(json_object_get(listing, "sha"));
-    bool ok = fetch_files(repository, listing, commit, options, error) &&
-              hub_cache_remember(repository->cache, revision, commit, error);
-    char *snapshot = ok ? hub_cache_snapshot(repository->cache, commit) : NULL;
+    HubOutcome outcome = hub_fetch_files(repository, listing, commit, options, error);
+    if (outcome != HUB_DONE) return outcome;
+    *snapshot = hub_cache_snapshot(repository->cache, commit);
+    if ((options->skip_weights && would_lose_weights(cached, *snapshot)) ||
+        hub_cache_remember(repository->cache, revision, commit, error))
+        return HUB_DONE;
+    free(*snapshot);
+    *snapshot = NULL;
+    return HUB_FAILED;
+}
+
+/* `hf auth login` may save a token that expires, and that only the Python client renews. The hub then refuses
+ * even a public model, so the listing is tried again without it. */
+static json_t *list_revision(const HubRepository *repository, bool no_token_given, const char *revision,
+                             HttpReply *reply, Error *error) {
+    json_t *listing = await_listing(repository, revision, reply, error);
+    if (listing || reply->status != HTTP_UNAUTHORIZED || !no_token_given ||
+        !http_forget_token(repository->http))
+        return listing;
+    listing = await_listing(repository, revision, reply, error);
+    if (listing)
+        log_warning(
+            "The hub refuses the saved token, so nibble goes on without it; `hf auth login` renews it");
+    return listing;
+}
+
+static char *synchronize(HubRepository *repository, const char *revision, const HubOptions *options,
+                         Error *error) {
+    char *cached = find_usable(repository->cache, revision, options), *snapshot = NULL;
+    /* To move the revision for one layer's sake would leave the whole model unusable offline. */
+    if (cached && options->only_mtp && !options->skip_weights && is_whole_and_sharded(cached)) return cached;
+    repository->patient = !cached;
+    HttpReply reply;
+    json_t *listing = list_revision(repository, !given_token(options), revision, &reply, error);
+    HubOutcome outcome =
+        listing ? update(repository, listing, revision, options, cached, &snapshot, error) : HUB_REFUSED;
+    if (outcome == HUB_REFUSED && cached) {
+        log_warning("%s: %s; using the cached copy", repository->model, error->message);
+        snapshot = xstrdup(cached);
+    } else if (!listing && http_is_transient(&reply) && reply.status != HTTP_TOO_MANY_REQUESTS) {
+        error_prepend(error, "not a folder, not in the cache, and the hub cannot be reached");
+    }
     json_decref(listing);
+    free(cached);
     return snapshot;
 }
 
@@ -178,22 +185,16 @@ static char *resolve_online(const HubOptions *options, const char *revision, con
     for (size_t size = strlen(endpoint); size > 0 && endpoint[size - 1] == '/';) endpoint[--size] = '\0';
     Buffer token = {0};
     Http *http = read_token(options, &token, error) ? http_open(token.size ? token.data : NULL, error) : NULL;
-    HubRepository repository = {endpoint, options->model, http, cache, token.size > 0};
+    const char *advice = given_token(options)
+                             ? "check that the token (--hf-token or HF_TOKEN) is valid and may read it"
+                         : token.size ? "check that the saved token is valid and may read it; `hf auth "
+                                        "login` renews one that has expired"
+                                      : "set HF_TOKEN to a token that may read it";
+    HubRepository repository = {endpoint, options->model, http, cache, .token_advice = advice};
     char *folder = http ? synchronize(&repository, revision, options, error) : NULL;
     http_close(http);
     buffer_free(&token);
     free(endpoint);
-    return folder;
-}
-
-/* A snapshot whose index names files that were not fetched is no checkpoint, so the layer gets a folder of
- * its own. Takes `snapshot`. */
-static char *narrow_to_mtp(char *snapshot, Error *error) {
-    json_t *map = weight_map_read(snapshot, error);
-    if (!map) return snapshot; /* not sharded */
-    char *folder = weight_map_keep_mtp(map, error) ? hub_cache_part(snapshot, "mtp", map, error) : NULL;
-    json_decref(map);
-    free(snapshot);
     return folder;
 }
 
@@ -214,7 +215,7 @@ static char *resolve_id(const HubOptions *options, Error *error) {
         error_format(error, "not a folder, and revision %s is not in %s; unset %s to download it", revision,
                      cache.folder, offline);
     hub_cache_free(&cache);
-    return folder && options->only_mtp && !options->skip_weights ? narrow_to_mtp(folder, error) : folder;
+    return folder && options->only_mtp && !options->skip_weights ? hub_narrow_to_mtp(folder, error) : folder;
 }
 
 /* People name a model's folder in the cache, where they mean its snapshot. */

@@ -12,7 +12,8 @@
 #include "base/memory.h"
 #include "base/pool.h"
 
-enum { CONNECTIONS = 8, ATTEMPTS = 3 };
+enum { CONNECTIONS = 8, ATTEMPTS = 3, MOST_WAITS = 5 };
+enum { LONGEST_WAIT_SECONDS = 600 }; /* the hub's windows last 300 */
 
 typedef struct Download Download;
 
@@ -25,6 +26,8 @@ typedef struct {
     int partial;   /* the descriptor of the incomplete blob */
     bool replying; /* the current request has delivered bytes */
     bool fatal;    /* trying again would not help */
+    bool refused;  /* it was given up after an error status */
+    int waits;     /* for rate limits, since the last new byte */
 } File;
 
 struct Download {
@@ -34,13 +37,17 @@ struct Download {
     pthread_mutex_t mutex; /* for the rest */
     Progress progress;
     int64_t done_bytes;
-    bool failed;
+    bool failed, refused;
     Error *error; /* the first failure */
 };
 
 bool hub_explain(const HubRepository *repository, const HttpReply *reply, Error *error) {
-    const char *access = repository->has_token ? "check that the token (HF_TOKEN) is valid and may read it"
-                                               : "set HF_TOKEN to a token that may read it";
+    const char *access = repository->token_advice;
+    if (reply->status == HTTP_TOO_MANY_REQUESTS)
+        return error_set(error,
+                         "%s limits the rate of requests (HTTP status 429); try again later, with HF_TOKEN "
+                         "set for a higher limit",
+                         repository->endpoint);
     if (strcmp(reply->error_code, "GatedRepo") == 0)
         return error_set(error, "the model is gated: accept its terms at %s/%s and %s", repository->endpoint,
                          repository->model, access);
@@ -57,6 +64,13 @@ bool hub_explain(const HubRepository *repository, const HttpReply *reply, Error 
     return error_wrap(error, "%s", repository->endpoint);
 }
 
+int hub_plan_wait(const HubRepository *repository, const HttpReply *reply, int waits) {
+    if (!repository->patient || waits == MOST_WAITS || reply->wait_seconds > LONGEST_WAIT_SECONDS) return 0;
+    int seconds = reply->wait_seconds ? reply->wait_seconds + 1 : 1 << waits; /* the hub rounds down */
+    log_warning("%s limits the rate of requests; waiting %d s", repository->endpoint, seconds);
+    return seconds;
+}
+
 static bool has_failed(Download *download) {
     pthread_mutex_lock(&download->mutex);
     bool failed = download->failed;
@@ -67,7 +81,10 @@ static bool has_failed(Download *download) {
 static void fail(const File *file, const Error *error) {
     Download *download = file->download;
     pthread_mutex_lock(&download->mutex);
-    if (!download->failed) error_format(download->error, "%s: %s", file->name, error->message);
+    if (!download->failed) {
+        error_format(download->error, "%s: %s", file->name, error->message);
+        download->refused = file->refused;
+    }
     download->failed = true;
     pthread_mutex_unlock(&download->mutex);
 }
@@ -83,10 +100,14 @@ static void set_progress(File *file, int64_t have) {
 
 /* Counts a failed request, and pauses if another is worth making. */
 static bool try_again(File *file, const HttpReply *reply, int *failures) {
-    if (file->fatal || !http_is_transient(reply) || ++*failures == ATTEMPTS || has_failed(file->download))
-        return false;
-    sleep((unsigned)*failures);
-    return true;
+    int seconds = 0;
+    if (reply->status == HTTP_TOO_MANY_REQUESTS)
+        seconds = hub_plan_wait(file->download->repository, reply, file->waits++);
+    else if (!file->fatal && http_is_transient(reply) && ++*failures < ATTEMPTS)
+        seconds = *failures;
+    file->refused = !seconds && reply->status >= 400;
+    for (int left = seconds; left > 0 && !has_failed(file->download); left--) sleep(1);
+    return seconds && !has_failed(file->download);
 }
 
 /* Learns the size and the blob's name. */
@@ -144,10 +165,11 @@ static bool fill(File *file, Error *error) {
             error_format(error, "the reply ended early");
         if (file->have > furthest && !file->fatal) {
             furthest = file->have;
-            failures = 0;
+            failures = file->waits = 0;
         } else if (!try_again(file, &reply, &failures)) {
             if (file->fatal) return false;
-            if (!http_is_transient(&reply)) return hub_explain(repository, &reply, error);
+            if (!http_is_transient(&reply) || reply.status == HTTP_TOO_MANY_REQUESTS)
+                return hub_explain(repository, &reply, error);
             return error_wrap(error, "stopped at byte %lld of %lld; start again to resume",
                               (long long)file->have, (long long)file->size);
         }
@@ -245,7 +267,7 @@ static int list_missing(Download *download, json_t *names) {
     return count;
 }
 
-bool hub_download(const HubRepository *repository, const char *commit, json_t *names, Error *error) {
+HubOutcome hub_download(const HubRepository *repository, const char *commit, json_t *names, Error *error) {
     Download download = {.repository = repository,
                          .commit = commit,
                          .files = xcalloc(json_object_size(names) + 1, sizeof(File)),
@@ -267,5 +289,5 @@ bool hub_download(const HubRepository *repository, const char *commit, json_t *n
     }
     for (int i = 0; i < count; i++) free(download.files[i].url);
     free(download.files);
-    return !download.failed;
+    return !download.failed ? HUB_DONE : download.refused ? HUB_REFUSED : HUB_FAILED;
 }

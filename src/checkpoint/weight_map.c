@@ -20,7 +20,7 @@ json_t *weight_map_read(const char *folder, Error *error) {
 /* The leading period leaves out the "._" companions that macOS puts on foreign disks. */
 bool is_weight_file(const char *name) { return fnmatch("*.safetensors", name, FNM_PERIOD) == 0; }
 
-static bool has_any_shard(const char *folder) {
+bool has_any_shard(const char *folder) {
     DIR *listing = opendir(folder);
     bool found = false;
     for (const struct dirent *entry; listing && !found && (entry = readdir(listing));)
@@ -53,19 +53,22 @@ static char *find_mtp_prefix(json_t *map) {
     return NULL;
 }
 
-bool weight_map_keep_mtp(json_t *map, Error *error) {
+bool weight_map_has_mtp(json_t *map) {
     char *prefix = find_mtp_prefix(map);
-    if (!prefix)
-        return error_set(error, WEIGHT_INDEX
-                         " names no MTP layer; use a checkpoint that has it, such as the original");
+    bool found = prefix != NULL;
+    free(prefix);
+    return found;
+}
+
+void weight_map_keep_mtp(json_t *map) {
+    char *prefix = find_mtp_prefix(map);
     const char *name;
     json_t *file;
     void *next;
     json_object_foreach_safe(map, next, name, file) {
-        if (strncmp(name, prefix, strlen(prefix)) != 0 || strstr(name, ".embed_tokens.") ||
+        if (!prefix || strncmp(name, prefix, strlen(prefix)) != 0 || strstr(name, ".embed_tokens.") ||
             strstr(name, ".shared_head.head."))
             json_object_del(map, name);
     }
     free(prefix);
-    return true;
 }

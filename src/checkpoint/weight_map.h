@@ -11,9 +11,13 @@ json_t *weight_map_read(const char *folder, Error *error);
 /* Whether a file of this name counts as a shard where there is no index. */
 bool is_weight_file(const char *name);
 
+bool has_any_shard(const char *folder);
+
 /* Whether the folder has every file that its index names or, without an index, any safetensors file. */
 bool weight_files_present(const char *folder);
 
+bool weight_map_has_mtp(json_t *map);
+
 /* Leaves only the tensors that drafts read: the MTP layer's, but for its copies of the embedding and the
- * head. False if there is no such layer. */
-bool weight_map_keep_mtp(json_t *map, Error *error);
+ * head. Without such a layer, nothing is left. */
+void weight_map_keep_mtp(json_t *map);

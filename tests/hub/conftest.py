@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import threading
+import time
 from collections import namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
@@ -54,6 +55,9 @@ class Hub:
         self.ranges = True
         self.cuts = []  # how many bytes the next replies from storage deliver before they break off
         self.forged_etag = None
+        self.expired_token = None
+        self.limits = {}  # by file, or None for the listing: a 429's headers, and how long it lasts
+        self.limit_ends = {}
         self.servers = [listen(self._hub), listen(self._storage)]
         self.home = home
         self.folder = home / "hub" / "models--acme--tiny"
@@ -92,6 +96,12 @@ class Hub:
         self.requests.append(Request(method, name, headers, False))
         if self.down:
             return refusal(503)
+        if name in self.limits:
+            told, seconds = self.limits[name]
+            if time.monotonic() < self.limit_ends.setdefault(name, time.monotonic() + seconds):
+                return 429, told, b"slow down", None
+        if self.expired_token and headers["Authorization"] == f"Bearer {self.expired_token}":
+            return refusal(401)
         if "/acme/old/" in path:
             return 307, {"Location": self.origin + path.replace("/acme/old/", "/acme/tiny/")}, b"moved", None
         if "/acme/tiny/" not in path:

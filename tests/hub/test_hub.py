@@ -3,10 +3,13 @@
 import fcntl
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 
 import pytest
 from support import families
@@ -334,3 +337,63 @@ def test_names_from_the_hub_stay_inside_the_cache(hub):
     hub.commits["../../outside"], hub.refs["main"] = hub.files, "../../outside"
     assert "is not a model's record" in start(hub)
     assert list(hub.home.rglob("outside*")) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "told"),
+    [(None, {"RateLimit": '"api";r=0;t=2', "Retry-After": 1}), (WEIGHTS, {"Retry-After": 2})],
+    ids=["listing", "file"],
+)
+def test_a_rate_limit_is_waited_out_as_the_hub_says(hub, name, told):
+    hub.limits[name] = told, 2.9
+    assert start(hub).count("waiting 3 s") == 1
+    assert hub.snapshot() == hub.files
+
+
+@pytest.mark.parametrize("name", [None, WEIGHTS])
+def test_a_long_rate_limit_is_named(hub, name):
+    hub.limits[name] = {"Retry-After": formatdate(time.time() + 3600, usegmt=True)}, 3600
+    log = refused(hub)
+    assert "limits the rate" in log and "cannot be reached" not in log and "waiting" not in log
+
+
+@pytest.mark.parametrize("name", [None, "config.json", WEIGHTS])
+def test_the_cached_commit_is_served_at_once_under_a_rate_limit(hub, name):
+    start(hub)
+    publish_other_weights(hub)
+    hub.limits[name] = {"RateLimit": '"resolvers";r=0;t=300'}, 300
+    log = start(hub)
+    assert "using the cached copy" in log and f"snapshots/{hub.commit}" in log
+    assert (hub.folder / "refs" / "main").read_text() == hub.commit
+
+
+def test_a_snapshot_without_weights_is_no_cached_copy(hub):
+    start(hub, "--load-format", "dummy")
+    hub.down = True
+    assert "the hub cannot be reached" in refused(hub)
+
+
+def test_an_expired_saved_token_does_not_shut_out_public_models(hub):
+    hub.home.mkdir()
+    (hub.home / "token").write_text("hf_oauth_old")
+    hub.expired_token, hub.token = "hf_oauth_old", "hf_oauth_new"
+    assert re.search("gated.*hf auth login", refused(hub))
+    hub.token = None
+    assert "hf auth login" in start(hub)
+
+
+def test_an_mtp_file_outside_the_index_is_downloaded(hub, tmp_path):
+    checkpoint = predictable(families.glm4_moe)
+    body = checkpoint.tensors()
+    layer = {name: body.pop(name) for name in list(body) if name.startswith(MTP)}
+    folder = checkpoint.write(tmp_path / "glm", 2, body)
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    write_safetensors(tmp_path / "layer", layer)
+    commit = hub.publish(files | {"mtp.safetensors": (tmp_path / "layer").read_bytes()})
+    assert "MTP formats" in start(hub, "-sc.model", "acme/tiny", model=folder)
+    assert [name for name in hub.snapshot(commit) if name.endswith("safetensors")] == ["mtp.safetensors"]
+    assert "MTP formats" in start(hub, "--spec-method", "mtp")
+
+    hub.publish(hub.commits[commit] | {"README.md": b"new"})
+    start(hub, "-sc.model", "acme/tiny", "-tp", 2, model=folder)
+    start(hub, HF_HUB_OFFLINE="1")

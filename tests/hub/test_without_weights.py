@@ -20,3 +20,12 @@ def test_weights_are_used_only_if_they_are_here(hub, line):
     assert set(hub.snapshot()) == set(hub.files) - {"model.safetensors"}
     Server("acme/tiny", env=hub.env).stop()
     assert "lacks" not in run(hub, *line.split())
+
+
+@pytest.mark.parametrize("line", ["inspect", "check", "serve --dry-run 8G"])
+def test_looking_at_a_new_commit_leaves_the_old_one_usable_offline(hub, line):
+    Server("acme/tiny", env=hub.env).stop()
+    commit = hub.publish(hub.files | {"README.md": b"new"})
+    assert commit in run(hub, *line.split())
+    with Server("acme/tiny", env=hub.env | {"HF_HUB_OFFLINE": "1"}) as server:
+        assert hub.commit in server.log
