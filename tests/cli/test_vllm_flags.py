@@ -100,3 +100,15 @@ def test_device_ids_count_among_the_visible_gpus_and_only_once(tiny_model):
 def test_a_log_level_hides_what_is_below_it(tiny_model, flag):
     with Server(tiny_model, flag, "WARNING", "--seed", 1, "--seed", 2, "--load-format", "dummy") as server:
         assert "synthetic" in server.log and "INFO" not in server.log
+
+
+def test_a_waiting_stream_gets_pings_as_often_as_asked(tiny_model):
+    flags = ["--sse-keep-alive-interval", 1, "--max-num-seqs", 1, "--stream-interval", 1 << 20]
+    flags += ["--hf-overrides.max_position_embeddings", "128K"]
+    body = {"prompt": "A", "stream": True, "ignore_eos": True, "max_tokens": 100_000}
+    # Only the first token goes out at once, so without the flag ten seconds of silence would follow.
+    with (
+        Server(tiny_model, *flags) as server,
+        server.post("/v1/completions", body, stream=True, timeout=8) as reply,
+    ):
+        assert [line for line, _ in zip(reply.iter_lines(1), range(3), strict=False)][2] == b": keep-alive"

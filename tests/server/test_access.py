@@ -1,5 +1,7 @@
 """Keys, CORS, a path prefix and /tokenizer_info."""
 
+import re
+
 import anthropic
 import openai
 import pytest
@@ -48,6 +50,36 @@ def test_a_key_guards_all_but_the_probes(guarded):
 )
 def test_only_a_whole_key_passes(guarded, headers, status):
     assert guarded.get("/v1/models", headers=headers).status_code == status
+
+
+@pytest.mark.parametrize("salt", [None, "1:", "pepper"])
+def test_each_key_has_its_own_prefixes(guarded, salt):
+    def cached(headers):
+        body = {"prompt": secret, "max_tokens": 1, "cache_salt": salt}
+        usage = guarded.post("/v1/completions", body, headers=headers).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    secret = f"{salt}: a guess at what another has sent. " * 4
+    assert cached({"Authorization": "Bearer sesame"}) == 0
+    assert cached({"X-Api-Key": "sesame"}) > 0
+    assert cached({"X-Api-Key": "second"}) == 0
+    assert cached({"Authorization": "Bearer second"}) > 0
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+def test_no_route_tells_one_key_of_anothers_prompt(guarded, path):
+    def cached(key):
+        messages = [{"role": "user", "content": f"{path} is a secret. " * 8}]
+        body = (
+            {"input": messages, "max_output_tokens": 1}
+            if "responses" in path
+            else {"messages": messages, "max_tokens": 1}
+        )
+        reply = guarded.post(path, body, headers={"X-Api-Key": key})
+        return int(re.search(r'"(?:cached_tokens|cache_read_input_tokens)":(\d+)', reply.text)[1])
+
+    cached("sesame")
+    assert cached("second") < 64 < cached("sesame")
 
 
 def test_a_key_may_come_from_the_environment(tiny_model):

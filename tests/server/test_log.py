@@ -1,4 +1,4 @@
-"""A log that nobody reads holds up nothing."""
+"""What the log leaves out. One that nobody reads holds up nothing."""
 
 import os
 import pty
@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 import requests
-from support.server import BINARY
+from support.server import BINARY, Server
 
 
 def socket_pair():
@@ -52,3 +52,9 @@ def test_lines_are_dropped_and_counted(tiny_model, channel):
             assert process.wait(60) == 0
         finally:
             process.kill()
+
+
+def test_some_paths_may_be_left_out(tiny_model):
+    with Server(tiny_model, "--disable-access-log-for-endpoints", "/health, /ping") as server:
+        assert server.get("/ping").ok and server.get("/version").ok
+        assert re.findall(r"GET (/\w+)", server.log) == ["/version"]

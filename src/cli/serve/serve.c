@@ -197,6 +197,8 @@ static bool run_server(Serve *serve, Error *error) {
     server->force_include_usage = flags_bool(flags, "enable-force-include-usage");
     server->request_id_headers = flags_bool(flags, "enable-request-id-headers");
     server->no_access_log = flags_bool(flags, "disable-uvicorn-access-log");
+    server->unlogged_paths = flags_text(flags, "disable-access-log-for-endpoints");
+    server->keep_alive_seconds = (int)flags_int(flags, "sse-keep-alive-interval");
     if (serve->runtime.ranks) server->alarm_fd = ranks_alarm(serve->runtime.ranks, &server->alarm);
     runtime_log_laps(&serve->runtime);
     log_example(serve);

@@ -176,9 +176,7 @@ void exchange_refuse(Exchange *exchange, const Refusal *refusal) {
 }
 
 static void postpone_keep_alive(Exchange *exchange) {
-    struct timeval delay = {.tv_sec = exchange->http->options.keep_alive_seconds
-                                          ? exchange->http->options.keep_alive_seconds
-                                          : 10};
+    struct timeval delay = {.tv_sec = exchange->http->options.keep_alive_seconds};
     if (delay.tv_sec) evtimer_add(exchange->keep_alive, &delay);
 }
 
