@@ -75,7 +75,7 @@ def with_cache_scales(source, folder):
     return logprobs(load(source))
 
 
-MIXED = {"model.layers.0.self_attn.q_proj": {"bits": 8}, "o_proj": {"bits": 16}, "up_proj": {"sym": False}}
+MIXED = {"model.layers.0.self_attn.q_proj": {"bits": 8}, "o_proj": {"bits": 16}}
 RECIPES = {
     "auto-round": lambda *paths: with_auto_round(*paths, "auto_round"),
     "auto-round-asymmetric": lambda *paths: with_auto_round(*paths, "auto_round", sym=False),
