@@ -99,7 +99,7 @@ Flags *flags_parse(Command command, int count, const char *const *args, Error *e
         set_log_level(flags);
         check_runtime(command, flags, &faults);
     }
-    if (command & COMMAND_SERVE)
+    if (command & COMMAND_SERVE && !(command & COMMAND_CHAT)) /* chat's own server sets several itself */
         serve_check_line(flags, !(command & COMMAND_INSPECT) && !flags_given(flags, "dry-run"), &faults);
     if (faults.count == 0) {
         if (opens_model) log_idle(flags);

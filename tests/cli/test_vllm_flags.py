@@ -5,13 +5,17 @@ tools/record_vllm_flags.py wrote the list.
 
 import re
 import shlex
+import socket
+import ssl
+import subprocess
 from pathlib import Path
 
 import pytest
 from support import families
 from support.checkpoint import Checkpoint
+from support.machines import until
 from support.minifloats import Fp8
-from support.server import Server, refused_start
+from support.server import BINARY, Process, Server, free_port, refused_start
 
 FLAGS = [line.split() for line in (Path(__file__).parent / "vllm_flags.txt").read_text().splitlines()]
 VALUES = {"switch": [], "value": ["7"], "values": ["7", "8"]}
@@ -112,3 +116,18 @@ def test_a_waiting_stream_gets_pings_as_often_as_asked(tiny_model):
         server.post("/v1/completions", body, stream=True, timeout=8) as reply,
     ):
         assert [line for line, _ in zip(reply.iter_lines(1), range(3), strict=False)][2] == b": keep-alive"
+
+
+def test_ciphers_can_be_limited(tiny_model, tmp_path):
+    pem = tmp_path / "both.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"]
+    subprocess.run([*command, "-subj", "/CN=a", "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    assert "--ssl-ciphers" in refused_start(tiny_model, "--ssl-certfile", pem, "--ssl-ciphers", "absent")
+    cipher, port = "ECDHE-ECDSA-CHACHA20-POLY1305", free_port()
+    flags = ["--device", "cpu", "--port", port, "--ssl-certfile", pem, "--ssl-ciphers", cipher]
+    context = ssl.create_default_context(cafile=pem)
+    context.check_hostname, context.maximum_version = False, ssl.TLSVersion.TLSv1_2
+    with Process(BINARY, [tiny_model, *flags], None) as server:
+        until(lambda: "Listening on" in server.log)
+        with context.wrap_socket(socket.create_connection(("127.0.0.1", port))) as connection:
+            assert connection.cipher()[0] == cipher

@@ -140,6 +140,10 @@ const Flag NO_EFFECT_FLAGS[] = {
     VALUE("max-cudagraph-capture-size"), VALUE("max-tokenize-tokens"), VALUE("moe-backend"),
     {"optimization-level", FLAG_TEXT, .alias = "O"}, VALUE("performance-mode"), VALUE("renderer-num-workers"),
     VALUES("cudagraph-capture-sizes"),
+
+    /* Earlier versions had these, and model cards still give them. */
+    SWITCH("disable-frontend-multiprocessing"), SWITCH("enable-reasoning"), VALUE("max-seq-len-to-capture"),
+    VALUE("num-scheduler-steps"),
     // clang-format on
     {0},
 };
@@ -191,6 +195,7 @@ const Flag MISSING_FLAGS[] = {
     {"diffusion-config", FLAG_JSON, .help = ONLY_TEXT, .alias = "dc"},
     {"mm-encoder-only", FLAG_BOOL, "false", .help = ONLY_TEXT},
     {"hf-config-path", FLAG_TEXT, .help = "give the keys that differ with --hf-overrides"},
+    {"rope-scaling", FLAG_JSON, .help = "give it as \"rope_scaling\" in --hf-overrides"},
     {"quantization-config", FLAG_JSON, .help = "use --quantize-on-load, or a quantized checkpoint"},
     {"kv-cache-dtype-skip-layers", FLAG_TEXTS, .help = "choose one --kv-cache-dtype for all layers"},
     {"disable-sliding-window", FLAG_BOOL, "false",

@@ -80,12 +80,14 @@ Listener *network_open(const Flags *flags, AccessOptions *access, Error *error) 
                                .tls = read_tls(flags)};
     if (options.tls.authorities && !options.tls.client_certificate)
         log_warning("Clients' certificates are not checked against --ssl-ca-certs without --ssl-cert-reqs 2");
-    Listener *listener = listener_open(&options, error);
-    if (!listener) return NULL;
     Faults faults = {0};
     read_access(flags, access, &faults);
-    CHECK(faults.count == 0);
-    if (!access->keys && !listener->is_local)
+    if (faults.count) *error = faults.all[0];
+    free(faults.all);
+    Listener *listener = faults.count ? NULL : listener_open(&options, error);
+    if (!listener)
+        network_close(NULL, access);
+    else if (!access->keys && !listener->is_local)
         log_warning("Listening beyond loopback without --api-key: anyone who can reach %s can use the model",
                     listener->url);
     return listener;
