@@ -10,7 +10,8 @@
 
 /* Parses what Python's json.loads does, keeping key order; the caller releases the result with json_decref.
  * Strings may hold NUL. What jansson cannot store is approximated: an integer past int64 becomes a real,
- * Infinity the largest double, and NaN null. The message gives the line and column. */
+ * Infinity the largest double, NaN null, and half a surrogate pair U+FFFD. The message gives the line and
+ * column. */
 json_t *json_read_text(const char *text, size_t size, Error *error);
 
 /* The same for a file, which may start with a UTF-8 byte order mark. The message names the path, and a

@@ -10,10 +10,40 @@ static bool starts_with(const char *text, size_t size, const char *prefix) {
     return size >= strlen(prefix) && memcmp(text, prefix, strlen(prefix)) == 0;
 }
 
-static size_t string_length(const char *text, size_t size) {
-    size_t at = 1;
-    while (at < size && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
-    return at < size ? at + 1 : size;
+/* The code unit that a \u escape at the start of the text names; or 0. */
+static unsigned long escaped_unit(const char *text, size_t size) {
+    char digits[5] = {0};
+    if (size < 6 || !starts_with(text, size, "\\u")) return 0;
+    memcpy(digits, text + 2, 4);
+    return strspn(digits, "0123456789abcdefABCDEF") == 4 ? strtoul(digits, NULL, 16) : 0;
+}
+
+static bool is_surrogate(unsigned long unit, unsigned long first) {
+    return unit >= first && unit < first + 0x400;
+}
+
+/* JavaScript cuts strings inside a surrogate pair, and JSON can spell the half that is left. */
+static size_t respell_string(Buffer *out, const char *text, size_t size) {
+    enum { HIGH = 0xD800, LOW = 0xDC00, ESCAPE_BYTES = 6 };
+    size_t at = 1, copied = 0;
+    while (at < size && text[at] != '"') {
+        unsigned long unit = text[at] == '\\' ? escaped_unit(text + at, size - at) : 0;
+        if (!is_surrogate(unit, HIGH) && !is_surrogate(unit, LOW)) {
+            at += text[at] == '\\' ? 2 : 1;
+            continue;
+        }
+        at += ESCAPE_BYTES;
+        if (is_surrogate(unit, HIGH) && is_surrogate(escaped_unit(text + at, size - at), LOW)) {
+            at += ESCAPE_BYTES;
+            continue;
+        }
+        buffer_append(out, text + copied, at - ESCAPE_BYTES - copied);
+        buffer_puts(out, "\\ufffd");
+        copied = at;
+    }
+    size_t length = at < size ? at + 1 : size;
+    buffer_append(out, text + copied, length - copied);
+    return length;
 }
 
 static size_t respell_number(Buffer *out, const char *text, size_t size) {
@@ -27,7 +57,7 @@ static size_t respell_number(Buffer *out, const char *text, size_t size) {
     return length;
 }
 
-/* Copies the text, spelling the numbers that only Python reads in a way that jansson does. */
+/* Copies the text, spelling the numbers and strings that only Python reads in a way that jansson does. */
 static void respell(Buffer *out, const char *text, size_t size) {
     for (size_t at = 0, length; at < size; at += length) {
         const char *token = text + at;
@@ -39,9 +69,11 @@ static void respell(Buffer *out, const char *text, size_t size) {
         } else if (starts_with(token, size - at, "NaN")) {
             length = strlen("NaN");
             buffer_puts(out, "null");
+        } else if (*token == '"') {
+            length = respell_string(out, token, size - at);
         } else {
-            length = *token == '"' ? string_length(token, size - at) : 1;
-            buffer_append(out, token, length);
+            length = 1;
+            buffer_putc(out, *token);
         }
     }
 }
@@ -50,7 +82,7 @@ json_t *json_read_text(const char *text, size_t size, Error *error) {
     const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
     json_error_t fault;
     json_t *value = json_loadb(size ? text : "", size, flags, &fault);
-    if (!value) { /* Such numbers are rare, so only a failed parse pays for the copy. */
+    if (!value) { /* Such values are rare, so only a failed parse pays for the copy. */
         Buffer plain = {0};
         respell(&plain, text, size);
         value = json_loadb(buffer_text(&plain), plain.size, flags, &fault);

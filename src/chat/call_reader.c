@@ -1,6 +1,7 @@
 #include "chat/call_reader.h"
 
 #include "base/memory.h"
+#include "chat/tools.h"
 
 int reader_which(const Reader *reader, const char *const *marks, size_t count) {
     int result = NO_MARK;
@@ -27,16 +28,7 @@ bool reader_skip_space(Reader *reader) {
 }
 
 const json_t *reader_find_tool(const Reader *reader, const char *name, size_t size, bool as_prefix) {
-    const json_t *tools = reader->options->tools;
-    for (size_t i = 0; i < json_array_size(tools); i++) {
-        const json_t *function = json_object_get(json_array_get(tools, i), "function");
-        const json_t *declared = json_object_get(function, "name");
-        size_t length = json_string_length(declared);
-        if ((as_prefix ? length >= size : length == size) &&
-            memcmp(json_string_value(declared), name, size) == 0)
-            return function;
-    }
-    return NULL;
+    return tools_find(reader->options->tools, name, size, as_prefix);
 }
 
 bool reader_accepts_name(const Reader *reader, const char *name, size_t size) {

@@ -4,57 +4,15 @@
 
 #include "base/memory.h"
 #include "chat/json_scan.h"
-
-/* A reader's message starts with the path from where it stands, such as ".role: ", and each caller puts its
- * own step in front. Results are attached before they are filled, so that one release frees them all. */
-
-typedef bool ItemReader(json_t *list, json_t *item, Error *error);
-
-static json_t *member(const json_t *object, const char *key) {
-    json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
-}
-
-static bool mismatch(Error *error, const char *path, const char *expected, const json_t *found) {
-    return error_set(error, "%s: expected %s, found %s", path, expected, json_type_name(found));
-}
-
-static bool read_list(json_t *list, const json_t *source, const char *path, ItemReader *read, Error *error) {
-    if (!json_is_array(source)) return mismatch(error, path, "an array", source);
-    for (size_t i = 0; i < json_array_size(source); i++) {
-        if (read(list, json_array_get(source, i), error)) continue;
-        Error cause = *error;
-        return error_set(error, "%s[%zu]%s", path, i, cause.message);
-    }
-    return true;
-}
-
-static json_t *add_object(json_t *list) {
-    json_t *object = json_object();
-    json_array_append_new(list, object);
-    return object;
-}
-
-static json_t *add_member(json_t *object, const char *key, json_t *value) {
-    json_object_set_new(object, key, value);
-    return value;
-}
-
-/* Copies the string that the last step of `path` names. */
-static bool copy_string(json_t *to, const json_t *from, const char *path, bool required, Error *error) {
-    const char *key = strrchr(path, '.') + 1;
-    json_t *value = member(from, key);
-    if (!value && !required) return true;
-    if (!json_is_string(value)) return mismatch(error, path, "a string", json_object_get(from, key));
-    json_object_set(to, key, value);
-    return true;
-}
+#include "chat/reading.h"
+#include "chat/results.h"
 
 static void add_text(json_t *parts, json_t *text) {
     json_array_append_new(parts, json_pack("{s:s, s:O}", "type", "text", "text", text));
 }
 
-static bool read_part(json_t *parts, json_t *part, Error *error) {
+/* Where a part of this type has its text; NULL if it has none. */
+static const char *text_path(const json_t *type) {
     static const struct {
         const char *type, *path;
     } kinds[] = {{"text", ".text"},
@@ -62,6 +20,12 @@ static bool read_part(json_t *parts, json_t *part, Error *error) {
                  {"output_text", ".text"},
                  {"refusal", ".refusal"},
                  {"thinking", ".thinking"}};
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (json_is_word(type, kinds[i].type)) return kinds[i].path;
+    return NULL;
+}
+
+static bool read_part(json_t *parts, json_t *part, Error *error) {
     if (json_is_string(part)) {
         add_text(parts, part);
         return true;
@@ -69,29 +33,29 @@ static bool read_part(json_t *parts, json_t *part, Error *error) {
     if (!json_is_object(part)) return mismatch(error, "", "an object or a string", part);
     json_t *type = json_object_get(part, "type");
     if (!json_is_string(type)) return mismatch(error, ".type", "a string", type);
-    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
-        if (!json_is_word(type, kinds[i].type)) continue;
-        json_t *text = json_object_get(part, kinds[i].path + 1);
-        if (json_is_null(text)) return true;
-        if (!json_is_string(text)) return mismatch(error, kinds[i].path, "a string", text);
-        add_text(parts, text);
-        return true;
-    }
-    return error_set(error, ".type: only text is supported, found '%.40s'", json_string_value(type));
+    const char *path = text_path(type);
+    if (!path)
+        return error_set(error, ".type: only text is supported, found '%.40s'", json_string_value(type));
+    json_t *text = json_object_get(part, path + 1);
+    if (json_is_null(text)) return true;
+    if (!json_is_string(text)) return mismatch(error, path, "a string", text);
+    add_text(parts, text);
+    return true;
 }
 
-/* The `function` of a tool or of a call. */
-static json_t *function_of(const json_t *item, Error *error) {
-    json_t *type = member(item, "type"), *function = json_object_get(item, "function");
-    if (!json_is_object(item))
-        mismatch(error, "", "an object", item);
-    else if (type && !json_is_word(type, "function"))
-        error_format(error, ".type: only 'function' is supported");
-    else if (!json_is_object(function))
-        mismatch(error, ".function", "an object", function);
-    else
-        return function;
-    return NULL;
+/* An agent sends a result again with every later turn, so refusing its image would end the session. */
+static bool read_result_part(json_t *parts, json_t *part, Error *error) {
+    const json_t *type = json_object_get(part, "type");
+    if (!json_is_string(type) || text_path(type)) return read_part(parts, part, error);
+    json_t *text =
+        conversation_placeholder(json_is_word(type, "image_url") ? "image" : json_string_value(type));
+    add_text(parts, text);
+    json_decref(text);
+    return true;
+}
+
+json_t *conversation_placeholder(const char *type) {
+    return json_sprintf("[%s omitted: this model reads only text]", type);
 }
 
 /* NULL unless the string holds JSON, or its start: a call that was cut short is shown as far as it went. */
@@ -123,13 +87,27 @@ static json_t *read_arguments(json_t *given) {
 }
 
 static bool read_call(json_t *calls, json_t *source, Error *error) {
-    json_t *given = function_of(source, error), *call = add_object(calls);
+    bool is_custom;
+    json_t *given = function_of(source, &is_custom, error), *call = add_object(calls);
     if (!given || !copy_string(call, source, ".id", false, error)) return false;
     add_member(call, "type", json_string("function"));
     json_t *function = add_member(call, "function", json_object());
-    if (!copy_string(function, given, ".function.name", true, error)) return false;
-    add_member(function, "arguments", read_arguments(member(given, "arguments")));
+    if (!copy_string(function, given, is_custom ? ".custom.name" : ".function.name", true, error))
+        return false;
+    add_member(function, "arguments",
+               is_custom ? json_pack("{sO*}", "input", member(given, "input"))
+                         : read_arguments(member(given, "arguments")));
     return true;
+}
+
+/* The one call of the API's older form. */
+static bool read_function_call(json_t *message, json_t *given, Error *error) {
+    if (!json_is_string(json_object_get(given, "name")))
+        return mismatch(error, ".function_call.name", "a string", json_object_get(given, "name"));
+    json_t *source = json_pack("{sO}", "function", given);
+    bool ok = read_call(add_member(message, "tool_calls", json_array()), source, error);
+    json_decref(source);
+    return ok;
 }
 
 /* Clients send it under any of these names, some leaving the others empty, and templates read any of them. */
@@ -152,41 +130,59 @@ static bool read_assistant(json_t *message, const json_t *source, Error *error) 
     if (has_calls &&
         !read_list(add_member(message, "tool_calls", json_array()), calls, ".tool_calls", read_call, error))
         return false;
+    json_t *older = member(source, "function_call"), *refusal = member(source, "refusal");
+    if (older && !has_calls && !read_function_call(message, older, error)) return false;
+    if (json_string_length(refusal)) add_text(member(message, "content"), refusal);
     return read_reasoning(message, source, error) && copy_string(message, source, ".tool_plan", false, error);
+}
+
+/* No template has a place for `is_error`, so the text says it. */
+static bool read_result(json_t *message, const json_t *source, Error *error) {
+    json_t *is_error = member(source, "is_error"), *parts = member(message, "content");
+    if (is_error && !json_is_boolean(is_error)) return mismatch(error, ".is_error", "a boolean", is_error);
+    if (json_is_true(is_error)) {
+        const json_t *first = json_object_get(json_array_get(parts, 0), "text");
+        Buffer text = {0};
+        buffer_puts(&text, json_string_length(first) ? "Error: " : "Error");
+        if (first) buffer_append(&text, json_string_value(first), json_string_length(first));
+        json_array_remove(parts, 0);
+        json_array_insert_new(parts, 0, json_pack("{ss ss%}", "type", "text", "text", text.data, text.size));
+        buffer_free(&text);
+    }
+    return copy_string(message, source, ".tool_call_id", false, error);
+}
+
+const char *conversation_standard_role(const json_t *role) {
+    static const char *const roles[] = {"user", "assistant", "tool", "system", "developer"};
+    const char *text = json_string_value(role);
+    if (!text || strlen(text) != json_string_length(role)) return NULL;
+    for (size_t i = 0; i < COUNT_OF(roles); i++)
+        if (strcasecmp(text, roles[i]) == 0) return roles[i];
+    return strcasecmp(text, "function") == 0 ? "tool" : NULL;
 }
 
 static bool read_message(json_t *messages, json_t *source, Error *error) {
     if (!json_is_object(source)) return mismatch(error, "", "an object", source);
     json_t *message = add_object(messages), *content = member(source, "content");
     if (!copy_string(message, source, ".role", true, error)) return false;
-    json_t *role = member(message, "role"), *parts = add_member(message, "content", json_array());
+    const char *standard = conversation_standard_role(member(message, "role"));
+    if (standard && !message_has_role(message, standard)) add_member(message, "role", json_string(standard));
+    json_t *parts = add_member(message, "content", json_array());
+    bool is_result = message_has_role(message, "tool");
     if (json_is_string(content))
         add_text(parts, content);
     else if (content && !json_is_array(content))
         return mismatch(error, ".content", "a string, an array of parts or null", content);
-    else if (content && !read_list(parts, content, ".content", read_part, error))
+    else if (content &&
+             !read_list(parts, content, ".content", is_result ? read_result_part : read_part, error))
         return false;
-    if (json_is_word(role, "assistant") && !read_assistant(message, source, error)) return false;
-    if (json_is_word(role, "tool") && !copy_string(message, source, ".tool_call_id", false, error))
-        return false;
+    if (message_has_role(message, "assistant")) {
+        if (!read_assistant(message, source, error)) return false;
+    } else if (json_array_size(member(source, "tool_calls"))) {
+        return error_set(error, ".tool_calls: only a message with the role 'assistant' can have them");
+    }
+    if (is_result && !read_result(message, source, error)) return false;
     return copy_string(message, source, ".name", false, error);
-}
-
-static bool read_tool(json_t *tools, json_t *source, Error *error) {
-    json_t *given = function_of(source, error), *tool = add_object(tools);
-    if (!given) return false;
-    add_member(tool, "type", json_string("function"));
-    json_t *function =
-        add_member(tool, "function", json_pack("{sn sn sn}", "name", "description", "parameters"));
-    json_t *parameters = member(given, "parameters");
-    if (parameters && !json_is_object(parameters))
-        return mismatch(error, ".function.parameters", "an object", parameters);
-    if (parameters) json_object_set(function, "parameters", parameters);
-    json_t *strict = member(given, "strict");
-    if (strict && !json_is_boolean(strict)) return mismatch(error, ".function.strict", "a boolean", strict);
-    if (json_is_true(strict)) json_object_set(function, "strict", strict);
-    return copy_string(function, given, ".function.name", true, error) &&
-           copy_string(function, given, ".function.description", false, error);
 }
 
 static bool read_document(json_t *documents, json_t *source, Error *error) {
@@ -210,6 +206,8 @@ bool conversation_read(Conversation *conversation, json_t *messages, json_t *too
               read_optional(&conversation->tools, tools, "tools", read_tool, error) &&
               read_optional(&conversation->documents, documents, "documents", read_document, error);
     if (!ok) conversation_free(conversation);
+    for (size_t i = 0; i < json_array_size(conversation->messages); i++)
+        results_order(conversation->messages, i);
     return ok;
 }
 

@@ -4,11 +4,10 @@
  * A message has `role` and `content`, a list of {"type": "text", "text"}, perhaps empty. It may have `name`,
  * `tool_call_id`, reasoning (under each name that templates read), Cohere's `tool_plan`, and
  * `tool_calls`, a list of {"id", "type", "function": {"name", "arguments"}} with the arguments parsed.
- * A tool is {"type", "function": {"name", "description", "parameters"}}, absent parts null. A strict
- * tool's function also has "strict": true, which templates do not get. */
+ * Results stand in the order of their calls. tools.h has the form of a tool. */
 #pragma once
 
-#include "base/json.h"
+#include "chat/tools.h"
 
 typedef struct {
     json_t *messages;          /* at least one */
@@ -22,10 +21,16 @@ bool conversation_read(Conversation *conversation, json_t *messages, json_t *too
                        Error *error);
 void conversation_free(Conversation *conversation);
 
-/* Of a tool's `function`: whether its arguments must fit its schema. */
-static inline bool tool_is_strict(const json_t *function) {
-    return json_is_true(json_object_get(function, "strict"));
+static inline bool message_has_role(const json_t *message, const char *role) {
+    return json_is_word(json_object_get(message, "role"), role);
 }
+
+/* The standard role that a client means by this one, which may differ in case or be the older "function"; or
+ * NULL. */
+const char *conversation_standard_role(const json_t *role);
+
+/* A new string that tells the model of a part that it cannot read, such as an image. */
+json_t *conversation_placeholder(const char *type);
 
 /* Appends the text of the last message. */
 void conversation_last_text(const Conversation *conversation, Buffer *out);

@@ -2,9 +2,8 @@
 
 #include <string.h>
 
-static bool has_role(const json_t *message, const char *role) {
-    return strcmp(json_string_value(json_object_get(message, "role")), role) == 0;
-}
+#include "chat/fallback.h"
+#include "chat/results.h"
 
 static void append_string(Buffer *out, const json_t *string) {
     buffer_append(out, json_string_value(string), json_string_length(string));
@@ -41,7 +40,7 @@ static json_t *extended(json_t *parts, const char *suffix) {
 }
 
 static bool is_instruction(const json_t *message) {
-    return has_role(message, "system") || has_role(message, "developer");
+    return message_has_role(message, "system") || message_has_role(message, "developer");
 }
 
 /* Adds a paragraph to `text`. */
@@ -70,16 +69,19 @@ static void add_merged(json_t *result, const json_t *messages, size_t start, siz
 static json_t *place_instructions(Dialect dialect, const json_t *messages) {
     json_t *result = json_array();
     size_t count = json_array_size(messages), start = 0;
-    bool merges = !dialect.late_system;
+    bool merges = !dialect.late_system || dialect.system_as_user;
     for (; start < count && is_instruction(json_array_get(messages, start)); start++)
-        merges |= !dialect.developer && has_role(json_array_get(messages, start), "developer");
+        merges |= !dialect.developer && message_has_role(json_array_get(messages, start), "developer");
     if (start && merges)
-        add_merged(result, messages, 0, start, dialect.developer ? NULL : "system");
+        add_merged(result, messages, 0, start,
+                   dialect.system_as_user ? "user"
+                   : dialect.developer    ? NULL
+                                          : "system");
     else
         start = 0;
     for (size_t end; start < count; start = end) {
         const json_t *message = json_array_get(messages, start);
-        bool absorbs = !dialect.late_system && !has_role(message, "assistant");
+        bool absorbs = !dialect.late_system && !message_has_role(message, "assistant");
         for (end = start + 1; absorbs && end < count && is_instruction(json_array_get(messages, end));) end++;
         const char *role = !dialect.late_system ? "user" : dialect.developer ? NULL : "system";
         add_merged(result, messages, start, end, is_instruction(message) ? role : NULL);
@@ -97,7 +99,7 @@ static json_t *split_calls(const json_t *messages) {
             json_t *one = j ? json_pack("{ss s[]}", "role", "assistant", "content") : json_copy(message);
             json_object_set_new(one, "tool_calls", json_pack("[O]", json_array_get(calls, j)));
             json_array_append_new(result, one);
-            if (i < json_array_size(messages) && has_role(json_array_get(messages, i), "tool"))
+            if (i < json_array_size(messages) && message_has_role(json_array_get(messages, i), "tool"))
                 json_array_append(result, json_array_get(messages, i++));
         }
     }
@@ -110,16 +112,49 @@ static void add_plan(json_t *message) {
         json_object_set(message, "tool_plan", reasoning);
 }
 
+/* Results become one message of the user's, with any that follows them: roles may have to alternate. */
+static json_t *merge_results(json_t *messages) {
+    json_t *result = json_array();
+    for (size_t start = 0, end = 0; start < json_array_size(messages); start = end) {
+        while (message_has_role(json_array_get(messages, end), "tool")) end++;
+        bool has_results = end > start;
+        if (!has_results || message_has_role(json_array_get(messages, end), "user")) end++;
+        add_merged(result, messages, start, end, has_results ? "user" : NULL);
+    }
+    json_decref(messages);
+    return result;
+}
+
+/* Moves a message's calls to the end of its text. */
+static void write_calls_as_text(json_t *message, const CallMarkup *markup) {
+    const json_t *calls = json_object_get(message, "tool_calls");
+    if (!calls) return;
+    Buffer text = {0};
+    add_content(&text, message);
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        if (text.size) buffer_putc(&text, '\n');
+        fallback_write_call(&text, markup, json_object_get(json_array_get(calls, i), "function"));
+    }
+    json_object_set_new(message, "content",
+                        json_pack("[{ss so}]", "type", "text", "text", take_string(&text)));
+    json_object_del(message, "tool_calls");
+}
+
 json_t *dialect_spell(Dialect dialect, const json_t *messages, const char *suffix) {
     json_t *result = json_array(), *placed = place_instructions(dialect, messages), *message;
     json_t *converted = dialect.parallel_calls ? json_incref(placed) : split_calls(placed);
     json_decref(placed);
+    if (dialect.results_as_user) converted = merge_results(converted);
+    if (dialect.unique_ids) results_make_ids_unique(converted);
     size_t i;
     json_array_foreach(converted, i, message) {
-        json_t *parts = json_object_get(message, "content"), *copy = json_copy(message);
+        json_t *copy = json_copy(message);
+        if (dialect.calls_as_text) write_calls_as_text(copy, dialect.calls_as_text);
+
+        json_t *parts = json_object_get(copy, "content");
         const char *ending = suffix && i + 1 == json_array_size(converted) ? suffix : "";
         parts = *ending || json_array_size(parts) == 0 ? extended(parts, ending) : json_incref(parts);
-        bool as_parts = has_role(message, "tool") ? dialect.tool_parts : dialect.parts;
+        bool as_parts = message_has_role(copy, "tool") ? dialect.tool_parts : dialect.parts;
         json_object_set_new(copy, "content", as_parts ? json_incref(parts) : joined(parts));
         json_decref(parts);
         if (dialect.plans) add_plan(copy);
@@ -127,56 +162,4 @@ json_t *dialect_spell(Dialect dialect, const json_t *messages, const char *suffi
     }
     json_decref(converted);
     return result;
-}
-
-/* Conversations that show what a template can do. It passes if the prompt has both sample texts, in order. */
-#define SAYS(role, words)                                                                                    \
-    "{\"role\": \"" role "\", \"content\": [{\"type\": \"text\", \"text\": \"" words "\"}]"
-#define CALL(id)                                                                                             \
-    "{\"id\": \"" id "\", \"type\": \"function\", \"function\": {\"name\": \"f\", \"arguments\": {}}}"
-#define CALLS(list) "{\"role\": \"assistant\", \"content\": [], \"tool_calls\": [" list "]}"
-#define RESULT(id, words) SAYS("tool", words) ", \"tool_call_id\": \"" id "\"}"
-#define QUESTION "[" SAYS("user", "sample-first") "}, "
-// clang-format off
-static const char result_sample[] = QUESTION CALLS(CALL("call12345")) ", " RESULT("call12345", "sample-second") "]";
-static const char system_sample[] = QUESTION SAYS("system", "sample-second") "}]";
-static const char calls_sample[] = QUESTION CALLS(CALL("call12345") ", " CALL("call67890")) ", "
-                                   RESULT("call12345", "") ", " RESULT("call67890", "sample-second") "]";
-// clang-format on
-
-static bool shows(const JinjaTemplate *template, Dialect dialect, const json_t *variables,
-                  const char *sample) {
-    json_t *messages = json_loads(sample, 0, NULL), *all = json_copy((json_t *)variables);
-    json_object_set_new(all, "messages", dialect_spell(dialect, messages, NULL));
-    Buffer prompt = {0};
-    Error error;
-    const char *first =
-        jinja_render(template, all, &prompt, &error) ? strstr(buffer_text(&prompt), "sample-first") : NULL;
-    bool passes = first && strstr(first, "sample-second");
-    buffer_free(&prompt);
-    json_decref(all);
-    json_decref(messages);
-    return passes;
-}
-
-Dialect dialect_detect(const JinjaTemplate *template, const char *source, ContentFormat format,
-                       const json_t *variables) {
-    Dialect dialect = {
-        .parts = format == CONTENT_FORMAT_AUTO ? jinja_loops_over_field(template, "messages", "content")
-                                               : format == CONTENT_FORMAT_OPENAI,
-        .developer = strstr(source, "'developer'") || strstr(source, "\"developer\""),
-        .late_system = true,
-        .parallel_calls = true,
-        .plans = strstr(source, "tool_plan"),
-    };
-    /* Most templates garble or drop a tool's result unless it is a string, whatever they do with other
-     * content. A few loop over it, and would print a string letter by letter. Only a trial tells. */
-    if (dialect.parts && !shows(template, dialect, variables, result_sample)) {
-        dialect.tool_parts = true;
-        dialect.tool_parts = shows(template, dialect, variables, result_sample);
-    }
-    dialect.late_system = shows(template, dialect, variables, system_sample);
-    dialect.parallel_calls = shows(template, dialect, variables, calls_sample) ||
-                             !shows(template, dialect, variables, result_sample);
-    return dialect;
 }

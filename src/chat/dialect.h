@@ -11,11 +11,14 @@ typedef struct {
     bool late_system;    /* a system message is shown in its place; otherwise it joins the one before it */
     bool parallel_calls; /* a message may have several calls; otherwise each gets its own */
     bool plans;          /* the thinking before calls is read from `tool_plan` */
-} Dialect;
+    bool unique_ids;     /* a result is left out unless its id is new */
 
-/* `variables` holds what every rendering gets, such as bos_token. */
-Dialect dialect_detect(const JinjaTemplate *template, const char *source, ContentFormat format,
-                       const json_t *variables);
+    /* For what the template has no place for, and would leave out. */
+    bool system_as_user, results_as_user;
+    const CallMarkup *calls_as_text; /* or NULL */
+    bool hides_tools[2];             /* without documents, and with them */
+    bool hides_documents;
+} Dialect;
 
 /* A new list from a Conversation's. `suffix`, unless NULL, is added to the text of the last message. */
 json_t *dialect_spell(Dialect dialect, const json_t *messages, const char *suffix);

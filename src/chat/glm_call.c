@@ -5,8 +5,8 @@
  */
 #include "base/memory.h"
 #include "chat/argument_types.h"
-#include "chat/conversation.h"
 #include "chat/lookahead.h"
+#include "chat/tools.h"
 
 enum { BEFORE_NAME, NAME, BETWEEN, KEY, AFTER_KEY, VALUE, AT_TAG, AFTER_VALUE };
 
@@ -75,7 +75,7 @@ static ReadStatus read_name(TaggedCall *call, Reader *reader) {
     if (tag == KEY_OPEN || tag == CALL_CLOSE)
         is_call = reader_accepts_name(reader, name, size);
     else if (tag == NO_MARK || tag == CALL_OPEN)
-        is_call = tool && !reader->tentative && (at_end || tag == CALL_OPEN);
+        is_call = tool && (at_end || (tag == CALL_OPEN && !reader->tentative));
     else /* after a slip here, no grammar would have held the arguments to a strict tool's schema */
         is_call = tool && !tool_is_strict(tool);
     if (!is_call) return READ_TEXT;

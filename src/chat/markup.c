@@ -85,6 +85,35 @@ const CallMarkup *call_markup_find(const char *name, Error *error) {
     return refuse_name(name, &known, error);
 }
 
+const CallMarkup *call_markup_default(void) { return &calls[CALLS_HERMES]; }
+
+bool markup_equals(const char *mark, const char *text, size_t size) {
+    return mark && strlen(mark) == size && memcmp(mark, text, size) == 0;
+}
+
+static bool is_either(const char *open, const char *close, const char *text, size_t size) {
+    return markup_equals(open, text, size) || markup_equals(close, text, size);
+}
+
+bool markup_is_result_tag(const char *text, size_t size) {
+    return is_either(RESULT_OPEN, RESULT_CLOSE, text, size);
+}
+
+bool markup_is_argument_tag(const char *text, size_t size) {
+    return is_either("<arg_key>", "</arg_key>", text, size) ||
+           is_either("<arg_value>", "</arg_value>", text, size);
+}
+
+bool markup_is_mark(const char *text, size_t size) {
+    for (size_t i = 0; i < COUNT_OF(thinkings); i++)
+        if (is_either(thinkings[i].open, thinkings[i].close, text, size)) return true;
+    for (size_t i = 0; i < COUNT_OF(calls); i++)
+        if (is_either(calls[i].open, calls[i].close, text, size) ||
+            is_either(calls[i].text_open, calls[i].text_close, text, size))
+            return true;
+    return markup_is_argument_tag(text, size);
+}
+
 const ThinkingMarkup *thinking_markup_suggest(const char *template) {
     if (strstr(template, "<|START_THINKING|>")) return &thinkings[THINKING_COHERE];
     if (!strstr(template, "</think>")) return NULL;

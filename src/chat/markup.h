@@ -2,6 +2,8 @@
  * name. The parser reads this markup, and grammars force it. All of it is constant. */
 #pragma once
 
+#include <stddef.h>
+
 #include "base/error.h"
 
 typedef struct {
@@ -44,6 +46,22 @@ typedef struct {
  * lists the known ones. */
 const ThinkingMarkup *thinking_markup_find(const char *name, Error *error);
 const CallMarkup *call_markup_find(const char *name, Error *error);
+
+/* For a model that was taught none. */
+const CallMarkup *call_markup_default(void);
+
+/* Whether any family has this mark for its thinking, its calls or its answer. */
+bool markup_is_mark(const char *text, size_t size);
+
+/* GLM's and Qwen's templates put these around a tool's result. */
+#define RESULT_OPEN "<tool_response>"
+#define RESULT_CLOSE "</tool_response>"
+bool markup_is_result_tag(const char *text, size_t size);
+
+bool markup_is_argument_tag(const char *text, size_t size); /* of CALLS_TAGGED */
+
+/* Whether `mark`, which may be NULL, is exactly this text. */
+bool markup_equals(const char *mark, const char *text, size_t size);
 
 /* What a chat template's text teaches the model, or NULL. */
 const ThinkingMarkup *thinking_markup_suggest(const char *template);

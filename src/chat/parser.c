@@ -22,6 +22,7 @@ struct Parser {
     size_t calls_from;             /* an attempt has shown that no call starts before this */
     int calls_seen;
     bool thinking;
+    size_t thought_size; /* where thinking ended, or would end if the call being read is one */
 
     /* Line breaks beside a mark are markup: templates put them back when the turn is replayed. So is any
      * white space that stands alone between marks. */
@@ -33,24 +34,18 @@ struct Parser {
 
 static bool reads_calls(const ParserOptions *options) { return options->calls && options->tools; }
 
-static bool is_mark(const char *mark, const char *text, size_t size) {
-    return mark && strlen(mark) == size && memcmp(mark, text, size) == 0;
-}
-
 bool parser_reads_mark(const ParserOptions *options, const char *text, size_t size) {
-    static const char *const tags[] = {"<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"};
     const ThinkingMarkup *thinking = options->thinking;
     const CallMarkup *calls = options->calls;
-    if (thinking && (is_mark(thinking->open, text, size) || is_mark(thinking->close, text, size)))
+    if (thinking && (markup_equals(thinking->open, text, size) || markup_equals(thinking->close, text, size)))
         return true;
     if (!reads_calls(options)) return false;
-    for (size_t i = 0; calls->style == CALLS_TAGGED && i < COUNT_OF(tags); i++)
-        if (is_mark(tags[i], text, size)) return true;
-    return is_mark(calls->open, text, size) || is_mark(calls->close, text, size);
+    if (calls->style == CALLS_TAGGED && markup_is_argument_tag(text, size)) return true;
+    return markup_equals(calls->open, text, size) || markup_equals(calls->close, text, size);
 }
 
 static bool ends_with(const char *text, size_t size, const char *mark) {
-    return size >= strlen(mark) && is_mark(mark, text + size - strlen(mark), strlen(mark));
+    return size >= strlen(mark) && markup_equals(mark, text + size - strlen(mark), strlen(mark));
 }
 
 Opening parser_opening(const ThinkingMarkup *thinking, const char *prompt, size_t size,
@@ -137,6 +132,7 @@ static void start_calls(Parser *parser, size_t mark_size) {
     Reader *reader = &parser->reader;
     reader->tentative = parser->thinking || !mark_size;
     reader->text_start = reader->at;
+    if (parser->thinking) parser->thought_size = reader->at;
     reader->at += mark_size;
     parser->phase = PHASE_CALLS;
 }
@@ -149,17 +145,26 @@ static bool read_answer_start(Parser *parser) {
     return match != MATCH_WAIT;
 }
 
+/* Whether the mark at the reader counts, or is only text. */
+static Match counts(const Parser *parser, int mark) {
+    const Reader *reader = &parser->reader;
+    if (mark == MARK_CALL || mark == MARK_BARE_CALL) {
+        if (reader->at < parser->calls_from || (mark == MARK_BARE_CALL && parser->thinking)) return MATCH_NO;
+    }
+    if (!reader->options->formatted || !parser->has_text) return MATCH_YES;
+    bool is_last = mark == MARK_TEXT_CLOSE && reader->at + strlen(parser->marks[mark]) == reader->text.size;
+    return !is_last ? MATCH_NO : reader->ended ? MATCH_YES : MATCH_WAIT;
+}
+
 static bool read_prose(Parser *parser) {
     Reader *reader = &parser->reader;
     size_t start = reader->at;
     int found = reader_find(reader, parser->marks, MARK_COUNT);
-    bool is_call = found == MARK_CALL || found == MARK_BARE_CALL;
-    bool is_text =
-        is_call && (reader->at < parser->calls_from || (found == MARK_BARE_CALL && parser->thinking));
-    reader->at += is_text;
     add_prose(parser, start);
-    if (found < 0 || is_text) return is_text;
-    if (is_call) {
+    Match match = found < 0 ? MATCH_WAIT : counts(parser, found);
+    if (match == MATCH_NO) add_prose(parser, reader->at++);
+    if (match != MATCH_YES) return match == MATCH_NO;
+    if (found == MARK_CALL || found == MARK_BARE_CALL) {
         start_calls(parser, found == MARK_CALL ? strlen(parser->marks[found]) : 0);
         return true;
     }
@@ -167,6 +172,7 @@ static bool read_prose(Parser *parser) {
     pass_mark(parser);
     if (parser->thinking) {
         turn_close(reader->turn);
+        parser->thought_size = reader->at;
         parser->phase = PHASE_ANSWER_START;
     }
     set_thinking(parser, false);
@@ -251,3 +257,8 @@ void parser_finish(Parser *parser, bool cut) {
 }
 
 bool parser_is_thinking(const Parser *parser) { return parser->thinking; }
+
+size_t parser_thought_size(const Parser *parser, bool *is_over) {
+    *is_over = !parser->thinking && parser->phase != PHASE_START;
+    return parser->thinking && parser->phase == PHASE_PROSE ? parser->reader.at : parser->thought_size;
+}

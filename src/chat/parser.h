@@ -25,6 +25,7 @@ typedef struct {
     bool single_call;    /* calls after the first are dropped */
     bool drop_reasoning; /* so is the thinking */
     bool forced;         /* a grammar shapes the calls, so a JSON value does not end before it is whole */
+    bool formatted; /* a grammar shapes the answer: calls from its start, or a text in which no mark counts */
 } ParserOptions;
 
 /* Reads the end of the rendered prompt. If that stops inside a message, `continued` is the message's text;
@@ -49,3 +50,6 @@ void parser_push(Parser *parser, const char *text, size_t size);
 void parser_finish(Parser *parser, bool cut);
 
 bool parser_is_thinking(const Parser *parser);
+
+/* How many bytes at the output's start are known to be thinking or its marks, and whether that is all. */
+size_t parser_thought_size(const Parser *parser, bool *is_over);

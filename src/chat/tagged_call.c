@@ -1,6 +1,6 @@
 /* What the two markups with tags around keys and values share. */
 #include "chat/call_reader.h"
-#include "chat/conversation.h"
+#include "chat/tools.h"
 
 ReadStatus tagged_call_move(TaggedCall *call, const Reader *reader, int state) {
     call->state = state;

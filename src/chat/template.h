@@ -5,6 +5,7 @@
 #include "base/buffer.h"
 #include "chat/conversation.h"
 #include "chat/markup.h"
+#include "chat/rendering.h"
 
 typedef struct ChatTemplate ChatTemplate;
 
@@ -34,14 +35,20 @@ const char *chat_template_origin(const ChatTemplate *chat);
 const ThinkingMarkup *chat_template_thinking(const ChatTemplate *chat);
 const CallMarkup *chat_template_calls(const ChatTemplate *chat);
 
-/* The request's fields of the same names. */
+typedef enum { WISH_NONE, WISH_NO, WISH_YES } Wish;
+
+/* What a request asks of the template. */
 typedef struct {
     bool add_generation_prompt, continue_final_message;
     const json_t *kwargs;         /* chat_template_kwargs; NULL and JSON null mean absent */
-    const char *reasoning_effort; /* or NULL; also sets enable_thinking, unless kwargs does */
+    const char *reasoning_effort; /* or NULL */
+    Wish thinking;                /* without one, the effort decides: "none" turns it off */
+    Wish keep_reasoning;          /* of the turns before the user's last message */
+    bool needs_tools;             /* the model may call them, so it must see them */
+    const CallMarkup *calls;      /* in which it is to call them, if the template does not say */
 } PromptOptions;
 
-/* Appends the prompt, special tokens included. Every failure is the request's (a 400), and the message starts
- * with a field's path and a colon. */
+/* Fills the empty `prompt`, which the caller frees after a failure too. Every failure is the request's (a
+ * 400), and the message starts with a field's path and a colon. */
 bool chat_template_render(const ChatTemplate *chat, const Conversation *conversation,
-                          const PromptOptions *options, Buffer *prompt, Error *error);
+                          const PromptOptions *options, Rendering *prompt, Error *error);

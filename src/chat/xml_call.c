@@ -1,8 +1,8 @@
 /* Qwen's calls in XML: <function=NAME><parameter=KEY>VALUE</parameter>...</function></tool_call>, turned into
  * JSON. One line break at each end of a value is markup, and any more belong to it. */
 #include "base/memory.h"
-#include "chat/conversation.h"
 #include "chat/lookahead.h"
+#include "chat/tools.h"
 
 enum { BEFORE_NAME, NAME, BETWEEN, KEY, BEFORE_VALUE, VALUE, AT_TAG, AFTER_VALUE, AFTER_CALL };
 

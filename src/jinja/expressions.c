@@ -81,6 +81,7 @@ static Node *parse_primary(Parser *parser) {
                parser->token.value.kind == KIND_STRING)
             value = value_concatenate(parser->run, value, parser_advance(parser).value);
         value.growable = false; /* Renderings share it, so none may write behind it. */
+        if (value.kind == KIND_STRING) value.trust = TRUST_FULL;
         return NEW_NODE(parser, NODE_LITERAL, .value = value);
     }
     if (parser_accept(parser, "[")) return parse_collection(parser, NODE_LIST, "]");

@@ -7,23 +7,36 @@
  * loop; writing behind the newest version leaves the older ones intact, and keeps that linear. */
 typedef struct {
     size_t used, capacity;
+    bool is_mixed; /* a string's bytes of trust follow the capacity */
 } Room;
 
 static size_t unit_bytes(Value value) { return value.kind == KIND_STRING ? 1 : sizeof(Value); }
 
 Value value_concatenate(Run *run, Value a, Value b) {
     if (b.size == 0) return a;
+    bool is_string = a.kind == KIND_STRING;
+    if (is_string && a.size == 0)
+        a = (Value){.kind = a.kind, .markup = a.markup, .trust = b.trust, .text = ""};
+    bool is_mixed = is_string && !trust_is_same(a, b);
     size_t left = a.size * unit_bytes(a), right = b.size * unit_bytes(b);
     Room *room = a.growable ? (Room *)a.text - 1 : NULL;
-    if (!a.growable || room->used != left || room->capacity - left < right) {
+    uint8_t trust = is_string ? a.trust : 0;
+    if (!a.growable || room->used != left || room->capacity - left < right || room->is_mixed != is_mixed) {
         size_t capacity = left + right + (a.growable ? left : 0);
-        room = run_allocate(run, sizeof *room + capacity, 1);
-        room->capacity = capacity;
+        if (is_mixed) {
+            trust = trust_power(capacity);
+            capacity = (size_t)1 << trust;
+        }
+        room = run_allocate(run, sizeof *room + capacity * (1 + is_mixed), 1);
+        *room = (Room){.capacity = capacity, .is_mixed = is_mixed};
         if (left) memcpy(room + 1, a.text, left);
+        if (left && is_mixed) trust_copy((uint8_t *)(room + 1) + capacity, a);
     }
     memcpy((char *)(room + 1) + left, b.text, right);
+    if (is_mixed) trust_copy((uint8_t *)(room + 1) + room->capacity + left, b);
     room->used = left + right;
     return (Value){.kind = a.kind,
+                   .trust = trust,
                    .markup = a.markup,
                    .growable = true,
                    .size = a.size + b.size,
@@ -35,7 +48,11 @@ static Value repeat(Run *run, Value value, int64_t times) {
     char *data = run_allocate(run, count, bytes);
     run_charge(run, count / 4);
     for (size_t i = 0; i < count; i++) memcpy(data + i * bytes, value.text, bytes);
-    return (Value){.kind = value.kind, .markup = value.markup, .size = value.size * count, .text = data};
+    return (Value){.kind = value.kind,
+                   .markup = value.markup,
+                   .size = value.size * count,
+                   .text = data,
+                   .trust = value.kind == KIND_STRING ? trust_least(value) : 0};
 }
 
 static bool power_overflows(int64_t base, int64_t exponent, int64_t *result) {

@@ -5,13 +5,6 @@
 
 #include "jinja/text.h"
 
-Value text_since(Run *run, size_t mark) {
-    size_t size = run->out->size - mark;
-    Value text = make_text(run_copy(run, buffer_text(run->out) + mark, size), size);
-    buffer_truncate(run->out, mark);
-    return text;
-}
-
 static void print_quoted(Run *run, Value text) {
     bool single = !memchr(text.text, '\'', text.size) || memchr(text.text, '"', text.size);
     uint32_t quote = single ? '\'' : '"';
@@ -91,7 +84,7 @@ void value_print_repr(Run *run, Value value) {
 
 void value_print(Run *run, Value value) {
     if (value.kind == KIND_STRING)
-        run_put(run, value.text, value.size);
+        run_put_text(run, value);
     else if (value.kind != KIND_UNDEFINED)
         value_print_repr(run, value);
 }
@@ -114,7 +107,7 @@ Value value_escape(Run *run, Value value) {
         case '>': run_puts(run, "&gt;"); break;
         case '"': run_puts(run, "&#34;"); break;
         case '\'': run_puts(run, "&#39;"); break;
-        default: run_put(run, text.text + at, 1);
+        default: run_put_text(run, text_part(text, at, at + 1));
         }
     }
     text = text_since(run, mark);

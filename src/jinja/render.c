@@ -328,3 +328,24 @@ bool jinja_render(const JinjaTemplate *template, const json_t *variables, Buffer
     if (!ok) buffer_truncate(out, start);
     return ok;
 }
+
+uint8_t *jinja_render_traced(const JinjaTemplate *template, const json_t *variables, TrustedString *trusted,
+                             size_t trusted_count, Buffer *out, Error *error) {
+    CHECK(out->size == 0);
+    trust_sort(trusted, trusted_count);
+    Run run = {.out = out, .error = error, .trusted = trusted, .trusted_count = trusted_count};
+    uint8_t *trust = NULL;
+    if (run_guarded(&run, render, &(Job){template, variables})) {
+        trust_catch_up(&run, 0);
+        trust = run.trust;
+        run.trust = NULL;
+    } else {
+        buffer_truncate(out, 0);
+    }
+    run_free(&run);
+    return trust;
+}
+
+bool jinja_reads(const JinjaTemplate *template, const char *name) {
+    return scope_find(template->context, make_string(name));
+}

@@ -22,6 +22,8 @@ bool run_guarded(Run *run, void (*body)(Run *run, void *context), void *context)
 }
 
 void run_free(Run *run) {
+    free(run->trust);
+    run->trust = NULL;
     for (Chunk *next; run->chunks; run->chunks = next) {
         next = run->chunks->next;
         free(run->chunks);

@@ -7,7 +7,7 @@
 #include <setjmp.h>
 #include <stdint.h>
 
-#include "base/buffer.h"
+#include "jinja/jinja.h"
 
 /* A fuzzer would spend its time on the inputs that reach a limit. */
 #ifndef JINJA_LIMIT_DIVISOR
@@ -25,10 +25,14 @@ enum {
 
 typedef struct Chunk Chunk;
 
-/* Set `out` and `error`, and zero the rest. */
+/* Set `out`, `error` and perhaps `trusted`, and zero the rest. */
 typedef struct {
     Buffer *out; /* also a stack of text under construction: see text_since */
     Error *error;
+    const TrustedString *trusted; /* sorted by trust_sort */
+    size_t trusted_count;
+    uint8_t *trust; /* of the first `trust_size` bytes of `out`; the others have none */
+    size_t trust_size, trust_capacity;
     Chunk *chunks;
     size_t memory_bytes;
     uint64_t steps;

@@ -252,7 +252,7 @@ static Node *parse_statements(Parser *parser) {
         Token token = parser_advance(parser);
         if (token.kind == TOKEN_STATEMENT && at_end_of_body(parser)) break;
         if (token.kind == TOKEN_TEXT) {
-            Node *text = NEW_NODE(parser, NODE_LITERAL, .value = token.value);
+            Node *text = NEW_NODE(parser, NODE_LITERAL, .value = with_trust(token.value, TRUST_FULL));
             end = append_node(end, NEW_NODE(parser, NODE_PRINT, .a = text));
             continue;
         }

@@ -56,7 +56,7 @@ Value text_characters(Run *run, Value text) {
     characters.items = run_allocate(run, characters.capacity, sizeof(Value));
     for (size_t at = 0, start = 0; at < text.size; start = at) {
         text_next(text, &at);
-        list_add(run, &characters, make_text(text.text + start, at - start));
+        list_add(run, &characters, with_trust(make_text(text.text + start, at - start), text.trust));
     }
     return list_value(&characters);
 }
@@ -154,14 +154,14 @@ Value text_lines(Run *run, Value text, bool keep_ends) {
 Value text_replace(Run *run, Value text, Value old, Value new, int64_t limit) {
     size_t mark = run->out->size, written = 0, from = 0;
     for (int64_t done = 0, at; done != limit && (at = text_find(run, text, old, from)) >= 0; done++) {
-        run_put(run, text.text + written, at - written);
-        run_put(run, new.text, new.size);
+        run_put_text(run, text_part(text, written, at));
+        run_put_text(run, new);
         written = from = at + old.size;
         if (old.size) continue;
         if (from == text.size) break;
         text_next(text, &from); /* The empty string is found between all characters. */
     }
-    run_put(run, text.text + written, text.size - written);
+    run_put_text(run, text_part(text, written, text.size));
     return text_since(run, mark);
 }
 
@@ -194,7 +194,7 @@ Value text_change_case(Run *run, Value text, Case to) {
             run_put_code(run, utf8proc_tolower((int32_t)code));
         in_word = is_cased(code);
     }
-    Value changed = text_since(run, mark);
+    Value changed = with_trust(text_since(run, mark), trust_least(text));
     changed.markup = text.markup;
     return changed;
 }

@@ -15,7 +15,7 @@ static inline uint32_t text_next(Value text, size_t *at) {
 }
 
 static inline Value text_part(Value text, size_t start, size_t end) {
-    Value part = make_text(text.text + start, end - start);
+    Value part = with_trust(make_text(text.text + start, end - start), text.trust);
     part.markup = text.markup;
     return part;
 }

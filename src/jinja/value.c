@@ -73,7 +73,8 @@ Value value_from_json(Run *run, const json_t *json) {
     case JSON_STRING:
         if (json_string_length(json) > MAX_OUTPUT_BYTES)
             run_fail(run, "a string is longer than %d MiB", MAX_OUTPUT_BYTES >> 20);
-        return make_text(json_string_value(json), json_string_length(json));
+        return with_trust(make_text(json_string_value(json), json_string_length(json)),
+                          trust_of_string(run, json));
     case JSON_INTEGER: return make_int(json_integer_value(json));
     case JSON_REAL: return make_float(json_real_value(json));
     case JSON_NULL: return make_none();

@@ -36,7 +36,11 @@ typedef struct Closure Closure;
 typedef struct Function Function;
 
 struct Value {
-    uint8_t kind, view;
+    uint8_t kind;
+    union {
+        uint8_t view;  /* of KIND_VIEW */
+        uint8_t trust; /* of a string: see trust.c */
+    };
     bool markup;   /* a string that went through `safe` or `escape` */
     bool growable; /* made by value_concatenate, with room behind it */
     uint32_t size; /* bytes of text, or items, or pairs */
@@ -71,6 +75,11 @@ static inline Value make_text(const char *text, size_t size) {
 }
 
 static inline Value make_string(const char *text) { return make_text(text, strlen(text)); }
+
+static inline Value with_trust(Value text, uint8_t trust) {
+    text.trust = trust;
+    return text;
+}
 
 static inline Value make_undefined(Value name) {
     if (name.kind != KIND_STRING) name = make_string("");
@@ -135,10 +144,23 @@ Value need_string(Run *run, Value value);
 int64_t need_int(Run *run, Value value);
 __attribute__((noreturn)) void fail_type(Run *run, const char *expected, Value found);
 
+/* trust.c */
+
+/* Writes a string with its trust; and takes what was written since run->out->size was `mark` off the output.
+ */
+void run_put_text(Run *run, Value text);
+Value text_since(Run *run, size_t mark);
+
+bool trust_is_same(Value a, Value b); /* all bytes of both strings have one trust */
+Trust trust_least(Value text);
+void trust_copy(uint8_t *to, Value text); /* a byte for each of the string's */
+uint8_t trust_power(size_t bytes);        /* Value.trust for up to this many bytes with a trust each */
+void trust_sort(TrustedString *strings, size_t count);
+Trust trust_of_string(const Run *run, const json_t *string);
+void trust_catch_up(Run *run, size_t more); /* makes run->trust cover the output, with room for more */
+
 /* print.c */
 
-/* Takes what was written since run->out->size was `mark` off the output, as a string. */
-Value text_since(Run *run, size_t mark);
 void value_print(Run *run, Value value); /* str() */
 void value_print_repr(Run *run, Value value);
 void value_print_json(Run *run, Value value, JsonStyle style);

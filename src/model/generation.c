@@ -31,6 +31,8 @@ void generation_read(ModelInfo *info, Config model, const char *folder, int voca
         .top_p = config_number(config, "top_p", 1, 1e-9, 1),
         .min_p = config_number(config, "min_p", 0, 0, 1),
         .repetition_penalty = config_number(config, "repetition_penalty", 1, 1e-6, 1e6),
+        .presence_penalty = config_number(config, "presence_penalty", 0, -2, 2),
+        .frequency_penalty = config_number(config, "frequency_penalty", 0, -2, 2),
         .top_k = MAX(top_k, 0),
         .max_new_tokens = config_int(config, "max_new_tokens", 0, 0, INT_MAX),
     };

@@ -34,6 +34,7 @@ static void start_text(Choice *choice) {
         sizes[i] = json_string_length(json_array_get(request->stop_strings, i));
     }
     choice->stops = stop_matcher_open(&(StopMatcherOptions){strings, sizes, count, request->include_stop});
+    if (request->parsing.thinking) choice->thoughts = thought_filter_open(&request->parsing);
     free((void *)strings);
     free(sizes);
 }
@@ -70,6 +71,11 @@ static void add_text(Choice *choice, const Event *event) {
     bool is_stop_token = event->last && event->reason == FINISH_STOP;
     if (!is_stop_token || choice->request->include_stop) detokenize(choice, event->score.token);
     if (event->last) detokenizer_finish(&choice->detokenizer, &choice->piece);
+    if (choice->thoughts &&
+        thought_filter_push(choice->thoughts, &choice->piece, event->last, &choice->text)) {
+        thought_filter_close(choice->thoughts);
+        choice->thoughts = NULL;
+    }
     add_piece(choice);
     if (!choice->stops || !(event->last || choice->ending)) return;
     if (!choice->ending) stop_matcher_finish(choice->stops, &choice->text);
@@ -130,6 +136,7 @@ void choice_free(Choice *choice) {
     buffer_free(&choice->text);
     buffer_free(&choice->piece);
     parser_close(choice->parser);
+    thought_filter_close(choice->thoughts);
     turn_free(&choice->turn);
     free(choice->prompt_scores.scores);
     free(choice->prompt_scores.top);

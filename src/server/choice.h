@@ -2,6 +2,7 @@
  * with a mark at what a stream has sent, so that whole and streamed replies are written by the same code. */
 #pragma once
 
+#include "chat/thought_filter.h"
 #include "server/request.h"
 #include "text/detokenizer.h"
 #include "text/stop_matcher.h"
@@ -41,6 +42,7 @@ typedef struct {
 
     Detokenizer detokenizer;
     StopMatcher *stops; /* only while tokens are coming, which bounds their memory by the engine's slots */
+    ThoughtFilter *thoughts; /* keeps them from the stop strings, until the answer begins */
     Buffer piece;
     Parser *parser;
 } Choice;

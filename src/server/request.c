@@ -130,8 +130,9 @@ static TokenList *new_prompt(Request *request) {
     return &prompt->tokens;
 }
 
-bool request_add_text(Request *request, const Fields *fields, const char *name, const char *text,
-                      size_t size) {
+/* `rendering` is that of the text, or NULL for one in which every token counts. */
+static bool add_text(Request *request, const Fields *fields, const char *name, const char *text, size_t size,
+                     const Rendering *rendering) {
     const ServerOptions *server = request->server;
     if (!server->tokenizer)
         return refuse_field(fields->refusal, name,
@@ -142,7 +143,9 @@ bool request_add_text(Request *request, const Fields *fields, const char *name, 
 
     TokenList *tokens = new_prompt(request);
     Error error;
-    if (!tokenizer_encode(server->tokenizer, text, size, request->add_special_tokens, tokens, &error))
+    bool special = request->add_special_tokens;
+    if (rendering ? !rendering_encode(rendering, server->tokenizer, special, tokens, &error)
+                  : !tokenizer_encode(server->tokenizer, text, size, special, tokens, &error))
         return refuse_field(fields->refusal, name, "%s", error.message);
     for (size_t i = 0; i < tokens->count; i++)
         if (tokens->ids[i] >= server->vocab)
@@ -150,6 +153,16 @@ bool request_add_text(Request *request, const Fields *fields, const char *name, 
                                 "the text has token %d, but the model's vocabulary ends at %d",
                                 tokens->ids[i], server->vocab - 1);
     return settle(request, fields, name, text, size);
+}
+
+bool request_add_text(Request *request, const Fields *fields, const char *name, const char *text,
+                      size_t size) {
+    return add_text(request, fields, name, text, size, NULL);
+}
+
+bool request_add_rendering(Request *request, const Fields *fields, const char *name,
+                           const Rendering *rendering) {
+    return add_text(request, fields, name, buffer_text(&rendering->text), rendering->text.size, rendering);
 }
 
 bool request_add_tokens(Request *request, const Fields *fields, const char *name, const json_t *list) {

@@ -59,6 +59,7 @@ typedef struct {
 
     int max_tokens;         /* as asked, or NO_MAX_TOKENS; too many for the context is an error */
     int default_max_tokens; /* otherwise this many, or as many as fit */
+    bool may_skip_output;   /* max_tokens may be 0, which only runs the prompt */
     int min_tokens;
     TokenList stop_tokens; /* with the end-of-sequence tokens, unless they are ignored */
     bool ignore_eos;
@@ -96,4 +97,6 @@ int request_prompt_top(const Request *request);
  * prompts come after all other fields. `name` is the field that holds the prompt. */
 bool request_add_text(Request *request, const Fields *fields, const char *name, const char *text,
                       size_t size);
+bool request_add_rendering(Request *request, const Fields *fields, const char *name,
+                           const Rendering *rendering);
 bool request_add_tokens(Request *request, const Fields *fields, const char *name, const json_t *list);

@@ -117,12 +117,21 @@ static size_t skip_spaces_back(const char *text, size_t from, size_t at) {
     return at;
 }
 
-int32_t added_tokens_next(const AddedTokens *added, const Trie *trie, const char *text, size_t size,
-                          size_t from, size_t *start, size_t *end) {
+static bool is_allowed(const TokenGuard *guard, int32_t id, size_t start, size_t length) {
+    if (!guard) return true;
+    uint8_t least = UINT8_MAX;
+    for (size_t at = start; at < start + length; at++) least = MIN(least, guard->trust[at]);
+    return guard->allows(guard->context, id, least);
+}
+
+int32_t added_tokens_next(const AddedTokens *added, const Trie *trie, const TokenGuard *guard,
+                          const char *text, size_t size, size_t from, size_t *start, size_t *end) {
     for (size_t at = from, length = 0; trie->count && at < size; at++) {
+        while (at + 1 < size && !trie_step(trie, 0, (uint8_t)text[at])) at++;
         int32_t index = trie_longest(trie, text + at, size - at, &length);
         if (index == TRIE_NO_VALUE) continue;
         const AddedToken *token = &added->tokens[index];
+        if (!is_allowed(guard, token->id, at, length)) continue;
         *start = token->lstrip ? skip_spaces_back(text, from, at) : at;
         *end = at + length;
         while (token->rstrip && (length = space_size(text + *end, size - *end))) *end += length;

@@ -23,8 +23,8 @@ bool added_tokens_read(AddedTokens *added, const json_t *list, bool nfc, Vocabul
 void added_tokens_free(AddedTokens *added);
 
 /* The leftmost, then longest, token of one of the two tries at or after `from`, which covers [*start, *end).
- * Without one, it returns NO_TOKEN and both are `size`. */
-int32_t added_tokens_next(const AddedTokens *added, const Trie *trie, const char *text, size_t size,
-                          size_t from, size_t *start, size_t *end);
+ * Without one, it returns NO_TOKEN and both are `size`. `guard` may be NULL. */
+int32_t added_tokens_next(const AddedTokens *added, const Trie *trie, const TokenGuard *guard,
+                          const char *text, size_t size, size_t from, size_t *start, size_t *end);
 
 int32_t added_tokens_find(const AddedTokens *added, const char *content); /* or NO_TOKEN */

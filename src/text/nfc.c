@@ -111,3 +111,21 @@ void nfc_append(Buffer *out, const char *text, size_t size) {
     free(run.points);
     free(run.keys);
 }
+
+/* Nothing joins across the start of an ASCII character, so pieces that end there are normalized alone. */
+void nfc_append_traced(Buffer *out, Buffer *out_trust, const char *text, const uint8_t *trust, size_t size) {
+    for (size_t start = 0, end = 0; start < size; start = end) {
+        while (end < size && (uint8_t)text[end] < 0x80) end++;
+        while (end < size && (uint8_t)text[end] >= 0x80) end++;
+        size_t first = out->size, head = 0, tail = 0;
+        nfc_append(out, text + start, end - start);
+        size_t made = out->size - first, shorter = MIN(made, end - start);
+        while (head < shorter && out->data[first + head] == text[start + head]) head++;
+        while (head + tail < shorter && out->data[out->size - 1 - tail] == text[end - 1 - tail]) tail++;
+        uint8_t least = trust[MIN(start + head, end - 1)];
+        for (size_t at = start + head; at < end - tail; at++) least = MIN(least, trust[at]);
+        buffer_append(out_trust, trust + start, head);
+        for (size_t i = head + tail; i < made; i++) buffer_putc(out_trust, (char)least);
+        buffer_append(out_trust, trust + end - tail, tail);
+    }
+}

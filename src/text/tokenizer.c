@@ -104,7 +104,9 @@ void tokenizer_close(Tokenizer *tokenizer) {
 typedef struct {
     const Tokenizer *tokenizer;
     TokenList *tokens;
-    Buffer normalized;
+    const char *text;        /* all of it */
+    const TokenGuard *guard; /* or NULL */
+    Buffer normalized, normalized_trust;
     PatternScratch *pattern_scratch;
     BpeScratch bpe_scratch;
     Error *error;
@@ -135,10 +137,10 @@ static bool encode_plain(Encoder *encoder, const char *text, size_t size) {
 }
 
 /* Emits the added tokens of `trie`, and hands the text between them to `next`. */
-static bool encode_added(Encoder *encoder, const Trie *trie, const char *text, size_t size,
-                         EncodeStep *next) {
+static bool encode_added(Encoder *encoder, const Trie *trie, const TokenGuard *guard, const char *text,
+                         size_t size, EncodeStep *next) {
     for (size_t at = 0, start, end; at < size; at = end) {
-        int32_t id = added_tokens_next(&encoder->tokenizer->added, trie, text, size, at, &start, &end);
+        int32_t id = added_tokens_next(&encoder->tokenizer->added, trie, guard, text, size, at, &start, &end);
         if (start > at && !next(encoder, text + at, start - at)) return false;
         if (id != NO_TOKEN) token_list_push(encoder->tokens, id);
     }
@@ -146,13 +148,22 @@ static bool encode_added(Encoder *encoder, const Trie *trie, const char *text, s
 }
 
 static bool encode_normalizing(Encoder *encoder, const char *text, size_t size) {
+    const Trie *trie = &encoder->tokenizer->added.normalized;
+    bool is_guarded = encoder->guard && trie->count;
+    TokenGuard guard = is_guarded ? *encoder->guard : (TokenGuard){0};
+    if (is_guarded) guard.trust += text - encoder->text;
     if (encoder->tokenizer->pipeline.nfc) {
         buffer_truncate(&encoder->normalized, 0);
-        nfc_append(&encoder->normalized, text, size);
+        buffer_truncate(&encoder->normalized_trust, 0);
+        if (is_guarded)
+            nfc_append_traced(&encoder->normalized, &encoder->normalized_trust, text, guard.trust, size);
+        else
+            nfc_append(&encoder->normalized, text, size);
+        guard.trust = (const uint8_t *)encoder->normalized_trust.data;
         text = encoder->normalized.data;
         size = encoder->normalized.size;
     }
-    return encode_added(encoder, &encoder->tokenizer->added.normalized, text, size, encode_plain);
+    return encode_added(encoder, trie, is_guarded ? &guard : NULL, text, size, encode_plain);
 }
 
 static void append_all(TokenList *tokens, const TokenList *more) {
@@ -163,6 +174,10 @@ static void append_all(TokenList *tokens, const TokenList *more) {
 static size_t utf8_valid_size(const char *text, size_t size) {
     size_t at = 0;
     for (size_t length; at < size; at += length) {
+        uint64_t word = UINT64_MAX;
+        length = sizeof word;
+        if (size - at >= length) memcpy(&word, text + at, length);
+        if (!(word & 0x8080808080808080)) continue; /* all ASCII */
         uint32_t code;
         length = utf8_decode(text + at, size - at, &code);
         if (code == UTF8_REPLACEMENT && (length != 3 || text[at] != '\xEF')) break;
@@ -172,18 +187,26 @@ static size_t utf8_valid_size(const char *text, size_t size) {
 
 bool tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t size, bool add_special_tokens,
                       TokenList *tokens, Error *error) {
+    return tokenizer_encode_guarded(tokenizer, text, size, add_special_tokens, NULL, tokens, error);
+}
+
+bool tokenizer_encode_guarded(const Tokenizer *tokenizer, const char *text, size_t size,
+                              bool add_special_tokens, const TokenGuard *guard, TokenList *tokens,
+                              Error *error) {
     if (size > MAX_TEXT_BYTES)
         return error_set(error, "the text has %zu bytes; expected at most %d", size, MAX_TEXT_BYTES);
     size_t valid = utf8_valid_size(text, size);
     if (valid < size) return error_set(error, "the text is not UTF-8 at byte %zu", valid);
 
     size_t count_before = tokens->count;
-    Encoder encoder = {tokenizer, tokens, .pattern_scratch = pattern_scratch_open(size), .error = error};
+    Encoder encoder = {tokenizer,     tokens, text, guard, .pattern_scratch = pattern_scratch_open(size),
+                       .error = error};
     if (add_special_tokens) append_all(tokens, &tokenizer->pipeline.prefix);
-    bool ok = encode_added(&encoder, &tokenizer->added.raw, text, size, encode_normalizing);
+    bool ok = encode_added(&encoder, &tokenizer->added.raw, guard, text, size, encode_normalizing);
     if (add_special_tokens) append_all(tokens, &tokenizer->pipeline.suffix);
     if (!ok) tokens->count = count_before;
     buffer_free(&encoder.normalized);
+    buffer_free(&encoder.normalized_trust);
     pattern_scratch_close(encoder.pattern_scratch);
     bpe_scratch_free(&encoder.bpe_scratch);
     return ok;

@@ -30,6 +30,18 @@ void tokenizer_close(Tokenizer *tokenizer);
 bool tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t size, bool add_special_tokens,
                       TokenList *tokens, Error *error);
 
+/* Decides which added tokens are recognised, by who wrote them. The others are encoded as any text is. */
+typedef struct {
+    const uint8_t *trust; /* for each byte of the text */
+    bool (*allows)(const void *context, int32_t id, uint8_t least_trust);
+    const void *context;
+} TokenGuard;
+
+/* As tokenizer_encode. A NULL guard allows all. */
+bool tokenizer_encode_guarded(const Tokenizer *tokenizer, const char *text, size_t size,
+                              bool add_special_tokens, const TokenGuard *guard, TokenList *tokens,
+                              Error *error);
+
 /* Appends the text of `ids`, always valid UTF-8: bytes that form no character become U+FFFD. */
 void tokenizer_decode(const Tokenizer *tokenizer, const int32_t *ids, size_t count, bool skip_special_tokens,
                       Buffer *text);

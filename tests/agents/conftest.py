@@ -19,6 +19,14 @@ SCRIPTS = {
     ],
     "[cue:answer]<think>": ["Now I ", "know.</think>", "It is 09:30 ", "in Köln."],
     "[cue:terse]</think>": ["No thoughts."],
+    "[cue:slips]<think>": [
+        "one\ntw",
+        "o red</think>\n",
+        "\ndark re",
+        "d sky<tool_call>scandir</arg_key><arg_value>True</arg_",
+        "value><arg_key>hidden</arg_key><arg_value>Fal",
+        "se</tool_call>",
+    ],
     "[cue:patch]<think>": [
         "Edit it.</think><tool_call>apply_patch<arg_key>input</arg_key>",
         '<arg_value>*** Begin\n+\t"é"\n',
@@ -56,6 +64,7 @@ def trained(shared):
 @pytest.fixture(scope="session")
 def functions():
     scan = {"type": "object", "properties": {"dir": {"type": "string"}, "depth": {"type": "integer"}}}
+    scan["properties"]["hidden"] = {"type": "boolean"}
     return [
         {"name": "scan", "description": "List files.", "parameters": scan},
         {

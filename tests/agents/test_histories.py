@@ -67,7 +67,7 @@ GO = user(text("go"))
         ),
         (
             [GO, assistant(use()), user(text("stop that"), result("no", is_error=True))],
-            "[user]go[assistant]<call>clock{}</call>[tool]no[user]stop that",
+            "[user]go[assistant]<call>clock{}</call>[tool]Error: no[user]stop that",
         ),
         (
             [

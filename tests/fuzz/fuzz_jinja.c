@@ -1,4 +1,6 @@
 /* The template language. The input is a template, which gets the variables of the recorded tests. */
+#include <stdlib.h>
+
 #include "fuzz.h"
 #include "jinja/jinja.h"
 
@@ -11,8 +13,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (!template) return 0;
     (void)jinja_loops_over_field(template, "messages", "content");
     Buffer out = {0};
-    bool rendered = jinja_render(template, json_object_get(recorded, "variables"), &out, &error);
-    CHECK(rendered || !out.size);
+    uint8_t *trust =
+        jinja_render_traced(template, json_object_get(recorded, "variables"), NULL, 0, &out, &error);
+    CHECK(trust || !out.size);
+    for (size_t at = 0; at < out.size; at++) CHECK(trust[at] == TRUST_NONE || trust[at] == TRUST_FULL);
+    free(trust);
     buffer_free(&out);
     jinja_free(template);
     return 0;

@@ -11,19 +11,21 @@ static const char TOOLS[] =
     "{\"type\": \"function\", \"function\": {\"name\": \"g\", \"parameters\": null}}]";
 
 static ParserOptions choose_options(uint8_t markup, uint8_t switches) {
-    static const char *const calls[] = {"glm47", "glm45", "hermes", "llama3_json", "cohere_command3"};
+    static const char *const calls[] = {"glm47",       "glm45",           "hermes",
+                                        "llama3_json", "cohere_command3", "qwen3_coder"};
     static const char *const thinkings[] = {"glm45", "deepseek_r1", "cohere_command3", "none"};
     static json_t *tools;
     if (!tools) CHECK(tools = read_json(TOOLS, strlen(TOOLS)));
     Error error;
-    return (ParserOptions){.calls = call_markup_find(calls[markup % 5], &error),
-                           .thinking = thinking_markup_find(thinkings[markup / 5 % 4], &error),
+    return (ParserOptions){.calls = call_markup_find(calls[markup % 6], &error),
+                           .thinking = thinking_markup_find(thinkings[markup / 6 % 4], &error),
                            .tools = tools,
-                           .opening = markup / 20 % 3,
+                           .opening = markup / 24 % 3,
                            .continues = switches & 1,
                            .single_call = switches & 2,
                            .drop_reasoning = switches & 4,
-                           .forced = switches & 8};
+                           .forced = switches & 8,
+                           .formatted = markup >= 192};
 }
 
 static Turn parse(const ParserOptions *options, const char *text, size_t size, size_t piece, bool cut) {

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from support import families
+from support.bodies import CHAT, MESSAGES, RESPONSES
 from support.checkpoint import Checkpoint
 from support.formats import BF16, Awq, CompressedTensors, Gptq
 from support.minifloats import Fp8, Nvfp4
@@ -97,14 +98,13 @@ def replies():
         '<|python_tag|>{"parameters": {"i": 1}, "name": "f"}; {"name": "g", "parameters": {}}',
         '<|START_THINKING|>Hm.<|END_THINKING|><|START_ACTION|>[{"tool_call_id": "0", "tool_name": "f", '
         '"parameters": {"b": true}}]<|END_ACTION|><|START_RESPONSE|>So.<|END_RESPONSE|>',
+        "<tool_call>\n<function=f>\n<parameter=s>\na\n<parameter=o>\n{'k': (1., None)}\n</function>",
     ]
-    for markup in range(60):
-        yield bytes([markup, markup * 37 % 256]) + texts[markup % 5].encode()
+    for markup in range(72):
+        yield bytes([markup, markup * 37 % 256]) + texts[markup % 6].encode()
 
 
 def requests():
-    from agents.test_any_body import MESSAGES, RESPONSES
-
     options = {
         "max_tokens": 90, "min_tokens": 1, "n": 2, "seed": 1, "temperature": 0.5, "top_p": 0.5, "top_k": 2,
         "stop": ["So", "é!"], "stop_token_ids": [3], "logit_bias": {"5": 1}, "prompt_logprobs": 1,
@@ -123,6 +123,7 @@ def requests():
         (1, {**hello, "tool_choice": "required", "parallel_tool_calls": False}),
         (1, {**hello, "tool_choice": tools[0], "response_format": {"type": "json_object"}}),
         *((1, body) for body in read_json("templates/requests.json").values()),
+        (1, CHAT),
         (2, MESSAGES | {"max_tokens": 150, "stop_sequences": ["!"]}),
         (3, RESPONSES | {"max_output_tokens": 150}),
         (4, MESSAGES),

@@ -1,6 +1,8 @@
 """Sampling fields reach the back end, and logprobs come back in each of their spellings."""
 
+import json
 import math
+import shutil
 
 import pytest
 from support.server import Server
@@ -112,3 +114,18 @@ def test_prompt_logprobs_over_the_whole_vocabulary(tiny_model):
         )
         assert len(row) == 296
         assert sum(math.exp(entry["logprob"]) for entry in row.values()) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_penalties_of_the_checkpoint_are_defaults(tiny_model, babbler, tmp_path, penalty):
+    def tokens(server, **fields):
+        reply = server.complete(
+            "a", max_tokens=40, temperature=0, ignore_eos=True, return_token_ids=True, **fields
+        )
+        return reply["choices"][0]["token_ids"]
+
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({penalty: -2}))
+    with Server(folder) as server:
+        assert tokens(server) == tokens(babbler, **{penalty: -2}) != tokens(babbler)
+        assert tokens(server, **{penalty: 0}) == tokens(babbler)

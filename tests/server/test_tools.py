@@ -15,7 +15,7 @@ GLM = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-
 DICTATION = ["--structured-outputs-config.enable_in_reasoning", "true"]
 SPECIALS = ["<|START_THINKING|>", "<|END_THINKING|>", "<|START_ACTION|>", "<|END_ACTION|>", "<|python_tag|>"]
 TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}"
+    "{{ 'tools ' if tools }}{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}{{ '</think>' if enable_thinking is false else '<think>' }}{% endif %}"
 )
@@ -148,6 +148,28 @@ def test_a_stop_string_cuts_a_call_unless_it_is_its_end(glm, parse):
     assert parse(glm, EDIT, stop="</tool_call>") == parse(glm, EDIT)
 
 
+@pytest.mark.parametrize(
+    "output, stop, wanted",
+    [
+        ("one\ntwo</think>three\nfour", "\n", ("one\ntwo", "three")),
+        ("is it red</think>dark red sky", "red", ("is it red", "dark ")),
+        ("a\n</think>\n\nb\n\nc", "\n\n", ("a", "b")),
+        ("re</think>d", ["red", "</think>", ">d"], ("re", "d")),
+        ("a <tool_call> red", "red", ("a <tool_call> red", None)),
+    ],
+)
+def test_stop_strings_apply_once_thinking_has_ended(glm, parse, output, stop, wanted):
+    assert parse(glm, output, stop=stop)[:2] == wanted
+
+
+def test_stop_strings_where_thinking_is_off_undecided_or_ended_by_a_call(glm, parse):
+    assert parse(glm, "a red", stop="red", reasoning_effort="none")[:2] == (None, "a ")
+    undecided = {"add_generation_prompt": False, "stop": ["\n", "<thin"]}
+    assert parse(glm, "\n<think>a\nb</think>c\nd", **undecided)[:2] == ("a\nb", "c")
+    assert parse(glm, " <thing", **undecided)[:2] == (None, " ")
+    assert parse(glm, "a" + call("clock") * 2, stop="</tool_call>")[::2] == ("a", [("clock", "{}")])
+
+
 def test_thinking_follows_the_prompt(glm, parse):
     assert parse(glm, "4", chat_template_kwargs={"enable_thinking": False})[:2] == (None, "4")
     assert parse(glm, "4", reasoning_effort="none")[:2] == (None, "4")
@@ -197,6 +219,18 @@ def test_thinking_budget(glm, budget):
     assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == budget + mark
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking": {"type": "enabled", "budget_tokens": 2}},
+        {"reasoning": {"max_tokens": 2}},
+        {"thinking_budget": 2},
+    ],
+)
+def test_other_spellings_of_the_budget(glm, parse, fields):
+    assert parse(glm, logit_bias={ord("a"): 100}, max_tokens=20, **fields)[0] == "aa"
+
+
 def test_thinking_budget_beside_a_grammar_and_without_thinking(model, parse):
     fields = {"thinking_token_budget": 2, "logit_bias": {ord("a"): 100}, "max_tokens": 30}
     with Server(model, *GLM) as server:
@@ -221,6 +255,10 @@ def test_allowed_tokens_and_bad_words(glm):
     "parser, output",
     [
         ("glm45", "\n<tool_call>scan\n<arg_key>depth</arg_key>\n<arg_value>3</arg_value>\n</tool_call>"),
+        (
+            "qwen3_xml",
+            "<tool_call>\n<function=scan>\n<parameter=depth>\n3\n</parameter>\n</function>\n</tool_call>",
+        ),
         ("hermes", '<tool_call>\n{"name": "scan", "arguments": {"depth": 3}}\n</tool_call>'),
         ("llama3_json", '<|python_tag|>{"name": "scan", "parameters": {"depth": 3}}'),
         (
@@ -258,6 +296,12 @@ def test_a_cut_call_can_be_replayed(glm):
         {"tool_choice": "any"},
         {"tool_choice": {"type": "function"}},
         {"tool_choice": tool("other")},
+        {"tool_choice": {"allowed_tools": {"mode": "auto", "tools": [tool("other")]}}},
+        {"repetition_detection": {"max_pattern_size": 3, "min_count": 2}},
+        {"logprob_token_ids": [1]},
+        {"function_call": {"name": "clock"}},
+        {"thinking": "off"},
+        {"enable_thinking": "no"},
         {"parallel_tool_calls": 1},
         {"include_reasoning": "no"},
         {"thinking_token_budget": -2},
@@ -291,6 +335,8 @@ def test_missing_flags_are_named(model):
         ("GLM-4.7-Flash/chat_template.jinja", "glm47 --reasoning-parser glm45"),
         ("GLM-4.5/chat_template.jinja", "glm45 --reasoning-parser glm45"),
         ("Qwen3-8B/chat_template.jinja", "hermes --reasoning-parser qwen3"),
+        ("Qwen3.8-27B/chat_template.jinja", "qwen3_coder --reasoning-parser qwen3"),
+        ("North-Mini-Code-1.0/chat_template.llamacpp.jinja", "cohere_command4"),
         ("Qwen2.5/chat_template.jinja", "hermes\n"),
         ("Llama-3.1-8B/chat_template.jinja", "llama3_json\n"),
         ("Llama-3.2/chat_template.jinja", "llama3_json\n"),

@@ -13,6 +13,7 @@ WORDS += ["</arg_value>", "Sure", "</think", ">Sure", ">{"]
 SPECIALS = ["<|START_THINKING|>", "<|END_THINKING|>", "<|START_ACTION|>", "<|END_ACTION|>"]
 SPECIALS += ["<|START_RESPONSE|>", "<|END_RESPONSE|>"]
 TEMPLATE = (
+    "{{ 'tools ' if tools }}"
     "{% for message in messages %}{{ '<|im_start|>' + message.content + '<|im_end|>' }}{% endfor %}"
     "{{ opening | default('<think>') }}"
 )

@@ -7,7 +7,9 @@ MERGES = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("Ġ", "a"), ("e",
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 END_OF_TEXT, TURN_START, TURN_END, TOKEN_COUNT = range(256 + len(MERGES), 256 + len(MERGES) + 4)
 
+# One word stands for all tools, or the server would describe them at length.
 CHAT_TEMPLATE = (
+    "{{ 'tools ' if tools }}"
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
     "{% endfor %}"

@@ -12,6 +12,14 @@ REQUESTS = json.loads((FOLDER / "requests.json").read_text())
 OWN = json.loads((FOLDER / "recorded" / "prompts.json").read_text())
 PUBLISHED = json.loads((FOLDER / "recorded" / "published.json").read_text())
 
+# For a request's field or title, the templates in which transformers lets it have no effect.
+LOSES = {
+    "tools": ["parts", "ollama", "rag", "trl"],
+    "documents": ["parts", "GLM", "Llama", "Qwen", "trl"],
+    "unknown role": ["GLM", "Qwen", "command"],
+    "no effort": ["command-a-reasoning"],
+}
+
 
 def serve(model, template):
     defaults = json.dumps(OWN["variables"])
@@ -27,18 +35,25 @@ def prompt_of(server, request):
     return server.call("/detokenize", tokens=response.json()["tokens"])["prompt"]
 
 
+def recorded_requests(name):
+    """Those that transformers renders without losing a part. test_nothing_vanishes.py has the others."""
+    for title, request in REQUESTS.items():
+        fields = [title, *request]
+        if not any(part in name for field in fields for part in LOSES.get(field, [])):
+            yield title, request
+
+
 @pytest.mark.parametrize("name", OWN["prompts"])
 def test_own_templates(tiny_model, name):
     with serve(tiny_model, FOLDER / name) as server:
-        assert {title: prompt_of(server, request) for title, request in REQUESTS.items()} == OWN["prompts"][
-            name
-        ]
+        for title, request in recorded_requests(name):
+            assert prompt_of(server, request) == OWN["prompts"][name][title], title
 
 
 @pytest.mark.parametrize("name", PUBLISHED["prompts"])
 def test_published_templates(tiny_model, shared, name):
     with serve(tiny_model, shared / "reference" / "real" / name) as server:
-        for title, request in REQUESTS.items():
+        for title, request in recorded_requests(name):
             prompt = prompt_of(server, request)
             digest = None if prompt is None else hashlib.sha256(prompt.encode()).hexdigest()[:16]
             assert digest == PUBLISHED["prompts"][name][title], f"{title}:\n{prompt}"

@@ -64,6 +64,18 @@ static bool lay_file_over(ServerOptions *server, const char *folder, Error *erro
     return ok || error_wrap(error, "--generation-config takes auto, vllm or a folder");
 }
 
+static bool lay_flags_over(ServerOptions *server, const Flags *flags, bool warn, Error *error) {
+    if (!flags_is(flags, "generation-config", "auto") && !flags_is(flags, "generation-config", "vllm") &&
+        !lay_file_over(server, flags_text(flags, "generation-config"), error))
+        return false;
+    return lay_over(server, flags_json(flags, "override-generation-config"), warn, error) ||
+           error_wrap(error, "--override-generation-config");
+}
+
+bool defaults_check(const Flags *flags, Error *error) {
+    return lay_flags_over(&(ServerOptions){0}, flags, false, error);
+}
+
 bool defaults_choose(ServerOptions *server, const Flags *flags, const GenerationDefaults *checkpoint,
                      Error *error) {
     static const GenerationDefaults neutral = {.temperature = 1, .top_p = 1, .repetition_penalty = 1};
@@ -74,18 +86,19 @@ bool defaults_choose(ServerOptions *server, const Flags *flags, const Generation
                                   .top_p = (float)base->top_p,
                                   .min_p = (float)base->min_p,
                                   .top_k = base->top_k,
+                                  .presence_penalty = (float)base->presence_penalty,
+                                  .frequency_penalty = (float)base->frequency_penalty,
                                   .repetition_penalty = (float)base->repetition_penalty};
     server->max_new_tokens = base->max_new_tokens;
-    if (!own && !flags_is(flags, "generation-config", "vllm") &&
-        !lay_file_over(server, flags_text(flags, "generation-config"), error))
-        return false;
-    if (!lay_over(server, flags_json(flags, "override-generation-config"), true, error))
-        return error_wrap(error, "--override-generation-config");
+    if (!lay_flags_over(server, flags, true, error)) return false;
 
     const Sampling *sampling = &server->sampling;
     log_info("Sampling defaults: temperature %g, top_p %g, top_k %d, min_p %g, repetition_penalty %g",
              sampling->temperature, sampling->top_p, sampling->top_k, sampling->min_p,
              sampling->repetition_penalty);
+    if (sampling->presence_penalty || sampling->frequency_penalty)
+        log_info("Default penalties: presence_penalty %g, frequency_penalty %g", sampling->presence_penalty,
+                 sampling->frequency_penalty);
     if (server->max_new_tokens)
         log_info("max_new_tokens caps every reply at %d tokens", server->max_new_tokens);
     return true;

@@ -9,3 +9,6 @@
  * --override-generation-config and --seed. */
 bool defaults_choose(ServerOptions *server, const Flags *flags, const GenerationDefaults *checkpoint,
                      Error *error);
+
+/* Finds the faults of those two flags, before there is a checkpoint. It logs nothing. */
+bool defaults_check(const Flags *flags, Error *error);

@@ -1,10 +1,17 @@
 #include "server/formats/chat_prompt.h"
 
-#include "chat/template.h"
+#include "server/formats/items.h"
+#include "server/formats/thinking.h"
 
-bool chat_prompt_read(const ServerOptions *server, const Fields *fields, bool without_tools,
-                      Conversation *conversation, Buffer *prompt) {
+const CallMarkup *chat_prompt_calls(const ServerOptions *server) {
+    const CallMarkup *taught = server->chat_template ? chat_template_calls(server->chat_template) : NULL;
+    return server->calls ? server->calls : taught ? taught : call_markup_default();
+}
+
+bool chat_prompt_read(const ServerOptions *server, const Fields *fields, Conversation *conversation,
+                      Rendering *prompt) {
     *conversation = (Conversation){0};
+    *prompt = (Rendering){0};
     if (!server->tokenizer || !server->chat_template)
         return refuse_field(fields->refusal, "messages",
                             "this server has no tokenizer; send token ids to /v1/completions");
@@ -17,8 +24,11 @@ bool chat_prompt_read(const ServerOptions *server, const Fields *fields, bool wi
         .add_generation_prompt = field_bool(fields, "add_generation_prompt", true),
         .continue_final_message = field_bool(fields, "continue_final_message", false),
         .kwargs = field_object(fields, "chat_template_kwargs").object,
-        .reasoning_effort = field_string(fields, "reasoning_effort"),
+        .needs_tools = !field_is(fields, "tool_choice", "none"),
+        .calls = chat_prompt_calls(server),
     };
+    thinking_read(&options, fields);
+    bool without_tools = server->exclude_tools_when_none && !options.needs_tools;
     /* The two exclude each other, so continuing turns off a generation prompt that was only the default. */
     if (options.continue_final_message && !field_value(fields, "add_generation_prompt"))
         options.add_generation_prompt = false;
@@ -36,10 +46,15 @@ bool chat_prompt_read(const ServerOptions *server, const Fields *fields, bool wi
     return ok;
 }
 
-bool chat_prompt_render(const ServerOptions *server, const Fields *fields, bool without_tools,
-                        Buffer *prompt) {
+bool chat_prompt_encode(const ServerOptions *server, const Fields *fields, bool add_special_tokens,
+                        TokenList *tokens) {
     Conversation conversation;
-    bool ok = chat_prompt_read(server, fields, without_tools, &conversation, prompt);
+    Rendering prompt;
+    Error error;
+    bool ok = chat_prompt_read(server, fields, &conversation, &prompt) &&
+              (rendering_encode(&prompt, server->tokenizer, add_special_tokens, tokens, &error) ||
+               refuse_field(fields->refusal, "messages", "%s", error.message));
     conversation_free(&conversation);
+    rendering_free(&prompt);
     return ok;
 }

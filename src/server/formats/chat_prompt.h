@@ -5,10 +5,14 @@
 #include "server/fields.h"
 #include "server/server.h"
 
-/* Reads the conversation and the template's options, and appends the rendered prompt. */
-bool chat_prompt_render(const ServerOptions *server, const Fields *fields, bool without_tools,
-                        Buffer *prompt);
+/* The markup of calls: the parser's, or else the template's. A forced call needs one on any server. */
+const CallMarkup *chat_prompt_calls(const ServerOptions *server);
 
-/* The same, keeping the conversation. The caller frees it, after a failure too. */
-bool chat_prompt_read(const ServerOptions *server, const Fields *fields, bool without_tools,
-                      Conversation *conversation, Buffer *prompt);
+/* Reads the conversation and the template's options, and renders the prompt. The caller frees both results,
+ * after a failure too. */
+bool chat_prompt_read(const ServerOptions *server, const Fields *fields, Conversation *conversation,
+                      Rendering *prompt);
+
+/* Appends the tokens that a chat request with this body would get, however many they are. */
+bool chat_prompt_encode(const ServerOptions *server, const Fields *fields, bool add_special_tokens,
+                        TokenList *tokens);

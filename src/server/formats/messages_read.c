@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "chat/results.h"
 #include "server/formats/chat_prompt.h"
 #include "server/formats/items.h"
 #include "server/formats/messages.h"
@@ -26,24 +27,54 @@ static void add_system_text(json_t *message, json_t *text) {
     json_decref(rest);
 }
 
-static void add_block(json_t *message, const Fields *block) {
-    Fields source = {.object = field_value(block, "source"), .path = block->path, .refusal = block->refusal};
-    const json_t *type = field_required_text(block, "type");
-    if (field_is(block, "type", "text"))
-        translation_add_text(message, field_required_text(block, "text"));
-    else if (field_is(block, "type", "document") && field_is(&source, "type", "text"))
-        translation_add_text(message, field_text(&source, "data"));
-    else if (field_is(block, "type", "tool_reference"))
-        translation_add_text(message, field_text(block, "tool_name"));
-    else if (type)
-        translation_add_placeholder(message, json_string_value(type));
-}
-
 /* Gives the blocks of a field that may also be one string, which is then `*text`. */
 static Items blocks_of(const Fields *fields, const char *name, json_t **text) {
     json_t *value = field_value(fields, name);
     *text = json_is_string(value) ? value : NULL;
     return items_of(*text ? &(Fields){.refusal = fields->refusal} : fields, name);
+}
+
+static void add_block(json_t *message, const Fields *block);
+
+static void add_content(json_t *message, const Fields *fields) {
+    json_t *text;
+    for (Items blocks = blocks_of(fields, "content", &text); items_next(&blocks);)
+        add_block(message, &blocks.item);
+    translation_add_text(message, text);
+}
+
+static void add_document(json_t *message, const Fields *block, const Fields *source) {
+    translation_add_text(message, field_text(block, "title"));
+    translation_add_text(message, field_text(block, "context"));
+    if (field_is(source, "type", "text"))
+        translation_add_text(message, field_text(source, "data"));
+    else if (field_is(source, "type", "content"))
+        add_content(message, source);
+    else
+        translation_add_placeholder(message, "document");
+}
+
+static void add_search_result(json_t *message, const Fields *block) {
+    translation_add_text(message, field_text(block, "title"));
+    translation_add_text(message, field_text(block, "source"));
+    add_content(message, block);
+}
+
+static void add_block(json_t *message, const Fields *block) {
+    Fields source = {.object = field_value(block, "source"), .path = block->path, .refusal = block->refusal};
+    const json_t *type = field_required_text(block, "type");
+    if (field_is(block, "type", "text"))
+        translation_add_text(message, field_required_text(block, "text"));
+    else if (field_is(block, "type", "document"))
+        add_document(message, block, &source);
+    else if (field_is(block, "type", "search_result"))
+        add_search_result(message, block);
+    else if (field_is(block, "type", "compaction") || field_is(block, "type", "mcp_tool_result"))
+        add_content(message, block);
+    else if (field_is(block, "type", "tool_reference"))
+        translation_add_text(message, field_text(block, "tool_name"));
+    else if (type)
+        translation_add_placeholder(message, json_string_value(type));
 }
 
 /* It stays where it is: moved to the top, each new one would change the whole prompt. */
@@ -60,28 +91,35 @@ static void read_system(Translation *to, const Fields *fields, const char *name)
         json_array_remove(to->messages, json_array_size(to->messages) - 1);
 }
 
-static json_t *read_result(Translation *to, const Fields *block) {
-    json_t *message = translation_add_result(to, field_text(block, "tool_use_id")), *text;
-    for (Items blocks = blocks_of(block, "content", &text); items_next(&blocks);)
-        add_block(message, &blocks.item);
-    translation_add_text(message, text);
-    return message;
+/* Returns the last of them in the order of their calls, or NULL. */
+static json_t *read_results(Translation *to, const Fields *source) {
+    size_t first = json_array_size(to->messages);
+    json_t *text;
+    for (Items blocks = blocks_of(source, "content", &text); items_next(&blocks);) {
+        const Fields *block = &blocks.item;
+        if (!field_is(block, "type", "tool_result")) continue;
+        json_t *message = translation_add_result(to, field_text(block, "tool_use_id"));
+        json_object_set_new(message, "is_error", json_boolean(field_bool(block, "is_error", false)));
+        add_content(message, block);
+    }
+    size_t end = json_array_size(to->messages);
+    if (end == first) return NULL;
+    if (first) results_order(to->messages, first - 1);
+    return json_array_get(to->messages, end - 1);
 }
 
 /* Results go first, to follow their calls. A reminder that Claude Code sends with them joins the last: as a
  * user's turn it would make templates drop all earlier reasoning, and with it the cached prefix. */
 static void read_user(Translation *to, const Fields *source) {
-    json_t *result = NULL, *user = NULL, *text;
-    for (Items blocks = blocks_of(source, "content", &text); items_next(&blocks);)
-        if (field_is(&blocks.item, "type", "tool_result")) result = read_result(to, &blocks.item);
-    if (!result) user = translation_add_message(to, "user");
-    translation_add_text(user, text);
+    json_t *result = read_results(to, source), *text;
+    json_t *user = result ? NULL : translation_add_message(to, "user");
     for (Items blocks = blocks_of(source, "content", &text); items_next(&blocks);) {
         if (field_is(&blocks.item, "type", "tool_result")) continue;
         if (!user && !starts_with(field_value(&blocks.item, "text"), "<system-reminder>"))
             user = translation_add_message(to, "user");
         add_block(user ? user : result, &blocks.item);
     }
+    translation_add_text(user, text);
 }
 
 static void read_assistant(Translation *to, const Fields *source) {
@@ -151,17 +189,22 @@ static void read_tools(Translation *to, const Fields *fields) {
         translation_set(to, "parallel_tool_calls", json_false());
 }
 
-static void read_thinking(Translation *to, const ServerOptions *server, const Fields *fields) {
+/* Of the edits that shorten a context, templates know one: to drop the thinking of earlier turns, or not. */
+static void read_kept_thinking(Translation *to, const Fields *fields) {
+    Fields management = field_object(fields, "context_management");
+    for (Items edits = items_of(&management, "edits"); items_next(&edits);) {
+        Fields keep = {.object = field_value(&edits.item, "keep")};
+        bool keeps_all = field_is(&edits.item, "keep", "all") || field_is(&keep, "type", "all");
+        if (starts_with(field_value(&edits.item, "type"), "clear_thinking") && keeps_all)
+            translation_set(to, "reasoning", json_pack("{ss}", "context", "all_turns"));
+    }
+}
+
+static void read_thinking(Translation *to, const Fields *fields) {
     Fields thinking = field_object(fields, "thinking"), output = field_object(fields, "output_config");
-    bool enabled = !field_is(&thinking, "type", "disabled");
-    if (enabled) translation_set(to, "reasoning_effort", json_incref(field_text(&output, "effort")));
-    if (!thinking.object) return;
-    json_t *kwargs = json_pack("{sb}", "enable_thinking", enabled);
-    json_object_update(kwargs, field_object(fields, "chat_template_kwargs").object);
-    translation_set(to, "chat_template_kwargs", kwargs);
-    /* Agents always send a budget. Where nothing is parsed as thinking, there is nothing for it to limit. */
-    if (enabled && server->thinking)
-        translation_set(to, "thinking_token_budget", json_incref(field_value(&thinking, "budget_tokens")));
+    if (!field_is(&thinking, "type", "disabled"))
+        translation_set(to, "reasoning_effort", json_incref(field_text(&output, "effort")));
+    read_kept_thinking(to, fields);
 }
 
 static void read_format(Translation *to, const Fields *fields) {
@@ -172,25 +215,28 @@ static void read_format(Translation *to, const Fields *fields) {
     translation_set_schema(to, field_value(&format, "schema"));
 }
 
-static Translation translate_prompt(const ServerOptions *server, const Fields *fields) {
+static Translation translate_prompt(const Fields *fields) {
     Translation to = translation_begin(fields);
     read_history(&to, fields);
     read_tools(&to, fields);
-    read_thinking(&to, server, fields);
+    read_thinking(&to, fields);
     return to;
 }
 
 bool messages_read(Request *request, const Fields *fields) {
+    static const char *const unsupported[] = {"mcp_servers", NULL};
     static const Renaming names[] = {{"stop", "stop_sequences"},
                                      {"thinking_token_budget", "thinking.budget_tokens"},
                                      {"reasoning_effort", "output_config.effort"},
                                      {"response_format", "output_config.format"},
                                      {0}};
-    Translation to = translate_prompt(request->server, fields);
+    Translation to = translate_prompt(fields);
     if (!field_value(fields, "max_tokens")) field_mismatch(fields, "max_tokens", "an integer");
     translation_set(&to, "max_tokens", json_incref(field_value(fields, "max_tokens")));
     translation_set(&to, "stop", json_incref(field_value(fields, "stop_sequences")));
     read_format(&to, fields);
+    fields_refuse_unsupported(fields, unsupported);
+    request->may_skip_output = true; /* to warm the cache */
     bool ok = translation_read(&to, request, names);
     translation_free(&to);
     return ok;
@@ -198,19 +244,12 @@ bool messages_read(Request *request, const Fields *fields) {
 
 /* A conversation that is too long for the context is counted too: that is when agents ask. */
 bool messages_count_tokens(const ServerOptions *server, const Fields *fields, Buffer *out) {
-    Translation to = translate_prompt(server, fields);
+    Translation to = translate_prompt(fields);
     Fields chat = translation_finish(&to);
-    bool without_tools = server->exclude_tools_when_none && field_is(&chat, "tool_choice", "none");
-    Buffer prompt = {0};
     TokenList tokens = {0};
-    Error error;
-    bool ok =
-        fields_ok(fields) && chat_prompt_render(server, &chat, without_tools, &prompt) &&
-        (tokenizer_encode(server->tokenizer, buffer_text(&prompt), prompt.size, false, &tokens, &error) ||
-         refuse_field(fields->refusal, "messages", "%s", error.message));
+    bool ok = fields_ok(fields) && chat_prompt_encode(server, &chat, false, &tokens);
     if (ok) buffer_printf(out, "{\"input_tokens\":%zu}", tokens.count);
     free(tokens.ids);
-    buffer_free(&prompt);
     translation_free(&to);
     return ok;
 }

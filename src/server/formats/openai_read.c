@@ -98,7 +98,7 @@ static bool read_stop_tokens(Request *request, const Fields *fields) {
 }
 
 static void read_lengths(Request *request, const Fields *fields) {
-    int least = request->echo ? 0 : 1;
+    int least = request->echo || request->may_skip_output ? 0 : 1;
     request->max_tokens = (int)field_int(fields, "max_tokens", least, INT_MAX, NO_MAX_TOKENS);
     request->max_tokens =
         (int)field_int(fields, "max_completion_tokens", least, INT_MAX, request->max_tokens);
@@ -154,8 +154,13 @@ int openai_read_top(const Request *request, const Fields *fields, const char *na
 
 void openai_read_fields(Request *request, const Fields *fields) {
     /* Ignoring these would give a reply that looks right and is not what was asked for. */
-    static const char *const unsupported[] = {"use_beam_search", "logits_processors", NULL};
+    static const char *const unsupported[] = {"use_beam_search", "logits_processors", "logprob_token_ids",
+                                              NULL};
     fields_refuse_unsupported(fields, unsupported);
+    Fields repetition = field_object(fields, "repetition_detection");
+    if (field_int(&repetition, "max_pattern_size", 0, INT_MAX, 0))
+        refusal_set_field(fields->refusal, "repetition_detection",
+                          "this version does not support it; use `repetition_penalty` or `max_tokens`");
     restriction_read(request, fields);
     read_sampling(request, fields);
     read_biases(request, fields);

@@ -1,7 +1,7 @@
 /* OpenAI's Responses format: POST /v1/responses. Nothing is stored, so each request brings its whole history.
  *
  * Templates and parsers know only functions with plain names. A tool in a namespace gets the name
- * "namespace__name", and a custom tool, whose input is free text, one string parameter called "input".
+ * "namespace__name".
  * Request.remembered holds "echo", the fields that a reply repeats, and "tools", which maps each name that
  * the model sees to {"name", "namespace", "custom"}. */
 #pragma once

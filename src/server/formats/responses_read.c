@@ -1,119 +1,64 @@
 /* From a body of the Responses format to one of Chat Completions. */
+#include <stdatomic.h>
+
+#include "base/log.h"
 #include "base/memory.h"
 #include "server/formats/items.h"
 #include "server/formats/responses.h"
-#include "server/formats/translation.h"
+#include "server/formats/responses_input.h"
 
 enum { MAX_NAMESPACE_BYTES = 256 };
 
-/* A new reference, or NULL if the item is refused. */
-static json_t *model_name(const json_t *space, const Fields *item) {
-    json_t *name = field_required_text(item, "name");
-    if (!name || !json_string_length(space)) return json_incref(name);
-    return json_sprintf("%s__%s", json_string_value(space), json_string_value(name));
-}
-
-static void add_part(json_t *message, const Fields *part) {
-    const json_t *type = field_required_text(part, "type");
-    if (field_is(part, "type", "refusal"))
-        translation_add_text(message, field_text(part, "refusal"));
-    else if (field_is(part, "type", "input_text") || field_is(part, "type", "output_text") ||
-             field_is(part, "type", "text"))
-        translation_add_text(message, field_required_text(part, "text"));
-    else if (type)
-        translation_add_placeholder(message, json_string_value(type));
-}
-
-static void add_content(json_t *message, const Fields *item, const char *name) {
-    if (json_is_string(field_value(item, name)))
-        translation_add_text(message, field_value(item, name));
-    else
-        for (Items parts = items_of(item, name); items_next(&parts);) add_part(message, &parts.item);
-}
-
-static void read_message(Translation *to, const Fields *item) {
-    if (field_is(item, "role", "assistant"))
-        add_content(translation_assistant(to), item, "content");
-    else if (field_is(item, "role", "user") || field_is(item, "role", "system") ||
-             field_is(item, "role", "developer"))
-        add_content(translation_add_message(to, field_string(item, "role")), item, "content");
-    else
-        field_mismatch(item, "role", "user, assistant, system or developer");
-}
-
-static void read_reasoning(Translation *to, const Fields *item) {
-    const char *name = json_array_size(field_value(item, "content")) ? "content" : "summary";
-    for (Items parts = items_of(item, name); items_next(&parts);)
-        translation_add_reasoning(to, field_text(&parts.item, "text"));
-}
-
-static void read_call(Translation *to, const Fields *item, bool is_custom) {
-    json_t *name = model_name(field_text(item, "namespace"), item);
-    json_t *arguments = is_custom ? json_pack("{sO*}", "input", field_text(item, "input"))
-                                  : json_incref(field_value(item, "arguments"));
-    translation_add_call(to, field_text(item, "call_id"), name, arguments);
-    json_decref(arguments);
-    json_decref(name);
-}
-
-/* Other items record what another provider's hosted tools did, and are left out. */
-static void read_item(Translation *to, const Fields *item) {
-    if (!field_text(item, "type") || field_is(item, "type", "message"))
-        read_message(to, item);
-    else if (field_is(item, "type", "reasoning"))
-        read_reasoning(to, item);
-    else if (field_is(item, "type", "function_call") || field_is(item, "type", "custom_tool_call"))
-        read_call(to, item, field_is(item, "type", "custom_tool_call"));
-    else if (field_is(item, "type", "function_call_output") ||
-             field_is(item, "type", "custom_tool_call_output"))
-        add_content(translation_add_result(to, field_text(item, "call_id")), item, "output");
-    else if (field_is(item, "type", "item_reference"))
-        field_mismatch(item, "type", "the item itself, as this server stores none");
-}
-
-static void read_history(Translation *to, const Fields *fields) {
-    json_t *instructions = field_text(fields, "instructions"), *input = field_value(fields, "input");
-    if (json_string_length(instructions))
-        translation_add_text(translation_add_message(to, "system"), instructions);
-    if (json_is_string(input))
-        translation_add_text(translation_add_message(to, "user"), input);
-    else if (!json_array_size(input))
-        field_mismatch(fields, "input", "a string or an array of at least one item");
-    else
-        for (Items items = items_of(fields, "input"); items_next(&items);) read_item(to, &items.item);
-}
-
-/* The grammar is shown to the model, and not enforced. */
-static json_t *custom_parameters(const Fields *tool) {
-    Fields format = field_object(tool, "format");
-    const char *grammar = field_string(&format, "definition");
-    json_t *description =
-        grammar ? json_sprintf("Raw text in this grammar:\n%s", grammar) : json_string("Raw text");
-    return json_pack("{ss s{s{ss so}} s[s]}", "type", "object", "properties", "input", "type", "string",
-                     "description", description, "required", "input");
+/* The client would run these, and wait for calls that the model cannot know how to make. */
+static bool is_built_into_client(const Fields *tool) {
+    static const char *const types[] = {"shell", "local_shell", "apply_patch", "computer",
+                                        "computer_use_preview"};
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        if (field_is(tool, "type", types[i])) return true;
+    return false;
 }
 
 /* Hosted tools, such as web_search, are left out rather than refused: Codex offers them unasked. */
+static void leave_out(const Fields *tool) {
+    static atomic_flag told = ATOMIC_FLAG_INIT;
+    if (is_built_into_client(tool))
+        field_mismatch(tool, "type", "a function or a custom tool, as the model knows none of the API's own");
+    else if (!atomic_flag_test_and_set(&told))
+        log_warning(
+            "A request offers the hosted tool '%.40s'. This server runs none, so the model is not told of it",
+            json_string_value(field_value(tool, "type")));
+}
+
 static void read_tool(Translation *to, const Fields *tool, json_t *space, json_t *known) {
     bool is_custom = field_is(tool, "type", "custom");
-    if (!field_required_text(tool, "type") || !(is_custom || field_is(tool, "type", "function"))) return;
-    json_t *name = model_name(space, tool);
-    if (!name) return;
-    json_t *parameters =
-        is_custom ? custom_parameters(tool) : json_incref(field_object(tool, "parameters").object);
-    translation_add_tool(to, name, field_text(tool, "description"), parameters,
-                         field_bool(tool, "strict", false));
+    if (!field_required_text(tool, "type")) return;
+    if (!is_custom && !field_is(tool, "type", "function")) {
+        leave_out(tool);
+        return;
+    }
+    json_t *name = responses_tool_name(space, tool), *description = field_text(tool, "description");
+    if (!name || json_object_get(known, json_string_value(name))) { /* a search may find a tool again */
+        json_decref(name);
+        return;
+    }
+    Fields format = field_object(tool, "format");
+    if (is_custom)
+        translation_add_custom_tool(to, name, description, field_text(&format, "definition"));
+    else
+        translation_add_tool(to, name, description, field_object(tool, "parameters").object,
+                             field_bool(tool, "strict", false));
     json_object_set_new(
         known, json_string_value(name),
         json_pack("{sO sO* sb}", "name", field_value(tool, "name"), "namespace", space, "custom", is_custom));
-    json_decref(parameters);
     json_decref(name);
 }
 
 static void read_tools(Translation *to, const Fields *fields, json_t *known) {
     for (Items tools = items_of(fields, "tools"); items_next(&tools);) {
-        read_tool(to, &tools.item, NULL, known);
-        if (!field_is(&tools.item, "type", "namespace")) continue;
+        if (!field_is(&tools.item, "type", "namespace")) {
+            read_tool(to, &tools.item, NULL, known);
+            continue;
+        }
         json_t *space = field_required_text(&tools.item, "name");
         /* The name is repeated for each member, so its size multiplies. */
         if (json_string_length(space) > MAX_NAMESPACE_BYTES)
@@ -123,17 +68,33 @@ static void read_tools(Translation *to, const Fields *fields, json_t *known) {
     }
 }
 
+/* Hosted tools are left out here too. */
+static void read_allowed_tools(Translation *to, const Fields *choice) {
+    json_t *allowed = json_array();
+    for (Items tools = items_of(choice, "tools"); items_next(&tools);) {
+        if (!field_is(&tools.item, "type", "function") && !field_is(&tools.item, "type", "custom")) continue;
+        json_t *name = responses_tool_name(field_text(&tools.item, "namespace"), &tools.item);
+        json_array_append_new(allowed, json_pack("{s{so*}}", "function", "name", name));
+    }
+    translation_set(
+        to, "tool_choice",
+        json_pack("{s{sO* so}}", "allowed_tools", "mode", field_value(choice, "mode"), "tools", allowed));
+}
+
 static void read_tool_choice(Translation *to, const Fields *fields) {
     json_t *given = field_value(fields, "tool_choice");
     if (!json_is_object(given)) {
-        /* Codex says "auto" even when it has no tools. */
-        if (!field_is(fields, "tool_choice", "auto")) translation_set(to, "tool_choice", json_incref(given));
+        translation_set(to, "tool_choice", json_incref(given));
         return;
     }
     Fields choice = field_object(fields, "tool_choice");
+    if (field_is(&choice, "type", "allowed_tools")) {
+        read_allowed_tools(to, &choice);
+        return;
+    }
     if (!field_is(&choice, "type", "function") && !field_is(&choice, "type", "custom"))
-        field_mismatch(&choice, "type", "function or custom");
-    json_t *name = model_name(field_text(&choice, "namespace"), &choice);
+        field_mismatch(&choice, "type", "function, custom or allowed_tools");
+    json_t *name = responses_tool_name(field_text(&choice, "namespace"), &choice);
     translation_name_tool(to, name);
     json_decref(name);
 }
@@ -144,6 +105,27 @@ static void read_format(Translation *to, const Fields *fields) {
         translation_set_schema(to, field_value(&format, "schema"));
     else
         translation_set(to, "response_format", json_incref(format.object));
+}
+
+static void read_effort(Translation *to, const Fields *fields) {
+    Fields reasoning = field_object(fields, "reasoning");
+    translation_set(to, "reasoning_effort", json_incref(field_text(&reasoning, "effort")));
+}
+
+/* Items of the input that add to the request's own fields, or replace them. */
+static void read_changes(Translation *to, const Fields *fields, json_t *known) {
+    if (!json_is_array(field_value(fields, "input"))) return;
+    for (Items items = items_of(fields, "input"); items_next(&items);) {
+        const Fields *item = &items.item;
+        if (field_is(item, "type", "additional_tools") || field_is(item, "type", "tool_search_output"))
+            read_tools(to, item, known);
+        if (!field_is(item, "type", "configuration_update")) continue;
+        if (field_value(item, "tools"))
+            field_mismatch(item, "tools",
+                           "nothing; send the tools at the top, or in an additional_tools item");
+        read_effort(to, item);
+        read_format(to, item);
+    }
 }
 
 static void refuse_state(const Fields *fields) {
@@ -174,17 +156,18 @@ bool responses_read(Request *request, const Fields *fields) {
                                      {"max_tokens", "max_output_tokens"},
                                      {"reasoning_effort", "reasoning.effort"},
                                      {"response_format", "text.format"},
+                                     {"tool_choice.allowed_tools.mode", "tool_choice.mode"},
                                      {0}};
     json_t *known = json_object();
     request->remembered = json_pack("{so so}", "echo", fields_to_echo(fields), "tools", known);
     Translation to = translation_begin(fields);
     refuse_state(fields);
-    read_history(&to, fields);
+    responses_read_input(&to, fields);
     read_tools(&to, fields, known);
     read_tool_choice(&to, fields);
     read_format(&to, fields);
-    Fields reasoning = field_object(fields, "reasoning");
-    translation_set(&to, "reasoning_effort", json_incref(field_text(&reasoning, "effort")));
+    read_effort(&to, fields);
+    read_changes(&to, fields, known);
     translation_set(&to, "max_tokens", json_incref(field_value(fields, "max_output_tokens")));
     bool ok = translation_read(&to, request, names);
     translation_free(&to);

@@ -2,6 +2,7 @@
 #include <time.h>
 
 #include "base/memory.h"
+#include "chat/tools.h"
 #include "server/formats/responses.h"
 #include "server/formats/typed_event.h"
 
@@ -65,20 +66,11 @@ static void write_id(JsonWriter *json, const char *key, const Item *item) {
     free(id);
 }
 
-/* A custom tool's text is its argument "input". If the model named that otherwise, the tool gets all that was
- * written, and can tell the model what is wrong with it. */
 static void write_text(JsonWriter *json, const char *key, const Item *item) {
-    const Buffer *text = &item->block->text;
-    Error error;
-    json_t *arguments =
-        item->kind == ITEM_CUSTOM ? json_read_text(buffer_text(text), text->size, &error) : NULL;
-    const json_t *input = json_object_get(arguments, "input");
-    if (json_is_string(input))
-        json_write_value(json, key, input);
+    if (item->kind == ITEM_CUSTOM)
+        tools_write_custom_input(json, key, item->block);
     else
-        json_write_text(json, key, buffer_text(text),
-                        item->kind == ITEM_CUSTOM && item->block->cut ? 0 : text->size);
-    json_decref(arguments);
+        json_write_text(json, key, buffer_text(&item->block->text), item->block->text.size);
 }
 
 /* Unless `whole`, these two write what a stream opens with. */

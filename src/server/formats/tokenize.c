@@ -8,15 +8,17 @@ static bool check_tokenizer(const ServerOptions *server, const Fields *fields) {
            refuse(fields->refusal, 400, NULL, "This server has no tokenizer; start it with --tokenizer.");
 }
 
-static bool read_text(const ServerOptions *server, const Fields *fields, bool is_chat, Buffer *text) {
-    if (is_chat) return chat_prompt_render(server, fields, false, text);
+static bool encode_prompt(const ServerOptions *server, const Fields *fields, bool add_special_tokens,
+                          TokenList *tokens) {
     const json_t *prompt = field_value(fields, "prompt");
     if (!json_is_string(prompt))
         return refuse_field(fields->refusal, "prompt",
                             "expected a string, or `messages` in its place, found %s",
                             json_type_name(prompt));
-    buffer_append(text, json_string_value(prompt), json_string_length(prompt));
-    return true;
+    Error error;
+    return tokenizer_encode(server->tokenizer, json_string_value(prompt), json_string_length(prompt),
+                            add_special_tokens, tokens, &error) ||
+           refuse_field(fields->refusal, "prompt", "%s", error.message);
 }
 
 static void write_strings(JsonWriter *json, const Tokenizer *tokenizer, const TokenList *tokens) {
@@ -51,17 +53,11 @@ bool tokenize_answer(const ServerOptions *server, const Fields *fields, Buffer *
     bool is_chat = field_value(fields, "messages") && !field_value(fields, "prompt");
     bool add_special_tokens = field_bool(fields, "add_special_tokens", !is_chat);
     bool with_strings = field_bool(fields, "return_token_strs", false);
-    Buffer text = {0};
     TokenList tokens = {0};
-    Error error;
     bool ok = fields_ok(fields) && check_tokenizer(server, fields) &&
-              read_text(server, fields, is_chat, &text) &&
-              (tokenizer_encode(server->tokenizer, buffer_text(&text), text.size, add_special_tokens, &tokens,
-                                &error) ||
-               refuse_field(fields->refusal, is_chat ? "messages" : "prompt", "%s", error.message));
+              (is_chat ? chat_prompt_encode : encode_prompt)(server, fields, add_special_tokens, &tokens);
     if (ok) write_tokens(server, &tokens, with_strings, out);
     free(tokens.ids);
-    buffer_free(&text);
     return ok;
 }
 

@@ -29,7 +29,14 @@ Translation translation_begin(const Fields *source) {
                                         "chat_template_kwargs",
                                         "thinking_token_budget",
                                         "parallel_tool_calls",
-                                        "structured_outputs"};
+                                        "structured_outputs",
+                                        "thinking",
+                                        "enable_thinking",
+                                        "reasoning",
+                                        "allowed_token_ids",
+                                        "bad_words",
+                                        "repetition_detection",
+                                        "logprob_token_ids"};
     Translation translation = {.body = json_object(), .messages = json_array(), .refusal = source->refusal};
     translation_set(&translation, "messages", translation.messages);
     for (size_t i = 0; i < COUNT_OF(alike); i++)
@@ -53,6 +60,13 @@ void translation_add_tool(Translation *translation, json_t *name, json_t *descri
     append(translation->body, "tools",
            json_pack("{ss s{sO* sO* sO* sb}}", "type", "function", "function", "name", name, "description",
                      description, "parameters", parameters, "strict", strict));
+}
+
+void translation_add_custom_tool(Translation *translation, json_t *name, json_t *description,
+                                 json_t *grammar) {
+    append(translation->body, "tools",
+           json_pack("{ss s{sO* sO* s{s{sO*}}}}", "type", "custom", "custom", "name", name, "description",
+                     description, "format", "grammar", "definition", grammar));
 }
 
 void translation_name_tool(Translation *translation, json_t *name) {
@@ -106,7 +120,7 @@ void translation_add_text(json_t *message, json_t *text) {
 }
 
 void translation_add_placeholder(json_t *message, const char *type) {
-    json_t *text = json_sprintf("[%s omitted: this model reads only text]", type);
+    json_t *text = conversation_placeholder(type);
     translation_add_text(message, text);
     json_decref(text);
 }

@@ -21,6 +21,8 @@ void translation_free(Translation *translation);
 void translation_set(Translation *translation, const char *name, json_t *value);
 void translation_add_tool(Translation *translation, json_t *name, json_t *description, json_t *parameters,
                           bool strict);
+void translation_add_custom_tool(Translation *translation, json_t *name, json_t *description,
+                                 json_t *grammar);
 void translation_name_tool(Translation *translation, json_t *name); /* as the tool_choice */
 void translation_set_schema(Translation *translation, json_t *schema);
 

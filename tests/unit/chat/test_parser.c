@@ -413,6 +413,18 @@ TEST(cohere) {
                 {"<|START_RESPONSE|>Hi <co>you</co><|END_RESPONSE|>", "T[Hi <co>you</co>]"});
 }
 
+TEST(no_mark_counts_inside_an_answer_that_a_grammar_shapes) {
+    ParserOptions options = GLM_THINKING;
+    options.formatted = true;
+    CHECK_CASES(options, ENDED,
+                {"a</think>{'b': '" CALL("clock") "</think>'}", "R[a]T[{'b': '" CALL("clock") "</think>'}]"},
+                {"a</think>\n" CALL("clock") CALL("clock"), "R[a]clock[{}]clock[{}]"});
+    options = options_for("cohere_command3", "cohere_command3", OPENING_UNDECIDED);
+    options.formatted = true;
+    CHECK_CASES(options, ENDED,
+                {"<|START_RESPONSE|>['<|END_RESPONSE|>']<|END_RESPONSE|>", "T[['<|END_RESPONSE|>']]"});
+}
+
 TEST(a_request_can_leave_parts_out) {
     ParserOptions options = GLM_THINKING;
     options.single_call = options.drop_reasoning = true;
@@ -619,6 +631,7 @@ int main(void) {
         cmocka_unit_test(hermes),
         cmocka_unit_test(llama),
         cmocka_unit_test(cohere),
+        cmocka_unit_test(no_mark_counts_inside_an_answer_that_a_grammar_shapes),
         cmocka_unit_test(a_request_can_leave_parts_out),
         cmocka_unit_test(any_output_parses_the_same_however_it_is_cut),
         cmocka_unit_test(long_undecided_runs_are_read_once),
