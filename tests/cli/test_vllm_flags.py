@@ -75,6 +75,7 @@ def test_all_faults_of_a_line_come_at_once(nibble, tmp_path, command):
         "--reasoning-parser absent": "--reasoning-parser",
         "--spec-method eagle": "eagle",
         "-tp 3 --nnodes 2": "multiple of --nnodes",
+        "--override-generation-config.top_p 2": "top_p",
         "--root-path llm": "--root-path",
         "--ssl-keyfile key.pem": "--ssl-certfile",
         "--device-ids first": "--device-ids",

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "cli/serve/defaults.h"
 #include "cli/serve/network.h"
 
 enum { COMPILE_SECONDS = 30, MAX_COMPILE_SECONDS = 86400 };
@@ -41,6 +42,7 @@ void serve_check_line(const Flags *flags, bool will_serve, Faults *faults) {
     Error fault;
     network_check(flags, faults);
     check_parsers(flags, faults);
+    if (!defaults_check(flags, &fault)) *faults_add(faults) = fault;
     if (!serve_read_structured_config(flags, &(ServerOptions){0}, &fault)) *faults_add(faults) = fault;
     const json_t *names = flags_json(flags, "served-model-name");
     for (size_t i = 0; i < json_array_size(names); i++)
