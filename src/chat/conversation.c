@@ -181,6 +181,8 @@ static bool read_message(json_t *messages, json_t *source, Error *error) {
     } else if (json_array_size(member(source, "tool_calls"))) {
         return error_set(error, ".tool_calls: only a message with the role 'assistant' can have them");
     }
+    if (json_array_size(member(source, "tools")))
+        return error_set(error, ".tools: a message cannot have them; send them in the request's `tools`");
     if (is_result && !read_result(message, source, error)) return false;
     return copy_string(message, source, ".name", false, error);
 }

@@ -121,6 +121,13 @@ bool json_scan_is_whole(const JsonScan *scan) {
     return !scan->depth && (scan->state == AFTER_VALUE || scan->state >= AFTER_ZERO);
 }
 
+bool json_is_valid(const char *text, size_t size) {
+    JsonScan scan = {0};
+    for (size_t at = 0; at < size; at++)
+        if (json_scan(&scan, text[at]) >= SCANNED_CONTROL) return false;
+    return json_scan_is_whole(&scan);
+}
+
 bool json_complete(Buffer *out, const char *text, size_t size) {
     JsonScan scan = {0};
     size_t kept = out->size;

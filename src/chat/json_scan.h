@@ -31,6 +31,9 @@ Scanned json_scan(JsonScan *scan, char byte);
 /* Whether the bytes so far are one whole value. */
 bool json_scan_is_whole(const JsonScan *scan);
 
+/* Whether the text is one whole value by JSON's grammar, which also allows half a surrogate pair. */
+bool json_is_valid(const char *text, size_t size);
+
 /* Appends the value that unfinished JSON was becoming: its open string and brackets are closed, and a member
  * without a value is dropped. False if the text is wrong rather than unfinished. */
 bool json_complete(Buffer *out, const char *text, size_t size);

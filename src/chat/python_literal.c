@@ -16,13 +16,6 @@ typedef struct {
     Buffer *out;
 } Source;
 
-static bool is_json(const char *text, size_t size) {
-    JsonScan scan = {0};
-    for (size_t at = 0; at < size; at++)
-        if (json_scan(&scan, text[at]) >= SCANNED_CONTROL) return false;
-    return json_scan_is_whole(&scan);
-}
-
 /* Appends the character that from `least` to `most` digits name. */
 static bool read_code(Source *source, int base, size_t least, size_t most, Buffer *string) {
     char digits[9] = {0};
@@ -106,7 +99,7 @@ static bool read_word(Source *source) {
     const char *text = buffer_text(&word);
     for (size_t i = 0; i < COUNT_OF(names); i++)
         if (strcmp(text, names[i][0]) == 0) text = names[i][1];
-    bool ok = is_json(text, strlen(text));
+    bool ok = json_is_valid(text, strlen(text));
     if (ok)
         buffer_puts(source->out, text);
     else
@@ -138,5 +131,5 @@ bool python_literal_to_json(Buffer *out, const char *text, size_t size) {
             return false; /* two words would run together in the JSON */
         last = byte;
     }
-    return is_json(buffer_text(out) + start, out->size - start);
+    return json_is_valid(buffer_text(out) + start, out->size - start);
 }

@@ -27,6 +27,9 @@ SCRIPTS = {
         "value><arg_key>hidden</arg_key><arg_value>Fal",
         "se</tool_call>",
     ],
+    "[cue:half]<think>": [
+        '<tool_call>clock<arg_key>a</arg_key><arg_value>["\\ud83d"]</arg_value></tool_call>'
+    ],
     "[cue:patch]<think>": [
         "Edit it.</think><tool_call>apply_patch<arg_key>input</arg_key>",
         '<arg_value>*** Begin\n+\t"é"\n',

@@ -127,6 +127,11 @@ def test_half_a_character_becomes_the_replacement(actor, route):
     assert prompt.endswith("[tool]09:30 �[tool]��🙂\\ud83d�")
 
 
+def test_half_a_character_from_the_model_keeps_its_call(actor, route, functions):
+    body = body_for(route, functions, chat_template_kwargs={"script": "half"})
+    assert said(actor, route, body)[2] == 'clock{"a":["\\ud83d"]}'
+
+
 def test_tools_are_turned_off_with_an_empty_list(actor, route):
     auto, forced = ({"type": "auto"}, {"type": "any"}) if route == MESSAGES else ("auto", "required")
     for fields in ({"tools": []}, {"tools": [], "tool_choice": auto}, {"tools": None, "tool_choice": auto}):
@@ -138,7 +143,9 @@ def test_tools_are_turned_off_with_an_empty_list(actor, route):
     )
 
 
-@pytest.mark.parametrize("fields", [{"thinking": {"type": "disabled"}}, {"enable_thinking": False}])
+@pytest.mark.parametrize(
+    "fields", [{"thinking": {"type": "disabled"}}, {"enable_thinking": False}, {"reasoning_effort": "none"}]
+)
 def test_thinking_is_turned_off(actor, route, fields):
     assert said(actor, route, body_for(route, [], **fields)) == ["", "No thoughts.", ""]
 

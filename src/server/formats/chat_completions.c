@@ -17,7 +17,8 @@ static void read_logprobs(Request *request, const Fields *fields) {
 }
 
 static bool read_request(Request *request, const Fields *fields) {
-    static const char *const unsupported[] = {"echo", "functions", "audio", "mm_payload", NULL};
+    static const char *const unsupported[] = {"echo",       "functions",          "audio",
+                                              "mm_payload", "web_search_options", NULL};
     fields_refuse_unsupported(fields, unsupported);
     if (json_is_object(field_value(fields, "function_call")))
         refusal_set_field(fields->refusal, "function_call", "use `tools` and `tool_choice` in its place");

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "chat/json_scan.h"
 #include "server/formats/messages.h"
 #include "server/formats/typed_event.h"
 
@@ -47,11 +48,9 @@ void messages_write_refusal(const Refusal *refusal, Buffer *out) {
  * digits. */
 static void write_input(JsonWriter *json, const Block *call, bool whole) {
     const char *text = buffer_text(&call->text);
-    json_t *parsed = whole && !call->cut
-                         ? json_loadb(text, call->text.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL)
-                         : NULL;
-    json_write_raw(json, "input", json_is_object(parsed) ? text : "{}");
-    json_decref(parsed);
+    bool is_object =
+        whole && !call->cut && text[strspn(text, " \t\r\n")] == '{' && json_is_valid(text, call->text.size);
+    json_write_raw(json, "input", is_object ? text : "{}");
 }
 
 /* Unless `whole`, the block as a stream opens it. Clients insist on a signature, which nothing here checks.

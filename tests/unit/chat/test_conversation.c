@@ -46,6 +46,7 @@ static void a_refusal_starts_with_the_path(void **state) {
         {CALL("'type': 'other'"), "messages[1].tool_calls[0].type: "},
         {CALL("'type': 'custom'"), "messages[1].tool_calls[0].custom: "},
         {MESSAGE("'role': 'user', 'tool_calls': [{}]"), "messages[1].tool_calls: "},
+        {MESSAGE("'role': 'system', 'tools': [{}]"), "messages[1].tools: "},
         {MESSAGE("'role': 'tool', 'is_error': 1"), "messages[1].is_error: "},
         {MESSAGE("'role': 'assistant', 'function_call': {}"), "messages[1].function_call.name: "},
         {CALL("'id': 'a'"), "messages[1].tool_calls[0].function: "},
