@@ -31,6 +31,10 @@ struct Constraint {
     /* Optional. Whether fill_mask would hold up the next step, which the sequence then sits out. With
      * `token_in_flight`, accept has yet to see the token that the mask depends on. */
     bool (*is_behind)(Constraint *constraint, bool token_in_flight);
+    /* Optional. Called before fill_mask, and may wait a few milliseconds. True if the masks are still not
+     * there: the step then goes on without them, what the sequence draws in it is discarded, and the sequence
+     * is preempted. Not asked before its first token. */
+    bool (*is_late)(Constraint *constraint);
 };
 
 /* Everything is copied by engine_submit, but for `owner` and `constraint`. */

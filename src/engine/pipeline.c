@@ -171,15 +171,28 @@ static void retire(Pipeline *pipeline) {
         sequence->entries_in_flight--;
         bool verified = i < batch->step.verifying_count;
         if (verified) sequence->drafts_in_flight -= pipeline->layout->drafts;
-        if (!sequence->finished)
+        if (!sequence->finished && !sequence->discards)
             (verified ? report_verified : report_entry)(pipeline, sequence, entry, &result, at);
-        if (!sequence->finished && entry->samples) take_drafts(pipeline->layout, sequence, &result, i);
+        if (!sequence->finished && !sequence->discards && entry->samples)
+            take_drafts(pipeline->layout, sequence, &result, i);
+        sequence->discards = false;
         at += entry->scored;
         free_if_done(sequence);
     }
     pipeline->stats.drafts.steps += batch->step.verifying_count > 0;
     pipeline->oldest = (pipeline->oldest + 1) % STEPS_IN_FLIGHT;
     pipeline->in_flight--;
+}
+
+/* The device's history will take a token that no mask has checked, so the sequence needs its slot anew. */
+static bool leaves_if_late(Pipeline *pipeline, Sequence *sequence) {
+    Constraint *constraint = sequence->options.constraint;
+    bool has_output = sequence->token_count > sequence->options.prompt_count;
+    if (!has_output || !constraint->is_late || !constraint->is_late(constraint)) return false;
+    sequence->discards = true;
+    scheduler_remove(&pipeline->scheduler, sequence);
+    scheduler_add(&pipeline->scheduler, sequence);
+    return true;
 }
 
 /* The newest step's masks depend on the tokens of those before it. Its model runs meanwhile. */
@@ -192,8 +205,9 @@ static void supply_masks(Pipeline *pipeline, const Batch *batch) {
         Sequence *sequence = batch->sequences[i];
         uint32_t *mask = pipeline->masks + batch->entries[i].mask * words;
         int rows = i < batch->step.verifying_count ? batch->entries[i].rows : 1;
-        int filled = sequence->masked_rows = sequence->finished ? 0 : masks_fill(sequence, rows, vocab, mask);
-        if (!filled && !sequence->finished) finish(pipeline, sequence, FINISH_ERROR, NO_TOKEN_ALLOWED);
+        bool draws = !sequence->finished && !leaves_if_late(pipeline, sequence);
+        int filled = sequence->masked_rows = draws ? masks_fill(sequence, rows, vocab, mask) : 0;
+        if (draws && !filled) finish(pipeline, sequence, FINISH_ERROR, NO_TOKEN_ALLOWED);
         /* What the other rows draw is discarded. */
         memset(mask + filled * words, 0xFF, (rows - filled) * words * sizeof *mask);
     }

@@ -32,6 +32,7 @@ typedef struct {
     int32_t drafts[MAX_DRAFTS]; /* that follow `tokens` */
     int draft_count;
     int masked_rows; /* of its entry in flight: those for which the constraint allows a token */
+    bool discards;   /* that entry got no mask, so what it draws is dropped */
 
     int refused_spare; /* while waiting: a number of spare pages that proved too few, or -1 */
 

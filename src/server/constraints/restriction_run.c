@@ -141,7 +141,7 @@ void restriction_apply(const Request *request, SequenceOptions *options) {
     bool has_budget = restriction->thinking_close.count && restriction->thinking_budget < options->max_tokens;
     if (!has_budget && !restriction->allowed && !restriction->bad_words.count) return;
     Restrictor *restrictor = xmalloc(sizeof *restrictor);
-    *restrictor = (Restrictor){.constraint = {fill_mask, accept_token, expect, free_restrictor, is_behind},
+    *restrictor = (Restrictor){.constraint = {fill_mask, accept_token, expect, free_restrictor, is_behind, NULL},
                                .inner = options->constraint,
                                .request = request};
     Thinking *thinking = &restrictor->thinking;

@@ -64,7 +64,7 @@ static void free_follower(Constraint *constraint) {
 
 static Constraint *follow(const Request *request) {
     Follower *follower = xmalloc(sizeof *follower);
-    *follower = (Follower){.constraint = {fill_mask, accept_token, expect, free_follower, is_behind},
+    *follower = (Follower){.constraint = {fill_mask, accept_token, expect, free_follower, is_behind, NULL},
                            .request = request};
     return &follower->constraint;
 }

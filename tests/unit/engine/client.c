@@ -48,7 +48,7 @@ static bool accept(Constraint *constraint, int32_t token) {
 static void free_constraint(Constraint *constraint) { ((Client *)constraint)->constraint_frees++; }
 
 void client_constrain(Client *client) {
-    client->constraint = (Constraint){fill_mask, accept, expect, free_constraint, NULL};
+    client->constraint = (Constraint){fill_mask, accept, expect, free_constraint, NULL, NULL};
     client->options.constraint = &client->constraint;
 }
 

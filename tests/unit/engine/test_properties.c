@@ -39,6 +39,16 @@ static bool waits_for_each_token(Constraint *constraint, bool token_in_flight) {
     return token_in_flight;
 }
 
+/* What is drawn without a mask mostly breaks the grammar, so the client would see any trace of it. */
+static uint64_t late_asks, late_masks;
+
+static bool is_sometimes_late(Constraint *constraint) {
+    assert_true(((Client *)constraint)->accepted > 0);
+    bool late = mix64(late_asks++) % 4 == 0;
+    late_masks += late;
+    return late;
+}
+
 static void submit_random(Rig *rig, uint64_t *random) {
     int max_len = rig->layout.plan.limits.max_len;
     int max_tokens = below(random, 8) ? 1 + below(random, max_len) : 0;
@@ -63,6 +73,7 @@ static void submit_random(Rig *rig, uint64_t *random) {
     options->cache_salt = below(random, 8) ? NULL : "salt";
     if (!below(random, 8)) client_constrain(client);
     if (!below(random, 3)) client->constraint.is_behind = waits_for_each_token;
+    if (below(random, 2)) client->constraint.is_late = is_sometimes_late;
     client->may_fail = rig->fake->failing_step > 0;
     rig_submit(rig, client);
 }
@@ -107,7 +118,7 @@ static void every_sequence_gets_what_it_would_alone(void **state) {
     }
     /* The traffic must keep reaching the paths that it is here for. */
     assert_true(preemptions > SEEDS / 2 && hits > 50 * SEEDS && overlaps > 100 * SEEDS);
-    assert_true(accepted > 50 * SEEDS && rejected > 50 * SEEDS);
+    assert_true(accepted > 50 * SEEDS && rejected > 50 * SEEDS && late_masks > SEEDS);
 }
 
 static void a_device_failure_ends_every_sequence_once(void **state) {
