@@ -11,13 +11,3 @@ install(FILES packaging/nibble.service DESTINATION lib/systemd/system)
 install(FILES packaging/config.yaml DESTINATION share/nibble)
 install(FILES README.md LICENSE DESTINATION share/doc/nibble)
 install(DIRECTORY docs DESTINATION share/doc/nibble)
-
-# The licences of what is linked in statically. picojson's is the comment that opens its header.
-set(licences share/doc/nibble/licences)
-install(FILES ${xgrammar_root}/LICENSE ${xgrammar_root}/NOTICE DESTINATION ${licences}/xgrammar)
-install(FILES ${xgrammar_root}/3rdparty/dlpack/LICENSE DESTINATION ${licences}/dlpack)
-file(READ ${xgrammar_root}/3rdparty/picojson/picojson.h header)
-string(FIND "${header}" "#pragma once" end)
-string(SUBSTRING "${header}" 0 ${end} licence)
-file(WRITE ${PROJECT_BINARY_DIR}/install/LICENSE "${licence}")
-install(FILES ${PROJECT_BINARY_DIR}/install/LICENSE DESTINATION ${licences}/picojson)

@@ -1,11 +1,18 @@
-/* C++ only: what the compiler hands to matchers. */
+/* What the compiler hands to matchers. */
 #pragma once
 
-#include <xgrammar/xgrammar.h>
+#include "base/json.h"
+#include "grammar/automaton/terms.h"
+#include "grammar/grammar.h"
+#include "grammar/vocabulary.h"
 
-#include "grammar/utf8_filter.h"
+typedef struct {
+    GrammarCompiler *compiler;
+    const Vocabulary *vocabulary;
+    Terms *terms; /* only ever copied from */
+    Term root;
+    json_t *deferred; /* the rules of that type, by index */
+} Compiled;
 
-struct Grammar {
-    xgrammar::CompiledGrammar inner;
-    std::shared_ptr<const Utf8Filter> utf8;
-};
+const Compiled *grammar_compiled(const Grammar *grammar);
+Grammar *grammar_share(const Grammar *grammar); /* one more reference, for grammar_free */

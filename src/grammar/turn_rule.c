@@ -1,14 +1,15 @@
 #include "grammar/turn_rule.h"
 
-#include "grammar/tagged_rule.h"
+#include "chat/conversation.h"
 
 static Rule *few_newlines(void) { return rule_regex("\n{0,2}"); }
 
 static Rule *gap(const CallMarkup *markup) { return *markup->gap ? rule_text(markup->gap) : NULL; }
 
-/* A model that is made to write a mark would often rather spell it in pieces, which it was never taught. */
+/* A model that is made to write a mark would often rather spell it in pieces, which it was never taught.
+ * Without a tokenizer, any spelling will do. */
 static Rule *whole_mark(const Tokenizer *tokenizer, const char *mark) {
-    int32_t id = tokenizer_find(tokenizer, mark);
+    int32_t id = tokenizer ? tokenizer_find(tokenizer, mark) : NO_TOKEN;
     return id == NO_TOKEN ? rule_text(mark) : rule_token(id);
 }
 
@@ -33,61 +34,127 @@ Rule *rule_answer_turn(const ParserOptions *parsing, Rule *answer) {
     return RULE_SEQUENCE(thinking(parsing, false), answer);
 }
 
-/* Arguments are an object even if the schema does not say so, and an empty one if there is no schema. */
-static json_t *arguments_schema(const json_t *parameters) {
-    if (!json_object_size(parameters))
-        return json_pack("{ss s{} sb}", "type", "object", "properties", "additionalProperties", false);
-    json_t *schema = json_copy((json_t *)parameters);
-    json_object_set_new(schema, "type", json_string("object"));
-    return schema;
+/* What a call is made of. */
+typedef struct {
+    const ParserOptions *parsing;
+    const json_t *named;        /* the only tool, or NULL */
+    bool all_strict;            /* otherwise only the tools that say so keep to their schemas */
+    const Tokenizer *tokenizer; /* for whole_mark */
+} Calling;
+
+/* From the arguments to the end of what depends on the tool, which is never empty. */
+static Rule *arguments(const Calling *calling, const json_t *schema, const char *tool) {
+    const CallMarkup *markup = calling->parsing->calls;
+    Rule *end = markup->style == CALLS_JSON  ? rule_text("}")
+                : markup->style == CALLS_XML ? rule_text(XML_NAME_CLOSE)
+                                             : whole_mark(calling->tokenizer, markup->close);
+    return RULE_SEQUENCE(rule_arguments(schema, markup, tool), end);
 }
 
-/* From the name's key to the closing brace. */
-static Rule *json_call(const CallMarkup *markup, const json_t *name, const json_t *schema) {
-    Buffer head = {0};
-    buffer_printf(&head, "\"%s\": ", markup->name_key);
-    json_write_value(&(JsonWriter){.out = &head}, NULL, name);
-    buffer_printf(&head, ", \"%s\": ", markup->arguments_key);
-    Rule *rule =
-        RULE_SEQUENCE(rule_bytes(head.data, head.size), rule_json(schema, JSON_SPACES), rule_text("}"));
-    buffer_free(&head);
+static Rule *tool_name(const CallMarkup *markup, const json_t *name) {
+    Buffer text = {0};
+    if (markup->style == CALLS_JSON) {
+        json_write_value(&(JsonWriter){.out = &text}, NULL, name);
+        buffer_printf(&text, ", \"%s\": ", markup->arguments_key);
+    } else {
+        buffer_printf(&text, "%s%s%s", json_string_value(name), markup->style == CALLS_XML ? ">" : "",
+                      markup->gap);
+    }
+    Rule *rule = rule_bytes(text.data, text.size);
+    buffer_free(&text);
     return rule;
 }
 
-/* The part of a call that depends on the tool. */
-static Rule *any_tool(const ParserOptions *parsing, const json_t *named) {
-    const CallMarkup *markup = parsing->calls;
-    json_t *rules = json_array();
+/* A tool without a schema takes no arguments. */
+static Rule *any_tool(const Calling *calling) {
+    const ParserOptions *parsing = calling->parsing;
+    json_t *none = json_pack("{s{}}", "properties"), *strict = json_array(), *lax = json_array();
+    Rule *anything = arguments(calling, json_true(), "");
     for (size_t i = 0; i < json_array_size(parsing->tools); i++) {
         const json_t *tool = json_array_get(parsing->tools, i), *function = json_object_get(tool, "function");
-        if (named && tool != named) continue;
-        const json_t *name = json_object_get(function, "name");
-        json_t *schema = arguments_schema(json_object_get(function, "parameters"));
-        json_array_append_new(rules, markup->style == CALLS_JSON
-                                         ? json_call(markup, name, schema)
-                                         : RULE_SEQUENCE(rule_text(json_string_value(name)), gap(markup),
-                                                         rule_tagged_arguments(schema, markup->gap)));
-        json_decref(schema);
+        if (calling->named && tool != calling->named) continue;
+        const json_t *name = json_object_get(function, "name"),
+                     *schema = json_object_get(function, "parameters");
+        Rule *head = tool_name(parsing->calls, name);
+        if (!calling->all_strict && !tool_is_strict(function)) {
+            json_array_append_new(lax, head);
+            continue;
+        }
+        Rule *own = arguments(calling, json_object_size(schema) ? schema : none, json_string_value(name));
+        json_array_append_new(strict,
+                              RULE_SEQUENCE(head, rule_deferred(own, anything, json_string_value(name))));
     }
-    return rule_any_of(rules);
+    if (json_array_size(lax))
+        json_array_append_new(strict, RULE_SEQUENCE(rule_any_of(json_incref(lax)),
+                                                    rule_deferred(json_incref(anything), anything, "")));
+    json_decref(anything);
+    json_decref(lax);
+    json_decref(none);
+    return rule_any_of(strict);
 }
 
-static Rule *one_call(const CallMarkup *markup, Rule *tool, const Tokenizer *tokenizer) {
-    if (markup->listed) return RULE_SEQUENCE(rule_regex("\n    \\{\"tool_call_id\": \"[0-9]{1,4}\", "), tool);
-    if (markup->bare) return RULE_SEQUENCE(rule_text("{"), tool);
-    if (markup->style == CALLS_JSON) tool = RULE_SEQUENCE(gap(markup), rule_text("{"), tool, gap(markup));
-    return RULE_SEQUENCE(whole_mark(tokenizer, markup->open), tool, whole_mark(tokenizer, markup->close));
+static Rule *one_call(const Calling *calling) {
+    const CallMarkup *markup = calling->parsing->calls;
+    Rule *tool = any_tool(calling);
+    if (markup->style == CALLS_TAGGED)
+        return RULE_SEQUENCE(whole_mark(calling->tokenizer, markup->open), tool);
+    if (markup->style == CALLS_XML) {
+        tool = RULE_SEQUENCE(rule_text(XML_NAME_OPEN), tool);
+    } else {
+        Rule *id = markup->listed ? rule_regex("\"tool_call_id\": \"[0-9]{1,4}\", ") : NULL;
+        tool = RULE_SEQUENCE(rule_text("{"), id, rule_text("\""), rule_text(markup->name_key),
+                             rule_text("\": "), tool);
+    }
+    if (markup->listed) return RULE_SEQUENCE(rule_text("\n    "), tool);
+    if (markup->bare) return tool;
+    return RULE_SEQUENCE(whole_mark(calling->tokenizer, markup->open), gap(markup), tool, gap(markup),
+                         whole_mark(calling->tokenizer, markup->close));
+}
+
+static Rule *calls(const Calling *calling) {
+    const CallMarkup *markup = calling->parsing->calls;
+    Rule *rule = one_call(calling);
+    if (!calling->named && !calling->parsing->single_call && !markup->bare)
+        rule = rule_list(rule, markup->listed ? "," : markup->gap);
+    if (!markup->listed) return rule;
+    return RULE_SEQUENCE(whole_mark(calling->tokenizer, markup->open), rule_text("["), rule, rule_text("\n]"),
+                         whole_mark(calling->tokenizer, markup->close));
+}
+
+static Rule *calling_turn(const Calling *calling) {
+    return RULE_SEQUENCE(thinking(calling->parsing, !calling->parsing->calls->bare), few_newlines(),
+                         calls(calling));
 }
 
 Rule *rule_calling_turn(const ParserOptions *parsing, const json_t *named, const Tokenizer *tokenizer) {
+    return calling_turn(&(Calling){parsing, named, true, tokenizer});
+}
+
+Rule *rule_calls_or_answer_turn(const ParserOptions *parsing, Rule *answer, const Tokenizer *tokenizer) {
+    return rule_any_of(json_pack("[oo]", calling_turn(&(Calling){parsing, NULL, false, tokenizer}),
+                                 rule_answer_turn(parsing, answer)));
+}
+
+/* A call without a mark is an object that starts the answer, and it ends the turn. */
+static Rule *free_turn_with_bare_call(const Calling *calling) {
+    const ParserOptions *parsing = calling->parsing;
+    const char *open = parsing->calls->open;
+    json_t *starts = json_pack("[o]", rule_regex("\\s*\\{\\s*\"(name|type|parameters|arguments)\""));
+    if (parsing->thinking && parsing->opening == OPENING_UNDECIDED)
+        json_array_append_new(starts, RULE_SEQUENCE(rule_regex("\\s*"), rule_text(parsing->thinking->open)));
+    Rule *words = rule_not_starting(rule_text_without(open, NULL), rule_any_of(starts));
+    Rule *before =
+        rule_any_of(json_pack("[oo]", few_newlines(), RULE_SEQUENCE(json_incref(words), rule_text(open))));
+    return RULE_SEQUENCE(thinking(parsing, false),
+                         rule_any_of(json_pack("[oo]", words, RULE_SEQUENCE(before, calls(calling)))));
+}
+
+Rule *rule_free_turn(const ParserOptions *parsing) {
+    Calling calling = {parsing, NULL, false, NULL};
     const CallMarkup *markup = parsing->calls;
-    Rule *calls = one_call(markup, any_tool(parsing, named), tokenizer);
-    if (!named && !parsing->single_call && !markup->bare) {
-        Rule *next = RULE_SEQUENCE(markup->listed ? rule_text(",") : gap(markup), json_incref(calls));
-        calls = RULE_SEQUENCE(calls, rule_repeated(next));
-    }
-    if (markup->listed)
-        calls = RULE_SEQUENCE(whole_mark(tokenizer, markup->open), rule_text("["), calls, rule_text("\n]"),
-                              whole_mark(tokenizer, markup->close));
-    return RULE_SEQUENCE(thinking(parsing, !markup->bare), few_newlines(), calls);
+    if (markup->bare) return free_turn_with_bare_call(&calling);
+    Rule *words = rule_text_without(markup->open, NULL);
+    Rule *call = markup->listed ? calls(&calling) : one_call(&calling);
+    if (parsing->single_call) return RULE_SEQUENCE(words, rule_optional(call));
+    return RULE_SEQUENCE(json_incref(words), rule_repeated(RULE_SEQUENCE(call, words)));
 }

@@ -1,7 +1,9 @@
 #include "server/call.h"
 
 #include <inttypes.h>
+#include <sys/resource.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -12,6 +14,11 @@
 
 /* A call keeps parts of its body, such as the tools, to its end. */
 enum { MAX_OPEN_BODY_BYTES = 1 << 30 };
+
+/* Nearly all grammars compile within this, on the worker that read them, and never queue behind a slow one.
+ */
+static const double QUICK_COMPILE_SECONDS = 0.025;
+enum { COMPILER_NICENESS = 10 };
 
 typedef struct Call Call;
 
@@ -34,6 +41,8 @@ struct Call {
     int in_engine;   /* sequences whose last event has not come */
     int choices_ended;
     size_t body_bytes;
+
+    atomic_bool abandoned; /* a compiler reads it, and stops */
 
     /* A worker's while `with_worker`. */
     Job job;
@@ -61,6 +70,7 @@ static void free_if_over(Call *call) {
 }
 
 static void abandon(Call *call) {
+    call->abandoned = true;
     call->exchange = NULL;
     for (int i = 0; i < call->reply.choice_count; i++)
         if (call->tickets[i].id) engine_cancel(call->calls->server->engine, call->tickets[i].id);
@@ -263,13 +273,16 @@ static bool generate(Call *call) {
     return true;
 }
 
-/* On a compiler. A queue of slow grammars would otherwise keep a request waiting for any time. */
+/* On a compiler, which runs at low priority. A queue of slow grammars would otherwise keep a request waiting
+ * for any time. */
 static void compile(void *context) {
     Call *call = context;
+    (void)setpriority(PRIO_PROCESS, gettid(), COMPILER_NICENESS);
+    Effort effort = {.seconds = call->request.server->compile_seconds, .abandoned = &call->abandoned};
     if (clock_seconds() > call->compile_by)
         refusal_set(&call->refusal, 503, NULL, "The server is busy compiling grammars; try again later.");
     else
-        (void)structured_compile(&call->request, call->calls->compiler, &call->refusal);
+        (void)structured_compile(&call->request, call->calls->compiler, effort, &call->refusal);
 }
 
 static void on_read(void *context) {
@@ -300,6 +313,9 @@ static void read_body(void *context) {
                                      : call->handler->answer(server, &fields, &call->out));
     CHECK(ok == !call->refusal.status);
     json_decref(fields.object);
+    Effort trial = {.seconds = QUICK_COMPILE_SECONDS, .is_trial = true};
+    if (ok && call->request.structure.text)
+        (void)structured_compile(&call->request, call->calls->compiler, trial, &call->refusal);
 }
 
 static bool admit(const Calls *calls, Exchange *exchange, const Handler *handler, Buffer *body,

@@ -25,8 +25,7 @@ typedef struct {
     char *text;
     const char *field; /* that asked for it */
     Grammar *grammar;
-    bool starts_slowly; /* its first mask is slow */
-    TokenList unseen;   /* tokens that would not show in the reply */
+    TokenList unseen; /* tokens that would not show in the reply */
 } Structure;
 
 /* Other limits on the output's tokens (restriction.h). Zeroed, there are none. */

@@ -121,12 +121,12 @@ static bool run_until(Server *server, bool (*is_done)(const Server *), double se
     return true;
 }
 
-/* A hung device, or a grammar that is still being compiled, ends with the process. */
+/* A hung device ends with the process. */
 static void end_calls(Server *server) {
     calls_fail(&server->calls, &server->stopping);
     (void)run_until(server, is_flushed, FLUSH_SECONDS);
     if (run_until(server, is_released, RELEASE_SECONDS)) return;
-    log_error("The device or a grammar is still busy after %d s; ending without it", RELEASE_SECONDS);
+    log_error("The device is still busy after %d s; ending without it", RELEASE_SECONDS);
     _exit(EXIT_FAILURE);
 }
 

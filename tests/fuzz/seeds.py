@@ -4,6 +4,7 @@ import json
 import struct
 import sys
 from pathlib import Path
+from random import Random
 
 import numpy as np
 from support import families
@@ -141,6 +142,18 @@ def requests():
             )
 
 
+def grammar():
+    from structured.probe import schema_rule
+    from structured.random_schemas import random_schema
+    from structured.samples import RULES, regex
+
+    yield from RULES.values()
+    yield from map(regex, [r"(?i)a{2,}(b|[^c-e\d])*?$", r"^(?!ab)(?=.*\bc)\p{Lu}\u00e9.+"])
+    for seed in range(60):
+        style = [{}, {}, {"style": "glm_xml"}, {"style": "qwen_xml"}][seed % 4]
+        yield schema_rule(random_schema(Random(seed), "object" if style else None), **style)
+
+
 def ranks():
     """After the order to load: each kind of order, and a whole step with its masks and its wait."""
 
@@ -157,7 +170,7 @@ def ranks():
     yield load + step + order(2, records=bytes(24)) + order(3)
 
 
-TARGETS = [checkpoint, tokenizer, jinja, replies, requests, ranks]
+TARGETS = [checkpoint, tokenizer, jinja, replies, requests, ranks, grammar]
 
 
 def write_seeds(folder):

@@ -3,13 +3,14 @@
 import json
 
 import pytest
+from structured.probe import Probe
 from support import families
 from support.checkpoint import Checkpoint
 from support.server import Server
 from support.tokenizer import TOKEN_COUNT
 
 WORDS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>"]
-WORDS += ["</arg_value>", "Sure", "</think", ">Sure", ">{"]
+WORDS += ["</arg_value>", "Sure", "</think", ">Sure", ">{", "</parameter>", "</function>"]
 SPECIALS = ["<|START_THINKING|>", "<|END_THINKING|>", "<|START_ACTION|>", "<|END_ACTION|>"]
 SPECIALS += ["<|START_RESPONSE|>", "<|END_RESPONSE|>"]
 TEMPLATE = (
@@ -39,6 +40,12 @@ def marked_model(tmp_path_factory, ids):
     ]
     path.write_text(json.dumps(tokenizer))
     return folder
+
+
+@pytest.fixture(scope="session")
+def probe(marked_model):
+    with Probe(marked_model) as probe:
+        yield probe
 
 
 def serve(model, device):

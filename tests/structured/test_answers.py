@@ -42,7 +42,7 @@ def contents(choices):
         schema_format(PERSON),
         {"structured_outputs": {"json": PERSON}},
         {"guided_json": json.dumps(PERSON), "response_format": {"type": "text"}},
-        schema_format(PERSON) | {"tools": CLOCK},
+        schema_format(PERSON) | {"tools": CLOCK, "tool_choice": "none"},
     ],
     ids=["response_format", "structured_outputs", "guided_json", "beside tools"],
 )
@@ -142,14 +142,15 @@ def test_a_call_inside_thinking_cannot_evade_the_constraint(glm, sample, ids):
     assert choice["token_ids"] == [ids["</think>"], ids["a"], TURN_END]
 
 
-def test_a_string_of_bounded_length_is_still_json(glm):
-    def write(**limits):
-        bias = {ord("\t"): 100, ord("\\"): 60, ord("n"): 30}
-        reply = glm.complete("a", guided_json={"type": "string", **limits}, logit_bias=bias, max_tokens=7)
-        return reply["choices"][0]["text"]
-
-    assert write(minLength=2, maxLength=3) == '"nnn"'
-    assert write(minLength=2) == '"nn' + "\\" * 4
+@pytest.mark.parametrize("favourite, character", [("\\", "\\"), ("n", "\n"), ('"', '"')])
+@pytest.mark.parametrize("limits", [{"maxLength": 6}, {"minLength": 6, "maxLength": 6, "pattern": "[^a]"}])
+def test_an_escape_is_one_character_of_a_bounded_string(glm, favourite, character, limits):
+    """The model would like a raw tab best, and then a backslash; after one, it prefers its favourite."""
+    bias = {ord("\t"): 100, ord("\\"): 90}
+    words = {"bad_words": ["\\\\"]} if favourite != "\\" else {}
+    fields = {"logit_bias": {ord(favourite): 60} | bias, "max_tokens": 30, **words}
+    (choice,) = glm.complete("a", guided_json={"type": "string", **limits}, **fields)["choices"]
+    assert json.loads(choice["text"]) == character * 6
 
 
 def test_tokens_that_the_reply_would_drop_do_not_count(glm):
@@ -181,7 +182,7 @@ def test_each_sequence_of_a_batch_gets_its_own_mask(glm):
             assert choice["text"] == letter * 40 if letter else len(set(choice["text"])) > 5
 
 
-def test_slow_masks_change_nothing_but_the_speed(glm):
+def test_an_ambiguous_grammar_allows_the_same_as_a_plain_one(glm):
     def write(grammar):
         fields = {
             "guided_grammar": grammar,
@@ -192,7 +193,7 @@ def test_slow_masks_change_nothing_but_the_speed(glm):
         }
         return glm.complete("a", **fields)["choices"][0]["text"]
 
-    # The same language, but the first has a parse for every way to bracket the text.
+    # The first has a parse for every way to bracket the text.
     text = write("root ::= root root | [a-d]")
     assert text == write("root ::= [a-d]+") and set(text) == set("abd")
 
@@ -205,7 +206,11 @@ def test_white_space_in_json_is_bounded(glm, sample):
         )
         return max(map(len, re.findall(" +", text)))
 
-    assert (longest(), longest(disable_any_whitespace=True)) == (20, 1)
+    assert (longest(), longest(disable_any_whitespace=True), longest(whitespace_pattern=" {0,3}")) == (
+        20,
+        1,
+        3,
+    )
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,7 @@ def test_a_forced_call_sets_response_format_aside(glm, sample):
 MARKUP = {
     "glm47": "<tool_call>f<arg_key>a</arg_key><arg_value>b</arg_value></tool_call>",
     "glm45": "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>b</arg_value>\n</tool_call>",
+    "qwen3_coder": "<tool_call>\n<function=f>\n<parameter=a>\nb\n</parameter>\n</function>\n</tool_call>",
     "hermes": '<tool_call>\n{"name": "f", "arguments": {"a":"b"}}\n</tool_call>',
     "llama3_json": '{"name": "f", "parameters": {"a":"b"}}',
     "cohere_command3": '<|START_ACTION|>[\n    {"tool_call_id": "0", "tool_name": "f", '
@@ -125,7 +126,16 @@ def test_each_family_calls_in_its_own_markup(marked_model, sample, parser):
         output = server.call("/detokenize", tokens=choice["token_ids"][:-1])["prompt"]
         assert output.lstrip("\n") == MARKUP[parser]
 
-        bias = {"<|END_THINKING|>": 5, "</arg_value>": 4, '"': 4, "]": 3, "}": 3, ",": 1, "\n": 2}
+        bias = {
+            "<|END_THINKING|>": 5,
+            "</parameter>": 4,
+            "</arg_value>": 4,
+            '"': 4,
+            "]": 3,
+            "}": 3,
+            ",": 1,
+            "\n": 2,
+        }
         choices = sample(server, bias, n=24, tools=TOOLS[:4], max_tokens=600, **fields)
     calls = [checked_calls(choice) for choice in choices if choice["finish_reason"] != "length"]
     assert len(calls) > 8

@@ -127,6 +127,11 @@ static bool is_behind(Constraint *constraint, bool token_in_flight) {
     return inner && inner->is_behind(inner, token_in_flight);
 }
 
+static bool is_late(Constraint *constraint) {
+    Constraint *inner = ((Restrictor *)constraint)->inner;
+    return inner && inner->is_late(inner);
+}
+
 static void free_restrictor(Constraint *constraint) {
     Restrictor *restrictor = (Restrictor *)constraint;
     if (restrictor->inner) restrictor->inner->free(restrictor->inner);
@@ -141,9 +146,10 @@ void restriction_apply(const Request *request, SequenceOptions *options) {
     bool has_budget = restriction->thinking_close.count && restriction->thinking_budget < options->max_tokens;
     if (!has_budget && !restriction->allowed && !restriction->bad_words.count) return;
     Restrictor *restrictor = xmalloc(sizeof *restrictor);
-    *restrictor = (Restrictor){.constraint = {fill_mask, accept_token, expect, free_restrictor, is_behind, NULL},
-                               .inner = options->constraint,
-                               .request = request};
+    *restrictor =
+        (Restrictor){.constraint = {fill_mask, accept_token, expect, free_restrictor, is_behind, is_late},
+                     .inner = options->constraint,
+                     .request = request};
     Thinking *thinking = &restrictor->thinking;
     if (has_budget) thinking->parser = parser_open(&request->parsing, 0, &thinking->turn);
     options->constraint = &restrictor->constraint;

@@ -1,7 +1,7 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "grammar/schema.h"
+#include "chat/conversation.h"
 #include "grammar/turn_rule.h"
 #include "server/constraints/structured.h"
 
@@ -9,7 +9,7 @@
 typedef struct {
     const json_t *value;
     const char *field;
-    int spaces; /* in a row, inside JSON */
+    Spacing spacing;
     Refusal *refusal;
 } Ask;
 
@@ -34,23 +34,20 @@ static json_t *read_object(const Ask *ask, const char *expected) {
 
 static Rule *read_schema(const Ask *ask) {
     json_t *schema = json_is_true(ask->value) ? json_object() : read_object(ask, "a JSON schema");
-    Error error;
-    bool ok = schema &&
-              (schema_check(schema, &error) || refuse_field(ask->refusal, ask->field, "%s", error.message));
-    Rule *rule = ok ? rule_json(schema, ask->spaces) : NULL;
+    Rule *rule = schema ? rule_json(schema, ask->spacing) : NULL;
     json_decref(schema);
     return rule;
 }
 
-static Rule *any_object(int spaces) {
+static Rule *any_object(Spacing spacing) {
     json_t *schema = json_pack("{ss}", "type", "object");
-    Rule *rule = rule_json(schema, spaces);
+    Rule *rule = rule_json(schema, spacing);
     json_decref(schema);
     return rule;
 }
 
 static Rule *read_json_object(const Ask *ask) {
-    return json_is_true(ask->value) ? any_object(ask->spaces) : refuse_value(ask, "a boolean", ask->value);
+    return json_is_true(ask->value) ? any_object(ask->spacing) : refuse_value(ask, "a boolean", ask->value);
 }
 
 static Rule *read_source(const Ask *ask, Rule *(*make)(const char *)) {
@@ -79,7 +76,7 @@ static Rule *read_choice(const Ask *ask) {
 }
 
 /* The older spelling: {"structures": [{"begin", "schema", "end"}], "triggers"}. NULL if a part is missing. */
-static Rule *triggered_tags(const json_t *structures, json_t *triggers, int spaces) {
+static Rule *triggered_tags(const json_t *structures, json_t *triggers, Spacing spacing) {
     json_t *tags = json_array();
     for (size_t i = 0; i < json_array_size(structures); i++) {
         json_t *begin, *schema, *end;
@@ -89,7 +86,7 @@ static Rule *triggered_tags(const json_t *structures, json_t *triggers, int spac
             return NULL;
         }
         json_array_append_new(tags, json_pack("{ss sO so sO}", "type", "tag", "begin", begin, "content",
-                                              rule_json(schema, spaces), "end", end));
+                                              rule_json(schema, spacing), "end", end));
     }
     return json_pack("{ss so sO}", "type", "triggered_tags", "tags", tags, "triggers", triggers);
 }
@@ -99,13 +96,13 @@ static Rule *read_structural_tag(const Ask *ask) {
     if (!tag) return NULL;
     Rule *rule = json_is_object(format) ? json_incref(format)
                                         : triggered_tags(json_object_get(tag, "structures"),
-                                                         json_object_get(tag, "triggers"), ask->spaces);
+                                                         json_object_get(tag, "triggers"), ask->spacing);
     if (!rule)
         refusal_set_field(
             ask->refusal, ask->field,
             "expected `format`; or `triggers`, and `structures` with `begin`, `schema` and `end`");
     json_decref(tag);
-    return rule;
+    return rule ? rule_of_client(rule) : NULL;
 }
 
 /* Each kind has a key in `structured_outputs`, and an older field of its own. */
@@ -125,6 +122,7 @@ static const struct {
 typedef struct {
     Rule *rule;
     const char *field;
+    bool is_json; /* which leaves room for calls */
 } Found;
 
 static bool refuse_both(Refusal *refusal, const char *field, const char *other) {
@@ -137,23 +135,23 @@ static void take(Found *found, Ask ask, Rule *(*read)(const Ask *ask)) {
     if (found->field)
         (void)refuse_both(ask.refusal, ask.field, found->field);
     else
-        *found = (Found){read(&ask), ask.field};
+        *found = (Found){read(&ask), ask.field, read == read_schema || read == read_json_object};
 }
 
-static void find_in_vllm_fields(Found *found, const Fields *fields, const Fields *outputs, int spaces) {
+static void find_in_vllm_fields(Found *found, const Fields *fields, const Fields *outputs, Spacing spacing) {
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
-        take(found, (Ask){field_value(outputs, kinds[i].key), kinds[i].path, spaces, fields->refusal},
+        take(found, (Ask){field_value(outputs, kinds[i].key), kinds[i].path, spacing, fields->refusal},
              kinds[i].read);
-        take(found, (Ask){field_value(fields, kinds[i].older), kinds[i].older, spaces, fields->refusal},
+        take(found, (Ask){field_value(fields, kinds[i].older), kinds[i].older, spacing, fields->refusal},
              kinds[i].read);
     }
 }
 
-static void find_in_response_format(Found *found, const Fields *fields, int spaces) {
+static void find_in_response_format(Found *found, const Fields *fields, Spacing spacing) {
     Fields format = field_object(fields, "response_format");
     const char *type = field_string(&format, "type");
     if (!format.object || (type && strcmp(type, "text") == 0)) return;
-    Ask ask = {format.object, "response_format", spaces, fields->refusal};
+    Ask ask = {format.object, "response_format", spacing, fields->refusal};
     if (type && strcmp(type, "structural_tag") == 0) {
         take(found, ask, read_structural_tag);
     } else if (type && strcmp(type, "json_object") == 0) {
@@ -175,43 +173,96 @@ static bool forces_calls(const Request *request) {
     return request->tool_choice == TOOL_CHOICE_REQUIRED || request->tool_choice == TOOL_CHOICE_NAMED;
 }
 
-/* The rule for the whole output, if there is one and nothing was refused. */
-static Found read_rule(const Request *request, const Fields *fields) {
-    const ServerOptions *server = request->server;
-    Fields outputs = field_object(fields, "structured_outputs");
-    int spaces = field_bool(&outputs, "disable_any_whitespace", server->compact_json) ? 1 : JSON_SPACES;
-    Found found = {0};
-    find_in_vllm_fields(&found, fields, &outputs, spaces);
-    bool calls = forces_calls(request);
-    if (calls && found.field) (void)refuse_both(fields->refusal, "tool_choice", found.field);
-    find_in_response_format(&found, fields, spaces);
-    if (!calls && !found.field) return found;
-
-    const char *field = calls ? "tools" : found.field;
-    if (!server->tokenizer || !server->eos_count)
-        refusal_set_field(fields->refusal, field,
-                          "constrained output needs a model with a tokenizer and an "
-                          "end-of-sequence token");
-    if (field_value(fields, "allowed_token_ids"))
-        (void)refuse_both(fields->refusal, "allowed_token_ids", field);
-    if (!fields_ok(fields)) {
-        json_decref(found.rule);
-        return (Found){0};
+/* A misspelt key would leave the output free. vLLM's own state starts with an underscore, and our objects
+ * have no additional properties anyway. */
+static void check_keys(const Fields *outputs) {
+    static const char *const options[] = {"disable_any_whitespace", "whitespace_pattern",
+                                          "disable_additional_properties"};
+    const char *key;
+    json_t *value;
+    json_object_foreach(outputs->object, key, value) {
+        bool known = *key == '_' || json_is_null(value);
+        for (size_t i = 0; i < COUNT_OF(kinds); i++) known |= strcmp(key, kinds[i].key) == 0;
+        for (size_t i = 0; i < COUNT_OF(options); i++) known |= strcmp(key, options[i]) == 0;
+        if (!known)
+            refusal_set_field(outputs->refusal, "structured_outputs",
+                              "the key `%.100s` is unknown; expected json, json_object, regex, choice, "
+                              "grammar or structural_tag",
+                              key);
     }
-    if (!calls)
-        return server->constrain_thinking ? found
-                                          : (Found){rule_answer_turn(&request->parsing, found.rule), field};
+}
 
-    /* Agents send response_format on every turn. A turn of calls has no text for it to shape. */
-    json_decref(found.rule);
-    return (Found){rule_calling_turn(&request->parsing, request->named_tool, server->tokenizer), field};
+static Found find_constraint(const Request *request, const Fields *fields) {
+    Fields outputs = field_object(fields, "structured_outputs");
+    check_keys(&outputs);
+    bool compact = field_bool(&outputs, "disable_any_whitespace", request->server->compact_json);
+    Spacing spacing = {compact ? 1 : JSON_SPACES, field_string(&outputs, "whitespace_pattern")};
+    Found found = {0};
+    find_in_vllm_fields(&found, fields, &outputs, spacing);
+    if (forces_calls(request) && found.field) (void)refuse_both(fields->refusal, "tool_choice", found.field);
+    find_in_response_format(&found, fields, spacing);
+    return found;
+}
+
+static bool may_call(const Request *request) {
+    return request->parsing.calls && json_array_size(request->parsing.tools);
+}
+
+static bool restricts_calls(const Request *request) {
+    const json_t *tools = request->parsing.tools;
+    bool restricts = forces_calls(request) || request->only_listed_tools;
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        restricts |= tool_is_strict(json_object_get(json_array_get(tools, i), "function"));
+    return restricts && may_call(request);
+}
+
+static void check_limits(const Request *request, const Fields *fields, const Found *found) {
+    const ServerOptions *server = request->server;
+    if (!server->tokenizer || !server->eos_count)
+        refusal_set_field(fields->refusal, found->field,
+                          "constrained output needs a model with a tokenizer and an end-of-sequence token");
+    if (field_value(fields, "allowed_token_ids"))
+        (void)refuse_both(fields->refusal, "allowed_token_ids", found->field);
+    Error error;
+    if (found->rule && !rule_check(found->rule, &error))
+        refusal_set_field(fields->refusal, found->field, "%s", error.message);
+    const json_t *tools = restricts_calls(request) ? request->parsing.tools : NULL;
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *function = json_object_get(json_array_get(tools, i), "function");
+        const json_t *schema = json_object_get(function, "parameters");
+        if (schema && !rule_check(schema, &error))
+            refusal_set_field(fields->refusal, "tools", "'%.100s': %s",
+                              json_string_value(json_object_get(function, "name")), error.message);
+    }
+}
+
+/* Takes over the rule for the answer, if there is one. */
+static Rule *whole_turn(Request *request, const Found *found) {
+    const ServerOptions *server = request->server;
+    if (forces_calls(request)) {
+        /* Agents send response_format on every turn. A turn of calls has no text for it to shape. */
+        json_decref(found->rule);
+        request->parsing.forced = true;
+        return rule_calling_turn(&request->parsing, request->named_tool, server->tokenizer);
+    }
+    if (!found->rule) return rule_free_turn(&request->parsing);
+    ParserOptions parsing = request->parsing;
+    if (server->constrain_thinking) parsing.thinking = NULL;
+    if (!found->is_json || !may_call(request))
+        return server->constrain_thinking ? found->rule : rule_answer_turn(&parsing, found->rule);
+    request->parsing.formatted = true;
+    return rule_calls_or_answer_turn(&parsing, found->rule, server->tokenizer);
 }
 
 bool structured_read(Request *request, const Fields *fields) {
-    Found found = read_rule(request, fields);
-    if (!found.rule) return fields_ok(fields);
-    Error error;
-    request->parsing.forced = forces_calls(request);
-    request->structure = (Structure){.field = found.field, .text = rule_write(found.rule, &error)};
-    return request->structure.text || refuse_field(fields->refusal, found.field, "%s", error.message);
+    Found found = find_constraint(request, fields);
+    if (forces_calls(request) || (!found.field && restricts_calls(request))) found.field = "tools";
+    if (!found.field) return fields_ok(fields);
+    check_limits(request, fields, &found);
+    if (!fields_ok(fields)) {
+        json_decref(found.rule);
+        return false;
+    }
+    request->structure = (Structure){.field = found.field, .text = rule_write(whole_turn(request, &found))};
+    return true;
 }

@@ -1,6 +1,5 @@
 #include "server/constraints/structured.h"
 
-#include "base/log.h"
 #include "base/memory.h"
 #include "engine/mask_bits.h"
 #include "grammar/matcher.h"
@@ -17,20 +16,11 @@ static void forbid_all(uint32_t *mask, const TokenList *tokens) {
     for (size_t i = 0; i < tokens->count; i++) mask_forbid(mask, tokens->ids[i]);
 }
 
-static Matcher *matcher_of(Follower *follower) {
-    const Structure *structure = &follower->request->structure;
-    if (!follower->matcher) follower->matcher = matcher_open(structure->grammar, structure->starts_slowly);
-    return follower->matcher;
-}
-
 static void fill_mask(Constraint *constraint, int depth, uint32_t *mask) {
     Follower *follower = (Follower *)constraint;
     const Request *request = follower->request;
     const ServerOptions *server = request->server;
-    if (!matcher_read_mask(matcher_of(follower), depth, mask)) {
-        log_warning("A grammar took more than %d s over one token, and is given up", MASK_PATIENCE_SECONDS);
-        return;
-    }
+    matcher_read_mask(follower->matcher, depth, mask);
     bool may_end = mask_allows(mask, server->eos_tokens[0]);
     forbid_all(mask, &request->structure.unseen);
     if (!may_end) return;
@@ -53,25 +43,23 @@ static void expect(Constraint *constraint, const int32_t *drafts, int count) {
 
 static bool is_behind(Constraint *constraint, bool token_in_flight) {
     Follower *follower = (Follower *)constraint;
-    Matcher *matcher = follower->request->structure.starts_slowly ? matcher_of(follower) : follower->matcher;
-    return matcher && matcher_is_slow(matcher) && (token_in_flight || matcher_would_wait(matcher));
+    if (!follower->matcher) follower->matcher = matcher_open(follower->request->structure.grammar);
+    return matcher_is_behind(follower->matcher, token_in_flight);
 }
+
+static bool is_late(Constraint *constraint) { return matcher_is_late(((Follower *)constraint)->matcher); }
 
 static void free_follower(Constraint *constraint) {
     matcher_close(((Follower *)constraint)->matcher);
     free(constraint);
 }
 
-static Constraint *follow(const Request *request) {
-    Follower *follower = xmalloc(sizeof *follower);
-    *follower = (Follower){.constraint = {fill_mask, accept_token, expect, free_follower, is_behind, NULL},
-                           .request = request};
-    return &follower->constraint;
-}
-
 void structured_constrain(const Request *request, SequenceOptions *options) {
     if (!request->structure.grammar) return;
-    options->constraint = follow(request);
+    Follower *follower = xmalloc(sizeof *follower);
+    *follower = (Follower){.constraint = {fill_mask, accept_token, expect, free_follower, is_behind, is_late},
+                           .request = request};
+    options->constraint = &follower->constraint;
     options->min_tokens = 0;
 }
 
@@ -95,23 +83,11 @@ static void list_unseen(Request *request) {
     }
 }
 
-static bool can_start(Request *request) {
-    uint32_t *mask = xcalloc(mask_words(request->server->vocab), sizeof *mask);
-    Constraint *constraint = follow(request);
-    fill_mask(constraint, 0, mask);
-    request->structure.starts_slowly = matcher_is_slow(((Follower *)constraint)->matcher);
-    free_follower(constraint);
-    bool can = !mask_is_empty(mask, request->server->vocab);
-    free(mask);
-    return can;
-}
-
-bool structured_compile(Request *request, GrammarCompiler *compiler, Refusal *refusal) {
+bool structured_compile(Request *request, GrammarCompiler *compiler, Effort effort, Refusal *refusal) {
     Structure *structure = &request->structure;
     Error error;
-    structure->grammar = grammar_compile(compiler, structure->text, request->server->compile_seconds, &error);
-    if (!structure->grammar) return refuse_field(refusal, structure->field, "%s", error.message);
-    list_unseen(request);
-    return can_start(request) ||
-           refuse_field(refusal, structure->field, "no output can satisfy it, or finding one takes too long");
+    if (!grammar_compile(compiler, structure->text, effort, &structure->grammar, &error))
+        return refuse_field(refusal, structure->field, "%s", error.message);
+    if (structure->grammar) list_unseen(request);
+    return true;
 }
