@@ -175,15 +175,17 @@ def test_earlier_reasoning_is_kept_on_request_and_its_loss_is_logged(actor_model
     assert server.log.count(advice) == 1
 
 
+@pytest.mark.parametrize("mode", ["auto", "required"])
 @pytest.mark.parametrize("route", [CHAT, RESPONSES])
-def test_allowed_tools_narrow_the_calls_and_not_the_prompt(actor, route, functions):
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(actor, route, functions, mode):
     allowed = {
-        "mode": "required",
+        "mode": mode,
         "tools": [{"type": "function", "name": "clock", "function": {"name": "clock"}}],
     }
     choice = {"type": "allowed_tools"} | ({"allowed_tools": allowed} if route == CHAT else allowed)
     body = body_for(route, functions, tool_choice=choice, parallel_tool_calls=False, temperature=0)
-    assert said(actor, route, body | {"max_tokens": 200})[2] == "clock{}"
+    calls = said(actor, route, body | {"max_tokens": 200})[2]  # left alone, the actor calls `scan` first
+    assert calls == "clock{}" or (mode, calls) == ("auto", "")
     assert prompt_tokens(actor, route, body) == prompt_tokens(actor, route, body_for(route, functions))
 
 
