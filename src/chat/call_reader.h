@@ -84,8 +84,10 @@ ReadStatus tagged_call_move(TaggedCall *call, const Reader *reader, int state);
 void tagged_call_begin(TaggedCall *call, Reader *reader, const json_t *tool, const char *name, size_t size);
 ReadStatus tagged_call_end(Reader *reader, bool cut);
 
-/* As reader_find, adding what it passes to the value. At the end of the output, the call is left cut. */
-int tagged_call_read_value(TaggedCall *call, Reader *reader, const char *const *marks, size_t count);
+/* Adds the output to the value up to the next of the marks, and moves to `state` there. At the end of the
+ * output, the call is left cut. */
+ReadStatus tagged_call_read_value(TaggedCall *call, Reader *reader, const char *const *marks, size_t count,
+                                  int state);
 
 typedef struct {
     int state, member;

@@ -161,14 +161,6 @@ static ReadStatus read_after_key(TaggedCall *call, Reader *reader) {
     return tagged_call_move(call, reader, VALUE);
 }
 
-static ReadStatus read_value(TaggedCall *call, Reader *reader) {
-    int tag = tagged_call_read_value(call, reader, tags, TAG_COUNT);
-    if (tag == MARK_WAIT) return READ_WAIT;
-    if (tag == NO_MARK) return READ_DONE;
-    call->state = AT_TAG;
-    return READ_ON;
-}
-
 /* After a call's closing mark: whether the output ends, or goes on with a call to a declared tool. */
 static bool only_calls_follow(const TaggedCall *call, Lookahead *ahead) {
     if (lookahead_end(ahead)) return true;
@@ -239,7 +231,7 @@ ReadStatus glm_call_step(TaggedCall *call, Reader *reader) {
     case BETWEEN: return read_between(call, reader);
     case KEY: return read_key(call, reader);
     case AFTER_KEY: return read_after_key(call, reader);
-    case VALUE: return read_value(call, reader);
+    case VALUE: return tagged_call_read_value(call, reader, tags, TAG_COUNT, AT_TAG);
     case AT_TAG: return read_tag_in_value(call, reader);
     default: return read_after_value(call, reader);
     }

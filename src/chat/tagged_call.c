@@ -23,15 +23,16 @@ ReadStatus tagged_call_end(Reader *reader, bool cut) {
     return READ_DONE;
 }
 
-int tagged_call_read_value(TaggedCall *call, Reader *reader, const char *const *marks, size_t count) {
+ReadStatus tagged_call_read_value(TaggedCall *call, Reader *reader, const char *const *marks, size_t count,
+                                  int state) {
     int found = reader_find(reader, marks, count);
     Buffer *out = &reader->call->text;
     arguments_add(&call->arguments, out, reader->text.data + call->start, reader->at - call->start);
     call->start = reader->at;
-    if (found != NO_MARK) return found;
+    if (found == MARK_WAIT) return READ_WAIT;
+    if (found != NO_MARK) return tagged_call_move(call, reader, state);
     arguments_cut_value(&call->arguments, out);
-    tagged_call_end(reader, true);
-    return NO_MARK;
+    return tagged_call_end(reader, true);
 }
 
 ReadStatus tagged_call_read(TaggedCall *call, Reader *reader) {

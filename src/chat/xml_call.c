@@ -83,14 +83,6 @@ static ReadStatus read_before_value(TaggedCall *call, Reader *reader) {
     return tagged_call_move(call, reader, VALUE);
 }
 
-static ReadStatus read_value(TaggedCall *call, Reader *reader) {
-    int tag = tagged_call_read_value(call, reader, tags, TAG_COUNT);
-    if (tag == MARK_WAIT) return READ_WAIT;
-    if (tag == NO_MARK) return READ_DONE;
-    call->state = AT_TAG;
-    return READ_ON;
-}
-
 static ReadStatus end_value(TaggedCall *call, Reader *reader) {
     arguments_end_value(&call->arguments, &reader->call->text, true);
     return tagged_call_move(call, reader, BETWEEN);
@@ -147,7 +139,7 @@ ReadStatus xml_call_step(TaggedCall *call, Reader *reader) {
     case BETWEEN: return read_between(call, reader);
     case KEY: return read_key(call, reader);
     case BEFORE_VALUE: return read_before_value(call, reader);
-    case VALUE: return read_value(call, reader);
+    case VALUE: return tagged_call_read_value(call, reader, tags, TAG_COUNT, AT_TAG);
     case AT_TAG: return read_tag_in_value(call, reader);
     case AFTER_VALUE: return read_after_value(call, reader);
     default: return read_after_call(call, reader);
