@@ -1,3 +1,14 @@
+# Planning for a GPU needs no toolkit.
+nibble_module(plan backend/cuda/plan backend)
+target_link_libraries(cli PUBLIC plan)
+
+# For tests/plan.
+add_executable(plan_probe EXCLUDE_FROM_ALL tests/plan/plan_probe.c tests/plan/hazards.c)
+target_include_directories(plan_probe PRIVATE tests)
+target_link_libraries(plan_probe PRIVATE cli)
+set_target_properties(plan_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)
+add_dependencies(unit_tests plan_probe)
+
 # The CUDA back end. cudart is linked statically, so the binary starts on a machine without a driver.
 set(NIBBLE_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 set(CUDA_ARCHS "" CACHE STRING "GPU architectures, such as 80;90a;120. Empty: those of this machine")
@@ -29,7 +40,7 @@ list(TRANSFORM archs REPLACE "^90$" "90a")
 list(REMOVE_DUPLICATES archs)
 
 # nvcc is called directly, because the CMake of long-term distributions does not know targets such as 90a.
-set(nvcc_flags -std=c++20 -O2 -lineinfo -I${PROJECT_SOURCE_DIR}/src -Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics)
+set(nvcc_flags -std=c++20 -O2 -lineinfo -I${PROJECT_SOURCE_DIR}/src -Xcompiler=-fPIC,-fno-exceptions)
 foreach(arch ${archs})
   list(APPEND nvcc_flags -gencode=arch=compute_${arch},code=sm_${arch})
 endforeach()
@@ -37,10 +48,8 @@ if(NIBBLE_WERROR)
   list(APPEND nvcc_flags -Werror=all-warnings -Xcompiler=-Wall,-Werror)
 endif()
 
-nibble_module(cuda backend/cuda backend CUDA::cudart_static stdc++)
-file(GLOB probes CONFIGURE_DEPENDS src/backend/cuda/probes/*.c)
-target_sources(cuda PRIVATE ${probes})
-file(GLOB kernels CONFIGURE_DEPENDS src/backend/cuda/kernels/*.cu)
+nibble_module(cuda "backend/cuda;backend/cuda/measure" plan CUDA::cudart_static stdc++)
+file(GLOB kernels CONFIGURE_DEPENDS src/backend/cuda/kernels/*/*.cu)
 foreach(kernel ${kernels})
   get_filename_component(name ${kernel} NAME)
   set(object ${PROJECT_BINARY_DIR}/${name}.o)
@@ -52,7 +61,8 @@ endforeach()
 target_link_libraries(cli PUBLIC cuda)
 target_compile_definitions(cli PRIVATE NIBBLE_CUDA)
 if(TARGET test_cuda_steady)
-  foreach(call xmalloc xcalloc cudaMalloc cudaMallocHost cudaLaunchKernelExC cudaGraphInstantiate cudaGraphLaunch)
+  target_link_libraries(test_cuda_sampler PRIVATE cpu)
+  foreach(call xmalloc xcalloc cudaMalloc cudaFree cudaMallocHost cudaLaunchKernelExC cudaGraphInstantiate cudaGraphLaunch)
     target_link_options(test_cuda_steady PRIVATE -Wl,--wrap=${call})
   endforeach()
 endif()

@@ -65,7 +65,8 @@ class Reference:
             last = self.layer(inputs_embeds=(joined @ self.own["eh_proj.weight"].T)[None]).last_hidden_state[
                 0, -1
             ]
-            rows.append(self.main.lm_head(self.norm(last, "shared_head.norm")).float())
+            last = self.norm(last, "shared_head.norm")
+            rows.append(self.main.lm_head(last).float())
             tokens = [*tokens, given[depth] if given else int(rows[-1].argmax())]
             states = torch.cat([states, last[None]])
         return torch.stack(rows)

@@ -1,5 +1,5 @@
 /* The contract between the engine and a device. One thread at a time calls a back end.
- * After load, running a step allocates nothing. */
+ * After load, a step takes no more of the device's memory, and steady decoding allocates nothing. */
 #pragma once
 
 #include "backend/peers.h"
@@ -17,8 +17,8 @@ typedef struct {
     int max_top;         /* alternatives with a Score */
     double memory_share; /* of a GPU's total memory, for everything */
     size_t cache_bytes;  /* overrides memory_share; 0 leaves the size to the back end */
-    bool fp8_cache;      /* values are kept as E4M3, unscaled, rounded to the nearest and limited to 448 */
-    int drafts;          /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
+    bool fp8_cache; /* values are kept as E4M3 over their layer's scale, rounded to the nearest, up to 448 */
+    int drafts;     /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
     /* The sizes that lookup tries, up to MAX_NGRAM. With a minimum of 0 it always finds drafts. */
     int ngram_min, ngram_max;
 } Limits;
@@ -101,7 +101,8 @@ struct Backend {
      */
     bool (*wait)(Backend *backend, StepResult *result, Error *error);
 
-    /* Bytes a second that the device's memory delivers to a plain read, measured now. Only while idle. */
+    /* Bytes a second that the device's memory delivers to a plain read, measured now. Only while idle, or
+     * instead of load. */
     double (*read_bandwidth)(Backend *backend);
 
     /* NULL if the device has no clock to read. Between the two, steps are timed by operation, and are slower.

@@ -16,7 +16,7 @@
 #include "base/mix.h"
 
 enum { MAX_BIASES = 1024, MAX_BANS = 1024, MAX_DRAFTS = 7, MAX_NGRAM = 32 };
-enum { NO_DRAFT = -1, REJECTED = -1 };
+enum { NO_DRAFT = -1, REJECTED = -1, NOT_FINITE = -2 };
 
 /* Applied to the logits in this order: mask, bias, bans, penalties, temperature, min-p, top-k, top-p.
  * Ties at the edge of top-k or top-p are all kept. The draw is the largest logit + gumbel_noise() among the
@@ -103,7 +103,8 @@ typedef struct {
     int mask_count;      /* at most limits_decode_rows() */
 } Step;
 
-/* Logprobs are raw: the log-softmax of the model's logits, before any of Sampling. */
+/* Logprobs are raw: the log-softmax of the model's logits, before any of Sampling. If a logit of the row is
+ * NaN or infinite, the token is NOT_FINITE, and a row that samples appends token 0. */
 typedef struct {
     int32_t token;
     float logprob;

@@ -3,7 +3,8 @@
 #include <string.h>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cuda/probes/kind_trial.h"
+#include "backend/cuda/measure/matrix_check.h"
+#include "backend/cuda/plan/weights.h"
 #include "backend/drill.h"
 #include "base/clock.h"
 #include "cli/commands.h"
@@ -34,7 +35,8 @@ static bool check_kind(Check *check, const MatrixKind *kind, Error *error) {
     printf("%s, %d x %d, %s\n", kind->role, kind->rows, kind->cols, matrix_label(kind->first).text);
     fflush(stdout);
     CudaOptions options = device_gpu_options(check->flags, 0);
-    if (!cuda_try_kind(&options, kind, results, count, error)) return error_wrap(error, "%s", kind->role);
+    if (!cuda_check_matrices(&options, kind, results, count, error))
+        return error_wrap(error, "%s", kind->role);
     for (const KindResult *result = results; result < results + count; result++)
         printf("  %14d  %-10s %9.4f %12.1f  %s\n", result->tokens, result->kernel, result->error,
                1e6 * result->seconds, verdict(check, result->right));
@@ -165,7 +167,7 @@ bool check_run(const Flags *flags, Error *error) {
     bool ok = runtime_open_model(&runtime, flags, error);
     if (ok) {
         check.program = model_program(runtime.model);
-        check.inventory = inventory_take(check.program);
+        check.inventory = inventory_take(check.program, gpu_can_fuse);
         ok = (!check.gpu || check_matrices(&check, error)) && check_layers(&check, error);
     }
     if (ok && !check.wrong)

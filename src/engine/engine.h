@@ -64,7 +64,7 @@ typedef enum {
     FINISH_STOP,      /* the last EVENT_TOKEN was a stop token */
     FINISH_LENGTH,    /* max_tokens or max_len */
     FINISH_CANCELLED, /* engine_cancel */
-    FINISH_ERROR,     /* the device failed, or the constraint refused a token */
+    FINISH_ERROR,     /* the device failed, a logit was not finite, or the constraint refused a token */
 } FinishReason;
 
 /* On clock_seconds(); 0 for what has not happened. */

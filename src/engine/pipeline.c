@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "engine/masks.h"
 #include "engine/scheduler.h"
@@ -60,13 +61,22 @@ static void finish_all(Pipeline *pipeline, FinishReason reason, const char *mess
     }
 }
 
+/* Ends the sequence if the score has no token. */
+static bool fails_on(Pipeline *pipeline, Sequence *sequence, Score score) {
+    if (score.token >= 0 && score.token < pipeline->layout->vocab) return false;
+    const char *cause =
+        score.token == NOT_FINITE
+            ? "the model's logits are NaN or infinite; its checkpoint may be damaged, or a value overflowed"
+            : "the model produced no valid token";
+    log_error("A request failed: %s", cause);
+    finish(pipeline, sequence, FINISH_ERROR, cause);
+    return true;
+}
+
 static void report_token(Pipeline *pipeline, Sequence *sequence, Score score, const Alternative *top,
                          bool extra) {
     const SequenceOptions *options = &sequence->options;
-    if (score.token < 0 || score.token >= pipeline->layout->vocab) {
-        finish(pipeline, sequence, FINISH_ERROR, "the model produced no valid token");
-        return;
-    }
+    if (fails_on(pipeline, sequence, score)) return;
     if (options->constraint && !options->constraint->accept(options->constraint, score.token)) {
         finish(pipeline, sequence, FINISH_ERROR, "the output constraint refused the sampled token");
         return;
@@ -107,6 +117,7 @@ static void report_entry(Pipeline *pipeline, Sequence *sequence, const Entry *en
             report_token(pipeline, sequence, result->scores[at], top, false);
             return;
         }
+        if (fails_on(pipeline, sequence, result->scores[at])) return;
         Event event = event_of(sequence, EVENT_PROMPT_SCORE);
         event.position = position;
         event.score = result->scores[at];

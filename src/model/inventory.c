@@ -7,6 +7,7 @@
 
 typedef struct {
     Inventory inventory;
+    FuseRule *can_fuse;
     const char *prefix; /* of roles */
     int layer;
 } Taker;
@@ -14,14 +15,6 @@ typedef struct {
 static bool same_format(const Matrix *a, const Matrix *b) {
     return a->format.code == b->format.code && a->format.group == b->format.group &&
            a->format.has_zeros == b->format.has_zeros && !a->order == !b->order;
-}
-
-static bool can_share_product(const Matrix *a, const Matrix *b) {
-    bool both_16_bits = code_bits(a->format.code) == 16 && code_bits(b->format.code) == 16;
-    if (!both_16_bits && (a->format.code != b->format.code || a->format.group != b->format.group))
-        return false;
-    return a->order && b->order ? memcmp(a->order, b->order, a->cols * sizeof *a->order) == 0
-                                : a->order == b->order;
 }
 
 static bool same_kind(const MatrixKind *a, const MatrixKind *b) {
@@ -69,7 +62,7 @@ static void add_neighbours(Taker *taker, const Named *all, int count) {
         MatrixKind kind = kind_of(all[first].matrix, USE_PRODUCT);
         char role[24];
         int size = snprintf(role, sizeof role, "%s", all[first].role);
-        for (; end < count && can_share_product(kind.first, all[end].matrix); end++) {
+        for (; end < count && taker->can_fuse(kind.first, all[end].matrix); end++) {
             size += snprintf(role + size, sizeof role - size, "+%s", all[end].role);
             kind.rows += all[end].matrix->rows, kind.count++, kind.bytes += matrix_bytes(all[end].matrix);
         }
@@ -88,7 +81,7 @@ static void add_moe(Taker *taker, const Moe *moe) {
     add_product(taker, "router", moe->router);
     for (const Mlp *mlp = moe->experts; mlp < moe->experts + moe_held(moe); mlp++) {
         const Linear parts[] = {mlp->gate, mlp->up, mlp->down};
-        bool split = !can_share_product(mlp->gate.matrix, mlp->up.matrix);
+        bool split = !taker->can_fuse(mlp->gate.matrix, mlp->up.matrix);
         for (size_t i = 0; i < COUNT_OF(parts); i++) {
             MatrixKind kind = kind_of(parts[i].matrix, USE_EXPERT);
             kind.rows = mlp->gate.matrix->rows, kind.cols = mlp->gate.matrix->cols, kind.split = split;
@@ -125,8 +118,8 @@ static void add_op(Taker *taker, const Program *program, const Op *op) {
     }
 }
 
-Inventory inventory_take(const Program *program) {
-    Taker taker = {.prefix = ""};
+Inventory inventory_take(const Program *program, FuseRule *can_fuse) {
+    Taker taker = {.can_fuse = can_fuse, .prefix = ""};
     for (int i = 0; i < program->op_count; i++) {
         taker.layer = i == 0 || i == program->op_count - 1 ? -1 : (i - 1) / 2;
         add_op(&taker, program, &program->ops[i]);

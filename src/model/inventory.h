@@ -13,7 +13,7 @@ typedef struct {
     const Matrix *first; /* gives the format, and whether there is a column order */
     int rows, cols;      /* for experts, an expert's width and the hidden size, whichever way a matrix lies */
     int experts, top_k;  /* of a layer on this rank, for USE_EXPERT */
-    bool split;          /* it would share a product with a neighbour, but for their formats or orders */
+    bool split;          /* it would be fused with a neighbour, but for their formats or orders */
     int first_layer;     /* as program_layer counts; -1 outside the layers */
     size_t count, bytes; /* in the checkpoint; 0 bytes for a head that shares its weights */
 } MatrixKind;
@@ -24,7 +24,10 @@ typedef struct {
     size_t count, capacity;
 } Inventory;
 
-Inventory inventory_take(const Program *program);
+/* Whether two matrices with one input count as one. The rule is a back end's. */
+typedef bool FuseRule(const Matrix *a, const Matrix *b);
+
+Inventory inventory_take(const Program *program, FuseRule *can_fuse);
 
 /* Layers are an attention and the operation after it. The MTP layer, if there is one, counts as the last. */
 static inline int program_main_layers(const Program *program) { return (program->op_count - 2) / 2; }

@@ -138,9 +138,9 @@ typedef struct {
     int op_count;
 
     /* The multi-token-prediction layer, or none: OP_EH_PROJ, attention, OP_MOE, OP_HEAD. At position p it
-     * joins token p + 1 with a state, and gives logits for token p + 2. For a row that the main model ran,
-     * the state is the main head's input, after its norm. For a further draft, it is this layer's own x at p
-     * - 1, before its head's norm. The head's matrix is the main head's pointer, or a rounded view of it. The
+     * takes token p + 1 and a state, and gives logits for token p + 2. The state is a head's input, after its
+     * norm: the main head's for a row that the main model ran, and for a further draft this layer's own at
+     * the position before. The head's matrix is the main head's pointer, or a rounded view of it. The
      * attention has its own slice of the ordinary pages. The number of experts may differ from the other
      * layers', as when those were pruned. */
     const Op *draft_ops;

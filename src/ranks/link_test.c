@@ -65,13 +65,13 @@ static bool has_rdma_devices(void) {
 bool link_test(Team *team, Peers *peers, Backend *backend, int hidden, double seconds, Error *error) {
     Trial trial = {team, peers->place, backend, xcalloc(MAX(hidden, LARGE_FLOATS), sizeof(float)),
                    backend->safer_link && !getenv(backend->safer_link)};
-    team_time(team, (Task){seconds, "the test of the link", ADVICE, trial.retry});
+    team_time(team, (Activity){seconds, "the test of the link", ADVICE, trial.retry});
     Link link;
     double small = 0, large = 0;
     bool ok = backend->connect(backend, peers, &link, error) &&
               try_size(&trial, hidden, SMALL_REPEATS, &small, error) &&
               try_size(&trial, LARGE_FLOATS, LARGE_REPEATS, &large, error);
-    team_time(team, (Task){0});
+    team_time(team, (Activity){0});
     free(trial.values);
     if (!ok) return false;
     log_info("Link: %s; a reduction takes %.0f us for one token, and %.0f us for %d values", link.transport,

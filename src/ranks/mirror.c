@@ -73,13 +73,14 @@ static void send_order(Leader *leader, Order order) {
 
 /* Every call that drives the device is timed, since any of them may block once the device hangs. */
 static void start_timing(const Leader *leader) {
-    team_time(leader->team, (Task){leader->patience.step_seconds, "a step",
-                                   "if its device is only slow, raise --distributed-timeout-seconds", false});
+    team_time(leader->team,
+              (Activity){leader->patience.step_seconds, "a step",
+                         "if its device is only slow, raise --distributed-timeout-seconds", false});
 }
 
 static void stop_timing(const Leader *leader) {
     team_advance(leader->team);
-    team_time(leader->team, (Task){0});
+    team_time(leader->team, (Activity){0});
 }
 
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
@@ -87,8 +88,9 @@ static bool load(Backend *backend, const Program *program, const Limits *limits,
     leader->words_per_mask = mask_words(program->vocab);
     send_order(leader, (Order){ORDER_LOAD, .limits = *limits});
     if (!leader->own->load(leader->own, program, limits, plan, error)) return false;
-    team_time(leader->team, (Task){leader->patience.load_seconds, "loading its weights",
-                                   "if its disk is only slow, raise --distributed-timeout-seconds", false});
+    team_time(leader->team,
+              (Activity){leader->patience.load_seconds, "loading its weights",
+                         "if its disk is only slow, raise --distributed-timeout-seconds", false});
     plan->page_count = fewest_pages(leader->team, leader->ranks, plan);
     stop_timing(leader);
     return true;

@@ -160,8 +160,8 @@ static void compare_settings(Ranks *ranks, int rank, const json_t *own) {
 
 static void agree(Ranks *ranks, const json_t *settings) {
     Place place = ranks->peers.place;
-    team_time(ranks->team, (Task){limit_or(ranks, START_SECONDS), "opening its device and files",
-                                  "if it is only slow, raise --distributed-timeout-seconds", false});
+    team_time(ranks->team, (Activity){limit_or(ranks, START_SECONDS), "opening its device and files",
+                                      "if it is only slow, raise --distributed-timeout-seconds", false});
     team_advance(ranks->team);
     if (place.rank > 0) {
         char *text = json_dumps(settings, JSON_COMPACT);

@@ -38,7 +38,7 @@ struct Team {
     pthread_cond_t news;
     Member members[MAX_RANKS]; /* by rank */
     Buffer body;
-    Task task;
+    Activity task;
     double deadline;
     bool ending, closing, failed, retry;
     Error verdict;
@@ -73,14 +73,14 @@ static void blame(Team *team, const Member *member, const char *fault) {
     reach_verdict(team, verdict.message, false);
 }
 
-static void start_task(Team *team, Task task) {
+static void start_task(Team *team, Activity task) {
     team->task = task;
     team->deadline = clock_seconds() + task.seconds;
 }
 
 static void start_ending(Team *team) {
     team->ending = true;
-    start_task(team, (Task){team->options.silence_seconds, "stopping", "it is ended by force", false});
+    start_task(team, (Activity){team->options.silence_seconds, "stopping", "it is ended by force", false});
 }
 
 static void hear(Team *team, Member *member) {
@@ -242,14 +242,14 @@ void team_exchange(Team *team, const void *own, size_t bytes, void *all) {
 
 void team_advance(Team *team) { team->progress++; }
 
-void team_time(Team *team, Task task) {
+void team_time(Team *team, Activity task) {
     pthread_mutex_lock(&team->lock);
     if (team->options.rank == 0) start_task(team, task);
     pthread_mutex_unlock(&team->lock);
 }
 
 void team_fail(Team *team, const char *verdict, bool retry) {
-    team_time(team, (Task){0});
+    team_time(team, (Activity){0});
     usleep(FAULT_DELAY_MICROSECONDS);
     pthread_mutex_lock(&team->lock);
     reach_verdict(team, verdict, retry);

@@ -22,7 +22,7 @@ typedef struct {
     double seconds;
     const char *name, *advice; /* for the verdict, such as "a step"; both must outlive the task */
     bool retry;                /* goes to on_verdict if time runs out */
-} Task;
+} Activity;
 
 Team *team_open(const TeamOptions *options);
 
@@ -39,8 +39,8 @@ bool team_receive(Team *team, int rank, Buffer *message);
 void team_exchange(Team *team, const void *own, size_t bytes, void *all);
 void team_advance(Team *team);
 
-/* Starts a task's clock, in place of any other. A zeroed Task stops it. Only rank 0 keeps time. */
-void team_time(Team *team, Task task);
+/* Starts a task's clock, in place of any other. A zeroed Activity stops it. Only rank 0 keeps time. */
+void team_time(Team *team, Activity task);
 
 __attribute__((noreturn)) void team_fail(Team *team, const char *verdict, bool retry);
 

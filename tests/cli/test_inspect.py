@@ -73,7 +73,7 @@ def test_the_ceiling_follows_from_the_shapes(inspect, command_a):
     weights = (packed + 2 * math.prod(shapes["model.embed_tokens.weight"])) / 2
     cache = (16 * 262144 + 48 * 4096) * 2 * 4 * 128 * 2  # three layers in four have a window
     assert found["formats_from"] == "config" and found["longest_context"] == 262144
-    assert found["weight_bytes"] == pytest.approx(weights, rel=1e-4)
+    assert found["weight_bytes"] == pytest.approx(weights, rel=2e-4)  # the norms too
     assert found["ceiling"] == pytest.approx(1792e9 / weights, rel=1e-4)
     assert found["ceiling_at_longest"] == pytest.approx(1792e9 / (weights + cache), rel=1e-4)
 
@@ -89,10 +89,70 @@ def test_the_longest_context_is_the_edge(nibble, inspect, command_a):
 def test_a_model_that_does_not_fit_is_still_described(nibble, command_a):
     run = nibble("inspect", command_a, "--gpu-memory", "24G")
     assert run.returncode == 1 and "the weights take 58.1 GiB" in run.stderr
+    assert "--tensor-parallel-size 4" in run.stderr
     assert re.search(
         r"^gate\+up +128 +73728 x 12288 .* int4 group 128 with zero points", run.stdout, re.MULTILINE
     )
     assert "Context:  0 of" in run.stdout
+
+
+@pytest.fixture(scope="module")
+def flash(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("flash")
+    (folder / "config.json").write_text(json.dumps(full_size.flash()))
+    return folder
+
+
+def test_a_card_can_be_named(nibble, inspect, flash):
+    found = inspect(flash, "--gpu", "RTX PRO 6000")
+    kernels = {m["role"]: m["kernels"] for m in found["matrices"]}
+    assert found["bandwidth"] == 1792e9 and found["longest_context"] == 202752
+    assert kernels["router"]["1"] == "matvec" and kernels["shared down"]["1"] == "direct"
+    assert kernels["o"]["2048"] == "mma"
+    assert all(
+        m["kernels"]["2048"] in ("wgmma", "lookup")
+        for m in inspect(flash, "--gpu", "nvidia h100")["matrices"]
+    )
+    assert (
+        inspect(flash, "--gpu", "rtx-pro-6000", "--gpu-memory", "48G")["cache_bytes"]
+        < found["cache_bytes"] / 2
+    )
+    run = nibble("inspect", flash, "--gpu", "RTX 9090")
+    assert run.returncode == 1 and "RTX 5090" in run.stderr
+    run = nibble("serve", flash, "--gpu", "H100", "--load-format", "dummy")
+    assert run.returncode == 1 and "add --dry-run" in run.stderr
+
+
+def test_what_the_gpu_cannot_run_is_refused_without_one(nibble, flash):
+    wide = ["--hf-overrides.kv_lora_rank", 1024]
+    for words in ["inspect", flash, "--gpu-memory", "80G"], ["serve", flash, "--dry-run", "80G"]:
+        run = nibble(*words, *wide)
+        assert run.returncode == 1 and "runs only with --device cpu" in run.stderr
+
+
+@pytest.mark.parametrize("card", ["RTX 3090", "RTX 4090"])
+def test_defaults_suit_24_gb_and_the_advice_holds(inspect, flash, card):
+    found = inspect(flash, "--gpu", card, status=1)
+    assert found["longest_context"] >= 64 * 1024
+    advice = re.findall(r"Up to (\d+) tokens fit with ([^.]+(?:\.\d[^.]+)?)", found["error"])
+    assert len(advice) >= 2 and "--kv-cache-dtype fp8" in advice[-1][1]
+    for tokens, flags in advice:
+        assert inspect(flash, "--gpu", card, "--max-model-len", tokens, *flags.split())["error"] is None
+
+
+def test_given_limits_are_kept(nibble, flash):
+    limits = ["--max-num-seqs", 200, "--max-num-batched-tokens", 8000, "--max-model-len", "auto"]
+    run = nibble("serve", flash, "--dry-run", "--gpu", "RTX 4090", *limits)
+    assert "200 sequences at once, 8000 tokens in a step" in run.stdout + run.stderr
+
+
+def test_a_spark_keeps_10_gib_for_its_system(inspect, flash):
+    def taken(*flags):
+        found = inspect(flash, "--gpu", "DGX Spark", *flags)
+        return (found["weight_bytes"] + found["scratch_bytes"] + found["cache_bytes"]) / 2**30
+
+    assert 105 < taken() <= 116 - 10
+    assert taken("--gpu-memory-utilization", 0.92) > 111
 
 
 def test_the_state_of_the_mtp_layer(inspect, tiny_model, tmp_path):

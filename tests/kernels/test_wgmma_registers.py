@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from support.server import BINARY
 
-INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/ +(@\S+ )?([A-Z]\S*) *([^;]*);")
+INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/ +(@\S+ )?([A-Z][^\s;]*) *([^;]*);")
 
 
 def registers(first, count):
@@ -50,7 +50,7 @@ def clobbers(listing):
             found.add(f"{address:x}: {name} {operands.strip()}")
         if any(groups) and name.startswith("BRA"):
             waiting.append((int(operands.split()[-1], 16), groups))
-        if any(groups) and (condition or "," in operands or name not in ("BRA", "EXIT")):
+        if any(groups) and (condition or "," in operands or name not in ("BRA", "EXIT", "BPT.TRAP")):
             waiting.append((address + 16, groups))
     return sorted(found)
 
@@ -65,7 +65,7 @@ def test_a_load_at_the_top_of_a_loop_is_found(pending, expected):
     assert clobbers(listing) == expected
 
 
-@pytest.mark.parametrize("source", ["matmul_wgmma.cu", "flat_attention.cu"])
+@pytest.mark.parametrize("source", ["wgmma.cu", "contiguous_wgmma.cu"])
 def test_no_kernel_overwrites_what_a_wgmma_holds(source):
     compiled = BINARY.parent / f"{source}.o"
     if not compiled.exists():

@@ -2,7 +2,7 @@
 
 import pytest
 from support.logprobs import decoding_distance, distance
-from support.server import Server
+from support.server import Server, StartupError, has_gpu
 
 RECIPES = ["llm-compressor-symmetric", "llm-compressor-asymmetric", "gptqmodel-gptq", "gptqmodel-awq"]
 ONLINE = {"HF_HUB_OFFLINE": "0"}
@@ -18,6 +18,13 @@ def check(server, expected, device):
     return tolerance
 
 
+def check_chat(server):
+    question = {"role": "user", "content": "What is the capital of France?"}
+    answer = server.chat([question], temperature=0, max_tokens=20)["choices"][0]["message"]["content"]
+    print(answer)
+    assert "Paris" in answer
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_quantized(prepare, recipe, device):
     folder, expected = prepare(recipe)
@@ -27,6 +34,24 @@ def test_quantized(prepare, recipe, device):
     assert distance(expected["logprobs"], prepare("unquantized")[1]["logprobs"]) > 2 * tolerance
 
 
+@pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
+@pytest.mark.parametrize(
+    "flags", ["--kernel auto", "--kernel mma", "--kernel wgmma", "--imitate-shared-memory 100K"]
+)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_each_cuda_kernel_family(prepare, recipe, flags):
+    folder, expected = prepare(recipe)
+    try:
+        server = Server(folder, *flags.split(), device="cuda")
+    except StartupError as error:
+        if "needs a Hopper GPU" in error.log:
+            pytest.skip("no Hopper GPU")
+        raise
+    with server:
+        check(server, expected, "cuda")
+        check_chat(server)
+
+
 def test_unquantized_from_the_hub(prepare, hub_model, device):
     _, expected = prepare("unquantized")
     with Server(hub_model, device=device, env=ONLINE, timeout=600) as server:
@@ -34,7 +59,5 @@ def test_unquantized_from_the_hub(prepare, hub_model, device):
 
 
 def test_what_make_run_serves_answers_a_question(hub_model, device):
-    with Server(hub_model, "--quantize-on-load", 4, device=device, env=ONLINE, timeout=600) as server:
-        question = {"role": "user", "content": "What is the capital of France?"}
-        reply = server.chat([question], temperature=0, max_tokens=20)
-    assert "Paris" in reply["choices"][0]["message"]["content"]
+    with Server(hub_model, device=device, env=ONLINE, timeout=600) as server:
+        check_chat(server)

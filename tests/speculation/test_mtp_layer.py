@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 
 import numpy as np
@@ -138,6 +139,18 @@ def test_several_ranks_accept_as_the_reference_does(written, name, flags):
 def test_a_rounded_head_moves_only_acceptance_and_little(written, bits):
     found, expected = rates(GRAFTED, written(GRAFTED), "cpu", 3, draft_head_bits=bits)
     assert found == pytest.approx(expected, abs=0.05)
+
+
+def test_further_drafts_take_the_state_after_the_heads_norm(tmp_path, device):
+    """These signs flip the layer's residual stream, which that norm flips back."""
+    checkpoint = DRAFT_CASES[GRAFTED]()
+    flipped = re.compile(
+        r"(eh_proj|o_proj|down_proj|input_layernorm|attention_layernorm|shared_head\.norm)\.weight"
+    )
+    for name, weight in checkpoint.weights.items():
+        if name.startswith(MTP) and flipped.search(name):
+            weight.values[:] *= -1
+    assert logit_distance(GRAFTED, write_grafted(tmp_path, checkpoint), device) < tolerance(GRAFTED, device)
 
 
 def swap_the_inputs(weights):

@@ -25,6 +25,9 @@ CACHE_VALUE_BYTES = {"plain": 4, "cpu": 2, "cuda": 2}
 
 @functools.cache
 def has_gpu():
+    """With NIBBLE_REQUIRE_GPU set, tests that need one run whatever the machine has, and so fail without."""
+    if os.environ.get("NIBBLE_REQUIRE_GPU"):
+        return True
     try:
         return "GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
     except FileNotFoundError:

@@ -37,10 +37,11 @@ void drafts_predict(const Context *context, const Layers *layers, Pass step, Row
     const Layer *layer = layers->drafts;
     CHECK(program->draft_op_count == DRAFT_LAYERS);
     keep_rows(context, &step, rows, 1, INT32_MAX); /* the others were rejected */
-    for (float *x = step.x; x < step.x + (size_t)step.count * program->hidden; x += program->hidden)
-        norm_apply(&layers->head->op->norm, x, program->hidden, x);
-
     for (int draft = 0; draft < context->slots.plan.limits.drafts; draft++) {
+        /* The state is that of the head that last read it, after its norm. */
+        const Norm *final_norm = draft == 0 ? &layers->head->op->norm : &layer[HEAD].op->norm;
+        for (float *x = step.x; x < step.x + (size_t)step.count * program->hidden; x += program->hidden)
+            norm_apply(final_norm, x, program->hidden, x);
         layer_run(context, &layer[EH_PROJ], &step);
         layer_run(context, &layer[ATTENTION], &step);
         if (draft == 0) keep_rows(context, &step, rows, 1, 1); /* the others only had to fill the cache */

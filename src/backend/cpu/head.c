@@ -1,5 +1,6 @@
 /* The head: logits for a few rows at a time, and the draw. Ranks each hold a part of the vocabulary, and
  * exchange either whole rows or only their nominees (sampler.h). */
+#include <float.h>
 #include <math.h>
 
 #include "backend/cpu/ops.h"
@@ -56,6 +57,17 @@ static const float *scaled_logits(const Job *job, int index) {
     return logits;
 }
 
+/* In pieces of a fixed size, which the compiler vectorizes. */
+static bool all_finite(const float *values, int count) {
+    enum { PIECE = 64 };
+    int faults = 0;
+    int i = 0;
+    for (; i + PIECE <= count; i += PIECE)
+        for (int j = 0; j < PIECE; j++) faults |= !(fabsf(values[i + j]) <= FLT_MAX);
+    for (; i < count; i++) faults |= !isfinite(values[i]);
+    return !faults;
+}
+
 /* Leaves zeros wherever other ranks have something to add. */
 static void offer_row(void *argument, int index, int worker) {
     const Job *job = argument;
@@ -71,6 +83,16 @@ static void offer_row(void *argument, int index, int worker) {
         sampler_nominate(context->kernels, scaled_logits(job, index), program->vocab, slot_of(job, index),
                          row_of(job, index).position + 1 + drafts, drafts ? NULL : job->scored[index].mask,
                          drafts, worker_memory(context, worker));
+    /* The sum over the ranks carries a NaN to all of them. */
+    if (!drafts && !all_finite(logits + program->first_token, job->layer->matrix->rows))
+        nominees[program->rank].logit = NAN;
+}
+
+static bool any_rank_has_no_number(const Job *job, int index) {
+    bool found = false;
+    for (int rank = 0; rank < job->context->program->ranks; rank++)
+        found |= isnan(nominees_of(job, index)[rank].logit);
+    return found;
 }
 
 static void share_logits(Job *job) {
@@ -112,10 +134,15 @@ static void score_row(void *argument, int index, int worker) {
         int token = scored->samples
                         ? sampler_elect(nominees_of(job, index), context->program->ranks, slot, next)
                         : slot->history[next];
-        job->scores[scored->score] = (Score){.token = token};
+        job->scores[scored->score] =
+            (Score){.token = any_rank_has_no_number(job, index) ? NOT_FINITE : token};
         return;
     }
     const float *logits = scaled_logits(job, index);
+    if (!all_finite(logits, vocab)) {
+        job->scores[scored->score] = (Score){.token = NOT_FINITE};
+        return;
+    }
     int token = scored->samples ? sampler_draw(context->kernels, logits, vocab, slot, next, scored->mask,
                                                worker_memory(context, worker))
                                 : slot->history[next];

@@ -181,7 +181,7 @@ static void append_accepted(Slot *slot, Score *scores, int rows) {
             continue;
         }
         accepted = slot->history[slot->length] == scores[r].token;
-        slot->history[slot->length++] = scores[r].token;
+        slot->history[slot->length++] = scores[r].token == NOT_FINITE ? 0 : scores[r].token;
     }
 }
 

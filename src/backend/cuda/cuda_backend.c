@@ -1,39 +1,40 @@
 #include "backend/cuda/cuda_backend.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "backend/cuda/graphs.h"
-#include "backend/cuda/packet.h"
-#include "backend/gpu_memory.h"
+#include "backend/cuda/plan/cache_size.h"
+#include "backend/cuda/plan/step_tasks.h"
+#include "backend/cuda/upload.h"
 
-/* The pinned memory of one step in flight. */
+/* The pinned staging buffers of one step in flight. */
 typedef struct {
     uint8_t *input;
     uint32_t *masks;
     Score *scores;
     Alternative *top;
     int32_t *drafts;
-    Entry *entries; /* drafts may be queued after submit has returned */
-    Packet packet;
+
+    GpuBatch batch;
     const StepGraph *graph; /* or NULL */
     int mask_count;
     cudaEvent_t done;
-} Flight;
+} Staging;
 
 typedef struct {
     Backend backend;
     CudaDevice device;
+    char kind[128];
     Peers *peers; /* these two are NULL with one rank */
     Nccl *nccl;
     Sampling *samplings; /* by slot */
-    Plan plan;
-    Network network;
-    Forward forward;
-    uint8_t *input;
+    GpuPlan plan;
     Graphs graphs;
-    Clock clock; /* with sums for each size of graph, and last for all other steps */
+    TaskList tasks; /* of the latest step, unless it has a graph */
+    Clock clock;    /* with sums for the steps without a graph, and then for each graph */
     bool profiling;
-    Flight flights[STEPS_IN_FLIGHT];
+    Staging stagings[STEPS_IN_FLIGHT];
     unsigned submitted, awaited;
     cudaError_t failure;
 } CudaBackend;
@@ -41,13 +42,24 @@ typedef struct {
 /* CUDA keeps its choice of GPU for each thread. */
 static CudaBackend *enter(Backend *backend) {
     CudaBackend *self = (CudaBackend *)backend;
-    cudaSetDevice(self->device.gpu.index);
+    cudaSetDevice(self->device.index);
     return self;
+}
+
+static cudaStream_t main_stream(const CudaBackend *self) { return self->device.streams[MAIN_STREAM]; }
+
+static Executor executor_of(const CudaBackend *self) {
+    return (Executor){.device = &self->device,
+                      .nccl = self->nccl,
+                      .tap = self->backend.tap,
+                      .tap_context = self->backend.tap_context,
+                      .clock = self->profiling ? self->clock : (Clock){0}};
 }
 
 static bool connect_ranks(Backend *backend, Peers *peers, Link *link, Error *error) {
     CudaBackend *self = enter(backend);
-    self->peers = peers, self->nccl = nccl_open(peers, &self->device.gpu, link, error);
+    self->peers = peers;
+    self->nccl = nccl_open(peers, main_stream(self), link, error);
     return self->nccl != NULL;
 }
 
@@ -55,110 +67,104 @@ static bool reduce(Backend *backend, float *values, int count, int repeats, Erro
     return nccl_try_sums(enter(backend)->nccl, values, count, repeats, error);
 }
 
-static bool open_flights(CudaBackend *self, Error *error) {
-    const Limits *limits = &self->plan.limits;
-    size_t input = ROUND_UP(packet_max_bytes(&self->network.attention, &self->plan), 16);
-    size_t masks = (size_t)limits_decode_rows(limits) * mask_words(self->network.program->vocab),
-           rows = limits->max_rows;
+static bool open_stagings(CudaBackend *self, Error *error) {
+    const Limits *limits = &self->plan.sizes.limits;
+    size_t input = ROUND_UP(batch_max_bytes(&self->plan.batch), 16);
+    size_t masks = (size_t)limits_decode_rows(limits) * mask_words(self->plan.slots.vocab);
+    size_t rows = limits->max_rows;
     size_t bytes = input + masks * sizeof(uint32_t) +
                    rows * (sizeof(Score) + limits->max_top * sizeof(Alternative)) +
-                   limits->max_slots * (limits->drafts * sizeof(int32_t) + sizeof(Entry));
-    self->input = device_alloc(&self->device, input);
-    self->clock = (Clock){device_alloc(&self->device, sizeof(uint64_t)),
-                          device_alloc(&self->device, (GRAPH_SIZES + 1) * sizeof(Profile))};
-    for (Flight *flight = self->flights; flight < self->flights + STEPS_IN_FLIGHT; flight++) {
-        if (!cuda_check(cudaMallocHost((void **)&flight->input, bytes), error)) return false;
-        flight->masks = (uint32_t *)(flight->input + input);
-        flight->scores = (Score *)(flight->masks + masks);
-        flight->top = (Alternative *)(flight->scores + rows);
-        flight->drafts = (int32_t *)(flight->top + rows * limits->max_top);
-        flight->entries = (Entry *)(flight->drafts + (size_t)limits->max_slots * limits->drafts);
-        cudaEventCreateWithFlags(&flight->done, cudaEventDisableTiming);
+                   (size_t)limits->max_slots * limits->drafts * sizeof(int32_t);
+    for (Staging *staging = self->stagings; staging < self->stagings + STEPS_IN_FLIGHT; staging++) {
+        if (!cuda_check(cudaMallocHost((void **)&staging->input, bytes), error)) return false;
+        staging->masks = (uint32_t *)(staging->input + input);
+        staging->scores = (Score *)(staging->masks + masks);
+        staging->top = (Alternative *)(staging->scores + rows);
+        staging->drafts = (int32_t *)(staging->top + rows * limits->max_top);
+        cudaEventCreateWithFlags(&staging->done, cudaEventDisableTiming);
     }
     return true;
 }
 
-/* One page more than the plan's takes what the padding rows write. */
-static bool open_cache(CudaBackend *self, const GpuMemory *memory, Error *error) {
-    Plan *plan = &self->plan;
-    const Limits *limits = &plan->limits;
-    if (!gpu_plan_cache(plan, self->network.program->cache_groups, memory, error)) return false;
-    self->forward.cache = device_alloc(&self->device, (plan->page_count + 1) * plan->page_bytes);
-    if (!self->forward.cache)
+/* Padding rows decode in a spare slot, and write to a page after the plan's last. */
+static void map_spare_page(CudaBackend *self) {
+    const GpuSlots *slots = &self->plan.slots;
+    const Plan *sizes = &self->plan.sizes;
+    for (int group = 0; group < slots->groups; group++) {
+        size_t table = (size_t)sizes->limits.max_slots * slots->groups + group;
+        cudaMemcpyAsync(slots->pages + table * slots->table_pages, &sizes->page_count, sizeof(int32_t),
+                        cudaMemcpyHostToDevice, main_stream(self));
+    }
+}
+
+/* Plans twice: to learn the sizes, and again in the memory that was taken for them. */
+static bool take_memory(CudaBackend *self, const Program *program, const Limits *limits, Error *error) {
+    CudaDevice *device = &self->device;
+    GpuPlanOptions options = {
+        .program = program, .gpu = &device->gpu, .limits = limits, .taps = self->backend.tap != NULL};
+    Plan sizes;
+    if (!device_read_free_bytes(device, error) || !gpu_plan_sizes(&options, &sizes, error) ||
+        !gpu_size_cache(&sizes, program->cache_groups, &device->gpu, error))
+        return false;
+    size_t fixed_bytes = sizes.weight_bytes + sizes.scratch_bytes;
+    size_t cache_bytes = (sizes.page_count + 1) * sizes.page_bytes;
+    void *block = device_alloc(device, fixed_bytes);
+    void *cache = device_alloc(device, cache_bytes);
+    if (device->exhausted)
         return error_set(error,
                          "the %s could not give the %.1f GiB that seemed free; stop other programs on it, or "
                          "lower --gpu-memory-utilization or --kv-cache-memory-bytes",
-                         memory->name, (double)self->device.used_bytes / (1 << 30));
-    const Slots *slots = &self->forward.slots;
-    for (int group = 0; group < slots->groups; group++)
-        cudaMemcpyAsync(slots->pages +
-                            ((size_t)limits->max_slots * slots->groups + group) * slots->table_pages,
-                        &plan->page_count, sizeof(int32_t), cudaMemcpyHostToDevice, self->device.gpu.stream);
+                         device->gpu.name, (double)(fixed_bytes + cache_bytes) / (1 << 30));
+
+    CHECK(gpu_plan_open(&self->plan, &options, block, error) && self->plan.allocator.used == fixed_bytes);
+    self->plan.sizes.page_count = sizes.page_count;
+    self->plan.cache = cache;
+    device_prepare_workspaces(device, &self->plan.workspaces);
+    map_spare_page(self);
     return true;
 }
 
 static bool capture_graphs(CudaBackend *self, Error *error) {
+    Executor executor = executor_of(self);
+    if (executor.clock.sums) executor.clock.sums++;
     graphs_close(&self->graphs);
-    return graphs_capture(&self->graphs, &self->forward, &self->plan, self->input, self->flights->input,
-                          self->profiling ? self->clock : (Clock){0}, error);
-}
-
-static bool reserve_memory(CudaBackend *self, const Program *program, Uploader *uploader, Error *error) {
-    GpuMemory memory = {.name = self->device.name};
-    size_t reported = 0;
-    if (!cuda_check(cudaMemGetInfo(&reported, &memory.total_bytes), error)) return false;
-    memory.free_bytes = gpu_free_bytes(reported, self->device.shares_host_memory, "");
-    if (!network_lower(&self->network, program, uploader, error)) return false;
-    self->plan.weight_bytes = self->device.used_bytes;
-    forward_open(&self->forward, &self->network, &self->device, &self->plan, self->nccl);
-    self->forward.tap = (Tap){self->backend.tap, self->backend.tap_context};
-    if (!open_flights(self, error)) return false;
-    self->plan.scratch_bytes = self->device.used_bytes - self->plan.weight_bytes;
-
-    /* The allocator rounds sizes up, so what is left now is less than the sum says. */
-    cudaMemGetInfo(&reported, &memory.total_bytes);
-    size_t left = gpu_free_bytes(reported, self->device.shares_host_memory, "");
-    if (!self->device.exhausted) memory.free_bytes = MIN(memory.free_bytes, left + self->device.used_bytes);
-    return open_cache(self, &memory, error);
+    return self->backend.tap || graphs_capture(&self->graphs, &self->plan, executor, error);
 }
 
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
     CudaBackend *self = enter(backend);
-    self->plan = (Plan){.limits = *limits,
-                        .page_tokens = PAGE_TOKENS,
-                        .page_bytes = (size_t)cache_value_bytes(limits) * PAGE_TOKENS *
-                                      program->cache_layers * program->cache_width};
     self->samplings = xcalloc(limits->max_slots, sizeof *self->samplings);
-    Uploader uploader = {.device = &self->device};
-    bool ok = reserve_memory(self, program, &uploader, error) &&
-              upload_all(&uploader, "Loading weights", error) &&
-              (backend->tap || capture_graphs(self, error));
-    upload_forget(&uploader);
-    *plan = self->plan;
+    bool ok = take_memory(self, program, limits, error) && open_stagings(self, error) &&
+              upload_all(&self->device, &self->plan.uploads, "Loading weights", error) &&
+              capture_graphs(self, error);
+    uploads_free(&self->plan.uploads);
+    *plan = self->plan.sizes;
     return ok;
 }
 
+static void copy_to_host(const CudaBackend *self, void *to, const void *from, size_t bytes) {
+    if (bytes) cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, main_stream(self));
+}
+
 /* A failure is kept here because CUDA keeps it only for the calling thread. */
-static void finish_step(CudaBackend *self, Flight *flight) {
-    const Packet *packet = &flight->packet;
-    const Sample *sample = &self->forward.sample;
-    cudaStream_t stream = self->device.gpu.stream;
-    size_t count = packet->score_count;
-    if (flight->graph)
-        cudaGraphLaunch(flight->graph->draws[packet->rows.whole_rows], stream);
-    else if (packet->rows.row_count)
-        forward_draws(&self->forward, &packet->rows, &packet->further);
-    if (count)
-        cudaMemcpyAsync(flight->scores, sample->scores, count * sizeof(Score), cudaMemcpyDeviceToHost,
-                        stream);
-    if (packet->wants_top)
-        cudaMemcpyAsync(flight->top, sample->top, count * sample->max_top * sizeof(Alternative),
-                        cudaMemcpyDeviceToHost, stream);
-    if (packet->further.row_count)
-        cudaMemcpyAsync(flight->drafts, self->forward.drafting.out,
-                        sizeof(int32_t) * packet->rows.entry_count * self->plan.limits.drafts,
-                        cudaMemcpyDeviceToHost, stream);
-    cudaEventRecord(flight->done, stream);
+static void finish_step(CudaBackend *self, Staging *staging) {
+    const GpuBatch *batch = &staging->batch;
+    const GpuPlan *plan = &self->plan;
+    Executor executor = executor_of(self);
+    if (staging->graph)
+        cudaGraphLaunch(staging->graph->sampling[batch->class.whole_rows], main_stream(self));
+    else
+        executor_run(&executor, &self->tasks, self->tasks.first_sampling, self->tasks.count);
+
+    size_t scores = batch->score_count;
+    copy_to_host(self, staging->scores, plan->scores, scores * sizeof(Score));
+    if (batch->wants_top)
+        copy_to_host(self, staging->top, plan->top,
+                     scores * plan->sizes.limits.max_top * sizeof(Alternative));
+    if (batch->further.row_count)
+        copy_to_host(self, staging->drafts, plan->drafts,
+                     sizeof(int32_t) * batch->step.entry_count * batch->class.drafts);
+    cudaEventRecord(staging->done, main_stream(self));
     if (self->failure == cudaSuccess) self->failure = cudaGetLastError();
 }
 
@@ -172,100 +178,120 @@ static bool wants_whole_rows(CudaBackend *self, const Step *step) {
 
 static void submit(Backend *backend, const Step *step) {
     CudaBackend *self = enter(backend);
-    const Gpu *gpu = &self->device.gpu;
+    GpuPlan *plan = &self->plan;
     CHECK(self->submitted - self->awaited < STEPS_IN_FLIGHT);
-    Flight *flight = &self->flights[self->submitted++ % STEPS_IN_FLIGHT];
-    const StepGraph *graph = flight->graph = graphs_find(&self->graphs, step, self->plan.limits.drafts);
-    flight->packet =
-        packet_write(&self->network.attention, &self->plan, step,
-                     graph ? graph->size : (StepSize){step->entry_count, 0}, flight->input, self->input);
-    for (int i = 0; i < step->entry_count; i++) flight->entries[i] = step->entries[i];
-    flight->packet.rows.entries = flight->entries,
-    flight->packet.rows.whole_rows = wants_whole_rows(self, step);
-    if (self->profiling)
-        flight->packet.rows.clock = (Clock){self->clock.last, self->clock.sums + GRAPH_SIZES};
-    flight->mask_count = step->mask_count;
+    Staging *staging = &self->stagings[self->submitted++ % STEPS_IN_FLIGHT];
+    const StepGraph *graph = graphs_find(&self->graphs, step);
+    StepClass class = graph ? graph->class : (StepClass) {
+        .entries = step->entry_count, .drafts = plan->sizes.limits.drafts
+    };
+    class.whole_rows = wants_whole_rows(self, step);
+    staging->graph = graph;
+    staging->batch = batch_write(&plan->batch, step, class, staging->input);
+    staging->mask_count = step->mask_count;
+    cudaMemcpyAsync(plan->batch.device, staging->input, staging->batch.bytes, cudaMemcpyHostToDevice,
+                    main_stream(self));
 
-    const Packet *packet = &flight->packet;
-    cudaMemcpyAsync(self->input, flight->input, packet->bytes, cudaMemcpyHostToDevice, gpu->stream);
-    if (step->admission_count)
-        launch_admit(gpu, &self->forward.slots, packet->admissions, step->admission_count, packet->words);
-    if (step->page_count) launch_update_pages(gpu, &self->forward.slots, packet->pages, step->page_count);
-    if (graph)
-        cudaGraphLaunch(graph->layers, gpu->stream);
-    else if (packet->rows.row_count)
-        forward_layers(&self->forward, &packet->rows);
+    plan_updates(plan, &staging->batch, &self->tasks);
+    executor_run(&(Executor){.device = &self->device}, &self->tasks, 0, self->tasks.count);
+    if (graph) {
+        cudaGraphLaunch(graph->layers, main_stream(self));
+    } else {
+        Executor executor = executor_of(self);
+        plan_step(plan, &staging->batch, &self->tasks);
+        executor_run(&executor, &self->tasks, 0, self->tasks.first_sampling);
+    }
     if (self->peers) self->peers->advance(self->peers);
-    if (!step->mask_count) finish_step(self, flight);
+    if (!step->mask_count) finish_step(self, staging);
 }
 
 static void supply_masks(Backend *backend, const uint32_t *masks) {
     CudaBackend *self = enter(backend);
-    Flight *flight = &self->flights[(self->submitted - 1) % STEPS_IN_FLIGHT];
-    size_t bytes = (size_t)flight->mask_count * mask_words(self->network.program->vocab) * sizeof *masks;
-    memcpy(flight->masks, masks, bytes);
-    cudaMemcpyAsync((void *)self->forward.sample.masks, flight->masks, bytes, cudaMemcpyHostToDevice,
-                    self->device.gpu.stream);
-    finish_step(self, flight);
+    Staging *staging = &self->stagings[(self->submitted - 1) % STEPS_IN_FLIGHT];
+    size_t bytes = (size_t)staging->mask_count * mask_words(self->plan.slots.vocab) * sizeof *masks;
+    memcpy(staging->masks, masks, bytes);
+    cudaMemcpyAsync(self->plan.masks, staging->masks, bytes, cudaMemcpyHostToDevice, main_stream(self));
+    finish_step(self, staging);
 }
 
 static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
     CudaBackend *self = enter(backend);
     CHECK(self->submitted != self->awaited);
-    const Flight *flight = &self->flights[self->awaited++ % STEPS_IN_FLIGHT];
-    *result = (StepResult){flight->scores, flight->top, flight->packet.score_count, flight->drafts};
-    return cuda_check(self->failure, error) && cuda_check(cudaEventSynchronize(flight->done), error);
+    const Staging *staging = &self->stagings[self->awaited++ % STEPS_IN_FLIGHT];
+    *result = (StepResult){.scores = staging->scores,
+                           .top = staging->top,
+                           .score_count = staging->batch.score_count,
+                           .drafts = staging->drafts};
+    return device_check(&self->device, self->failure, error) &&
+           device_check(&self->device, cudaEventSynchronize(staging->done), error);
 }
 
-/* Reads the cache, the largest block at hand. */
+/* Reads the KV cache, the largest block at hand; before load, a block of its own. */
 static double read_bandwidth(Backend *backend) {
     CudaBackend *self = enter(backend);
-    size_t bytes = MIN(self->plan.page_count * self->plan.page_bytes, (size_t)4 << 30);
-    return device_bandwidth(&self->device, self->forward.cache, bytes);
+    const Plan *sizes = &self->plan.sizes;
+    size_t bytes =
+        self->plan.cache ? MIN(sizes->page_count * sizes->page_bytes, (size_t)4 << 30) : (size_t)1 << 30;
+    const void *block = self->plan.cache ? self->plan.cache : device_alloc(&self->device, bytes);
+    return block ? device_bandwidth(&self->device, block, bytes) : 0;
 }
+
+static size_t profile_bytes(const CudaBackend *self) { return (1 + self->graphs.count) * sizeof(Profile); }
 
 static bool start_profile(Backend *backend, Error *error) {
     CudaBackend *self = enter(backend);
-    cudaMemsetAsync(self->clock.sums, 0, (GRAPH_SIZES + 1) * sizeof(Profile), self->device.gpu.stream);
+    if (!self->clock.sums)
+        self->clock = (Clock){.last = device_alloc(&self->device, sizeof(uint64_t)),
+                              .sums = device_alloc(&self->device, profile_bytes(self))};
+    if (self->device.exhausted) return error_set(error, "the GPU has no memory left for a profile");
+    cudaMemsetAsync(self->clock.sums, 0, profile_bytes(self), main_stream(self));
     self->profiling = true;
     return capture_graphs(self, error);
 }
 
 static bool end_profile(Backend *backend, Profile *prefill, Profile *decode, Error *error) {
     CudaBackend *self = enter(backend);
-    Profile sums[GRAPH_SIZES + 1];
-    cudaMemcpyAsync(sums, self->clock.sums, sizeof sums, cudaMemcpyDeviceToHost, self->device.gpu.stream);
-    if (!device_finish(&self->device, error)) return false;
-    *prefill = sums[GRAPH_SIZES], *decode = sums[0];
-    for (int i = 1; i < GRAPH_SIZES; i++)
+    Profile *sums = xcalloc(1, profile_bytes(self));
+    copy_to_host(self, sums, self->clock.sums, profile_bytes(self));
+    bool ok = device_finish(&self->device, error);
+    *prefill = sums[0];
+    *decode = (Profile){0};
+    for (size_t i = 1; i <= self->graphs.count; i++)
         if (sums[i].readings[PART_IDLE] > decode->readings[PART_IDLE]) *decode = sums[i];
+    free(sums);
     self->profiling = false;
-    return capture_graphs(self, error);
+    return ok && capture_graphs(self, error);
 }
 
 static void close_backend(Backend *backend) {
     CudaBackend *self = enter(backend);
-    cudaStreamSynchronize(self->device.gpu.stream);
+    cudaStreamSynchronize(main_stream(self));
     graphs_close(&self->graphs);
     nccl_close(self->nccl);
     cuda_device_close(&self->device);
-    for (Flight *flight = self->flights; flight < self->flights + STEPS_IN_FLIGHT; flight++) {
-        cudaFreeHost(flight->input);
-        if (flight->done) cudaEventDestroy(flight->done);
+    for (Staging *staging = self->stagings; staging < self->stagings + STEPS_IN_FLIGHT; staging++) {
+        cudaFreeHost(staging->input);
+        if (staging->done) cudaEventDestroy(staging->done);
     }
-    free(self->network.layers);
+    gpu_plan_close(&self->plan);
+    free(self->tasks.tasks);
     free(self->samplings);
     free(self);
 }
 
-Backend *cuda_backend_open(const CudaOptions *options, Error *error) {
+Backend *cuda_backend_open(const CudaOptions *options, Gpu *gpu, Error *error) {
     CudaBackend *self = xcalloc(1, sizeof *self);
     if (!cuda_device_open(&self->device, options, error)) {
         free(self);
         return NULL;
     }
-    self->backend = (Backend){.device = self->device.name,
-                              .kind = self->device.kind,
+    *gpu = self->device.gpu;
+    /* All that decides which kernels run. */
+    snprintf(self->kind, sizeof self->kind, "sm_%d with %d SMs of %d KB, %zu MB of L2 and %.0f GB/s",
+             gpu->compute_capability, gpu->sms, gpu->shared_per_sm >> 10, gpu->l2_bytes >> 20,
+             gpu->bandwidth / 1e9);
+    self->backend = (Backend){.device = self->device.gpu.name,
+                              .kind = self->kind,
                               .device_count = self->device.visible_gpus,
                               .safer_link = "NCCL_P2P_DISABLE",
                               .connect = connect_ranks,

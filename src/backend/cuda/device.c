@@ -1,13 +1,24 @@
 #include "backend/cuda/device.h"
 
 #include <stdio.h>
-#include <string.h>
 
-#include "backend/cuda/kernels/bandwidth.h"
+#include "backend/cuda/kernels/timing/bandwidth.h"
+#include "backend/cuda/plan/cache_size.h"
+
+/* About a minute: far more than any kernel takes, even under a sanitizer or beside another process. */
+enum { SPIN_LIMIT = 15 };
 
 bool cuda_check(cudaError_t status, Error *error) {
     return status == cudaSuccess ||
            error_set(error, "CUDA failed with %s: %s", cudaGetErrorName(status), cudaGetErrorString(status));
+}
+
+bool device_check(const CudaDevice *device, cudaError_t status, Error *error) {
+    if (cuda_check(status, error)) return true;
+    SpinFault fault = *(volatile uint32_t *)device->guard.fault;
+    if (fault == SPIN_FAULT_NONE) return false;
+    return error_wrap(error, "a kernel gave up waiting for %s",
+                      fault == SPIN_FAULT_SPLIT_K ? "another block's split-K partial sums" : "an mbarrier");
 }
 
 static bool find_gpu(CudaDevice *device, int index, struct cudaDeviceProp *properties, Error *error) {
@@ -21,9 +32,9 @@ static bool find_gpu(CudaDevice *device, int index, struct cudaDeviceProp *prope
                          driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     }
     if (!cuda_check(cudaGetDeviceCount(&device->visible_gpus), error)) return false;
-    device->gpu.index = index % device->visible_gpus;
-    if (!cuda_check(cudaSetDevice(device->gpu.index), error) ||
-        !cuda_check(cudaGetDeviceProperties(properties, device->gpu.index), error))
+    device->index = index % device->visible_gpus;
+    if (!cuda_check(cudaSetDevice(device->index), error) ||
+        !cuda_check(cudaGetDeviceProperties(properties, device->index), error))
         return false;
     if (properties->major < 8)
         return error_set(error, "the %s has compute capability %d.%d, and 8.0 (Ampere) or newer is needed",
@@ -31,67 +42,83 @@ static bool find_gpu(CudaDevice *device, int index, struct cudaDeviceProp *prope
     return true;
 }
 
-static bool asks_for(const CudaOptions *options, const char *family) {
-    return options->kernel && strcmp(options->kernel, family) == 0;
+/* Discrete memory moves data on both edges of its clock. Unified memory's clock need not mean that, so a
+ * known card's figure comes first there. */
+static double nominal_bandwidth(const struct cudaDeviceProp *properties, int index) {
+    Gpu known;
+    if (properties->integrated && gpu_by_name(properties->name, &known, &(Error){0})) return known.bandwidth;
+    int kilohertz = 0;
+    cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, index);
+    double bandwidth = 2e3 * kilohertz * properties->memoryBusWidth / 8;
+    return bandwidth > 0 ? bandwidth : 1e12;
+}
+
+static Gpu describe(const struct cudaDeviceProp *properties, int index) {
+    Gpu gpu = {.compute_capability = 10 * properties->major + properties->minor,
+               .sms = properties->multiProcessorCount,
+               .shared_per_sm = (int)properties->sharedMemPerMultiprocessor,
+               .shared_per_block = (int)properties->sharedMemPerBlockOptin,
+               .l2_bytes = properties->l2CacheSize,
+               .bandwidth = nominal_bandwidth(properties, index),
+               .unified_memory = properties->integrated};
+    snprintf(gpu.name, sizeof gpu.name, "%s", properties->name);
+    return gpu;
+}
+
+static void read_memory(const CudaDevice *device, const void *data, size_t bytes) {
+    Launch launch = {.grid = {.x = (int)(bytes / READ_BLOCK_BYTES) + 1, .y = 1, .z = 1},
+                     .threads = READ_THREADS,
+                     .stream = device->streams[MAIN_STREAM]};
+    launch_read(&launch, data, bytes);
+}
+
+static bool open_streams(CudaDevice *device, Error *error) {
+    for (int i = 0; i < STREAM_COUNT; i++)
+        if (!cuda_check(cudaStreamCreateWithFlags(&device->streams[i], cudaStreamNonBlocking), error))
+            return false;
+    cudaEventCreateWithFlags(&device->forked, cudaEventDisableTiming);
+    cudaEventCreateWithFlags(&device->joined, cudaEventDisableTiming);
+    if (!cuda_check(cudaHostAlloc((void **)&device->guard.fault, sizeof(uint32_t), cudaHostAllocMapped),
+                    error))
+        return false;
+    *device->guard.fault = SPIN_FAULT_NONE;
+    device->guard.limit = SPIN_LIMIT;
+    return true;
 }
 
 bool cuda_device_open(CudaDevice *device, const CudaOptions *options, Error *error) {
     struct cudaDeviceProp properties;
     *device = (CudaDevice){0};
     if (!find_gpu(device, options->index, &properties, error)) return false;
-    bool hopper = properties.major == 9;
-    if (asks_for(options, "wgmma") && !hopper)
-        return error_set(error, "--kernel wgmma needs a Hopper GPU, and this is the %s; pass --kernel auto",
-                         properties.name);
-    /* --kernel mma runs what a card without Hopper's instructions or shared memory would. */
-    bool portable = asks_for(options, "mma");
-    device->gpu =
-        (Gpu){.index = device->gpu.index,
-              .processors = properties.multiProcessorCount,
-              .shared_bytes = portable ? PORTABLE_SHARED_BYTES : (int)properties.sharedMemPerBlockOptin,
-              .seat_bytes = (int)properties.sharedMemPerMultiprocessor / 3,
-              .overlap = properties.major >= 9,
-              .wgmma = hopper && !portable,
-              .only_wgmma = asks_for(options, "wgmma"),
-              .invariant = options->invariant};
-    device->shares_host_memory = properties.integrated;
-    snprintf(device->name, sizeof device->name, "%s", properties.name);
-    snprintf(device->kind, sizeof device->kind, "sm_%d%d with %d processors", properties.major,
-             properties.minor, properties.multiProcessorCount);
-    if (!cuda_check(cudaStreamCreateWithFlags(&device->gpu.stream, cudaStreamNonBlocking), error))
-        return false;
-    device->side = device->gpu;
-    cudaStreamCreateWithFlags(&device->side.stream, cudaStreamNonBlocking);
-    cudaEventCreateWithFlags(&device->forked, cudaEventDisableTiming);
-    cudaEventCreateWithFlags(&device->joined, cudaEventDisableTiming);
+    device->gpu = describe(&properties, device->index);
+    if (!gpu_configure(&device->gpu, &options->gpu, error) || !open_streams(device, error)) return false;
+    device->shared_scale = (float)properties.sharedMemPerMultiprocessor / (float)device->gpu.shared_per_sm;
 
-    launch_read(&device->gpu, NULL, 0);
-    if (device_finish(device, error)) return true;
+    read_memory(device, NULL, 0);
+    if (device_finish(device, error)) return device_read_free_bytes(device, error);
     cuda_device_close(device);
     return error_wrap(error, "this nibble may lack kernels for the %s; build it with CUDA_ARCHS=%d%d%s",
-                      properties.name, properties.major, properties.minor, hopper ? "a" : "");
+                      properties.name, properties.major, properties.minor, properties.major == 9 ? "a" : "");
 }
 
 void cuda_device_close(CudaDevice *device) {
-    cudaStreamSynchronize(device->gpu.stream);
+    cudaStreamSynchronize(device->streams[MAIN_STREAM]);
     for (size_t i = 0; i < device->block_count; i++) cudaFree(device->blocks[i]);
     free((void *)device->blocks);
-    cudaEventDestroy(device->forked), cudaEventDestroy(device->joined);
-    cudaStreamDestroy(device->gpu.stream), cudaStreamDestroy(device->side.stream);
+    cudaFreeHost(device->guard.fault);
+    cudaEventDestroy(device->forked);
+    cudaEventDestroy(device->joined);
+    for (int i = 0; i < STREAM_COUNT; i++) cudaStreamDestroy(device->streams[i]);
 }
 
-void device_fork(const CudaDevice *device) {
-    cudaEventRecord(device->forked, device->gpu.stream);
-    cudaStreamWaitEvent(device->side.stream, device->forked, 0);
-}
-
-void device_join(const CudaDevice *device) {
-    cudaEventRecord(device->joined, device->side.stream);
-    cudaStreamWaitEvent(device->gpu.stream, device->joined, 0);
+bool device_read_free_bytes(CudaDevice *device, Error *error) {
+    size_t reported = 0;
+    if (!cuda_check(cudaMemGetInfo(&reported, &device->gpu.total_bytes), error)) return false;
+    device->gpu.free_bytes = gpu_free_bytes(reported, device->gpu.unified_memory, "");
+    return true;
 }
 
 void *device_alloc(CudaDevice *device, size_t bytes) {
-    device->used_bytes += bytes;
     void *block = NULL;
     if (device->exhausted || cudaMalloc(&block, MAX(bytes, 1)) != cudaSuccess) {
         device->exhausted = true;
@@ -100,35 +127,43 @@ void *device_alloc(CudaDevice *device, size_t bytes) {
     }
     RESERVE(device->blocks, device->block_capacity, device->block_count + 1);
     device->blocks[device->block_count++] = block;
-    cudaMemsetAsync(block, 0, bytes, device->gpu.stream);
+    cudaMemsetAsync(block, 0, bytes, device->streams[MAIN_STREAM]);
     return block;
 }
 
-void *device_copy(CudaDevice *device, const void *data, size_t bytes) {
-    void *block = data ? device_alloc(device, bytes) : NULL;
-    /* From ordinary memory, the call returns only once it has taken the bytes. */
-    if (block) cudaMemcpyAsync(block, data, bytes, cudaMemcpyHostToDevice, device->gpu.stream);
-    return block;
+static void *allocate(void *device, size_t bytes) { return device_alloc(device, bytes); }
+
+Allocator device_allocator(CudaDevice *device) {
+    return (Allocator){.allocate = allocate, .context = device};
+}
+
+void device_prepare_workspaces(const CudaDevice *device, Workspaces *workspaces) {
+    for (int i = 0; i < STREAM_COUNT && workspaces->split_k[i]; i++)
+        cudaMemsetAsync(workspaces->split_k[i], 0xFF, SPLIT_K_FLOATS * sizeof(float),
+                        device->streams[MAIN_STREAM]);
+    workspaces->guard = device->guard;
 }
 
 double device_bandwidth(const CudaDevice *device, const void *block, size_t bytes) {
     cudaEvent_t start, end;
-    cudaEventCreate(&start), cudaEventCreate(&end);
+    cudaEventCreate(&start);
+    cudaEventCreate(&end);
     double best = 0;
     for (int i = 0; i < 8; i++) {
         float milliseconds = 0;
-        cudaEventRecord(start, device->gpu.stream);
-        launch_read(&device->gpu, block, bytes);
-        cudaEventRecord(end, device->gpu.stream);
+        cudaEventRecord(start, device->streams[MAIN_STREAM]);
+        read_memory(device, block, bytes);
+        cudaEventRecord(end, device->streams[MAIN_STREAM]);
         cudaEventSynchronize(end);
         cudaEventElapsedTime(&milliseconds, start, end);
         best = MAX(best, 1e3 * (double)bytes / milliseconds);
     }
-    cudaEventDestroy(start), cudaEventDestroy(end);
+    cudaEventDestroy(start);
+    cudaEventDestroy(end);
     return best;
 }
 
 bool device_finish(const CudaDevice *device, Error *error) {
-    return cuda_check(cudaGetLastError(), error) &&
-           cuda_check(cudaStreamSynchronize(device->gpu.stream), error);
+    return device_check(device, cudaGetLastError(), error) &&
+           device_check(device, cudaStreamSynchronize(device->streams[MAIN_STREAM]), error);
 }

@@ -1,42 +1,48 @@
-/* The GPU and the memory taken from it. All memory is taken at start-up and given back together. */
+/* The GPU that is really there: its streams, and the memory taken from it. All memory is taken at start-up
+ * and given back together. */
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include "backend/cuda/cuda_backend.h"
-#include "backend/cuda/kernels/launch.h"
+#include "backend/cuda/plan/schedule.h"
 
 typedef struct {
     Gpu gpu;
-    Gpu side; /* the same with a second stream, for short work beside the first's */
-    cudaEvent_t forked, joined;
-    char name[256];
-    char kind[64]; /* all that decides which kernels run */
+    int index; /* a thread must cudaSetDevice it first */
     int visible_gpus;
-    bool shares_host_memory;
+    cudaStream_t streams[STREAM_COUNT];
+    cudaEvent_t forked, joined;
+    float shared_scale; /* as in Launch */
+    SpinGuard guard;
 
-    size_t used_bytes; /* asked for so far, whether or not it fitted */
-    bool exhausted;    /* an allocation failed: go on counting, but launch nothing */
     void **blocks;
     size_t block_count, block_capacity;
+    bool exhausted; /* an allocation has failed */
 } CudaDevice;
 
 /* It becomes the calling thread's current GPU. */
 bool cuda_device_open(CudaDevice *device, const CudaOptions *options, Error *error);
 void cuda_device_close(CudaDevice *device);
 
-/* What is queued on `side` between the two follows all that `gpu` had before the fork, and precedes all that
- * it gets after the join. */
-void device_fork(const CudaDevice *device);
-void device_join(const CudaDevice *device);
+/* Sets gpu.free_bytes to what is free now. */
+bool device_read_free_bytes(CudaDevice *device, Error *error);
 
 /* Cleared memory, or NULL once exhausted. */
 void *device_alloc(CudaDevice *device, size_t bytes);
 
-/* A copy of host data, or NULL for NULL. */
-void *device_copy(CudaDevice *device, const void *data, size_t bytes);
+/* Gives each piece a device_alloc of its own. */
+Allocator device_allocator(CudaDevice *device);
+
+/* Fills the split-K workspaces as kernels expect them, and adds the guard. */
+void device_prepare_workspaces(const CudaDevice *device, Workspaces *workspaces);
 
 /* The bytes a second at which the GPU reads a block of its memory, at best. */
 double device_bandwidth(const CudaDevice *device, const void *block, size_t bytes);
 
-/* Waits for the stream, and reports the first failure of anything queued by this thread. */
+/* Waits for the main stream, and reports the first failure of anything queued by this thread. */
 bool device_finish(const CudaDevice *device, Error *error);
+
+/* As cuda_check, but it names a spin-wait that gave up. */
+bool device_check(const CudaDevice *device, cudaError_t status, Error *error);
 bool cuda_check(cudaError_t status, Error *error);

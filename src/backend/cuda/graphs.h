@@ -1,25 +1,25 @@
-/* Steps that only decode run as CUDA graphs, padded to the next size. Larger steps outlast their launches. */
+/* A CUDA graph for each class of decoding step. */
 #pragma once
 
-#include "backend/cuda/packet.h"
-
-enum { GRAPH_SIZES = 18 };
+#include "backend/cuda/executor.h"
+#include "backend/cuda/plan/plan.h"
 
 /* Two graphs make a step, since masks may have to arrive between them. */
 typedef struct {
-    StepSize size;                    /* no entries in an unused one */
-    cudaGraphExec_t layers, draws[2]; /* by Rows.whole_rows, which is always true with one rank */
+    StepClass class;
+    cudaGraphExec_t layers;
+    cudaGraphExec_t sampling[2]; /* by StepClass.whole_rows */
 } StepGraph;
 
+/* Zeroed, there are none. */
 typedef struct {
-    StepGraph sizes[GRAPH_SIZES];
+    StepGraph *classes;
+    size_t count, capacity;
 } Graphs;
 
-/* `input` is where packets lie on the GPU, and `spare` is room for one on the host. If the clock has sums, it
- * has GRAPH_SIZES of them. Close the graphs on failure too. */
-bool graphs_capture(Graphs *graphs, const Forward *forward, const Plan *plan, uint8_t *input, uint8_t *spare,
-                    Clock clock, Error *error);
+/* If the executor's clock has sums, it has one for each class. Close the graphs on failure too. */
+bool graphs_capture(Graphs *graphs, GpuPlan *plan, Executor executor, Error *error);
 
 /* NULL if there is none for this step. */
-const StepGraph *graphs_find(const Graphs *graphs, const Step *step, int drafts);
+const StepGraph *graphs_find(const Graphs *graphs, const Step *step);
 void graphs_close(Graphs *graphs);

@@ -19,20 +19,20 @@ enum { OLDEST_VERSION = 21800 };
 
 typedef struct {
     char bytes[128];
-} Meeting;
+} ncclUniqueId;
 
 struct Nccl {
-    int (*version)(int *version);
-    int (*make_meeting)(Meeting *meeting);
-    int (*join)(void **group, int ranks, Meeting meeting, int rank);
-    int (*abort)(void *group);
-    int (*reduce)(const void *from, void *to, size_t count, int type, int op, void *group,
-                  cudaStream_t stream);
-    int (*gather)(const void *from, void *to, size_t count, int type, void *group, cudaStream_t stream);
-    const char *(*describe)(int status);
-    const char *(*last_error)(void *group);
+    int (*ncclGetVersion)(int *version);
+    int (*ncclGetUniqueId)(ncclUniqueId *id);
+    int (*ncclCommInitRank)(void **comm, int ranks, ncclUniqueId id, int rank);
+    int (*ncclCommAbort)(void *comm);
+    int (*ncclAllReduce)(const void *from, void *to, size_t count, int type, int op, void *comm,
+                         cudaStream_t stream);
+    int (*ncclAllGather)(const void *from, void *to, size_t count, int type, void *comm, cudaStream_t stream);
+    const char *(*ncclGetErrorString)(int status);
+    const char *(*ncclGetLastError)(void *comm);
 
-    void *group;
+    void *comm;
     Peers *peers;
     cudaStream_t stream;
     Bf16 *trial; /* on the device, for nccl_try_sums */
@@ -44,21 +44,21 @@ static bool open_library(Nccl *nccl, int *version, Error *error) {
                                  "in LD_LIBRARY_PATH";
     void *library = dlopen("libnccl.so.2", RTLD_NOW);
     if (!library) return error_set(error, "several GPUs need NCCL, but %s; %s", dlerror(), ADVICE);
-    bool whole = (nccl->version = dlsym(library, "ncclGetVersion")) &&
-                 (nccl->make_meeting = dlsym(library, "ncclGetUniqueId")) &&
-                 (nccl->join = dlsym(library, "ncclCommInitRank")) &&
-                 (nccl->abort = dlsym(library, "ncclCommAbort")) &&
-                 (nccl->reduce = dlsym(library, "ncclAllReduce")) &&
-                 (nccl->gather = dlsym(library, "ncclAllGather")) &&
-                 (nccl->describe = dlsym(library, "ncclGetErrorString")) &&
-                 (nccl->last_error = dlsym(library, "ncclGetLastError"));
-    if (whole && nccl->version(version) == 0 && *version >= OLDEST_VERSION) return true;
+    bool whole = (nccl->ncclGetVersion = dlsym(library, "ncclGetVersion")) &&
+                 (nccl->ncclGetUniqueId = dlsym(library, "ncclGetUniqueId")) &&
+                 (nccl->ncclCommInitRank = dlsym(library, "ncclCommInitRank")) &&
+                 (nccl->ncclCommAbort = dlsym(library, "ncclCommAbort")) &&
+                 (nccl->ncclAllReduce = dlsym(library, "ncclAllReduce")) &&
+                 (nccl->ncclAllGather = dlsym(library, "ncclAllGather")) &&
+                 (nccl->ncclGetErrorString = dlsym(library, "ncclGetErrorString")) &&
+                 (nccl->ncclGetLastError = dlsym(library, "ncclGetLastError"));
+    if (whole && nccl->ncclGetVersion(version) == 0 && *version >= OLDEST_VERSION) return true;
     return error_set(error, "the libnccl.so.2 that was found is too old; %s", ADVICE);
 }
 
 static bool succeeded(const Nccl *nccl, int status, Error *error) {
     return status == 0 || error_set(error, "NCCL failed with \"%s\": %s; NCCL_DEBUG=INFO makes it say more",
-                                    nccl->describe(status), nccl->last_error(nccl->group));
+                                    nccl->ncclGetErrorString(status), nccl->ncclGetLastError(nccl->comm));
 }
 
 static void insist(const Nccl *nccl, int status) {
@@ -67,12 +67,12 @@ static void insist(const Nccl *nccl, int status) {
 }
 
 /* NCCL connects the ranks only with the first collective. */
-static bool join_group(Nccl *nccl, Error *error) {
+static bool init_communicator(Nccl *nccl, Error *error) {
     Place place = nccl->peers->place;
-    Meeting own = {0}, all[MAX_RANKS];
-    if (place.rank == 0 && !succeeded(nccl, nccl->make_meeting(&own), error)) return false;
+    ncclUniqueId own = {0}, all[MAX_RANKS];
+    if (place.rank == 0 && !succeeded(nccl, nccl->ncclGetUniqueId(&own), error)) return false;
     nccl->peers->exchange(nccl->peers, &own, sizeof own, all);
-    return succeeded(nccl, nccl->join(&nccl->group, place.ranks, all[0], place.rank), error) &&
+    return succeeded(nccl, nccl->ncclCommInitRank(&nccl->comm, place.ranks, all[0], place.rank), error) &&
            nccl_try_sums(nccl, &(float){0}, 1, 1, error);
 }
 
@@ -86,21 +86,25 @@ static int divert_log(char *path, size_t size) {
     return fd;
 }
 
-Nccl *nccl_open(Peers *peers, const Gpu *gpu, Link *link, Error *error) {
+Nccl *nccl_open(Peers *peers, cudaStream_t stream, Link *link, Error *error) {
     Nccl *nccl = xcalloc(1, sizeof *nccl);
-    nccl->peers = peers, nccl->stream = gpu->stream;
+    nccl->peers = peers;
+    nccl->stream = stream;
     if (peers->interface) {
         char *exactly = xasprintf("=%s", peers->interface);
         setenv("NCCL_SOCKET_IFNAME", exactly, 0);
         free(exactly);
     }
     char path[64];
-    int version = 0, log_fd = divert_log(path, sizeof path);
-    bool ok = open_library(nccl, &version, error) && join_group(nccl, error);
+    int version = 0;
+    int log_fd = divert_log(path, sizeof path);
+    bool ok = open_library(nccl, &version, error) && init_communicator(nccl, error);
     Buffer log = {0};
     if (log_fd >= 0) {
         buffer_read_file(&log, path, &(Error){0});
-        unsetenv("NCCL_DEBUG"), unsetenv("NCCL_DEBUG_FILE"), close(log_fd);
+        unsetenv("NCCL_DEBUG");
+        unsetenv("NCCL_DEBUG_FILE");
+        close(log_fd);
     }
     *link = nccl_link_of(version, buffer_text(&log));
     buffer_free(&log);
@@ -112,43 +116,44 @@ Nccl *nccl_open(Peers *peers, const Gpu *gpu, Link *link, Error *error) {
 /* Aborting does not wait for the others, who may be gone. */
 void nccl_close(Nccl *nccl) {
     if (!nccl) return;
-    if (nccl->group) nccl->abort(nccl->group);
+    if (nccl->comm) nccl->ncclCommAbort(nccl->comm);
     cudaFree(nccl->trial);
     free(nccl);
 }
 
-static void reduce(const Nccl *nccl, void *values, size_t count, int type, int op) {
-    insist(nccl, nccl->reduce(values, values, count, type, op, nccl->group, nccl->stream));
+static void all_reduce(const Nccl *nccl, void *values, size_t count, int type, int op) {
+    insist(nccl, nccl->ncclAllReduce(values, values, count, type, op, nccl->comm, nccl->stream));
 }
 
-void nccl_sum_floats(const Nccl *nccl, float *values, size_t count) {
-    reduce(nccl, values, count, NCCL_FLOAT, NCCL_SUM);
+void nccl_all_reduce_f32(const Nccl *nccl, float *values, size_t count) {
+    all_reduce(nccl, values, count, NCCL_FLOAT, NCCL_SUM);
 }
 
-void nccl_sum_bf16(const Nccl *nccl, Bf16 *values, size_t count) {
-    reduce(nccl, values, count, NCCL_BF16, NCCL_SUM);
+void nccl_all_reduce_bf16(const Nccl *nccl, Bf16 *values, size_t count) {
+    all_reduce(nccl, values, count, NCCL_BF16, NCCL_SUM);
 }
 
-void nccl_largest(const Nccl *nccl, uint64_t *values, size_t count) {
-    reduce(nccl, values, count, NCCL_UINT64, NCCL_MAX);
+void nccl_all_reduce_max(const Nccl *nccl, uint64_t *values, size_t count) {
+    all_reduce(nccl, values, count, NCCL_UINT64, NCCL_MAX);
 }
 
-void nccl_gather(const Nccl *nccl, void *parts, size_t bytes) {
+void nccl_all_gather(const Nccl *nccl, void *parts, size_t bytes) {
     const char *own = (char *)parts + nccl->peers->place.rank * bytes;
-    insist(nccl, nccl->gather(own, parts, bytes, NCCL_UINT8, nccl->group, nccl->stream));
+    insist(nccl, nccl->ncclAllGather(own, parts, bytes, NCCL_UINT8, nccl->comm, nccl->stream));
 }
 
 bool nccl_try_sums(Nccl *nccl, float *values, int count, int repeats, Error *error) {
     size_t bytes = count * sizeof(Bf16);
     if (count > nccl->trial_count) {
         cudaFree(nccl->trial);
-        nccl->trial = NULL, nccl->trial_count = count;
+        nccl->trial = NULL;
+        nccl->trial_count = count;
         if (!cuda_check(cudaMalloc((void **)&nccl->trial, bytes), error)) return false;
     }
     Bf16 *narrow = xmalloc(bytes);
     for (int i = 0; i < count; i++) narrow[i] = bf16_from_float(values[i]);
     cudaMemcpyAsync(nccl->trial, narrow, bytes, cudaMemcpyHostToDevice, nccl->stream);
-    for (int i = 0; i < repeats; i++) nccl_sum_bf16(nccl, nccl->trial, count);
+    for (int i = 0; i < repeats; i++) nccl_all_reduce_bf16(nccl, nccl->trial, count);
     cudaMemcpyAsync(narrow, nccl->trial, bytes, cudaMemcpyDeviceToHost, nccl->stream);
     bool ok = cuda_check(cudaStreamSynchronize(nccl->stream), error);
     for (int i = 0; i < count; i++) values[i] = bf16_to_float(narrow[i]);

@@ -2,23 +2,25 @@
  * memory, and are queued on the GPU's stream, so a graph can capture them. A failure ends all ranks. */
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include "backend/cuda/kernels/launch.h"
 #include "backend/peers.h"
 
 typedef struct Nccl Nccl;
 
 /* Every rank calls it. NULL if the library is missing or cannot link them. */
-Nccl *nccl_open(Peers *peers, const Gpu *gpu, Link *link, Error *error);
+Nccl *nccl_open(Peers *peers, cudaStream_t stream, Link *link, Error *error);
 
 /* Graphs that hold its collectives must be gone. Takes NULL. */
 void nccl_close(Nccl *nccl);
 
-void nccl_sum_floats(const Nccl *nccl, float *values, size_t count);
-void nccl_sum_bf16(const Nccl *nccl, Bf16 *values, size_t count);
-void nccl_largest(const Nccl *nccl, uint64_t *values, size_t count);
+void nccl_all_reduce_f32(const Nccl *nccl, float *values, size_t count);
+void nccl_all_reduce_bf16(const Nccl *nccl, Bf16 *values, size_t count);
+void nccl_all_reduce_max(const Nccl *nccl, uint64_t *values, size_t count);
 
 /* `parts` is [ranks][bytes], and each rank has filled its own. */
-void nccl_gather(const Nccl *nccl, void *parts, size_t bytes);
+void nccl_all_gather(const Nccl *nccl, void *parts, size_t bytes);
 
 /* Backend.reduce, on the host's values. */
 bool nccl_try_sums(Nccl *nccl, float *values, int count, int repeats, Error *error);

@@ -4,14 +4,18 @@
 
 #include "base/half.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/pool.h"
 
-enum { STRETCH_BYTES = 4 << 20 };
+/* The workers' buffers on the GPU come out of what the memory plan leaves to the driver. */
+enum { PIECE_BYTES = 4 << 20, MAX_WORKERS = 24 };
 
 /* Each worker has a buffer on both sides, and an event that says when the host's is free again. */
 typedef struct {
-    const Upload *uploads;
-    Gpu gpu;
+    MatrixUpload *pieces;
+    size_t count, capacity;
+    int gpu_index;
+    cudaStream_t stream;
     size_t buffer_bytes;
     uint8_t *host, *device;
     cudaEvent_t *copied;
@@ -24,32 +28,36 @@ static size_t row_bytes(const Matrix *matrix) {
     return matrix_row_bytes(matrix) + (size_t)matrix_groups(matrix) * (sizeof(float) + 1);
 }
 
-static size_t staged_bytes(const Upload *upload) {
+static size_t staged_bytes(const MatrixUpload *upload) {
     size_t each = upload->transposed ? upload->matrix->cols * sizeof(Bf16) : row_bytes(upload->matrix);
     return upload->rows * each;
 }
 
-void upload_later(Uploader *uploader, Upload upload) {
-    int stretch = upload.transposed
-                      ? upload.rows
-                      : MAX(1, STRETCH_BYTES / (int)row_bytes(upload.matrix) / TILE_ROWS) * TILE_ROWS;
-    for (int done = 0; done < upload.rows; done += stretch) {
-        Upload part = upload;
-        part.first += done, part.to_first += done * upload.to_step;
-        part.rows = MIN(stretch, upload.rows - done);
-        RESERVE(uploader->uploads, uploader->capacity, uploader->count + 1);
-        uploader->uploads[uploader->count++] = part;
+static void cut_into_pieces(Transfer *transfer, const MatrixUpload *upload) {
+    int rows = MAX(1, PIECE_BYTES / (int)row_bytes(upload->matrix) / TILE_ROWS) * TILE_ROWS;
+    if (upload->transposed) rows = upload->rows;
+    for (int done = 0; done < upload->rows; done += rows) {
+        MatrixUpload piece = *upload;
+        piece.first += done;
+        piece.to_first += done * upload->to_step;
+        piece.rows = MIN(rows, upload->rows - done);
+        RESERVE(transfer->pieces, transfer->capacity, transfer->count + 1);
+        transfer->pieces[transfer->count++] = piece;
+        transfer->buffer_bytes =
+            MAX(transfer->buffer_bytes, ROUND_UP(staged_bytes(&piece), DEVICE_ALIGNMENT));
+        transfer->progress.total_bytes += staged_bytes(&piece);
     }
 }
 
-static MatrixRows place_rows(const Upload *upload, uint8_t *buffer) {
+static MatrixRows place_rows(const MatrixUpload *upload, uint8_t *buffer) {
     uint8_t *scales = buffer + upload->rows * matrix_row_bytes(upload->matrix);
     return (MatrixRows){buffer, (float *)scales,
                         scales + (size_t)upload->rows * matrix_groups(upload->matrix) * sizeof(float)};
 }
 
-static void read_transposed(const Upload *upload, Bf16 *out) {
-    size_t rows = upload->rows, cols = upload->matrix->cols;
+static void read_transposed(const MatrixUpload *upload, Bf16 *out) {
+    size_t rows = upload->rows;
+    size_t cols = upload->matrix->cols;
     float *values = xmalloc(rows * cols * sizeof *values);
     matrix_dequantize(upload->matrix, upload->first, upload->rows, values);
     for (size_t col = 0; col < cols; col++)
@@ -58,26 +66,42 @@ static void read_transposed(const Upload *upload, Bf16 *out) {
     free(values);
 }
 
+static void pack_rows(const PackRows *pack, cudaStream_t stream) {
+    int last_row = pack->first_row + (pack->rows - 1) * pack->row_step;
+    Grid grid = {.x = CEIL_DIV(pack->cols, TILE_COLS),
+                 .y = last_row / TILE_ROWS - pack->first_row / TILE_ROWS + 1,
+                 .z = 1};
+    launch_pack(&(Launch){.grid = grid, .threads = PACK_THREADS, .stream = stream}, pack);
+}
+
 static void transfer_one(void *context, int index, int worker) {
     Transfer *transfer = context;
-    const Upload *upload = &transfer->uploads[index];
+    const MatrixUpload *upload = &transfer->pieces[index];
     const Matrix *matrix = upload->matrix;
     uint8_t *host = transfer->host + worker * transfer->buffer_bytes;
     uint8_t *device = transfer->device + worker * transfer->buffer_bytes;
-    PackRows pack = {upload->to,     upload->to_first,     upload->to_step, place_rows(upload, device),
-                     matrix->format, matrix->tensor_scale, upload->rows,    matrix->cols};
+    PackRows pack = {.to = upload->to,
+                     .first_row = upload->to_first,
+                     .row_step = upload->to_step,
+                     .from = place_rows(upload, device),
+                     .format = matrix->format,
+                     .tensor_scale = matrix->tensor_scale,
+                     .rows = upload->rows,
+                     .cols = matrix->cols};
 
-    cudaSetDevice(transfer->gpu.index);
+    cudaSetDevice(transfer->gpu_index);
     cudaEventSynchronize(transfer->copied[worker]);
     if (upload->transposed) {
         read_transposed(upload, (Bf16 *)host);
-        pack.format.code = CODE_BF16, pack.rows = matrix->cols, pack.cols = upload->rows;
+        pack.format.code = CODE_BF16;
+        pack.rows = matrix->cols;
+        pack.cols = upload->rows;
     } else {
         matrix->read(matrix, upload->first, upload->rows, place_rows(upload, host));
     }
-    cudaMemcpyAsync(device, host, staged_bytes(upload), cudaMemcpyHostToDevice, transfer->gpu.stream);
-    cudaEventRecord(transfer->copied[worker], transfer->gpu.stream);
-    launch_pack(&transfer->gpu, &pack);
+    cudaMemcpyAsync(device, host, staged_bytes(upload), cudaMemcpyHostToDevice, transfer->stream);
+    cudaEventRecord(transfer->copied[worker], transfer->stream);
+    pack_rows(&pack, transfer->stream);
 
     cudaError_t status = cudaGetLastError();
     if (status != cudaSuccess) transfer->failure = status;
@@ -85,23 +109,23 @@ static void transfer_one(void *context, int index, int worker) {
     if (worker == 0 && transfer->progress.label) progress_show(&transfer->progress, done);
 }
 
-bool upload_all(Uploader *uploader, const char *label, Error *error) {
-    Transfer transfer = {.uploads = uploader->uploads, .gpu = uploader->device->gpu, .progress.label = label};
-    transfer.gpu.overlap = false;
-    for (size_t i = 0; i < uploader->count; i++) {
-        transfer.buffer_bytes =
-            MAX(transfer.buffer_bytes, ROUND_UP(staged_bytes(&uploader->uploads[i]), 256));
-        transfer.progress.total_bytes += staged_bytes(&uploader->uploads[i]);
+bool upload_all(const CudaDevice *device, const Uploads *uploads, const char *label, Error *error) {
+    Transfer transfer = {
+        .gpu_index = device->index, .stream = device->streams[MAIN_STREAM], .progress.label = label};
+    for (size_t i = 0; i < uploads->vector_count; i++) {
+        const VectorUpload *vector = &uploads->vectors[i];
+        cudaMemcpyAsync(vector->to, vector->data, vector->bytes, cudaMemcpyHostToDevice, transfer.stream);
     }
-    Pool *pool = pool_open(0);
+    for (size_t i = 0; i < uploads->matrix_count; i++) cut_into_pieces(&transfer, &uploads->matrices[i]);
+    Pool *pool = pool_open(MIN(machine_processors(""), MAX_WORKERS));
     int workers = pool_threads(pool);
     transfer.copied = xcalloc(workers, sizeof(cudaEvent_t));
     for (int i = 0; i < workers; i++) cudaEventCreateWithFlags(&transfer.copied[i], cudaEventDisableTiming);
 
     bool ok = cuda_check(cudaMallocHost((void **)&transfer.host, workers * transfer.buffer_bytes), error) &&
               cuda_check(cudaMalloc((void **)&transfer.device, workers * transfer.buffer_bytes), error);
-    if (ok) pool_run(pool, (int)uploader->count, transfer_one, &transfer);
-    ok = ok && cuda_check(transfer.failure, error) && device_finish(uploader->device, error);
+    if (ok) pool_run(pool, (int)transfer.count, transfer_one, &transfer);
+    ok = ok && cuda_check(transfer.failure, error) && device_finish(device, error);
     if (label) progress_end(&transfer.progress);
 
     for (int i = 0; i < workers; i++) cudaEventDestroy(transfer.copied[i]);
@@ -109,11 +133,6 @@ bool upload_all(Uploader *uploader, const char *label, Error *error) {
     cudaFreeHost(transfer.host);
     cudaFree(transfer.device);
     pool_close(pool);
-    upload_forget(uploader);
+    free(transfer.pieces);
     return ok;
-}
-
-void upload_forget(Uploader *uploader) {
-    free(uploader->uploads);
-    *uploader = (Uploader){.device = uploader->device};
 }

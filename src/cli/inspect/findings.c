@@ -47,22 +47,22 @@ static MtpState mtp_state(const Runtime *runtime) {
 }
 
 static void print_matrices(const Findings *findings) {
-    const MatrixKind *kinds = findings->inventory.kinds;
+    const MatrixKind *kinds = findings->report.inventory.kinds;
     int role_width = (int)strlen("Matrices"), format_width = (int)strlen("format");
-    for (size_t i = 0; i < findings->inventory.count; i++) {
+    for (size_t i = 0; i < findings->report.inventory.count; i++) {
         role_width = MAX(role_width, (int)strlen(kinds[i].role));
         format_width = MAX(format_width, (int)strlen(matrix_label(kinds[i].first).text));
     }
     printf("%-*s %6s %15s %10s  %-*s  kernels for %d, %d and %d tokens\n", role_width, "Matrices", "count",
-           "shape", "size", format_width, "format", SURVEY_TOKENS[0], SURVEY_TOKENS[1], SURVEY_TOKENS[2]);
-    for (size_t i = 0; i < findings->inventory.count; i++) {
+           "shape", "size", format_width, "format", REPORT_TOKENS[0], REPORT_TOKENS[1], REPORT_TOKENS[2]);
+    for (size_t i = 0; i < findings->report.inventory.count; i++) {
         const MatrixKind *kind = &kinds[i];
         printf("%-*s %6zu %7d x %-5d %10s  %-*s ", role_width, kind->role, kind->count, kind->rows,
                kind->cols, kind->bytes ? spell_bytes(kind->bytes).text : "tied", format_width,
                matrix_label(kind->first).text);
-        for (int size = 0; size < SURVEY_SIZES; size++) {
-            const char *name = findings->kernels[i].by_size[size];
-            printf(size + 1 < SURVEY_SIZES ? " %-7s" : " %s\n", name ? name : "?");
+        for (int size = 0; size < REPORT_SIZES; size++) {
+            const char *name = findings->report.kinds[i].kernels[size];
+            printf(size + 1 < REPORT_SIZES ? " %-7s" : " %s\n", name ? name : "?");
         }
     }
 }
@@ -73,7 +73,7 @@ static void print_ceiling(const Findings *findings, const Figures *figures) {
     if (figures->longest) printf(", or %.1f at that context,", bandwidth / (double)figures->read_bytes[1]);
     printf(" for one stream without drafts\n          (%s a token, at %.0f GB/s%s)\n",
            spell_bytes(figures->read_bytes[0]).text, bandwidth / 1e9,
-           findings->bandwidth > 0 ? "" : "; give your GPU's with --gpu-bandwidth");
+           findings->bandwidth > 0 ? "" : "; name your card with --gpu, or give --gpu-bandwidth");
 }
 
 void findings_print(const Findings *findings) {
@@ -95,7 +95,7 @@ void findings_print(const Findings *findings) {
            figures.cache_bytes_per_token);
     printf("Context:  %d of the model's %d tokens fit\n", figures.longest, info->max_len);
     print_ceiling(findings, &figures);
-    json_t *slow = slow_paths_find(program, &runtime->device);
+    json_t *slow = slow_paths_find(&findings->report, &runtime->device);
     for (size_t i = 0; i < json_array_size(slow); i++)
         printf("Slow:     %s\n", json_string_value(json_array_get(slow, i)));
     json_decref(slow);
@@ -103,8 +103,8 @@ void findings_print(const Findings *findings) {
 
 static void write_matrices(JsonWriter *json, const Findings *findings) {
     json_begin_array(json, "matrices");
-    for (size_t i = 0; i < findings->inventory.count; i++) {
-        const MatrixKind *kind = &findings->inventory.kinds[i];
+    for (size_t i = 0; i < findings->report.inventory.count; i++) {
+        const MatrixKind *kind = &findings->report.inventory.kinds[i];
         json_begin_object(json, NULL);
         json_write_string(json, "role", kind->role);
         json_write_int(json, "count", (int64_t)kind->count);
@@ -113,10 +113,10 @@ static void write_matrices(JsonWriter *json, const Findings *findings) {
         json_write_int(json, "bytes", (int64_t)kind->bytes);
         json_write_string(json, "format", matrix_label(kind->first).text);
         json_begin_object(json, "kernels");
-        for (int size = 0; size < SURVEY_SIZES; size++) {
+        for (int size = 0; size < REPORT_SIZES; size++) {
             char tokens[16];
-            snprintf(tokens, sizeof tokens, "%d", SURVEY_TOKENS[size]);
-            json_write_string(json, tokens, findings->kernels[i].by_size[size]);
+            snprintf(tokens, sizeof tokens, "%d", REPORT_TOKENS[size]);
+            json_write_string(json, tokens, findings->report.kinds[i].kernels[size]);
         }
         json_end_object(json);
         json_end_object(json);
@@ -155,7 +155,7 @@ void findings_print_json(const Findings *findings) {
     write_if_known(&json, "ceiling", findings->bandwidth / (double)figures.read_bytes[0]);
     write_if_known(&json, "ceiling_at_longest",
                    figures.longest ? findings->bandwidth / (double)figures.read_bytes[1] : 0);
-    json_t *slow = slow_paths_find(model_program(runtime->model), &runtime->device);
+    json_t *slow = slow_paths_find(&findings->report, &runtime->device);
     json_write_value(&json, "slow_paths", slow);
     json_decref(slow);
     json_write_string(&json, "error", findings->misfit);

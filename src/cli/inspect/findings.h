@@ -2,13 +2,12 @@
  * figures. */
 #pragma once
 
-#include "backend/cuda/probes/survey.h"
+#include "backend/cuda/plan/report.h"
 #include "cli/runtime/runtime.h"
 
 typedef struct {
-    const Runtime *runtime; /* with its plan, as runtime_estimate leaves it */
-    Inventory inventory;
-    KindKernels *kernels; /* for each kind; the names are NULL where this build cannot tell */
+    const Runtime *runtime; /* with its plan, as runtime_plan leaves it */
+    GpuReport report;       /* on the CPU, with its instruction set for every kernel */
     char device[320];
     double bandwidth;   /* bytes a second; 0 if unknown */
     const char *misfit; /* why `serve` would not start, or NULL */

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/plan/cache_size.h"
 #include "base/buffer.h"
 #include "base/machine.h"
 #include "base/memory.h"
@@ -47,11 +48,12 @@ bool device_gpu_present(const char *root) {
     return found;
 }
 
-static Backend *open_gpu(const CudaOptions *options, Error *error) {
+static Backend *open_gpu(const CudaOptions *options, Gpu *card, Error *error) {
 #ifdef NIBBLE_CUDA
-    return cuda_backend_open(options, error);
+    return cuda_backend_open(options, card, error);
 #else
     (void)options;
+    (void)card;
     error_format(error,
                  "this nibble was built without CUDA; install the CUDA toolkit, 12.8 or newer, and run "
                  "make again");
@@ -66,7 +68,10 @@ bool device_invariant(const Flags *flags) {
 }
 
 CudaOptions device_gpu_options(const Flags *flags, int index) {
-    return (CudaOptions){flags_text(flags, "kernel"), index, device_invariant(flags)};
+    return (CudaOptions){.gpu = {.kernel = flags_text(flags, "kernel"),
+                                 .invariant = device_invariant(flags),
+                                 .imitated_shared_bytes = (int)flags_int(flags, "imitate-shared-memory")},
+                         .index = index};
 }
 
 bool device_wants_gpu(const Flags *flags) {
@@ -74,6 +79,9 @@ bool device_wants_gpu(const Flags *flags) {
 }
 
 bool device_open(Device *device, const Flags *flags, Place place, Error *error) {
+    if (flags_has(flags, "gpu") && flags_given(flags, "gpu"))
+        return error_set(error, "--gpu only names a card to plan for; add --dry-run, or choose among this "
+                                "machine's GPUs with --device-ids");
     bool automatic = flags_is(flags, "device", "auto");
     device->gpu = device_wants_gpu(flags);
     if (!device->gpu) {
@@ -91,9 +99,33 @@ bool device_open(Device *device, const Flags *flags, Place place, Error *error) 
     }
     Error why;
     CudaOptions options = device_gpu_options(flags, place.local_rank);
-    device->backend = open_gpu(&options, &why);
+    device->backend = open_gpu(&options, &device->card, &why);
     return device->backend ||
            error_set(error, "%s: %s. To run on the CPU instead, pass --device cpu",
                      automatic ? "this machine has an NVIDIA GPU, but it cannot be used" : "--device cuda",
                      why.message);
+}
+
+bool device_open_for_planning(Device *device, const Flags *flags, size_t gpu_bytes, Place place,
+                              Error *error) {
+    const char *name = flags_text(flags, "gpu");
+    if (!name && !gpu_bytes)
+        return device_open(device, flags, place, error) ||
+               error_wrap(error, "pass --gpu to plan for a card that is not here");
+    *device = (Device){.gpu = true, .card = gpu_of_size(gpu_bytes, flags_is(flags, "kernel", "wgmma"))};
+    if (name && !gpu_by_name(name, &device->card, error)) return error_wrap(error, "--gpu");
+    if (gpu_bytes) {
+        size_t in_use = device->card.total_bytes - device->card.free_bytes;
+        device->card.total_bytes = gpu_bytes;
+        device->card.free_bytes = gpu_bytes - MIN(gpu_bytes, in_use);
+    }
+    CudaOptions options = device_gpu_options(flags, 0);
+    return gpu_configure(&device->card, &options.gpu, error);
+}
+
+double device_memory_share(const Device *device, const Flags *flags) {
+    double share = flags_real(flags, "gpu-memory-utilization");
+    return device->gpu && !flags_given(flags, "gpu-memory-utilization")
+               ? gpu_default_memory_share(&device->card, share)
+               : share;
 }

@@ -7,6 +7,7 @@
 typedef struct {
     Backend *backend; /* not loaded yet; the caller closes it */
     bool gpu;
+    Gpu card; /* if `gpu` */
 } Device;
 
 /* Whether --device, or with `auto` the machine, says so. */
@@ -14,6 +15,14 @@ bool device_wants_gpu(const Flags *flags);
 
 /* With --device auto, a GPU that is present but unusable is an error, never a reason to take the CPU. */
 bool device_open(Device *device, const Flags *flags, Place place, Error *error);
+
+/* For `inspect` and --dry-run. With --gpu, or `gpu_bytes` of memory, it is a GPU that need not be there, and
+ * has no back end. Otherwise it is this machine's device. */
+bool device_open_for_planning(Device *device, const Flags *flags, size_t gpu_bytes, Place place,
+                              Error *error);
+
+/* Limits.memory_share */
+double device_memory_share(const Device *device, const Flags *flags);
 
 /* Whether --batch-invariant, or else VLLM_BATCH_INVARIANT, is on. */
 bool device_invariant(const Flags *flags);

@@ -10,7 +10,7 @@
 
 static const char *const SHARED_FLAGS[] = {
     "enable-expert-parallel", "quantize-on-load",       "kv-cache-dtype", "max-model-len",
-    "max-num-seqs",           "max-num-batched-tokens", "kernel"};
+    "max-num-seqs",           "max-num-batched-tokens", "kernel",         "imitate-shared-memory"};
 
 bool parallel_place(Place *place, const Flags *flags, Error *error) {
     int ranks = (int)flags_int(flags, "tensor-parallel-size"), nodes = (int)flags_int(flags, "nnodes");
@@ -46,6 +46,7 @@ static size_t secret_length(const char *word, const json_t *secrets) {
     const char *equals = strchr(word, '=');
     for (size_t i = 0; i < json_array_size(secrets); i++) {
         const char *secret = json_string_value(json_array_get(secrets, i));
+        if (!*secret) continue;
         if (strcmp(word, secret) == 0 || (equals && strcmp(equals + 1, secret) == 0)) return strlen(secret);
     }
     return 0;
@@ -67,6 +68,7 @@ static void append_for_shell(Buffer *line, const char *word) {
 /* This process's own, fit for a log. */
 static Buffer spell_command(const Flags *flags) {
     json_t *secrets = json_array();
+    json_array_append(secrets, flags_json(flags, "hf-token"));
     if (flags_has(flags, "api-key")) {
         json_array_extend(secrets, flags_json(flags, "api-key"));
         json_array_append(secrets, flags_json(flags, "ssl-keyfile-password"));

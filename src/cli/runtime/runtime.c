@@ -4,12 +4,12 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "backend/gpu_estimate.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/weight_map.h"
+#include "cli/runtime/fit.h"
 #include "cli/runtime/sizing.h"
 #include "cli/runtime/slow_paths.h"
 #include "cli/runtime/spell_bytes.h"
@@ -65,6 +65,7 @@ static bool open_model(Runtime *runtime, Error *error) {
                          : flags_is(flags, "quantize-on-load", "8") ? 8
                                                                     : 0,
         .hf_overrides = overrides_text,
+        .evict_pages = runtime->device.gpu && runtime->device.card.unified_memory,
         .mtp = runtime->speculation.mtp,
         .mtp_folder = runtime->mtp_folder,
         .draft_head_bits = runtime->speculation.head_bits,
@@ -151,7 +152,7 @@ bool runtime_follow(const Flags *flags, Error *error) {
     if (ok) {
         link_ranks(&runtime);
         ranks_follow(runtime.ranks, runtime.device.backend,
-                     (Holding){model_program(runtime.model), flags_real(flags, "gpu-memory-utilization"),
+                     (Holding){model_program(runtime.model), device_memory_share(&runtime.device, flags),
                                (size_t)flags_int(flags, "kv-cache-memory-bytes")});
         log_info("Rank 0 has stopped");
     }
@@ -180,20 +181,28 @@ static void shorten_to_fit(Runtime *runtime) {
     limits->max_len = longest;
 }
 
-bool runtime_estimate(Runtime *runtime, const GpuMemory *gpu, Error *error) {
+static bool plan_for_gpu(Runtime *runtime, const LoadOptions *options, const Limits *limits, Error *error) {
+    const Flags *flags = runtime->flags;
+    FitOptions fit = {.program = model_program(runtime->model),
+                      .gpu = &runtime->device.card,
+                      .may_lower_slots = !flags_given(flags, "max-num-seqs") && !options->max_slots,
+                      .may_lower_rows = !flags_given(flags, "max-num-batched-tokens"),
+                      .may_shorten = !options->needed_len && flags_int(flags, "max-model-len") == -1};
+    return fit_to_gpu(&fit, *limits, &runtime->plan, error);
+}
+
+bool runtime_plan(Runtime *runtime, Error *error) {
     const Program *program = model_program(runtime->model);
     LoadOptions options = {.max_top = (int)flags_int(runtime->flags, "max-logprobs")};
     Backend *cpu = runtime->device.backend;
     Limits limits;
-    runtime->device.gpu = gpu != NULL;
     if (!sizing_choose(runtime, &options, &limits, error)) return false;
-    if (gpu) runtime->plan = gpu_estimate(program, &limits);
-    if (gpu ? !gpu_plan_cache(&runtime->plan, program->cache_groups, gpu, error)
-            : !cpu->plan(cpu, program, &limits, &runtime->plan, error))
-        return false;
+    bool planned = runtime->device.gpu ? plan_for_gpu(runtime, &options, &limits, error)
+                                       : cpu->plan(cpu, program, &limits, &runtime->plan, error);
+    if (!runtime->plan.page_count) return false;
     shorten_to_fit(runtime);
     log_plan(runtime);
-    return engine_fits(&runtime->plan, program, error);
+    return planned && engine_fits(&runtime->plan, program, error);
 }
 
 bool runtime_open_model(Runtime *runtime, const Flags *flags, Error *error) {
@@ -205,10 +214,15 @@ bool runtime_open_model(Runtime *runtime, const Flags *flags, Error *error) {
 
 bool runtime_dry_run(const Flags *flags, Error *error) {
     Runtime runtime;
-    size_t bytes = (size_t)flags_int(flags, "dry-run");
-    log_info("Dry run: an estimate for one rank, on an idle GPU of %.1f GiB", (double)bytes / 0x1p30);
-    bool ok = runtime_open_model(&runtime, flags, error) &&
-              runtime_estimate(&runtime, &(GpuMemory){"GPU", bytes, bytes}, error);
+    Device *device = &runtime.device;
+    bool ok =
+        runtime_open_model(&runtime, flags, error) &&
+        device_open_for_planning(device, flags, (size_t)flags_int(flags, "dry-run"), runtime.place, error);
+    if (ok && device->gpu)
+        log_info("Dry run: the plan for one rank, on %s %s of %s",
+                 device->backend ? "this machine's" : "an idle", device->card.name,
+                 spell_bytes(device->card.total_bytes).text);
+    ok = ok && runtime_plan(&runtime, error);
     runtime_close(&runtime, NULL);
     return ok;
 }
@@ -218,13 +232,19 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     const Program *program = model_program(runtime->model);
     Limits limits;
     if (!sizing_choose(runtime, options, &limits, error)) return false;
+    if (runtime->device.gpu) {
+        if (!plan_for_gpu(runtime, options, &limits, error)) return false;
+        limits = runtime->plan.limits;
+    }
     slow_paths_warn(program, &runtime->device);
+    runtime_lap(runtime, "plan");
     if (runtime->place.ranks > 1) {
         link_ranks(runtime);
         runtime->device.backend = ranks_lead(runtime->ranks, runtime->device.backend);
     }
     Backend *backend = runtime->device.backend;
     if (!backend->load(backend, program, &limits, &runtime->plan, error)) return false;
+    model_evict_pages(runtime->model);
     runtime_lap(runtime, "weights");
 
     /* Once the engine runs, the back end is its alone. */

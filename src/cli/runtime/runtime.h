@@ -3,7 +3,6 @@
  * thread only. */
 #pragma once
 
-#include "backend/gpu_memory.h"
 #include "base/buffer.h"
 #include "cli/runtime/parallel.h"
 #include "engine/engine.h"
@@ -42,10 +41,10 @@ bool runtime_open(Runtime *runtime, const Flags *flags, Error *error);
  * machine are not fetched, and dummies stand in. Close it on failure too. */
 bool runtime_open_model(Runtime *runtime, const Flags *flags, Error *error);
 
-/* After that, makes and logs the plan that `serve` would: for such a GPU or, with NULL, for the CPU back end
- * in `device`. False if the model, or a sequence of --max-model-len, would not fit; the plan then has what
- * could be worked out, and zeros for the rest. */
-bool runtime_estimate(Runtime *runtime, const GpuMemory *gpu, Error *error);
+/* After that, and with a device, makes and logs the plan that `serve` would. False if the model, or a
+ * sequence of --max-model-len, would not fit; the plan then has what could be worked out, and zeros for the
+ * rest. */
+bool runtime_plan(Runtime *runtime, Error *error);
 
 /* Gathers any other ranks, loads the weights, starts the engine and logs the memory plan. */
 bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error);
@@ -56,7 +55,7 @@ void runtime_close(Runtime *runtime, const Error *failure);
 /* The whole life of a rank other than 0. */
 bool runtime_follow(const Flags *flags, Error *error);
 
-/* --dry-run: logs rank 0's memory plan on a GPU of that size, with no device and without reading weights.
+/* --dry-run: logs rank 0's memory plan, without reading weights.
  * False if the model, or a sequence of --max-model-len, would not fit. */
 bool runtime_dry_run(const Flags *flags, Error *error);
 

@@ -53,7 +53,7 @@ bool sizing_wants_fp8_cache(const Flags *flags) {
 bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
     const Flags *flags = runtime->flags;
     *limits = (Limits){.max_top = MIN(options->max_top, model_program(runtime->model)->vocab),
-                       .memory_share = flags_real(flags, "gpu-memory-utilization"),
+                       .memory_share = device_memory_share(&runtime->device, flags),
                        .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
     limits->fp8_cache = sizing_wants_fp8_cache(flags);
     if (!choose_length(runtime, options, limits, error)) return false;

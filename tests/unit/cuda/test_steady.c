@@ -1,4 +1,5 @@
-/* Steady decoding never waits for the GPU, allocates nothing, and launches no more kernels than planned.
+/* Loading takes the planned bytes. Steady decoding never waits for the GPU, allocates nothing, and launches
+ * no more kernels than planned.
  * The linker sends the calls of the back end through the wrappers here. Needs a GPU. */
 #include <semaphore.h>
 #include <stdatomic.h>
@@ -20,6 +21,8 @@ typedef struct {
 static struct {
     cudaStream_t stream;
     size_t allocations, kernels;
+    size_t device_bytes; /* taken and not given back */
+    size_t latest_bytes;
     struct {
         cudaGraphExec_t ready;
         size_t nodes;
@@ -36,6 +39,13 @@ static struct {
         return result;                                                                                       \
     }
 
+/* While loading, only the latest block is ever freed: the upload's. */
+static void note_allocation(size_t bytes) {
+    seen.allocations++;
+    seen.device_bytes += bytes;
+    seen.latest_bytes = bytes;
+}
+
 static void note_graph(cudaGraphExec_t ready, cudaGraph_t graph) {
     CHECK(seen.graph_count < COUNT_OF(seen.graphs));
     seen.graphs[seen.graph_count].ready = ready;
@@ -50,7 +60,8 @@ static void note_graph_launch(cudaGraphExec_t ready, cudaStream_t stream) {
 
 WRAP(void *, xmalloc, (size_t bytes), seen.allocations++, bytes)
 WRAP(void *, xcalloc, (size_t count, size_t size), seen.allocations++, count, size)
-WRAP(cudaError_t, cudaMalloc, (void **out, size_t bytes), seen.allocations++, out, bytes)
+WRAP(cudaError_t, cudaMalloc, (void **out, size_t bytes), note_allocation(bytes), out, bytes)
+WRAP(cudaError_t, cudaFree, (void *block), seen.device_bytes -= seen.latest_bytes, block)
 WRAP(cudaError_t, cudaMallocHost, (void **out, size_t bytes), seen.allocations++, out, bytes)
 WRAP(cudaError_t, cudaLaunchKernelExC,
      (const cudaLaunchConfig_t *config, const void *kernel, void **arguments), seen.kernels++, config, kernel,
@@ -133,8 +144,9 @@ static Model *open_model(Scratch *scratch, const Case *test) {
 
 static void check_case(Scratch *scratch, const Case *test) {
     seen.graph_count = 0;
+    seen.device_bytes = 0;
     Model *model = open_model(scratch, test);
-    Backend *backend = cuda_backend_open(&(CudaOptions){0}, &scratch->error);
+    Backend *backend = cuda_backend_open(&(CudaOptions){0}, &(Gpu){0}, &scratch->error);
     Limits limits = {256,           MOST_STREAMS, 256, 2, .cache_bytes = 64 << 20, .drafts = test->drafts,
                      .ngram_max = 3};
     Plan plan;
@@ -142,7 +154,8 @@ static void check_case(Scratch *scratch, const Case *test) {
         fail_msg("%s", scratch->error.message);
         return;
     }
-    assert_true(seen.allocations > 0);
+    assert_int_equal(seen.device_bytes,
+                     plan.weight_bytes + plan.scratch_bytes + (plan.page_count + 1) * plan.page_bytes);
     prefill(backend, test->streams);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) decode(backend, test, i), await_step(backend);
 
@@ -174,7 +187,7 @@ static void decoding_is_steady(void **state) {
 }
 
 int main(void) {
-    if (!find_gpu()) return SKIPPED;
+    if (!find_gpu()) return status_without_gpu();
     const struct CMUnitTest tests[] = {SCRATCH_TEST(decoding_is_steady)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

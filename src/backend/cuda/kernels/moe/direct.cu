@@ -1,0 +1,201 @@
+#include "backend/cuda/kernels/moe/direct.h"
+
+#include "backend/cuda/kernels/gemm/epilogue.cuh"
+#include "backend/cuda/kernels/gemm/stage.cuh"
+#include "backend/cuda/kernels/gemm/strip.cuh"
+#include "backend/cuda/kernels/moe/top_k.cuh"
+
+DEVICE TiledMatrix find_expert(const ExpertSet &set, int expert) {
+    if (!set.step) return set.table[expert];
+    TiledMatrix found = set.first;
+    found.tiles += expert * set.step;
+    return found;
+}
+
+/* Numbers the expert among the resident ones. One that is not resident becomes the first that is, with a
+ * weight of 0: skipping it would slow all the others. */
+DEVICE RoutedExpert to_resident(const Route &p, RoutedExpert routed) {
+    routed.expert = route_resident(&p, routed.expert);
+    return routed.expert < 0 ? RoutedExpert{} : routed;
+}
+
+/* The grid is (blocks, tokens), and a team of warps shares a strip of one of the top-k experts. Before the
+ * PDL wait it reads the router's bias, the norm's weights, and x if p.x_ready. The PDL trigger comes only
+ * once the logits, and any top-k, are written, so that the next kernel may read them before its wait. */
+template <int PER_LANE>
+static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
+    direct_up(const DirectMoe p, int team, bool writes_top_k) {
+    extern __shared__ __align__(128) uint8_t rings[];
+    __shared__ SumsOfSquares squares;
+    __shared__ int experts[MAX_TOP_K];
+
+    /* Find the warp's strip and columns. */
+    int warp = warp_uniform(threadIdx.x / 32);
+    int lane = threadIdx.x % 32;
+    int warps = blockDim.x / 32;
+    int token = blockIdx.y;
+    int strips = CEIL_DIV(2 * p.inner, STRIP_ROWS);
+    int col_blocks = CEIL_DIV(p.hidden, TILE_COLS);
+    int item = (blockIdx.x * warps + warp) / team;
+    int member = warp % team;
+    int top_k_index = min(item / strips, p.route.top_k - 1);
+    int strip = item % strips;
+    int row = strip * 8 + lane; /* a strip has 8 pairs of gate and up rows */
+    bool idle = item >= strips * p.route.top_k;
+    int begin = col_blocks * member / team;
+    int end = idle ? begin : col_blocks * (member + 1) / team;
+    uint8_t *ring = rings + warp * STRIP_RING_BYTES;
+    const void *zero_row = make_zeros();
+
+    /* Stage x, with the PDL wait before or after. */
+    Router<PER_LANE> router(p.route);
+    Bf16 *x = (Bf16 *)(rings + warps * STRIP_RING_BYTES);
+    auto wait_for_logits = [&] {
+        pdl_wait();
+        if (warp == 0) router.load(p.route, token);
+    };
+    auto wait_for_x = [&] {
+        if (!p.x_ready) wait_for_logits();
+    };
+    if (p.norm.weight)
+        stage_normed(x, 0, token, 1, p.hidden, p.norm, &squares, wait_for_x);
+    else
+        stage_rows(
+            x, 0, 1, 0, col_blocks * TILE_COLS, p.hidden, [&](int) { return p.x + (size_t)token * p.hidden; },
+            wait_for_x);
+    if (p.x_ready) wait_for_logits();
+
+    /* The first warp finds the top-k. */
+    RoutedExpert own = {};
+    if (warp == 0) own = to_resident(p.route, router.top_k(p.route));
+    if (threadIdx.x < p.route.top_k) experts[lane] = own.expert;
+    __syncthreads(); /* `experts`, x, its sums of squares and the zeros are written */
+    if (writes_top_k && blockIdx.x == gridDim.x - 1) {
+        if (threadIdx.x < p.route.top_k) {
+            p.route.top_k_ids[token * p.route.top_k + lane] = own.expert;
+            p.route.top_k_weights[token * p.route.top_k + lane] = own.weight;
+            __threadfence();
+        }
+        __syncthreads(); /* no thread of this block triggers before the top-k is visible */
+    }
+
+    /* Starting the stream can stall for a trip to memory, which the next launch need not wait for. */
+    pdl_launch_dependents();
+    StripStream<STRIP_RING_BYTES> stream;
+    stream.start(ring, find_expert(p.up, experts[top_k_index]), col_blocks, strip, begin, end);
+
+    /* Main loop. */
+    float acc[4] = {};
+    float factor = p.norm.weight ? squares.factors(p.norm, 1, p.hidden).x : 1;
+    stream.template multiply_next<1>(x + begin * TILE_COLS, 0, 1, zero_row, acc);
+
+    /* The team's first warp adds up the partial sums, which each leaves in its own ring, and applies SiLU. */
+    __syncwarp(); /* no lane still reads the ring */
+    if (lane % 4 == 0) ((float2 *)ring)[lane / 4] = {acc[0] * factor, acc[2] * factor};
+    __syncthreads(); /* all partial sums are written */
+    if (member || idle || lane >= 8 || row >= p.inner) return;
+    float gate = 0;
+    float up = 0;
+#pragma unroll 2
+    for (int i = 0; i < team; i++) {
+        float2 partial = ((float2 *)(ring + i * STRIP_RING_BYTES))[lane];
+        gate += partial.x;
+        up += partial.y;
+    }
+    p.activations[((size_t)token * p.route.top_k + top_k_index) * p.inner + row] = to_bf16(silu(gate) * up);
+}
+
+DEVICE RoutedExpert read_top_k(const Route &p, int token, int index) {
+    return {.expert = __ldcg(p.top_k_ids + token * p.top_k + index),
+            .weight = __ldcg(p.top_k_weights + token * p.top_k + index)};
+}
+
+DEVICE RoutedExpert repeat_top_k(const Route &p, int token, int index) {
+    Router<FEW_EXPERTS / 32> router(p);
+    router.load(p, token);
+    RoutedExpert own = to_resident(p, router.top_k(p));
+    return {.expert = __shfl_sync(ALL_LANES, own.expert, index),
+            .weight = __shfl_sync(ALL_LANES, own.weight, index)};
+}
+
+/* Before the PDL wait it reads weights, and the top-k or else the logits: see direct_up's trigger. */
+template <bool REPEATS_TOP_K>
+static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, 2)
+    direct_down(const DirectMoe p, const DownGrid grid) {
+    extern __shared__ __align__(128) uint8_t rings[];
+    pdl_launch_dependents();
+    const void *zero_row = make_zeros();
+    __syncthreads(); /* the zeros are written */
+
+    /* Prologue: find the warp's expert and columns, and fill its ring. The shared expert's input is last. */
+    int warp = warp_uniform(threadIdx.x / 32);
+    int lane = threadIdx.x % 32;
+    int warps = blockDim.x / 32;
+    int token = blockIdx.y;
+    int strip = blockIdx.x * grid.strips;
+    int col_blocks = CEIL_DIV(p.inner, TILE_COLS);
+    int strips = min(grid.strips, CEIL_DIV(p.hidden, STRIP_ROWS) - strip);
+    int input = p.route.top_k;
+    int team = grid.shared_team;
+    int member = warp;
+    TiledMatrix weights = p.shared;
+    const Bf16 *from = p.shared_activations + (size_t)token * p.inner;
+    float weight = 1;
+    if (warp >= grid.shared_team) {
+        team = grid.routed_team;
+        input = (warp - grid.shared_team) / team;
+        member = (warp - grid.shared_team) % team;
+        RoutedExpert routed =
+            REPEATS_TOP_K ? repeat_top_k(p.route, token, input) : read_top_k(p.route, token, input);
+        weights = find_expert(p.down, routed.expert);
+        weight = routed.weight;
+        from = p.activations + ((size_t)token * p.route.top_k + input) * p.inner;
+    }
+    int begin = col_blocks * member / team;
+    int end = col_blocks * (member + 1) / team;
+    StripStream<STRIP_RING_BYTES, true> stream;
+    stream.start(rings + warp * STRIP_RING_BYTES, weights, col_blocks, strip, begin, end, strips);
+
+    /* The PDL wait, and then each warp stages its own columns of its input. */
+    float2 *partials = (float2 *)(rings + warps * STRIP_RING_BYTES);
+    Bf16 *x = (Bf16 *)(partials + grid.strips * warps * 8) + input * col_blocks * TILE_COLS;
+    asm volatile("" : "+l"(from)); /* keeps the address arithmetic before the wait */
+    pdl_wait();
+    stage_values(x, from, begin * TILE_COLS + 8 * lane, 8 * 32, end * TILE_COLS, p.inner);
+    __syncwarp(); /* every lane's columns are written */
+
+    /* Main loop. */
+#pragma unroll 1
+    for (int i = 0; i < strips; i++) {
+        float acc[4] = {};
+        stream.multiply_next<1>(x + begin * TILE_COLS, 0, 1, zero_row, acc);
+        if (lane % 4 == 0)
+            partials[(warp * grid.strips + i) * 8 + lane / 4] = {weight * acc[0], weight * acc[2]};
+    }
+    __syncthreads(); /* all partial sums are written */
+
+    /* Reduction over all the experts, and the residual add. A thread takes two rows. */
+    int row = strip * STRIP_ROWS + 2 * threadIdx.x;
+    if (threadIdx.x >= 8 * strips || row >= p.hidden) return;
+    float2 total = {};
+#pragma unroll 4
+    for (int i = 0; i < warps; i++) {
+        float2 partial = partials[i * grid.strips * 8 + threadIdx.x];
+        total.x += partial.x;
+        total.y += partial.y;
+    }
+    red_add(p.residual + (size_t)token * p.hidden + row, total.x, total.y);
+}
+
+void launch_direct_up(const Launch *launch, const DirectUp *p) {
+    with_experts_per_lane(&p->moe.route, [&](auto per_lane) {
+        launch_kernel<direct_up<per_lane.value>>(launch, p->moe, p->team, p->writes_top_k);
+    });
+}
+
+void launch_direct_down(const Launch *launch, const DirectDown *p) {
+    if (p->repeats_top_k)
+        launch_kernel<direct_down<true>>(launch, p->moe, p->grid);
+    else
+        launch_kernel<direct_down<false>>(launch, p->moe, p->grid);
+}

@@ -1,0 +1,53 @@
+/* Finds each token's top-k experts, and sorts the (token, expert) pairs into runs for the grouped GEMM. The
+ * order is that of the tokens, so the same step always gives the same runs. */
+#pragma once
+
+#include "backend/cuda/kernels/gemm/gemm.h"
+
+C_BEGIN
+#include "model/program.h"
+
+typedef struct {
+    const float *logits; /* [tokens][logit_stride] */
+    int tokens, logit_stride;
+    const float *choice_bias; /* these as in Moe */
+    RouteKind route;
+    bool normalize;
+    float scale;
+    int expert_count, top_k, experts_before, experts_after;
+    int run_rows;
+
+    int32_t *top_k_ids;   /* out, [tokens][top_k] */
+    int32_t *sorted_rows; /* out, [tokens][top_k]: the pair's row, or -1 if its expert is not resident */
+    float *top_k_weights; /* out, [tokens][top_k] */
+    int32_t *x_rows;      /* out: the token of each sorted row */
+    ExpertRun *runs;      /* out, [route_max_runs] */
+    int32_t *used_runs;   /* out */
+} Route;
+
+/* The expert's number among those that are resident on this GPU, or -1. */
+PORTABLE int route_resident(const Route *route, int expert) {
+    bool resident = expert >= route->experts_before && expert < route->expert_count - route->experts_after;
+    return resident ? expert - route->experts_before : -1;
+}
+
+PORTABLE int route_max_runs(const Route *route) {
+    int pairs = route->tokens * route->top_k;
+    int experts = MIN(pairs, route->expert_count);
+    return experts + (route->tokens > route->run_rows ? (pairs - experts) / route->run_rows : 0);
+}
+
+enum { SORT_WARPS = 32, ONE_BLOCK_ROUTE_TOKENS = 64 };
+
+/* The counting sort's histograms: two for the other blocks, and one for each warp. */
+static inline int route_sort_shared_bytes(const Route *route) {
+    return (2 + MIN(route->tokens, SORT_WARPS)) * route->expert_count * (int)sizeof(int32_t);
+}
+
+/* A warp for each token at a time. A grid of one block, for up to ONE_BLOCK_ROUTE_TOKENS, also sorts, and
+ * leaves top_k_ids unwritten. */
+void launch_top_k(const Launch *launch, const Route *route);
+
+/* A thread for each pair. */
+void launch_sort_pairs(const Launch *launch, const Route *route);
+C_END

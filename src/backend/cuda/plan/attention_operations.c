@@ -1,0 +1,214 @@
+#include "backend/cuda/plan/attention_tasks.h"
+#include "backend/cuda/plan/operations.h"
+
+/* An FP8 cache holds each value over its scale. Attention is linear in the values, and its scores in the
+ * keys, so those scales go into the output's GEMM and the softmax. */
+static float cache_scale(const Pass *pass, float scale) {
+    return pass->plan->sizes.limits.fp8_cache ? scale : 1;
+}
+
+static AttentionOp attention_over(const Pass *pass, CacheSlice slice, float score_scale) {
+    const Program *program = pass->program;
+    const AttentionShape *shape = &pass->plan->model.attention.shape;
+    int value_bytes = cache_value_bytes(&pass->plan->sizes.limits);
+    size_t layer_values = (size_t)KV_PAGE_TOKENS * program->cache_width;
+    CacheView cache = {
+        .records = (uint8_t *)((uintptr_t)pass->plan->cache + slice.layer * layer_values * value_bytes),
+        .page_step = program->cache_layers * layer_values,
+        .record_values = program->cache_width / shape->kv_heads,
+        .group = slice.group,
+        .value_bytes = value_bytes};
+    return (AttentionOp){.shape = *shape,
+                         .score_scale = score_scale,
+                         .window = program->windows[slice.group],
+                         .cache = cache,
+                         .slots = pass->plan->slots};
+}
+
+static Rotation bind_rotation(Task *task, const Pass *pass, const Rope *rope, int index) {
+    if (!rope->dims) return (Rotation){0};
+    return (Rotation){.cos_sin =
+                          task_reads_early(task, pass->cos_sin[index], (size_t)pass->count * rope->dims),
+                      .dims = rope->dims,
+                      .interleaved = rope->interleaved};
+}
+
+static const int32_t *bind_cache_indices(Task *task, const Pass *pass) {
+    task->writes |= BUFFER_BIT(BUFFER_KV_CACHE);
+    return task_reads_early(task, pass->cache_indices, (size_t)pass->count * MAX_CACHE_GROUPS);
+}
+
+static void attend_in_pages(const Pass *pass, const AttentionOp *attention) {
+    const BatchRows *rows = pass->rows;
+    for (TileKind kind = 0; kind < TILE_KINDS; kind++)
+        if (rows->lists[kind].count)
+            plan_paged_attention(pass->planner, attention, rows->lists[kind], kind, rows->paged_rows,
+                                 pass->batch->class.context);
+}
+
+static void attend_long_chunks(const Pass *pass, const AttentionOp *attention, const GpuMatrix *kv_b) {
+    LongChunk chunk = {.segment_positions = SEGMENT_POSITIONS, .kv_b = kv_b};
+    for (int i = 0; i < pass->rows->entry_count; i++) {
+        chunk.entry = &pass->rows->entries[i];
+        if (chunk.entry->rows > pass->plan->model.attention.max_paged_rows)
+            plan_long_chunk(pass->planner, attention, chunk);
+        chunk.row += chunk.entry->rows;
+    }
+}
+
+void plan_gqa(Pass *pass, const GpuLayer *layer) {
+    enum { STORE_WARPS = 4 };
+    Planner *planner = pass->planner;
+    const Gqa *gqa = &layer->op->gqa;
+    int all_heads = gqa->heads + 2 * gqa->kv_heads;
+    AttentionOp attention =
+        attention_over(pass, gqa->cache, gqa->score_scale * cache_scale(pass, gqa->k_scale));
+
+    pass_enter(pass, PART_QKV);
+    GemmInput input = pass_input(pass, layer, true);
+    attention.q_stride = all_heads * gqa->head_dim;
+    attention.q = planner_buffer(planner, BUFFER_QKV, pass->count, attention.q_stride);
+    plan_projection(planner, &layer->gqa.qkv, (GemmOp){.input = input, .y = attention.q});
+
+    pass_enter(pass, PART_STORE);
+    Launch launch = {.grid = {.x = pass->count, .y = CEIL_DIV(all_heads, STORE_WARPS)},
+                     .threads = STORE_WARPS * WARP_THREADS};
+    Task *task = planner_add(planner, TASK_STORE_KV, launch);
+    task->store_kv = (StoreKv){.qkv = task_updates(task, attention.q, attention.q.elements),
+                               .count = pass->count,
+                               .heads = gqa->heads,
+                               .kv_heads = gqa->kv_heads,
+                               .head_dim = gqa->head_dim,
+                               .q_norm = layer->gqa.q_norm,
+                               .k_norm = layer->gqa.k_norm,
+                               .rotation = bind_rotation(task, pass, &gqa->rope, layer->gqa.rope),
+                               .cache_indices = bind_cache_indices(task, pass),
+                               .cache = attention.cache,
+                               .key_factor = 1 / gqa->k_scale,
+                               .value_factor = 1 / gqa->v_scale};
+
+    pass_enter(pass, PART_ATTEND);
+    attention.out = planner_buffer(planner, BUFFER_ATTENTION_OUT, pass->count, layer->gqa.o.k);
+    attend_in_pages(pass, &attention);
+    attend_long_chunks(pass, &attention, NULL);
+
+    pass_enter(pass, PART_OUTPUT);
+    pass_output(pass, &layer->gqa.o, attention.out, cache_scale(pass, gqa->v_scale));
+}
+
+typedef struct {
+    View latents; /* a row is the query's latent, the KV latent and the rotary key */
+    int latent_stride;
+    View q, absorbed;
+} MlaRows;
+
+static MlaRows project_latents(Pass *pass, const GpuLayer *layer, int record_values) {
+    Planner *planner = pass->planner;
+    const GpuMla *mla = &layer->mla;
+    int q_latent_dim = mla->q_b.k;
+    GemmInput input = pass_input(pass, layer, true);
+    MlaRows rows = {.latent_stride = q_latent_dim + record_values};
+    rows.latents = planner_buffer(planner, BUFFER_LATENTS, pass->count, rows.latent_stride);
+    plan_projection(planner, &mla->down,
+                    (GemmOp){.input = input, .y = rows.latents, .epilogue = EPILOGUE_F32});
+
+    input = (GemmInput){
+        .x = rows.latents, .rows = pass->count, .stride = rows.latent_stride, .norm = mla->q_norm};
+    if (mla->q_norm.kind != NORM_RMS || mla->q_b.orders ||
+        !can_fuse_norm(planner->gpu, pass->count, mla->q_b.n, q_latent_dim)) {
+        input = (GemmInput){.x = planner_buffer(planner, BUFFER_Q_LATENT, pass->count, q_latent_dim),
+                            .rows = pass->count};
+        plan_norm(planner, (NormOp){.x = rows.latents,
+                                    .rows = pass->count,
+                                    .width = q_latent_dim,
+                                    .stride = rows.latent_stride,
+                                    .norm = mla->q_norm,
+                                    .out = input.x});
+    }
+    rows.q = planner_buffer(planner, BUFFER_Q, pass->count, mla->q_b.n);
+    plan_gemm(planner, (GemmOp){.matrix = &mla->q_b, .input = input, .y = rows.q});
+    return rows;
+}
+
+static StoreLatent bind_store(Task *task, const Pass *pass, const GpuLayer *layer, const MlaRows *rows,
+                              CacheView cache) {
+    const Mla *mla = &layer->op->mla;
+    View latents = view_from(rows->latents, layer->mla.q_b.k);
+    bool long_chunks = pass->count > pass->plan->model.attention.max_paged_rows;
+    if (long_chunks) task->writes |= BUFFER_BIT(rows->q.id);
+    return (StoreLatent){.latents = task_reads(task, latents, latents.elements),
+                         .count = pass->count,
+                         .latent_stride = rows->latent_stride,
+                         .latent_dim = mla->latent_dim,
+                         .norm = layer->mla.kv_norm,
+                         .rotation = bind_rotation(task, pass, &mla->rope, layer->mla.rope),
+                         .cache_indices = bind_cache_indices(task, pass),
+                         .cache = cache,
+                         .factor = 1 / mla->kv_scale,
+                         .q = (Bf16 *)task_reads(task, rows->q, rows->q.elements),
+                         .absorbed = task_writes(task, rows->absorbed, rows->absorbed.elements),
+                         .absorbed_rows = pass->rows->paged_rows,
+                         .heads = mla->heads,
+                         .nope_dim = mla->nope_dim,
+                         .rotates_q = long_chunks};
+}
+
+/* The two fill different parts of the absorbed queries, so for a few rows they share a launch. */
+static void absorb_and_store(const Pass *pass, const GpuLayer *layer, const MlaRows *rows, CacheView cache) {
+    enum { STORE_THREADS = 8 * WARP_THREADS };
+    Planner *planner = pass->planner;
+    const Mla *mla = &layer->op->mla;
+    GemmOp absorb = {.matrix = &layer->mla.keys,
+                     .input = {.x = rows->q, .rows = pass->rows->paged_rows},
+                     .x_head_step = mla->nope_dim + mla->rope.dims,
+                     .y = rows->absorbed,
+                     .y_head_step = cache.record_values};
+    if (pass->count <= GEMV_TOKENS && uses_gemv(planner->gpu) &&
+        mla->nope_dim <= REGISTER_GEMV_WARPS * REGISTER_GEMV_COLS) {
+        Task *task = planner_add(planner, TASK_ABSORB_AND_STORE, (Launch){0});
+        AbsorbAndStore *both = &task->absorb_and_store;
+        both->absorb = bind_register_gemv(task, absorb);
+        both->store = bind_store(task, pass, layer, rows, cache);
+        task->launch.grid.x += CEIL_DIV(store_latent_warps(&both->store), both->absorb.grid.warps);
+        return;
+    }
+    Task *task = planner_add(planner, TASK_STORE_LATENT, (Launch){.threads = STORE_THREADS});
+    task->store_latent = bind_store(task, pass, layer, rows, cache);
+    task->launch.grid.x = CEIL_DIV(WARP_THREADS * store_latent_warps(&task->store_latent), STORE_THREADS);
+    if (absorb.input.rows) plan_gemm(planner, absorb);
+}
+
+void plan_mla(Pass *pass, const GpuLayer *layer) {
+    Planner *planner = pass->planner;
+    const Mla *mla = &layer->op->mla;
+    float scale = cache_scale(pass, mla->kv_scale);
+    int paged_rows = pass->rows->paged_rows;
+    AttentionOp attention = attention_over(pass, mla->cache, mla->score_scale * scale);
+
+    pass_enter(pass, PART_QKV);
+    MlaRows rows = project_latents(pass, layer, attention.cache.record_values);
+
+    pass_enter(pass, PART_STORE);
+    attention.q_stride = mla->heads * attention.cache.record_values;
+    attention.q = rows.absorbed = planner_buffer(planner, BUFFER_Q_ABSORBED, paged_rows, attention.q_stride);
+    absorb_and_store(pass, layer, &rows, attention.cache);
+
+    /* Paged rows attend to the latents and then apply kv_b's value half. Long chunks expand the latents
+     * instead, and overwrite whatever that GEMM made of their rows. */
+    pass_enter(pass, PART_ATTEND);
+    attention.out =
+        planner_buffer(planner, BUFFER_LATENT_OUT, paged_rows, (size_t)mla->heads * mla->latent_dim);
+    attend_in_pages(pass, &attention);
+    View values = planner_buffer(planner, BUFFER_ATTENTION_OUT, pass->count, layer->mla.o.k);
+    if (paged_rows)
+        plan_gemm(planner, (GemmOp){.matrix = &layer->mla.values,
+                                    .input = {.x = attention.out, .rows = paged_rows},
+                                    .y = values});
+    attention.q = rows.q;
+    attention.q_stride = layer->mla.q_b.n;
+    attention.out = values;
+    attend_long_chunks(pass, &attention, &layer->mla.kv_b);
+
+    pass_enter(pass, PART_OUTPUT);
+    pass_output(pass, &layer->mla.o, values, scale);
+}

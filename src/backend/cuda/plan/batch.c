@@ -1,0 +1,190 @@
+#include "backend/cuda/plan/batch.h"
+
+#include <string.h>
+
+/* Up to so many positions in all, reading the cache twice costs drafts less than a larger tile's latency. */
+enum { BRIEF_CONTEXTS = 8192 };
+
+typedef struct {
+    const BatchLayout *layout;
+    const Step *step;
+    StepClass class;
+    int verifying; /* entries, with the padding */
+    uint8_t *host;
+    size_t bytes;
+} Writer;
+
+static void *next_address(const Writer *writer) {
+    return (void *)((uintptr_t)writer->layout->device + writer->bytes);
+}
+
+/* Returns where the bytes will lie on the GPU. */
+static void *append(Writer *writer, const void *data, size_t bytes) {
+    void *address = next_address(writer);
+    if (bytes) memcpy(writer->host + writer->bytes, data, bytes);
+    writer->bytes += bytes;
+    return address;
+}
+
+/* A verifying entry's position counts from the slot's length, which the GPU adds. */
+static Entry entry_at(const Writer *writer, int index) {
+    int rows = writer->class.drafts + 1;
+    Entry entry = {
+        .slot = writer->layout->plan->limits.max_slots, .rows = rows, .scored = rows, .top = -1, .mask = -1};
+    if (index < writer->step->entry_count) entry = writer->step->entries[index];
+    if (index < writer->verifying) entry.position = -1;
+    return entry;
+}
+
+static int queries_per_row(const BatchLayout *layout) {
+    return layout->attention->shape.heads / layout->attention->shape.kv_heads;
+}
+
+static int tile_queries(const BatchLayout *layout, TileKind kind) {
+    return PAGED_TILES[choose_paged_tile(layout->gpu, &layout->attention->shape, kind)].queries;
+}
+
+size_t batch_max_bytes(const BatchLayout *layout) {
+    const Plan *plan = layout->plan;
+    size_t tiles_per_row = CEIL_DIV(queries_per_row(layout), tile_queries(layout, TILES_DECODE));
+    size_t row_bytes = sizeof(BatchRow) + tiles_per_row * sizeof(QueryTile);
+    return plan->limits.max_rows * (row_bytes + sizeof(SampleRow) + sizeof(int32_t)) +
+           plan->limits.max_slots * (row_bytes + sizeof(Drafter) + sizeof(Admission)) +
+           plan_max_page_updates(plan) * sizeof(PageUpdate) + plan_max_words(plan) * sizeof(int32_t) +
+           _Alignof(Admission);
+}
+
+static bool is_paged(const Writer *writer, Entry entry) {
+    return entry.rows <= writer->layout->attention->max_paged_rows;
+}
+
+static void write_rows(Writer *writer, BatchRows *rows) {
+    rows->rows = next_address(writer);
+    for (int i = 0; i < writer->class.entries; i++) {
+        Entry entry = entry_at(writer, i);
+        for (int j = 0; j < entry.rows; j++)
+            append(writer, &(BatchRow){.slot = entry.slot, .position = entry.position + j}, sizeof(BatchRow));
+        rows->row_count += entry.rows;
+        if (is_paged(writer, entry)) rows->paged_rows = rows->row_count;
+    }
+    CHECK(rows->row_count <= writer->layout->plan->limits.max_rows);
+}
+
+static TileKind tile_kind(const Writer *writer, int rows, bool verifying) {
+    const BatchLayout *layout = writer->layout;
+    if (layout->gpu->invariant) return TILES_VERIFY;
+    if (!verifying) return rows == 1 ? TILES_DECODE : TILES_PREFILL;
+    bool brief = writer->class.context && writer->class.context * writer->class.entries <= BRIEF_CONTEXTS;
+    bool fits = rows * queries_per_row(layout) <= tile_queries(layout, TILES_DECODE);
+    return fits || brief ? TILES_DECODE : TILES_VERIFY;
+}
+
+/* The order of a step's entries keeps each kind of tile together. */
+static void write_entry_tiles(Writer *writer, BatchRows *rows, Entry entry, int row, TileKind kind) {
+    TileList *list = &rows->lists[kind];
+    int size = tile_queries(writer->layout, kind);
+    int queries = entry.rows * queries_per_row(writer->layout);
+    if (!list->count) list->tiles = next_address(writer);
+    for (int first = 0; first < queries; first += size) {
+        QueryTile tile = {.slot = entry.slot,
+                          .row = row,
+                          .position = entry.position,
+                          .first = first,
+                          .count = MIN(size, queries - first)};
+        append(writer, &tile, sizeof tile);
+        list->count++;
+        rows->tile_count++;
+    }
+    list->overlap |= queries > size;
+}
+
+static void write_tiles(Writer *writer, GpuBatch *batch) {
+    batch->step.tiles = next_address(writer);
+    for (int i = 0, row = 0; i < writer->class.entries; i++) {
+        Entry entry = entry_at(writer, i);
+        bool verifying = i < writer->verifying;
+        if (is_paged(writer, entry))
+            write_entry_tiles(writer, &batch->step, entry, row, tile_kind(writer, entry.rows, verifying));
+        row += entry.rows;
+        if (!verifying) continue;
+        batch->verifying_tiles = batch->step.tile_count;
+        batch->verifying_rows = row;
+    }
+}
+
+static void write_sample_rows(Writer *writer, GpuBatch *batch) {
+    batch->sample_rows = next_address(writer);
+    for (int e = 0; e < writer->class.entries; e++) {
+        Entry entry = entry_at(writer, e);
+        bool verifying = e < writer->verifying;
+        for (int i = entry.rows - entry.scored; i < entry.rows; i++) {
+            int drafted = verifying ? i : 0;
+            SampleRow row = {.slot = entry.slot,
+                             .position = entry.position + i + 1,
+                             .samples = entry.samples && (verifying || i == entry.rows - 1),
+                             .top = entry.top,
+                             .mask = entry.mask < 0 ? -1 : entry.mask + drafted,
+                             .drafted = drafted};
+            append(writer, &row, sizeof row);
+        }
+        batch->sample_count += entry.scored;
+        if (e < writer->step->entry_count) batch->score_count = batch->sample_count;
+        batch->wants_top |= entry.scored && entry.top > 0;
+    }
+    batch->sampled = next_address(writer);
+    for (int e = 0, end = 0; e < writer->class.entries; e++) {
+        Entry entry = entry_at(writer, e);
+        end += entry.rows;
+        for (int32_t row = end - entry.scored; row < end; row++) append(writer, &row, sizeof row);
+    }
+}
+
+static void write_further_rows(Writer *writer, GpuBatch *batch) {
+    BatchRows *further = &batch->further;
+    const Drafter *drafters = (const Drafter *)(writer->host + writer->bytes);
+    batch->drafters = next_address(writer);
+    for (int e = 0, row_end = 0, sample_end = 0; e < writer->class.entries; e++) {
+        Entry entry = entry_at(writer, e);
+        int samples = e < writer->verifying ? entry.rows : 1;
+        bool padding = e >= writer->step->entry_count;
+        row_end += entry.rows;
+        sample_end += entry.scored;
+        if (!entry.samples && !padding) continue;
+        Drafter drafter = {.slot = entry.slot,
+                           .entry = e,
+                           .row = row_end - samples,
+                           .sample = sample_end - samples,
+                           .samples = samples,
+                           .padding = padding};
+        append(writer, &drafter, sizeof drafter);
+        further->row_count++;
+    }
+    further->paged_rows = further->row_count;
+    further->rows = next_address(writer);
+    for (int i = 0; i < further->row_count; i++)
+        append(writer, &(BatchRow){.slot = drafters[i].slot}, sizeof(BatchRow));
+    further->tiles = next_address(writer);
+    for (int i = 0; i < further->row_count; i++)
+        write_entry_tiles(writer, further, (Entry){.slot = drafters[i].slot, .rows = 1}, i,
+                          tile_kind(writer, 1, false));
+}
+
+GpuBatch batch_write(const BatchLayout *layout, const Step *step, StepClass class, uint8_t *host) {
+    Writer writer = {.layout = layout, .step = step, .class = class, .host = host};
+    if (class.drafts) writer.verifying = step->verifying_count + class.entries - step->entry_count;
+    GpuBatch batch = {.class = class,
+                      .step = {.entries = step->entries, .entry_count = step->entry_count},
+                      .admission_count = step->admission_count,
+                      .page_update_count = step->page_count};
+    write_rows(&writer, &batch.step);
+    write_tiles(&writer, &batch);
+    write_sample_rows(&writer, &batch);
+    if (class.drafts) write_further_rows(&writer, &batch);
+
+    writer.bytes = ROUND_UP(writer.bytes, _Alignof(Admission));
+    batch.admissions = append(&writer, step->admissions, step->admission_count * sizeof(Admission));
+    batch.page_updates = append(&writer, step->pages, step->page_count * sizeof(PageUpdate));
+    batch.words = append(&writer, step->words, step->word_count * sizeof(int32_t));
+    batch.bytes = writer.bytes;
+    return batch;
+}

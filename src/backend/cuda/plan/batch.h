@@ -1,0 +1,68 @@
+/* A Step as the kernels read it: one run of bytes, written on the host and copied to the GPU in one piece. */
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cuda/kernels/sampling/drafts.h"
+#include "backend/cuda/plan/attention_tiles.h"
+
+/* All that a decoding step's tasks depend on, so that one CUDA graph can serve every step of a class. */
+typedef struct {
+    int entries; /* those beyond the step's own are padding, and decode in the spare slot */
+    int context; /* about the most positions that a query sees, or 0 for any number; only speed depends on it
+                  */
+    int drafts;  /* that each verifying entry runs, and that each sampling entry makes */
+    bool whole_rows; /* sampling needs all of a row's logits on every rank; always so with one rank */
+} StepClass;
+
+typedef struct {
+    QueryTile *tiles;
+    int count;
+    bool overlap; /* some see the same records */
+} TileList;
+
+/* Rows that go through the layers together. The GPU fills in the positions that only it knows. */
+typedef struct {
+    const Entry *entries; /* on the host; those of long chunks are read */
+    int entry_count;
+    BatchRow *rows;
+    int row_count;
+    int paged_rows;   /* no later row has a tile */
+    QueryTile *tiles; /* in the order of the rows; each list is a run of them */
+    int tile_count;
+    TileList lists[TILE_KINDS];
+} BatchRows;
+
+/* Its pointers are into the GPU's copy. */
+typedef struct {
+    size_t bytes;
+    StepClass class;
+    BatchRows step;
+    int verifying_rows,
+        verifying_tiles; /* they come first, and their positions count from the slots' lengths */
+
+    SampleRow *sample_rows;
+    const int32_t *sampled; /* sample_rows[i] is for the row sampled[i] */
+    int sample_count;
+    int score_count; /* of those, the ones that are not padding */
+    bool wants_top;
+
+    BatchRows further; /* for the drafts after the first: a row for each entry that samples */
+    const Drafter *drafters;
+
+    const Admission *admissions;
+    const PageUpdate *page_updates;
+    const int32_t *words;
+    int admission_count, page_update_count;
+} GpuBatch;
+
+typedef struct {
+    const Gpu *gpu;
+    const AttentionKind *attention;
+    const Plan *plan;
+    uint8_t *device; /* where batches lie on the GPU */
+} BatchLayout;
+
+size_t batch_max_bytes(const BatchLayout *layout);
+
+/* Only a step of entries that decode may have padding. The batch points to the step's entries. */
+GpuBatch batch_write(const BatchLayout *layout, const Step *step, StepClass class, uint8_t *host);

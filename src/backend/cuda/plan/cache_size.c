@@ -1,0 +1,67 @@
+#include "backend/cuda/plan/cache_size.h"
+
+#include "base/machine.h"
+
+/* Left free for the graphs, the upload's buffers, and the kernels' code, which the driver loads at first use.
+ */
+static const size_t DRIVER_BYTES = (size_t)256 << 20;
+
+/* Of a unified memory, left to the system. With less than the first, the OOM killer ends the server. With
+ * less than the second, a full page cache and an allocation by the driver can freeze the machine. */
+static const size_t LEAST_HOST_BYTES = (size_t)2 << 30;
+static const size_t DEFAULT_HOST_BYTES = (size_t)10 << 30;
+
+/* Pages beyond what the slots can hold keep prefixes, but a tiny model has no use for millions. */
+static const size_t PREFIX_PAGES = 1 << 16;
+
+static double gib(size_t bytes) { return (double)bytes / (1 << 30); }
+
+static size_t less(size_t bytes, size_t taken) { return bytes - MIN(bytes, taken); }
+
+size_t gpu_free_bytes(size_t reported_bytes, bool unified_memory, const char *root) {
+    size_t available = unified_memory ? machine_available_bytes(root) : 0;
+    return available ? available : reported_bytes;
+}
+
+double gpu_default_memory_share(const Gpu *gpu, double usual) {
+    if (!gpu->unified_memory) return usual;
+    return MIN(usual, (double)less(gpu->free_bytes, DEFAULT_HOST_BYTES) / (double)gpu->total_bytes);
+}
+
+static size_t usable_bytes(const Gpu *gpu) {
+    return less(gpu->free_bytes, gpu->unified_memory ? LEAST_HOST_BYTES : 0);
+}
+
+static size_t allowed_bytes(const Gpu *gpu, const Limits *limits) {
+    size_t share = (size_t)(limits->memory_share * (double)gpu->total_bytes);
+    return limits->cache_bytes ? usable_bytes(gpu) : MIN(share, usable_bytes(gpu));
+}
+
+size_t gpu_budget_bytes(const Gpu *gpu, const Limits *limits) {
+    return less(allowed_bytes(gpu, limits), DRIVER_BYTES);
+}
+
+bool gpu_size_cache(Plan *plan, int cache_groups, const Gpu *gpu, Error *error) {
+    const Limits *limits = &plan->limits;
+    if (limits->cache_bytes && limits->cache_bytes < plan->page_bytes)
+        return error_set(error, "--kv-cache-memory-bytes is %zu, but one page of the cache takes %zu bytes",
+                         limits->cache_bytes, plan->page_bytes);
+
+    size_t left = less(gpu_budget_bytes(gpu, limits), plan->weight_bytes + plan->scratch_bytes);
+    size_t wanted = limits->cache_bytes ? limits->cache_bytes : less(left, plan->page_bytes);
+    size_t useful = (size_t)limits->max_slots * cache_groups * plan_table_pages(plan);
+    size_t pages = MAX(1, MIN(wanted / plan->page_bytes, MAX(useful, PREFIX_PAGES)));
+    size_t cache = (pages + 1) * plan->page_bytes;
+    if (cache <= left) {
+        plan->page_count = (int)pages;
+        return true;
+    }
+    size_t allowed = allowed_bytes(gpu, limits);
+    return error_set(
+        error,
+        "the weights take %.1f GiB, scratch %.1f GiB and the cache %s%.1f GiB, but only %.1f GiB "
+        "of the %s's %.1f GiB %s",
+        gib(plan->weight_bytes), gib(plan->scratch_bytes + DRIVER_BYTES),
+        limits->cache_bytes ? "" : "at least ", gib(cache), gib(allowed), gpu->name, gib(gpu->total_bytes),
+        allowed < usable_bytes(gpu) ? "may be used" : "are free");
+}

@@ -1,0 +1,32 @@
+/* The tasks of an MoE layer's routed experts, from the router's logits on. */
+#pragma once
+
+#include "backend/cuda/plan/gemm_tasks.h"
+
+typedef struct {
+    const GpuMlp *experts;
+    Route route; /* its settings, without tokens, run_rows and buffers */
+    View logits;
+    GemmInput input;
+} ExpertsOp;
+
+/* A residual add that is left to the next norm, which saves a kernel. */
+typedef struct {
+    PendingAdd add;
+    BufferSet buffers;
+} Pending;
+
+/* Sorts the tokens by expert, for grouped GEMMs. The input must have no norm. */
+ExpertRows plan_routing(Planner *planner, const ExpertsOp *op, Pending *pending);
+void plan_sorted_experts(Planner *planner, const ExpertsOp *op, const ExpertRows *rows, Pending *pending);
+
+/* Whether so few tokens are better served without sorting them, and the direct kernels can. */
+bool runs_experts_directly(const Gpu *gpu, const GpuMlp *experts, int tokens, int top_k);
+
+/* A shared expert's second half, which the direct kernels can take on if it is as wide as the others. */
+typedef struct {
+    const GpuMatrix *down; /* or NULL */
+    View activations;
+} SharedDown;
+
+void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown shared, View residual);

@@ -1,0 +1,268 @@
+#include "backend/cuda/plan/gemm_tasks.h"
+
+/* All but the addresses of activations. */
+static Gemm describe(const GemmOp *op) {
+    const GpuMatrix *matrix = op->matrix;
+    int heads = MAX(matrix->heads, 1);
+    Gemm gemm = {.weights = matrix->tiled,
+                 .m = op->experts ? op->experts->pairs : op->input.rows,
+                 .n = matrix->n,
+                 .k = matrix->k,
+                 .epilogue = op->epilogue,
+                 .scale = op->scale == 0 ? 1 : op->scale,
+                 .bias = matrix->bias,
+                 .heads = matrix->heads,
+                 .x_head_step = op->x_head_step ? op->x_head_step : matrix->k - matrix->padding,
+                 .y_head_step = op->y_head_step ? op->y_head_step : matrix->n,
+                 .experts = matrix->experts,
+                 .expert_step = matrix->expert_step};
+    gemm.x_stride = op->input.stride ? op->input.stride : heads * gemm.x_head_step;
+    gemm.y_stride = op->epilogue == EPILOGUE_GLU ? gemm.n / 2 : heads * gemm.y_head_step;
+    if (op->y_stride) gemm.y_stride = op->y_stride;
+    if (op->input.norm.kind != NORM_NONE)
+        gemm.norm =
+            (InputNorm){.weight = op->input.norm.weight, .eps = op->input.norm.eps, .stride = gemm.x_stride};
+    if (op->experts) {
+        gemm.run_count = op->experts->run_count;
+        gemm.run_rows = op->experts->run_rows;
+        gemm.likely_experts = op->experts->likely_experts;
+    }
+    return gemm;
+}
+
+/* The elements from the start of the first row to the end of the last head of the last. */
+static size_t extent(int rows, int stride, int heads, int head_step, int width) {
+    return (size_t)(rows - 1) * stride + (size_t)MAX(heads - 1, 0) * head_step + width;
+}
+
+static const ExpertRun *bind_runs(Task *task, const ExpertRows *experts) {
+    return task_reads(task, view_from(experts->runs, USED_RUNS_BYTES),
+                      experts->run_count * sizeof(ExpertRun));
+}
+
+static Gemm bind_buffers(Task *task, Gemm gemm, const GemmOp *op) {
+    bool adds = gemm.epilogue == EPILOGUE_ADD;
+    CHECK(buffer_type(op->input.x.id) == (gemm.norm.weight ? ELEMENT_F32 : ELEMENT_BF16));
+    CHECK(buffer_type(op->y.id) == (adds || gemm.epilogue == EPILOGUE_F32 ? ELEMENT_F32 : ELEMENT_BF16));
+    task->matrices[task->matrices[0] != NULL] = op->matrix;
+
+    const void *x = task_reads(task, op->input.x,
+                               extent(op->input.rows, gemm.x_stride, gemm.heads, gemm.x_head_step, gemm.k));
+    if (gemm.norm.weight)
+        gemm.norm.x = x;
+    else
+        gemm.x = x;
+    int width = gemm.epilogue == EPILOGUE_GLU ? gemm.n / 2 : ROUND_UP(gemm.n, 2);
+    size_t results = extent(gemm.m, gemm.y_stride, gemm.heads, gemm.y_head_step, width);
+    gemm.y = (adds || gemm.epilogue == EPILOGUE_GATED ? task_updates : task_writes)(task, op->y, results);
+    if (op->experts) {
+        gemm.runs = bind_runs(task, op->experts);
+        gemm.used_runs = task_reads(task, op->experts->runs, sizeof(int32_t));
+        if (op->gathers) gemm.x_rows = task_reads(task, op->experts->tokens, gemm.m);
+        task->optional_reads = BUFFER_BIT(op->experts->runs.id);
+    }
+    return gemm;
+}
+
+static RegisterGemv shape_register_gemv(Task *task, Gemm gemm) {
+    int tokens = register_gemv_tokens(gemm.m);
+    RegisterGemvGrid grid = {.team = CEIL_DIV(gemm.k, REGISTER_GEMV_COLS)};
+    CHECK(grid.team <= REGISTER_GEMV_WARPS && !gemm.experts);
+    int strips = MAX(1, TILE_STRIPS / grid.team);
+    grid.warps = grid.team * strips;
+    grid.row_blocks = CEIL_DIV(gemm.n, strips * STRIP_ROWS);
+    grid.blocks = grid.row_blocks * gemm_token_tiles(&gemm, tokens);
+    task->launch.grid.x = grid.blocks;
+    task->launch.threads = WARP_THREADS * grid.warps;
+    task->launch.shared_bytes = grid.warps * register_gemv_warp_bytes(tokens);
+    return (RegisterGemv){.gemm = gemm, .grid = grid};
+}
+
+RegisterGemv bind_register_gemv(Task *task, GemmOp op) {
+    return shape_register_gemv(task, bind_buffers(task, describe(&op), &op));
+}
+
+/* Adds the GEMV's blocks to the task's launch. k is split further if x would not fit beside the rings. */
+static StreamGemv shape_stream_gemv(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
+    enum { MAX_SHARED_BYTES = PORTABLE_SHARED_BYTES - 1024, BLOCKS_PER_SM = 3 };
+    StreamGemvGrid grid = {.rows = tiling.rows,
+                           .row_blocks = CEIL_DIV(gemm.n, tiling.rows),
+                           .col_shift = __builtin_ctz(STREAM_GEMV_WARPS * STRIP_ROWS / tiling.rows),
+                           .ring_bytes = tiling.deep_ring ? DEEP_STRIP_RING_BYTES : STRIP_RING_BYTES};
+    int rings = STREAM_GEMV_WARPS * grid.ring_bytes;
+    int token_tiles = gemm_token_tiles(&gemm, GEMV_TOKENS);
+    int tokens = MIN(GEMV_TOKENS, gemm.experts ? gemm.run_rows : gemm.m);
+    CHECK(tokens > 0);
+    int col_blocks = CEIL_DIV(gemm.k, TILE_COLS);
+    int stageable_col_blocks =
+        ((MAX_SHARED_BYTES - rings) / (tokens * (int)sizeof(Bf16)) - staged_stride(0)) / TILE_COLS;
+    int max_splits =
+        (int)(SPLIT_K_FLOATS / ((size_t)grid.row_blocks * token_tiles * tiling.rows * GEMV_TOKENS));
+    grid.split_col_blocks =
+        MIN(stageable_col_blocks, CEIL_DIV(col_blocks, MAX(1, MIN(tiling.splits, max_splits))));
+    grid.splits = CEIL_DIV(col_blocks, grid.split_col_blocks);
+    grid.blocks = grid.row_blocks * grid.splits * token_tiles;
+    CHECK(grid.splits == 1 || (!gemm.norm.weight && grid.splits <= max_splits));
+    CHECK((uint64_t)grid.blocks * grid.row_blocks < 1ULL << 32);
+    grid.row_blocks_reciprocal = CEIL_DIV(1ULL << 32, grid.row_blocks);
+    grid.splits_reciprocal = CEIL_DIV(1ULL << 32, grid.splits);
+
+    int shared_bytes = rings + tokens * staged_stride(grid.split_col_blocks) * (int)sizeof(Bf16);
+    grid.first_wave = gpu->sms * gpu_resident_blocks(gpu, shared_bytes + STATIC_SHARED_BYTES, BLOCKS_PER_SM);
+    task->launch.grid.x += grid.blocks;
+    task->launch.threads = STREAM_GEMV_WARPS * WARP_THREADS;
+    task->launch.shared_bytes = MAX(task->launch.shared_bytes, shared_bytes);
+    return (StreamGemv){.gemm = gemm, .grid = grid};
+}
+
+/* Blocks that start early go wherever there is room, so they pile up on the SMs that fall free first, and
+ * those then finish long after the rest. Asking for more shared memory than they need prevents that. */
+static void limit_occupancy(const Gpu *gpu, Launch *launch, int blocks_per_sm) {
+    if (gpu->pdl)
+        launch->shared_bytes = MAX(launch->shared_bytes, gpu_shared_limiting_to(gpu, blocks_per_sm));
+}
+
+static void add_stream_gemv(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
+    task->stream_gemv = shape_stream_gemv(gpu, task, gemm, tiling);
+    if (!gpu->pdl || task->launch.grid.x > gpu->sms) return;
+    /* If every short kernel takes half of every SM, each inherits the half of the last but one. */
+    task->launch.grid.x = gpu->sms;
+    limit_occupancy(gpu, &task->launch, 2);
+}
+
+static void add_mma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
+    MmaTile tile = MMA_TILES[tiling.tile];
+    MmaOccupancy occupancy = mma_occupancy(gpu, &gemm, tiling.tile);
+    int row_blocks = CEIL_DIV(gemm.n, tile.rows);
+    int col_blocks = CEIL_DIV(gemm.k, TILE_COLS);
+    int tiles = row_blocks * gemm_token_tiles(&gemm, tile.tokens);
+    int wave = occupancy.blocks_per_sm * gpu->sms;
+    int left = tiles % wave;
+    int stream_k_blocks = MIN(wave, left * MIN(tiling.splits, col_blocks));
+    CHECK(stream_k_blocks * tile.rows * tile.tokens <= SPLIT_K_FLOATS);
+    task->mma_gemm = (MmaGemm){.gemm = gemm,
+                               .grid = {.row_blocks = row_blocks,
+                                        .col_blocks = col_blocks,
+                                        .whole_tiles = tiles - left,
+                                        .stream_k_units = left * col_blocks,
+                                        .stream_k_blocks = MAX(stream_k_blocks, 1),
+                                        .stages = occupancy.stages},
+                               .tile = tiling.tile};
+    task->launch.grid.x = tiles - left + stream_k_blocks;
+    task->launch.threads = WARP_THREADS * tile.row_warps * tile.col_warps;
+    task->launch.shared_bytes = occupancy.shared_bytes;
+    if (task->launch.grid.x <= 2 * gpu->sms) limit_occupancy(gpu, &task->launch, 2);
+}
+
+/* Experts, whose small tiles leave gaps, take all the room on an SM. A large matrix leaves none beside it. */
+static void add_wgmma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
+    enum { LARGE_MATRIX_BYTES = 40 << 20 };
+    WgmmaTile tile = WGMMA_TILES[tiling.tile];
+    WgmmaLayout layout = wgmma_layout(tile, gemm.weights.code);
+    int wave = gpu->sms * (gemm.experts ? tile.blocks_per_sm : 1) / layout.cluster;
+    int tiles = CEIL_DIV(gemm.n, layout.cluster * tile.rows) * gemm_token_tiles(&gemm, tile.tokens);
+    int blocks = layout.cluster * MIN(wave, tiles * tiling.splits);
+    CHECK(blocks * tile.rows * tile.tokens <= SPLIT_K_FLOATS);
+    task->wgmma_gemm = (WgmmaGemm){.gemm = gemm, .splits = tiling.splits, .tile = tiling.tile};
+    task->launch.grid.x = blocks;
+    task->launch.threads = layout.threads;
+    task->launch.shared_bytes = layout.shared_bytes;
+    task->launch.cluster = layout.cluster;
+    if (!gemm.experts && (size_t)gemm.n * gemm.k * code_bits(gemm.weights.code) / 8 > LARGE_MATRIX_BYTES)
+        limit_occupancy(gpu, &task->launch, 1);
+}
+
+static void add_gemm(Planner *planner, Gemm gemm, const GemmOp *op) {
+    static const TaskKind KINDS[] = {[GEMV_REGISTER] = TASK_REGISTER_GEMV,
+                                     [GEMV_STREAM] = TASK_STREAM_GEMV,
+                                     [GEMM_MMA] = TASK_MMA_GEMM,
+                                     [GEMM_WGMMA] = TASK_WGMMA_GEMM};
+    const Gpu *gpu = planner->gpu;
+    bool forced = planner->tiling && tiling_can_take(*planner->tiling, gemm.k, gemm.experts);
+    Tiling tiling = forced ? *planner->tiling : choose_tiling(gpu, &gemm, &planner->tilings);
+    Task *task = planner_add(planner, KINDS[tiling.kernel], (Launch){0});
+    gemm = bind_buffers(task, gemm, op);
+    switch (tiling.kernel) {
+    case GEMV_REGISTER: task->register_gemv = shape_register_gemv(task, gemm); break;
+    case GEMV_STREAM: add_stream_gemv(gpu, task, gemm, tiling); break;
+    case GEMM_MMA: add_mma_gemm(gpu, task, gemm, tiling); break;
+    case GEMM_WGMMA: add_wgmma_gemm(gpu, task, gemm, tiling); break;
+    }
+}
+
+/* Gives the op a permuted copy of its input. Heads must lie end to end in x, so that each can count as a row.
+ */
+static void permute_input(Planner *planner, GemmOp *op) {
+    enum { THREADS = 256, BLOCK_COLS = 4 * THREADS };
+    Gemm gemm = describe(op);
+    int heads = MAX(gemm.heads, 1);
+    int rows = gemm.m * heads;
+    CHECK(!gemm.norm.weight &&
+          (!gemm.heads || (gemm.x_head_step == gemm.k && gemm.x_stride == gemm.k * heads)));
+    View out = planner_buffer(planner, BUFFER_PERMUTED, rows, gemm.k);
+    Grid grid = {
+        .x = op->experts ? gemm.run_rows : rows, .y = gemm.run_count, .z = CEIL_DIV(gemm.k, BLOCK_COLS)};
+    Task *task = planner_add(planner, TASK_PERMUTE_COLUMNS, (Launch){.grid = grid, .threads = THREADS});
+    task->matrices[0] = op->matrix;
+    size_t inputs =
+        extent(op->input.rows, gemm.x_stride, gemm.heads, gemm.x_head_step, gemm.k - op->matrix->padding);
+    task->permute_columns =
+        (PermuteColumns){.x = task_reads(task, op->input.x, inputs),
+                         .rows = rows,
+                         .cols = gemm.k,
+                         .x_stride = gemm.x_stride / heads,
+                         .runs = op->experts ? bind_runs(task, op->experts) : NULL,
+                         .x_rows = op->gathers ? task_reads(task, op->experts->tokens, rows) : NULL,
+                         .orders = op->matrix->orders,
+                         .out = task_writes(task, out, out.elements)};
+    op->input = (GemmInput){.x = out, .rows = gemm.m, .stride = gemm.k * heads};
+    op->gathers = false;
+}
+
+void plan_gemm(Planner *planner, GemmOp op) {
+    if (op.matrix->orders) permute_input(planner, &op);
+    Gemm gemm = describe(&op);
+    for (unsigned codes = op.matrix->codes; codes; codes &= codes - 1) {
+        gemm.weights.code = __builtin_ctz(codes);
+        add_gemm(planner, gemm, &op);
+    }
+}
+
+void plan_projection(Planner *planner, const Projection *projection, GemmOp op) {
+    for (int i = 0; i < projection->count; i++) op.y_stride += projection->parts[i].n;
+    for (int i = 0; i < projection->count; i++) {
+        op.matrix = &projection->parts[i];
+        plan_gemm(planner, op);
+        op.y = view_from(op.y, op.matrix->n);
+    }
+}
+
+void plan_gate_up(Planner *planner, const GpuMlp *mlp, GemmOp op) {
+    op.matrix = &mlp->gate;
+    op.epilogue = mlp->fused ? EPILOGUE_GLU : EPILOGUE_BF16;
+    plan_gemm(planner, op);
+    if (mlp->fused) return;
+    op.matrix = &mlp->up;
+    op.epilogue = EPILOGUE_GATED;
+    plan_gemm(planner, op);
+}
+
+/* Whether x fits beside deep rings. */
+bool gemv_pair_fits(int m, int k) { return m <= GEMV_TOKENS && m * ROUND_UP(k, TILE_COLS) <= 16384; }
+
+void plan_gemv_pair(Planner *planner, GemmOp first, GemmOp second) {
+    const Gpu *gpu = planner->gpu;
+    const GemmOp ops[] = {first, second};
+    int blocks = CEIL_DIV(first.matrix->n, STRIP_ROWS) + CEIL_DIV(second.matrix->n, STRIP_ROWS);
+    /* In one wave, holding more weights early gains more than the neighbours lose. */
+    bool deep = !gpu_has_small_sms(gpu) || blocks <= gpu->sms;
+    Tiling tiling = {
+        .kernel = GEMV_STREAM, .tokens = GEMV_TOKENS, .rows = STRIP_ROWS, .deep_ring = deep, .splits = 1};
+    Task *task = planner_add(planner, TASK_STREAM_GEMV_PAIR, (Launch){0});
+    for (size_t i = 0; i < COUNT_OF(ops); i++) {
+        StreamGemv *part = &task->stream_gemv_pair.parts[i];
+        *part = shape_stream_gemv(gpu, task, bind_buffers(task, describe(&ops[i]), &ops[i]), tiling);
+        CHECK(part->grid.splits == 1 && !ops[i].matrix->orders);
+    }
+    limit_occupancy(gpu, &task->launch, 2);
+}

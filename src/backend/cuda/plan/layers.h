@@ -1,0 +1,73 @@
+/* A program lowered to the GPU: each operation with its matrices and vectors at their device addresses. */
+#pragma once
+
+#include "backend/cuda/kernels/attention/paged.h"
+#include "backend/cuda/plan/gpu.h"
+#include "backend/cuda/plan/weights.h"
+
+typedef struct {
+    Projection qkv;
+    GpuMatrix o;
+    Norm q_norm, k_norm;
+    int rope; /* index into GpuModel.ropes */
+} GpuGqa;
+
+/* kv_b's key half is absorbed into the queries and its value half applied to the results, so paged attention
+ * runs on the latents themselves. */
+typedef struct {
+    Projection down; /* q_a, then kv_a */
+    GpuMatrix q_b, keys, values, o;
+    GpuMatrix kv_b; /* whole, if there can be long chunks */
+    Norm q_norm, kv_norm;
+    int rope;
+} GpuMla;
+
+typedef struct {
+    GpuMatrix router;
+    const float *choice_bias;
+    GpuMlp experts, shared;
+} GpuMoe;
+
+typedef struct {
+    GpuMatrix matrix;
+    Norm embed_norm;
+} GpuEhProj;
+
+typedef struct {
+    const Op *op;
+    Norm norm;
+    bool permutes_input;    /* a matrix that reads the normed input has a column order */
+    bool next_shares_input; /* as in a parallel block */
+    union {
+        struct {
+            GpuMatrix table; /* the embedding, or the head */
+            const int32_t *order;
+        };
+        GpuGqa gqa;
+        GpuMla mla;
+        GpuMlp mlp;
+        GpuMoe moe;
+        GpuEhProj eh_proj;
+    };
+} GpuLayer;
+
+/* How attention layers of one shape take a step's rows. */
+typedef struct {
+    AttentionShape shape;
+    int max_paged_rows; /* a longer chunk attends to a contiguous copy of its context */
+} AttentionKind;
+
+typedef struct {
+    const Program *program;
+    GpuLayer *layers;        /* the program's operations, and then its draft operations */
+    AttentionKind attention; /* of every layer, since a program has one width of cache */
+    Rope ropes[MAX_ROPES];
+    int rope_count;
+    bool has_experts;
+} GpuModel;
+
+/* False if the kernels cannot run this program. Either way, the caller frees model->layers. */
+bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, Uploads *uploads, Error *error);
+
+/* Whether the GPU has a kernel for long chunks with heads of this size. */
+bool has_contiguous_attention(const Gpu *gpu, int head_dim);

@@ -1,0 +1,97 @@
+#include "backend/cuda/plan/operations.h"
+
+static View begin_activations(const Pass *pass, const GpuMlp *mlp) {
+    return planner_buffer(pass->planner, BUFFER_MLP_ACTIVATIONS, pass->count, mlp->down.k);
+}
+
+static void add_mlp(const Pass *pass, const GpuMlp *mlp, GemmInput input) {
+    View activations = begin_activations(pass, mlp);
+    plan_gate_up(pass->planner, mlp, (GemmOp){.input = input, .y = activations});
+    pass_output(pass, &mlp->down, activations, 1);
+}
+
+void plan_mlp(Pass *pass, const GpuLayer *layer) {
+    pass_enter(pass, PART_MLP);
+    add_mlp(pass, &layer->mlp, pass_input(pass, layer, true));
+}
+
+/* It comes before the router, which does not depend on it, so that the scheduler can run them side by side.
+ */
+static void add_shared_expert(const Pass *pass, const GpuLayer *layer, GemmInput input) {
+    if (!layer->op->moe.shared) return;
+    pass_enter(pass, PART_SHARED);
+    add_mlp(pass, &layer->moe.shared, input);
+    pass_enter(pass, PART_ROUTER);
+}
+
+/* Begins the logits, and gives the GEMM that writes them. */
+static GemmOp router_op(const Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
+    int stride = experts->route.logit_stride;
+    experts->logits = planner_buffer(pass->planner, BUFFER_ROUTER_LOGITS, pass->count, stride);
+    return (GemmOp){.matrix = &layer->moe.router,
+                    .input = experts->input,
+                    .y = experts->logits,
+                    .y_stride = stride,
+                    .epilogue = EPILOGUE_F32};
+}
+
+static void add_sorted_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
+    experts->input = pass_input(pass, layer, false);
+    add_shared_expert(pass, layer, experts->input);
+    plan_gemm(pass->planner, router_op(pass, layer, experts));
+    ExpertRows rows = plan_routing(pass->planner, experts, &pass->pending);
+    pass_enter(pass, PART_EXPERTS);
+    plan_sorted_experts(pass->planner, experts, &rows, &pass->pending);
+}
+
+static void add_direct_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
+    experts->input = pass_input(pass, layer, !layer->op->moe.shared);
+    add_shared_expert(pass, layer, experts->input);
+    plan_gemm(pass->planner, router_op(pass, layer, experts));
+    pass_enter(pass, PART_EXPERTS);
+    plan_direct_experts(pass->planner, experts, (SharedDown){0}, pass->sums);
+}
+
+/* The shared expert's gate and up matrices share the router's launch. The direct kernels would read its down
+ * matrix once for each token, so they take that on only for one or two. */
+static void add_direct_moe_with_pair(Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
+    const GpuMlp *shared = &layer->moe.shared;
+    bool takes_down = pass->count <= 2 && shared->down.k == experts->experts->down.k;
+    experts->input = pass_input(pass, layer, takes_down);
+    View activations = begin_activations(pass, shared);
+    plan_gemv_pair(
+        pass->planner, router_op(pass, layer, experts),
+        (GemmOp){
+            .matrix = &shared->gate, .input = experts->input, .y = activations, .epilogue = EPILOGUE_GLU});
+    if (!takes_down) {
+        pass_enter(pass, PART_SHARED);
+        pass_output(pass, &shared->down, activations, 1);
+    }
+    pass_enter(pass, PART_EXPERTS);
+    plan_direct_experts(pass->planner, experts,
+                        (SharedDown){.down = takes_down ? &shared->down : NULL, .activations = activations},
+                        pass->sums);
+}
+
+void plan_moe(Pass *pass, const GpuLayer *layer) {
+    const Moe *moe = &layer->op->moe;
+    const GpuMlp *shared = &layer->moe.shared;
+    ExpertsOp experts = {.experts = &layer->moe.experts,
+                         .route = {.logit_stride = ROUND_UP(moe->expert_count, 2),
+                                   .choice_bias = layer->moe.choice_bias,
+                                   .route = moe->route,
+                                   .normalize = moe->normalize,
+                                   .scale = moe->scale,
+                                   .expert_count = moe->expert_count,
+                                   .top_k = moe->top_k,
+                                   .experts_before = moe->experts_before,
+                                   .experts_after = moe->experts_after}};
+    pass_enter(pass, PART_ROUTER);
+    if (!runs_experts_directly(pass->planner->gpu, experts.experts, pass->count, moe->top_k))
+        add_sorted_moe(pass, layer, &experts);
+    else if (moe->shared && shared->fused && !mlp_permutes(shared) && !layer->moe.router.orders &&
+             gemv_pair_fits(pass->count, pass->program->hidden))
+        add_direct_moe_with_pair(pass, layer, &experts);
+    else
+        add_direct_moe(pass, layer, &experts);
+}

@@ -1,0 +1,9 @@
+/* The tasks of each kind of operation in a program, for the rows of a pass. */
+#pragma once
+
+#include "backend/cuda/plan/pass.h"
+
+void plan_gqa(Pass *pass, const GpuLayer *layer);
+void plan_mla(Pass *pass, const GpuLayer *layer);
+void plan_mlp(Pass *pass, const GpuLayer *layer);
+void plan_moe(Pass *pass, const GpuLayer *layer);

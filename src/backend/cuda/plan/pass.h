@@ -1,0 +1,52 @@
+/* Some rows on their way through the layers: the state of their residual stream while tasks are added. */
+#pragma once
+
+#include "backend/cuda/plan/plan.h"
+#include "backend/cuda/plan/row_tasks.h"
+
+typedef struct {
+    Planner *planner;
+    const GpuPlan *plan;
+    const Program *program;
+    const GpuBatch *batch;
+    const BatchRows *rows;
+    int count;
+
+    View residual;
+    View sums; /* where operations add their results: the residual stream itself, with one rank */
+    Pending pending;
+    View normed; /* the latest norm's result */
+
+    /* From pass_embed on. */
+    View cache_indices;
+    View cos_sin[MAX_ROPES];
+} Pass;
+
+/* Begins the lifetime of its residual stream. */
+Pass pass_start(Planner *planner, const GpuPlan *plan, const GpuBatch *batch, const BatchRows *rows,
+                BufferId residual);
+
+/* Books the next tasks under `part`, unless they make drafts. */
+void pass_enter(const Pass *pass, Part part);
+
+/* Looks up the rows' pages and rotations, and writes the embeddings of the tokens `ahead` positions after
+ * them. */
+void pass_embed(Pass *pass, int ahead, View out);
+
+/* The layer's normed input. If `may_fuse`, it may leave the norm of a few tokens to the GEMM. */
+GemmInput pass_input(Pass *pass, const GpuLayer *layer, bool may_fuse);
+
+/* Ends an operation: adds the matrix times x to the sums. */
+void pass_output(const Pass *pass, const GpuMatrix *matrix, View x, float scale);
+
+/* Sums the ranks' results. Their addition to the residual stream is left pending. */
+void pass_all_reduce(Pass *pass);
+
+/* Completes the residual stream. */
+void pass_flush(Pass *pass);
+
+/* In place on the view's first bytes. With one rank it adds no task. */
+void pass_collective(const Pass *pass, View view, Collective collective);
+
+/* Adds a task for Backend.tap, if the plan has them. */
+void pass_tap(const Pass *pass, View values, Tap tap);

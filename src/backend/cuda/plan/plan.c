@@ -1,0 +1,132 @@
+#include "backend/cuda/plan/plan.h"
+
+#include "backend/cuda/plan/graph_classes.h"
+#include "backend/cuda/plan/step_tasks.h"
+
+/* Rows of logits are large, and a GEMM of so many already reads the head at little cost for each. */
+enum { LEAST_SAMPLED_AT_ONCE = 64, MOST_SAMPLED_AT_ONCE = 128 };
+
+static GpuSlots place_slots(Allocator *allocator, const Program *program, const Plan *sizes) {
+    size_t count = sizes->limits.max_slots + 1;
+    GpuSlots slots = {.history_stride = limits_positions(&sizes->limits) + 1,
+                      .vocab = program->vocab,
+                      .groups = program->cache_groups,
+                      .table_pages = plan_table_pages(sizes)};
+    slots.slots = allocator_take(allocator, count * sizeof(GpuSlot));
+    slots.history = allocator_take(allocator, count * slots.history_stride * sizeof(int32_t));
+    slots.token_states = allocator_take(allocator, count * slots.vocab * sizeof(uint32_t));
+    slots.pages = allocator_take(allocator, count * slots.groups * slots.table_pages * sizeof(int32_t));
+    return slots;
+}
+
+static void place_state(GpuPlan *plan, const Program *program) {
+    const Limits *limits = &plan->sizes.limits;
+    Allocator *allocator = &plan->allocator;
+    size_t rows = limits->max_rows;
+    size_t decode_rows = limits_decode_rows(limits);
+    plan->slots = place_slots(allocator, program, &plan->sizes);
+    plan->batch = (BatchLayout){.gpu = &plan->gpu, .attention = &plan->model.attention, .plan = &plan->sizes};
+    plan->batch.device = allocator_take(allocator, batch_max_bytes(&plan->batch));
+    plan->masks = allocator_take(allocator, decode_rows * mask_words(program->vocab) * sizeof(uint32_t));
+    plan->scores = allocator_take(allocator, rows * sizeof(Score));
+    plan->top = allocator_take(allocator, rows * limits->max_top * sizeof(Alternative));
+    plan->drafts = allocator_take(allocator, (size_t)limits->max_slots * limits->drafts * sizeof(int32_t));
+    if (program->ranks > 1) {
+        plan->partial_sums = (View){.id = BUFFER_PARTIAL_SUMS, .elements = rows * program->hidden};
+        plan->partial_sums.data = allocator_take(allocator, plan->partial_sums.elements * sizeof(float));
+    }
+    for (int stream = 0; stream < (plan->model.has_experts ? STREAM_COUNT : 1); stream++)
+        plan->workspaces.split_k[stream] = allocator_take(allocator, SPLIT_K_FLOATS * sizeof(float));
+    plan->rows_sampled_at_once =
+        (int)MIN(rows, MIN(MAX(decode_rows, LEAST_SAMPLED_AT_ONCE), MOST_SAMPLED_AT_ONCE));
+}
+
+/* Plans steps only to learn what scratch they need. */
+typedef struct {
+    GpuPlan *plan;
+    TaskList tasks;
+    uint8_t *batch;
+    Entry *entries;
+} Probe;
+
+static void probe_class(Probe *probe, const Step *step, StepClass class) {
+    for (int whole = probe->plan->model.program->ranks == 1; whole < 2; whole++) {
+        class.whole_rows = whole;
+        GpuBatch batch = batch_write(&probe->plan->batch, step, class, probe->batch);
+        plan_step(probe->plan, &batch, &probe->tasks);
+    }
+}
+
+/* A chunk of a prompt and then single rows, all at the longest context: `count` entries with `rows` in all.
+ */
+static void probe_entries(Probe *probe, int rows, int count) {
+    const Limits *limits = &probe->plan->sizes.limits;
+    for (int i = 0; i < count; i++) {
+        int own = i ? 1 : rows - (count - 1);
+        probe->entries[i] = (Entry){.position = MAX(0, limits_positions(limits) - own),
+                                    .rows = own,
+                                    .scored = own,
+                                    .samples = 1,
+                                    .mask = -1};
+    }
+    probe_class(probe, &(Step){.entries = probe->entries, .entry_count = count},
+                (StepClass){.entries = count, .drafts = limits->drafts});
+}
+
+/* Each of the first few, and then the powers of two. */
+static int next_rows(int rows) { return rows <= GEMV_TOKENS ? rows + 1 : 2 << (31 - __builtin_clz(rows)); }
+
+/* Buffers grow with the rows, but which of them are live together changes wherever another kernel takes over.
+ * That happens among the first few numbers of rows, and later only at thresholds that a power of two and the
+ * largest step bracket. With two entries, a step has split-KV beside a long chunk; with many, the most
+ * drafts. tests/plan holds random steps against the result. */
+static void measure_scratch(GpuPlan *plan) {
+    const Limits *limits = &plan->sizes.limits;
+    Probe probe = {.plan = plan,
+                   .batch = xmalloc(batch_max_bytes(&plan->batch)),
+                   .entries = xcalloc(limits->max_slots, sizeof(Entry))};
+    for (int rows = 1;; rows = MIN(next_rows(rows), limits->max_rows)) {
+        int many = MIN(rows, limits->max_slots);
+        probe_entries(&probe, rows, 1);
+        if (many > 1) probe_entries(&probe, rows, 2);
+        if (many > 2) probe_entries(&probe, rows, many);
+        if (rows == limits->max_rows) break;
+    }
+    for (StepClass class = {0}; next_graph_class(limits, &class);) probe_class(&probe, &(Step){0}, class);
+    free(probe.tasks.tasks);
+    free(probe.batch);
+    free(probe.entries);
+}
+
+bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Error *error) {
+    const Program *program = options->program;
+    size_t page_values = (size_t)KV_PAGE_TOKENS * program->cache_layers * program->cache_width;
+    *plan = (GpuPlan){.gpu = *options->gpu,
+                      .taps = options->taps,
+                      .sizes = {.limits = *options->limits,
+                                .page_tokens = KV_PAGE_TOKENS,
+                                .page_bytes = page_values * cache_value_bytes(options->limits)},
+                      .allocator.block = block,
+                      .uploads.allocator = &plan->allocator};
+    if (!gpu_model_lower(&plan->model, program, options->gpu, &plan->uploads, error)) return false;
+    plan->sizes.weight_bytes = plan->allocator.used;
+    place_state(plan, program);
+    measure_scratch(plan);
+    scratch_place(&plan->scratch, &plan->allocator);
+    plan->sizes.scratch_bytes = plan->allocator.used - plan->sizes.weight_bytes;
+    return true;
+}
+
+void gpu_plan_close(GpuPlan *plan) {
+    uploads_free(&plan->uploads);
+    free(plan->model.layers);
+    plan->model.layers = NULL;
+}
+
+bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, Error *error) {
+    GpuPlan plan;
+    bool ok = gpu_plan_open(&plan, options, NULL, error);
+    if (ok) *sizes = plan.sizes;
+    gpu_plan_close(&plan);
+    return ok;
+}

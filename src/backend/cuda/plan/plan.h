@@ -1,0 +1,48 @@
+/* A program on a GPU: where its weights, state and scratch lie, and from those the tasks of any step. It is
+ * plain C and touches no device, so `inspect`, --dry-run and the tests plan for cards that are not there. The
+ * CUDA back end runs what it says. One thread at a time. */
+#pragma once
+
+#include "backend/cuda/plan/batch.h"
+#include "backend/cuda/plan/planner.h"
+
+typedef struct {
+    const Program *program;
+    const Gpu *gpu;
+    const Limits *limits;
+    bool taps; /* steps get the tasks for Backend.tap */
+} GpuPlanOptions;
+
+/* It must not move once it is open. */
+typedef struct {
+    Gpu gpu;
+    bool taps;
+    Plan sizes; /* without page_count, which cache_size.h finds */
+    GpuModel model;
+    Allocator allocator;
+    Uploads uploads; /* that fill the weights */
+
+    /* The state buffers. There is one slot more than the limits say, for the rows that pad a step. */
+    GpuSlots slots;
+    BatchLayout batch;
+    uint32_t *masks;
+    Score *scores;
+    Alternative *top;
+    int32_t *drafts;
+    View partial_sums; /* with several ranks */
+    uint8_t *cache;    /* the caller sets it, and the guard among the workspaces */
+    Workspaces workspaces;
+
+    ScratchLayout scratch;
+    int rows_sampled_at_once;
+} GpuPlan;
+
+/* `block` is cleared device memory for the weights and the scratch, or NULL to learn how much that takes.
+ * False if the kernels cannot run the program. Close it either way. */
+bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Error *error);
+void gpu_plan_close(GpuPlan *plan);
+
+/* Only the sizes. */
+bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, Error *error);
+
+static inline int cache_value_bytes(const Limits *limits) { return limits->fp8_cache ? 1 : sizeof(Bf16); }

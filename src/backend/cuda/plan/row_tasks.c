@@ -1,0 +1,28 @@
+#include "backend/cuda/plan/row_tasks.h"
+
+static NormRows bind_rows(Task *task, const NormOp *op) {
+    task->reads |= op->pending.buffers | (op->picked ? BUFFER_BIT(BUFFER_BATCH) : 0);
+    size_t inputs = (size_t)(op->rows - 1) * (op->stride ? op->stride : op->width) + op->width;
+    return (NormRows){.x = (float *)task_reads(task, op->x, inputs),
+                      .count = op->rows,
+                      .hidden = op->width,
+                      .stride = op->stride,
+                      .rows = op->picked,
+                      .pending = op->pending.add,
+                      .norm = op->norm,
+                      .out = op->out.data ? task_writes(task, op->out, (size_t)op->rows * op->width) : NULL};
+}
+
+void plan_norm(Planner *planner, NormOp op) {
+    int threads = ROUND_UP(CEIL_DIV(op.width / 4, norm_vectors(op.width)), WARP_THREADS);
+    Task *task = planner_add(planner, TASK_NORM, (Launch){.grid.x = op.rows, .threads = threads});
+    task->norm = bind_rows(task, &op);
+    if (op.pending.add.values) task->writes |= BUFFER_BIT(op.x.id);
+}
+
+void plan_all_reduce(Planner *planner, NormOp op, Collective collective) {
+    int threads = MIN(1024, ROUND_UP(op.width / 4, WARP_THREADS));
+    Task *task = planner_add(planner, TASK_ALL_REDUCE, (Launch){.grid.x = op.rows, .threads = threads});
+    task->all_reduce = (AllReduce){.partial_sums = bind_rows(task, &op), .collective = collective};
+    task->writes |= BUFFER_BIT(op.x.id);
+}

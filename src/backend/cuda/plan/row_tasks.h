@@ -1,0 +1,19 @@
+/* The tasks that work on whole rows of the residual stream. */
+#pragma once
+
+#include "backend/cuda/plan/expert_tasks.h"
+
+typedef struct {
+    View x;
+    int rows, width;
+    int stride;            /* of x; 0 means `width` */
+    const int32_t *picked; /* NULL, or in BUFFER_BATCH: the rows of x to take */
+    Pending pending;       /* added to x first */
+    Norm norm;             /* with NORM_NONE there is no `out` */
+    View out;
+} NormOp;
+
+void plan_norm(Planner *planner, NormOp op);
+
+/* The first part of an all-reduce: out = x + the pending add, and x becomes zeros. */
+void plan_all_reduce(Planner *planner, NormOp op, Collective collective);

@@ -1,0 +1,145 @@
+#include "backend/cuda/plan/step_tasks.h"
+
+#include "backend/cuda/plan/operations.h"
+#include "backend/cuda/plan/sampling_tasks.h"
+
+void plan_updates(GpuPlan *plan, const GpuBatch *batch, TaskList *list) {
+    Planner planner = planner_start(&plan->gpu, &plan->scratch, list);
+    if (batch->admission_count) {
+        Task *task =
+            planner_add(&planner, TASK_ADMIT, (Launch){.grid.x = batch->admission_count, .threads = 1024});
+        task->reads = BUFFER_BIT(BUFFER_BATCH);
+        task->writes = BUFFER_BIT(BUFFER_SEQUENCES);
+        task->admit = (Admit){.slots = plan->slots, .admissions = batch->admissions, .words = batch->words};
+    }
+    if (batch->page_update_count) {
+        Task *task = planner_add(&planner, TASK_UPDATE_PAGES, launch_for_each(batch->page_update_count, 256));
+        task->reads = BUFFER_BIT(BUFFER_BATCH);
+        task->writes = BUFFER_BIT(BUFFER_PAGE_TABLES);
+        task->update_pages = (UpdatePages){
+            .slots = plan->slots, .updates = batch->page_updates, .count = batch->page_update_count};
+    }
+    planner_finish(&planner, &plan->workspaces);
+}
+
+static void add_lengths(const Pass *pass) {
+    const GpuBatch *batch = pass->batch;
+    Task *task = planner_add(pass->planner, TASK_ADD_LENGTHS,
+                             launch_for_each(MAX(batch->verifying_rows, batch->verifying_tiles), 256));
+    task->reads = BUFFER_BIT(BUFFER_BATCH) | BUFFER_BIT(BUFFER_SEQUENCES);
+    task->writes = BUFFER_BIT(BUFFER_BATCH);
+    task->add_lengths = (AddLengths){.slots = pass->plan->slots,
+                                     .rows = batch->step.rows,
+                                     .tiles = batch->step.tiles,
+                                     .sample_rows = batch->sample_rows,
+                                     .row_count = batch->verifying_rows,
+                                     .tile_count = batch->verifying_tiles};
+}
+
+static void add_operation(Pass *pass, const GpuLayer *layer) {
+    switch (layer->op->kind) {
+    case OP_GQA: plan_gqa(pass, layer); break;
+    case OP_MLA: plan_mla(pass, layer); break;
+    case OP_MLP: plan_mlp(pass, layer); break;
+    case OP_MOE: plan_moe(pass, layer); break;
+    default: CHECK(false);
+    }
+    if (layer->op->reduces) pass_all_reduce(pass);
+}
+
+static void add_layers(Pass *pass) {
+    const Program *program = pass->program;
+    pass_enter(pass, PART_EMBED);
+    if (pass->batch->verifying_rows) add_lengths(pass);
+    for (int i = 0; i < program->op_count - 1; i++) {
+        if (i == 0)
+            pass_embed(pass, 0, pass->residual);
+        else
+            add_operation(pass, &pass->plan->model.layers[i]);
+        if (pass->plan->taps) pass_flush(pass);
+        pass_tap(
+            pass, pass->residual,
+            (Tap){.op_index = i, .rows = pass->count, .width = program->hidden, .stride = program->hidden});
+    }
+    pass_flush(pass);
+}
+
+/* The state is the pass's residual stream after `final_norm`, which is that of the head that last read it.
+ * The ranks all-reduce the embeddings, and then each computes the whole GEMM. */
+static void add_eh_proj(Pass *pass, const GpuLayer *layer, Norm final_norm) {
+    Planner *planner = pass->planner;
+    int hidden = pass->program->hidden;
+    View embedded = planner_buffer(planner, BUFFER_EMBEDDED, pass->count, hidden);
+    pass_embed(pass, 1, embedded);
+    View input = planner_buffer(planner, BUFFER_EH_PROJ_IN, pass->count, 2 * (size_t)hidden);
+    Task *task = planner_add(planner, TASK_EH_PROJ_INPUT,
+                             (Launch){.grid = {.x = pass->count, .y = 2}, .threads = 1024});
+    task->eh_proj_input = (EhProjInput){.embedded = task_reads(task, embedded, embedded.elements),
+                                        .states = task_reads(task, pass->residual, embedded.elements),
+                                        .count = pass->count,
+                                        .hidden = hidden,
+                                        .embed_norm = layer->eh_proj.embed_norm,
+                                        .final_norm = final_norm,
+                                        .state_norm = layer->norm,
+                                        .out = task_writes(task, input, input.elements)};
+    plan_gemm(planner, (GemmOp){.matrix = &layer->eh_proj.matrix,
+                                .input = {.x = input, .rows = pass->count},
+                                .y = pass->residual,
+                                .epilogue = EPILOGUE_F32});
+}
+
+/* A pass of each drafter's last accepted row. */
+static Pass keep_last_rows(Pass *all, View last_rows) {
+    pass_flush(all);
+    Pass few = pass_start(all->planner, all->plan, all->batch, &all->batch->further, BUFFER_DRAFT_RESIDUAL);
+    Task *task = planner_add(all->planner, TASK_GATHER_ROWS, (Launch){.grid.x = few.count, .threads = 64});
+    task->gather_rows = (GatherRows){.x = task_reads(task, all->residual, all->residual.elements),
+                                     .row_bytes = all->program->hidden * (int)sizeof(float),
+                                     .rows = task_reads(task, last_rows, few.count),
+                                     .out = task_writes(task, few.residual, few.residual.elements)};
+    return few;
+}
+
+/* Every row fills the MTP layer's KV cache, but only those that drafts start from go on to its experts. */
+static void add_mtp_drafts(Pass *all, View last_rows) {
+    const GpuLayer *main_head = &all->plan->model.layers[all->program->op_count - 1];
+    const GpuLayer *eh_proj = main_head + 1;
+    const GpuLayer *attention = eh_proj + 1;
+    const GpuLayer *experts = attention + 1;
+    const GpuLayer *head = experts + 1;
+    add_eh_proj(all, eh_proj, main_head->norm);
+    add_operation(all, attention);
+    if (!all->batch->further.row_count) return;
+
+    Pass few = keep_last_rows(all, last_rows);
+    for (int i = 0; i < all->batch->class.drafts; i++) {
+        if (i > 0) {
+            add_eh_proj(&few, eh_proj, head->norm);
+            add_operation(&few, attention);
+        }
+        add_operation(&few, experts);
+        pass_flush(&few);
+        plan_sample_drafts(&few, head, i);
+    }
+}
+
+static void add_drafts(Pass *pass) {
+    bool any = pass->batch->further.row_count > 0;
+    pass_enter(pass, PART_DRAFT);
+    View last_rows = any ? plan_accept_drafts(pass) : (View){0};
+    if (pass->program->draft_op_count)
+        add_mtp_drafts(pass, last_rows);
+    else if (any)
+        plan_look_up_drafts(pass);
+}
+
+void plan_step(GpuPlan *plan, const GpuBatch *batch, TaskList *list) {
+    Planner planner = planner_start(&plan->gpu, &plan->scratch, list);
+    if (!batch->step.row_count) return;
+    Pass pass = pass_start(&planner, plan, batch, &batch->step, BUFFER_RESIDUAL);
+    add_layers(&pass);
+    list->first_sampling = list->count;
+    plan_sampling(&pass, &plan->model.layers[pass.program->op_count - 1]);
+    if (batch->class.drafts) add_drafts(&pass);
+    planner_finish(&planner, &plan->workspaces);
+}

@@ -1,0 +1,133 @@
+/* A step as data: a list of tasks, each one kernel launch or one collective, with the buffers that it
+ * touches. Run one after another, they give the step's results. schedule.h finds what may overlap. */
+#pragma once
+
+#include "backend/cuda/kernels/attention/contiguous.h"
+#include "backend/cuda/kernels/attention/paged.h"
+#include "backend/cuda/kernels/gemm/mma.h"
+#include "backend/cuda/kernels/gemm/wgmma.h"
+#include "backend/cuda/kernels/moe/direct.h"
+#include "backend/cuda/kernels/rows/gather.h"
+#include "backend/cuda/kernels/rows/norm.h"
+#include "backend/cuda/kernels/sampling/drafts.h"
+#include "backend/cuda/plan/buffers.h"
+#include "backend/cuda/plan/weights.h"
+#include "backend/profile.h"
+
+/* Each kernel: its kind, the name of its launcher and of its arguments in a Task, and their type. */
+#define KERNEL_TASKS(ROW)                                                                                    \
+    ROW(TASK_ADMIT, admit, Admit)                                                                            \
+    ROW(TASK_UPDATE_PAGES, update_pages, UpdatePages)                                                        \
+    ROW(TASK_ADD_LENGTHS, add_lengths, AddLengths)                                                           \
+    ROW(TASK_ROW_METADATA, row_metadata, RowMetadata)                                                        \
+    ROW(TASK_EMBED, embed, Embedding)                                                                        \
+    ROW(TASK_NORM, norm, NormRows)                                                                           \
+    ROW(TASK_PERMUTE_COLUMNS, permute_columns, PermuteColumns)                                               \
+    ROW(TASK_GATHER_ROWS, gather_rows, GatherRows)                                                           \
+    ROW(TASK_REGISTER_GEMV, register_gemv, RegisterGemv)                                                     \
+    ROW(TASK_STREAM_GEMV, stream_gemv, StreamGemv)                                                           \
+    ROW(TASK_STREAM_GEMV_PAIR, stream_gemv_pair, StreamGemvPair)                                             \
+    ROW(TASK_MMA_GEMM, mma_gemm, MmaGemm)                                                                    \
+    ROW(TASK_WGMMA_GEMM, wgmma_gemm, WgmmaGemm)                                                              \
+    ROW(TASK_STORE_KV, store_kv, StoreKv)                                                                    \
+    ROW(TASK_STORE_LATENT, store_latent, StoreLatent)                                                        \
+    ROW(TASK_ABSORB_AND_STORE, absorb_and_store, AbsorbAndStore)                                             \
+    ROW(TASK_PAGED_ATTENTION, paged_attention, PagedAttention)                                               \
+    ROW(TASK_MERGE_SPLITS, merge_splits, MergeSplits)                                                        \
+    ROW(TASK_GATHER_KV, gather_kv, GatherKv)                                                                 \
+    ROW(TASK_CONTIGUOUS_MMA, contiguous_mma, ContiguousAttention)                                            \
+    ROW(TASK_CONTIGUOUS_WGMMA, contiguous_wgmma, ContiguousAttention)                                        \
+    ROW(TASK_TOP_K, top_k, Route)                                                                            \
+    ROW(TASK_SORT_PAIRS, sort_pairs, Route)                                                                  \
+    ROW(TASK_DIRECT_UP, direct_up, DirectUp)                                                                 \
+    ROW(TASK_DIRECT_DOWN, direct_down, DirectDown)                                                           \
+    ROW(TASK_CONCAT_LOGITS, concat_logits, ConcatLogits)                                                     \
+    ROW(TASK_SUMMARIZE_LOGITS, summarize_logits, Sampler)                                                    \
+    ROW(TASK_SAMPLE, sample, Sampler)                                                                        \
+    ROW(TASK_ACCEPT_DRAFTS, accept_drafts, Drafting)                                                         \
+    ROW(TASK_LOOK_UP_DRAFTS, look_up_drafts, Drafting)                                                       \
+    ROW(TASK_EH_PROJ_INPUT, eh_proj_input, EhProjInput)                                                      \
+    ROW(TASK_SUMMARIZE_DRAFT_LOGITS, summarize_draft_logits, DraftSampler)                                   \
+    ROW(TASK_SAMPLE_DRAFTS, sample_drafts, DraftSampler)
+
+#define TASK_KIND(kind, name, type) kind,
+#define TASK_ARGUMENTS(kind, name, type) type name;
+
+typedef enum { KERNEL_TASKS(TASK_KIND) TASK_ALL_REDUCE, TASK_COLLECTIVE, TASK_TAP, TASK_KINDS } TaskKind;
+
+/* In place. For COLLECTIVE_ALL_GATHER, `data` is [ranks][count] bytes, and each rank has filled its own. */
+typedef struct {
+    enum { COLLECTIVE_SUM_F32, COLLECTIVE_SUM_BF16, COLLECTIVE_MAX_U64, COLLECTIVE_ALL_GATHER } kind;
+    void *data;
+    size_t count;
+} Collective;
+
+/* The whole reduction of an operation's results over the ranks. The task's launch is that of its first part.
+ */
+typedef struct {
+    NormRows partial_sums;
+    Collective collective;
+} AllReduce;
+
+/* Waits for the GPU, and shows rows to Backend.tap. */
+typedef struct {
+    int op_index;
+    const float *values;
+    int rows, width, stride;
+} Tap;
+
+typedef enum { MAIN_STREAM, SIDE_STREAM, STREAM_COUNT } StreamId;
+
+typedef struct {
+    TaskKind kind;
+    Part part; /* for the breakdown of a step's time */
+    Launch launch;
+    const GpuMatrix *matrices[2]; /* whose weights it reads, or whose input it permutes; or NULL */
+
+    BufferSet reads, writes;
+    BufferSet begins; /* scratch whose earlier contents no longer matter: a lifetime starts here */
+
+    /* With PDL a kernel starts early, and waits for its predecessors only when it must. */
+    BufferSet early_reads;    /* of `reads`, what it reads before that wait */
+    BufferSet optional_reads; /* of `reads`, what it can be told to */
+    BufferSet early_writes;   /* of `writes`, what is complete when it triggers the next launch */
+
+    /* Set by schedule_tasks, along with launch.pdl and the arguments that are marked as scheduled. */
+    StreamId stream;
+    bool forks; /* before it, the side stream waits for the main one */
+    bool joins; /* before it, the main stream waits for the side one */
+
+    union {
+        KERNEL_TASKS(TASK_ARGUMENTS)
+        AllReduce all_reduce;
+        Collective collective;
+        Tap tap;
+    };
+} Task;
+
+/* Zeroed, it is empty. It keeps its memory from one step to the next. Free `tasks` with free(). */
+typedef struct {
+    Task *tasks;
+    size_t count, capacity;
+    size_t first_sampling; /* from this task on, the step needs its masks */
+} TaskList;
+
+/* Such as "mma_gemm". */
+const char *task_name(TaskKind kind);
+
+/* What users know its matrices' kernel as, such as "matvec"; NULL if it multiplies none. */
+const char *task_kernel_label(const Task *task);
+
+/* Gives the task's GEMMs, and returns their number. */
+int task_gemms(Task *task, Gemm *gemms[2]);
+
+/* Whether `later` must see what `earlier` does, or must not disturb it. */
+static inline bool task_depends_on(const Task *later, const Task *earlier) {
+    return (earlier->writes & (later->reads | later->writes)) || (earlier->reads & later->writes);
+}
+
+/* Each declares that the task touches the first `elements` of a view, and returns their address. */
+const void *task_reads(Task *task, View view, size_t elements);
+const void *task_reads_early(Task *task, View view, size_t elements);
+void *task_writes(Task *task, View view, size_t elements);
+void *task_updates(Task *task, View view, size_t elements);

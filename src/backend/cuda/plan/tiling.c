@@ -1,0 +1,216 @@
+/* The thresholds here are where `nibble bench kernels --sweep` showed one kernel overtake another on an H100.
+ * Where a matrix alone and a whole model disagreed, the model decided. */
+#include "backend/cuda/plan/tiling.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "backend/cuda/kernels/gemm/gemv.h"
+#include "backend/cuda/kernels/gemm/wgmma.h"
+#include "backend/cuda/plan/gemm_cost.h"
+
+enum {
+    MAX_STAGED_VALUES = 12288,     /* of x, for a streaming GEMV that must not split k */
+    MAX_GEMV_COLS = 16384,         /* beyond it, staging x takes longer than mma's ring */
+    SMALL_MATRIX_BYTES = 24 << 20, /* up to it, the streaming GEMV wins for 4 tokens; beyond it, for 2 */
+    INVARIANT_COL_WARPS = 2,       /* every code has mma tiles with so many */
+};
+
+static const Tiling REGISTER_GEMV = {
+    .kernel = GEMV_REGISTER, .tokens = GEMV_TOKENS, .rows = STRIP_ROWS, .splits = 1};
+
+static Tiling stream_gemv(int rows, bool deep_ring) {
+    return (Tiling){
+        .kernel = GEMV_STREAM, .tokens = GEMV_TOKENS, .rows = rows, .deep_ring = deep_ring, .splits = 1};
+}
+
+int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]) {
+    if (code == CODE_F16) code = CODE_BF16;
+    int count = 0;
+    list[count++] = REGISTER_GEMV;
+    for (int rows = STRIP_ROWS; rows <= STREAM_GEMV_WARPS * STRIP_ROWS; rows *= 2) {
+        list[count++] = stream_gemv(rows, false);
+        list[count++] = stream_gemv(rows, true);
+    }
+    for (int i = 0; i < (int)COUNT_OF(MMA_TILES); i++)
+        if (mma_is_built(MMA_TILES[i], code))
+            list[count++] = (Tiling){.kernel = GEMM_MMA,
+                                     .tokens = MMA_TILES[i].tokens,
+                                     .rows = MMA_TILES[i].rows,
+                                     .tile = i,
+                                     .splits = 1};
+    for (int i = 0; gpu->wgmma && i < (int)COUNT_OF(WGMMA_TILES); i++)
+        if (wgmma_is_built(WGMMA_TILES[i], code))
+            list[count++] = (Tiling){.kernel = GEMM_WGMMA,
+                                     .tokens = WGMMA_TILES[i].tokens,
+                                     .rows = WGMMA_TILES[i].rows,
+                                     .tile = i,
+                                     .splits = 1};
+    return count;
+}
+
+bool tiling_can_take(Tiling tiling, int k, bool experts) {
+    return tiling.kernel != GEMV_REGISTER || (!experts && k <= REGISTER_GEMV_WARPS * REGISTER_GEMV_COLS);
+}
+
+const char *gemm_kernel_label(GemmKernel kernel) {
+    static const char *const LABELS[] = {
+        [GEMV_REGISTER] = "held", [GEMV_STREAM] = "matvec", [GEMM_MMA] = "mma", [GEMM_WGMMA] = "wgmma"};
+    return LABELS[kernel];
+}
+
+/* A second block hides more latency than the stages that it displaces, as long as three are left. */
+MmaOccupancy mma_occupancy(const Gpu *gpu, const Gemm *gemm, int tile) {
+    MmaLayout layout = mma_layout(MMA_TILES[tile], gemm->weights.code, mma_has_one_group(gemm));
+    MmaOccupancy deep = {.stages = layout.stages, .shared_bytes = mma_shared_bytes(layout, layout.stages)};
+    MmaOccupancy shallow = {.stages = layout.shallow_stages,
+                            .shared_bytes = mma_shared_bytes(layout, layout.shallow_stages)};
+    deep.blocks_per_sm = gpu_resident_blocks(gpu, deep.shared_bytes, layout.blocks_per_sm);
+    shallow.blocks_per_sm = gpu_resident_blocks(gpu, shallow.shared_bytes, layout.blocks_per_sm);
+    return deep.blocks_per_sm == 1 && shallow.blocks_per_sm > 1 && shallow.stages >= 3 ? shallow : deep;
+}
+
+bool uses_gemv(const Gpu *gpu) { return !gpu->only_wgmma && !gpu->invariant; }
+
+/* Eight warps take a third of an SM's registers, so two more such kernels can load their weights meanwhile.
+ */
+static bool fits_registers(const Gpu *gpu, int m, int n, int k) {
+    int team = CEIL_DIV(k, REGISTER_GEMV_COLS);
+    return m <= GEMV_TOKENS && team <= REGISTER_GEMV_WARPS && CEIL_DIV(n, STRIP_ROWS) * team <= 8 * gpu->sms;
+}
+
+bool can_fuse_norm(const Gpu *gpu, int m, int n, int k) {
+    if (!uses_gemv(gpu)) return false;
+    if (n && fits_registers(gpu, m, n, k)) return m <= REGISTER_GEMV_NORM_TOKENS;
+    return m <= STREAM_GEMV_NORM_TOKENS && m * k <= MAX_STAGED_VALUES;
+}
+
+/* Half as much again as the mean, so that few experts need a second run. */
+int choose_run_rows(const Gpu *gpu, int rows, int experts, unsigned codes) {
+    int wanted = CEIL_DIV(3 * rows, 2 * experts);
+    /* BF16 weights are dear to fetch from L2, so more tokens should share them. */
+    if (gpu->wgmma && codes == CODES_BF16 && wanted > 128) return 192;
+    if (wanted <= 8) return 8;
+    if (wanted <= 16) return 16;
+    if (wanted <= 32) return 32;
+    if (!gpu->wgmma && !gpu->invariant && wanted > 96) return 128;
+    if (!gpu->wgmma) return wanted <= 48 ? 32 : 64; /* a second run costs mma less than a half-empty tile */
+    if (wanted <= 48) return 48;
+    return wanted <= 96 ? 64 : 128;
+}
+
+static bool may_use(const Gpu *gpu, const Gemm *gemm, Tiling tiling) {
+    if (tiling.kernel == GEMV_REGISTER || tiling.kernel == GEMV_STREAM) return false;
+    if (gemm->experts && tiling.tokens < gemm->run_rows) return false;
+    /* wgmma reads on into the next head's x, which only weights of zero can cancel. */
+    bool ragged_heads = gemm->heads && gemm->k % TILE_COLS && gemm->weights.code != CODE_BF16;
+    if (tiling.kernel == GEMM_WGMMA) return !ragged_heads;
+    /* Unsplit, all wgmma tiles sum in one order, and so do all mma tiles with equally many column warps. */
+    if (gpu->invariant)
+        return (ragged_heads || !gpu->wgmma) && MMA_TILES[tiling.tile].col_warps == INVARIANT_COL_WARPS;
+    return ragged_heads || !gpu->only_wgmma;
+}
+
+/* The estimates for mma err more, so where there is a choice it must win clearly. But up to 8 tokens would
+ * half fill a wgmma tile, and there a model does better with mma. */
+static float mma_handicap(const Gemm *gemm) { return gemm->m <= 8 ? 0.875F : 1.25F; }
+
+static Tiling choose_gemm(const Gpu *gpu, const Gemm *gemm) {
+    static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
+    Tiling list[MAX_TILINGS];
+    int count = list_tilings(gpu, gemm->weights.code, list);
+    int max_splits = gpu->invariant ? 1 : MAX(1, CEIL_DIV(gemm->k, TILE_COLS) / 2);
+    Tiling best = {0};
+    float least = INFINITY;
+    for (Tiling *tiling = list; tiling < list + count; tiling++) {
+        if (!may_use(gpu, gemm, *tiling)) continue;
+        for (size_t i = 0; i < COUNT_OF(SPLITS) && SPLITS[i] <= max_splits; i++) {
+            tiling->splits = SPLITS[i];
+            float cost = gemm_cost(gpu, gemm, *tiling);
+            if (gpu->wgmma && tiling->kernel == GEMM_MMA) cost *= mma_handicap(gemm);
+            if (cost >= least) continue;
+            least = cost;
+            best = *tiling;
+        }
+    }
+    return best;
+}
+
+/* The fewest rows with which one block for each SM can hold most of its weights in deep rings; or 0. */
+static int rows_for_one_wave(const Gpu *gpu, const Gemm *gemm) {
+    enum { MAX_BLOCK_BYTES = 80 * 1024 };
+    if (gemm->experts || gemm->m * gemm->k > MAX_STAGED_VALUES) return 0;
+    for (int rows = STRIP_ROWS; rows <= STREAM_GEMV_WARPS * STRIP_ROWS; rows *= 2) {
+        int strip_tiles = rows / STRIP_ROWS * CEIL_DIV(gemm->k, TILE_COLS);
+        if (CEIL_DIV(gemm->n, rows) * MAX(gemm->heads, 1) <= gpu->sms && strip_tiles >= STREAM_GEMV_WARPS &&
+            strip_tiles * layout_strip_bytes(gemm->weights.code) <= MAX_BLOCK_BYTES)
+            return rows;
+    }
+    return 0;
+}
+
+/* Each warp costs a few hundred instructions before it starts, so it should get several KB of weights; and
+ * about three blocks on an SM keep the memory busy. */
+static int warps_per_strip(const Gpu *gpu, const Gemm *gemm, int strips) {
+    enum { LEAST_WARP_KB = 3, AMPLE_WARP_KB = 12, BUSY_WARPS_PER_SM = 22 };
+    int busy_warps = BUSY_WARPS_PER_SM * gpu->sms;
+    int col_blocks = CEIL_DIV(gemm->k, TILE_COLS);
+    int strip_kb = col_blocks * layout_strip_bytes(gemm->weights.code) / 1024;
+    int warps = STREAM_GEMV_WARPS;
+    while (warps > 1 && (warps > col_blocks || strip_kb < LEAST_WARP_KB * warps ||
+                         (strips * warps > busy_warps && strip_kb < AMPLE_WARP_KB * warps)))
+        warps /= 2;
+    return warps;
+}
+
+static Tiling choose_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
+    /* A deep ring holds more of a block's weights before its input exists. But the kernels before and after
+     * need room to do likewise. */
+    bool deep = !gpu_has_small_sms(gpu);
+    int rows = rows_for_one_wave(gpu, gemm);
+    if (rows) return stream_gemv(rows, deep);
+
+    int max_rows = STREAM_GEMV_WARPS * STRIP_ROWS;
+    int strips = (gemm->experts ? gemm->run_count : MAX(gemm->heads, 1)) * CEIL_DIV(gemm->n, STRIP_ROWS);
+    Tiling tiling = stream_gemv(max_rows / warps_per_strip(gpu, gemm, strips), false);
+    if (gemm->experts) return strips > 16 * gpu->sms ? stream_gemv(max_rows, false) : tiling;
+
+    /* Few, long rows fill the GPU only with split-K. */
+    int col_blocks = CEIL_DIV(gemm->k, TILE_COLS);
+    if (gemm->norm.weight || strips > gpu->sms || col_blocks < 32) {
+        tiling.deep_ring = deep && gemm->weights.code == CODE_BF16;
+    } else if (col_blocks < 64) {
+        tiling.splits = 3;
+    } else {
+        tiling.rows = 64;
+        tiling.splits = 6;
+    }
+    return tiling;
+}
+
+static bool suits_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
+    /* With few columns, an expert's warps would do little but start and end. */
+    if (gemm->experts)
+        return gemm->run_rows <= GEMV_TOKENS && gemm->k <= 3072 && (gemm->k >= 1024 || !gpu->wgmma);
+    int64_t bytes = (int64_t)gemm->n * gemm->k * MAX(gemm->heads, 1) * code_bits(gemm->weights.code) / 8;
+    return gemm->m <= (bytes <= SMALL_MATRIX_BYTES ? 4 : 2) && gemm->k <= MAX_GEMV_COLS;
+}
+
+static Tiling choose_anew(const Gpu *gpu, const Gemm *gemm) {
+    if (!uses_gemv(gpu)) return choose_gemm(gpu, gemm);
+    if (!gemm->experts && fits_registers(gpu, gemm->m, gemm->n * MAX(gemm->heads, 1), gemm->k))
+        return REGISTER_GEMV;
+    return suits_stream_gemv(gpu, gemm) ? choose_stream_gemv(gpu, gemm) : choose_gemm(gpu, gemm);
+}
+
+Tiling choose_tiling(const Gpu *gpu, const Gemm *gemm, TilingCache *cache) {
+    int variant = (gemm->norm.weight != NULL) + 2 * mma_has_one_group(gemm);
+    int key[TILING_KEY_INTS] = {gemm->m,         gemm->n,        gemm->k, gemm->heads, gemm->weights.code,
+                                gemm->run_count, gemm->run_rows, variant};
+    for (unsigned i = 0; i < MIN(cache->added, CACHED_TILINGS); i++)
+        if (memcmp(cache->keys[i], key, sizeof key) == 0) return cache->tilings[i];
+    unsigned oldest = cache->added++ % CACHED_TILINGS;
+    memcpy(cache->keys[oldest], key, sizeof key);
+    cache->tilings[oldest] = choose_anew(gpu, gemm);
+    return cache->tilings[oldest];
+}

@@ -1,0 +1,83 @@
+/* Where a model's matrices lie on the GPU. Matrices that read the same input are fused into one where their
+ * formats allow, and stay apart where not, so any mix of formats works. Nothing is read or copied here: that
+ * is only noted, so that a model that does not fit is refused at once. */
+#pragma once
+
+#include "backend/cuda/kernels/weights/layout.h"
+#include "backend/cuda/plan/allocator.h"
+#include "model/program.h"
+
+/* One matrix, one for each head, or one for each expert. */
+typedef struct {
+    int n, k, heads;
+    int padding;       /* a row of x is so much shorter than k; see matrix.h */
+    TiledMatrix tiled; /* the first */
+    size_t bytes;      /* of all the tiles */
+    const TiledMatrix *experts;
+    size_t expert_step; /* bytes from one to the next; 0 if their formats differ */
+
+    unsigned codes;               /* a bit for each CodeType in use */
+    const int32_t *const *orders; /* as PermuteColumns takes them; NULL if no matrix has an order */
+    const float *bias;
+} GpuMatrix;
+
+/* Matrices whose results lie side by side in a row. */
+typedef struct {
+    GpuMatrix parts[3];
+    int count;
+} Projection;
+
+/* If `fused`, `gate` holds the gate's and the up matrix's rows in turn. */
+typedef struct {
+    GpuMatrix gate, up, down;
+    bool fused;
+} GpuMlp;
+
+/* Rows first to first + rows - 1 of `matrix` become the rows to_first + i * to_step of `to`. */
+typedef struct {
+    const Matrix *matrix;
+    int first, rows;
+    TiledMatrix to;
+    int to_first, to_step;
+    bool transposed; /* the columns become rows instead, dequantized to BF16 */
+} MatrixUpload;
+
+typedef struct {
+    void *to;
+    void *data; /* the list's own copy */
+    size_t bytes;
+} VectorUpload;
+
+/* Set `allocator` and zero the rest. */
+typedef struct {
+    Allocator *allocator;
+    MatrixUpload *matrices;
+    VectorUpload *vectors;
+    size_t matrix_count, matrix_capacity, vector_count, vector_capacity;
+} Uploads;
+
+void uploads_free(Uploads *uploads);
+
+/* Where a copy of host data will lie, or NULL for NULL. */
+void *place_vector(Uploads *uploads, const void *data, size_t bytes);
+
+GpuMatrix place_linear(Uploads *uploads, Linear linear);
+Projection place_projection(Uploads *uploads, const Linear *linears, int count);
+
+/* `experts` is 0 for one dense MLP. */
+GpuMlp place_mlp(Uploads *uploads, const Mlp *mlps, int experts);
+
+/* Head h is `rows` rows of the matrix from first + h * step on, or their transpose. */
+typedef struct {
+    int heads, first, step, rows;
+    bool transposed;
+} HeadSlices;
+
+GpuMatrix place_heads(Uploads *uploads, const Matrix *matrix, HeadSlices slices);
+
+/* Whether two matrices with one input can be one GEMM. */
+bool gpu_can_fuse(const Matrix *a, const Matrix *b);
+
+static inline bool mlp_permutes(const GpuMlp *mlp) {
+    return mlp->gate.orders || mlp->up.orders || mlp->down.orders;
+}

@@ -1,0 +1,180 @@
+/* Plans steps for a card that need not be there. It takes the flags of `nibble serve --dry-run`, and one
+ * order on standard input:
+ *
+ *   check N        holds every graph's step, and N random ones, against hazards.h; prints the number of tasks
+ *   decode N       prints the tasks of a step in which N sequences decode, one on a line
+ *   prefill N      the same for a prompt of N tokens
+ *   plant FAULT    checks decoding steps after breaking their `triggers`, `streams`, `scratch` or `pointers`
+ */
+#include <stdio.h>
+#include <string.h>
+
+#include "backend/cuda/plan/graph_classes.h"
+#include "backend/cuda/plan/step_tasks.h"
+#include "cli/commands.h"
+#include "cli/runtime/runtime.h"
+#include "plan/hazards.h"
+
+typedef struct {
+    GpuPlan plan;
+    TaskList list;
+    uint8_t *bytes;
+    Entry *entries;
+    size_t checked;
+    uint64_t key;
+} Probe;
+
+static bool check_step(Probe *probe, const Step *step, StepClass class, Error *error) {
+    GpuBatch batch = batch_write(&probe->plan.batch, step, class, probe->bytes);
+    CHECK(batch.bytes <= batch_max_bytes(&probe->plan.batch));
+    plan_step(&probe->plan, &batch, &probe->list);
+    probe->checked += probe->list.count;
+    return check_tasks(&probe->plan, &probe->list, error) ||
+           error_wrap(error, "a step of %d rows in %d entries", batch.step.row_count, class.entries);
+}
+
+static int below(Probe *probe, int end) { return (int)(mix64(probe->key++) % end); }
+
+/* From 0 to `most`, and as often below 10 as above 100. */
+static int any_size(Probe *probe, int most) {
+    int bits = below(probe, 33 - __builtin_clz(most | 1));
+    int size = below(probe, 1 << bits);
+    return MIN(most, size);
+}
+
+/* In the order that step.h gives: verifying entries, those of one row, and longer ones. */
+static Step random_step(Probe *probe) {
+    const Limits *limits = &probe->plan.sizes.limits;
+    Step step = {.entries = probe->entries,
+                 .verifying_count = limits->drafts ? any_size(probe, limits->max_slots) : 0};
+    int single_end = step.verifying_count + any_size(probe, limits->max_slots - step.verifying_count);
+    int end = single_end + any_size(probe, MIN(limits->max_slots - single_end, 8));
+    for (int left = limits->max_rows; step.entry_count < end && left > 0; step.entry_count++) {
+        bool verifies = step.entry_count < step.verifying_count;
+        int rows = verifies ? limits->drafts + 1 : 1;
+        if (step.entry_count >= single_end) rows = 2 + any_size(probe, left);
+        rows = MIN(rows, MIN(left, limits->max_len));
+        int samples = verifies || below(probe, 4);
+        probe->entries[step.entry_count] = (Entry){.slot = step.entry_count,
+                                                   .position = any_size(probe, limits->max_len - rows),
+                                                   .rows = rows,
+                                                   .scored = verifies || !below(probe, 4) ? rows : samples,
+                                                   .samples = samples,
+                                                   .mask = -1};
+        left -= rows;
+    }
+    return step;
+}
+
+static bool check_steps(Probe *probe, int count, Error *error) {
+    const Limits *limits = &probe->plan.sizes.limits;
+    bool one_rank = probe->plan.model.program->ranks == 1;
+    StepClass class = {0};
+    while (next_graph_class(limits, &class)) {
+        class.whole_rows = one_rank || below(probe, 2);
+        if (!check_step(probe, &(Step){0}, class, error)) return false;
+    }
+    if (class.entries != limits->max_slots)
+        return error_set(error, "graphs end at %d sequences", class.entries);
+    for (int i = 0; i < count; i++) {
+        Step step = random_step(probe);
+        class = (StepClass){
+            .entries = step.entry_count, .drafts = limits->drafts, .whole_rows = one_rank || below(probe, 2)};
+        if (!check_step(probe, &step, class, error)) return false;
+    }
+    printf("%zu\n", probe->checked);
+    return true;
+}
+
+/* At a context of 1,024. */
+static bool plan_decoding(Probe *probe, int streams, Error *error) {
+    const Limits *limits = &probe->plan.sizes.limits;
+    Step step = {
+        .entries = probe->entries, .entry_count = streams, .verifying_count = limits->drafts ? streams : 0};
+    int rows = limits->drafts + 1;
+    for (int i = 0; i < streams; i++)
+        probe->entries[i] =
+            (Entry){.slot = i, .position = 1024, .rows = rows, .scored = rows, .samples = 1, .mask = -1};
+    StepClass class = {.whole_rows = true};
+    while (next_graph_class(limits, &class) && !graph_class_holds(class, &step)) continue;
+    return check_step(probe, &step, class, error);
+}
+
+static bool plan_prefill(Probe *probe, int rows, Error *error) {
+    probe->entries[0] = (Entry){.rows = rows, .scored = 1, .samples = 1, .mask = -1};
+    StepClass class = {.entries = 1, .drafts = probe->plan.sizes.limits.drafts, .whole_rows = true};
+    return check_step(probe, &(Step){.entries = probe->entries, .entry_count = 1}, class, error);
+}
+
+static void print_tasks(const TaskList *list) {
+    for (Task *task = list->tasks; task < list->tasks + list->count; task++) {
+        const Launch *launch = &task->launch;
+        Gemm *gemms[2];
+        bool late = task_gemms(task, gemms) && gemms[0]->late_trigger;
+        printf("%s %d %d %d %s%s\n", task_name(task->kind), launch->grid.x * launch->grid.y * launch->grid.z,
+               launch->threads, launch->shared_bytes, task->stream == SIDE_STREAM ? "side" : "main",
+               late ? " late" : "");
+    }
+}
+
+static bool check_with_fault(Probe *probe, const char *fault, Error *error) {
+    bool few = strcmp(fault, "triggers") == 0;
+    if (!plan_decoding(probe, few ? 1 : 8, error)) return false;
+    ScratchLayout *scratch = &probe->plan.scratch;
+    if (strcmp(fault, "scratch") == 0)
+        scratch->addresses[BUFFER_SUMMARIES] = scratch->addresses[BUFFER_LOGITS];
+    for (Task *task = probe->list.tasks; task < probe->list.tasks + probe->list.count; task++) {
+        Gemm *gemms[2];
+        if (strcmp(fault, "scratch") == 0 && task->kind == TASK_SUMMARIZE_LOGITS)
+            task->summarize_logits = (Sampler){0};
+        if (few && task_gemms(task, gemms)) gemms[0]->late_trigger = false;
+        if (strcmp(fault, "streams") == 0 && task->kind == TASK_TOP_K)
+            task->reads |= BUFFER_BIT(BUFFER_RESIDUAL);
+        if (strcmp(fault, "pointers") == 0 && task->kind == TASK_TOP_K) task->reads = 0;
+    }
+    return check_tasks(&probe->plan, &probe->list, error);
+}
+
+static bool obey(Probe *probe, Error *error) {
+    char order[16], argument[16];
+    if (scanf("%15s %15s", order, argument) != 2) return error_set(error, "no order was given");
+    int number = (int)strtol(argument, NULL, 10);
+    if (strcmp(order, "check") == 0) return check_steps(probe, number, error);
+    if (strcmp(order, "plant") == 0) return check_with_fault(probe, argument, error);
+    if (!(strcmp(order, "decode") == 0 ? plan_decoding : plan_prefill)(probe, number, error)) return false;
+    print_tasks(&probe->list);
+    return true;
+}
+
+static bool probe_model(Runtime *runtime, Error *error) {
+    const Limits *limits = &runtime->plan.limits;
+    GpuPlanOptions options = {
+        .program = model_program(runtime->model), .gpu = &runtime->device.card, .limits = limits};
+    Probe probe = {.entries = xcalloc(limits->max_slots, sizeof(Entry))};
+    /* Scratch starts a GiB into an address's low word, so that a count and its padding do not look like one.
+     */
+    uintptr_t block = ((uintptr_t)0x7E57 << 48) + (1 << 30) - runtime->plan.weight_bytes;
+    bool ok = gpu_plan_open(&probe.plan, &options, (void *)block, error);
+    if (ok) probe.bytes = xmalloc(batch_max_bytes(&probe.plan.batch));
+    ok = ok && obey(&probe, error);
+    gpu_plan_close(&probe.plan);
+    free(probe.list.tasks);
+    free(probe.bytes);
+    free(probe.entries);
+    return ok;
+}
+
+int main(int argc, char **argv) {
+    Error error;
+    Runtime runtime = {0};
+    Flags *flags = flags_parse(COMMAND_SERVE, argc - 1, (const char *const *)argv + 1, &error);
+    bool ok = flags && runtime_open_model(&runtime, flags, &error) &&
+              device_open_for_planning(&runtime.device, flags, (size_t)flags_int(flags, "dry-run"),
+                                       runtime.place, &error);
+    /* Whether the model fits does not matter to its tasks. */
+    ok = ok && (runtime_plan(&runtime, &error) || runtime.plan.page_bytes) && probe_model(&runtime, &error);
+    if (!ok) fprintf(stderr, "%s\n", error.message);
+    runtime_close(&runtime, NULL);
+    flags_free(flags);
+    return !ok;
+}
