@@ -18,7 +18,10 @@ METHODS = {
     "ngram": speculate("ngram", 5, prompt_lookup_min=1, prompt_lookup_max=3),
 }
 PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
-TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if think else '</think>' }}"
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+    "{% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if think else '</think>' }}"
+)
 LETTERS = list(b"abcdefgh")
 SUCCESSORS = dict(zip(RING, RING[1:] + RING[:1], strict=True))
 # Prompts end in a short loop of letters, which both methods can guess and a grammar can cut across.
