@@ -9,7 +9,8 @@
 typedef struct {
     GrammarCompiler *compiler;
     const Vocabulary *vocabulary;
-    Terms *terms; /* only ever copied from */
+    int processors; /* of this machine */
+    Terms *terms;   /* only ever copied from */
     Term root;
     json_t *deferred; /* the rules of that type, by index */
 } Compiled;

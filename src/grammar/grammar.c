@@ -4,6 +4,7 @@
 #include <sys/queue.h>
 #include <xxhash.h>
 
+#include "base/machine.h"
 #include "base/memory.h"
 #include "grammar/compiled.h"
 #include "grammar/cursor.h"
@@ -37,6 +38,7 @@ typedef LIST_HEAD(Bucket, Grammar) Bucket;
 
 struct GrammarCompiler {
     Vocabulary *vocabulary;
+    int processors;
     pthread_mutex_t lock;
     pthread_cond_t changed;
     Bucket buckets[BUCKETS];
@@ -49,6 +51,7 @@ GrammarCompiler *grammar_compiler_open(const Tokenizer *tokenizer, int vocab, co
     CHECK(end_count > 0);
     GrammarCompiler *compiler = xcalloc(1, sizeof *compiler);
     compiler->vocabulary = vocabulary_open(tokenizer, vocab, end_tokens, end_count);
+    compiler->processors = machine_processors("");
     pthread_mutex_init(&compiler->lock, NULL);
     pthread_cond_init(&compiler->changed, NULL);
     TAILQ_INIT(&compiler->by_recency);
@@ -174,7 +177,7 @@ static Grammar *find(Bucket *bucket, const char *text) {
 /* Called with the lock, which it lets go of meanwhile. */
 static Grammar *compile_anew(GrammarCompiler *compiler, Bucket *bucket, const char *text, Effort effort) {
     Grammar *grammar = xmalloc(sizeof *grammar);
-    *grammar = (Grammar){.compiled = {.compiler = compiler, .vocabulary = compiler->vocabulary},
+    *grammar = (Grammar){.compiled = {compiler, compiler->vocabulary, compiler->processors, .terms = NULL},
                          .text = xstrdup(text)};
     LIST_INSERT_HEAD(bucket, grammar, bucket);
     pthread_mutex_unlock(&compiler->lock);

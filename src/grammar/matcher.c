@@ -15,6 +15,10 @@
 static const double SLOW_SECONDS = 0.003; /* about as long as a GPU's step can hide */
 static const double LATE_SECONDS = 0.008;
 
+/* While more matchers work than there are processors, they delay each other, and the wall clock counts. */
+static const double CROWDED_SECONDS = 0.012;
+static atomic_int busy_matchers;
+
 /* Slow masks come in runs, one for each token of a field. A very slow one is remembered for longer, so that
  * masks that nobody expected hold up the batch by SLOW_SECONDS a token at most, on average. Being late costs
  * the sequence its slot, so that is remembered longest. */
@@ -64,7 +68,9 @@ static void make_masks(Matcher *matcher, Cursor *cursor) {
     Tokens accepted = {matcher->accepted.ids, (int)matcher->accepted.count};
     Tokens drafts = {matcher->drafts.ids, (int)matcher->drafts.count};
     Error error;
+    busy_matchers++;
     matcher->mask_count = cursor_advance(cursor, accepted, drafts, matcher->masks, &error);
+    busy_matchers--;
     matcher->accepted.count = 0;
     if (!matcher->mask_count && !matcher->closed)
         log_warning("A grammar is given up at one token: %s", error.message);
@@ -133,10 +139,15 @@ bool matcher_is_behind(Matcher *matcher, bool token_in_flight) {
     return behind;
 }
 
+static bool is_overdue(const Matcher *matcher) {
+    if (spent_seconds(matcher) >= LATE_SECONDS) return true;
+    return clock_seconds() - matcher->begun_at >= CROWDED_SECONDS &&
+           busy_matchers > grammar_compiled(matcher->grammar)->processors;
+}
+
 bool matcher_is_late(Matcher *matcher) {
     pthread_mutex_lock(&matcher->lock);
-    while (matcher->busy && spent_seconds(matcher) < LATE_SECONDS)
-        wait_a_little(&matcher->changed, &matcher->lock);
+    while (matcher->busy && !is_overdue(matcher)) wait_a_little(&matcher->changed, &matcher->lock);
     bool late = matcher->busy;
     if (late) matcher->slow_for = LATE_MEMORY;
     pthread_mutex_unlock(&matcher->lock);

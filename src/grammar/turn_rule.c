@@ -26,12 +26,14 @@ static Rule *thinking(const ParserOptions *parsing, bool may_stay_open) {
     return rule_optional(RULE_SEQUENCE(few_newlines(), rule_text(markup->open), rest));
 }
 
+static Rule *in_text_marks(const CallMarkup *markup, Rule *answer) {
+    if (!markup || !markup->text_open) return answer;
+    return RULE_SEQUENCE(rule_optional(rule_text(markup->text_open)), answer,
+                         rule_optional(rule_text(markup->text_close)));
+}
+
 Rule *rule_answer_turn(const ParserOptions *parsing, Rule *answer) {
-    const CallMarkup *markup = parsing->calls;
-    if (markup && markup->text_open)
-        answer = RULE_SEQUENCE(rule_optional(rule_text(markup->text_open)), answer,
-                               rule_optional(rule_text(markup->text_close)));
-    return RULE_SEQUENCE(thinking(parsing, false), answer);
+    return RULE_SEQUENCE(thinking(parsing, false), in_text_marks(parsing->calls, answer));
 }
 
 /* What a call is made of. */
@@ -130,9 +132,12 @@ Rule *rule_calling_turn(const ParserOptions *parsing, const json_t *named, const
     return calling_turn(&(Calling){parsing, named, true, tokenizer});
 }
 
+/* Models put line breaks after their thinking. If only a call could follow those, they would never answer. */
 Rule *rule_calls_or_answer_turn(const ParserOptions *parsing, Rule *answer, const Tokenizer *tokenizer) {
-    return rule_any_of(json_pack("[oo]", calling_turn(&(Calling){parsing, NULL, false, tokenizer}),
-                                 rule_answer_turn(parsing, answer)));
+    Rule *answering =
+        RULE_SEQUENCE(thinking(parsing, false), few_newlines(), in_text_marks(parsing->calls, answer));
+    return rule_any_of(
+        json_pack("[oo]", calling_turn(&(Calling){parsing, NULL, false, tokenizer}), answering));
 }
 
 /* A call without a mark is an object that starts the answer, and it ends the turn. */

@@ -34,6 +34,7 @@ def actor(request, tmp_path_factory):
         "[edit]": [call(parser, "edit", "text", "hello there")],
         "[words]": ["It is {noon}."],
         "[json]": [json.dumps({"say": "noon"})],
+        "[late]": ["\n\n", json.dumps({"say": "late"})],
         "[quote]": [json.dumps({"say": "<tool_call>scan</tool_call>"})],
     }
     folder = write_actor(tmp_path_factory.mktemp("actor"), scripts, TEMPLATE)
@@ -93,6 +94,11 @@ def test_a_json_format_leaves_room_for_calls(ask):
     assert ask("[json]", schema=ANSWER) == ('{"say": "noon"}', [])
 
 
+def test_line_breaks_do_not_commit_the_model_to_a_call(ask):
+    text, calls = ask("[late]", schema=ANSWER)
+    assert (json.loads(text), calls) == ({"say": "late"}, [])
+
+
 def test_a_call_that_the_answer_quotes_stays_in_it(ask):
     assert ask("[quote]", schema=ANSWER) == ('{"say": "<tool_call>scan</tool_call>"}', [])
 
@@ -131,3 +137,29 @@ def test_a_tool_that_is_not_called_is_not_compiled(actor):
     tools = [{"name": "scan", "parameters": SCAN, "strict": True}, unused]
     assert through_chat(actor, "[doc]", tools, None, temperature=0, max_tokens=200)[1]
     assert "Tool 'unused'" not in actor.log
+
+
+def test_a_trained_model_is_undisturbed(shared, device):
+    """It thinks, and then answers, calls or does both."""
+    folder = shared / "models" / "glm4-moe-lite"
+    chats = [
+        chat
+        for chat in json.loads((folder / "expected.json").read_text())["chats"]
+        if "tools" in chat["request"]
+    ]
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
+    with Server(folder, *flags, device=device) as server:
+        for chat in chats:
+            names = [
+                {"type": "function", "function": {"name": tool["function"]["name"]}}
+                for tool in chat["request"]["tools"]
+            ]
+            limits = [
+                {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": names}}}
+            ]
+            if chat["tool_calls"] and not chat["content"]:
+                limits.append({"response_format": {"type": "json_object"}})
+            for limit in limits:
+                reply = server.chat(**chat["request"], **limit, temperature=0, return_token_ids=True)
+                assert reply["choices"][0]["token_ids"] == chat["tokens"], chat["name"]
+    assert chats

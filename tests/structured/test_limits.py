@@ -56,7 +56,7 @@ def endless_schema(title=""):
 
 def ambiguous(count):
     """After n letters, it has a state for each way to share them among its groups."""
-    return f"(a?a?b?){{{count}}}"
+    return f"(a|aa|b){{{count}}}"
 
 
 def test_compiling_has_a_time_limit(impatient):
@@ -73,12 +73,12 @@ def test_compiling_has_a_memory_limit(long_model):
 
 
 def test_a_first_mask_past_the_limits_is_a_refusal(impatient):
-    reply = ask_and_see_all_work_end(impatient, guided_regex=f"({ambiguous(300)}c?){{300}}")
+    reply = ask_and_see_all_work_end(impatient, guided_regex=f"({ambiguous(100)}|a|aaa){{3000}}")
     assert reply.status_code == 400 and "the grammar needs more than" in reply.text
 
 
 def test_a_later_mask_past_the_limits_ends_its_reply(impatient):
-    reply = ask_and_see_all_work_end(impatient, guided_regex=f"xy({ambiguous(300)}c?){{300}}")
+    reply = ask_and_see_all_work_end(impatient, guided_regex=f"xy({ambiguous(100)}|a|aaa){{3000}}")
     assert reply.status_code == 500 and "too slow" in reply.text
 
 
@@ -95,7 +95,7 @@ def test_a_late_mask_changes_nothing_but_the_speed(impatient):
         }
         return impatient.complete("a", guided_regex=f"[x-z]{{3}}{pattern}", **fields)["choices"][0]["text"]
 
-    assert write(ambiguous(400)) == write("[ab]*")
+    assert write(ambiguous(1000)) == write("[ab]*")
 
 
 def test_a_tool_past_the_limits_can_still_be_called(impatient):

@@ -2,7 +2,7 @@
 #include "base/memory.h"
 #include "grammar/automaton/dead_ends.h"
 
-enum { MAX_DEPTH = 1000, LAST_SYMBOL = INT32_MAX };
+enum { MAX_DEPTH = 1000, MAX_COMPARED = 32, MAX_COMPARED_PARTS = 8, LAST_SYMBOL = INT32_MAX };
 
 static void push_edge(EdgeList *list, uint32_t low, uint32_t high, Term to) {
     if (to == NOTHING) return;
@@ -110,6 +110,28 @@ static void propose(Terms *terms, Term term) {
     }
 }
 
+/* Whether `wide` plainly has all strings of `narrow`: they differ only in counts near their start. */
+static bool covers(const Terms *terms, Term wide, Term narrow) {
+    for (int i = 0; i < MAX_COMPARED_PARTS && wide != narrow; i++) {
+        const Node *x = &terms->nodes[wide], *y = &terms->nodes[narrow];
+        wide = x->kind == KIND_CONCAT ? x->b : EMPTY;
+        narrow = y->kind == KIND_CONCAT ? y->b : EMPTY;
+        if (x->kind == KIND_CONCAT) x = &terms->nodes[x->a];
+        if (y->kind == KIND_CONCAT) y = &terms->nodes[y->a];
+        bool repeats = x->kind == KIND_REPEAT && y->kind == KIND_REPEAT && x->a == y->a;
+        if (x != y && !(repeats && x->b <= y->b && x->c >= y->c)) return false;
+    }
+    return wide == narrow;
+}
+
+/* A pattern such as (\S+ ?){1,50} would otherwise keep an alternative for each number of rounds so far. */
+static void drop_covered(Terms *terms, Term *items, size_t count) {
+    terms_spend(terms, count * count / 8);
+    for (size_t i = 0; i < count; i++)
+        for (size_t other = 0; other < count && items[i] != NOTHING; other++)
+            if (other != i && covers(terms, items[other], items[i])) items[i] = NOTHING;
+}
+
 /* An OR is taken apart, so that the same set of alternatives is the same term however it came about. */
 static Term unite(Terms *terms, const Edge *edges, size_t count) {
     if (count == 1) return edges[0].to;
@@ -120,6 +142,8 @@ static Term unite(Terms *terms, const Edge *edges, size_t count) {
         for (uint32_t m = 0; node->kind == KIND_OR && m < node->b; m++)
             term_list_push(&terms->stack, terms->members.items[node->a + m]);
     }
+    size_t members = terms->stack.count - base;
+    if (members && members <= MAX_COMPARED) drop_covered(terms, terms->stack.items + base, members);
     return store_or_of_stack(terms, base);
 }
 
