@@ -49,9 +49,9 @@ def ask_and_see_all_work_end(server, **fields):
     return reply
 
 
-def endless_schema(title=""):
+def endless_schema(title="", count=20_000):
     """Each of its branches has to be compared with each other."""
-    return {"title": title, "oneOf": [{"const": number} for number in range(50_000)]}
+    return {"title": title, "oneOf": [{"const": number} for number in range(count)]}
 
 
 def ambiguous(count):
@@ -82,20 +82,23 @@ def test_a_later_mask_past_the_limits_ends_its_reply(impatient):
     assert reply.status_code == 500 and "too slow" in reply.text
 
 
-def test_a_late_mask_changes_nothing_but_the_speed(impatient):
+@pytest.mark.parametrize("flags", [[], ["--spec-method", "ngram"]], ids=["undrafted", "drafted"])
+def test_a_late_mask_changes_nothing_but_the_speed(long_model, device, flags):
     """Both patterns allow the same texts of this length. The first is slow from the fourth token."""
 
     def write(pattern):
         fields = {
-            "min_tokens": 12,
-            "max_tokens": 12,
+            "max_tokens": 10,
+            "min_tokens": 10,
             "seed": 1,
-            "presence_penalty": 1,
+            "frequency_penalty": 1,
             "logit_bias": {TOKEN_COUNT: -100},
         }
-        return impatient.complete("a", guided_regex=f"[x-z]{{3}}{pattern}", **fields)["choices"][0]["text"]
+        prompt = "xxxabxyxabyyyabzzzab"
+        return server.complete(prompt, guided_regex=f"[x-z]{{3}}{pattern}", **fields)["choices"][0]["text"]
 
-    assert write(ambiguous(1000)) == write("[ab]*")
+    with Server(long_model, *flags, device=device) as server:
+        assert write(ambiguous(500)) == write("[ab]*")
 
 
 def test_a_tool_past_the_limits_can_still_be_called(impatient):
@@ -112,13 +115,13 @@ def test_a_tool_past_the_limits_can_still_be_called(impatient):
 
 
 def test_nobody_waits_for_a_whole_queue_of_slow_grammars(impatient):
-    """Four threads cannot spend nine seconds within the one for which a request may wait."""
+    """Four threads cannot spend twelve seconds within the one for which a request may wait."""
 
     def ask(title):
         return impatient.post("/v1/completions", {"prompt": "a", "guided_json": endless_schema(title)})
 
-    with ThreadPoolExecutor(9) as pool:
-        replies = list(pool.map(ask, "123456789"))
+    with ThreadPoolExecutor(12) as pool:
+        replies = list(pool.map(ask, "abcdefghijkl"))
     assert {reply.status_code for reply in replies} == {400, 503}
     assert any("busy compiling" in reply.text for reply in replies)
 
@@ -136,7 +139,7 @@ def send_and_hold(server, body):
 def test_slow_grammars_hold_up_no_other_and_stop_with_their_requests(long_model):
     """They may compile for an hour, so anything that waited for them would fail the test."""
     with Server(long_model, "--structured-outputs-config.compile_seconds", 3600) as server:
-        schemas = [{"allOf": [endless_schema(title)]} for title in "112345"]
+        schemas = [endless_schema(title, 50_000) for title in "112345"]
         held = [send_and_hold(server, {"prompt": "a", "guided_json": schema}) for schema in schemas]
         until(lambda: server.get("/load").json()["server_load"] == len(held))
         for fields in [{"guided_choice": ["new"]}, {"response_format": {"type": "json_object"}}, {}]:
