@@ -200,6 +200,19 @@ def test_older_drafts_and_what_objects_hold_by_default(probe, schema, allowed, r
     assert probe.accepted(schema_rule(schema), allowed + refused) == allowed
 
 
+def test_a_bare_string_never_spells_an_invalid_value_of_another_type(probe):
+    def allowed(schema, values):
+        rule = schema_rule(schema, style="glm_xml")
+        texts = {f"<arg_key>x</arg_key><arg_value>{value}</arg_value>": value for value in values}
+        return [texts[text] for text in probe.accepted(rule, texts)]
+
+    member = {"type": ["string", "integer"], "minimum": 5}
+    assert allowed({"properties": {"x": member}}, ["3", " 3", "7", "3 m"]) == ["7", "3 m"]
+    assert allowed({"properties": {"x": {"enum": ["3", 7]}}}, ["3", "7", "8"]) == ["3", "7"]
+    assert allowed({"enum": [{"x": "3"}, {"x": "a"}]}, ["3", "a"]) == ["a"]
+    assert allowed({"patternProperties": {"x": member}}, ["3", "7"]) == ["7"]
+
+
 def test_a_long_output_outlives_the_states_that_it_leaves_behind(probe):
     """Each character has states of its own, far more than a sequence keeps."""
     rule = schema_rule(

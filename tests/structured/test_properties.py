@@ -17,14 +17,16 @@ MOST_ORDERS = 24
 
 
 def check_refusal(message, schema):
-    """It names a keyword that the schema has, or says that nothing fits."""
+    """It names a keyword or a limit, or says that nothing fits. `oneOf` and `not` can imply two keywords."""
     named = re.search(r"the schema's `(\S+)` cannot be enforced", message)
-    assert (
-        f'"{named[1]}"' in json.dumps(schema) or named[1] in ["contains", "minProperties"]
-        if named
-        else "satisfy" in message
-    ), (message, schema)
-    return "refused" if named else "unsatisfiable"
+    if named:
+        assert f'"{named[1]}"' in json.dumps(schema) or named[1] in ["contains", "minProperties"], (
+            message,
+            schema,
+        )
+    else:
+        assert "satisfy" in message or "the grammar needs more than" in message, (message, schema)
+    return "unsatisfiable" if "satisfy" in message else "refused"
 
 
 def candidates(random, schema):
@@ -70,31 +72,39 @@ def test_a_grammar_allows_exactly_the_valid_values(probe):
     assert min(seen[True], seen[False]) > 2000 * SCALE and seen["samples"] > 800 * SCALE
 
 
+def check_valid_arguments(probe, rule, values, write):
+    """Gives how many of the values are valid arguments, all of which the rule must allow."""
+    schema = rule["json_schema"]
+    values = [value for value in values if isinstance(value, dict) and is_valid(value, schema)]
+    answer, verdicts = allowed(probe, rule | {"tool": "f"}, values, write)
+    assert all(verdicts) or "too many cases" in answer.get("refusal", ""), (
+        verdicts,
+        as_json(values),
+        as_json(schema),
+    )
+    return len(values)
+
+
 def test_what_is_passed_over_in_a_tool_narrows_nothing(probe):
     passed_over = 0
     for seed in range(400 * SCALE):
         random = Random(f"tool {seed}")
         schema = random_schema(random, "object", explicit=True)
-        if "cannot be enforced" not in probe.ask(schema_rule(schema)).get("refusal", ""):
-            continue
-        values = [
-            value
-            for value in candidates(random, schema)
-            if isinstance(value, dict) and is_valid(value, schema)
-        ]
-        answer, verdicts = allowed(probe, schema_rule(schema, tool="f", gap=""), values, as_json)
-        assert all(verdicts) or "too many cases" in answer.get("refusal", ""), (
-            seed,
-            verdicts,
-            as_json(values),
-            as_json(schema),
-        )
-        passed_over += len(values)
+        if "cannot be enforced" in probe.ask(schema_rule(schema)).get("refusal", ""):
+            passed_over += check_valid_arguments(
+                probe, schema_rule(schema, gap=""), candidates(random, schema), as_json
+            )
     assert passed_over > 100 * SCALE
 
 
 def bare(value):
     return value if isinstance(value, str) else as_json(value)
+
+
+def has_lookalike(value):
+    return isinstance(value, dict) and any(
+        member in ["7", "12", "true", "null", "[1]"] for member in value.values()
+    )
 
 
 TAGS = {
@@ -111,27 +121,11 @@ def test_valid_arguments_can_be_written_in_tags(probe, style):
     for seed in range(150 * SCALE):
         random = Random(f"tags {seed}")
         schema = random_schema(random, "object", explicit=True, typed=True)
-        values = [
-            value
-            for value in candidates(random, schema)
-            if isinstance(value, dict) and is_valid(value, schema)
-        ]
-        values = [
-            value
-            for value in values
-            if not any(m in ["7", "12", "true", "null", "[1]"] for m in value.values())
-        ]
-        rule = schema_rule(schema, style=style, tool="f", gap=gap)
-        answer, verdicts = allowed(
+        values = [value for value in candidates(random, schema) if not has_lookalike(value)]
+        rule = schema_rule(schema, style=style, gap=gap)
+        written += check_valid_arguments(
             probe, rule, values, lambda value: "".join(member(*item) for item in value.items())
         )
-        assert all(verdicts) or "too many cases" in answer.get("refusal", ""), (
-            seed,
-            verdicts,
-            as_json(values),
-            as_json(schema),
-        )
-        written += len(values)
     assert written > 400 * SCALE
 
 
@@ -172,15 +166,19 @@ def test_replies_fit_random_schemas(glm_on_cpu, ids):
         assert sum(pool.map(ask, range(120 * SCALE))) > 150 * SCALE
 
 
-@pytest.mark.parametrize("parser", ["glm47", "qwen3_coder", "hermes"])
-def test_forced_and_strict_calls_fit_random_schemas(marked_model, probe, ids, parser):
+@pytest.mark.parametrize(
+    "parser, style", [("glm47", "glm_xml"), ("qwen3_coder", "qwen_xml"), ("hermes", "json")]
+)
+def test_forced_and_strict_calls_fit_random_schemas(marked_model, probe, ids, parser, style):
     """Of those schemas that are enforced in full."""
     schemas = {
         seed: random_schema(Random(f"call {seed}"), "object") | {"type": "object"}
         for seed in range(60 * SCALE)
     }
     schemas = {
-        seed: schema for seed, schema in schemas.items() if "refusal" not in probe.ask(schema_rule(schema))
+        seed: schema
+        for seed, schema in schemas.items()
+        if "refusal" not in probe.ask(schema_rule(schema, style=style))
     }
     bias = ENDERS | {
         "<tool_call>": 100,

@@ -1,4 +1,4 @@
-/* A best-first search for a string, whose verdicts stay with the terms. */
+/* Searches for a string of a term. That for dead ends is best-first, and its verdicts stay with the terms. */
 #include "grammar/automaton/dead_ends.h"
 
 #include "base/memory.h"
@@ -79,3 +79,31 @@ static Term combine(Terms *terms, Kind kind, Term a, Term b) {
 
 Term term_and(Terms *terms, Term a, Term b) { return combine(terms, KIND_AND, a, b); }
 Term term_except(Terms *terms, Term kept, Term removed) { return combine(terms, KIND_EXCEPT, kept, removed); }
+
+/* Breadth-first, since distances are only estimates. */
+void term_example(Terms *terms, Term term, Buffer *out) {
+    TermList states = {0}, parents = {0}, bytes = {0};
+    uint32_t stamp = ++terms->stamp;
+    term_list_push(&states, term);
+    term_list_push(&parents, 0);
+    term_list_push(&bytes, 0);
+    size_t at = 0;
+    for (; at < states.count && !term_allows_empty(terms, states.items[at]) && terms_spend(terms, 8); at++) {
+        Edges edges = term_edges(terms, states.items[at]);
+        for (uint32_t i = 0; i < edges.count; i++) {
+            Edge edge = terms_edge(terms, edges, i);
+            if (terms->nodes[edge.to].searched == stamp) continue;
+            terms->nodes[edge.to].searched = stamp;
+            term_list_push(&states, edge.to);
+            term_list_push(&parents, at);
+            term_list_push(&bytes, edge.high);
+        }
+    }
+    TermList backwards = {0};
+    for (; at && at < states.count; at = parents.items[at]) term_list_push(&backwards, bytes.items[at]);
+    while (backwards.count) buffer_putc(out, (char)backwards.items[--backwards.count]);
+    free(states.items);
+    free(parents.items);
+    free(bytes.items);
+    free(backwards.items);
+}

@@ -293,17 +293,3 @@ Term term_after_bytes(Terms *terms, Term term, const char *bytes, size_t size) {
 bool term_matches(Terms *terms, Term term, const char *bytes, size_t size) {
     return term_allows_empty(terms, term_after_bytes(terms, term, bytes, size));
 }
-
-void term_example(Terms *terms, Term term, size_t most, Buffer *out) {
-    for (; most && !term_allows_empty(terms, term); most--) {
-        Edges edges = term_edges(terms, term);
-        if (!edges.count) return;
-        Edge best = terms_edge(terms, edges, 0);
-        for (uint32_t i = 1; i < edges.count; i++) {
-            Edge edge = terms_edge(terms, edges, i);
-            if (terms->nodes[edge.to].distance < terms->nodes[best.to].distance) best = edge;
-        }
-        buffer_putc(out, (char)best.high);
-        term = best.to;
-    }
-}

@@ -25,5 +25,5 @@ Term term_after_bytes(Terms *terms, Term term, const char *bytes, size_t size);
 
 bool term_matches(Terms *terms, Term term, const char *bytes, size_t size);
 
-/* Appends a short string of a term of bytes, or the start of one if that takes more than `most` bytes. */
-void term_example(Terms *terms, Term term, size_t most, Buffer *out);
+/* Appends one of the shortest strings of a term of bytes. */
+void term_example(Terms *terms, Term term, Buffer *out);

@@ -4,7 +4,7 @@
 #include "grammar/automaton/edges.h"
 #include "grammar/schema/values.h"
 
-enum { MAX_PATTERNS = 64, LONGEST_EXAMPLE = 256 };
+enum { MAX_PATTERNS = 64 };
 
 typedef struct {
     Reading *reading;
@@ -71,7 +71,7 @@ static Term unnamed_member(const Object *object, Names names) {
         return NOTHING;
     }
     Buffer example = {0};
-    term_example(object->reading->terms, names.raw, LONGEST_EXAMPLE, &example);
+    term_example(object->reading->terms, names.raw, &example);
     Term member = object->layout->member(object->reading, names.spelled, buffer_text(&example), clause);
     buffer_free(&example);
     return member;

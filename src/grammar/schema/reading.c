@@ -18,13 +18,18 @@ json_t *reading_keep(Reading *reading, json_t *value) {
     return value;
 }
 
+static int compare_addresses(const void *a, const void *b) { return memcmp(a, b, sizeof(uintptr_t)); }
+
+/* The order of a list does not count, or a recursive schema would be translated once for each. */
 static Buffer spell_key(MemoKey key) {
     Buffer text = {0};
-    buffer_putc(&text, key.kind);
-    for (size_t i = 0; i < (key.listed ? json_array_size(key.key) : 1); i++) {
+    size_t count = key.listed ? json_array_size(key.key) : 1;
+    for (size_t i = 0; i < count; i++) {
         uintptr_t address = (uintptr_t)(key.listed ? json_array_get(key.key, i) : key.key);
         buffer_append(&text, &address, sizeof address);
     }
+    buffer_putc(&text, key.kind);
+    qsort(text.data, count, sizeof(uintptr_t), compare_addresses);
     return text;
 }
 

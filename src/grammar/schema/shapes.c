@@ -285,12 +285,5 @@ static Shapes resolve_denials(Reading *reading, Shapes open) {
 const Shape *clause_shapes(Reading *reading, const json_t *clause) {
     Shapes shapes = merge_clause(reading, clause);
     for (Shape *shape = shapes.first; shape; shape = shape->next) fix_keys(reading, shape);
-    const Shape *resolved = resolve_denials(reading, shapes).first;
-    if (resolved || !reading->options->tool || json_array_size(clause) != 1) return resolved;
-
-    /* Tools often have `oneOf` where `anyOf` is meant. Their argument would be lost. */
-    shapes = merge_clause(reading, clause);
-    if (!shapes.first || !keyword(reading_clean(reading, json_array_get(clause, 0)), "oneOf")) return NULL;
-    reading_pass_over(reading, "oneOf", "no value fits just one of its schemas");
-    return shapes.first;
+    return resolve_denials(reading, shapes).first;
 }

@@ -38,6 +38,24 @@ static unsigned free_types(const Shape *shape) {
     return shape->types & (shape->types & TYPE_FRACTION ? TYPE_ANY : ~TYPE_INTEGER);
 }
 
+/* Those strings of an `enum` that the parser would read as another type. */
+static Term misread_values(Reading *reading, const char *key, unsigned readable, const json_t *values) {
+    TermList list = {0};
+    FOR_EACH_MEMBER(readable == TYPE_STRING ? NULL : values, text, value) {
+        const char *raw = json_string_value(value);
+        Error error;
+        json_t *read = raw ? json_read_text(raw, json_string_length(value), &error) : NULL;
+        if (!read) continue;
+        bool by_value = readable & TYPE_STRING && !json_is_array(read) && !json_is_object(read);
+        unsigned types = by_value ? argument_types(reading->root, key, read) : readable;
+        if (types & argument_type_of(read) & ~TYPE_STRING)
+            term_list_push(&list, term_bytes(reading->terms, raw, json_string_length(value)));
+        json_decref(read);
+        terms_spend(reading->terms, 1000);
+    }
+    return term_or_all(reading->terms, &list);
+}
+
 static Term value_term(Reading *reading, const char *key, const json_t *clause) {
     Terms *terms = reading->terms;
     unsigned readable = argument_types(reading->root, key, NULL), risky = readable;
@@ -48,7 +66,8 @@ static Term value_term(Reading *reading, const char *key, const json_t *clause) 
     for (const Shape *shape = shapes; shape; shape = shape->next) {
         term_list_push(&forms, shape_term(reading, shape, readable & ~TYPE_STRING));
         Term text = string_content(reading, shape, SPELL_RAW);
-        term_list_push(&texts, shape->values ? text : term_except(terms, text, mistaken));
+        Term misread = shape->values ? misread_values(reading, key, readable, shape->values) : mistaken;
+        term_list_push(&texts, term_except(terms, text, misread));
     }
     Term text = term_or_all(terms, &texts);
     if (text != NOTHING) {
