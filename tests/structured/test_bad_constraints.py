@@ -62,6 +62,7 @@ BAD = [
     ({"guided_grammar": 'root ::= "a"\nnext ::= "b'}, "guided_grammar", "line 2"),
     ({"guided_grammar": 'start[lazy]: "a"'}, "guided_grammar", "lazy"),
     ({"structural_tag": {"format": {"type": "deferred"}}}, "structural_tag", "deferred"),
+    ({"guided_json": {"allOf": [{"items": {}}] * 2000}}, "guided_json", "more than 1024 schemas"),
     ({"guided_json": DEEP}, "guided_json", "nested"),
     ({"structural_tag": {"format": {"type": "token", "token": 9999}}}, "structural_tag", "vocabulary"),
     ({"tools": tools(DEEP), "tool_choice": "required"}, "tools", "nested"),

@@ -3,7 +3,8 @@
 #include <math.h>
 
 enum {
-    MAX_NESTING = 256,     /* of schemas that apply to one value */
+    MAX_NESTING = 256, /* of schemas that apply to one value */
+    MAX_FACTS = 1 << 10,
     MAX_SHAPES = 1 << 12,  /* of one value */
     LOOK_INTO_MEMBERS = 2, /* levels, to tell that two schemas have no value in common */
 };
@@ -57,6 +58,8 @@ static Shapes add_fact(Reading *reading, Shape shape, const char *maker, const j
     narrow_span(&shape.length, node, "minLength", "maxLength");
     narrow_span(&shape.items, node, "minItems", "maxItems");
     narrow_span(&shape.members, node, "minProperties", "maxProperties");
+    if (++shape.fact_count > MAX_FACTS)
+        terms_fail(reading->terms, "more than %d schemas apply to one value", MAX_FACTS);
     shape.facts = link_new(reading, maker, node, shape.facts);
     return shapes_of(reading, shape);
 }

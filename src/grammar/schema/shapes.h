@@ -29,7 +29,8 @@ typedef struct Shape {
     const Link *unmatched; /* a string does not fit the keyword `name`, whose value is `node` */
     const Link *denied;    /* schemas that it must not fit, by the keyword that says so; none in a result */
     const json_t *keys;    /* an object with the only names that its members may have; or NULL */
-    struct Shape *next;    /* in a list of alternatives */
+    int fact_count;
+    struct Shape *next; /* in a list of alternatives */
 } Shape;
 
 /* NULL if no value fits. */

@@ -182,7 +182,7 @@ static void add_cased(CharSet *set, uint32_t low, uint32_t high, bool ignore_cas
     for (uint32_t code = low; ignore_case && code <= MIN(high, LAST_FOLDED); code++) {
         uint32_t lower = utf8proc_tolower((int32_t)code);
         uint32_t other = lower == code ? (uint32_t)utf8proc_toupper((int32_t)code) : lower;
-        if (other < low || other > high) char_set_add(set, other, other);
+        if (other != code) char_set_add(set, other, other);
     }
 }
 
