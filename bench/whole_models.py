@@ -1,6 +1,6 @@
 """Serves full-size models with synthetic weights, times them through HTTP, and prints a table.
 
-    PYTHONPATH=tests python bench/whole_models.py [--only MODEL] [--plot FILE.svg] [FLAGS OF nibble serve]
+    PYTHONPATH=tests python bench/whole_models.py [--only MODEL] [--short] [--plot FILE.svg] [SERVE'S FLAGS]
 
 Needs a GPU of 80 GB, and 21 GB in the temporary folder. docs/performance.md defines the rows.
 """
@@ -63,12 +63,14 @@ def gap_beside_prompt(url: str) -> tuple[str, str]:
     return "longest gap of a stream beside a 64K prompt", f"{gap:.0f} ms; the prompt takes {seconds:.1f} s"
 
 
-def flash(url: str) -> Rows:
-    yield from one_stream(url, "GLM-4.7-Flash", [1, 4, 16, 32, 64, 128])
-    cached = load(url, 200, 1, prefix=100 * K, rounds=3)["first_token_ms_p50"]
-    yield "first token after 100K cached and 200 new", f"{cached:.0f} ms"
+def flash(url: str, short: bool) -> Rows:
+    yield from one_stream(url, "GLM-4.7-Flash", [1, 4, 16, 32] + ([] if short else [64, 128]))
     yield many_streams(url, 256)
     yield prefill(url, 5)
+    if short:
+        return
+    cached = load(url, 200, 1, prefix=100 * K, rounds=3)["first_token_ms_p50"]
+    yield "first token after 100K cached and 200 new", f"{cached:.0f} ms"
     yield gap_beside_prompt(url)
     yield (
         "first token of a 200,000-token prompt",
@@ -76,18 +78,18 @@ def flash(url: str) -> Rows:
     )
 
 
-def command_a(url: str) -> Rows:
+def command_a(url: str, short: bool) -> Rows:
     yield from one_stream(url, "Command A", [1], 64)
     yield many_streams(url, 96)
     yield prefill(url, 1)
 
 
-def glm_quarter(url: str) -> Rows:
-    yield from one_stream(url, "A quarter of GLM-4.7", [1, 4, 16, 32, 64, 100])
+def glm_quarter(url: str, short: bool) -> Rows:
+    yield from one_stream(url, "A quarter of GLM-4.7", [1, 4, 16, 32] + ([] if short else [64, 100]))
     yield prefill(url, 1)
 
 
-WORK: dict[str, tuple[Callable[[str], Rows], int]] = {
+WORK: dict[str, tuple[Callable[[str, bool], Rows], int]] = {
     "flash": (flash, 202752),
     "command-a": (command_a, 16 * K),
     "glm-quarter": (glm_quarter, 128 * K),
@@ -99,13 +101,13 @@ def host_memory(server: Server) -> tuple[str, str]:
     return "host memory after that", f"{int(resident[0]) * K / 1e9:.2f} GB"
 
 
-def with_dummy_weights(name: str, folder: str, flags: list[str]) -> Rows:
+def with_dummy_weights(name: str, folder: str, flags: list[str], short: bool) -> Rows:
     rows, length = WORK[name]
     (Path(folder) / "config.json").write_text(json.dumps(MODELS[name]()))
     with Server(
         folder, "--load-format", "dummy", "--max-model-len", length, *flags, device=None, timeout=600
     ) as server:
-        yield from rows(server.url)
+        yield from rows(server.url, short)
         yield host_memory(server)
 
 
@@ -126,6 +128,7 @@ def main() -> None:
     names = [*WORK, "flash-files"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=names, action="append")
+    parser.add_argument("--short", action="store_true", help="leave out contexts above 32K")
     parser.add_argument("--plot", type=Path, help="where to draw one stream's speed against its context")
     arguments, flags = parser.parse_known_args()
     flags = ["--device", "cuda", *flags]
@@ -133,7 +136,9 @@ def main() -> None:
     for name in arguments.only or names:
         with tempfile.TemporaryDirectory() as folder:
             for work, figure in (
-                with_dummy_weights(name, folder, flags) if name in WORK else from_files(folder, flags)
+                with_dummy_weights(name, folder, flags, arguments.short)
+                if name in WORK
+                else from_files(folder, flags)
             ):
                 print(f"| {name} | {work} | {figure} |", flush=True)
     if arguments.plot:

@@ -65,9 +65,10 @@ def test_a_load_at_the_top_of_a_loop_is_found(pending, expected):
     assert clobbers(listing) == expected
 
 
-@pytest.mark.parametrize("source", ["wgmma.cu", "contiguous_wgmma.cu"])
-def test_no_kernel_overwrites_what_a_wgmma_holds(source):
-    compiled = BINARY.parent / f"{source}.o"
+@pytest.fixture(scope="module", params=["wgmma.cu", "contiguous_wgmma.cu"])
+def kernels(request):
+    """The machine code of each kernel, by name."""
+    compiled = BINARY.parent / f"{request.param}.o"
     if not compiled.exists():
         pytest.skip("no CUDA build beside the binary")
     files = importlib.metadata.files("nvidia-cuda-cuobjdump")
@@ -78,5 +79,14 @@ def test_no_kernel_overwrites_what_a_wgmma_holds(source):
     if "sm_90a" not in listing:
         pytest.skip("not built for Hopper")
     assert "HGMMA" in listing
-    found = {kernel.split()[0]: clobbers(kernel) for kernel in listing.split("Function : ")[1:]}
+    return {kernel.split()[0]: kernel for kernel in listing.split("Function : ")[1:]}
+
+
+def test_no_kernel_overwrites_what_a_wgmma_holds(kernels):
+    found = {name: clobbers(code) for name, code in kernels.items()}
     assert {name: lines for name, lines in found.items() if lines} == {}
+
+
+def test_the_compiler_sees_that_warps_stay_converged(kernels):
+    """Otherwise it adds WARPSYNC to the main loop and gives up uniform registers, which costs up to 15%."""
+    assert [name for name, code in kernels.items() if "WARPSYNC" in code] == []

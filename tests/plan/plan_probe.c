@@ -24,10 +24,24 @@ typedef struct {
     uint64_t key;
 } Probe;
 
-static bool check_step(Probe *probe, const Step *step, StepClass class, Error *error) {
+/* As the back end plans a step without a graph. What it has launched must not change. */
+static void plan_in_two_calls(Probe *probe, const GpuBatch *batch) {
+    StepPlanner planner;
+    plan_first_layers(&planner, &probe->plan, batch, &probe->list);
+    size_t bytes = probe->list.count * sizeof(Task);
+    void *launched = memcpy(xmalloc(bytes), probe->list.tasks, bytes);
+    plan_rest_of_step(&planner);
+    CHECK(memcmp(launched, probe->list.tasks, bytes) == 0);
+    free(launched);
+}
+
+static bool check_step(Probe *probe, const Step *step, StepClass class, bool graph, Error *error) {
     GpuBatch batch = batch_write(&probe->plan.batch, step, class, probe->bytes);
     CHECK(batch.bytes <= batch_max_bytes(&probe->plan.batch));
-    plan_step(&probe->plan, &batch, &probe->list);
+    if (graph)
+        plan_step(&probe->plan, &batch, &probe->list);
+    else
+        plan_in_two_calls(probe, &batch);
     probe->checked += probe->list.count;
     return check_tasks(&probe->plan, &probe->list, error) ||
            error_wrap(error, "a step of %d rows in %d entries", batch.step.row_count, class.entries);
@@ -72,7 +86,7 @@ static bool check_steps(Probe *probe, int count, Error *error) {
     StepClass class = {0};
     while (next_graph_class(limits, &class)) {
         class.whole_rows = one_rank || below(probe, 2);
-        if (!check_step(probe, &(Step){0}, class, error)) return false;
+        if (!check_step(probe, &(Step){0}, class, true, error)) return false;
     }
     if (class.entries != limits->max_slots)
         return error_set(error, "graphs end at %d sequences", class.entries);
@@ -80,7 +94,7 @@ static bool check_steps(Probe *probe, int count, Error *error) {
         Step step = random_step(probe);
         class = (StepClass){
             .entries = step.entry_count, .drafts = limits->drafts, .whole_rows = one_rank || below(probe, 2)};
-        if (!check_step(probe, &step, class, error)) return false;
+        if (!check_step(probe, &step, class, false, error)) return false;
     }
     printf("%zu\n", probe->checked);
     return true;
@@ -97,13 +111,13 @@ static bool plan_decoding(Probe *probe, int streams, Error *error) {
             (Entry){.slot = i, .position = 1024, .rows = rows, .scored = rows, .samples = 1, .mask = -1};
     StepClass class = {.whole_rows = true};
     while (next_graph_class(limits, &class) && !graph_class_holds(class, &step)) continue;
-    return check_step(probe, &step, class, error);
+    return check_step(probe, &step, class, true, error);
 }
 
 static bool plan_prefill(Probe *probe, int rows, Error *error) {
     probe->entries[0] = (Entry){.rows = rows, .scored = 1, .samples = 1, .mask = -1};
     StepClass class = {.entries = 1, .drafts = probe->plan.sizes.limits.drafts, .whole_rows = true};
-    return check_step(probe, &(Step){.entries = probe->entries, .entry_count = 1}, class, error);
+    return check_step(probe, &(Step){.entries = probe->entries, .entry_count = 1}, class, false, error);
 }
 
 static void print_tasks(const TaskList *list) {

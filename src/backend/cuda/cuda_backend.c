@@ -131,12 +131,19 @@ static bool capture_graphs(CudaBackend *self, Error *error) {
     return self->backend.tap || graphs_capture(&self->graphs, &self->plan, executor, error);
 }
 
+/* A graph holds only the weights' addresses, so it need not wait for them. */
+static bool upload_and_capture(CudaBackend *self, Error *error) {
+    Transfer *transfer = upload_start(&self->device, &self->plan.uploads, "Loading weights", error);
+    if (!transfer) return false;
+    bool captured = capture_graphs(self, error);
+    return upload_finish(transfer, error) && captured;
+}
+
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
     CudaBackend *self = enter(backend);
     self->samplings = xcalloc(limits->max_slots, sizeof *self->samplings);
     bool ok = take_memory(self, program, limits, error) && open_stagings(self, error) &&
-              upload_all(&self->device, &self->plan.uploads, "Loading weights", error) &&
-              capture_graphs(self, error);
+              upload_and_capture(self, error);
     uploads_free(&self->plan.uploads);
     *plan = self->plan.sizes;
     return ok;
@@ -176,6 +183,17 @@ static bool wants_whole_rows(CudaBackend *self, const Step *step) {
     return !self->nccl;
 }
 
+static void plan_and_run_layers(CudaBackend *self, const GpuBatch *batch) {
+    Executor executor = executor_of(self);
+    TaskList *list = &self->tasks;
+    StepPlanner planner;
+    plan_first_layers(&planner, &self->plan, batch, list);
+    size_t launched = list->count;
+    executor_run(&executor, list, 0, launched);
+    plan_rest_of_step(&planner);
+    executor_run(&executor, list, launched, list->first_sampling);
+}
+
 static void submit(Backend *backend, const Step *step) {
     CudaBackend *self = enter(backend);
     GpuPlan *plan = &self->plan;
@@ -194,13 +212,10 @@ static void submit(Backend *backend, const Step *step) {
 
     plan_updates(plan, &staging->batch, &self->tasks);
     executor_run(&(Executor){.device = &self->device}, &self->tasks, 0, self->tasks.count);
-    if (graph) {
+    if (graph)
         cudaGraphLaunch(graph->layers, main_stream(self));
-    } else {
-        Executor executor = executor_of(self);
-        plan_step(plan, &staging->batch, &self->tasks);
-        executor_run(&executor, &self->tasks, 0, self->tasks.first_sampling);
-    }
+    else
+        plan_and_run_layers(self, &staging->batch);
     if (self->peers) self->peers->advance(self->peers);
     if (!step->mask_count) finish_step(self, staging);
 }

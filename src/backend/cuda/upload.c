@@ -1,6 +1,8 @@
 #include "backend/cuda/upload.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 
 #include "base/half.h"
 #include "base/log.h"
@@ -11,18 +13,20 @@
 enum { PIECE_BYTES = 4 << 20, MAX_WORKERS = 24 };
 
 /* Each worker has a buffer on both sides, and an event that says when the host's is free again. */
-typedef struct {
+struct Transfer {
     MatrixUpload *pieces;
     size_t count, capacity;
     int gpu_index;
     cudaStream_t stream;
+    pthread_t thread; /* that runs the pool */
+    Pool *pool;
     size_t buffer_bytes;
     uint8_t *host, *device;
     cudaEvent_t *copied;
     Progress progress;
     atomic_size_t done_bytes;
     _Atomic cudaError_t failure;
-} Transfer;
+};
 
 static size_t row_bytes(const Matrix *matrix) {
     return matrix_row_bytes(matrix) + (size_t)matrix_groups(matrix) * (sizeof(float) + 1);
@@ -109,30 +113,58 @@ static void transfer_one(void *context, int index, int worker) {
     if (worker == 0 && transfer->progress.label) progress_show(&transfer->progress, done);
 }
 
-bool upload_all(const CudaDevice *device, const Uploads *uploads, const char *label, Error *error) {
-    Transfer transfer = {
-        .gpu_index = device->index, .stream = device->streams[MAIN_STREAM], .progress.label = label};
+static void *transfer_all(void *context) {
+    Transfer *transfer = context;
+    pool_run(transfer->pool, (int)transfer->count, transfer_one, transfer);
+    if (transfer->progress.label) progress_end(&transfer->progress);
+    return NULL;
+}
+
+static bool open_workers(Transfer *transfer, Error *error) {
+    transfer->pool = pool_open(MIN(machine_processors(""), MAX_WORKERS));
+    int workers = pool_threads(transfer->pool);
+    transfer->copied = xcalloc(workers, sizeof(cudaEvent_t));
+    for (int i = 0; i < workers; i++) cudaEventCreateWithFlags(&transfer->copied[i], cudaEventDisableTiming);
+    size_t bytes = workers * transfer->buffer_bytes;
+    return cuda_check(cudaStreamCreateWithFlags(&transfer->stream, cudaStreamNonBlocking), error) &&
+           cuda_check(cudaMallocHost((void **)&transfer->host, bytes), error) &&
+           cuda_check(cudaMalloc((void **)&transfer->device, bytes), error);
+}
+
+static void transfer_free(Transfer *transfer) {
+    for (int i = 0; i < pool_threads(transfer->pool); i++) cudaEventDestroy(transfer->copied[i]);
+    free((void *)transfer->copied);
+    if (transfer->stream) cudaStreamDestroy(transfer->stream);
+    cudaFreeHost(transfer->host);
+    cudaFree(transfer->device);
+    pool_close(transfer->pool);
+    free(transfer->pieces);
+    free(transfer);
+}
+
+Transfer *upload_start(const CudaDevice *device, const Uploads *uploads, const char *label, Error *error) {
+    Transfer *transfer = xcalloc(1, sizeof *transfer);
+    transfer->gpu_index = device->index;
+    transfer->progress.label = label;
     for (size_t i = 0; i < uploads->vector_count; i++) {
         const VectorUpload *vector = &uploads->vectors[i];
-        cudaMemcpyAsync(vector->to, vector->data, vector->bytes, cudaMemcpyHostToDevice, transfer.stream);
+        cudaMemcpyAsync(vector->to, vector->data, vector->bytes, cudaMemcpyHostToDevice,
+                        device->streams[MAIN_STREAM]);
     }
-    for (size_t i = 0; i < uploads->matrix_count; i++) cut_into_pieces(&transfer, &uploads->matrices[i]);
-    Pool *pool = pool_open(MIN(machine_processors(""), MAX_WORKERS));
-    int workers = pool_threads(pool);
-    transfer.copied = xcalloc(workers, sizeof(cudaEvent_t));
-    for (int i = 0; i < workers; i++) cudaEventCreateWithFlags(&transfer.copied[i], cudaEventDisableTiming);
+    for (size_t i = 0; i < uploads->matrix_count; i++) cut_into_pieces(transfer, &uploads->matrices[i]);
+    if (open_workers(transfer, error) && device_finish(device, error)) {
+        int failure = pthread_create(&transfer->thread, NULL, transfer_all, transfer);
+        if (!failure) return transfer;
+        error_format(error, "cannot start a thread to load the weights: %s", strerror(failure));
+    }
+    transfer_free(transfer);
+    return NULL;
+}
 
-    bool ok = cuda_check(cudaMallocHost((void **)&transfer.host, workers * transfer.buffer_bytes), error) &&
-              cuda_check(cudaMalloc((void **)&transfer.device, workers * transfer.buffer_bytes), error);
-    if (ok) pool_run(pool, (int)transfer.count, transfer_one, &transfer);
-    ok = ok && cuda_check(transfer.failure, error) && device_finish(device, error);
-    if (label) progress_end(&transfer.progress);
-
-    for (int i = 0; i < workers; i++) cudaEventDestroy(transfer.copied[i]);
-    free((void *)transfer.copied);
-    cudaFreeHost(transfer.host);
-    cudaFree(transfer.device);
-    pool_close(pool);
-    free(transfer.pieces);
+bool upload_finish(Transfer *transfer, Error *error) {
+    pthread_join(transfer->thread, NULL);
+    bool ok =
+        cuda_check(transfer->failure, error) && cuda_check(cudaStreamSynchronize(transfer->stream), error);
+    transfer_free(transfer);
     return ok;
 }

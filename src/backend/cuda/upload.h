@@ -4,5 +4,12 @@
 
 #include "backend/cuda/device.h"
 
-/* The memory must have been cleared. A `label` shows a progress bar. */
-bool upload_all(const CudaDevice *device, const Uploads *uploads, const char *label, Error *error);
+typedef struct Transfer Transfer;
+
+/* Starts after what the main stream has queued, which must include clearing the memory. It then runs on
+ * threads and a stream of its own, so the caller can capture graphs meanwhile. A `label` shows a progress
+ * bar. */
+Transfer *upload_start(const CudaDevice *device, const Uploads *uploads, const char *label, Error *error);
+
+/* Waits until all weights are there, and frees the transfer. */
+bool upload_finish(Transfer *transfer, Error *error);

@@ -117,8 +117,9 @@ GemmCase *gemm_case_open(CudaDevice *device, const GemmCaseShape *shape, Error *
     test->out = device_alloc(device, out_bytes(shape, shape->max_m) + 2 * (size_t)GUARD_BYTES);
     test->workspaces.split_k[MAIN_STREAM] = device_alloc(device, SPLIT_K_FLOATS * sizeof(float));
     device_prepare_workspaces(device, &test->workspaces);
-    bool ok = device->exhausted ? error_set(error, "the GPU has too little free memory")
-                                : upload_all(device, &uploads, NULL, error);
+    bool ok = !device->exhausted || error_set(error, "the GPU has too little free memory");
+    Transfer *transfer = ok ? upload_start(device, &uploads, NULL, error) : NULL;
+    ok = transfer && upload_finish(transfer, error);
     uploads_free(&uploads);
     if (ok) return test;
     gemm_case_close(test);

@@ -5,6 +5,7 @@
 Planner planner_start(const Gpu *gpu, ScratchLayout *scratch, TaskList *list) {
     list->count = 0;
     list->first_sampling = 0;
+    list->scheduled = 0;
     return (Planner){.gpu = gpu, .scratch = scratch, .list = list};
 }
 

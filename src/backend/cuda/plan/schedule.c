@@ -130,12 +130,15 @@ static void assign_workspaces(Task *task, const Workspaces *workspaces) {
 }
 
 void schedule_tasks(TaskList *list, const Gpu *gpu, const Workspaces *workspaces) {
-    if (!list->count) return;
+    if (list->scheduled == list->count) return;
+    TaskList added = {.tasks = list->tasks + list->scheduled, .count = list->count - list->scheduled};
     if (workspaces->split_k[SIDE_STREAM]) {
-        assign_streams(list->tasks, list->tasks + list->first_sampling);
-        assign_streams(list->tasks + list->first_sampling, list->tasks + list->count);
+        Task *sampling = list->tasks + MAX(list->first_sampling, list->scheduled);
+        assign_streams(added.tasks, sampling);
+        assign_streams(sampling, added.tasks + added.count);
     }
-    assign_triggers(list, gpu);
-    delay_triggers_for_speed(list, gpu);
-    for (size_t i = 0; i < list->count; i++) assign_workspaces(&list->tasks[i], workspaces);
+    assign_triggers(&added, gpu);
+    delay_triggers_for_speed(&added, gpu);
+    for (size_t i = 0; i < added.count; i++) assign_workspaces(&added.tasks[i], workspaces);
+    list->scheduled = list->count;
 }

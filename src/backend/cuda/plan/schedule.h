@@ -11,5 +11,6 @@ typedef struct {
     SpinGuard guard;
 } Workspaces;
 
-/* Any kernel may still be running when the list starts. */
+/* Schedules the tasks that were added since the last call. Any kernel may still be running when they start.
+ */
 void schedule_tasks(TaskList *list, const Gpu *gpu, const Workspaces *workspaces);

@@ -47,11 +47,12 @@ static void add_operation(Pass *pass, const GpuLayer *layer) {
     if (layer->op->reduces) pass_all_reduce(pass);
 }
 
-static void add_layers(Pass *pass) {
+/* Adds the program's operations up to `end`, or up to the head. */
+static void add_layers(StepPlanner *step, int end) {
+    Pass *pass = &step->pass;
     const Program *program = pass->program;
-    pass_enter(pass, PART_EMBED);
-    if (pass->batch->verifying_rows) add_lengths(pass);
-    for (int i = 0; i < program->op_count - 1; i++) {
+    for (; step->next_op < MIN(end, program->op_count - 1); step->next_op++) {
+        int i = step->next_op;
         if (i == 0)
             pass_embed(pass, 0, pass->residual);
         else
@@ -61,7 +62,6 @@ static void add_layers(Pass *pass) {
             pass, pass->residual,
             (Tap){.op_index = i, .rows = pass->count, .width = program->hidden, .stride = program->hidden});
     }
-    pass_flush(pass);
 }
 
 /* The state is the pass's residual stream after `final_norm`, which is that of the head that last read it.
@@ -133,13 +133,36 @@ static void add_drafts(Pass *pass) {
         plan_look_up_drafts(pass);
 }
 
-void plan_step(GpuPlan *plan, const GpuBatch *batch, TaskList *list) {
-    Planner planner = planner_start(&plan->gpu, &plan->scratch, list);
-    if (!batch->step.row_count) return;
-    Pass pass = pass_start(&planner, plan, batch, &batch->step, BUFFER_RESIDUAL);
-    add_layers(&pass);
+/* False if the step has no rows, and so no tasks. */
+static bool start_step(StepPlanner *step, GpuPlan *plan, const GpuBatch *batch, TaskList *list) {
+    *step = (StepPlanner){.plan = plan, .planner = planner_start(&plan->gpu, &plan->scratch, list)};
+    if (!batch->step.row_count) return false;
+    step->pass = pass_start(&step->planner, plan, batch, &batch->step, BUFFER_RESIDUAL);
+    pass_enter(&step->pass, PART_EMBED);
+    if (batch->verifying_rows) add_lengths(&step->pass);
+    return true;
+}
+
+void plan_first_layers(StepPlanner *step, GpuPlan *plan, const GpuBatch *batch, TaskList *list) {
+    enum { FIRST_OPS = 1 + 2 * 4 }; /* the embedding and four layers */
+    if (!start_step(step, plan, batch, list)) return;
+    add_layers(step, FIRST_OPS);
+    schedule_tasks(list, &plan->gpu, &plan->workspaces);
+}
+
+void plan_rest_of_step(StepPlanner *step) {
+    Pass *pass = &step->pass;
+    TaskList *list = step->planner.list;
+    if (!pass->batch) return;
+    add_layers(step, pass->program->op_count);
+    pass_flush(pass);
     list->first_sampling = list->count;
-    plan_sampling(&pass, &plan->model.layers[pass.program->op_count - 1]);
-    if (batch->class.drafts) add_drafts(&pass);
-    planner_finish(&planner, &plan->workspaces);
+    plan_sampling(pass, &step->plan->model.layers[pass->program->op_count - 1]);
+    if (pass->batch->class.drafts) add_drafts(pass);
+    planner_finish(&step->planner, &step->plan->workspaces);
+}
+
+void plan_step(GpuPlan *plan, const GpuBatch *batch, TaskList *list) {
+    StepPlanner step;
+    if (start_step(&step, plan, batch, list)) plan_rest_of_step(&step);
 }

@@ -110,6 +110,7 @@ typedef struct {
     Task *tasks;
     size_t count, capacity;
     size_t first_sampling; /* from this task on, the step needs its masks */
+    size_t scheduled;      /* the tasks before this one are final, and may have been launched */
 } TaskList;
 
 /* Such as "mma_gemm". */

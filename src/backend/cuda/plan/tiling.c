@@ -79,10 +79,18 @@ static bool fits_registers(const Gpu *gpu, int m, int n, int k) {
     return m <= GEMV_TOKENS && team <= REGISTER_GEMV_WARPS && CEIL_DIV(n, STRIP_ROWS) * team <= 8 * gpu->sms;
 }
 
+/* Whether x leaves room for only one block of the streaming GEMV on an SM. The memory then idles while that
+ * block starts and ends, so mma, which does not stage all of x, is up to 30% faster. */
+static bool stream_gemv_runs_alone(const Gpu *gpu, int m, int k) {
+    int staged_bytes = m * staged_stride(CEIL_DIV(k, TILE_COLS)) * (int)sizeof(Bf16);
+    int bytes = STREAM_GEMV_WARPS * STRIP_RING_BYTES + staged_bytes + STATIC_SHARED_BYTES;
+    return gpu_resident_blocks(gpu, bytes, 2) < 2;
+}
+
 bool can_fuse_norm(const Gpu *gpu, int m, int n, int k) {
     if (!uses_gemv(gpu)) return false;
     if (n && fits_registers(gpu, m, n, k)) return m <= REGISTER_GEMV_NORM_TOKENS;
-    return m <= STREAM_GEMV_NORM_TOKENS && m * k <= MAX_STAGED_VALUES;
+    return m <= STREAM_GEMV_NORM_TOKENS && m * k <= MAX_STAGED_VALUES && !stream_gemv_runs_alone(gpu, m, k);
 }
 
 /* Half as much again as the mean, so that few experts need a second run. */
@@ -192,6 +200,7 @@ static bool suits_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
     /* With few columns, an expert's warps would do little but start and end. */
     if (gemm->experts)
         return gemm->run_rows <= GEMV_TOKENS && gemm->k <= 3072 && (gemm->k >= 1024 || !gpu->wgmma);
+    if (stream_gemv_runs_alone(gpu, gemm->m, gemm->k) && !rows_for_one_wave(gpu, gemm)) return false;
     int64_t bytes = (int64_t)gemm->n * gemm->k * MAX(gemm->heads, 1) * code_bits(gemm->weights.code) / 8;
     return gemm->m <= (bytes <= SMALL_MATRIX_BYTES ? 4 : 2) && gemm->k <= MAX_GEMV_COLS;
 }

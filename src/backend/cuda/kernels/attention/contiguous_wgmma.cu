@@ -51,7 +51,7 @@ DEVICE void produce(const ContiguousAttention &p, const TensorMaps &maps, const 
     int col = tile.head / (p.heads / p.kv_heads) * (key_dim + S::DIM);
     auto copy = [&](Operand operand, int stage) {
         Buffer<S> buffer(base, operand, stage);
-        mbarrier_wait(buffer.empty, buffer.parity ^ 1, p.guard);
+        mbarrier_wait_guarded(buffer.empty, buffer.parity ^ 1, p.guard);
         mbarrier_arrive_expect_tx(buffer.full, S::BUFFER_BYTES);
 #pragma unroll
         for (int i = 0; i < S::PIECES; i++) {
@@ -74,6 +74,12 @@ DEVICE void produce(const ContiguousAttention &p, const TensorMaps &maps, const 
         if (stage + 1 < tile.stages) copy(KEYS, stage + 1);
         copy(VALUES, stage);
     }
+
+    /* Bound the consumers' waits: once they have released the last keys, only the last values are left. */
+    Buffer<S> keys(base, KEYS, tile.stages - 1);
+    Buffer<S> values(base, VALUES, tile.stages - 1);
+    mbarrier_wait_guarded(keys.empty, keys.parity, p.guard);
+    mbarrier_wait_guarded(values.full, values.parity, p.guard);
 }
 
 template <typename S> struct Consumer : ContiguousRows<S::DIM, S::POSITIONS> {
@@ -90,7 +96,7 @@ template <typename S> struct Consumer : ContiguousRows<S::DIM, S::POSITIONS> {
         Buffer<S> keys(base, KEYS, stage);
         uint32_t q = swizzled_descriptor(base + warpgroup * 64 * 128);
         uint32_t k = swizzled_descriptor(keys.address);
-        mbarrier_wait(keys.full, keys.parity, p.guard);
+        mbarrier_wait(keys.full, keys.parity);
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < S::DIM / 16; i++)
@@ -103,7 +109,7 @@ template <typename S> struct Consumer : ContiguousRows<S::DIM, S::POSITIONS> {
     __device__ __forceinline__ void start_values(int stage) {
         Buffer<S> values(base, VALUES, stage);
         uint32_t v = transposed_descriptor(values.address, S::PIECE_BYTES);
-        mbarrier_wait(values.full, values.parity, p.guard);
+        mbarrier_wait(values.full, values.parity);
         fence_registers(acc);
         wgmma_fence();
 #pragma unroll
@@ -126,7 +132,7 @@ template <typename S> struct Consumer : ContiguousRows<S::DIM, S::POSITIONS> {
 
     __device__ __forceinline__ void main_loop() {
         /* The first stage has no values before it. */
-        mbarrier_wait(queries_full<S>(base), 0, p.guard);
+        mbarrier_wait(queries_full<S>(base), 0);
         start_scores(0);
         wgmma_wait<0>();
         softmax_step(0);

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "backend/cuda/kernels/common/spin.cuh"
+#include "backend/cuda/kernels/common/primitives.cuh"
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
 #define HOPPER_CODE 1
@@ -61,9 +61,20 @@ DEVICE void cp_async_mbarrier_arrive(uint32_t mbarrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(mbarrier) : "memory");
 }
 
-/* Returns once the phase of this parity has ended. On a new mbarrier, parity 1 passes at once. This is
- * spin_check in PTX: a loop in C++ would make the compiler treat the warp as divergent. */
-DEVICE void mbarrier_wait(uint32_t mbarrier, int parity, const SpinGuard &guard) {
+/* Returns once the phase of this parity has ended. On a new mbarrier, parity 1 passes at once.
+ *
+ * This one is for consumers, whose main loops lost 3% to a bound of their own. Their producer bounds it: it
+ * ends with a guarded wait for what the consumers do after their last wait, and its trap ends them too. */
+DEVICE void mbarrier_wait(uint32_t mbarrier, int parity) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 "@!done bra again; }" ::"r"(mbarrier),
+                 "r"(parity)
+                 : "memory");
+}
+
+/* The producer's. One try may sleep for any time, so it reads the clock, of which the high word is enough. A
+ * loop in C++ would make the compiler treat the warp as divergent. */
+DEVICE void mbarrier_wait_guarded(uint32_t mbarrier, int parity, const SpinGuard &guard) {
     asm volatile("{ .reg .pred done, in_time; .reg .u32 start, waited;"
                  "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
                  "@done bra ready;"

@@ -6,11 +6,21 @@
  * the tokens that exist are passed. */
 #pragma once
 
-#include "backend/cuda/kernels/common/spin.cuh"
+#include "backend/cuda/kernels/common/primitives.cuh"
 #include "backend/cuda/kernels/gemm/gemm.h"
 
 /* No sum has all bits set. */
 constexpr uint32_t SENTINEL = 0xFFFFFFFF;
+
+/* A poll is a trip to L2, of about half a microsecond. Counting them delays the next less than a clock would.
+ */
+constexpr uint32_t POLLS_PER_PERIOD = 1 << 23;
+
+DEVICE void give_up(const SpinGuard &guard) {
+    *(volatile uint32_t *)guard.fault = SPIN_FAULT_SPLIT_K;
+    __threadfence_system();
+    __trap();
+}
 
 /* The lane's first vector of a partial, which is [VECTORS][lane]. */
 template <int VECTORS> DEVICE uint4 *find_partial(float *workspace, int partial) {
@@ -41,6 +51,7 @@ DEVICE void add_partial_sums(const Gemm &p, int first_partial, int count, int to
     constexpr int BATCH_VECTORS = MIN(VECTORS, MAX_LOADS);
     constexpr int BATCH_PARTIALS = MAX_LOADS / BATCH_VECTORS;
     constexpr int LOADS = BATCH_VECTORS * BATCH_PARTIALS;
+    uint32_t max_polls = p.guard.limit * POLLS_PER_PERIOD;
 #pragma unroll 1
     for (int partial = 0; partial < count; partial += BATCH_PARTIALS) {
 #pragma unroll
@@ -54,8 +65,8 @@ DEVICE void add_partial_sums(const Gemm &p, int first_partial, int count, int to
 
             /* Poll until no lane sees the sentinel, which is the highest word there can be. */
             uint32_t highest;
-            uint32_t start = 0;
-            for (bool first_try = true;; first_try = false) {
+            uint32_t polls = 0;
+            do {
 #pragma unroll
                 for (int i = 0; i < LOADS; i++) {
                     loaded[i] = {};
@@ -69,12 +80,11 @@ DEVICE void add_partial_sums(const Gemm &p, int first_partial, int count, int to
 #pragma unroll
                 for (int i = 0; i < LOADS; i++)
                     highest = max(max(highest, max(loaded[i].x, loaded[i].y)), max(loaded[i].z, loaded[i].w));
-                if (!__any_sync(ALL_LANES, highest == SENTINEL)) break;
-                if (first_try) start = spin_clock();
-                spin_check(p.guard, start, SPIN_FAULT_SPLIT_K);
-            }
+            } while (__any_sync(ALL_LANES, highest == SENTINEL) && ++polls != max_polls);
+            /* Inside the loop, the trap would make ptxas treat the whole kernel's warps as divergent. */
+            if (polls == max_polls) give_up(p.guard);
 
-            /* Add, and restore the sentinel for the next launch. */
+                /* Add, and restore the sentinel for the next launch. */
 #pragma unroll
             for (int i = 0; i < LOADS; i++) {
                 int vector = first + i % BATCH_VECTORS;

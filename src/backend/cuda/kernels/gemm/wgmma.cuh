@@ -42,8 +42,8 @@ template <typename S, int GROUPS> struct HalfStage {
 /* Multiplies `count` stages, the first of which is full. Each half of a stage is read while the half before
  * it is multiplied. GROUPS is the number of scales across a weight tile. */
 template <typename S, int GROUPS>
-DEVICE void main_loop(const Gemm &p, const uint8_t *shared, const TiledMatrix &format, int warp, int count,
-                      Ring<S> &ring, float (&acc)[S::TILES][4]) {
+DEVICE void main_loop(const uint8_t *shared, const TiledMatrix &format, int warp, int count, Ring<S> &ring,
+                      float (&acc)[S::TILES][4]) {
     int lane = threadIdx.x % 32;
     int codes_at = keep_in_register(warp % 4 * S::L::STRIP_BYTES + lane * 16);
     typename HalfStage<S, GROUPS>::Offsets scale_offsets(format, warp % 4 * 8 + lane / 4, 0);
@@ -70,7 +70,7 @@ DEVICE void main_loop(const Gemm &p, const uint8_t *shared, const TiledMatrix &f
         previous_empty = ring.empty();
         ring.advance();
         if (count > 1) {
-            mbarrier_wait(ring.full(), ring.parity, p.guard);
+            mbarrier_wait(ring.full(), ring.parity);
             first.load(shared + ring.stage * S::STAGE_BYTES, codes_at, scale_offsets, 0);
         }
         second.multiply(4 - S::BATCH, x + S::X_HALF_BYTES / 16, acc);
@@ -82,7 +82,7 @@ DEVICE void main_loop(const Gemm &p, const uint8_t *shared, const TiledMatrix &f
 
 /* The same for stages of one half, of which there is an even number. They hold BF16, so no scales. */
 template <typename S>
-DEVICE void main_loop_of_halves(const Gemm &p, const uint8_t *shared, int warp, int count, Ring<S> &ring,
+DEVICE void main_loop_of_halves(const uint8_t *shared, int warp, int count, Ring<S> &ring,
                                 float (&acc)[S::TILES][4]) {
     using Half = HalfStage<S, S::L::SPANS>;
     int codes_at = keep_in_register(warp % 4 * S::STRIP_BYTES + threadIdx.x % 32 * 16);
@@ -102,7 +102,7 @@ DEVICE void main_loop_of_halves(const Gemm &p, const uint8_t *shared, int warp, 
             previous_empty = ring.empty();
             ring.advance();
             if (count > 2 || i == 0) {
-                mbarrier_wait(ring.full(), ring.parity, p.guard);
+                mbarrier_wait(ring.full(), ring.parity);
                 halves[1 - i].load(shared + ring.stage * S::STAGE_BYTES, codes_at, scale_offsets, 0);
             }
             halves[i].multiply(2, x, acc);
@@ -118,7 +118,7 @@ template <typename S> DEVICE void consume(const Gemm &p, const uint8_t *shared, 
     pdl_wait();
     for (;;) {
         /* A tile's first stage brings its header. */
-        mbarrier_wait(ring.full(), ring.parity, p.guard);
+        mbarrier_wait(ring.full(), ring.parity);
         TileHeader header = *ring.header();
         int count = warp_uniform(header.stages);
         int warp = warp_uniform(threadIdx.x / 32);
@@ -127,12 +127,12 @@ template <typename S> DEVICE void consume(const Gemm &p, const uint8_t *shared, 
         float acc[1][S::TILES][4] = {};
         TiledMatrix format = {.group_shift = header.group_shift, .has_zeros = header.has_zeros};
         if constexpr (S::HALVES == 1)
-            main_loop_of_halves(p, shared, warp, count, ring, acc[0]);
+            main_loop_of_halves(shared, warp, count, ring, acc[0]);
         else if (S::CODE == CODE_INT4 &&
                  warp_uniform(format.group_shift) == 7) /* one group across the tile */
-            main_loop<S, 1>(p, shared, format, warp, count, ring, acc[0]);
+            main_loop<S, 1>(shared, format, warp, count, ring, acc[0]);
         else
-            main_loop<S, S::L::SPANS>(p, shared, format, warp, count, ring, acc[0]);
+            main_loop<S, S::L::SPANS>(shared, format, warp, count, ring, acc[0]);
 
         /* Publish partial sums, or else do the fix-up and the epilogue. The partials of one warp and one rank
          * in the cluster are consecutive. */

@@ -142,9 +142,15 @@ template <typename S> struct WeightLoader {
 
 /* Sends the header that ends the consumers. */
 template <typename S> DEVICE void produce_end(const Gemm &p, const Ring<S> &ring) {
-    mbarrier_wait(ring.empty(), ring.parity ^ 1, p.guard);
+    mbarrier_wait_guarded(ring.empty(), ring.parity ^ 1, p.guard);
     ring.header()->stages = 0;
     mbarrier_arrive_if(true, ring.full());
+}
+
+/* Bounds the consumers' waits. They release stages in order, and the last lies before the end's header. */
+template <typename S> DEVICE void wait_for_consumers(const Gemm &p, Ring<S> end) {
+    end.retreat();
+    mbarrier_wait_guarded(end.empty(), end.parity, p.guard);
 }
 
 /* All producer threads call it, before the runs exist. */
@@ -179,7 +185,7 @@ DEVICE void produce_contiguous(const Gemm &p, const CUtensorMap *x, TileSchedule
 #pragma unroll 1
         for (int stage = work.begin; stage < work.end; stage++, ring.advance()) {
             if (stage >= early_end) {
-                mbarrier_wait(ring.empty(), ring.parity ^ 1, p.guard);
+                mbarrier_wait_guarded(ring.empty(), ring.parity ^ 1, p.guard);
                 weights.load(ring);
                 weights.advance();
             }
@@ -195,6 +201,7 @@ DEVICE void produce_contiguous(const Gemm &p, const CUtensorMap *x, TileSchedule
         }
     }
     produce_end(p, ring);
+    wait_for_consumers(p, ring);
 }
 
 /* All producer threads call it, where rows are gathered through x_rows, which TMA cannot do. Eight threads
@@ -218,7 +225,7 @@ template <typename S> DEVICE void produce_gathered(const Gemm &p, TileScheduler 
             rows[i] = token < token_tile.count ? p.x_rows[token_tile.first + token] : -1;
         }
         for (int stage = work.begin; stage < work.end; stage++, ring.advance()) {
-            mbarrier_wait(ring.empty(), ring.parity ^ 1, p.guard);
+            mbarrier_wait_guarded(ring.empty(), ring.parity ^ 1, p.guard);
             if (first_warp && elect_one()) weights.load(ring);
             weights.advance();
 #pragma unroll
@@ -242,9 +249,10 @@ template <typename S> DEVICE void produce_gathered(const Gemm &p, TileScheduler 
     /* The last header's mbarrier needs every thread's arrival too, and no thread may exit with copies in
      * flight. */
     if (producer == 0) produce_end(p, ring);
-    mbarrier_wait(ring.empty(), ring.parity ^ 1, p.guard);
+    mbarrier_wait_guarded(ring.empty(), ring.parity ^ 1, p.guard);
     cp_async_mbarrier_arrive(ring.full());
     cp_async_commit();
     cp_async_wait<0>();
+    if (producer == 0) wait_for_consumers(p, ring);
 }
 #endif

@@ -79,5 +79,11 @@ template <typename S> struct Ring {
             parity ^= 1;
         }
     }
+    __device__ __forceinline__ void retreat() {
+        if (--stage < 0) {
+            stage = S::STAGES - 1;
+            parity ^= 1;
+        }
+    }
 };
 #endif
