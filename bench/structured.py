@@ -2,7 +2,7 @@
 
     python bench/structured.py http://127.0.0.1:8000 [--streams 1 16] [--tokens 400]
 
-The schema asks for more records than fit, so that every token is drawn under a mask. Random weights would
+The schema asks for more records than fit, so that every token is sampled under a mask. Random weights would
 never close a string: `--close-strings` favours the tokens that do, in the free runs too. Needs requests.
 """
 

@@ -14,7 +14,7 @@ typedef struct {
     int max_len;         /* tokens in a sequence, prompt and output */
     int max_slots;       /* sequences running at once */
     int max_rows;        /* rows in a step; at least limits_decode_rows() */
-    int max_top;         /* alternatives with a Score */
+    int max_top;         /* alternatives with a TokenLogprob */
     double memory_share; /* of a GPU's total memory, for everything */
     size_t cache_bytes;  /* overrides memory_share; 0 leaves the size to the back end */
     bool fp8_cache; /* values are kept as E4M3 over their layer's scale, rounded to the nearest, up to 448 */
@@ -93,7 +93,7 @@ struct Backend {
     void (*submit)(Backend *backend, const Step *step);
 
     /* Owed after a submit with mask_count > 0, before the next submit and before that step's wait. The model
-     * runs meanwhile and only the draw waits. masks is [mask_count][mask_words]; a set bit allows its token.
+     * runs meanwhile and only sampling waits. masks is [mask_count][mask_words]; a set bit allows its token.
      */
     void (*supply_masks)(Backend *backend, const uint32_t *masks);
 

@@ -9,7 +9,7 @@
 /* `position` is where the sampled token will stand. */
 PORTABLE uint64_t noise_key(uint64_t seed, int position) { return mix64(mix64(seed) + (uint64_t)position); }
 
-/* Standard Gumbel: the largest logit + noise is a draw from the softmax. Winners have u near 0, where a float
+/* Standard Gumbel: the largest logit + noise is a sample of the softmax. Winners have u near 0, where a float
  * is finest, so that even very unlikely tokens keep their probability. */
 PORTABLE float gumbel_noise(uint64_t key, int token) {
     float u = ((float)(mix64(key + (uint64_t)token) >> 24) + 0.5F) * 0x1p-40F;

@@ -19,7 +19,7 @@ enum { MAX_BIASES = 1024, MAX_BANS = 1024, MAX_DRAFTS = 7, MAX_NGRAM = 32 };
 enum { NO_DRAFT = -1, REJECTED = -1, NOT_FINITE = -2 };
 
 /* Applied to the logits in this order: mask, bias, bans, penalties, temperature, min-p, top-k, top-p.
- * Ties at the edge of top-k or top-p are all kept. The draw is the largest logit + gumbel_noise() among the
+ * Ties at the edge of top-k or top-p are all kept. The sample is the largest logit + gumbel_noise() among the
  * kept. */
 typedef struct {
     uint64_t seed;
@@ -31,8 +31,9 @@ typedef struct {
     float presence_penalty, frequency_penalty; /* cover the output */
 } Sampling;
 
-/* Whether a row's draw or Score depends on all of its logits at once; `top` is as in Entry. If not, and for
- * every draft, ranks that share the vocabulary need only compare the winners among their own tokens. */
+/* Whether a row's sample or TokenLogprob depends on all of its logits at once; `top` is as in Entry. If not,
+ * and for every draft, ranks that share the vocabulary need only compare the winners among their own tokens.
+ */
 PORTABLE bool needs_whole_row(const Sampling *sampling, int top) {
     return top >= 0 ||
            (sampling->temperature > 0 && (sampling->top_k > 0 || sampling->top_p < 1 || sampling->min_p > 0));
@@ -63,18 +64,18 @@ typedef struct {
 /* Runs history[position .. position + rows) of a slot. A slot has at most one entry in a step. */
 typedef struct {
     int32_t slot, position, rows;
-    int32_t scored;  /* the last `scored` rows each yield a Score for the token after them */
-    int32_t samples; /* 1: the last row draws that token and appends it; the others find it in the history */
-    int32_t top;  /* alternatives wanted with each Score; -1 if only the token is, without logprob and rank */
-    int32_t mask; /* which of the step's masks limits the draw, or -1 */
+    int32_t scored;  /* the last `scored` rows each yield a TokenLogprob for the token after them */
+    int32_t samples; /* 1: the last row samples that token and appends it; others find it in the history */
+    int32_t top;     /* TopLogprobs wanted with each; -1 for the token alone, without logprob and rank */
+    int32_t mask;    /* which of the step's masks limits sampling, or -1 */
 } Entry;
 
 /* A verifying entry has rows = scored = k + 1 and samples = 1. It runs history[n - 1 .. n + k): the last
- * token and the drafts. Only the back end knows n, so `position` is just an upper bound of n - 1. Row i draws
- * the token for position n + i exactly as plain decoding would: with that position's noise and bans, with
- * drafts 1 to i counted as output, and under the mask `mask + i`. Row 0 is accepted, and row i + 1 is if row
- * i was and drew draft i + 1. The accepted rows' tokens are appended; the others' Scores have the token
- * REJECTED.
+ * token and the drafts. Only the back end knows n, so `position` is just an upper bound of n - 1. Row i
+ * samples the token for position n + i exactly as plain decoding would: with that position's noise and bans,
+ * with drafts 1 to i counted as output, and under the mask `mask + i`. Row 0 is accepted, and row i + 1 is if
+ * row i was and sampled draft i + 1. The accepted rows' tokens are appended; the others' TokenLogprobs have
+ * the token REJECTED.
  *
  * New drafts come last in a step, for every entry that samples, n being the slot's new length:
  *
@@ -109,17 +110,17 @@ typedef struct {
     int32_t token;
     float logprob;
     int32_t rank; /* 1 + the tokens with a larger logit */
-} Score;
+} TokenLogprob;
 
 typedef struct {
     int32_t token;
     float logprob;
-} Alternative;
+} TopLogprob;
 
-/* Scores in the order of the entries and their rows. */
+/* TokenLogprobs in the order of the entries and their rows. */
 typedef struct {
-    const Score *scores;
-    const Alternative *top; /* [score_count][Limits.max_top], likeliest first, the lower id among equals */
+    const TokenLogprob *scores;
+    const TopLogprob *top; /* [score_count][Limits.max_top], likeliest first, the lower id among equals */
     int score_count;
     const int32_t *drafts; /* [entry_count][k]: the new drafts of the entries that sample */
 } StepResult;

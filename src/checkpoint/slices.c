@@ -103,7 +103,8 @@ static void read_picked_inputs(const Matrix *matrix, int first_row, int rows, Ma
 static int common_divisor(int a, int b) {
     while (b) {
         int rest = a % b;
-        a = b, b = rest;
+        a = b;
+        b = rest;
     }
     return a;
 }
@@ -156,7 +157,9 @@ Matrix *slice_inputs(const Matrix *source, Picks picks) {
 
     size_t room = as_they_lie ? 0 : (size_t)ROUND_UP(source->cols, least_group(source->format));
     InputSlice *slice = xcalloc(1, sizeof *slice + 2 * room * sizeof(int32_t));
-    slice->source = source, slice->first_col = first, slice->end_col = end;
+    slice->source = source;
+    slice->first_col = first;
+    slice->end_col = end;
     Matrix *matrix = &slice->matrix;
     *matrix = *source;
     matrix->cols = picks.count;

@@ -37,7 +37,8 @@ bool weight_files_present(const char *folder) {
         json_t *file = json_object_iter_value(at);
         if (!json_is_string(file) || json_equal(file, last)) continue;
         char *path = xasprintf("%s/%s", folder, json_string_value(file));
-        present = access(path, F_OK) == 0, last = file;
+        present = access(path, F_OK) == 0;
+        last = file;
         free(path);
     }
     json_decref(map);

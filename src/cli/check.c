@@ -2,10 +2,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "backend/conformance.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/measure/matrix_check.h"
 #include "backend/cuda/plan/weights.h"
-#include "backend/drill.h"
 #include "base/clock.h"
 #include "cli/commands.h"
 #include "cli/runtime/runtime.h"
@@ -73,20 +73,20 @@ static Backend *open_device(const Check *check, Device *device, Error *error) {
                                                                                            : NULL;
 }
 
-static bool record(const Check *check, bool reference, const Program *excerpt, Recording *recording,
+static bool record(const Check *check, bool reference, const Program *one_layer, Recording *recording,
                    Error *error) {
     CpuOptions plain = {.threads = (int)flags_int(check->flags, "threads"), .isa = "plain"};
     Backend *backend = reference ? cpu_backend_open(&plain, error) : open_device(check, &(Device){0}, error);
     if (!backend) return false;
-    bool ok = drill_record(backend, excerpt, check->fp8_cache, recording, error);
+    bool ok = conformance_record(backend, one_layer, check->fp8_cache, recording, error);
     backend->close(backend);
     return ok;
 }
 
-static bool time_steps(const Check *check, const Program *excerpt, double *seconds, Error *error) {
+static bool time_steps(const Check *check, const Program *one_layer, double *seconds, Error *error) {
     Backend *backend = open_device(check, &(Device){0}, error);
     if (!backend) return false;
-    bool ok = drill_time(backend, excerpt, check->fp8_cache, seconds, error);
+    bool ok = conformance_time(backend, one_layer, check->fp8_cache, seconds, error);
     backend->close(backend);
     return ok;
 }
@@ -104,22 +104,24 @@ static void print_layer_title(const Program *program, int layer) {
 
 static bool check_layer(Check *check, int layer, Error *error) {
     Arena arena = {0};
-    Program compared = program_excerpt(check->program, (ExcerptOptions){layer, DRILL_WINDOW, true}, &arena);
-    Program timed = program_excerpt(check->program, (ExcerptOptions){layer, DRILL_WINDOW, false}, &arena);
+    Program compared =
+        program_one_layer(check->program, (OneLayerOptions){layer, CONFORMANCE_WINDOW, true}, &arena);
+    Program timed =
+        program_one_layer(check->program, (OneLayerOptions){layer, CONFORMANCE_WINDOW, false}, &arena);
     Recording found = {0}, expected = {0};
-    double seconds[EXERCISES];
+    double seconds[WORKLOADS];
     print_layer_title(check->program, layer);
     bool ok = record(check, false, &compared, &found, error) &&
               record(check, true, &compared, &expected, error) && time_steps(check, &timed, seconds, error);
-    for (int exercise = 0; ok && exercise < EXERCISES; exercise++) {
+    for (int workload = 0; ok && workload < WORKLOADS; workload++) {
         bool right = true;
-        printf("  %14s", DRILL[exercise].name);
+        printf("  %14s", WORKLOAD[workload].name);
         for (Stage stage = 0; stage < STAGES; stage++) {
-            double distance = recording_error(&found, &expected, exercise, stage);
+            double distance = recording_error(&found, &expected, workload, stage);
             right &= distance < (check->fp8_cache ? FP8_CACHE_TOLERANCE : TOLERANCE);
             printf(" %10.4f", distance);
         }
-        printf(" %12.0f  %s\n", 1e6 * seconds[exercise], verdict(check, right));
+        printf(" %12.0f  %s\n", 1e6 * seconds[workload], verdict(check, right));
     }
     recording_free(&found), recording_free(&expected);
     arena_free(&arena);

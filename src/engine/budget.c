@@ -48,7 +48,7 @@ static int compare_shortest_first(const void *left, const void *right) {
     return longer_by ? longer_by : (a->id > b->id) - (a->id < b->id);
 }
 
-void budget_share_rows(const Layout *layout, const Roster *running, Sequence **scratch) {
+void budget_share_rows(const Layout *layout, const SequenceQueue *running, Sequence **scratch) {
     int max_rows = layout->plan.limits.max_rows;
     Budget budget = {.rows = max_rows, .work = WORK_ALONE * max_rows};
     Sequence **prefills = scratch;

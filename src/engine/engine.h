@@ -32,8 +32,8 @@ struct Constraint {
      * `token_in_flight`, accept has yet to see the token that the mask depends on. */
     bool (*is_behind)(Constraint *constraint, bool token_in_flight);
     /* Optional. Called before fill_mask, and may wait a few milliseconds. True if the masks are still not
-     * there: the step then goes on without them, what the sequence draws in it is discarded, and the sequence
-     * is preempted. Not asked before its first token. */
+     * there: the step then goes on without them, what the sequence samples in it is discarded, and the
+     * sequence is preempted. Not asked before its first token. */
     bool (*is_late)(Constraint *constraint);
 };
 
@@ -88,8 +88,8 @@ typedef struct {
 
     /* EVENT_PROMPT_SCORE and EVENT_TOKEN */
     int position; /* of score.token, counted from the prompt's start */
-    Score score;
-    const Alternative *top;
+    TokenLogprob score;
+    const TopLogprob *top;
     int top_count;
     bool extra; /* a token that a draft gained: the one before came from the same step */
     bool last;  /* the next event is this sequence's EVENT_FINISH, and `reason` and `stop_token` are set */

@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 
-static void append(EventList *list, const Event *events, size_t count, const Alternative *top,
+static void append(EventList *list, const Event *events, size_t count, const TopLogprob *top,
                    size_t top_count) {
     RESERVE(list->items, list->capacity, list->count + count);
     memcpy(list->items + list->count, events, count * sizeof *events);

@@ -6,7 +6,7 @@
 typedef struct {
     Event *items;
     size_t count, capacity;
-    Alternative *top; /* those of all the events, back to back */
+    TopLogprob *top; /* those of all the events, back to back */
     size_t top_count, top_capacity;
 } EventList;
 

@@ -4,7 +4,7 @@
 
 #include "engine/mask_bits.h"
 
-/* False if the constraint and min_tokens leave nothing to draw. */
+/* False if the constraint and min_tokens leave nothing to sample. */
 static bool fill_mask(const Sequence *sequence, int depth, int vocab, uint32_t *mask) {
     const SequenceOptions *options = &sequence->options;
     int words = mask_words(vocab);

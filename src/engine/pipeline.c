@@ -19,7 +19,7 @@ struct Pipeline {
     Backend *backend;
     EventList *events;
     Scheduler scheduler;
-    Roster unfinished;              /* by id; a finished sequence lives on while a batch names it */
+    SequenceQueue unfinished;       /* by id; a finished sequence lives on while a batch names it */
     Batch batches[STEPS_IN_FLIGHT]; /* a ring */
     int oldest, in_flight;
     uint32_t *masks; /* [limits_decode_rows][mask_words] */
@@ -45,7 +45,7 @@ static void finish(Pipeline *pipeline, Sequence *sequence, FinishReason reason, 
     if (reason == FINISH_STOP) event.stop_token = sequence->tokens[sequence->token_count - 1];
     events_add(pipeline->events, &event);
     scheduler_remove(&pipeline->scheduler, sequence);
-    roster_remove(&pipeline->unfinished, sequence);
+    sequence_queue_remove(&pipeline->unfinished, sequence);
     sequence_drop_constraint(sequence);
 }
 
@@ -62,7 +62,7 @@ static void finish_all(Pipeline *pipeline, FinishReason reason, const char *mess
 }
 
 /* Ends the sequence if the score has no token. */
-static bool fails_on(Pipeline *pipeline, Sequence *sequence, Score score) {
+static bool fails_on(Pipeline *pipeline, Sequence *sequence, TokenLogprob score) {
     if (score.token >= 0 && score.token < pipeline->layout->vocab) return false;
     const char *cause =
         score.token == NOT_FINITE
@@ -73,7 +73,7 @@ static bool fails_on(Pipeline *pipeline, Sequence *sequence, Score score) {
     return true;
 }
 
-static void report_token(Pipeline *pipeline, Sequence *sequence, Score score, const Alternative *top,
+static void report_token(Pipeline *pipeline, Sequence *sequence, TokenLogprob score, const TopLogprob *top,
                          bool extra) {
     const SequenceOptions *options = &sequence->options;
     if (fails_on(pipeline, sequence, score)) return;
@@ -84,7 +84,7 @@ static void report_token(Pipeline *pipeline, Sequence *sequence, Score score, co
     if (sequence->token_count == options->prompt_count) sequence->timings.first_token = clock_seconds();
     Event event = event_of(sequence, EVENT_TOKEN);
     event.position = sequence->token_count;
-    event.score = options->logprobs ? score : (Score){.token = score.token};
+    event.score = options->logprobs ? score : (TokenLogprob){.token = score.token};
     event.top = top;
     event.top_count = options->logprobs ? options->top : 0;
     event.extra = extra;
@@ -100,8 +100,8 @@ static void report_token(Pipeline *pipeline, Sequence *sequence, Score score, co
     if (event.last) finish(pipeline, sequence, event.reason, NULL);
 }
 
-static const Alternative *top_of(const Pipeline *pipeline, const Entry *entry, const StepResult *result,
-                                 int at) {
+static const TopLogprob *top_of(const Pipeline *pipeline, const Entry *entry, const StepResult *result,
+                                int at) {
     CHECK(result->scores && at < result->score_count);
     return entry->top > 0 ? result->top + (size_t)at * pipeline->layout->plan.limits.max_top : NULL;
 }
@@ -112,7 +112,7 @@ static void report_entry(Pipeline *pipeline, Sequence *sequence, const Entry *en
     int end = entry->position + entry->rows;
     bool ends_unsampled = !entry->samples && end == sequence_row_limit(sequence);
     for (int position = end - entry->scored + 1; position <= end; position++, at++) {
-        const Alternative *top = top_of(pipeline, entry, result, at);
+        const TopLogprob *top = top_of(pipeline, entry, result, at);
         if (entry->samples && position == end) {
             report_token(pipeline, sequence, result->scores[at], top, false);
             return;
@@ -216,10 +216,10 @@ static void supply_masks(Pipeline *pipeline, const Batch *batch) {
         Sequence *sequence = batch->sequences[i];
         uint32_t *mask = pipeline->masks + batch->entries[i].mask * words;
         int rows = i < batch->step.verifying_count ? batch->entries[i].rows : 1;
-        bool draws = !sequence->finished && !leaves_if_late(pipeline, sequence);
-        int filled = sequence->masked_rows = draws ? masks_fill(sequence, rows, vocab, mask) : 0;
-        if (draws && !filled) finish(pipeline, sequence, FINISH_ERROR, NO_TOKEN_ALLOWED);
-        /* What the other rows draw is discarded. */
+        bool samples = !sequence->finished && !leaves_if_late(pipeline, sequence);
+        int filled = sequence->masked_rows = samples ? masks_fill(sequence, rows, vocab, mask) : 0;
+        if (samples && !filled) finish(pipeline, sequence, FINISH_ERROR, NO_TOKEN_ALLOWED);
+        /* What the other rows sample is discarded. */
         memset(mask + filled * words, 0xFF, (rows - filled) * words * sizeof *mask);
     }
     pipeline->backend->supply_masks(pipeline->backend, pipeline->masks);
@@ -253,7 +253,7 @@ void pipeline_turn(Pipeline *pipeline) {
 }
 
 void pipeline_add(Pipeline *pipeline, Sequence *sequence) {
-    roster_add(&pipeline->unfinished, sequence);
+    sequence_queue_add(&pipeline->unfinished, sequence);
     scheduler_add(&pipeline->scheduler, sequence);
     if (pipeline->stats.failure)
         finish(pipeline, sequence, FINISH_ERROR, pipeline->stats.failure);
@@ -263,7 +263,7 @@ void pipeline_add(Pipeline *pipeline, Sequence *sequence) {
 }
 
 void pipeline_cancel(Pipeline *pipeline, SequenceId id) {
-    Sequence *sequence = roster_find(&pipeline->unfinished, id);
+    Sequence *sequence = sequence_queue_find(&pipeline->unfinished, id);
     if (!sequence) return;
     finish(pipeline, sequence, FINISH_CANCELLED, NULL);
     free_if_done(sequence);
@@ -301,7 +301,7 @@ void pipeline_close(Pipeline *pipeline) {
     while (pipeline->in_flight) retire(pipeline);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) batch_free(&pipeline->batches[i]);
     scheduler_free(&pipeline->scheduler);
-    roster_free(&pipeline->unfinished);
+    sequence_queue_free(&pipeline->unfinished);
     free(pipeline->masks);
     free(pipeline);
 }

@@ -20,8 +20,8 @@ void scheduler_init(Scheduler *scheduler, const Layout *layout, EngineStats *sta
 
 void scheduler_free(Scheduler *scheduler) {
     pages_close(scheduler->cache.pool);
-    roster_free(&scheduler->waiting);
-    roster_free(&scheduler->running);
+    sequence_queue_free(&scheduler->waiting);
+    sequence_queue_free(&scheduler->running);
     free(scheduler->free_slots);
     free(scheduler->scratch);
 }
@@ -32,17 +32,17 @@ static int free_slot_count(const Scheduler *scheduler) {
 
 void scheduler_add(Scheduler *scheduler, Sequence *sequence) {
     sequence->refused_spare = -1;
-    roster_add(&scheduler->waiting, sequence);
+    sequence_queue_add(&scheduler->waiting, sequence);
 }
 
 void scheduler_remove(Scheduler *scheduler, Sequence *sequence) {
     if (sequence->slot == NO_SLOT) {
-        roster_remove(&scheduler->waiting, sequence);
+        sequence_queue_remove(&scheduler->waiting, sequence);
         return;
     }
     cache_detach(&scheduler->cache, sequence);
     scheduler->free_slots[free_slot_count(scheduler)] = sequence->slot;
-    roster_remove(&scheduler->running, sequence);
+    sequence_queue_remove(&scheduler->running, sequence);
     sequence->slot = NO_SLOT;
     sequence->announced = sequence->verifies = false;
     if (!scheduler->running.count)
@@ -57,7 +57,7 @@ static bool has_leader(const Scheduler *scheduler, const Sequence *follower) {
 
 /* Admits in order of precedence while whole histories fit, so that prefills do not preempt one another. */
 static void admit(Scheduler *scheduler) {
-    Roster *waiting = &scheduler->waiting;
+    SequenceQueue *waiting = &scheduler->waiting;
     if (!waiting->count || !free_slot_count(scheduler)) return;
     int spare = pages_available(scheduler->cache.pool);
     for (int i = 0; i < scheduler->running.count; i++)
@@ -79,8 +79,8 @@ static void admit(Scheduler *scheduler) {
             return;
         }
         sequence->slot = scheduler->free_slots[free_slot_count(scheduler) - 1];
-        roster_remove(waiting, sequence);
-        roster_add(&scheduler->running, sequence);
+        sequence_queue_remove(waiting, sequence);
+        sequence_queue_add(&scheduler->running, sequence);
     }
 }
 
@@ -113,7 +113,7 @@ static bool sits_out(const Sequence *sequence) {
 }
 
 bool scheduler_next(Scheduler *scheduler, Batch *batch) {
-    const Roster *running = &scheduler->running;
+    const SequenceQueue *running = &scheduler->running;
     admit(scheduler);
     budget_share_rows(scheduler->layout, running, scheduler->scratch);
 

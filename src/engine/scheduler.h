@@ -3,12 +3,12 @@
 
 #include "engine/batch.h"
 #include "engine/cache.h"
-#include "engine/roster.h"
+#include "engine/sequence_queue.h"
 
 typedef struct {
     const Layout *layout;
     Cache cache;
-    Roster waiting, running;
+    SequenceQueue waiting, running;
     int *free_slots; /* a stack of max_slots - running.count */
     Sequence **scratch;
     EngineStats *stats;

@@ -27,12 +27,12 @@ typedef struct {
     /* These count work from when it is submitted, and survive a preemption. */
     int entries_in_flight, samples_in_flight;
     int drafts_in_flight; /* the device's history may be longer by this much than the host counts on */
-    int scored_rows;      /* prompt rows whose Score was asked for */
+    int scored_rows;      /* prompt rows whose TokenLogprob was asked for */
 
     int32_t drafts[MAX_DRAFTS]; /* that follow `tokens` */
     int draft_count;
     int masked_rows; /* of its entry in flight: those for which the constraint allows a token */
-    bool discards;   /* that entry got no mask, so what it draws is dropped */
+    bool discards;   /* that entry got no mask, so what it samples is dropped */
 
     int refused_spare; /* while waiting: a number of spare pages that proved too few, or -1 */
 

@@ -32,7 +32,8 @@ static void add(Taker *taker, const char *role, MatrixKind kind) {
     kind.first_layer = taker->layer;
     for (size_t i = 0; i < inventory->count; i++) {
         if (!same_kind(&inventory->kinds[i], &kind)) continue;
-        inventory->kinds[i].count += kind.count, inventory->kinds[i].bytes += kind.bytes;
+        inventory->kinds[i].count += kind.count;
+        inventory->kinds[i].bytes += kind.bytes;
         return;
     }
     RESERVE(inventory->kinds, inventory->capacity, inventory->count + 1);
@@ -48,8 +49,8 @@ static MatrixKind kind_of(const Matrix *matrix, MatrixUse use) {
                         .bytes = matrix_bytes(matrix)};
 }
 
-static void add_product(Taker *taker, const char *role, const Matrix *matrix) {
-    add(taker, role, kind_of(matrix, USE_PRODUCT));
+static void add_gemm(Taker *taker, const char *role, const Matrix *matrix) {
+    add(taker, role, kind_of(matrix, USE_GEMM));
 }
 
 typedef struct {
@@ -59,12 +60,14 @@ typedef struct {
 
 static void add_neighbours(Taker *taker, const Named *all, int count) {
     for (int first = 0, end = 1; first < count; first = end++) {
-        MatrixKind kind = kind_of(all[first].matrix, USE_PRODUCT);
+        MatrixKind kind = kind_of(all[first].matrix, USE_GEMM);
         char role[24];
         int size = snprintf(role, sizeof role, "%s", all[first].role);
         for (; end < count && taker->can_fuse(kind.first, all[end].matrix); end++) {
             size += snprintf(role + size, sizeof role - size, "+%s", all[end].role);
-            kind.rows += all[end].matrix->rows, kind.count++, kind.bytes += matrix_bytes(all[end].matrix);
+            kind.rows += all[end].matrix->rows;
+            kind.count++;
+            kind.bytes += matrix_bytes(all[end].matrix);
         }
         kind.split = end - first < count;
         add(taker, role, kind);
@@ -74,18 +77,21 @@ static void add_neighbours(Taker *taker, const Named *all, int count) {
 static void add_mlp(Taker *taker, const Mlp *mlp, bool shared) {
     add_neighbours(taker,
                    (Named[]){{shared ? "shared gate" : "gate", mlp->gate.matrix}, {"up", mlp->up.matrix}}, 2);
-    add_product(taker, shared ? "shared down" : "down", mlp->down.matrix);
+    add_gemm(taker, shared ? "shared down" : "down", mlp->down.matrix);
 }
 
 static void add_moe(Taker *taker, const Moe *moe) {
-    add_product(taker, "router", moe->router);
-    for (const Mlp *mlp = moe->experts; mlp < moe->experts + moe_held(moe); mlp++) {
+    add_gemm(taker, "router", moe->router);
+    for (const Mlp *mlp = moe->experts; mlp < moe->experts + moe_local_experts(moe); mlp++) {
         const Linear parts[] = {mlp->gate, mlp->up, mlp->down};
         bool split = !taker->can_fuse(mlp->gate.matrix, mlp->up.matrix);
         for (size_t i = 0; i < COUNT_OF(parts); i++) {
             MatrixKind kind = kind_of(parts[i].matrix, USE_EXPERT);
-            kind.rows = mlp->gate.matrix->rows, kind.cols = mlp->gate.matrix->cols, kind.split = split;
-            kind.experts = moe_held(moe), kind.top_k = MIN(moe->top_k, kind.experts);
+            kind.rows = mlp->gate.matrix->rows;
+            kind.cols = mlp->gate.matrix->cols;
+            kind.split = split;
+            kind.experts = moe_local_experts(moe);
+            kind.top_k = MIN(moe->top_k, kind.experts);
             add(taker, "experts", kind);
         }
     }
@@ -99,17 +105,17 @@ static void add_op(Taker *taker, const Program *program, const Op *op) {
     case OP_GQA:
         add_neighbours(
             taker, (Named[]){{"q", op->gqa.q.matrix}, {"k", op->gqa.k.matrix}, {"v", op->gqa.v.matrix}}, 3);
-        add_product(taker, "o", op->gqa.o.matrix);
+        add_gemm(taker, "o", op->gqa.o.matrix);
         break;
     case OP_MLA:
         add_neighbours(taker, (Named[]){{"q_a", op->mla.q_a.matrix}, {"kv_a", op->mla.kv_a.matrix}}, 2);
-        add_product(taker, "q_b", op->mla.q_b.matrix);
-        add_product(taker, "kv_b", op->mla.kv_b);
-        add_product(taker, "o", op->mla.o.matrix);
+        add_gemm(taker, "q_b", op->mla.q_b.matrix);
+        add_gemm(taker, "kv_b", op->mla.kv_b);
+        add_gemm(taker, "o", op->mla.o.matrix);
         break;
     case OP_MLP: add_mlp(taker, &op->mlp, false); break;
     case OP_MOE: add_moe(taker, &op->moe); break;
-    case OP_EH_PROJ: add_product(taker, "eh_proj", op->eh_proj.matrix); break;
+    case OP_EH_PROJ: add_gemm(taker, "eh_proj", op->eh_proj.matrix); break;
     case OP_HEAD: {
         MatrixKind kind = kind_of(op->head.matrix, USE_HEAD);
         if (kind.first == (op == main_head ? program->ops[0].embed : main_head->head.matrix)) kind.bytes = 0;

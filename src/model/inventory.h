@@ -4,7 +4,7 @@
 
 #include "model/program.h"
 
-typedef enum { USE_LOOKUP, USE_PRODUCT, USE_EXPERT, USE_HEAD } MatrixUse;
+typedef enum { USE_LOOKUP, USE_GEMM, USE_EXPERT, USE_HEAD } MatrixUse;
 
 /* Matrices that read one input and agree in format count as one, as in "q+k+v", with their rows added. */
 typedef struct {

@@ -13,7 +13,7 @@ static size_t mlp_size(const Mlp *mlp, Measure *size) {
 /* Experts may differ in format, so the chosen ones count as average ones. Rows choose independently. */
 static size_t moe_size(const Moe *moe, Measure *size, double rows) {
     size_t routed = 0;
-    for (int e = 0; e < moe_held(moe); e++) routed += mlp_size(&moe->experts[e], size);
+    for (int e = 0; e < moe_local_experts(moe); e++) routed += mlp_size(&moe->experts[e], size);
     double used = 1 - pow(1 - (double)moe->top_k / moe->expert_count, rows);
     return size(moe->router) + (size_t)llround((double)routed * used) +
            (moe->shared ? mlp_size(moe->shared, size) : 0);
@@ -47,15 +47,17 @@ size_t program_bytes_per_token(const Program *program) {
     return ops_size(program->ops, program->op_count, matrix_bytes, 1);
 }
 
-static double ops_cost(const Op *ops, int count, double rows, double products_per_byte) {
+static double ops_cost(const Op *ops, int count, double rows, double multiply_adds_per_byte) {
     return fmax((double)ops_size(ops, count, matrix_bytes, rows),
-                rows * (double)ops_size(ops, count, matrix_weights, 1) / products_per_byte);
+                rows * (double)ops_size(ops, count, matrix_weights, 1) / multiply_adds_per_byte);
 }
 
-double program_draft_cost(const Program *program, double sequences, double drafts, double products_per_byte) {
-    double plain = ops_cost(program->ops, program->op_count, sequences, products_per_byte);
-    double verifying = ops_cost(program->ops, program->op_count, sequences * (1 + drafts), products_per_byte);
+double program_draft_cost(const Program *program, double sequences, double drafts,
+                          double multiply_adds_per_byte) {
+    double plain = ops_cost(program->ops, program->op_count, sequences, multiply_adds_per_byte);
+    double verifying =
+        ops_cost(program->ops, program->op_count, sequences * (1 + drafts), multiply_adds_per_byte);
     double drafting =
-        drafts * ops_cost(program->draft_ops, program->draft_op_count, sequences, products_per_byte);
+        drafts * ops_cost(program->draft_ops, program->draft_op_count, sequences, multiply_adds_per_byte);
     return (verifying + drafting) / plain;
 }

@@ -92,11 +92,11 @@ typedef struct {
     float scale;
     int expert_count, top_k;
     int experts_before, experts_after; /* that only other ranks hold; choosing one adds nothing here */
-    const Mlp *experts;                /* [moe_held]; equal shapes, no biases, formats free */
+    const Mlp *experts;                /* [moe_local_experts]; equal shapes, no biases, formats free */
     const Mlp *shared;                 /* added with weight 1, no biases; or NULL */
 } Moe;
 
-static inline int moe_held(const Moe *moe) {
+static inline int moe_local_experts(const Moe *moe) {
     return moe->expert_count - moe->experts_before - moe->experts_after;
 }
 
@@ -163,5 +163,7 @@ static inline int program_token_row(const Program *program, int token) {
 size_t program_bytes_per_token(const Program *program);
 
 /* An estimate of how many times as long a step takes with so many drafts for each sequence, on a device that
- * does `products_per_byte` multiply-adds in the time that it reads a byte. It counts only the matrices. */
-double program_draft_cost(const Program *program, double sequences, double drafts, double products_per_byte);
+ * does `multiply_adds_per_byte` multiply-adds in the time that it reads a byte. It counts only the matrices.
+ */
+double program_draft_cost(const Program *program, double sequences, double drafts,
+                          double multiply_adds_per_byte);

@@ -99,7 +99,10 @@ static bool load(Backend *backend, const Program *program, const Limits *limits,
 static void submit(Backend *backend, const Step *step) {
     Leader *leader = (Leader *)backend;
     Order order = {ORDER_SUBMIT, .step = *step};
-    order.step.admissions = NULL, order.step.pages = NULL, order.step.entries = NULL, order.step.words = NULL;
+    order.step.admissions = NULL;
+    order.step.pages = NULL;
+    order.step.entries = NULL;
+    order.step.words = NULL;
     add_bytes(leader, &order, sizeof order);
     add_bytes(leader, step->admissions, step->admission_count * sizeof(Admission));
     add_bytes(leader, step->pages, step->page_count * sizeof(PageUpdate));
@@ -219,7 +222,7 @@ static bool follow_submit(Follower *follower, Step step, const void *records, Er
 static bool follow_wait(Follower *follower, uint64_t digest, Error *error) {
     if (digest != follower->digest)
         return error_set(error,
-                         "it has drawn other tokens than rank 0; check that the machines have the same "
+                         "it has sampled other tokens than rank 0; check that the machines have the same "
                          "devices, drivers and libraries, and sound memory");
     StepResult result;
     if (!follower->own->wait(follower->own, &result, error)) return false;

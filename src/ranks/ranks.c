@@ -10,9 +10,9 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "ranks/gate.h"
 #include "ranks/link_test.h"
 #include "ranks/processes.h"
+#include "ranks/rendezvous.h"
 
 /* The limits of docs/parallel.md. A timeout replaces the first and STEP_SECONDS, and can only shorten the
  * next two. */
@@ -106,18 +106,20 @@ static bool start_children(Ranks *ranks, Error *error) {
 
 static bool join(Ranks *ranks, const RanksOptions *options, Error *error) {
     Place place = options->place;
-    Gate gate = {place, options->master_address, options->master_port, options->keys,
-                 limit_or(ranks, START_SECONDS)};
+    Rendezvous rendezvous = {place, options->master_address, options->master_port, options->keys,
+                             limit_or(ranks, START_SECONDS)};
     if (place.rank == 0)
         return start_children(ranks, error) &&
-               (place.local_ranks == place.ranks || gate_admit(&gate, ranks->team, &ranks->address, error));
+               (place.local_ranks == place.ranks ||
+                rendezvous_accept(&rendezvous, ranks->team, &ranks->address, error));
     if (place.local_rank == 0)
-        return gate_enter(&gate, ranks->team, &ranks->address, error) && start_children(ranks, error);
+        return rendezvous_connect(&rendezvous, ranks->team, &ranks->address, error) &&
+               start_children(ranks, error);
 
     int link = child_begin();
     if (place.rank < place.local_ranks)
         add_process(ranks, 0, link, getppid());
-    else if (!gate_enter(&gate, ranks->team, &ranks->address, error))
+    else if (!rendezvous_connect(&rendezvous, ranks->team, &ranks->address, error))
         return false;
     child_joined();
     return true;

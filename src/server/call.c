@@ -191,10 +191,10 @@ void calls_take_events(Calls *calls) {
 }
 
 /* A seeded choice depends on its place among the prompt's samples, not on the other prompts. */
-static uint64_t draw_seed(Call *call, const Choice *choice) {
+static uint64_t next_seed(Call *call, const Choice *choice) {
     const Request *request = &call->request;
     uint64_t key = request->seeded ? (uint64_t)(choice->index % request->samples)
-                                   : MAX_SAMPLES + call->calls->seeds_drawn++;
+                                   : MAX_SAMPLES + call->calls->seeds_given++;
     return mix64(mix64(request->sampling.seed) + key);
 }
 
@@ -221,7 +221,7 @@ static bool submit(Call *call, Ticket *ticket) {
         .priority = request->priority,
         .cache_salt = salt,
     };
-    options.sampling.seed = draw_seed(call, ticket->choice);
+    options.sampling.seed = next_seed(call, ticket->choice);
     structured_constrain(request, &options);
     restriction_apply(request, &options);
     Error error;

@@ -28,7 +28,7 @@ typedef struct {
     size_t body_bytes;     /* of the open calls */
     int64_t sequences;     /* that the engine has */
     int64_t queued_tokens; /* the prompts of those that have no output yet */
-    uint64_t seeds_drawn;
+    uint64_t seeds_given;
 } Calls;
 
 /* Takes the exchange, and answers it now or later. */

@@ -8,8 +8,8 @@
 #include "text/stop_matcher.h"
 
 typedef struct {
-    Score *scores;
-    Alternative *top; /* [count][top_count] */
+    TokenLogprob *scores;
+    TopLogprob *top; /* [count][top_count] */
     int top_count;
     size_t count, capacity, top_capacity;
 } ScoreList;

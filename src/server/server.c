@@ -8,8 +8,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "server/pulse.h"
 #include "server/routes.h"
+#include "server/stats_log.h"
 
 enum {
     FLUSH_SECONDS = 1,   /* for clients to read their errors */
@@ -20,7 +20,7 @@ typedef struct {
     struct event_base *base;
     Calls calls;
     HttpServer *http;
-    Pulse pulse;
+    StatsLog stats_log;
     Refusal stopping; /* set by a signal or a failure; what requests get from then on */
     bool alarmed;     /* whoever raised the alarm ends the process; until then clients hear why */
     double deadline;  /* for open requests, once `stopping` is set */
@@ -46,10 +46,10 @@ static void on_engine(evutil_socket_t fd, short what, void *context) {
     server->deadline = 0;
 }
 
-static void on_pulse(evutil_socket_t fd, short what, void *context) {
+static void on_stats_timer(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     Server *server = context;
-    pulse_log(&server->pulse, server->calls.server, clock_seconds());
+    stats_log_write(&server->stats_log, server->calls.server, clock_seconds());
 }
 
 /* Counts ticks, so that time in which the process was stopped, as by Ctrl-Z, is not held against the device.
@@ -135,8 +135,8 @@ static void serve(Server *server, const Listener *listener) {
     struct event *interrupt = watch(server, SIGINT, EV_SIGNAL, on_signal);
     struct event *terminate = watch(server, SIGTERM, EV_SIGNAL, on_signal);
     const ServerOptions *options = server->calls.server;
-    server->pulse.at = clock_seconds();
-    struct event *pulse = repeat(server, options->pulse_seconds, on_pulse);
+    server->stats_log.at = clock_seconds();
+    struct event *stats_timer = repeat(server, options->stats_seconds, on_stats_timer);
     struct event *tick = repeat(server, options->step_seconds ? 1 : 0, on_tick);
     if (options->alarm)
         CHECK(event_base_once(server->base, options->alarm_fd, EV_READ, on_alarm, server, NULL) == 0);
@@ -148,9 +148,9 @@ static void serve(Server *server, const Listener *listener) {
     /* From here another signal ends the process at once. */
     event_free(interrupt);
     event_free(terminate);
-    event_free(pulse);
+    event_free(stats_timer);
     event_free(tick);
-    if (server->calls.server->pulse_seconds > 0) on_pulse(-1, 0, server);
+    if (server->calls.server->stats_seconds > 0) on_stats_timer(-1, 0, server);
     log_info("Shutting down");
     end_calls(server);
     event_free(engine);

@@ -67,11 +67,11 @@ typedef struct {
     double grace_seconds; /* that SIGTERM leaves to open requests */
     int step_seconds; /* without a step while sequences wait, after which the device counts as hung; or 0 */
 
-    double pulse_seconds; /* between the log's lines on the load; 0 for none */
+    double stats_seconds; /* between the log's lines on the load; 0 for none */
 
     /* Only reported, in /metrics and in those lines. */
     const Program *program;
-    double products_per_byte; /* as program_draft_cost takes it */
+    double multiply_adds_per_byte; /* as program_draft_cost takes it */
     int page_tokens, page_count, drafts;
     bool no_prefix_cache, fp8_cache;
 } ServerOptions;

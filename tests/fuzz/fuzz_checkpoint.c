@@ -82,7 +82,7 @@ static void read_op(const Op *op) {
         break;
     case OP_MOE:
         read_matrix(op->moe.router);
-        for (int i = 0; i < moe_held(&op->moe); i++) read_mlp(&op->moe.experts[i]);
+        for (int i = 0; i < moe_local_experts(&op->moe); i++) read_mlp(&op->moe.experts[i]);
         if (op->moe.shared) read_mlp(op->moe.shared);
         break;
     }

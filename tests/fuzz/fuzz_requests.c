@@ -33,7 +33,7 @@ static const ServerOptions *open_server(void) {
 }
 
 static void take(const Format *format, const Reply *reply, Choice *choice, Event event, Buffer *out) {
-    static const Alternative top[MAX_TOP] = {{'a', -1}, {0xE2, -2}, {0, -3}};
+    static const TopLogprob top[MAX_TOP] = {{'a', -1}, {0xE2, -2}, {0, -3}};
     event.top = top;
     choice_take(choice, &event);
     if (!reply->request->stream || event.kind == EVENT_PROMPT_SCORE) return;

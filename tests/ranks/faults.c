@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "backend/cpu/cpu_backend.h"
-#include "model/excerpt.h"
+#include "model/one_layer.h"
 
 static Backend sound;
 static int rank = 1; /* the faulty one, which a sole rank counts as */
@@ -36,7 +36,7 @@ static bool reduce(Backend *backend, float *values, int count, int repeats, Erro
 
 /* For `nibble check`, whose programs are one layer: the fast path pairs the wrong values in its rotation. */
 static const Program *with_wrong_rotation(const Program *program) {
-    static Op ops[EXCERPT_OPS];
+    static Op ops[ONE_LAYER_OPS];
     static Program wrong;
     memcpy(ops, program->ops, sizeof ops);
     ops[1].gqa.rope.interleaved ^= true;
@@ -55,7 +55,8 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
     hang_if(rank == 1 && has_fault("stuck-step"));
     if (rank == 1 && has_fault("device-error")) return error_set(error, "the card fell off the bus");
     bool ok = sound.wait(backend, result, error);
-    if (rank == 1 && has_fault("other-tokens") && result->score_count) ((Score *)result->scores)->token++;
+    if (rank == 1 && has_fault("other-tokens") && result->score_count)
+        ((TokenLogprob *)result->scores)->token++;
     return ok;
 }
 

@@ -28,7 +28,7 @@ def all_ended(server):
     [
         ("stuck-step", r"rank 1 \(process \d+\) did not finish a step within 3 s"),
         ("device-error", "rank 1: the card fell off the bus"),
-        ("other-tokens", "rank 1: it has drawn other tokens than rank 0"),
+        ("other-tokens", "rank 1: it has sampled other tokens than rank 0"),
     ],
 )
 def test_a_fault_within_a_step_fails_requests_and_health(tiny_model, fault, words):

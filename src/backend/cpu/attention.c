@@ -29,7 +29,7 @@ enum { PEAK, TOTAL, SOFTMAX_EXTRA = 16 };
 typedef struct {
     float scores[TILE_QUERIES][CHUNK];
     float vectors[]; /* the queries [TILE_QUERIES][key_dim], two softmaxes for each, and widened pages */
-} Desk;
+} ThreadScratch;
 
 typedef struct {
     const Context *context;
@@ -57,7 +57,7 @@ static size_t query_floats(const Attention *attention) {
 
 void attention_plan(Context *context, const Attention *attention) {
     size_t widened = context->fp8_cache ? CHUNK * attention->key_dim : 0;
-    need_worker_bytes(context, sizeof(Desk) + sizeof(float) * (query_floats(attention) + widened));
+    need_worker_bytes(context, sizeof(ThreadScratch) + sizeof(float) * (query_floats(attention) + widened));
     need_work_bytes(context, ATTENTION_BUFFER, SPANS_BYTES);
 }
 
@@ -128,10 +128,10 @@ static void scale_into(float *out, const float *x, float scale, int count) {
     for (int i = 0; i < count; i++) out[i] = x[i] * scale;
 }
 
-static void load_queries(const Job *job, Tile *tile, Desk *desk) {
+static void load_queries(const Job *job, Tile *tile, ThreadScratch *local) {
     int key_dim = job->attention->key_dim;
     float scale = job->attention->score_scale * (job->context->fp8_cache ? job->attention->k_scale : 1);
-    tile->queries.data = desk->vectors;
+    tile->queries.data = local->vectors;
     for (int q = 0; q < tile->queries.rows; q++)
         scale_into(floats_row(tile->queries, q), head_of(tile, job->queries, q, key_dim), scale, key_dim);
 }
@@ -163,46 +163,47 @@ static void soften(const Job *job, float *scores, int low, int high, int count, 
 }
 
 /* The kernels read an FP8 cache from a copy of the chunk in their own type. */
-static void widen_pages(const Job *job, int count, Desk *desk, const void *pages[CHUNK_PAGES]) {
+static void widen_pages(const Job *job, int count, ThreadScratch *local, const void *pages[CHUNK_PAGES]) {
     int values = PAGE_TOKENS * job->attention->key_dim;
     for (int i = 0; job->context->fp8_cache && i < CEIL_DIV(count, PAGE_TOKENS); i++) {
-        float *copy = desk->vectors + query_floats(job->attention) + (size_t)i * values;
+        float *copy = local->vectors + query_floats(job->attention) + (size_t)i * values;
         fp8_widen(job->context->kernels, pages[i], values, copy);
         pages[i] = copy;
     }
 }
 
-static void attend_chunk(const Job *job, const Tile *tile, int first, int end, Desk *desk, Floats softmaxes) {
+static void attend_chunk(const Job *job, const Tile *tile, int first, int end, ThreadScratch *local,
+                         Floats softmaxes) {
     const Kernels *kernels = job->context->kernels;
     const Attention *attention = job->attention;
     const void *keys[CHUNK_PAGES], *values[CHUNK_PAGES], *next_keys[CHUNK_PAGES];
     locate(job, tile, first, 0, keys);
     locate(job, tile, first, attention->value_plane, values);
     locate(job, tile, end, 0, next_keys);
-    Floats scores = {desk->scores[0], CHUNK, tile->queries.rows};
+    Floats scores = {local->scores[0], CHUNK, tile->queries.rows};
     int count = end - first, key_dim = attention->key_dim;
-    widen_pages(job, count, desk, keys);
+    widen_pages(job, count, local, keys);
     (attention->value_plane > 0 ? kernels->dots_across : kernels->dots)(
         tile->queries, (Stored){keys, values, count, key_dim, key_dim}, scores);
     for (int r = 0; r < tile->row_count; r++) {
         int position = tile->rows[r].position;
         int low = MAX(first_visible(job, position) - first, 0), high = MIN(position + 1 - first, count);
         for (int q = r * tile->heads; q < (r + 1) * tile->heads; q++)
-            soften(job, desk->scores[q], low, high, count, floats_row(softmaxes, q));
+            soften(job, local->scores[q], low, high, count, floats_row(softmaxes, q));
     }
-    widen_pages(job, count, desk, values);
+    widen_pages(job, count, local, values);
     kernels->mix(scores, (Stored){values, next_keys, count, attention->value_dim, key_dim}, softmaxes);
 }
 
 /* `span` counts from the tile's first. */
-static void attend_span(const Job *job, const Tile *tile, int span, Desk *desk, Floats softmaxes) {
+static void attend_span(const Job *job, const Tile *tile, int span, ThreadScratch *local, Floats softmaxes) {
     memset(softmaxes.data, 0, sizeof(float) * softmaxes.rows * softmaxes.stride);
     for (int q = 0; q < softmaxes.rows; q++)
         floats_row(softmaxes, q)[job->attention->value_dim + PEAK] = -INFINITY;
     int start = (tile->first / SPAN + span) * SPAN, end = MIN(start + SPAN, tile->end);
     for (int first = MAX(start, tile->first), next; first < end; first = next) {
         next = MIN(ROUND_UP(first + 1, CHUNK), end);
-        attend_chunk(job, tile, first, next, desk, softmaxes);
+        attend_chunk(job, tile, first, next, local, softmaxes);
     }
 }
 
@@ -231,14 +232,14 @@ static void finish(const Job *job, const Tile *tile, Floats softmaxes) {
 
 static void run_tile(void *argument, int index, int worker) {
     const Job *job = argument;
-    Desk *desk = worker_memory(job->context, worker);
+    ThreadScratch *local = worker_memory(job->context, worker);
     Tile tile = tile_at(job, index);
-    load_queries(job, &tile, desk);
+    load_queries(job, &tile, local);
     Floats all = {floats_row(tile.queries, TILE_QUERIES), softmax_floats(job->attention), tile.queries.rows};
     Floats one = {floats_row(all, TILE_QUERIES), all.stride, all.rows};
-    attend_span(job, &tile, 0, desk, all);
+    attend_span(job, &tile, 0, local, all);
     for (int span = 1; span < spans_between(tile.first, tile.end); span++) {
-        attend_span(job, &tile, span, desk, one);
+        attend_span(job, &tile, span, local, one);
         merge(all, one, job->attention->value_dim);
     }
     finish(job, &tile, all);
@@ -252,13 +253,13 @@ static Floats span_results(const Job *job, const Tile *tile, int index, int span
 
 static void run_spans(void *argument, int task, int worker) {
     const Job *job = argument;
-    Desk *desk = worker_memory(job->context, worker);
+    ThreadScratch *local = worker_memory(job->context, worker);
     int index = task / job->runs, run = task % job->runs;
     Tile tile = tile_at(job, index);
     int spans = spans_between(tile.first, tile.end);
-    load_queries(job, &tile, desk);
+    load_queries(job, &tile, local);
     for (int span = spans * run / job->runs; span < spans * (run + 1) / job->runs; span++)
-        attend_span(job, &tile, span, desk, span_results(job, &tile, index, span));
+        attend_span(job, &tile, span, local, span_results(job, &tile, index, span));
 }
 
 static void merge_spans(void *argument, int index) {

@@ -8,7 +8,7 @@
 
 /* An operation takes a step's rows PASS_ROWS at a time, which bounds its scratch memory. */
 enum { PASS_ROWS = 512, WORK_BUFFERS = 7 };
-enum { ATTENTION_BUFFER = WORK_BUFFERS - 2, PRODUCT_BUFFER }; /* the others are the operation's to name */
+enum { ATTENTION_BUFFER = WORK_BUFFERS - 2, GEMM_BUFFER }; /* the others are the operation's to name */
 
 typedef struct {
     int slot, position;
@@ -32,7 +32,7 @@ typedef struct {
     int pass_rows;
     bool fp8_cache;
 
-    /* Only PRODUCT_BUFFER outlives an operation. Operations state their needs before memory is reserved. */
+    /* Only GEMM_BUFFER outlives an operation. Operations state their needs before memory is reserved. */
     size_t work_bytes[WORK_BUFFERS], worker_bytes;
     void *work[WORK_BUFFERS];
     uint8_t *workers; /* [threads][worker_bytes] */

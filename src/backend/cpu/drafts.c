@@ -11,7 +11,10 @@ void drafts_look_up(Slot *slot, const Limits *limits) {
     for (int end = 1; end < length && best < limits->ngram_max; end++) {
         int alike = 0, most = MIN(end, limits->ngram_max);
         while (alike < most && history[end - 1 - alike] == history[length - 1 - alike]) alike++;
-        if (alike > best) best = alike, best_end = end;
+        if (alike > best) {
+            best = alike;
+            best_end = end;
+        }
     }
     /* A copy that reaches the end of the history goes on into its own drafts. */
     for (int j = 0; j < limits->drafts; j++)

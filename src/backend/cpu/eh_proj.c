@@ -1,5 +1,5 @@
+#include "backend/cpu/gemm.h"
 #include "backend/cpu/ops.h"
-#include "backend/cpu/product.h"
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
 
@@ -38,7 +38,6 @@ void eh_proj_run(const Context *context, const EhProjLayer *layer, const Pass *p
     size_t hidden = context->program->hidden;
     Job job = {context, layer, pass, work_floats(context, JOINED, 2 * hidden, pass->count)};
     for_each_row(context, pass->count, 2 * hidden, join_row, &job);
-    products_run(context,
-                 &(Product){.weights = layer->matrix, .x = job.joined, .y = {pass->x, hidden, pass->count}},
-                 1);
+    gemms_run(context,
+              &(CpuGemm){.weights = layer->matrix, .x = job.joined, .y = {pass->x, hidden, pass->count}}, 1);
 }

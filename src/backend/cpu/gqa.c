@@ -1,5 +1,5 @@
+#include "backend/cpu/gemm.h"
 #include "backend/cpu/ops.h"
-#include "backend/cpu/product.h"
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
 
@@ -67,12 +67,12 @@ void gqa_run(const Context *context, const GqaLayer *layer, const Pass *pass) {
                .q = work_floats(context, QUERIES, layer->q->rows, rows),
                .k = work_floats(context, KEYS, layer->k->rows, rows),
                .v = work_floats(context, VALUES, layer->v->rows, rows)};
-    Product inputs[] = {{.weights = layer->q, .bias = op->q.bias, .x = normed, .y = job.q},
+    CpuGemm inputs[] = {{.weights = layer->q, .bias = op->q.bias, .x = normed, .y = job.q},
                         {.weights = layer->k, .bias = op->k.bias, .x = normed, .y = job.k},
                         {.weights = layer->v, .bias = op->v.bias, .x = normed, .y = job.v}};
-    products_run(context, inputs, COUNT_OF(inputs));
+    gemms_run(context, inputs, COUNT_OF(inputs));
     for_each_row(context, rows, job.q.stride + 2 * job.k.stride, rotate_and_store, &job);
     attention_run(context, &layer->attention, pass, job.q, attended);
-    Product output = {.weights = layer->o, .bias = op->o.bias, .x = attended, .y = x, .accumulate = true};
-    products_run(context, &output, 1);
+    CpuGemm output = {.weights = layer->o, .bias = op->o.bias, .x = attended, .y = x, .accumulate = true};
+    gemms_run(context, &output, 1);
 }

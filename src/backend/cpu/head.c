@@ -1,10 +1,10 @@
-/* The head: logits for a few rows at a time, and the draw. Ranks each hold a part of the vocabulary, and
+/* The head: logits for a few rows at a time, and sampling. Ranks each hold a part of the vocabulary, and
  * exchange either whole rows or only their nominees (sampler.h). */
 #include <float.h>
 #include <math.h>
 
+#include "backend/cpu/gemm.h"
 #include "backend/cpu/ops.h"
-#include "backend/cpu/product.h"
 #include "backend/cpu/sampler.h"
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
@@ -17,8 +17,8 @@ typedef struct {
     const Pass *step;
     const ScoredRow *scored; /* NULL for drafts, which take the rows in order */
     Floats logits;
-    Score *scores;
-    Alternative *top;
+    TokenLogprob *scores;
+    TopLogprob *top;
 } Job;
 
 HeadLayer head_plan(Context *context, const Head *op, const Packed *known) {
@@ -39,7 +39,7 @@ static const Slot *slot_of(const Job *job, int index) {
     return &job->context->slots.slots[row_of(job, index).slot];
 }
 
-/* Whether the row is drawn from all of its logits, rather than elected among the ranks' nominees. */
+/* Whether the row is sampled from all of its logits, rather than elected among the ranks' nominees. */
 static bool is_whole(const Job *job, int index) {
     if (!job->context->reducer) return true;
     return job->scored && needs_whole_row(&slot_of(job, index)->sampling, job->scored[index].top);
@@ -119,8 +119,7 @@ static void project(Job *job, const Norm *norm, int rows) {
                    floats_row(inputs, r));
     Floats own = {job->logits.data + context->program->first_token, job->logits.stride, rows};
     /* Rounding the head's inputs would move logprobs almost as much as rounding those of all layers. */
-    products_run(context, &(Product){.weights = job->layer->matrix, .x = inputs, .y = own, .precise = true},
-                 1);
+    gemms_run(context, &(CpuGemm){.weights = job->layer->matrix, .x = inputs, .y = own, .precise = true}, 1);
     if (context->reducer) share_logits(job);
 }
 
@@ -135,26 +134,26 @@ static void score_row(void *argument, int index, int worker) {
                         ? sampler_elect(nominees_of(job, index), context->program->ranks, slot, next)
                         : slot->history[next];
         job->scores[scored->score] =
-            (Score){.token = any_rank_has_no_number(job, index) ? NOT_FINITE : token};
+            (TokenLogprob){.token = any_rank_has_no_number(job, index) ? NOT_FINITE : token};
         return;
     }
     const float *logits = scaled_logits(job, index);
     if (!all_finite(logits, vocab)) {
-        job->scores[scored->score] = (Score){.token = NOT_FINITE};
+        job->scores[scored->score] = (TokenLogprob){.token = NOT_FINITE};
         return;
     }
-    int token = scored->samples ? sampler_draw(context->kernels, logits, vocab, slot, next, scored->mask,
-                                               worker_memory(context, worker))
+    int token = scored->samples ? sampler_sample(context->kernels, logits, vocab, slot, next, scored->mask,
+                                                 worker_memory(context, worker))
                                 : slot->history[next];
     CHECK(token >= 0 && token < vocab);
-    Alternative *top = job->top + (size_t)scored->score * context->slots.plan.limits.max_top;
+    TopLogprob *top = job->top + (size_t)scored->score * context->slots.plan.limits.max_top;
     job->scores[scored->score] =
-        scored->top < 0 ? (Score){.token = token}
+        scored->top < 0 ? (TokenLogprob){.token = token}
                         : sampler_score(context->kernels, logits, vocab, token, scored->top, top);
 }
 
 void head_run(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *step,
-              const ScoredRow *scored, int count, Score *scores, Alternative *top) {
+              const ScoredRow *scored, int count, TokenLogprob *scores, TopLogprob *top) {
     for (int first = 0; first < count; first += HEAD_ROWS) {
         Job job = {context, layer, step, scored + first, .scores = scores, .top = top};
         project(&job, norm, MIN(HEAD_ROWS, count - first));

@@ -15,8 +15,8 @@ struct Interpreter {
     Row *rows;
     float *x, *normed;
     ScoredRow *scored;
-    Score *scores;
-    Alternative *top;
+    TokenLogprob *scores;
+    TopLogprob *top;
     int32_t *drafts; /* for each entry */
 };
 
@@ -37,8 +37,8 @@ static size_t lay_out_scratch(Interpreter *interpreter, const Limits *limits, ui
     interpreter->normed = take(memory, &used, rows * row_bytes);
     interpreter->rows = take(memory, &used, rows * sizeof(Row));
     interpreter->scored = take(memory, &used, rows * sizeof(ScoredRow));
-    interpreter->scores = take(memory, &used, rows * sizeof(Score));
-    interpreter->top = take(memory, &used, rows * limits->max_top * sizeof(Alternative));
+    interpreter->scores = take(memory, &used, rows * sizeof(TokenLogprob));
+    interpreter->top = take(memory, &used, rows * limits->max_top * sizeof(TopLogprob));
     interpreter->drafts = take(memory, &used, sizeof(int32_t) * limits->max_slots * limits->drafts);
     return used;
 }
@@ -173,11 +173,11 @@ static Counts list_rows(Interpreter *interpreter, const Step *step, const uint32
     return counts;
 }
 
-static void append_accepted(Slot *slot, Score *scores, int rows) {
+static void append_accepted(Slot *slot, TokenLogprob *scores, int rows) {
     bool accepted = true;
     for (int r = 0; r < rows; r++) {
         if (!accepted) {
-            scores[r] = (Score){.token = REJECTED};
+            scores[r] = (TokenLogprob){.token = REJECTED};
             continue;
         }
         accepted = slot->history[slot->length] == scores[r].token;
@@ -186,7 +186,7 @@ static void append_accepted(Slot *slot, Score *scores, int rows) {
 }
 
 static void append_tokens(Interpreter *interpreter, const Step *step) {
-    Score *scores = interpreter->scores;
+    TokenLogprob *scores = interpreter->scores;
     for (int i = 0; i < step->entry_count; scores += step->entries[i++].scored) {
         const Entry *entry = &step->entries[i];
         Slot *slot = &interpreter->context.slots.slots[entry->slot];

@@ -1,6 +1,6 @@
 #include "backend/cpu/layers.h"
 
-#include "backend/cpu/product.h"
+#include "backend/cpu/gemm.h"
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
 
@@ -33,7 +33,7 @@ size_t layers_plan(Layers *layers, Context *context) {
         case OP_EH_PROJ: layer->eh_proj = eh_proj_plan(context, &op->eh_proj, embedding); break;
         }
     }
-    products_plan(context);
+    gemms_plan(context);
     return context->weights.bytes + unpacked_bytes;
 }
 

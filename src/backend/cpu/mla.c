@@ -1,7 +1,7 @@
 /* Latent attention, absorbed: each query goes through its head's key half of kv_b into the latent's space,
  * all heads attend to the one cached vector, and the value halves are applied to the results. */
+#include "backend/cpu/gemm.h"
 #include "backend/cpu/ops.h"
-#include "backend/cpu/product.h"
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
 
@@ -40,7 +40,7 @@ MlaLayer mla_plan(Context *context, const Mla *op) {
     need_work(context, ABSORBED, op->heads * layer.attention.key_dim);
     need_work(context, ATTENDED, op->heads * op->latent_dim);
     need_work(context, VALUES, op->heads * op->value_dim);
-    need_work_bytes(context, PRODUCTS, op->heads * sizeof(Product));
+    need_work_bytes(context, PRODUCTS, op->heads * sizeof(CpuGemm));
     attention_plan(context, &layer.attention);
     return layer;
 }
@@ -125,12 +125,12 @@ static void absorb(void *argument, int task, int worker) {
 static void apply_value_halves(const Context *context, const MlaLayer *layer, Floats attended,
                                Floats values) {
     const Mla *op = layer->op;
-    Product *products = context->work[PRODUCTS];
+    CpuGemm *gemms = context->work[PRODUCTS];
     for (int h = 0; h < op->heads; h++)
-        products[h] = (Product){.weights = layer->value_halves[h],
-                                .x = {attended.data + h * op->latent_dim, attended.stride, attended.rows},
-                                .y = {values.data + h * op->value_dim, values.stride, values.rows}};
-    products_run(context, products, op->heads);
+        gemms[h] = (CpuGemm){.weights = layer->value_halves[h],
+                             .x = {attended.data + h * op->latent_dim, attended.stride, attended.rows},
+                             .y = {values.data + h * op->value_dim, values.stride, values.rows}};
+    gemms_run(context, gemms, op->heads);
 }
 
 void mla_run(const Context *context, const MlaLayer *layer, const Pass *pass) {
@@ -146,16 +146,16 @@ void mla_run(const Context *context, const MlaLayer *layer, const Pass *pass) {
                .queries = work_floats(context, QUERIES, layer->q_b->rows, rows),
                .latents = work_floats(context, LATENTS, layer->kv_a->rows, rows),
                .absorbed = work_floats(context, ABSORBED, op->heads * layer->attention.key_dim, rows)};
-    Product inputs[] = {{.weights = layer->q_a, .bias = op->q_a.bias, .x = normed, .y = job.low_rank},
+    CpuGemm inputs[] = {{.weights = layer->q_a, .bias = op->q_a.bias, .x = normed, .y = job.low_rank},
                         {.weights = layer->kv_a, .bias = op->kv_a.bias, .x = normed, .y = job.latents}};
-    products_run(context, inputs, COUNT_OF(inputs));
+    gemms_run(context, inputs, COUNT_OF(inputs));
     for_each_row(context, rows, job.low_rank.stride + job.latents.stride, norm_row, &job);
-    Product queries = {.weights = layer->q_b, .bias = op->q_b.bias, .x = job.low_rank, .y = job.queries};
-    products_run(context, &queries, 1);
+    CpuGemm queries = {.weights = layer->q_b, .bias = op->q_b.bias, .x = job.low_rank, .y = job.queries};
+    gemms_run(context, &queries, 1);
     for_each_row(context, rows, job.absorbed.stride, rotate_and_store, &job);
     pool_run_ranges(context->pool, op->heads * CEIL_DIV(rows, ABSORB_ROWS), absorb, &job);
     attention_run(context, &layer->attention, pass, job.absorbed, attended);
     apply_value_halves(context, layer, attended, values);
-    Product output = {.weights = layer->o, .bias = op->o.bias, .x = values, .y = x, .accumulate = true};
-    products_run(context, &output, 1);
+    CpuGemm output = {.weights = layer->o, .bias = op->o.bias, .x = values, .y = x, .accumulate = true};
+    gemms_run(context, &output, 1);
 }

@@ -1,5 +1,5 @@
+#include "backend/cpu/gemm.h"
 #include "backend/cpu/ops.h"
-#include "backend/cpu/product.h"
 #include "base/memory.h"
 
 enum { ACTIVATED }; /* the work buffer */
@@ -13,9 +13,9 @@ MlpLayer mlp_plan(Context *context, const Mlp *op) {
     return layer;
 }
 
-Product mlp_activation(const MlpLayer *layer, Floats x, Floats y) {
+CpuGemm mlp_activation(const MlpLayer *layer, Floats x, Floats y) {
     const Mlp *op = layer->op;
-    return (Product){.weights = layer->gate,
+    return (CpuGemm){.weights = layer->gate,
                      .bias = op->gate.bias,
                      .up = layer->up,
                      .up_bias = op->up.bias,
@@ -28,9 +28,9 @@ void mlp_run(const Context *context, const MlpLayer *layer, const Pass *pass) {
     int hidden = context->program->hidden, rows = pass->count;
     Floats x = {pass->x, hidden, rows}, normed = {pass->normed, hidden, rows};
     Floats activated = work_floats(context, ACTIVATED, layer->gate->rows, rows);
-    Product input = mlp_activation(layer, normed, activated);
-    products_run(context, &input, 1);
-    Product output = {
+    CpuGemm input = mlp_activation(layer, normed, activated);
+    gemms_run(context, &input, 1);
+    CpuGemm output = {
         .weights = layer->down, .bias = op->down.bias, .x = activated, .y = x, .accumulate = true};
-    products_run(context, &output, 1);
+    gemms_run(context, &output, 1);
 }

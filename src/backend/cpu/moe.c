@@ -2,8 +2,8 @@
  * weights once for all of its rows. */
 #include <math.h>
 
+#include "backend/cpu/gemm.h"
 #include "backend/cpu/ops.h"
-#include "backend/cpu/product.h"
 #include "base/memory.h"
 
 enum { ACTIVATED, RESULTS, LOGITS, ROUTING }; /* the work buffers */
@@ -14,7 +14,7 @@ typedef struct {
 } Choice;
 
 typedef struct {
-    Product products[MAX_EXPERTS];
+    CpuGemm gemms[MAX_EXPERTS];
     int starts[MAX_EXPERTS + 1];     /* each expert's first place */
     int rows[PASS_ROWS * MAX_TOP_K]; /* by place */
     Choice choices[PASS_ROWS][MAX_TOP_K];
@@ -31,8 +31,8 @@ MoeLayer moe_plan(Context *context, const Moe *op) {
     CHECK(op->expert_count <= MAX_EXPERTS && op->top_k <= MIN(op->expert_count, MAX_TOP_K));
     MoeLayer layer = {.op = op,
                       .router = weights_add(&context->weights, op->router),
-                      .experts = xcalloc(moe_held(op), sizeof(MlpLayer))};
-    for (int e = 0; e < moe_held(op); e++) layer.experts[e] = mlp_plan(context, &op->experts[e]);
+                      .experts = xcalloc(moe_local_experts(op), sizeof(MlpLayer))};
+    for (int e = 0; e < moe_local_experts(op); e++) layer.experts[e] = mlp_plan(context, &op->experts[e]);
     if (op->shared) layer.shared = mlp_plan(context, op->shared);
     need_work(context, ACTIVATED, op->top_k * op->experts->gate.matrix->rows);
     need_work(context, RESULTS, op->top_k * context->program->hidden);
@@ -100,23 +100,22 @@ static Floats places_of(const Routing *routing, int expert, Floats all) {
 static void run_experts(const Context *context, const MoeLayer *layer, Routing *routing, Floats normed,
                         Floats results) {
     Floats activated = work_floats(context, ACTIVATED, layer->experts->gate->rows, results.rows);
-    Product *products = routing->products;
-    int count = 0, first = layer->op->experts_before, end = first + moe_held(layer->op);
+    CpuGemm *gemms = routing->gemms;
+    int count = 0, first = layer->op->experts_before, end = first + moe_local_experts(layer->op);
     for (int e = first; e < end; e++) {
         if (routing->starts[e] == routing->starts[e + 1]) continue;
-        products[count] =
-            mlp_activation(&layer->experts[e - first], normed, places_of(routing, e, activated));
-        products[count++].picks = routing->rows + routing->starts[e];
+        gemms[count] = mlp_activation(&layer->experts[e - first], normed, places_of(routing, e, activated));
+        gemms[count++].picks = routing->rows + routing->starts[e];
     }
-    products_run(context, products, count);
+    gemms_run(context, gemms, count);
     count = 0;
     for (int e = first; e < end; e++) {
         if (routing->starts[e] == routing->starts[e + 1]) continue;
-        products[count++] = (Product){.weights = layer->experts[e - first].down,
-                                      .x = places_of(routing, e, activated),
-                                      .y = places_of(routing, e, results)};
+        gemms[count++] = (CpuGemm){.weights = layer->experts[e - first].down,
+                                   .x = places_of(routing, e, activated),
+                                   .y = places_of(routing, e, results)};
     }
-    products_run(context, products, count);
+    gemms_run(context, gemms, count);
 }
 
 static void combine_row(void *argument, int r) {
@@ -125,7 +124,7 @@ static void combine_row(void *argument, int r) {
     for (int c = 0; c < job->op->top_k; c++) {
         Choice choice = job->routing->choices[r][c];
         int held = choice.expert - job->op->experts_before;
-        if (held < 0 || held >= moe_held(job->op)) continue;
+        if (held < 0 || held >= moe_local_experts(job->op)) continue;
         const float *result = floats_row(job->results, choice.place);
         for (size_t i = 0; i < job->x.stride; i++) x[i] += choice.weight * result[i];
     }
@@ -141,7 +140,7 @@ void moe_run(const Context *context, const MoeLayer *layer, const Pass *pass) {
                .x = {pass->x, hidden, rows},
                .logits = work_floats(context, LOGITS, op->expert_count, rows),
                .results = work_floats(context, RESULTS, hidden, rows * op->top_k)};
-    products_run(context, &(Product){.weights = layer->router, .x = normed, .y = job.logits}, 1);
+    gemms_run(context, &(CpuGemm){.weights = layer->router, .x = normed, .y = job.logits}, 1);
     for_each_row(context, rows, op->expert_count * op->top_k, route_row, &job);
     sort_by_expert(op, rows, job.routing);
     run_experts(context, layer, job.routing, normed, job.results);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backend/cpu/attention.h"
-#include "backend/cpu/product.h"
+#include "backend/cpu/gemm.h"
 
 typedef struct {
     const Gqa *op;
@@ -39,12 +39,12 @@ MlpLayer mlp_plan(Context *context, const Mlp *op);
 void mlp_run(const Context *context, const MlpLayer *layer, const Pass *pass);
 
 /* y = silu(gate x) * up x */
-Product mlp_activation(const MlpLayer *layer, Floats x, Floats y);
+CpuGemm mlp_activation(const MlpLayer *layer, Floats x, Floats y);
 
 typedef struct {
     const Moe *op;
     const Packed *router;
-    MlpLayer *experts; /* [moe_held] */
+    MlpLayer *experts; /* [moe_local_experts] */
     MlpLayer shared;
 } MoeLayer;
 
@@ -68,11 +68,11 @@ typedef struct {
     const Packed *matrix;
 } HeadLayer;
 
-/* A row that yields a Score. */
+/* A row that yields a TokenLogprob. */
 typedef struct {
     int row;              /* of the step */
     int score;            /* of the result */
-    bool samples;         /* draws the next token instead of finding it in the history */
+    bool samples;         /* samples the next token instead of finding it in the history */
     int top;              /* as in Entry */
     const uint32_t *mask; /* or NULL */
 } ScoredRow;
@@ -83,7 +83,7 @@ HeadLayer head_plan(Context *context, const Head *op, const Packed *known);
 /* `step` is all rows of the step, not yet normed. Fills `count` scores, and max_top alternatives for each.
  * The histories are left alone. */
 void head_run(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *step,
-              const ScoredRow *scored, int count, Score *scores, Alternative *top);
+              const ScoredRow *scored, int count, TokenLogprob *scores, TopLogprob *top);
 
 /* For up to HEAD_ROWS rows of the draft operations, not yet normed: writes each one's draft to its history,
  * two positions on. Returns the logits, which hold until the next operation; other ranks' are -inf. */

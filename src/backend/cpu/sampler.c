@@ -88,7 +88,7 @@ static float noise_bound(uint64_t key, int token) {
 }
 
 /* The index of the winner among those whose gap is below `bound`. */
-static int draw(const Candidates *candidates, uint64_t key, float bound) {
+static int gumbel_argmax(const Candidates *candidates, uint64_t key, float bound) {
     int winner = 0;
     float best = -INFINITY;
     for (int i = 0; i < candidates->count; i++) {
@@ -126,13 +126,13 @@ static double weight_below(const Candidates *candidates, float bound) {
 /* A token's noise is fixed, so a winner that lies within top_p also wins among those that do, and the edge
  * need not be found. One outside rules out all that are no likelier, which halves the weight left on average.
  */
-static int draw_top_p(const Kernels *kernels, Candidates *candidates, uint64_t key, float top_p) {
+static int sample_top_p(const Kernels *kernels, Candidates *candidates, uint64_t key, float top_p) {
     for (int i = 0; i < candidates->count; i++) candidates->weights[i] = -candidates->gaps[i];
     kernels->exp_sum(candidates->weights, candidates->count, 0, candidates->weights);
     double limit = top_p * weight_below(candidates, INFINITY);
     float bound = INFINITY;
     for (;;) {
-        int winner = draw(candidates, key, bound);
+        int winner = gumbel_argmax(candidates, key, bound);
         bound = candidates->gaps[winner];
         if (bound == 0 || weight_below(candidates, bound) < limit) return winner;
     }
@@ -166,12 +166,12 @@ static int choose(const Kernels *kernels, Candidates candidates, int vocab, cons
     }
     if (sampling->top_k > 0 && sampling->top_k < candidates.count) keep_top_k(&candidates, sampling->top_k);
     uint64_t key = noise_key(sampling->seed, position);
-    return candidates.tokens[sampling->top_p < 1 ? draw_top_p(kernels, &candidates, key, sampling->top_p)
-                                                 : draw(&candidates, key, INFINITY)];
+    return candidates.tokens[sampling->top_p < 1 ? sample_top_p(kernels, &candidates, key, sampling->top_p)
+                                                 : gumbel_argmax(&candidates, key, INFINITY)];
 }
 
-int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
-                 const uint32_t *mask, void *scratch) {
+int sampler_sample(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
+                   const uint32_t *mask, void *scratch) {
     Candidates candidates = start_candidates(logits, vocab, scratch);
     adjust(candidates.gaps, vocab, slot, position, mask);
     penalize(candidates.gaps, slot, position, candidates.tokens);
@@ -215,7 +215,7 @@ int sampler_elect(const Nominee *nominees, int count, const Slot *slot, int posi
         tokens[i] = (int32_t)nominees[i].token;
     }
     Candidates candidates = {.gaps = gaps, .tokens = tokens, .count = count};
-    return tokens[draw(&candidates, noise_key(slot->sampling.seed, position), INFINITY)];
+    return tokens[gumbel_argmax(&candidates, noise_key(slot->sampling.seed, position), INFINITY)];
 }
 
 /* In pieces, since a float sum of a whole vocabulary would lose its many small terms. */
@@ -229,24 +229,24 @@ static float log_total(const Kernels *kernels, const float *logits, int vocab, f
 }
 
 /* An insertion sort: few tokens displace one of the best so far. Leaves logits in `logprob`. */
-static void list_likeliest(const float *logits, int vocab, int top, Alternative *best) {
+static void list_likeliest(const float *logits, int vocab, int top, TopLogprob *best) {
     int count = 0;
     for (int token = 0; token < vocab; token++) {
         if (count == top && !(logits[token] > best[top - 1].logprob)) continue;
         float logit = isnan(logits[token]) ? -INFINITY : logits[token];
         int at = count < top ? count++ : top - 1;
         for (; at > 0 && logit > best[at - 1].logprob; at--) best[at] = best[at - 1];
-        best[at] = (Alternative){token, logit};
+        best[at] = (TopLogprob){token, logit};
     }
-    for (; count < top; count++) best[count] = (Alternative){0, -INFINITY};
+    for (; count < top; count++) best[count] = (TopLogprob){0, -INFINITY};
 }
 
-Score sampler_score(const Kernels *kernels, const float *logits, int vocab, int token, int top,
-                    Alternative *alternatives) {
+TokenLogprob sampler_score(const Kernels *kernels, const float *logits, int vocab, int token, int top,
+                           TopLogprob *alternatives) {
     float peak = kernels->largest(logits, vocab), offset = log_total(kernels, logits, vocab, peak);
     int larger = 0;
     for (int i = 0; i < vocab; i++) larger += logits[i] > logits[token];
     if (top > 0) list_likeliest(logits, vocab, top, alternatives);
     for (int i = 0; i < top; i++) alternatives[i].logprob = alternatives[i].logprob - peak - offset;
-    return (Score){token, logits[token] - peak - offset, 1 + larger};
+    return (TokenLogprob){token, logits[token] - peak - offset, 1 + larger};
 }

@@ -1,5 +1,5 @@
 /* From one row of logits to a token and its logprobs, as step.h defines them. Any thread. A NaN logit counts
- * as impossible; if every token is impossible, token 0 is drawn. */
+ * as impossible; if every token is impossible, token 0 is sampled. */
 #pragma once
 
 #include "backend/cpu/kernels.h"
@@ -7,11 +7,11 @@
 
 size_t sampler_scratch_bytes(int vocab);
 
-/* Draws the token for `position` of the slot, whose history is complete below it. `mask` may be NULL. */
-int sampler_draw(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
-                 const uint32_t *mask, void *scratch);
+/* Samples the token for `position` of the slot, whose history is complete below it. `mask` may be NULL. */
+int sampler_sample(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
+                   const uint32_t *mask, void *scratch);
 
-/* The same draw under no setting but the seed and the temperature. */
+/* The same token under no setting but the seed and the temperature. */
 int sampler_draft(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
                   void *scratch);
 
@@ -26,6 +26,6 @@ Nominee sampler_nominate(const Kernels *kernels, const float *logits, int vocab,
                          int position, const uint32_t *mask, bool drafts, void *scratch);
 int sampler_elect(const Nominee *nominees, int count, const Slot *slot, int position);
 
-/* Scores a token and lists the `top` likeliest. Places beyond the vocabulary get token 0 and -inf. */
-Score sampler_score(const Kernels *kernels, const float *logits, int vocab, int token, int top,
-                    Alternative *alternatives);
+/* TokenLogprobs a token and lists the `top` likeliest. Places beyond the vocabulary get token 0 and -inf. */
+TokenLogprob sampler_score(const Kernels *kernels, const float *logits, int vocab, int token, int top,
+                           TopLogprob *alternatives);

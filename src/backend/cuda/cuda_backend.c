@@ -12,8 +12,8 @@
 typedef struct {
     uint8_t *input;
     uint32_t *masks;
-    Score *scores;
-    Alternative *top;
+    TokenLogprob *scores;
+    TopLogprob *top;
     int32_t *drafts;
 
     GpuBatch batch;
@@ -73,13 +73,13 @@ static bool open_stagings(CudaBackend *self, Error *error) {
     size_t masks = (size_t)limits_decode_rows(limits) * mask_words(self->plan.slots.vocab);
     size_t rows = limits->max_rows;
     size_t bytes = input + masks * sizeof(uint32_t) +
-                   rows * (sizeof(Score) + limits->max_top * sizeof(Alternative)) +
+                   rows * (sizeof(TokenLogprob) + limits->max_top * sizeof(TopLogprob)) +
                    (size_t)limits->max_slots * limits->drafts * sizeof(int32_t);
     for (Staging *staging = self->stagings; staging < self->stagings + STEPS_IN_FLIGHT; staging++) {
         if (!cuda_check(cudaMallocHost((void **)&staging->input, bytes), error)) return false;
         staging->masks = (uint32_t *)(staging->input + input);
-        staging->scores = (Score *)(staging->masks + masks);
-        staging->top = (Alternative *)(staging->scores + rows);
+        staging->scores = (TokenLogprob *)(staging->masks + masks);
+        staging->top = (TopLogprob *)(staging->scores + rows);
         staging->drafts = (int32_t *)(staging->top + rows * limits->max_top);
         cudaEventCreateWithFlags(&staging->done, cudaEventDisableTiming);
     }
@@ -164,10 +164,9 @@ static void finish_step(CudaBackend *self, Staging *staging) {
         executor_run(&executor, &self->tasks, self->tasks.first_sampling, self->tasks.count);
 
     size_t scores = batch->score_count;
-    copy_to_host(self, staging->scores, plan->scores, scores * sizeof(Score));
+    copy_to_host(self, staging->scores, plan->scores, scores * sizeof(TokenLogprob));
     if (batch->wants_top)
-        copy_to_host(self, staging->top, plan->top,
-                     scores * plan->sizes.limits.max_top * sizeof(Alternative));
+        copy_to_host(self, staging->top, plan->top, scores * plan->sizes.limits.max_top * sizeof(TopLogprob));
     if (batch->further.row_count)
         copy_to_host(self, staging->drafts, plan->drafts,
                      sizeof(int32_t) * batch->step.entry_count * batch->class.drafts);

@@ -20,8 +20,10 @@ static void add_part(Report *report, Case shape, const char *phase, Part part, d
 /* What the profiled steps took beyond the plain ones is put down to the readings, in equal parts. */
 static void step_parts(const Profile *decode, double step_seconds, double seconds[PART_COUNT]) {
     double steps = decode->readings[PART_IDLE], extra = -steps * step_seconds, readings = 0;
-    for (Part part = 0; part < PART_COUNT; part++)
-        extra += decode->seconds[part], readings += decode->readings[part];
+    for (Part part = 0; part < PART_COUNT; part++) {
+        extra += decode->seconds[part];
+        readings += decode->readings[part];
+    }
     for (Part part = 0; part < PART_COUNT; part++)
         seconds[part] = MAX(0, decode->seconds[part] - extra * decode->readings[part] / readings) / steps;
 }

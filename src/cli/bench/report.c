@@ -101,7 +101,10 @@ static void log_cause(const json_t *old, json_t *row, const char *figure) {
     json_object_foreach(row, name, value) {
         bool is_part = strncmp(name, figure, strcspn(figure, "_") + 1) == 0 && strstr(name, "_us");
         double growth = json_number_value(value) - json_number_value(json_object_get(old, name));
-        if (is_part && growth > most) most = growth, worst = name;
+        if (is_part && growth > most) {
+            most = growth;
+            worst = name;
+        }
     }
     if (worst)
         log_error("The operation that lost most: %s went from %.5g to %.5g", worst,

@@ -79,7 +79,8 @@ static void show(Reply *reply, ReplyPart part, const char *text, double now) {
     if (!*text) return;
     if (part != reply->part) end_part(reply);
     print(part, text);
-    reply->part = part, reply->at_line_start = text[strlen(text) - 1] == '\n';
+    reply->part = part;
+    reply->at_line_start = text[strlen(text) - 1] == '\n';
 }
 
 static bool take_chunk(void *context, const json_t *chunk, double now, Error *error) {
@@ -92,7 +93,8 @@ static bool take_chunk(void *context, const json_t *chunk, double now, Error *er
     show(reply, PART_THINKING, thinking, now);
     show(reply, PART_ANSWER, json_string_value(json_object_get(delta, "content")), now);
     if (choice) reply->last_at = now;
-    reply->finished |= json_is_string(reason), reply->cut_short |= json_is_word(reason, "length");
+    reply->finished |= json_is_string(reason);
+    reply->cut_short |= json_is_word(reason, "length");
     const json_t *tokens = json_object_get(json_object_get(chunk, "usage"), "completion_tokens");
     if (tokens) reply->tokens = json_integer_value(tokens);
     return !interrupted || error_set(error, "interrupted");

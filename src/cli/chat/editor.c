@@ -23,7 +23,8 @@ Editor editor_open(void) {
         log_warning("Line editing needs libedit; install the libedit2 package");
         return editor;
     }
-    editor.readline = dlsym(library, "readline"), editor.add_history = dlsym(library, "add_history");
+    editor.readline = dlsym(library, "readline");
+    editor.add_history = dlsym(library, "add_history");
     int (*bind_key)(int key, void *action) = dlsym(library, "rl_bind_key");
     CHECK(editor.readline && editor.add_history && bind_key);
     bind_key('\t', dlsym(library, "rl_insert")); /* pasted code keeps its tabs */

@@ -86,7 +86,10 @@ static void read_ngram(Speculation *speculation, Config config, const char *mode
 static void read_settings(Speculation *speculation, Config config) {
     check_keys(config);
     const char *model = config_string(config, "model", NULL), *implied = "mtp";
-    if (model && is_among(model, CHOICES(NGRAM_NAMES))) implied = model, model = NULL;
+    if (model && is_among(model, CHOICES(NGRAM_NAMES))) {
+        implied = model;
+        model = NULL;
+    }
     const char *method = config_string(config, "method", implied);
     speculation->mtp = is_among(method, CHOICES(MTP_NAMES));
     if (!speculation->mtp && !is_among(method, CHOICES(NGRAM_NAMES)))

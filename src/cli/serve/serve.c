@@ -18,10 +18,10 @@
 #include "cli/serve/parsers.h"
 #include "cli/serve/tokenizer_info.h"
 
-enum { PULSE_SECONDS = 10 };
+enum { STATS_SECONDS = 10 };
 
 /* Roughly: multiply-adds a second in prefill, over the bytes a second that memory delivers. */
-enum { GPU_PRODUCTS_PER_BYTE = 100, CPU_PRODUCTS_PER_BYTE = 4 };
+enum { GPU_MULTIPLY_ADDS_PER_BYTE = 100, CPU_MULTIPLY_ADDS_PER_BYTE = 4 };
 
 typedef struct {
     const Flags *flags;
@@ -180,8 +180,9 @@ static bool run_server(Serve *serve, Error *error) {
     server->page_tokens = serve->runtime.plan.page_tokens;
     server->page_count = serve->runtime.plan.page_count;
     server->program = model_program(serve->runtime.model);
-    server->products_per_byte = serve->runtime.device.gpu ? GPU_PRODUCTS_PER_BYTE : CPU_PRODUCTS_PER_BYTE;
-    server->pulse_seconds = flags_bool(flags, "disable-log-stats") ? 0 : PULSE_SECONDS;
+    server->multiply_adds_per_byte =
+        serve->runtime.device.gpu ? GPU_MULTIPLY_ADDS_PER_BYTE : CPU_MULTIPLY_ADDS_PER_BYTE;
+    server->stats_seconds = flags_bool(flags, "disable-log-stats") ? 0 : STATS_SECONDS;
     server->drafts = serve->runtime.plan.limits.drafts;
     server->tokenizer = serve->tokenizer;
     server->chat_template = serve->chat;

@@ -13,8 +13,8 @@ typedef struct {
 
 /* One position: the token that is there, and the likeliest ones. */
 typedef struct {
-    Score score;
-    const Alternative *top;
+    TokenLogprob score;
+    const TopLogprob *top;
     int top_count;
 } Row;
 
@@ -147,7 +147,7 @@ void logprobs_write_chat(JsonWriter *json, const Choice *choice) {
     buffer_free(&writer.text);
 }
 
-static void write_ranked(Writer *writer, Score score) {
+static void write_ranked(Writer *writer, TokenLogprob score) {
     char key[16];
     snprintf(key, sizeof key, "%d", score.token);
     json_begin_object(writer->json, key);
@@ -171,7 +171,7 @@ void logprobs_write_prompt(JsonWriter *json, const Choice *choice) {
         write_ranked(&writer, row.score); /* first, where clients of vLLM look for it */
         for (int i = 0; i < row.top_count; i++)
             if (row.top[i].token != row.score.token)
-                write_ranked(&writer, (Score){row.top[i].token, row.top[i].logprob, i + 1});
+                write_ranked(&writer, (TokenLogprob){row.top[i].token, row.top[i].logprob, i + 1});
         json_end_object(json);
     }
     json_end_array(json);

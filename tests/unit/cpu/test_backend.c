@@ -92,7 +92,7 @@ static void check_scores(const Rig *rig, StepResult result, const float *logits,
     for (int r = 0; r < result.score_count; r++, logits += TOY_VOCAB) {
         double total = 0;
         for (int i = 0; i < TOY_VOCAB; i++) total += exp((double)logits[i]);
-        Alternative last = result.top[r * TOP + TOP - 1];
+        TopLogprob last = result.top[r * TOP + TOP - 1];
         assert_int_equal(result.scores[r].token, rig->tokens[0][r + 1]);
         assert_near(result.scores[r].logprob, logits[rig->tokens[0][r + 1]] - log(total), tolerance);
         assert_near(last.logprob, logits[last.token] - log(total), tolerance);
@@ -137,7 +137,7 @@ static void operations_match_their_definition(void **state) {
     }
 }
 
-static void score_in_random_chunks(Rig *rig, uint64_t seed, Score scores[SLOTS][SHORT]) {
+static void score_in_random_chunks(Rig *rig, uint64_t seed, TokenLogprob scores[SLOTS][SHORT]) {
     int done[SLOTS] = {0};
     for (;;) {
         Entry entries[SLOTS];
@@ -153,7 +153,7 @@ static void score_in_random_chunks(Rig *rig, uint64_t seed, Score scores[SLOTS][
             done[slot] += rows;
         }
         if (count == 0) return;
-        const Score *next = run(rig, entries, count).scores;
+        const TokenLogprob *next = run(rig, entries, count).scores;
         for (const Entry *entry = entries; entry < entries + count; next += entry++->rows)
             memcpy(&scores[entry->slot][entry->position], next, entry->rows * sizeof *next);
     }
@@ -164,7 +164,7 @@ static void bits_depend_on_neither_batch_nor_threads(void **state) {
     Toy *toy = toy_open(true);
     for (int i = 0; kernels_at(i); i++) {
         Rig *alone = rig_open(toy, kernels_at(i), 1), *together = rig_open(toy, kernels_at(i), 7);
-        Score scores[SLOTS][SHORT];
+        TokenLogprob scores[SLOTS][SHORT];
         score_in_random_chunks(together, 1000 * i, scores);
         for (int slot = 0; slot < SLOTS; slot++) {
             Entry whole = {.slot = slot, .rows = SHORT, .scored = SHORT, .mask = -1};
@@ -183,7 +183,7 @@ static void bits_do_not_depend_on_who_takes_a_span(void **state) {
     Toy *toy = toy_open(true);
     for (int i = 0; kernels_at(i); i++) {
         Rig *rig = rig_open(toy, kernels_at(i), 3);
-        Score whole[REST];
+        TokenLogprob whole[REST];
         Entry all = {.rows = PROMPT + REST, .scored = REST, .mask = -1};
         memcpy(whole, run(rig, &all, 1).scores, sizeof whole);
         for (int done = 0, rows; done < REST; done += rows) {
@@ -223,7 +223,7 @@ static void queued_steps_continue_from_drawn_tokens(void **state) {
     Rig *rig = rig_open(toy, &PLAIN_KERNELS, 2);
     Backend *backend = rig->backend;
     admit(rig, 1, PROMPT, (Sampling){.seed = 5, .temperature = 1, .top_p = 1, .repetition_penalty = 1});
-    Score drawn[STEPS];
+    TokenLogprob drawn[STEPS];
     for (int i = 0; i <= STEPS; i++) {
         bool forced = i == FORCED_STEP;
         Entry entry = {.slot = 1,

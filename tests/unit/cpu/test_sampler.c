@@ -10,7 +10,7 @@ enum { VOCAB = 77, WORDS = (VOCAB + 31) / 32, HISTORY = 40, TRIALS = 4000 };
 static int draw(const Kernels *kernels, const float *logits, const Slot *slot, int position,
                 const uint32_t *mask) {
     void *scratch = memset(xmalloc(sampler_scratch_bytes(VOCAB)), 0x5A, sampler_scratch_bytes(VOCAB));
-    int token = sampler_draw(kernels, logits, VOCAB, slot, position, mask, scratch);
+    int token = sampler_sample(kernels, logits, VOCAB, slot, position, mask, scratch);
     free(scratch);
     return token;
 }
@@ -155,8 +155,8 @@ static void scores_are_raw_ranked_and_ordered(void **state) {
     const int order[] = {1, 3, 2, 4, 0};
     for (int k = 0; kernels_at(k); k++)
         for (int top = 0; top <= 6; top++) {
-            Alternative best[6];
-            Score score = sampler_score(kernels_at(k), logits, 5, 4, top, best);
+            TopLogprob best[6];
+            TokenLogprob score = sampler_score(kernels_at(k), logits, 5, 4, top, best);
             assert_int_equal(score.rank, 3);
             assert_near(score.logprob, 1001 - offset, 1e-6);
             for (int i = 0; i < MIN(top, 5); i++) {
@@ -191,7 +191,7 @@ static void top_p_weighs_a_large_vocabulary(void **state) {
             .sampling = {.temperature = 1, .top_p = above ? 0.7501F : 0.7499F, .repetition_penalty = 1}};
         int odd = 0;
         for (int position = 0; position < DRAWS; position++)
-            odd += sampler_draw(&PLAIN_KERNELS, logits, LARGE_VOCAB, &slot, position, NULL, scratch) % 2;
+            odd += sampler_sample(&PLAIN_KERNELS, logits, LARGE_VOCAB, &slot, position, NULL, scratch) % 2;
         assert_int_equal(odd > 0, above);
     }
     free(scratch);

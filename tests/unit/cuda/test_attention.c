@@ -73,7 +73,7 @@ static Problem make_problem(AttentionShape shape, Case test) {
                        .out_values = (size_t)test.rows * shape.heads * shape.value_dim};
     cache.records = xmalloc(values * cache.value_bytes);
     Bf16 *q = xmalloc(problem.q_values * sizeof(Bf16));
-    /* Scores have a deviation of 3, so a few positions decide each result. */
+    /* TokenLogprobs have a deviation of 3, so a few positions decide each result. */
     problem.attention = (AttentionOp){.shape = shape,
                                       .q = {.id = BUFFER_QKV, .data = q, .elements = problem.q_values},
                                       .q_stride = shape.heads * shape.key_dim,

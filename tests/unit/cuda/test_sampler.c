@@ -39,8 +39,8 @@ typedef struct {
     int32_t words[ROWS][WORDS]; /* the history, the biases and the bans */
     SampleRow rows[ROWS];
 
-    Score scores[ROWS];
-    Alternative top[ROWS][TOP];
+    TokenLogprob scores[ROWS];
+    TopLogprob top[ROWS][TOP];
 } Batch;
 
 static float uniform(uint64_t key) { return (float)(mix64(key) >> 40) * 0x1p-24F; }
@@ -147,14 +147,14 @@ static void compare_row(const Batch *batch, int row, unsigned options) {
     memcpy(slot.bans, slot.history + HISTORY + 2 * BIASES, BANS * sizeof(int32_t));
     void *scratch = xmalloc(sampler_scratch_bytes(batch->vocab));
     const uint32_t *mask = options & MASK ? batch->masks + row * mask_words(batch->vocab) : NULL;
-    int token = sampler_draw(kernels, logits, batch->vocab, &slot, HISTORY, mask, scratch);
+    int token = sampler_sample(kernels, logits, batch->vocab, &slot, HISTORY, mask, scratch);
     free(scratch);
     if (batch->scores[row].token != token)
         fail_msg("options %#x, row %d: the GPU sampled %d and the CPU %d", options, row,
                  batch->scores[row].token, token);
 
-    Alternative top[TOP];
-    Score score = sampler_score(kernels, logits, batch->vocab, token, TOP, top);
+    TopLogprob top[TOP];
+    TokenLogprob score = sampler_score(kernels, logits, batch->vocab, token, TOP, top);
     assert_int_equal(batch->scores[row].rank, score.rank);
     assert_float_equal(batch->scores[row].logprob, score.logprob, 1e-4);
     for (int i = 0; i < TOP; i++) {

@@ -60,11 +60,11 @@ static uint64_t state_before(Client *client, int position) {
 
 static void check_score(Client *client, const Event *event, int top) {
     uint64_t state = state_before(client, event->position);
-    Score score = fake_score(state, client->tokens[event->position]);
+    TokenLogprob score = fake_score(state, client->tokens[event->position]);
     assert_memory_equal(&event->score, &score, sizeof score);
     assert_int_equal(event->top_count, top);
     for (int place = 0; place < top; place++) {
-        Alternative alternative = fake_alternative(state, place);
+        TopLogprob alternative = fake_alternative(state, place);
         assert_memory_equal(&event->top[place], &alternative, sizeof alternative);
     }
 }
@@ -93,7 +93,7 @@ static void see_token(Client *client, const Event *event) {
             allow(allowed, place);
     for (int i = 0; i < options->stop_count && client->output_count < options->min_tokens; i++)
         allowed[client->stops[i] / 32] &= ~(1U << client->stops[i] % 32);
-    int32_t token = fake_draw(state_before(client, event->position), options->sampling.seed, allowed);
+    int32_t token = fake_sample(state_before(client, event->position), options->sampling.seed, allowed);
     assert_int_equal(event->score.token, token);
     client->tokens[event->position] = token;
     client->output_count++;

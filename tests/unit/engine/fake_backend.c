@@ -8,7 +8,7 @@
 
 uint64_t fake_advance(uint64_t state, int32_t token) { return mix64(state ^ mix64((uint64_t)token)); }
 
-int32_t fake_draw(uint64_t state, uint64_t seed, const uint32_t *allowed) {
+int32_t fake_sample(uint64_t state, uint64_t seed, const uint32_t *allowed) {
     int first = (int)(mix64(state + seed) % FAKE_VOCAB);
     for (int i = 0; i < FAKE_VOCAB; i++) {
         int token = (first + i) % FAKE_VOCAB;
@@ -17,13 +17,14 @@ int32_t fake_draw(uint64_t state, uint64_t seed, const uint32_t *allowed) {
     return -1;
 }
 
-Score fake_score(uint64_t state, int32_t token) {
+TokenLogprob fake_score(uint64_t state, int32_t token) {
     uint64_t bits = fake_advance(state, token);
-    return (Score){.token = token, .logprob = -(float)(bits >> 44), .rank = 1 + (int)(bits % FAKE_VOCAB)};
+    return (TokenLogprob){
+        .token = token, .logprob = -(float)(bits >> 44), .rank = 1 + (int)(bits % FAKE_VOCAB)};
 }
 
-Alternative fake_alternative(uint64_t state, int place) {
-    return (Alternative){.token = (int)((state + place) % FAKE_VOCAB), .logprob = -(float)(state >> 44)};
+TopLogprob fake_alternative(uint64_t state, int place) {
+    return (TopLogprob){.token = (int)((state + place) % FAKE_VOCAB), .logprob = -(float)(state >> 44)};
 }
 
 static FakeSlot *slot_at(Fake *fake, int slot) {
@@ -96,7 +97,7 @@ static int32_t draw(const FakeSlot *slot, int position, const uint32_t *mask) {
     uint32_t allowed[2];
     bool bans = position < slot->admission.ban_until;
     for (int i = 0; i < 2; i++) allowed[i] = (mask ? mask[i] : ~0U) & ~(bans ? slot->banned[i] : 0);
-    return fake_draw(slot->states[position - 1], slot->admission.sampling.seed, allowed);
+    return fake_sample(slot->states[position - 1], slot->admission.sampling.seed, allowed);
 }
 
 /* Returns the end of the accepted rows. */
@@ -135,8 +136,8 @@ static void make_drafts(Fake *fake, const Entry *entry, int accepted_end, int32_
 
 static void score_rows(Fake *fake, const uint32_t *masks) {
     StepResult *result = &fake->results[fake->submitted % STEPS_IN_FLIGHT];
-    Score *scores = (Score *)result->scores;
-    Alternative *top = (Alternative *)result->top;
+    TokenLogprob *scores = (TokenLogprob *)result->scores;
+    TopLogprob *top = (TopLogprob *)result->top;
     int count = 0;
     for (int i = 0; i < fake->entry_count; i++) {
         const Entry *entry = &fake->entries[i];
@@ -145,7 +146,8 @@ static void score_rows(Fake *fake, const uint32_t *masks) {
         int accepted_end = draw_tokens(fake, entry, i < fake->verifying_count, masks);
         for (int row = end - entry->scored; row < end; row++, count++) {
             int32_t next = row < accepted_end ? slot->history[row + 1] : REJECTED;
-            scores[count] = entry->top < 0 ? (Score){.token = next} : fake_score(slot->states[row], next);
+            scores[count] =
+                entry->top < 0 ? (TokenLogprob){.token = next} : fake_score(slot->states[row], next);
             for (int place = 0; place < entry->top; place++)
                 top[count * FAKE_MAX_TOP + place] = fake_alternative(slot->states[row], place);
         }
@@ -255,8 +257,8 @@ Fake *fake_open(const Plan *plan, const int *windows, int groups) {
                        .states = xcalloc(limits_positions(limits), sizeof(uint64_t)),
                        .tables = xcalloc(plan_table_pages(plan), MAX_CACHE_GROUPS * sizeof(int))};
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
-        fake->results[i] = (StepResult){.scores = xcalloc(limits->max_rows, sizeof(Score)),
-                                        .top = xcalloc(limits->max_rows, FAKE_MAX_TOP * sizeof(Alternative)),
+        fake->results[i] = (StepResult){.scores = xcalloc(limits->max_rows, sizeof(TokenLogprob)),
+                                        .top = xcalloc(limits->max_rows, FAKE_MAX_TOP * sizeof(TopLogprob)),
                                         .drafts = xcalloc(limits->max_slots, MAX_DRAFTS * sizeof(int32_t))};
     return fake;
 }

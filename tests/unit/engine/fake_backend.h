@@ -47,6 +47,6 @@ Fake *fake_open(const Plan *plan, const int *windows, int groups);
 
 /* The model: the state after a token, the token that a state draws, and the scores that it gives. */
 uint64_t fake_advance(uint64_t state, int32_t token);
-int32_t fake_draw(uint64_t state, uint64_t seed, const uint32_t *allowed);
-Score fake_score(uint64_t state, int32_t token);
-Alternative fake_alternative(uint64_t state, int place);
+int32_t fake_sample(uint64_t state, uint64_t seed, const uint32_t *allowed);
+TokenLogprob fake_score(uint64_t state, int32_t token);
+TopLogprob fake_alternative(uint64_t state, int place);

@@ -3,7 +3,7 @@
 
 enum { LANES = 16, REGISTERS = 32, DOT_SIGNED = 0 };
 
-#include "backend/cpu/simd/held.h"
+#include "backend/cpu/simd/register_block.h"
 
 static inline Reals splat(float x) { return _mm512_set1_ps(x); }
 static inline Reals fused(Reals a, Reals b, Reals c) { return _mm512_fmadd_ps(a, b, c); }

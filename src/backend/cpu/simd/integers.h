@@ -62,7 +62,10 @@ SPECIALIZED void multiply_codes(CodeType code, const Packed *packed, int panel, 
     const size_t stride = input_bytes(cols);
     size_t at = panel_group(packed, panel, 0);
     for (int k = 0, group_end = format.group; k < cols; k += BLOCK_COLS) {
-        if (k == group_end) group_end += format.group, at += PANEL_ROWS;
+        if (k == group_end) {
+            group_end += format.group;
+            at += PANEL_ROWS;
+        }
         Codes codes = {.lines = lines};
         prefetch_groups(all_scales, at, scale_bytes(format.scale));
         if (format.has_zeros) prefetch_groups(all_zeros, at, 1);

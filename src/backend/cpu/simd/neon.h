@@ -5,7 +5,7 @@
 
 enum { LANES = 4, REGISTERS = 32, DOT_SIGNED = 1 };
 
-#include "backend/cpu/simd/held.h"
+#include "backend/cpu/simd/register_block.h"
 
 static inline Reals splat(float x) { return vdupq_n_f32(x); }
 static inline Reals fused(Reals a, Reals b, Reals c) { return vfmaq_f32(c, a, b); }

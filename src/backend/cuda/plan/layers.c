@@ -108,7 +108,7 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, GpuMla *layer) {
 static void lower_moe(Lowering *lowering, const Moe *moe, GpuMoe *layer) {
     layer->router = lower_matrix(lowering, moe->router);
     layer->choice_bias = place_vector(lowering->uploads, moe->choice_bias, moe->expert_count * sizeof(float));
-    layer->experts = place_mlp(lowering->uploads, moe->experts, moe_held(moe));
+    layer->experts = place_mlp(lowering->uploads, moe->experts, moe_local_experts(moe));
     if (moe->shared) layer->shared = place_mlp(lowering->uploads, moe->shared, 0);
     lowering->model->has_experts = true;
 }

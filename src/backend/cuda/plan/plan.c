@@ -28,8 +28,8 @@ static void place_state(GpuPlan *plan, const Program *program) {
     plan->batch = (BatchLayout){.gpu = &plan->gpu, .attention = &plan->model.attention, .plan = &plan->sizes};
     plan->batch.device = allocator_take(allocator, batch_max_bytes(&plan->batch));
     plan->masks = allocator_take(allocator, decode_rows * mask_words(program->vocab) * sizeof(uint32_t));
-    plan->scores = allocator_take(allocator, rows * sizeof(Score));
-    plan->top = allocator_take(allocator, rows * limits->max_top * sizeof(Alternative));
+    plan->scores = allocator_take(allocator, rows * sizeof(TokenLogprob));
+    plan->top = allocator_take(allocator, rows * limits->max_top * sizeof(TopLogprob));
     plan->drafts = allocator_take(allocator, (size_t)limits->max_slots * limits->drafts * sizeof(int32_t));
     if (program->ranks > 1) {
         plan->partial_sums = (View){.id = BUFFER_PARTIAL_SUMS, .elements = rows * program->hidden};

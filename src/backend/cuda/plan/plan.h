@@ -26,8 +26,8 @@ typedef struct {
     GpuSlots slots;
     BatchLayout batch;
     uint32_t *masks;
-    Score *scores;
-    Alternative *top;
+    TokenLogprob *scores;
+    TopLogprob *top;
     int32_t *drafts;
     View partial_sums; /* with several ranks */
     uint8_t *cache;    /* the caller sets it, and the guard among the workspaces */

@@ -1,4 +1,5 @@
-/* The online softmax of a lane's two queries, in base 2. Scores and results lie as an mma's accumulators. */
+/* The online softmax of a lane's two queries, in base 2. TokenLogprobs and results lie as an mma's
+ * accumulators. */
 #pragma once
 
 #include "backend/cuda/kernels/common/primitives.cuh"

@@ -29,9 +29,9 @@ typedef struct {
     GpuSlots slots;
     int drafts, ngram_min, ngram_max;
     const Drafter *drafters;
-    Score *scores;      /* the step's */
-    int32_t *last_rows; /* from launch_accept_drafts: each drafter's last accepted row */
-    int32_t *out;       /* [entry][drafts] */
+    TokenLogprob *scores; /* the step's */
+    int32_t *last_rows;   /* from launch_accept_drafts: each drafter's last accepted row */
+    int32_t *out;         /* [entry][drafts] */
 } Drafting;
 
 /* Appends the accepted tokens, and marks the others' scores. A block of one warp for each drafter. */

@@ -181,7 +181,7 @@ DEVICE int sample_token(const float *row, int vocab, const Sampling &s, const Sl
 }
 
 /* One pass over the row for each of the `count` likeliest tokens. */
-DEVICE void top_logprobs(const float *row, int vocab, int count, float lse, Alternative *out) {
+DEVICE void top_logprobs(const float *row, int vocab, int count, float lse, TopLogprob *out) {
     uint64_t previous = UINT64_MAX;
     for (int i = 0; i < count; i++) {
         uint64_t best = 0;
@@ -191,9 +191,9 @@ DEVICE void top_logprobs(const float *row, int vocab, int count, float lse, Alte
         });
         previous = block_argmax(best);
         if (threadIdx.x == 0)
-            out[i] = previous ? Alternative{.token = token_of(previous),
-                                            .logprob = from_ordered_bits(previous >> 32) - lse}
-                              : Alternative{.token = 0, .logprob = -INFINITY};
+            out[i] = previous ? TopLogprob{.token = token_of(previous),
+                                           .logprob = from_ordered_bits(previous >> 32) - lse}
+                              : TopLogprob{.token = 0, .logprob = -INFINITY};
     }
 }
 
@@ -214,7 +214,7 @@ static __global__ void __launch_bounds__(SAMPLE_THREADS) sample(const Sampler p)
     }
 
     /* Sample a token, or take the one in the history. */
-    Score score = {};
+    TokenLogprob score = {};
     if (sample_row.samples) {
         Sampling sampling = p.slots.slots[sample_row.slot].sampling;
         score.token = sample_token(p.adjusted + (size_t)blockIdx.x * p.stride, vocab, sampling, summary,

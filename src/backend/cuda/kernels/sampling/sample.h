@@ -32,8 +32,8 @@ typedef struct {
 
     float *adjusted;         /* like logits, from the first kernel to the second */
     SliceSummary *summaries; /* [count][VOCAB_SLICES], likewise */
-    Score *scores;           /* out, [count] */
-    Alternative *top;        /* out, [count][max_top] */
+    TokenLogprob *scores;    /* out, [count] */
+    TopLogprob *top;         /* out, [count][max_top] */
     int max_top;
 } Sampler;
 

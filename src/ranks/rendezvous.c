@@ -1,4 +1,4 @@
-#include "ranks/gate.h"
+#include "ranks/rendezvous.h"
 
 #include <errno.h>
 #include <netinet/tcp.h>
@@ -22,7 +22,7 @@ typedef struct {
 } Caller;
 
 typedef struct {
-    const Gate *gate;
+    const Rendezvous *rendezvous;
     Team *team;
     bool joined[MAX_RANKS];
     int missing;
@@ -41,8 +41,8 @@ static int open_socket(const struct addrinfo *address, int flags) {
     return fd;
 }
 
-static int listen_at(const Gate *gate, Error *error) {
-    struct addrinfo *addresses = address_resolve(gate->host, gate->port, error);
+static int listen_at(const Rendezvous *rendezvous, Error *error) {
+    struct addrinfo *addresses = address_resolve(rendezvous->host, rendezvous->port, error);
     int listener = -1;
     for (const struct addrinfo *at = addresses; at && listener < 0; at = at->ai_next) {
         listener = open_socket(at, SOCK_NONBLOCK);
@@ -59,7 +59,7 @@ static int listen_at(const Gate *gate, Error *error) {
             error,
             "--master-addr must be an address of the machine with --node-rank 0, and --master-port a "
             "free port; cannot listen on %s port %d",
-            gate->host, gate->port);
+            rendezvous->host, rendezvous->port);
     return listener;
 }
 
@@ -90,8 +90,8 @@ static void hear_caller(Lobby *lobby, struct pollfd *socket, Caller *caller) {
     if (count > 0 && (caller->received += (size_t)count) < sizeof *answer) return;
     if (count > 0 && challenge_is_ours(&answer->own)) {
         Address address = address_of_peer(socket->fd);
-        Decision decision =
-            decide(&caller->challenge, answer, lobby->gate->place, lobby->joined, lobby->gate->keys);
+        Decision decision = decide(&caller->challenge, answer, lobby->rendezvous->place, lobby->joined,
+                                   lobby->rendezvous->keys);
         if (decision.refusal[0]) log_warning("Refused a rank from %s: %s", address.text, decision.refusal);
         if (send_whole(socket->fd, &decision, sizeof decision) && !decision.refusal[0]) {
             log_info("Rank %d has joined from %s", answer->rank, address.text);
@@ -105,7 +105,7 @@ static void hear_caller(Lobby *lobby, struct pollfd *socket, Caller *caller) {
 }
 
 static Error name_missing(const Lobby *lobby) {
-    Place place = lobby->gate->place;
+    Place place = lobby->rendezvous->place;
     Buffer list = {0};
     for (int rank = 0; rank < place.ranks; rank++)
         if (!lobby->joined[rank])
@@ -118,8 +118,8 @@ static Error name_missing(const Lobby *lobby) {
 }
 
 static bool wait_for_ranks(Lobby *lobby, Address own, Error *error) {
-    const Gate *gate = lobby->gate;
-    double deadline = clock_seconds() + gate->seconds, remind_at = 0;
+    const Rendezvous *rendezvous = lobby->rendezvous;
+    double deadline = clock_seconds() + rendezvous->seconds, remind_at = 0;
     while (lobby->missing) {
         double now = clock_seconds();
         if (now >= deadline)
@@ -127,9 +127,9 @@ static bool wait_for_ranks(Lobby *lobby, Address own, Error *error) {
                 error,
                 "%s did not join at %s port %d within %g s; start it with that --master-addr and "
                 "--master-port, or raise --distributed-timeout-seconds",
-                name_missing(lobby).message, own.text, gate->port, gate->seconds);
+                name_missing(lobby).message, own.text, rendezvous->port, rendezvous->seconds);
         if (now >= remind_at) {
-            log_info("Waiting at %s port %d for %s", own.text, gate->port, name_missing(lobby).message);
+            log_info("Waiting at %s port %d for %s", own.text, rendezvous->port, name_missing(lobby).message);
             remind_at = now + REMINDER_SECONDS;
         }
         if (poll(lobby->sockets, MOST_CALLERS + 1, (int)(1000 * (MIN(deadline, remind_at) - now)) + 1) <= 0)
@@ -141,12 +141,14 @@ static bool wait_for_ranks(Lobby *lobby, Address own, Error *error) {
     return true;
 }
 
-bool gate_admit(const Gate *gate, Team *team, Address *own, Error *error) {
-    int listener = listen_at(gate, error);
+bool rendezvous_accept(const Rendezvous *rendezvous, Team *team, Address *own, Error *error) {
+    int listener = listen_at(rendezvous, error);
     if (listener < 0) return false;
     *own = address_of_socket(listener);
-    Lobby lobby = {.gate = gate, .team = team, .missing = gate->place.ranks - gate->place.local_ranks};
-    for (int rank = 0; rank < gate->place.local_ranks; rank++) lobby.joined[rank] = true;
+    Lobby lobby = {.rendezvous = rendezvous,
+                   .team = team,
+                   .missing = rendezvous->place.ranks - rendezvous->place.local_ranks};
+    for (int rank = 0; rank < rendezvous->place.local_ranks; rank++) lobby.joined[rank] = true;
     for (int i = 0; i < MOST_CALLERS; i++) lobby.sockets[i].fd = -1;
     lobby.sockets[MOST_CALLERS] = (struct pollfd){.fd = listener, .events = POLLIN};
     bool ok = wait_for_ranks(&lobby, *own, error);
@@ -166,8 +168,9 @@ static Attempt unanswered(Error *error) {
     return UNANSWERED;
 }
 
-static Attempt shake_hands(const Gate *gate, int fd, const struct addrinfo *address, Error *error) {
-    struct timeval limit = {.tv_sec = (time_t)MIN(ATTEMPT_SECONDS, gate->seconds)};
+static Attempt shake_hands(const Rendezvous *rendezvous, int fd, const struct addrinfo *address,
+                           Error *error) {
+    struct timeval limit = {.tv_sec = (time_t)MIN(ATTEMPT_SECONDS, rendezvous->seconds)};
     setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit); /* also bounds connect */
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
     Challenge challenge;
@@ -178,20 +181,20 @@ static Attempt shake_hands(const Gate *gate, int fd, const struct addrinfo *addr
         error_format(error, "that is another program, or another version of nibble; check --master-port");
         return REFUSED;
     }
-    Answer answer = answer_new(&challenge, gate->place, gate->keys);
+    Answer answer = answer_new(&challenge, rendezvous->place, rendezvous->keys);
     Decision decision;
     if (!send_whole(fd, &answer, sizeof answer) || !receive_whole(fd, &decision, sizeof decision))
         return unanswered(error);
-    return decision_admits(&decision, &challenge, &answer, gate->keys, error) ? ENTERED : REFUSED;
+    return decision_admits(&decision, &challenge, &answer, rendezvous->keys, error) ? ENTERED : REFUSED;
 }
 
 /* The name is resolved each time: in a cluster it may appear only with its machine. */
-static Attempt attempt_entry(const Gate *gate, Team *team, Address *own, Error *error) {
-    struct addrinfo *addresses = address_resolve(gate->host, gate->port, error);
+static Attempt attempt_entry(const Rendezvous *rendezvous, Team *team, Address *own, Error *error) {
+    struct addrinfo *addresses = address_resolve(rendezvous->host, rendezvous->port, error);
     Attempt attempt = UNANSWERED;
     for (const struct addrinfo *at = addresses; at && attempt == UNANSWERED; at = at->ai_next) {
         int fd = open_socket(at, 0);
-        attempt = fd < 0 ? unanswered(error) : shake_hands(gate, fd, at, error);
+        attempt = fd < 0 ? unanswered(error) : shake_hands(rendezvous, fd, at, error);
         if (attempt == ENTERED) {
             *own = address_of_socket(fd);
             team_add(team, 0, fd, address_of_peer(fd).text);
@@ -203,24 +206,24 @@ static Attempt attempt_entry(const Gate *gate, Team *team, Address *own, Error *
     return attempt;
 }
 
-bool gate_enter(const Gate *gate, Team *team, Address *own, Error *error) {
-    double deadline = clock_seconds() + gate->seconds, remind_at = 0;
+bool rendezvous_connect(const Rendezvous *rendezvous, Team *team, Address *own, Error *error) {
+    double deadline = clock_seconds() + rendezvous->seconds, remind_at = 0;
     for (;; usleep(RETRY_MICROSECONDS)) {
         Error why;
-        Attempt attempt = attempt_entry(gate, team, own, &why);
+        Attempt attempt = attempt_entry(rendezvous, team, own, &why);
         if (attempt == ENTERED) return true;
         if (attempt == REFUSED)
-            return error_set(error, "cannot join rank 0 at %s port %d: %s", gate->host, gate->port,
-                             why.message);
+            return error_set(error, "cannot join rank 0 at %s port %d: %s", rendezvous->host,
+                             rendezvous->port, why.message);
         double now = clock_seconds();
         if (now >= deadline)
             return error_set(
                 error,
                 "rank 0 was not at %s port %d within %g s (%s); start it with that --master-addr and "
                 "--master-port, or raise --distributed-timeout-seconds",
-                gate->host, gate->port, gate->seconds, why.message);
+                rendezvous->host, rendezvous->port, rendezvous->seconds, why.message);
         if (now < remind_at) continue;
-        log_info("Waiting for rank 0 at %s port %d (%s)", gate->host, gate->port, why.message);
+        log_info("Waiting for rank 0 at %s port %d (%s)", rendezvous->host, rendezvous->port, why.message);
         remind_at = now + REMINDER_SECONDS;
     }
 }

@@ -1,4 +1,4 @@
-#include "model/excerpt.h"
+#include "model/one_layer.h"
 
 #include "checkpoint/slices.h"
 #include "model/cache_groups.h"
@@ -19,11 +19,12 @@ static void narrow_mlp(Mlp *mlp, Arena *arena) {
 }
 
 static void keep_held_experts(Moe *moe, Arena *arena) {
-    int held = moe_held(moe);
+    int held = moe_local_experts(moe);
     if (held == moe->expert_count) return;
     moe->router = some_rows(moe->router, (Picks){.first = moe->experts_before, .count = held}, arena);
     if (moe->choice_bias) moe->choice_bias += moe->experts_before;
-    moe->expert_count = held, moe->top_k = MIN(moe->top_k, held);
+    moe->expert_count = held;
+    moe->top_k = MIN(moe->top_k, held);
     moe->experts_before = moe->experts_after = 0;
 }
 
@@ -34,13 +35,16 @@ static void fix_choice(Moe *moe, Arena *arena) {
     moe->choice_bias = bias;
 }
 
-Program program_excerpt(const Program *whole, ExcerptOptions options, Arena *arena) {
+Program program_one_layer(const Program *whole, OneLayerOptions options, Arena *arena) {
     const Op *layer = program_layer(whole, options.layer);
-    Op *ops = ARENA_NEW(arena, Op, EXCERPT_OPS);
-    ops[0] = whole->ops[0], ops[1] = layer[0], ops[2] = layer[1], ops[3] = whole->ops[whole->op_count - 1];
-    for (int i = 0; i < EXCERPT_OPS; i++) ops[i].reduces = false;
+    Op *ops = ARENA_NEW(arena, Op, ONE_LAYER_OPS);
+    ops[0] = whole->ops[0];
+    ops[1] = layer[0];
+    ops[2] = layer[1];
+    ops[3] = whole->ops[whole->op_count - 1];
+    for (int i = 0; i < ONE_LAYER_OPS; i++) ops[i].reduces = false;
 
-    Picks tokens = {.count = MIN(EXCERPT_VOCAB, ops[0].embed->rows)};
+    Picks tokens = {.count = MIN(ONE_LAYER_VOCAB, ops[0].embed->rows)};
     ops[0].embed = some_rows(ops[0].embed, tokens, arena);
     ops[3].head.matrix = some_rows(ops[3].head.matrix, tokens, arena);
     if (ops[2].kind == OP_MOE) keep_held_experts(&ops[2].moe, arena);
@@ -48,7 +52,7 @@ Program program_excerpt(const Program *whole, ExcerptOptions options, Arena *are
     if (options.for_comparison && ops[2].kind == OP_MLP) narrow_mlp(&ops[2].mlp, arena);
 
     Program program = {
-        .hidden = whole->hidden, .vocab = tokens.count, .ranks = 1, .ops = ops, .op_count = EXCERPT_OPS};
+        .hidden = whole->hidden, .vocab = tokens.count, .ranks = 1, .ops = ops, .op_count = ONE_LAYER_OPS};
     int window = MIN(program_window(whole, layer), options.window);
     deal_cache_groups(&program, ops, &window, 1);
     return program;

@@ -1,4 +1,4 @@
-#include "server/pulse.h"
+#include "server/stats_log.h"
 
 #include "base/buffer.h"
 #include "base/log.h"
@@ -25,26 +25,26 @@ static void describe_drafts(Buffer *line, const DraftStats *stats, int drafts) {
     buffer_putc(line, ')');
 }
 
-static void judge_drafts(Pulse *pulse, const ServerOptions *server, const DraftStats *stats) {
+static void judge_drafts(StatsLog *stats_log, const ServerOptions *server, const DraftStats *stats) {
     if (stats->entries < FEWEST_TO_JUDGE) return;
     double gain = 1 + per(stats->accepted, stats->entries), sequences = per(stats->entries, stats->steps);
     double cost = program_draft_cost(server->program, sequences, per(stats->drafted, stats->entries),
-                                     server->products_per_byte);
+                                     server->multiply_adds_per_byte);
     bool loses = cost > gain;
-    if (loses && !pulse->warned)
+    if (loses && !stats_log->warned)
         log_warning(
             "Drafts cost more than they gain: a step gives %.2f tokens a sequence, but with %.1f "
             "sequences it takes an estimated %.2f times as long; lower num_speculative_tokens, or leave out "
             "--speculative-config",
             gain, sequences, cost);
-    pulse->warned = loses;
+    stats_log->warned = loses;
 }
 
-void pulse_log(Pulse *pulse, const ServerOptions *server, double now) {
-    EngineStats stats = engine_stats(server->engine), then = pulse->stats;
-    double seconds = now - pulse->at;
-    pulse->stats = stats;
-    pulse->at = now;
+void stats_log_write(StatsLog *stats_log, const ServerOptions *server, double now) {
+    EngineStats stats = engine_stats(server->engine), then = stats_log->stats;
+    double seconds = now - stats_log->at;
+    stats_log->stats = stats;
+    stats_log->at = now;
     if (stats.steps == then.steps) return;
 
     Buffer line = {0};
@@ -56,5 +56,5 @@ void pulse_log(Pulse *pulse, const ServerOptions *server, double now) {
     if (drafts.entries) describe_drafts(&line, &drafts, server->drafts);
     log_info("Load: %s", line.data);
     buffer_free(&line);
-    judge_drafts(pulse, server, &drafts);
+    judge_drafts(stats_log, server, &drafts);
 }

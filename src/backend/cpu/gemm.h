@@ -1,9 +1,9 @@
-/* Matrix products on all threads. Any number of them, of any shapes and formats, share one barrier. */
+/* GEMMs on all threads. Any number of them, of any shapes and formats, share one barrier. */
 #pragma once
 
 #include "backend/cpu/context.h"
 
-/* y[r] = W x[r] + bias for each row of y. No product of a run may write what another reads or writes. */
+/* y[r] = W x[r] + bias for each row of y. No GEMM of a run may write what another reads or writes. */
 typedef struct {
     const Packed *weights;
     const float *bias; /* or NULL */
@@ -17,9 +17,9 @@ typedef struct {
     /* Inputs that are rounded to 8 bits get a second pass for what that lost. Not with `up`. */
     bool precise;
 
-    int first_task, panels_per_task; /* products_run's own */
-} Product;
+    int first_task, panels_per_task; /* gemms_run's own */
+} CpuGemm;
 
 /* Call it once all weights are listed. */
-void products_plan(Context *context);
-void products_run(const Context *context, Product *products, int count);
+void gemms_plan(Context *context);
+void gemms_run(const Context *context, CpuGemm *gemms, int count);

@@ -3,16 +3,16 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "model/excerpt.h"
+#include "model/one_layer.h"
 
 /* `steps` times over, each of `streams` sequences runs `rows` more rows, from `position` on. */
 typedef struct {
     const char *name;
     int first_slot, streams, position, rows, steps;
-} Exercise;
+} Workload;
 
-enum { EXERCISES = 5, DRILL_WINDOW = 100 };
-extern const Exercise DRILL[EXERCISES];
+enum { WORKLOADS = 5, CONFORMANCE_WINDOW = 100 };
+extern const Workload WORKLOAD[WORKLOADS];
 
 typedef enum { STAGE_EMBEDDING, STAGE_ATTENTION, STAGE_MLP, STAGE_HEAD, STAGES } Stage;
 
@@ -21,18 +21,19 @@ typedef struct {
     int rows, width;
 } Results;
 
-/* What each operation added to each row, and for the head the logprobs of each draw, less their mean. */
+/* What each operation added to each row, and for the head the logprobs of each sampled token, less their
+ * mean. */
 typedef struct {
-    Results results[EXERCISES][STAGES];
+    Results results[WORKLOADS][STAGES];
 } Recording;
 
-/* Both load `excerpt` into a fresh back end, which is then only fit for closing. */
-bool drill_record(Backend *backend, const Program *excerpt, bool fp8_cache, Recording *recording,
-                  Error *error);
-bool drill_time(Backend *backend, const Program *excerpt, bool fp8_cache, double step_seconds[EXERCISES],
-                Error *error);
+/* Both load `one_layer` into a fresh back end, which is then only fit for closing. */
+bool conformance_record(Backend *backend, const Program *one_layer, bool fp8_cache, Recording *recording,
+                        Error *error);
+bool conformance_time(Backend *backend, const Program *one_layer, bool fp8_cache,
+                      double step_seconds[WORKLOADS], Error *error);
 
 /* The root mean square, over the rows, of a row's error divided by its size, or by the usual size if its
  * terms happen to cancel. Infinite for a NaN. */
-double recording_error(const Recording *found, const Recording *expected, int exercise, Stage stage);
+double recording_error(const Recording *found, const Recording *expected, int workload, Stage stage);
 void recording_free(Recording *recording); /* after a failure too */

@@ -11,12 +11,12 @@ typedef struct {
     int port;
     Keys keys;
     double seconds; /* to wait for the other side */
-} Gate;
+} Rendezvous;
 
 /* Both add what joins to the team, and give the address by which the others know this machine. */
 
 /* For rank 0. A caller that is refused, or that sends anything else or nothing, does not disturb it. */
-bool gate_admit(const Gate *gate, Team *team, Address *own, Error *error);
+bool rendezvous_accept(const Rendezvous *rendezvous, Team *team, Address *own, Error *error);
 
 /* For a rank on another machine. It tries until rank 0 answers. */
-bool gate_enter(const Gate *gate, Team *team, Address *own, Error *error);
+bool rendezvous_connect(const Rendezvous *rendezvous, Team *team, Address *own, Error *error);

@@ -8,7 +8,7 @@ typedef struct {
     double at;
     EngineStats stats; /* as of then */
     bool warned;       /* and drafts have not paid since */
-} Pulse;
+} StatsLog;
 
 /* Describes the time since the last call, unless no step ran in it. */
-void pulse_log(Pulse *pulse, const ServerOptions *server, double now);
+void stats_log_write(StatsLog *stats_log, const ServerOptions *server, double now);

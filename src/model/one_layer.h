@@ -5,7 +5,7 @@
 #include "base/arena.h"
 #include "model/program.h"
 
-enum { EXCERPT_VOCAB = 256, EXCERPT_OPS = 4 };
+enum { ONE_LAYER_VOCAB = 256, ONE_LAYER_OPS = 4 };
 
 typedef struct {
     int layer;  /* as program_layer counts */
@@ -13,7 +13,7 @@ typedef struct {
     /* For comparing two devices. It narrows a wide dense MLP, and fixes the choice of experts, which rounding
      * could otherwise tip. */
     bool for_comparison;
-} ExcerptOptions;
+} OneLayerOptions;
 
 /* The result points into `whole` and into `arena`. */
-Program program_excerpt(const Program *whole, ExcerptOptions options, Arena *arena);
+Program program_one_layer(const Program *whole, OneLayerOptions options, Arena *arena);
