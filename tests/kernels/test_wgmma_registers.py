@@ -89,4 +89,5 @@ def test_no_kernel_overwrites_what_a_wgmma_holds(kernels):
 
 def test_the_compiler_sees_that_warps_stay_converged(kernels):
     """Otherwise it adds WARPSYNC to the main loop and gives up uniform registers, which costs up to 15%."""
-    assert [name for name, code in kernels.items() if "WARPSYNC" in code] == []
+    main_loops = {name: code[code.index("HGMMA") : code.rindex("HGMMA")] for name, code in kernels.items()}
+    assert [name for name, code in main_loops.items() if "WARPSYNC" in code] == []
