@@ -14,11 +14,11 @@ import requests
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("NIBBLE_BINARY") or ROOT / "build" / "nibble").resolve()
 
-# The fixed cache size lets many servers share one GPU.
+# The fixed cache size lets many servers share one GPU. It holds the whole context of SmolLM2-135M.
 DEVICE_FLAGS = {
     "plain": ["--device", "cpu", "--cpu-isa", "plain"],
     "cpu": ["--device", "cpu"],
-    "cuda": ["--device", "cuda", "--kv-cache-memory-bytes", "128M"],
+    "cuda": ["--device", "cuda", "--kv-cache-memory-bytes", "256M"],
 }
 CACHE_VALUE_BYTES = {"plain": 4, "cpu": 2, "cuda": 2}
 
