@@ -13,17 +13,51 @@ static Rule *whole_mark(const Tokenizer *tokenizer, const char *mark) {
     return id == NO_TOKEN ? rule_text(mark) : rule_token(id);
 }
 
-/* A call's opening mark would end the thinking too, so it is left to the rule that follows.
- * `may_stay_open` lets that rule start without the closing mark. NULL if there is no thinking. */
-static Rule *thinking(const ParserOptions *parsing, bool may_stay_open) {
-    const ThinkingMarkup *markup = parsing->thinking;
-    if (!markup || parsing->opening == OPENING_ANSWER) return NULL;
-    Rule *close = rule_text(markup->close);
-    Rule *rest = RULE_SEQUENCE(
-        rule_text_without(markup->close, parsing->calls && parsing->tools ? parsing->calls->open : NULL),
-        may_stay_open ? rule_optional(close) : close);
-    if (parsing->opening == OPENING_THINKING) return rest;
-    return rule_optional(RULE_SEQUENCE(few_newlines(), rule_text(markup->open), rest));
+/* All that the parser could take for the start of a call inside thinking, after the opening mark. */
+static Rule *call_start(const ParserOptions *parsing) {
+    if (parsing->calls->style != CALLS_TAGGED) return rule_regex("\\s*[<{\\[]");
+    json_t *names = json_array();
+    for (size_t i = 0; i < json_array_size(parsing->tools); i++) {
+        const json_t *function = json_object_get(json_array_get(parsing->tools, i), "function");
+        json_array_append_new(names, rule_text(json_string_value(json_object_get(function, "name"))));
+    }
+    return RULE_SEQUENCE(rule_regex("\\s*"), rule_any_of(names));
+}
+
+/* The text of thinking. A call's opening mark would end it too, so that is left to the rule that follows. */
+static Rule *thought(const ParserOptions *parsing) {
+    return rule_text_without(parsing->thinking->close,
+                             parsing->calls && parsing->tools ? parsing->calls->open : NULL);
+}
+
+/* Where the model chooses whether to call, it may also talk about the mark. A word right after the mark is
+ * meant as a tool's name, so it must be one. */
+static Rule *thought_with_mentions(const ParserOptions *parsing) {
+    Rule *starts = rule_any_of(json_pack("[oo]", rule_regex("\\w"), call_start(parsing)));
+    Rule *mention =
+        RULE_SEQUENCE(rule_text(parsing->calls->open), rule_not_starting(thought(parsing), starts));
+    return RULE_SEQUENCE(thought(parsing), rule_repeated(mention));
+}
+
+typedef Rule *Thought(const ParserOptions *parsing);
+
+static bool may_think(const ParserOptions *parsing) {
+    return parsing->thinking && parsing->opening != OPENING_ANSWER;
+}
+
+/* Thinking's opening mark, or NULL if the prompt has it. */
+static Rule *thinking_open(const ParserOptions *parsing) {
+    if (parsing->opening == OPENING_THINKING) return NULL;
+    return RULE_SEQUENCE(few_newlines(), rule_text(parsing->thinking->open));
+}
+
+/* `may_stay_open` lets the rule that follows start without the closing mark. NULL if there is no thinking. */
+static Rule *thinking(const ParserOptions *parsing, Thought *text, bool may_stay_open) {
+    if (!may_think(parsing)) return NULL;
+    Rule *close = rule_text(parsing->thinking->close);
+    Rule *rule =
+        RULE_SEQUENCE(thinking_open(parsing), text(parsing), may_stay_open ? rule_optional(close) : close);
+    return parsing->opening == OPENING_THINKING ? rule : rule_optional(rule);
 }
 
 static Rule *in_text_marks(const CallMarkup *markup, Rule *answer) {
@@ -33,7 +67,7 @@ static Rule *in_text_marks(const CallMarkup *markup, Rule *answer) {
 }
 
 Rule *rule_answer_turn(const ParserOptions *parsing, Rule *answer) {
-    return RULE_SEQUENCE(thinking(parsing, false), in_text_marks(parsing->calls, answer));
+    return RULE_SEQUENCE(thinking(parsing, thought, false), in_text_marks(parsing->calls, answer));
 }
 
 /* What a call is made of. */
@@ -123,21 +157,21 @@ static Rule *calls(const Calling *calling) {
                          whole_mark(calling->tokenizer, markup->close));
 }
 
-static Rule *calling_turn(const Calling *calling) {
-    return RULE_SEQUENCE(thinking(calling->parsing, !calling->parsing->calls->bare), few_newlines(),
+static Rule *calling_turn(const Calling *calling, Thought *text) {
+    return RULE_SEQUENCE(thinking(calling->parsing, text, !calling->parsing->calls->bare), few_newlines(),
                          calls(calling));
 }
 
 Rule *rule_calling_turn(const ParserOptions *parsing, const json_t *named, const Tokenizer *tokenizer) {
-    return calling_turn(&(Calling){parsing, named, true, tokenizer});
+    return calling_turn(&(Calling){parsing, named, true, tokenizer}, thought);
 }
 
 /* Models put line breaks after their thinking. If only a call could follow those, they would never answer. */
 Rule *rule_calls_or_answer_turn(const ParserOptions *parsing, Rule *answer, const Tokenizer *tokenizer) {
-    Rule *answering =
-        RULE_SEQUENCE(thinking(parsing, false), few_newlines(), in_text_marks(parsing->calls, answer));
-    return rule_any_of(
-        json_pack("[oo]", calling_turn(&(Calling){parsing, NULL, false, tokenizer}), answering));
+    Rule *answering = RULE_SEQUENCE(thinking(parsing, thought_with_mentions, false), few_newlines(),
+                                    in_text_marks(parsing->calls, answer));
+    return rule_any_of(json_pack(
+        "[oo]", calling_turn(&(Calling){parsing, NULL, false, tokenizer}, thought_with_mentions), answering));
 }
 
 /* A call without a mark is an object that starts the answer, and it ends the turn. */
@@ -150,16 +184,27 @@ static Rule *free_turn_with_bare_call(const Calling *calling) {
     Rule *words = rule_not_starting(rule_text_without(open, NULL), rule_any_of(starts));
     Rule *before =
         rule_any_of(json_pack("[oo]", few_newlines(), RULE_SEQUENCE(json_incref(words), rule_text(open))));
-    return RULE_SEQUENCE(thinking(parsing, false),
+    return RULE_SEQUENCE(thinking(parsing, thought, false),
                          rule_any_of(json_pack("[oo]", words, RULE_SEQUENCE(before, calls(calling)))));
+}
+
+/* All of a free turn up to its first call. */
+static Rule *before_calls(const ParserOptions *parsing) {
+    Rule *words = rule_text_without(parsing->calls->open, NULL);
+    if (!may_think(parsing)) return words;
+    Rule *answer = RULE_SEQUENCE(rule_text(parsing->thinking->close), json_incref(words));
+    Rule *rule = RULE_SEQUENCE(thinking_open(parsing), thought_with_mentions(parsing), rule_optional(answer));
+    if (parsing->opening == OPENING_UNDECIDED) return rule_any_of(json_pack("[oo]", words, rule));
+    json_decref(words);
+    return rule;
 }
 
 Rule *rule_free_turn(const ParserOptions *parsing) {
     Calling calling = {parsing, NULL, false, NULL};
     const CallMarkup *markup = parsing->calls;
     if (markup->bare) return free_turn_with_bare_call(&calling);
-    Rule *words = rule_text_without(markup->open, NULL);
     Rule *call = markup->listed ? calls(&calling) : one_call(&calling);
-    if (parsing->single_call) return RULE_SEQUENCE(words, rule_optional(call));
-    return RULE_SEQUENCE(json_incref(words), rule_repeated(RULE_SEQUENCE(call, words)));
+    if (parsing->single_call) return RULE_SEQUENCE(before_calls(parsing), rule_optional(call));
+    Rule *words = rule_text_without(markup->open, NULL);
+    return RULE_SEQUENCE(before_calls(parsing), rule_repeated(RULE_SEQUENCE(call, words)));
 }

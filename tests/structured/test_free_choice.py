@@ -139,6 +139,39 @@ def test_a_tool_that_is_not_called_is_not_compiled(actor):
     assert "Tool 'unused'" not in actor.log
 
 
+@pytest.mark.parametrize("opening", ["<think>", ""], ids=["opened by the prompt", "opened by the model"])
+@pytest.mark.parametrize("parser", ["glm47", "qwen3_coder", "hermes"])
+def test_thinking_may_mention_a_call_but_hides_none_from_the_schema(tmp_path, parser, opening):
+    start = "" if opening else "<think>"
+    thought = "A <tool_call> tag opens it, as `<tool_call>` does"
+    before, _, after = call(parser, "scan", "dir", "lib").partition("lib")
+    scripts = {
+        "[doc]": [f"{start}{thought}</think>", call(parser, "scan", "dir", "doc")],
+        "[json]": [f'{start}{thought}</think>{{"say": "no"}}'],
+        "[lib]": [f"{start}{thought}{before}", "lib", after],
+    }
+    # The cue must be the prompt's last token, so it carries the prompt's mark.
+    folder = write_actor(tmp_path, {cue + opening: pieces for cue, pieces in scripts.items()}, TEMPLATE)
+    tools = [{"type": "function", "function": {"name": "scan", "parameters": SCAN, "strict": True}}]
+    answer = {"type": "json_schema", "json_schema": {"name": "x", "schema": ANSWER}}
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", parser, "--reasoning-parser", "glm45"]
+    with Server(folder, *flags) as server:
+
+        def ask(cue, **fields):
+            fields |= {"tools": tools, "temperature": 0, "max_tokens": 200, "parallel_tool_calls": False}
+            reply = server.chat([{"role": "user", "content": cue + opening}], **fields)
+            message = reply["choices"][0]["message"]
+            assert message["reasoning"] == thought
+            calls = message.get("tool_calls") or []
+            return message["content"] or "", [json.loads(call["function"]["arguments"]) for call in calls]
+
+        for fields in [{}, {"response_format": answer}]:
+            assert ask("[json]", **fields) == ('{"say": "no"}', [])
+            assert ask("[doc]", **fields) == ("", [{"dir": "doc"}])
+            _, [arguments] = ask("[lib]", **fields)
+            jsonschema.validate(arguments, SCAN)
+
+
 def test_a_trained_model_is_undisturbed(shared, device):
     """It thinks, and then answers, calls or does both."""
     folder = shared / "models" / "glm4-moe-lite"
