@@ -106,10 +106,32 @@ static json_t *split_calls(const json_t *messages) {
     return result;
 }
 
-static void add_plan(json_t *message) {
+/* A client that sends a plan of its own knows the template, and gets what that makes of it. */
+static void add_plan(Dialect dialect, json_t *message) {
+    if (!json_object_get(message, "tool_calls") || json_object_get(message, "tool_plan")) return;
     json_t *reasoning = json_object_get(message, "reasoning");
-    if (reasoning && json_object_get(message, "tool_calls") && !json_object_get(message, "tool_plan"))
-        json_object_set(message, "tool_plan", reasoning);
+    Buffer plan = {0};
+    if (reasoning) append_string(&plan, reasoning);
+    if (dialect.hides_text_beside_calls) add_content(&plan, message);
+    if (plan.size) json_object_set_new(message, "tool_plan", take_string(&plan));
+    buffer_free(&plan);
+}
+
+/* The text beside calls gets a message of its own before them. */
+static json_t *split_text_from_calls(json_t *messages) {
+    json_t *result = json_array();
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        json_t *message = json_array_get(messages, i);
+        Buffer text = {0};
+        if (json_object_get(message, "tool_calls")) add_content(&text, message);
+        if (text.size)
+            json_array_append_new(result, json_pack("{ss sO}", "role", "assistant", "content",
+                                                    json_object_get(message, "content")));
+        buffer_free(&text);
+        json_array_append(result, message);
+    }
+    json_decref(messages);
+    return result;
 }
 
 /* Results become one message of the user's, with any that follows them: roles may have to alternate. */
@@ -144,12 +166,14 @@ json_t *dialect_spell(Dialect dialect, const json_t *messages, const char *suffi
     json_t *result = json_array(), *placed = place_instructions(dialect, messages), *message;
     json_t *converted = dialect.parallel_calls ? json_incref(placed) : split_calls(placed);
     json_decref(placed);
+    if (dialect.hides_text_beside_calls && !dialect.plans) converted = split_text_from_calls(converted);
     if (dialect.results_as_user) converted = merge_results(converted);
     if (dialect.unique_ids) results_make_ids_unique(converted);
     size_t i;
     json_array_foreach(converted, i, message) {
         json_t *copy = json_copy(message);
         if (dialect.calls_as_text) write_calls_as_text(copy, dialect.calls_as_text);
+        if (dialect.plans) add_plan(dialect, copy);
 
         json_t *parts = json_object_get(copy, "content");
         const char *ending = suffix && i + 1 == json_array_size(converted) ? suffix : "";
@@ -157,7 +181,6 @@ json_t *dialect_spell(Dialect dialect, const json_t *messages, const char *suffi
         bool as_parts = message_has_role(copy, "tool") ? dialect.tool_parts : dialect.parts;
         json_object_set_new(copy, "content", as_parts ? json_incref(parts) : joined(parts));
         json_decref(parts);
-        if (dialect.plans) add_plan(copy);
         json_array_append_new(result, copy);
     }
     json_decref(converted);

@@ -15,6 +15,7 @@ typedef struct {
 
     /* For what the template has no place for, and would leave out. */
     bool system_as_user, results_as_user;
+    bool hides_text_beside_calls;
     const CallMarkup *calls_as_text; /* or NULL */
     bool hides_tools[2];             /* without documents, and with them */
     bool hides_documents;

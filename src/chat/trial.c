@@ -9,6 +9,8 @@
 static const char
     call_sample[] = "[" QUESTION ", " CALLS(CALL("call12345", "sample-second")) ", " RESULT("call12345", "") "]",
     result_sample[] = "[" QUESTION ", " CALLS(CALL("call12345", "f")) ", " RESULT("call12345", "sample-second") "]",
+    text_beside_call_sample[] = "[" QUESTION ", " SAYS("assistant", "sample-second") ", \"tool_calls\": ["
+                                CALL("call12345", "f") "]}, " RESULT("call12345", "") "]",
     first_system_sample[] = "[" SAYS("system", "sample-first") "}, " SAYS("user", "sample-second") "}]",
     late_system_sample[] = "[" QUESTION ", " SAYS("system", "sample-second") "}]",
     parallel_sample[] = "[" QUESTION ", " TWO_CALLS ", " RESULT("call67890", "sample-second") "]",
@@ -80,6 +82,10 @@ static void find_what_is_dropped(Trial *trial) {
     if (!trial_shows(trial, call_sample)) {
         dialect->calls_as_text = call_markup_default();
         if (!trial_shows(trial, call_sample)) dialect->calls_as_text = NULL;
+    }
+    if (!trial_shows(trial, text_beside_call_sample)) {
+        dialect->hides_text_beside_calls = true;
+        dialect->hides_text_beside_calls = trial_shows(trial, text_beside_call_sample);
     }
 }
 

@@ -69,6 +69,20 @@ def test_additional_tools_are_as_those_at_the_top(actor, functions):
         assert output[2]["arguments"] == '{"dir":"2024","depth":3}'
 
 
+def test_a_namespace_is_described_once(actor, functions):
+    scan, clock = ({"type": "function", **function} for function in functions)
+
+    def with_tools(members, **more):
+        return outcome(
+            actor, PATH, input=[ASK], tools=[{"type": "namespace", "name": "n", "tools": members, **more}]
+        )
+
+    own = {"description": "Lists."}
+    described = with_tools([scan | own, clock], description="Of the disk.")
+    assert described == with_tools([scan | {"description": "Of the disk.\n\nLists."}, clock])
+    assert described != with_tools([scan | own, clock])
+
+
 def test_an_update_of_the_configuration_takes_effect(actor):
     update = {"type": "configuration_update", "reasoning": {"effort": "none"}}
     (item,) = actor.call(PATH, input=[ASK, update], reasoning={"effort": "high"})["output"]

@@ -35,6 +35,9 @@ def check_everything_shows(prompter, template):
     history = [{"role": "system", "content": "Be-brief"}, *HELLO, calls("a", "b"), result("a"), result("b")]
     prompt = prompter.text(template, history, tools=TOOLS)
     assert all(words in prompt for words in ["Be-brief", "Tells-the-time", "call-b", "result-a", "result-b"])
+    for more in [{}, {"reasoning": "Hmm"}]:
+        history = [*HELLO, calls("a") | {"content": "I-will-look", **more}, result("a")]
+        assert prompter.text(template, history, tools=TOOLS).count("I-will-look") == 1
     documents = [{"text": "Tides"}]
     shown_or_named(prompter, template, "Tides", "documents", HELLO, documents=documents)
     shown_or_named(prompter, template, "Tells-the-time", "documents", HELLO, documents=documents, tools=TOOLS)
@@ -50,6 +53,11 @@ def test_a_template_with_no_place_for_it(prompter):
         '<user>Hello<assistant><tool_call>\n{"name": "clock", "arguments": {"n": "call-a"}}\n</tool_call>'
         "<user>result-a"
     )
+
+
+def test_a_template_that_shows_calls_or_text(prompter):
+    either = PRINTS_ALL.replace("{{ m.content }}{{ m.tool_calls or '' }}", "{{ m.tool_calls or m.content }}")
+    check_everything_shows(prompter, either)
 
 
 def test_published_templates(prompter, published):

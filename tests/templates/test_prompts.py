@@ -21,6 +21,10 @@ LOSES = {
 }
 
 
+# In these, transformers drops the text beside calls, so its prompt is that of the request without the text.
+DROPS_TEXT_BESIDE_CALLS = ["Llama", "r7b"]
+
+
 def serve(model, template):
     defaults = json.dumps(OWN["variables"])
     return Server(model, "--chat-template", template, "--default-chat-template-kwargs", defaults)
@@ -39,8 +43,12 @@ def recorded_requests(name):
     """Those that transformers renders without losing a part. test_nothing_vanishes.py has the others."""
     for title, request in REQUESTS.items():
         fields = [title, *request]
-        if not any(part in name for field in fields for part in LOSES.get(field, [])):
-            yield title, request
+        if any(part in name for field in fields for part in LOSES.get(field, [])):
+            continue
+        messages = request["messages"]
+        if any(part in name for part in DROPS_TEXT_BESIDE_CALLS):
+            messages = [m | {"content": None} if m.get("tool_calls") else m for m in messages]
+        yield title, request | {"messages": messages}
 
 
 @pytest.mark.parametrize("name", OWN["prompts"])

@@ -29,18 +29,27 @@ static void leave_out(const Fields *tool) {
             json_string_value(field_value(tool, "type")));
 }
 
-static void read_tool(Translation *to, const Fields *tool, json_t *space, json_t *known) {
+/* A new string of both, or of the one that is not NULL. */
+static json_t *paragraphs(json_t *first, json_t *second) {
+    if (!first || !second) return json_incref(first ? first : second);
+    return json_pack("s%++%", json_string_value(first), json_string_length(first), "\n\n",
+                     json_string_value(second), json_string_length(second));
+}
+
+/* `preface`, which may be NULL, goes before the tool's description. False if the tool is not added. */
+static bool read_tool(Translation *to, const Fields *tool, json_t *space, json_t *preface, json_t *known) {
     bool is_custom = field_is(tool, "type", "custom");
-    if (!field_required_text(tool, "type")) return;
+    if (!field_required_text(tool, "type")) return false;
     if (!is_custom && !field_is(tool, "type", "function")) {
         leave_out(tool);
-        return;
+        return false;
     }
-    json_t *name = responses_tool_name(space, tool), *description = field_text(tool, "description");
+    json_t *name = responses_tool_name(space, tool);
     if (!name || json_object_get(known, json_string_value(name))) { /* a search may find a tool again */
         json_decref(name);
-        return;
+        return false;
     }
+    json_t *description = paragraphs(preface, field_text(tool, "description"));
     Fields format = field_object(tool, "format");
     if (is_custom)
         translation_add_custom_tool(to, name, description, field_text(&format, "definition"));
@@ -50,21 +59,24 @@ static void read_tool(Translation *to, const Fields *tool, json_t *space, json_t
     json_object_set_new(
         known, json_string_value(name),
         json_pack("{sO sO* sb}", "name", field_value(tool, "name"), "namespace", space, "custom", is_custom));
+    json_decref(description);
     json_decref(name);
+    return true;
 }
 
 static void read_tools(Translation *to, const Fields *fields, json_t *known) {
     for (Items tools = items_of(fields, "tools"); items_next(&tools);) {
         if (!field_is(&tools.item, "type", "namespace")) {
-            read_tool(to, &tools.item, NULL, known);
+            read_tool(to, &tools.item, NULL, NULL, known);
             continue;
         }
         json_t *space = field_required_text(&tools.item, "name");
         /* The name is repeated for each member, so its size multiplies. */
         if (json_string_length(space) > MAX_NAMESPACE_BYTES)
             field_mismatch(&tools.item, "name", "at most 256 bytes");
+        json_t *preface = field_text(&tools.item, "description");
         for (Items members = items_of(&tools.item, "tools"); items_next(&members);)
-            read_tool(to, &members.item, space, known);
+            if (read_tool(to, &members.item, space, preface, known)) preface = NULL;
     }
 }
 
