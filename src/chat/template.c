@@ -100,7 +100,7 @@ ChatTemplate *chat_template_open(const ChatTemplateOptions *options, Error *erro
 ChatTemplate *chat_template_derive(const ChatTemplate *base, json_t *text, Error *error) {
     ChatTemplate *chat = xcalloc(1, sizeof *chat);
     chat->format = base->format;
-    chat->variables = json_incref(base->variables);
+    chat->variables = json_copy(base->variables);
     chat->tags = json_copy(base->tags);
     json_t *file = json_pack("{sO}", "text", text);
     bool ok = compile(chat, &chat->plain, file, error);
@@ -198,7 +198,7 @@ static bool render(const ChatTemplate *chat, const Variant *variant, const json_
     trusted_add_messages(&trusted, json_object_get(variables, "messages"));
     prompt->trust = jinja_render_traced(variant->template, variables, trusted.strings, trusted.count,
                                         &prompt->text, error);
-    prompt->tags = json_incref(chat->tags);
+    prompt->tags = json_copy(chat->tags);
     prompt->would_keep_reasoning = switches_would_keep(variant->switches, variables);
     free(trusted.strings);
     return prompt->trust || error_wrap(error, "messages: the chat template failed");
