@@ -155,7 +155,7 @@ static void take_args(Source *source, int count, const char *const *args) {
         if (model)
             error_format(faults_add(source->faults), "the model is given twice: as '%s' and by --model",
                          model);
-        else if (source->command != COMMAND_BENCH_SERVE)
+        else if (!(source->command & COMMAND_BENCH_CLIENTS))
             log_warning("--model is deprecated: give the model as the first argument");
     }
     if (model) json_object_set_new(source->whole, "model", json_string_nocheck(model));
@@ -238,7 +238,7 @@ static void check_model(const Flags *flags, Faults *faults) {
     if (flags->command == COMMAND_BENCH_KERNELS) {
         if (model)
             error_format(faults_add(faults), "unexpected argument '%s': bench kernels takes no model", model);
-    } else if (flags->command == COMMAND_BENCH_SERVE) {
+    } else if (flags->command & COMMAND_BENCH_CLIENTS) {
         if (model && strstr(model, "://"))
             error_format(faults_add(faults),
                          "'%s' was taken for the model's name; write --base-url before it", model);
