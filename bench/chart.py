@@ -1,4 +1,4 @@
-"""Line charts as SVG. Both axes are logarithmic, so equal ratios are equal distances."""
+"""The parts of our SVG plots, and line charts made of them."""
 
 import itertools
 import math
@@ -24,8 +24,19 @@ def stroke(points: list[tuple[float, float]], style: str) -> str:
     return f'<polyline points="{coordinates}" fill="none" {style}/>'
 
 
+def document(parts: list[str], width: int, height: int) -> str:
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" font-family="sans-serif" fill="{INK}">'
+    )
+    return "\n".join([opening, *parts, "</svg>\n"])
+
+
 def chart(lines: Lines, title: str, subtitle: str, x_name: str, levels: Mapping[float, str]) -> str:
-    """`levels` labels the horizontal rules. Those beyond the data are left out, and that at 1 is stressed."""
+    """Both axes are logarithmic, so equal ratios are equal distances.
+
+    `levels` labels the horizontal rules. Those beyond the data are left out, and that at 1 is stressed.
+    """
     xs = sorted({x for line in lines.values() for x, _ in line})
     ys = [y for line in lines.values() for _, y in line]
     low, high = min(ys) / 1.1, max(ys) * 1.1
@@ -37,8 +48,6 @@ def chart(lines: Lines, title: str, subtitle: str, x_name: str, levels: Mapping[
         return BOTTOM - (BOTTOM - TOP) * math.log(y / low) / math.log(high / low)
 
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '
-        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" fill="{INK}">',
         text(LEFT, 20, title, size=16),
         text(LEFT, 39, subtitle),
         text((LEFT + RIGHT) / 2, BOTTOM + 40, x_name, "middle"),
@@ -56,4 +65,4 @@ def chart(lines: Lines, title: str, subtitle: str, x_name: str, levels: Mapping[
         parts.append(stroke([(across(x), up(y)) for x, y in line], style))
         parts.append(stroke([(RIGHT + 20, height), (RIGHT + 44, height)], style))
         parts.append(text(RIGHT + 52, height + 4, name))
-    return "\n".join([*parts, "</svg>\n"])
+    return document(parts, WIDTH, HEIGHT)

@@ -1,150 +1,227 @@
-"""Serves full-size models with synthetic weights, times them through HTTP, and prints a table.
+"""Serves full-size models with synthetic weights, times them with `nibble bench suite`, and prints a table.
 
-    PYTHONPATH=tests python bench/whole_models.py [--only MODEL] [--short] [--plot FILE.svg] [SERVE'S FLAGS]
+    PYTHONPATH=tests python bench/whole_models.py [--models NAME...] [--work FLAGS] [SERVE'S FLAGS]
 
-Needs a GPU of 80 GB, and 21 GB in the temporary folder. docs/performance.md defines the rows.
+Needs a GPU of 80 GB, and 21 GB in the temporary folder for flash-files. docs/benchmarks.md defines the rows.
 """
 
 import argparse
+import csv
 import json
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from chart import chart
-from support.full_size import MODELS
+from support import families, full_size
+from support.formats import CompressedTensors, Gptq
 from support.server import BINARY, ROOT, Server
 
-K = 1024
-Rows = Iterator[tuple[str, str]]
-BY_CONTEXT: dict[str, list[tuple[int, float]]] = {}
+Rows = Iterator[tuple[str, float]]
+Figures = dict[tuple[str, str], float]  # By model and work.
+
+QWEN3_30B_FP8 = families.qwen3_moe(
+    vocab_size=151936,
+    hidden_size=2048,
+    intermediate_size=6144,
+    moe_intermediate_size=768,
+    num_experts=128,
+    num_experts_per_tok=8,
+    num_hidden_layers=48,
+    num_attention_heads=32,
+    num_key_value_heads=4,
+    head_dim=128,
+    max_position_embeddings=40960,
+    rope_theta=1000000,
+    quantization_config={
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    },
+)
+GLM_AIR = full_size.glm(46) | {
+    "hidden_size": 4096,
+    "intermediate_size": 10944,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 128,
+    "routed_scaling_factor": 1.0,
+    "first_k_dense_replace": 1,
+    "use_qk_norm": False,
+    "max_position_embeddings": 131072,
+    "quantization_config": CompressedTensors().config() | {"ignore": full_size.UNPACKED_IN_FLASH},
+}
+LLAMA_8B = families.llama(
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=32,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    max_position_embeddings=131072,
+    rope_theta=500000,
+    quantization_config=Gptq(group=128).config(),
+)
 
 
-def load(
-    url: str, prompt: int, output: int, streams: int = 1, prefix: int = 0, rounds: int = 1
-) -> dict[str, float]:
-    with tempfile.NamedTemporaryFile() as file:
-        flags = {"input-len": prompt, "output-len": output, "streams": streams, "prefix-len": prefix}
-        line = [f"--{name}={value}" for name, value in flags.items()]
-        line += [f"--base-url={url}", f"--rounds={rounds}", "--prefix-seed=1", f"--json={file.name}"]
-        subprocess.run([BINARY, "bench", "serve", *line], check=True, stdout=subprocess.DEVNULL)
-        return json.load(file)["cases"][0]
+@dataclass(frozen=True)
+class Model:
+    config: dict[str, Any]
+    length: int
+    sequences: int
+    cache: str
+    work: str  # Flags of `nibble bench suite`. Without any, it runs its default list.
+    flags: str = ""
 
 
-def one_stream(url: str, model: str, contexts: list[int], output: int = 512) -> Rows:
-    """Contexts count 1,024 tokens. Each is the start of the next, so nothing is prefilled twice."""
-    for context in contexts:
-        speed = load(url, 64, output, prefix=context * K - 64)["stream_tokens_per_second"]
-        BY_CONTEXT.setdefault(model, []).append((context, speed))
-        yield f"one stream, {context}K context", f"{speed:,.1f} tokens/s"
-
-
-def many_streams(url: str, output: int) -> tuple[str, str]:
-    speed = 32 * 1000 / load(url, K, output, streams=32)["gap_ms_p50"]
-    return "32 streams, 1K prompts", f"{speed:,.0f} tokens/s"
-
-
-def prefill(url: str, rounds: int) -> tuple[str, str]:
-    speed = 8 * K * 1000 / load(url, 8 * K, 1, rounds=rounds)["first_token_ms_p50"]
-    return "prefill of 8K", f"{speed:,.0f} tokens/s"
-
-
-def gap_beside_prompt(url: str) -> tuple[str, str]:
-    with ThreadPoolExecutor(1) as pool:
-        stream = pool.submit(load, url, K, 1500)
-        time.sleep(0.5)
-        seconds = load(url, 64 * K, 1)["first_token_ms_p50"] / 1000
-    gap = stream.result()["gap_ms_p100"]
-    return "longest gap of a stream beside a 64K prompt", f"{gap:.0f} ms; the prompt takes {seconds:.1f} s"
-
-
-def flash(url: str, short: bool) -> Rows:
-    yield from one_stream(url, "GLM-4.7-Flash", [1, 4, 16, 32] + ([] if short else [64, 128]))
-    yield many_streams(url, 256)
-    yield prefill(url, 5)
-    if short:
-        return
-    cached = load(url, 200, 1, prefix=100 * K, rounds=3)["first_token_ms_p50"]
-    yield "first token after 100K cached and 200 new", f"{cached:.0f} ms"
-    yield gap_beside_prompt(url)
-    yield (
-        "first token of a 200,000-token prompt",
-        f"{load(url, 200_000, 1)['first_token_ms_p50'] / 1000:.1f} s",
-    )
-
-
-def command_a(url: str, short: bool) -> Rows:
-    yield from one_stream(url, "Command A", [1], 64)
-    yield many_streams(url, 96)
-    yield prefill(url, 1)
-
-
-def glm_quarter(url: str, short: bool) -> Rows:
-    yield from one_stream(url, "A quarter of GLM-4.7", [1, 4, 16, 32] + ([] if short else [64, 100]))
-    yield prefill(url, 1)
-
-
-WORK: dict[str, tuple[Callable[[str, bool], Rows], int]] = {
-    "flash": (flash, 202752),
-    "command-a": (command_a, 16 * K),
-    "glm-quarter": (glm_quarter, 128 * K),
+MODELS = {
+    "flash": Model(
+        full_size.flash(),
+        202752,
+        256,
+        "18G",
+        "--decode 1x1K,32K,128K 4,8,32,128,256x1K 8x32K --prefill 128,512,2K,8K,32K,128K "
+        "--turn 2000x32K 200x100K --agents 8x6x24K",
+    ),
+    "flash-mtp3": Model(
+        full_size.flash(),
+        110000,
+        8,
+        "7G",
+        "--step 1,8x1K 1x100K --output-len 256",
+        "--spec-method mtp --spec-tokens 3",
+    ),
+    "quarter": Model(
+        full_size.glm_quarter(),
+        110000,
+        32,
+        "14G",
+        "--decode 1x1K,100K 8,32x1K --prefill 512,8K,32K --turn 200x100K",
+    ),
+    "command-a": Model(
+        full_size.command_a(), 9000, 32, "10G", "--decode 1,8,32x1K --prefill 512,8K --output-len 48"
+    ),
+    "qwen3-30b-fp8": Model(
+        QWEN3_30B_FP8,
+        40000,
+        128,
+        "15G",
+        "--decode 1x1K,32K 8,32,128x1K --prefill 512,8K,32K --turn 2000x32K",
+    ),
+    "glm-air": Model(
+        GLM_AIR,
+        40000,
+        32,
+        "8G",
+        "--decode 1x1K,32K 8,32x1K --prefill 512,8K,32K --turn 200,2000x32K",
+    ),
+    "llama-8b": Model(LLAMA_8B, 131072, 128, "40G", ""),
 }
 
 
-def host_memory(server: Server) -> tuple[str, str]:
+def bench(command: str, server: Server, flags: str) -> list[dict[str, Any]]:
+    with tempfile.NamedTemporaryFile() as file:
+        line = ["bench", command, f"--base-url={server.url}", f"--json={file.name}", *shlex.split(flags)]
+        subprocess.run([BINARY, *line], check=True, stdout=sys.stderr)
+        return json.load(file)["cases"]
+
+
+def host_memory(server: Server) -> tuple[str, float]:
     resident = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())
-    return "host memory after that", f"{int(resident[0]) * K / 1e9:.2f} GB"
+    return "host memory, GB", int(resident[0]) * 1024 / 1e9
 
 
-def with_dummy_weights(name: str, folder: str, flags: list[str], short: bool) -> Rows:
-    rows, length = WORK[name]
-    (Path(folder) / "config.json").write_text(json.dumps(MODELS[name]()))
-    with Server(
-        folder, "--load-format", "dummy", "--max-model-len", length, *flags, device=None, timeout=600
-    ) as server:
-        yield from rows(server.url, short)
+def gap_beside_prompt(server: Server) -> Rows:
+    with ThreadPoolExecutor(1) as pool:
+        stream = pool.submit(bench, "serve", server, "--input-len 1K --output-len 1500 --rounds 1")
+        time.sleep(0.5)
+        (prompt,) = bench("serve", server, "--input-len 64K --output-len 1 --rounds 1")
+    yield "longest gap of a stream beside a 64K prompt, ms", stream.result()[0]["gap_ms_p100"]
+    yield "64K prompt beside a stream, ms", prompt["first_token_ms_p50"]
+
+
+def with_dummy_weights(name: str, folder: str, flags: list[str], work: str | None) -> Rows:
+    model = MODELS[name]
+    (Path(folder) / "config.json").write_text(json.dumps(model.config))
+    own = f"--load-format dummy --max-model-len {model.length} --max-num-seqs {model.sequences} "
+    own += f"--kv-cache-memory-bytes {model.cache} {model.flags}"
+    with Server(folder, *own.split(), *flags, device=None, timeout=600) as server:
+        for case in bench("suite", server, model.work if work is None else work):
+            yield case["work"], case["value"]
+        if name == "flash" and work is None:
+            yield from gap_beside_prompt(server)
         yield host_memory(server)
 
 
 def from_files(folder: str, flags: list[str]) -> Rows:
-    subprocess.run(
-        [sys.executable, ROOT / "tools" / "synthetic_checkpoint.py", "flash", folder],
-        check=True,
-        stdout=subprocess.DEVNULL,
-    )
+    writer = ROOT / "tools" / "synthetic_checkpoint.py"
+    subprocess.run([sys.executable, writer, "flash", folder], check=True, stdout=subprocess.DEVNULL)
     start = time.perf_counter()
     with Server(folder, "--skip-tokenizer-init", *flags, device=None) as server:
         server.complete([1, 2, 3], max_tokens=1)
-        yield "start to first reply", f"{time.perf_counter() - start:.1f} s"
+        yield "start to first reply, s", time.perf_counter() - start
         yield host_memory(server)
 
 
+def update_csv(path: Path, figures: Figures) -> None:
+    """Rows that were not measured stay, and so does the peer's column."""
+    lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
+    rows = {(row["model"], row["work"]): row for row in csv.DictReader(lines)}
+    for (model, work), value in figures.items():
+        rows.setdefault((model, work), {"model": model, "work": work})["nibble"] = f"{value:.5g}"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        columns = lines[0].split(",") if lines else ["model", "work", "vllm", "nibble"]
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows.values())
+
+
+def plot_contexts(figures: Figures) -> str:
+    lines: dict[str, list[tuple[int, float]]] = {}
+    for (model, work), speed in figures.items():
+        if context := re.match(r"decode 1 x (\d+)K", work):
+            lines.setdefault(model, []).append((int(context[1]), speed))
+    lines = {model: sorted(line) for model, line in lines.items() if len(line) > 1}
+    if not lines:
+        sys.exit("--plot needs one stream at several contexts, as from --work '--decode 1x1K,32K'")
+    titles = "Tokens a second for one stream", "Synthetic weights", "Context (K tokens)"
+    return chart(lines, *titles, {speed: str(speed) for speed in range(50, 1000, 50)})
+
+
 def main() -> None:
-    names = [*WORK, "flash-files"]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", choices=names, action="append")
-    parser.add_argument("--short", action="store_true", help="leave out contexts above 32K")
+    names = [*MODELS, "flash-files"]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--models", nargs="+", choices=names, default=names)
+    parser.add_argument("--work", help="flags of `nibble bench suite`, in place of each model's own")
+    parser.add_argument("--csv", type=Path, help="a file whose column nibble gets the figures")
     parser.add_argument("--plot", type=Path, help="where to draw one stream's speed against its context")
     arguments, flags = parser.parse_known_args()
     flags = ["--device", "cuda", *flags]
+    figures: Figures = {}
     print("| Model | Work | Measured |\n|---|---|---|")
-    for name in arguments.only or names:
+    for name in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            for work, figure in (
-                with_dummy_weights(name, folder, flags, arguments.short)
-                if name in WORK
+            for work, value in (
+                with_dummy_weights(name, folder, flags, arguments.work)
+                if name in MODELS
                 else from_files(folder, flags)
             ):
-                print(f"| {name} | {work} | {figure} |", flush=True)
+                figures[name, work] = value
+                print(f"| {name} | {work} | {value:,.{0 if value >= 100 else 2}f} |", flush=True)
+        if arguments.csv:
+            update_csv(arguments.csv, figures)
     if arguments.plot:
-        lines = {model: line for model, line in BY_CONTEXT.items() if len(line) > 1}
-        titles = "Tokens a second for one stream", "Synthetic weights", "Context (K tokens)"
-        arguments.plot.write_text(chart(lines, *titles, {speed: str(speed) for speed in range(50, 1000, 50)}))
+        arguments.plot.write_text(plot_contexts(figures))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 
-enum { MOST_HELD_BYTES = 1 << 20 };
+enum { MOST_HELD_MIB = 64 };
 
 typedef struct {
     Buffer held; /* an unfinished line, or a refusal's body */
@@ -18,24 +18,54 @@ static bool hold(void *context, const HttpReply *reply, const char *bytes, size_
     (void)reply;
     Buffer *held = context;
     buffer_append(held, bytes, size);
-    return held->size <= MOST_HELD_BYTES || error_set(error, "the reply has a part of more than 1 MiB");
+    return held->size <= MOST_HELD_MIB << 20 ||
+           error_set(error, "the reply has a part of more than %d MiB", MOST_HELD_MIB);
+}
+
+static json_t *get_models(const Client *client, HttpReply *reply, Error *error) {
+    char *url = xasprintf("%s/models", client->url);
+    Buffer body = {0};
+    json_t *list = http_get(client->http, url, 0, hold, &body, reply, error)
+                       ? json_read_text(buffer_text(&body), body.size, error)
+                       : NULL;
+    buffer_free(&body);
+    free(url);
+    return list;
 }
 
 bool client_find_model(Client *client, Error *error) {
     if (client->model) return true;
-    char *url = xasprintf("%s/models", client->url);
-    Buffer body = {0};
     HttpReply reply;
-    json_t *list = http_get(client->http, url, 0, hold, &body, &reply, error)
-                       ? json_read_text(buffer_text(&body), body.size, error)
-                       : NULL;
+    json_t *list = get_models(client, &reply, error);
     const char *id = NULL;
     if (list && json_unpack(list, "{s[{ss}]}", "data", "id", &id) != 0)
         error_format(error, "it lists no model, so name one");
     if (id) client->model = xstrdup(id);
-    bool ok = id || error_wrap(error, "%s%s", url, reply.status == 401 ? " needs the right --api-key" : "");
+    bool ok = id || error_wrap(error, "%s/models%s", client->url,
+                               reply.status == 401 ? " needs the right --api-key" : "");
     json_decref(list);
-    buffer_free(&body);
+    return ok;
+}
+
+int64_t client_max_model_len(const Client *client) {
+    HttpReply reply;
+    Error ignored;
+    json_t *list = get_models(client, &reply, &ignored);
+    const json_t *models = json_object_get(list, "data");
+    int64_t length = 0;
+    for (size_t i = 0; i < json_array_size(models); i++) {
+        const json_t *model = json_array_get(models, i);
+        if (json_is_word(json_object_get(model, "id"), client->model))
+            length = json_integer_value(json_object_get(model, "max_model_len"));
+    }
+    json_decref(list);
+    return length;
+}
+
+bool client_get_metrics(const Client *client, Buffer *page, Error *error) {
+    char *url = xasprintf("%.*s/metrics", (int)(strlen(client->url) - strlen("/v1")), client->url);
+    HttpReply reply;
+    bool ok = http_get(client->http, url, 0, hold, page, &reply, error);
     free(url);
     return ok;
 }
@@ -51,6 +81,12 @@ bool client_open(Client *client, const char *base_url, const char *model, const 
     client->http = http_open(key, error);
     if (model) client->model = xstrdup(model);
     return client->http != NULL;
+}
+
+bool client_open_by_flags(Client *client, const Flags *flags, Error *error) {
+    const char *key = flags_given(flags, "api-key") ? flags_text(flags, "api-key") : getenv("OPENAI_API_KEY");
+    return client_open(client, flags_text(flags, "base-url"), flags_text(flags, "model"), key, error) &&
+           client_find_model(client, error);
 }
 
 void client_close(Client *client) {
@@ -90,16 +126,27 @@ static bool take_bytes(void *context, const HttpReply *reply, const char *bytes,
     return true;
 }
 
+/* `held` is where `sink` leaves the body of a refusal. */
+static bool post(const Client *client, const char *route, const char *body, HttpSink *sink, void *context,
+                 const Buffer *held, Error *error) {
+    char *url = xasprintf("%s/%s", client->url, route);
+    HttpReply reply;
+    bool ok = http_post(client->http, url, body, sink, context, &reply, error);
+    if (reply.status >= 300)
+        ok = explain(buffer_text(held), held->size, error) ||
+             error_wrap(error, "HTTP status %ld", reply.status);
+    free(url);
+    return ok;
+}
+
+bool client_post(const Client *client, const char *route, const char *body, Buffer *reply, Error *error) {
+    return post(client, route, body, hold, reply, reply, error);
+}
+
 bool client_stream(const Client *client, const char *route, const char *body, ChunkSink *sink, void *context,
                    Error *error) {
-    char *url = xasprintf("%s/%s", client->url, route);
     Stream stream = {.sink = sink, .context = context};
-    HttpReply reply;
-    bool ok = http_post(client->http, url, body, take_bytes, &stream, &reply, error);
-    if (reply.status >= 300)
-        ok = explain(buffer_text(&stream.held), stream.held.size, error) ||
-             error_wrap(error, "HTTP status %ld", reply.status);
+    bool ok = post(client, route, body, take_bytes, &stream, &stream.held, error);
     buffer_free(&stream.held);
-    free(url);
     return ok;
 }

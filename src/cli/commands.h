@@ -13,4 +13,5 @@ bool inspect_run(const Flags *flags, Error *error);
 bool check_run(const Flags *flags, Error *error);
 bool bench_run(const Flags *flags, Error *error);
 bool bench_serve_run(const Flags *flags, Error *error);
+bool bench_suite_run(const Flags *flags, Error *error);
 bool bench_kernels_run(const Flags *flags, Error *error);

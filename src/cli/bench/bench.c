@@ -148,7 +148,8 @@ static void report_drafts(Case shape, Timing timing, Report *report) {
 }
 
 static bool report_case(Runtime *runtime, Case shape, Report *report, Error *error) {
-    Case warm_up = {MIN(shape.input, WARM_UP_INPUT), MIN(shape.output, WARM_UP_OUTPUT), shape.streams};
+    Case warm_up = {MIN(shape.input, WARM_UP_INPUT), MIN(shape.output, WARM_UP_OUTPUT),
+                    .streams = shape.streams};
     Timing timing;
     if (!time_case(runtime, warm_up, &timing, error) || !time_case(runtime, shape, &timing, error))
         return false;

@@ -9,6 +9,7 @@
 #include "base/pool.h"
 #include "cli/bench/arrivals.h"
 #include "cli/bench/report.h"
+#include "cli/bench/samples.h"
 #include "cli/commands.h"
 
 typedef struct {
@@ -21,11 +22,6 @@ typedef struct {
     atomic_bool failed;
     Error *error; /* written by the first request that fails */
 } Load;
-
-typedef struct {
-    double *values;
-    size_t count, capacity;
-} Samples;
 
 static void send_request(void *context, int index, int worker) {
     (void)worker;
@@ -43,22 +39,6 @@ static void send_request(void *context, int index, int worker) {
     free(prompt);
 }
 
-static void add_sample(Samples *samples, double value) {
-    RESERVE(samples->values, samples->capacity, samples->count + 1);
-    samples->values[samples->count++] = value;
-}
-
-static int compare_doubles(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-/* By nearest rank. NaN without samples. */
-static double percentile(Samples *samples, size_t percent) {
-    if (!samples->count) return NAN;
-    qsort(samples->values, samples->count, sizeof *samples->values, compare_doubles);
-    return samples->values[CEIL_DIV(samples->count * percent, 100) - 1];
-}
-
 static void show(Report *report, Case shape, const char *name, double value, int decimals) {
     if (isfinite(value)) {
         report_add(report, shape, name, value);
@@ -73,7 +53,7 @@ static void show_spread(Report *report, Case shape, const char *stem, Samples *s
     for (size_t i = 0; i < COUNT_OF(PERCENTS); i++) {
         char name[32];
         snprintf(name, sizeof name, "%s_ms_p%zu", stem, PERCENTS[i]);
-        show(report, shape, name, 1e3 * percentile(samples, PERCENTS[i]), decimals);
+        show(report, shape, name, 1e3 * samples_percentile(samples, PERCENTS[i]), decimals);
     }
 }
 
@@ -83,14 +63,14 @@ static void show_case(const Load *load, int requests, double seconds, Report *re
     for (const Arrivals *reply = load->replies; reply < load->replies + requests; reply++) {
         const double *times = reply->chunk_times;
         double decoding = times[reply->chunks - 1] - times[0];
-        add_sample(&firsts, times[0] - reply->sent_at);
+        samples_add(&firsts, times[0] - reply->sent_at);
         if (shape.output == 1) continue;
-        for (size_t i = 1; i < reply->chunks; i++) add_sample(&gaps, times[i] - times[i - 1]);
-        if (decoding > 0) add_sample(&rates, (shape.output - 1) / decoding);
+        for (size_t i = 1; i < reply->chunks; i++) samples_add(&gaps, times[i] - times[i - 1]);
+        if (decoding > 0) samples_add(&rates, (shape.output - 1) / decoding);
     }
     printf("%7d %7d %7d", shape.input, shape.output, shape.streams);
     show(report, shape, "output_tokens_per_second", (double)requests * shape.output / seconds, 1);
-    show(report, shape, "stream_tokens_per_second", percentile(&rates, 50), 1);
+    show(report, shape, "stream_tokens_per_second", samples_percentile(&rates, 50), 1);
     show_spread(report, shape, "first_token", &firsts, 1);
     show_spread(report, shape, "gap", &gaps, 2);
     putchar('\n');
@@ -114,7 +94,7 @@ static bool run_case(Load *load, Case shape, Report *report) {
 }
 
 static bool run_cases(Load *load, Report *report) {
-    if (!run_case(load, (Case){WARM_UP_INPUT, WARM_UP_OUTPUT, 1}, NULL)) return false;
+    if (!run_case(load, (Case){WARM_UP_INPUT, WARM_UP_OUTPUT, .streams = 1}, NULL)) return false;
     puts("                           output tok/s               first token, ms                        gap, "
          "ms");
     puts("  input  output streams   in all a stream"
@@ -137,11 +117,7 @@ bool bench_serve_run(const Flags *flags, Error *error) {
                  .next_key = key,
                  .error = error};
     if (flags_given(flags, "prefix-seed")) load.prefix_key = mix64((uint64_t)flags_int(flags, "prefix-seed"));
-    const char *secret =
-        flags_given(flags, "api-key") ? flags_text(flags, "api-key") : getenv("OPENAI_API_KEY");
-    bool ok =
-        client_open(&load.client, flags_text(flags, "base-url"), flags_text(flags, "model"), secret, error) &&
-        client_find_model(&load.client, error) && run_cases(&load, &report);
+    bool ok = client_open_by_flags(&load.client, flags, error) && run_cases(&load, &report);
     client_close(&load.client);
     report_close(&report);
     return ok;

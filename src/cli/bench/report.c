@@ -11,28 +11,33 @@ static int item(const json_t *list, size_t index) {
     return (int)json_integer_value(json_array_get(list, index));
 }
 
-static void list_cases(Report *report) {
-    const json_t *inputs = flags_json(report->flags, "input-len");
-    const json_t *outputs = flags_json(report->flags, "output-len");
-    const json_t *streams = flags_json(report->flags, "streams");
-    report->cases =
-        xcalloc(json_array_size(inputs) * json_array_size(outputs) * json_array_size(streams), sizeof(Case));
-    for (size_t i = 0; i < json_array_size(inputs); i++)
-        for (size_t o = 0; o < json_array_size(outputs); o++)
-            for (size_t s = 0; s < json_array_size(streams); s++)
-                report->cases[report->count++] = (Case){item(inputs, i), item(outputs, o), item(streams, s)};
+/* The members that tell the case's row from the others. */
+static json_t *new_row(Case shape) {
+    if (shape.work) return json_pack("{ss}", "work", shape.work);
+    return json_pack("{si si si}", "input", shape.input, "output", shape.output, "streams", shape.streams);
 }
 
 static json_t *find_row(const json_t *rows, Case shape) {
-    for (size_t i = 0; i < json_array_size(rows); i++) {
-        json_t *row = json_array_get(rows, i);
-        Case found;
-        if (json_unpack(row, "{si si si}", "input", &found.input, "output", &found.output, "streams",
-                        &found.streams) == 0 &&
-            found.input == shape.input && found.output == shape.output && found.streams == shape.streams)
-            return row;
+    json_t *wanted = new_row(shape), *found = NULL;
+    for (size_t i = 0; !found && i < json_array_size(rows); i++) {
+        found = json_array_get(rows, i);
+        const char *key;
+        json_t *value;
+        json_object_foreach(wanted, key, value) {
+            if (!json_equal(value, json_object_get(found, key))) found = NULL;
+        }
     }
-    return NULL;
+    json_decref(wanted);
+    return found;
+}
+
+static Error describe(Case shape) {
+    Error text;
+    if (shape.work)
+        error_format(&text, "'%s'", shape.work);
+    else
+        error_format(&text, "input %d, output %d and %d streams", shape.input, shape.output, shape.streams);
+    return text;
 }
 
 static bool read_baseline(Report *report, const char *path, Error *error) {
@@ -43,26 +48,38 @@ static bool read_baseline(Report *report, const char *path, Error *error) {
                          report->command);
     for (const Case *shape = report->cases; shape < report->cases + report->count; shape++)
         if (!find_row(json_object_get(report->baseline, "cases"), *shape))
-            return error_set(error,
-                             "%s has no case of input %d, output %d and %d streams; run its own cases, or "
-                             "record it again",
-                             path, shape->input, shape->output, shape->streams);
+            return error_set(error, "%s has no case of %s; run its own cases, or record it again", path,
+                             describe(*shape).message);
     return true;
 }
 
-bool report_open(Report *report, const Flags *flags, const char *command, Error *error) {
-    *report = (Report){.flags = flags, .command = command, .rows = json_array()};
-    list_cases(report);
+bool report_open_cases(Report *report, const Flags *flags, const char *command, Case *cases, size_t count,
+                       Error *error) {
+    *report = (Report){cases, count, flags, command, .rows = json_array()};
     const char *path = flags_text(flags, "baseline");
     if (!path || read_baseline(report, path, error)) return true;
     report_close(report);
     return error_wrap(error, "--baseline");
 }
 
+bool report_open(Report *report, const Flags *flags, const char *command, Error *error) {
+    const json_t *inputs = flags_json(flags, "input-len");
+    const json_t *outputs = flags_json(flags, "output-len");
+    const json_t *streams = flags_json(flags, "streams");
+    Case *cases =
+        xcalloc(json_array_size(inputs) * json_array_size(outputs) * json_array_size(streams), sizeof *cases);
+    size_t count = 0;
+    for (size_t i = 0; i < json_array_size(inputs); i++)
+        for (size_t o = 0; o < json_array_size(outputs); o++)
+            for (size_t s = 0; s < json_array_size(streams); s++)
+                cases[count++] = (Case){item(inputs, i), item(outputs, o), .streams = item(streams, s)};
+    return report_open_cases(report, flags, command, cases, count, error);
+}
+
 void report_add(Report *report, Case shape, const char *name, double value) {
     json_t *row = find_row(report->rows, shape);
     if (!row) {
-        row = json_pack("{si si si}", "input", shape.input, "output", shape.output, "streams", shape.streams);
+        row = new_row(shape);
         json_array_append_new(report->rows, row);
     }
     json_object_set_new(row, name, json_real(value));
@@ -87,9 +104,9 @@ static bool write_file(const Report *report, const char *path, const char *model
 }
 
 /* The share of the old speed that is left, or 1 for a figure too noisy to compare. A lost figure is 0. */
-static double speed_kept(const char *name, double old, double now) {
-    if (strstr(name, "_per_second")) return now / old;
-    if (strstr(name, "_ms_p50")) return now > 0 ? old / now : 0;
+static double speed_kept(Case shape, const char *name, double old, double now) {
+    if (shape.work ? strstr(shape.work, "/s") : strstr(name, "_per_second")) return now / old;
+    if (shape.work || strstr(name, "_ms_p50")) return now > 0 ? old / now : 0;
     return 1;
 }
 
@@ -120,10 +137,9 @@ static int log_slowdowns(const Report *report, Case shape) {
         const char *name = json_object_iter_key(at);
         double before = json_number_value(json_object_iter_value(at));
         double now = json_number_value(json_object_get(row, name));
-        if (before <= 0 || speed_kept(name, before, now) >= 1 - flags_real(report->flags, "tolerance"))
+        if (before <= 0 || speed_kept(shape, name, before, now) >= 1 - flags_real(report->flags, "tolerance"))
             continue;
-        log_error("Slower at input %d, output %d and %d streams: %s went from %.5g to %.5g", shape.input,
-                  shape.output, shape.streams, name, before, now);
+        log_error("Slower at %s: %s went from %.5g to %.5g", describe(shape).message, name, before, now);
         log_cause(old, row, name);
         count++;
     }

@@ -162,14 +162,31 @@ static const Flag BENCH_FLAGS[] = {
     {0},
 };
 
-static const Flag LOAD_FLAGS[] = {
+static const Flag SUITE_FLAGS[] = {
+    {"decode", FLAG_TEXTS, .help = "STREAMSxCONTEXT, such as 1,8x1K,32K"},
+    {"step", FLAG_TEXTS, .help = "the same, for a step with drafts"},
+    {"prefill", FLAG_TEXTS, .help = "TOKENS, such as 512,8K"},
+    {"turn", FLAG_TEXTS, .help = "NEWxCACHED, such as 200x100K"},
+    {"agents", FLAG_TEXTS, .help = "AGENTSxTURNSxCONTEXT, such as 8x6x24K"},
+    {"only", FLAG_TEXT, .help = "a regular expression over workloads' names"},
+    {"output-len", FLAG_INT, "128", .help = "timed tokens of --decode and --step", RANGE(1, MOST_TOKENS)},
+    {"max-model-len", FLAG_INT, .help = "leave out longer work (the server's own)", RANGE(2, MOST_TOKENS)},
+    {"csv", FLAG_TEXT, .help = "also write the rows to this file"},
+    {0},
+};
+
+static const Flag CLIENT_FLAGS[] = {
     {"base-url", FLAG_TEXT, "http://127.0.0.1:8000", .help = "the server"},
     {"model", FLAG_TEXT, .help = "its name for the model (the first that it lists)"},
     {"api-key", FLAG_TEXT, .help = "its key (OPENAI_API_KEY)"},
     {"rounds", FLAG_INT, "3", .help = "requests for each stream", RANGE(1, 10000)},
+    {"vocab-size", FLAG_INT, "10000", .help = "prompts use the ids below this", RANGE(2, MOST_TOKENS)},
+    {0},
+};
+
+static const Flag PREFIX_FLAGS[] = {
     {"prefix-len", FLAG_INT, "0", .help = "shared tokens before every prompt", RANGE(0, MOST_TOKENS)},
     {"prefix-seed", FLAG_INT, .help = "the same prefix in every run", RANGE(0, INT32_MAX)},
-    {"vocab-size", FLAG_INT, "10000", .help = "prompts use the ids below this", RANGE(2, MOST_TOKENS)},
     {0},
 };
 
@@ -203,8 +220,10 @@ static const Flag CHAT_FLAGS[] = {
 const FlagGroup FLAG_GROUPS[] = {
     {"Cases (each takes a list; every combination runs)", FLAG_WORKS, COMMAND_BENCH | COMMAND_BENCH_SERVE,
      BENCH_FLAGS},
-    {"Requests", FLAG_WORKS, COMMAND_BENCH_SERVE, LOAD_FLAGS},
-    {"Results", FLAG_WORKS, COMMAND_BENCH | COMMAND_BENCH_SERVE, REPORT_FLAGS},
+    {"Workloads (every combination of a flag's lists runs)", FLAG_WORKS, COMMAND_BENCH_SUITE, SUITE_FLAGS},
+    {"Requests", FLAG_WORKS, COMMAND_BENCH_CLIENTS, CLIENT_FLAGS},
+    {"Prefix", FLAG_WORKS, COMMAND_BENCH_SERVE, PREFIX_FLAGS},
+    {"Results", FLAG_WORKS, COMMAND_BENCH | COMMAND_BENCH_CLIENTS, REPORT_FLAGS},
     {"Operations", FLAG_WORKS, COMMAND_BENCH, ENGINE_BENCH_FLAGS},
     {"Inspection", FLAG_WORKS, COMMAND_INSPECT, INSPECT_FLAGS},
     {"Chat", FLAG_WORKS, COMMAND_CHAT, CHAT_FLAGS},
