@@ -44,8 +44,10 @@ bool access_check_key(const AccessOptions *access, Exchange *exchange, Refusal *
         "Unauthorized: send this server's API key as `Authorization: Bearer KEY` or `X-Api-Key: KEY`.");
 }
 
-char *access_cache_salt(const Exchange *exchange, const char *own_salt) {
-    return xasprintf("%d:%s", exchange_key(exchange), own_salt ? own_salt : "");
+/* Prefixes on disk outlive the list of keys, so a key counts by its value and not by its place. */
+char *access_cache_salt(const AccessOptions *access, const Exchange *exchange, const char *own_salt) {
+    const char *key = exchange_key(exchange) ? item(access->keys, exchange_key(exchange) - 1) : "";
+    return xasprintf("%zu:%s%s", strlen(key), key, own_salt ? own_salt : "");
 }
 
 static bool lists(const json_t *list, const char *word, size_t size) {

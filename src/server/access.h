@@ -14,4 +14,4 @@ bool access_check_key(const AccessOptions *access, Exchange *exchange, Refusal *
 
 /* The salt of the request's cached prefixes: its own, which may be NULL, within its key's. So no key can
  * learn what another has sent. The caller frees it. */
-char *access_cache_salt(const Exchange *exchange, const char *own_salt);
+char *access_cache_salt(const AccessOptions *access, const Exchange *exchange, const char *own_salt);

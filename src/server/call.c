@@ -202,7 +202,7 @@ static bool submit(Call *call, Ticket *ticket) {
     const Request *request = &call->request;
     const Prompt *prompt = ticket->choice->prompt;
     int prompt_top = request_prompt_top(request);
-    char *salt = access_cache_salt(call->exchange, request->cache_salt);
+    char *salt = access_cache_salt(&request->server->access, call->exchange, request->cache_salt);
     SequenceOptions options = {
         .owner = ticket,
         .prompt = prompt->tokens.ids,

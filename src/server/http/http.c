@@ -64,6 +64,11 @@ const char *exchange_path(const Exchange *exchange) {
     return path ? path : "";
 }
 
+const char *exchange_query(const Exchange *exchange) {
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(exchange->request));
+    return query ? query : "";
+}
+
 const char *exchange_header(const Exchange *exchange, const char *name) {
     return evhttp_find_header(evhttp_request_get_input_headers(exchange->request), name);
 }

@@ -32,6 +32,7 @@ void http_server_close(HttpServer *http);            /* drops every connection *
 
 const char *exchange_method(const Exchange *exchange);
 const char *exchange_path(const Exchange *exchange);                     /* without the query */
+const char *exchange_query(const Exchange *exchange);                    /* as it was sent; or "" */
 const char *exchange_header(const Exchange *exchange, const char *name); /* or NULL */
 
 /* The port at which the request arrived if that was on a loopback address, else 0. */
