@@ -6,7 +6,8 @@ A model folder that does not exist gets a generated GLM with an MTP layer. Any o
 chat template. Flags that this script does not know go to both servers. Needs numpy.
 
 The right replies come from a first server, which takes one request at a time, with no drafts and no prefix
-cache. The second has both, short steps and few pages. Under --batch-invariant they must agree in every bit.
+cache. The second has both, short steps, and few pages on the device, in host memory and on disk.
+Under --batch-invariant they must agree in every bit.
 """
 
 import argparse
@@ -34,6 +35,7 @@ from support.formats import CompressedTensors
 
 ROUNDS, DISTINCT_REQUESTS = 10, 300
 MAX_LEN, CACHE_TOKENS = 448, 1024
+HOST_TOKENS, DISK_TOKENS = 768, 3072
 PATIENCE_SECONDS = 600
 
 # These differ between runs, or with the state of the cache.
@@ -211,8 +213,12 @@ def run_client(server: Server, cases: list[Case], seeds: Iterator[int], exact: b
 def wait_until_idle(server: Server, descriptors: int) -> None:
     """The engine also audits its pages whenever it falls idle, and aborts if one is lost."""
     deadline = time.monotonic() + 60
-    while server.descriptors() > descriptors or json.loads(server.get("/load"))["server_load"]:
-        require(time.monotonic() < deadline, "a request or a connection was never freed")
+    while (
+        server.descriptors() > descriptors
+        or json.loads(server.get("/load"))["server_load"]
+        or server.metric("kv_cache_pending_copies")
+    ):
+        require(time.monotonic() < deadline, "a request, a connection or a copy was never freed")
         time.sleep(0.05)
     require(server.metric("kv_cache_usage_perc") == 0, "the idle server still holds pages")
 
@@ -235,11 +241,15 @@ def soak(server: Server, cases: list[Case], requests: int, clients: int, exact: 
         "preemptions": server.metric("num_preemptions_total"),
         "cancelled sequences": server.metric("request_success_total", "abort"),
         "accepted drafts": server.metric("spec_decode_num_accepted_tokens_total"),
-        "cached prompt tokens": server.metric("prefix_cache_hits_total"),
+        **{
+            f"tokens found ({tier})": server.metric("prompt_tokens_cached_by_source_total", f'"{tier}"')
+            for tier in ("device", "host", "disk")
+        },
         "generated tokens": server.metric("generation_tokens_total"),
     }
     print(", ".join(f"{count:.0f} {name}" for name, count in seen.items()))
     require(not counts["wrong"], f"{counts['wrong']} replies were wrong")
+    require(not server.metric("kv_cache_failed_loads_total"), "a page did not come back")
     require(all(seen.values()), "the load was too light to try everything")
     return memory[-1] - memory[2]
 
@@ -272,7 +282,10 @@ def main() -> None:
         cases = record_cases(server, min(DISTINCT_REQUESTS, options.requests // 4), exact)
         token_bytes = int(re.findall(r"Cache: (\d+) bytes per token", server.log.read_text())[0])
     command += ["--max-num-seqs", 32, "--max-num-batched-tokens", 160, *speculate(options.drafts, 3)]
-    with serving([*command, "--kv-cache-memory-bytes", CACHE_TOKENS * token_bytes]) as server:
+    command += ["--kv-cache-memory-bytes", CACHE_TOKENS * token_bytes]
+    command += ["--kv-offloading-size", HOST_TOKENS * token_bytes / 2**30]
+    command += ["--kv-cache-dir-size", DISK_TOKENS * token_bytes]
+    with tempfile.TemporaryDirectory() as folder, serving([*command, "--kv-cache-dir", folder]) as server:
         growth = soak(server, cases, options.requests, options.clients, exact)
     require(growth < options.most_growth, f"memory grew by {growth:.1f} MiB")
     print("Passed")

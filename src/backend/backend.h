@@ -34,13 +34,27 @@ static inline int limits_positions(const Limits *limits) {
     return limits->max_len + (STEPS_IN_FLIGHT + 1) * limits->drafts;
 }
 
+/* The tiers below the device's own pages (tiers/tiered.h). Zeroed, there are none. */
+typedef struct {
+    int host_pages, disk_pages;
+    bool keeps_host;          /* if not, host pages only serve on the way to the disk */
+    const StoredPage *stored; /* [disk_pages], after load and until the first copy */
+    uint64_t secret;          /* with disk pages: the seed of their prefixes' hashes */
+} TierPlan;
+
 /* What load settled on. Whether a sequence of max_len fits the pages is for the engine to check. */
 typedef struct {
     Limits limits;
     int page_tokens, page_count;
     size_t page_bytes; /* page_tokens * cache_layers * cache_width values */
     size_t weight_bytes, scratch_bytes;
+    TierPlan tiers;
 } Plan;
+
+/* How much of a page, from its start, holds a group's state. */
+static inline size_t plan_group_bytes(const Plan *plan, const Program *program, int group) {
+    return plan->page_bytes / (size_t)program->cache_layers * (size_t)program->group_layers[group];
+}
 
 /* The most that a Step may carry. Any one admission fits, with the page updates for all of its history. */
 static inline int plan_max_words(const Plan *plan) {
@@ -100,6 +114,14 @@ struct Backend {
     /* Blocks for the oldest step. The result holds until the next call of any kind. False: the device failed.
      */
     bool (*wait)(Backend *backend, StepResult *result, Error *error);
+
+    /* For the tiers: unlike the rest, these four may be called by any threads at once, from load to close.
+     * The first two block, and copy the first bytes of a page that no step in flight writes or, for the
+     * second, reads. The others are NULL unless host memory must be pinned for that. */
+    bool (*read_page)(Backend *backend, int page, void *host, size_t bytes);
+    bool (*write_page)(Backend *backend, int page, const void *host, size_t bytes);
+    bool (*pin)(Backend *backend, void *host, size_t bytes, Error *error);
+    void (*unpin)(Backend *backend, void *host);
 
     /* Bytes a second that the device's memory delivers to a plain read, measured now. Only while idle, or
      * instead of load. */

@@ -13,6 +13,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "backend/copy.h"
 #include "base/mix.h"
 
 enum { MAX_BIASES = 1024, MAX_BANS = 1024, MAX_DRAFTS = 7, MAX_NGRAM = 32 };
@@ -93,13 +94,17 @@ typedef struct {
  * The pages of a sampling entry cover its rows and, with draft operations, k - 1 positions more. */
 
 /* Admissions apply first, then page updates, then entries. Verifying entries come first, then those of one
- * row, then the longer ones. */
+ * row, then the longer ones.
+ *
+ * Copies start once all earlier steps have finished, and run beside this step and later ones. With
+ * Plan.tiers, a step may have nothing else, or nothing at all: it then only asks for results. */
 typedef struct {
     const Admission *admissions;
     const PageUpdate *pages;
     const Entry *entries;
     const int32_t *words;
-    int admission_count, page_count, entry_count, word_count;
+    const Copy *copies;
+    int admission_count, page_count, entry_count, word_count, copy_count;
     int verifying_count; /* of the entries */
     int mask_count;      /* at most limits_decode_rows() */
 } Step;
@@ -123,4 +128,8 @@ typedef struct {
     const TopLogprob *top; /* [score_count][Limits.max_top], likeliest first, the lower id among equals */
     int score_count;
     const int32_t *drafts; /* [entry_count][k]: the new drafts of the entries that sample */
+
+    /* Of the copies that have finished since the last result, whichever steps carried them. */
+    const CopyResult *copies;
+    int copy_count;
 } StepResult;

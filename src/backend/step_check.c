@@ -36,12 +36,22 @@ static bool entry_fits(const Entry *entry, bool verifies, const Step *step, cons
            (entry->mask == -1 || within(entry->mask, 0, step->mask_count - (verifies ? entry->rows : 1)));
 }
 
+/* An index that a copy's kind does not name is 0. */
+static bool copy_fits(const Copy *copy, const Plan *plan, int groups) {
+    const TierPlan *tiers = &plan->tiers;
+    bool needs_disk = copy->kind != COPY_SAVE && copy->kind != COPY_LOAD;
+    return within(copy->id, 0, MAX_COPIES - 1) && within(copy->kind, 0, COPY_KINDS - 1) &&
+           within(copy->key.group, 0, groups - 1) && within(copy->page, 0, plan->page_count - 1) &&
+           within(copy->host_page, 0, tiers->host_pages - 1) &&
+           within(copy->disk_page, 0, needs_disk ? tiers->disk_pages - 1 : 0);
+}
+
 bool step_is_in_bounds(const Step *step, const Plan *plan, const Program *program) {
     const Limits *limits = &plan->limits;
     if (!within(step->admission_count, 0, limits->max_slots) ||
         !within(step->page_count, 0, plan_max_page_updates(plan)) ||
         !within(step->entry_count, 0, limits->max_slots) ||
-        !within(step->word_count, 0, plan_max_words(plan)) ||
+        !within(step->word_count, 0, plan_max_words(plan)) || !within(step->copy_count, 0, MAX_COPIES) ||
         !within(step->verifying_count, 0, step->entry_count) ||
         !within(step->mask_count, 0, limits_decode_rows(limits)))
         return false;
@@ -49,6 +59,8 @@ bool step_is_in_bounds(const Step *step, const Plan *plan, const Program *progra
         if (!admission_fits(&step->admissions[i], step, limits, program->vocab)) return false;
     for (int i = 0; i < step->page_count; i++)
         if (!update_fits(&step->pages[i], plan, program->cache_groups)) return false;
+    for (int i = 0; i < step->copy_count; i++)
+        if (!copy_fits(&step->copies[i], plan, program->cache_groups)) return false;
     int64_t rows = 0;
     for (int i = 0; i < step->entry_count; i++) {
         if (!entry_fits(&step->entries[i], i < step->verifying_count, step, limits)) return false;

@@ -94,6 +94,10 @@ uint64_t checkpoint_fingerprint(Checkpoint *checkpoint) {
     return hash;
 }
 
+uint64_t checkpoint_files_hash(const Checkpoint *checkpoint) {
+    return checkpoint->tensors ? tensors_files_hash(checkpoint->tensors) : 0;
+}
+
 static bool is_rounded(const Checkpoint *checkpoint, CodeType code, Role role) {
     return checkpoint->quantize_bits && code_bits(code) == 16 && role != ROLE_ROUTER;
 }

@@ -56,6 +56,8 @@ Config checkpoint_config(const Checkpoint *checkpoint); /* what it was opened wi
 /* Tells checkpoints apart by their config, the formats handed out so far, and a sample of their tensors. */
 uint64_t checkpoint_fingerprint(Checkpoint *checkpoint);
 
+uint64_t checkpoint_files_hash(const Checkpoint *checkpoint); /* as tensors_files_hash; 0 for dummies */
+
 /* Whether any matrix handed out so far has fewer than 16 bits. */
 bool checkpoint_is_quantized(const Checkpoint *checkpoint);
 

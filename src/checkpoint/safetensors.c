@@ -25,6 +25,7 @@ typedef struct {
     const char *path, *file;
     uint8_t *bytes;
     size_t size;
+    struct timespec modified_at, changed_at;
     bool spare;
 } Shard;
 
@@ -61,6 +62,8 @@ static bool map_shard(Shard *shard, const char *path, Error *error) {
         error_format(error, "is truncated: it has %lld bytes", (long long)status.st_size);
     } else {
         shard->size = (size_t)status.st_size;
+        shard->modified_at = status.st_mtim;
+        shard->changed_at = status.st_ctim;
         shard->bytes = mmap(NULL, shard->size, PROT_READ, MAP_PRIVATE, file, 0);
         ok = shard->bytes != MAP_FAILED || error_set(error, "cannot be mapped (%s)", strerror(errno));
     }
@@ -302,6 +305,15 @@ uint64_t tensors_fingerprint(const TensorSet *set) {
         hash = XXH64(tensor->shape, (size_t)MIN(tensor->rank, MAX_RANK) * sizeof *tensor->shape, hash);
         if (place++ % stride || tensor->dtype == DTYPE_OTHER) continue;
         hash = XXH64(tensor->data, MIN(tensor->count * DTYPES[tensor->dtype].bytes, SAMPLE_BYTES), hash);
+    }
+    return hash;
+}
+
+uint64_t tensors_files_hash(const TensorSet *set) {
+    uint64_t hash = 0;
+    for (const Shard *shard = set->shards; shard < set->shards + set->shard_count; shard++) {
+        struct timespec times[] = {shard->modified_at, shard->changed_at};
+        hash += XXH64(times, sizeof times, XXH64(shard->file, strlen(shard->file), shard->size));
     }
     return hash;
 }

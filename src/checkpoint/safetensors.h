@@ -58,6 +58,9 @@ void tensors_close(TensorSet *set);                                 /* NULL is a
  * not count, as machines may have different leftovers. */
 uint64_t tensors_fingerprint(const TensorSet *set);
 
+/* A hash of the size and the times of every file, as it was opened. It changes when any weight does. */
+uint64_t tensors_files_hash(const TensorSet *set);
+
 /* Readers report roughly how much they have read, which keeps all but a small part of the files out of the
  * process's resident memory. The tensors stay valid. */
 void tensors_count_read(TensorSet *set, size_t bytes);

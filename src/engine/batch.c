@@ -14,6 +14,7 @@ void batch_init(Batch *batch, const Layout *layout) {
         .pages = xcalloc(plan_max_page_updates(plan), sizeof(PageUpdate)),
         .words = xcalloc(plan_max_words(plan), sizeof(int32_t)),
         .entries = xcalloc(plan->limits.max_slots, sizeof(Entry)),
+        .copies = plan->tiers.host_pages ? xcalloc(MAX_COPIES, sizeof(Copy)) : NULL,
         .sequences = xcalloc(plan->limits.max_slots, sizeof(Sequence *)),
     };
     batch_clear(batch);
@@ -24,6 +25,7 @@ void batch_free(Batch *batch) {
     free(batch->pages);
     free(batch->words);
     free(batch->entries);
+    free(batch->copies);
     free(batch->sequences);
 }
 
@@ -31,7 +33,8 @@ void batch_clear(Batch *batch) {
     batch->step = (Step){.admissions = batch->admissions,
                          .pages = batch->pages,
                          .entries = batch->entries,
-                         .words = batch->words};
+                         .words = batch->words,
+                         .copies = batch->copies};
 }
 
 static int ban_count(const Sequence *sequence) {

@@ -10,7 +10,9 @@ typedef struct {
     PageUpdate *pages;
     int32_t *words;
     Entry *entries;
+    Copy *copies;
     Sequence **sequences; /* one for each entry */
+    double submitted_at;
 } Batch;
 
 void batch_init(Batch *batch, const Layout *layout);

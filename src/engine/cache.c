@@ -2,64 +2,125 @@
 
 #include "base/memory.h"
 
-/* A hit leaves a row to run, and skips no row whose prompt score is still owed. */
-static int usable_pages(const Layout *layout, const Sequence *sequence) {
-    int rows = sequence_owes_prompt_scores(sequence) ? sequence->scored_rows : sequence_row_end(sequence) - 1;
-    return MIN(rows / layout->plan.page_tokens, sequence->hash_count);
+static int64_t memory_pages(const Layout *layout) {
+    return (int64_t)layout_tier_pages(layout, TIER_DEVICE) + layout_tier_pages(layout, TIER_HOST);
 }
 
-/* In pages: the longest prefix after which the next row finds all that it reads, in every group. */
-static int longest_hit(const Cache *cache, const Sequence *sequence) {
-    const Layout *layout = cache->layout;
-    int usable = usable_pages(layout, sequence);
-    int cached_from[MAX_CACHE_GROUPS] = {0};
-    int hit = 0;
-    for (int count = 1; count <= usable; count++) {
-        bool whole = true;
-        for (int group = 0; group < layout->groups; group++) {
-            if (pages_find(cache->pool, sequence->hashes[count - 1], group) == NO_PAGE) {
-                if (!layout->windows[group]) return hit;
-                cached_from[group] = count;
-            }
-            if (cached_from[group] > layout_first_page(layout, group, count * layout->plan.page_tokens))
-                whole = false;
+static int64_t largest_pages(const Layout *layout) {
+    return MAX(memory_pages(layout), layout_tier_pages(layout, TIER_DISK));
+}
+
+void cache_init(Cache *cache, const Layout *layout, TierStats *stats) {
+    cache->layout = layout;
+    Stamp newest = tiers_init(&cache->tiers, layout, stats);
+    cache->pool = cache->tiers.pools[TIER_DEVICE];
+    saver_init(&cache->saver, &cache->tiers);
+    recency_init(&cache->recency, largest_pages(layout), newest);
+}
+
+void cache_free(Cache *cache) {
+    recency_free(&cache->recency);
+    saver_free(&cache->saver);
+    tiers_free(&cache->tiers);
+}
+
+int cache_hold(Cache *cache, PageKey key) {
+    int page = pages_find(cache->pool, key);
+    pages_hold(cache->pool, page);
+    saver_keep_in_memory(&cache->saver, page);
+    return page;
+}
+
+/* The disk learns of a use as it begins, since the process may not see its end. */
+static void keep_on_disk(Cache *cache, const Sequence *sequence, int index, int group) {
+    saver_keep_on_disk(&cache->saver, sequence_key(sequence, index, group),
+                       recency_stamp(sequence->on_disk, sequence->attached_at, index));
+}
+
+/* What is yet to be loaded gets a new stamp, so that the saves that make room for it do not evict it. */
+static void claim_hit(Cache *cache, Sequence *sequence, int pages) {
+    PagePool *host = cache->tiers.pools[TIER_HOST];
+    for (int i = 0; i < pages; i++) {
+        for (int group = 0; group < cache->layout->groups; group++) {
+            if (i < sequence->tables[group].first) continue;
+            PageKey key = sequence_key(sequence, i, group);
+            Tier tier = tiers_locate(&cache->tiers, key);
+            if (tier == TIER_DEVICE) cache_hold(cache, key);
+            if (tier == TIER_HOST)
+                pages_raise_stamp(host, pages_find(host, key),
+                                  recency_stamp((Probation){0}, sequence->attached_at, i));
+            keep_on_disk(cache, sequence, i, group);
         }
-        if (whole) hit = count;
     }
-    return hit;
+}
+
+static void judge(Cache *cache, Sequence *sequence, const Hit *hit) {
+    const Layout *layout = cache->layout;
+    Recency *recency = &cache->recency;
+    sequence->shared_pages = hit->shared;
+    sequence->stored_pages = hit->longest[TIER_DISK];
+    sequence->attached_at = ++recency->now;
+    sequence->in_memory = recency_probation(recency, sequence->hashes, hit->usable, hit->longest[TIER_HOST],
+                                            memory_pages(layout));
+    sequence->on_disk = recency_probation(recency, sequence->hashes, hit->usable, hit->longest[TIER_DISK],
+                                          largest_pages(layout));
+    for (Tier tier = TIER_HOST; tier < TIER_COUNT; tier++)
+        if (hit->longest[tier] > MAX(hit->pages, hit->longest[tier - 1]))
+            costs_note_refusal(&cache->tiers.costs, tier);
 }
 
 bool cache_attach(Cache *cache, Sequence *sequence, int *spare) {
     const Layout *layout = cache->layout;
-    int hit = longest_hit(cache, sequence);
-    sequence->published = hit;
-    sequence->position = hit * layout->plan.page_tokens;
+    Hit hit = lookup_hit(&cache->tiers, sequence);
+    sequence->published = hit.pages;
+    sequence->position = hit.pages * layout->plan.page_tokens;
+    sequence->loading = (Loading){.unasked = hit.sources[TIER_HOST] + hit.sources[TIER_DISK],
+                                  .disk_pages = hit.sources[TIER_DISK]};
 
     /* Nothing is held until all fits, so that a refusal leaves the order of eviction alone. */
     int cost = 0;
     for (int group = 0; group < layout->groups; group++) {
         PageTable *table = &sequence->tables[group];
         table->first = table->sent = layout_first_page(layout, group, sequence->position);
-        table->end = hit;
-        for (int i = table->first; i < hit; i++) {
-            table->pages[i] = pages_find(cache->pool, sequence->hashes[i], group);
-            cost += !pages_is_held(cache->pool, table->pages[i]);
+        table->end = hit.pages;
+        for (int i = table->first; i < hit.pages; i++) {
+            table->pages[i] = pages_find(cache->pool, sequence_key(sequence, i, group));
+            if (table->pages[i] == NO_PAGE)
+                sequence->published = MIN(sequence->published, i);
+            else
+                cost += !pages_state(cache->pool, table->pages[i])->holders;
         }
     }
     cost += cache_promised(cache, sequence);
     if (cost > *spare) return false;
     *spare -= cost;
-    for (int group = 0; group < layout->groups; group++) {
-        const PageTable *table = &sequence->tables[group];
-        for (int i = table->first; i < table->end; i++) pages_hold(cache->pool, table->pages[i]);
-    }
+    sequence->loading.arrived = sequence->loading.asked = sequence->published * layout->groups;
+    sequence->loading.end = hit.pages * layout->groups;
+    judge(cache, sequence, &hit);
+    claim_hit(cache, sequence, hit.pages);
     return true;
+}
+
+/* Tokens are shared out among the tiers as the pages are. A load that failed may have asked for more. */
+void cache_count_hit(Cache *cache, const Sequence *sequence) {
+    int pages = 0;
+    for (int group = 0; group < cache->layout->groups; group++)
+        pages += sequence->tables[group].end - sequence->tables[group].first;
+    int64_t tokens = sequence->position;
+    for (Tier tier = TIER_DISK; tier > TIER_DEVICE && pages; tier--) {
+        int loaded = MIN(sequence->loaded_pages[tier], pages);
+        int64_t share = tokens * loaded / pages;
+        cache->tiers.stats[tier].hit_tokens += share;
+        tokens -= share;
+        pages -= loaded;
+    }
+    cache->tiers.stats[TIER_DEVICE].hit_tokens += tokens;
 }
 
 int cache_promised(const Cache *cache, const Sequence *sequence) {
     const Layout *layout = cache->layout;
     int end = MIN(sequence_row_end(sequence) + layout->plan.page_tokens, sequence_row_limit(sequence));
-    int pages = 0;
+    int pages = sequence->loading.unasked;
     for (int group = 0; group < layout->groups; group++) {
         const PageTable *table = &sequence->tables[group];
         pages += layout_peak_pages(layout, group, sequence->position, end) - (table->end - table->first);
@@ -69,7 +130,7 @@ int cache_promised(const Cache *cache, const Sequence *sequence) {
 
 bool cache_will_supply(const Cache *cache, const Sequence *leader, const Sequence *follower) {
     int next = leader->published;
-    return next < leader->hash_count && next < usable_pages(cache->layout, follower) &&
+    return next < leader->hash_count && next < lookup_usable_pages(cache->layout, follower) &&
            prefix_hash_equal(leader->hashes[next], follower->hashes[next]);
 }
 
@@ -92,23 +153,70 @@ void cache_extend(Cache *cache, Sequence *sequence) {
     }
 }
 
+/* A windowed group's page serves only hits that end within a window of it. They are likely where the prompt
+ * ends, give or take its last page, after that, and where it parts from another. */
+static bool is_worth_saving(const Layout *layout, const Sequence *sequence, int index, int group) {
+    int page_tokens = layout->plan.page_tokens;
+    int prompt_end = (sequence->options.prompt_count / page_tokens - 1) * page_tokens;
+    int fork = sequence->shared_pages;
+    return index >= layout_first_page(layout, group, prompt_end) ||
+           (index < fork && index >= layout_first_page(layout, group, fork * page_tokens));
+}
+
+static void publish(Cache *cache, const Sequence *sequence, int index, int group) {
+    int page = sequence->tables[group].pages[index];
+    pages_publish(cache->pool, page, sequence_key(sequence, index, group));
+    cache->recency.now++;
+    if (!is_worth_saving(cache->layout, sequence, index, group)) return;
+    saver_keep_in_memory(&cache->saver, page);
+    if (index >= sequence->stored_pages && !sequence->skips_disk)
+        tiers_distrust(&cache->tiers, sequence_key(sequence, index, group));
+    keep_on_disk(cache, sequence, index, group);
+}
+
+static void release(Cache *cache, const Sequence *sequence, int index, int group) {
+    int page = sequence->tables[group].pages[index];
+    if (page == NO_PAGE) return;
+    pages_raise_stamp(cache->pool, page, recency_stamp(sequence->in_memory, cache->recency.now, index));
+    pages_release(cache->pool, page);
+}
+
 void cache_settle(Cache *cache, Sequence *sequence) {
     const Layout *layout = cache->layout;
     int whole = MIN(sequence->position / layout->plan.page_tokens, sequence->hash_count);
+    for (; sequence->published < whole; sequence->published++)
+        for (int group = 0; group < layout->groups; group++)
+            if (sequence->published >= sequence->tables[group].first)
+                publish(cache, sequence, sequence->published, group);
     for (int group = 0; group < layout->groups; group++) {
-        PageTable *table = &sequence->tables[group];
-        for (int i = MAX(sequence->published, table->first); i < whole; i++)
-            pages_publish(cache->pool, table->pages[i], sequence->hashes[i], group);
         int first = layout_first_page(layout, group, sequence->position);
-        while (table->first < first) pages_release(cache->pool, table->pages[table->first++]);
+        for (PageTable *table = &sequence->tables[group]; table->first < first; table->first++)
+            release(cache, sequence, table->first, group);
     }
-    sequence->published = whole;
 }
 
-void cache_detach(Cache *cache, Sequence *sequence) {
-    /* Last pages first, and so evicted first: what stays cached is then still a prefix. */
+void cache_detach(Cache *cache, Sequence *sequence, bool preempted) {
+    cache->recency.now++;
+    if (preempted) sequence->in_memory = (Probation){0};
     for (int i = sequence->tables[0].end - 1; i >= 0; i--)
         for (int group = 0; group < cache->layout->groups; group++)
-            if (i >= sequence->tables[group].first)
-                pages_release(cache->pool, sequence->tables[group].pages[i]);
+            if (i >= sequence->tables[group].first) release(cache, sequence, i, group);
+    recency_note_use(&cache->recency, sequence->hashes, sequence->published);
+    sequence->loading = (Loading){0};
+    cache->saver.has_news = true;
+}
+
+void cache_take_results(Cache *cache, const StepResult *result) {
+    tiers_take_results(&cache->tiers, result);
+    cache->saver.has_news |= result->copy_count > 0;
+}
+
+bool cache_has_work(const Cache *cache) {
+    return cache->layout->plan.tiers.host_pages && (cache->tiers.total || cache->saver.has_news);
+}
+
+void cache_clear(Cache *cache) {
+    saver_drop_backlog(&cache->saver);
+    recency_forget_uses(&cache->recency);
+    tiers_clear(&cache->tiers);
 }

@@ -11,10 +11,17 @@
 #include "base/memory.h"
 #include "engine/pipeline.h"
 
+enum { RESET_SECONDS = 60 }; /* after which the caller stops waiting for the disk */
+
+/* One of the three is set. */
 typedef struct {
-    Sequence *sequence; /* to run, or NULL */
+    Sequence *sequence; /* to run */
     SequenceId cancelled;
+    bool resets;
+    bool preempts; /* for that reset */
 } Message;
+
+typedef enum { RESET_NONE, RESET_ASKED, RESET_STARTED, RESET_SUCCEEDED, RESET_FAILED } ResetState;
 
 typedef struct {
     Message *items;
@@ -30,6 +37,7 @@ struct Engine {
     Pipeline *pipeline;
     Inbox received;
     EventList produced;
+    ResetState own_reset; /* RESET_NONE, RESET_STARTED or, if it was refused, RESET_FAILED */
 
     /* The taker's. */
     EventList taken;
@@ -42,6 +50,9 @@ struct Engine {
     EngineStats stats;
     SequenceId last_id, last_counted_id; /* those after the second are not in `stats` yet */
     bool closing;
+    pthread_cond_t reset_ended;
+    ResetState reset;
+    bool reset_awaited;
 };
 
 /* Sleeps while there is nothing to do. False once the engine is closing. */
@@ -60,11 +71,23 @@ static bool receive(Engine *engine, SequenceId *last_id) {
         const Message *message = &received.items[i];
         if (message->sequence)
             pipeline_add(engine->pipeline, message->sequence);
+        else if (message->resets)
+            engine->own_reset =
+                pipeline_reset_cache(engine->pipeline, message->preempts) ? RESET_STARTED : RESET_FAILED;
         else
             pipeline_cancel(engine->pipeline, message->cancelled);
     }
     engine->received.count = 0;
     return !closing;
+}
+
+/* With the lock held. */
+static void report_reset(Engine *engine) {
+    bool started = engine->own_reset == RESET_STARTED;
+    if (engine->own_reset == RESET_NONE || (started && pipeline_is_resetting(engine->pipeline))) return;
+    engine->reset = started && pipeline_reset_succeeded(engine->pipeline) ? RESET_SUCCEEDED : RESET_FAILED;
+    engine->own_reset = RESET_NONE;
+    pthread_cond_signal(&engine->reset_ended);
 }
 
 /* Events and stats change together: whoever has seen an event reads stats that include it. */
@@ -75,6 +98,7 @@ static void publish(Engine *engine, SequenceId last_id) {
     events_move(&engine->outbox, &engine->produced);
     engine->stats = stats;
     engine->last_counted_id = last_id;
+    report_reset(engine);
     pthread_mutex_unlock(&engine->lock);
     if (news) CHECK(eventfd_write(engine->event_fd, 1) == 0);
 }
@@ -114,6 +138,7 @@ static void engine_free(Engine *engine) {
     free(engine->inbox.items);
     free(engine->received.items);
     pthread_cond_destroy(&engine->wake);
+    pthread_cond_destroy(&engine->reset_ended);
     pthread_mutex_destroy(&engine->lock);
     close(engine->event_fd);
     free(engine);
@@ -122,7 +147,8 @@ static void engine_free(Engine *engine) {
 Engine *engine_open(const EngineOptions *options, Error *error) {
     if (!engine_fits(options->plan, options->program, error)) return NULL;
     Layout layout = layout_of(options);
-    if (getrandom(&layout.hash_seed, sizeof layout.hash_seed, 0) < 0) {
+    layout.hash_seed = layout.plan.tiers.secret;
+    if (!layout.plan.tiers.disk_pages && getrandom(&layout.hash_seed, sizeof layout.hash_seed, 0) < 0) {
         error_format(error, "cannot seed the prefix cache: %s", strerror(errno));
         return NULL;
     }
@@ -135,8 +161,10 @@ Engine *engine_open(const EngineOptions *options, Error *error) {
     engine->layout = layout;
     engine->event_fd = event_fd;
     engine->pipeline = pipeline_open(&engine->layout, options->backend, &engine->produced);
+    engine->stats = pipeline_stats(engine->pipeline);
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->wake, NULL);
+    pthread_cond_init(&engine->reset_ended, NULL);
     int failure = pthread_create(&engine->thread, NULL, run, engine);
     if (failure) {
         error_format(error, "cannot start the engine's thread: %s", strerror(failure));
@@ -174,6 +202,27 @@ SequenceId engine_submit(Engine *engine, const SequenceOptions *options, Error *
 }
 
 void engine_cancel(Engine *engine, SequenceId id) { post(engine, (Message){.cancelled = id}); }
+
+bool engine_reset_cache(Engine *engine, bool preempt) {
+    pthread_mutex_lock(&engine->lock);
+    bool is_alone = !engine->reset_awaited && engine->reset != RESET_ASKED;
+    if (is_alone) {
+        engine->reset = RESET_ASKED;
+        engine->reset_awaited = true;
+    }
+    pthread_mutex_unlock(&engine->lock);
+    if (!is_alone) return false;
+    post(engine, (Message){.resets = true, .preempts = preempt});
+
+    struct timespec deadline = {.tv_sec = time(NULL) + RESET_SECONDS};
+    pthread_mutex_lock(&engine->lock);
+    for (int late = 0; engine->reset == RESET_ASKED && !late;)
+        late = pthread_cond_timedwait(&engine->reset_ended, &engine->lock, &deadline);
+    bool succeeded = engine->reset == RESET_SUCCEEDED;
+    engine->reset_awaited = false;
+    pthread_mutex_unlock(&engine->lock);
+    return succeeded;
+}
 
 int engine_event_fd(const Engine *engine) { return engine->event_fd; }
 

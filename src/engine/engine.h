@@ -15,6 +15,7 @@ typedef struct {
     bool no_prefix_cache;
     bool by_priority;           /* lower SequenceOptions.priority first; otherwise priorities are ignored */
     int long_prefill_threshold; /* the most prompt rows of one sequence in a step; 0 for no such limit */
+    double row_seconds;         /* a guess at the time of a prompt's row, until it is measured; or 0 */
 } EngineOptions;
 
 /* Limits what a sequence may sample. Called on the engine's thread, but for `free` after a refused submit. */
@@ -110,14 +111,30 @@ typedef struct {
     uint64_t accepted_at[MAX_DRAFTS];
 } DraftStats;
 
+typedef enum { TIER_DEVICE, TIER_HOST, TIER_DISK, TIER_COUNT } Tier;
+
+static inline const char *tier_name(Tier tier) {
+    return tier == TIER_DEVICE ? "device" : tier == TIER_HOST ? "host" : "disk";
+}
+
+typedef struct {
+    int pages, cached_pages; /* that it has room for, and that hold some prefix */
+    uint64_t hit_tokens;     /* of prompts */
+    uint64_t saved_pages, failed_saves;
+    uint64_t loaded_pages, failed_loads;
+} TierStats;
+
 typedef struct {
     int running, waiting;
     double cache_use;                     /* the share of pages that running sequences hold, 0 to 1 */
-    uint64_t prefix_queries, prefix_hits; /* in tokens */
+    uint64_t prefix_queries, prefix_hits; /* in tokens; the hits of all tiers */
     uint64_t prompt_tokens, output_tokens;
     uint64_t preemptions, steps, step_rows;
     uint64_t steps_by_rows[STEP_BUCKETS]; /* a step is in the first bucket i with rows <= 2^i, or the last */
     DraftStats drafts;
+    TierStats tiers[TIER_COUNT];
+    size_t page_bytes;
+    int pending_copies;  /* of pages between the tiers: under way, or waiting for the disk */
     const char *failure; /* NULL while alive; then why the device failed, for as long as the engine lives */
 } EngineStats;
 
@@ -134,7 +151,8 @@ bool engine_fits(const Plan *plan, const Program *program, Error *error);
 /* NULL unless engine_fits. */
 Engine *engine_open(const EngineOptions *options, Error *error);
 
-/* Drops whatever still runs, without events. No other call may be in progress. */
+/* Drops whatever still runs, without events, and gives the disk a few seconds for the pages that it lacks. No
+ * other call may be in progress. */
 void engine_close(Engine *engine);
 
 /* 0, with no event to follow, if the options are out of range: an empty prompt, one that leaves no room in
@@ -144,6 +162,10 @@ SequenceId engine_submit(Engine *engine, const SequenceOptions *options, Error *
 
 /* The final event still comes, perhaps after more tokens. Harmless once the sequence has finished. */
 void engine_cancel(Engine *engine, SequenceId id);
+
+/* Empties every tier of the prefix cache, and blocks until that is done. False if sequences are running and
+ * are not to be preempted, if another thread is resetting, or if the device or the disk fails. */
+bool engine_reset_cache(Engine *engine, bool preempt);
 
 /* Readable while events wait, and when the device fails; signalled at most once a step. Poll it, but leave
  * reading to the engine. */

@@ -4,6 +4,8 @@
 
 #include "base/memory.h"
 
+enum { READ_PATIENCE_SECONDS = 10 };
+
 Layout layout_of(const EngineOptions *options) {
     const Limits *limits = &options->plan->limits;
     Layout layout = {
@@ -16,11 +18,19 @@ Layout layout_of(const EngineOptions *options) {
         .prefix_cache = !options->no_prefix_cache,
         .by_priority = options->by_priority,
         .long_prefill_threshold = options->long_prefill_threshold,
+        .row_seconds = options->row_seconds,
+        .read_patience_seconds = READ_PATIENCE_SECONDS,
     };
     CHECK(layout.groups > 0 && layout.groups <= MAX_CACHE_GROUPS);
     for (int group = 0; group < layout.groups; group++)
         layout.windows[group] = options->program->windows[group];
     return layout;
+}
+
+int layout_tier_pages(const Layout *layout, Tier tier) {
+    const TierPlan *tiers = &layout->plan.tiers;
+    if (tier == TIER_DEVICE) return layout->plan.page_count;
+    return tier == TIER_DISK ? tiers->disk_pages : tiers->keeps_host ? tiers->host_pages : 0;
 }
 
 int layout_first_page(const Layout *layout, int group, int position) {

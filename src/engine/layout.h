@@ -12,10 +12,15 @@ typedef struct {
     int slack;    /* positions past its last row that a sequence may need pages for */
     bool prefix_cache, by_priority;
     int long_prefill_threshold;
-    uint64_t hash_seed; /* secret, so that a client cannot work out colliding prompts */
+    double row_seconds;           /* as in EngineOptions */
+    double read_patience_seconds; /* for a disk that has stopped answering */
+    uint64_t hash_seed;           /* secret, so that a client cannot work out colliding prompts */
 } Layout;
 
 Layout layout_of(const EngineOptions *options);
+
+/* The pages in which a tier keeps prefixes; 0 if it is off. */
+int layout_tier_pages(const Layout *layout, Tier tier);
 
 /* The index of the first page that the row at `position` reads. */
 int layout_first_page(const Layout *layout, int group, int position);

@@ -9,7 +9,10 @@
 #include "engine/masks.h"
 #include "engine/scheduler.h"
 
-enum { MASK_POLL_MICROSECONDS = 200 };
+/* With nothing to compute: while a sequence waits for a mask or a copy, and while none does. */
+enum { WAITING_POLL_MICROSECONDS = 200, IDLE_POLL_MICROSECONDS = 500 };
+
+enum { CLOSING_SECONDS = 10 }; /* for the disk */
 
 static const char NO_TOKEN_ALLOWED[] =
     "the output constraint allows no next token, or is too slow to find one";
@@ -22,6 +25,7 @@ struct Pipeline {
     SequenceQueue unfinished;       /* by id; a finished sequence lives on while a batch names it */
     Batch batches[STEPS_IN_FLIGHT]; /* a ring */
     int oldest, in_flight;
+    double retired_at;
     uint32_t *masks; /* [limits_decode_rows][mask_words] */
     EngineStats stats;
     Error failure;
@@ -174,6 +178,12 @@ static void retire(Pipeline *pipeline) {
         pipeline->stats.failure = pipeline->failure.message;
         finish_all(pipeline, FINISH_ERROR, pipeline->stats.failure);
     }
+    Cache *cache = &pipeline->scheduler.cache;
+    double now = clock_seconds();
+    costs_note_step(&cache->tiers.costs, &batch->step, now - MAX(batch->submitted_at, pipeline->retired_at));
+    pipeline->retired_at = now;
+    if (!pipeline->stats.failure) cache_take_results(cache, &result);
+
     int at = 0;
     for (int i = 0; i < batch->step.entry_count; i++) {
         const Entry *entry = &batch->entries[i];
@@ -201,8 +211,7 @@ static bool leaves_if_late(Pipeline *pipeline, Sequence *sequence) {
     bool has_output = sequence->token_count > sequence->options.prompt_count;
     if (!has_output || !constraint->is_late || !constraint->is_late(constraint)) return false;
     sequence->discards = true;
-    scheduler_remove(&pipeline->scheduler, sequence);
-    scheduler_add(&pipeline->scheduler, sequence);
+    scheduler_preempt(&pipeline->scheduler, sequence);
     return true;
 }
 
@@ -234,20 +243,37 @@ static void count_step(EngineStats *stats, const Step *step) {
     stats->steps_by_rows[bucket]++;
 }
 
-void pipeline_turn(Pipeline *pipeline) {
-    Batch *batch = &pipeline->batches[(pipeline->oldest + pipeline->in_flight) % STEPS_IN_FLIGHT];
-    if (!scheduler_next(&pipeline->scheduler, batch)) {
-        if (pipeline->in_flight)
-            retire(pipeline);
-        else if (pipeline->scheduler.sat_out)
-            usleep(MASK_POLL_MICROSECONDS);
-        else
-            CHECK(!pipeline->unfinished.count);
-        return;
-    }
+static void submit(Pipeline *pipeline, Batch *batch) {
+    batch->submitted_at = clock_seconds();
     pipeline->backend->submit(pipeline->backend, &batch->step);
     pipeline->in_flight++;
-    count_step(&pipeline->stats, &batch->step);
+    if (batch->step.entry_count) count_step(&pipeline->stats, &batch->step);
+}
+
+/* The results of copies come with steps, so an empty one asks for them. */
+static void wait_without_work(Pipeline *pipeline, Batch *empty) {
+    bool copying = pipeline->scheduler.cache.tiers.total > 0;
+    if (pipeline->scheduler.sat_out) {
+        usleep(WAITING_POLL_MICROSECONDS);
+    } else {
+        CHECK(!pipeline->unfinished.count);
+        if (copying) usleep(IDLE_POLL_MICROSECONDS);
+    }
+    if (!copying) return;
+    submit(pipeline, empty);
+    retire(pipeline);
+}
+
+void pipeline_turn(Pipeline *pipeline) {
+    Batch *batch = &pipeline->batches[(pipeline->oldest + pipeline->in_flight) % STEPS_IN_FLIGHT];
+    if (pipeline->stats.failure || !scheduler_next(&pipeline->scheduler, batch)) {
+        if (pipeline->in_flight)
+            retire(pipeline);
+        else if (!pipeline->stats.failure)
+            wait_without_work(pipeline, batch);
+        return;
+    }
+    submit(pipeline, batch);
     if (batch->step.mask_count) supply_masks(pipeline, batch);
     if (pipeline->in_flight == STEPS_IN_FLIGHT) retire(pipeline);
 }
@@ -270,7 +296,26 @@ void pipeline_cancel(Pipeline *pipeline, SequenceId id) {
 }
 
 bool pipeline_is_idle(const Pipeline *pipeline) {
-    return !pipeline->unfinished.count && !pipeline->in_flight;
+    return !pipeline->unfinished.count && !pipeline->in_flight &&
+           (pipeline->stats.failure || !cache_has_work(&pipeline->scheduler.cache));
+}
+
+bool pipeline_reset_cache(Pipeline *pipeline, bool preempt) {
+    Scheduler *scheduler = &pipeline->scheduler;
+    if (pipeline->stats.failure || pipeline_is_resetting(pipeline) || (scheduler->running.count && !preempt))
+        return false;
+    pipeline->stats.preemptions += scheduler->running.count;
+    while (scheduler->running.count) scheduler_preempt(scheduler, scheduler->running.items[0]);
+    cache_clear(&scheduler->cache);
+    return true;
+}
+
+bool pipeline_is_resetting(const Pipeline *pipeline) {
+    return !pipeline->stats.failure && pipeline->scheduler.cache.tiers.under_way[COPY_CLEAR];
+}
+
+bool pipeline_reset_succeeded(const Pipeline *pipeline) {
+    return !pipeline->stats.failure && !pipeline->scheduler.cache.tiers.clear_failed;
 }
 
 EngineStats pipeline_stats(const Pipeline *pipeline) {
@@ -280,6 +325,13 @@ EngineStats pipeline_stats(const Pipeline *pipeline) {
     stats.running = scheduler->running.count;
     stats.waiting = scheduler->waiting.count;
     stats.cache_use = (double)(page_count - pages_available(scheduler->cache.pool)) / page_count;
+    stats.page_bytes = pipeline->layout->plan.page_bytes;
+    stats.pending_copies = scheduler->cache.tiers.total + scheduler->cache.saver.count;
+    for (Tier tier = TIER_DEVICE; tier < TIER_COUNT; tier++) {
+        stats.tiers[tier].pages = layout_tier_pages(pipeline->layout, tier);
+        if (stats.tiers[tier].pages)
+            stats.tiers[tier].cached_pages = pages_keyed(scheduler->cache.tiers.pools[tier]);
+    }
     return stats;
 }
 
@@ -296,8 +348,20 @@ Pipeline *pipeline_open(const Layout *layout, Backend *backend, EventList *event
     return pipeline;
 }
 
+static void finish_writing(Pipeline *pipeline) {
+    double deadline = clock_seconds() + CLOSING_SECONDS;
+    while (!pipeline->stats.failure && saver_owes_disk(&pipeline->scheduler.cache.saver)) {
+        if (clock_seconds() > deadline) {
+            log_warning("The disk did not take the last pages of the cache within %d s", CLOSING_SECONDS);
+            return;
+        }
+        pipeline_turn(pipeline);
+    }
+}
+
 void pipeline_close(Pipeline *pipeline) {
     finish_all(pipeline, FINISH_CANCELLED, NULL);
+    finish_writing(pipeline);
     while (pipeline->in_flight) retire(pipeline);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) batch_free(&pipeline->batches[i]);
     scheduler_free(&pipeline->scheduler);

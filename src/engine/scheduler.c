@@ -3,23 +3,24 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "engine/budget.h"
+#include "engine/loading.h"
 
 void scheduler_init(Scheduler *scheduler, const Layout *layout, EngineStats *stats) {
     int max_slots = layout->plan.limits.max_slots;
     *scheduler = (Scheduler){
         .layout = layout,
-        .cache = {.layout = layout, .pool = pages_open(layout->plan.page_count)},
         .waiting.by_priority = layout->by_priority,
         .running.by_priority = layout->by_priority,
         .free_slots = xcalloc(max_slots, sizeof(int)),
         .scratch = xcalloc(max_slots, sizeof(Sequence *)),
         .stats = stats,
     };
+    cache_init(&scheduler->cache, layout, stats->tiers);
     for (int i = 0; i < max_slots; i++) scheduler->free_slots[i] = max_slots - 1 - i;
 }
 
 void scheduler_free(Scheduler *scheduler) {
-    pages_close(scheduler->cache.pool);
+    cache_free(&scheduler->cache);
     sequence_queue_free(&scheduler->waiting);
     sequence_queue_free(&scheduler->running);
     free(scheduler->free_slots);
@@ -35,18 +36,34 @@ void scheduler_add(Scheduler *scheduler, Sequence *sequence) {
     sequence_queue_add(&scheduler->waiting, sequence);
 }
 
-void scheduler_remove(Scheduler *scheduler, Sequence *sequence) {
-    if (sequence->slot == NO_SLOT) {
-        sequence_queue_remove(&scheduler->waiting, sequence);
-        return;
-    }
-    cache_detach(&scheduler->cache, sequence);
+static void stop_running(Scheduler *scheduler, Sequence *sequence, bool preempted) {
+    cache_detach(&scheduler->cache, sequence, preempted);
     scheduler->free_slots[free_slot_count(scheduler)] = sequence->slot;
     sequence_queue_remove(&scheduler->running, sequence);
     sequence->slot = NO_SLOT;
     sequence->announced = sequence->verifies = false;
     if (!scheduler->running.count)
         CHECK(pages_available(scheduler->cache.pool) == scheduler->layout->plan.page_count);
+}
+
+void scheduler_remove(Scheduler *scheduler, Sequence *sequence) {
+    if (sequence->slot == NO_SLOT)
+        sequence_queue_remove(&scheduler->waiting, sequence);
+    else
+        stop_running(scheduler, sequence, false);
+}
+
+void scheduler_preempt(Scheduler *scheduler, Sequence *sequence) {
+    stop_running(scheduler, sequence, true);
+    scheduler_add(scheduler, sequence);
+}
+
+static void check_loads(Scheduler *scheduler) {
+    for (int i = scheduler->running.count - 1; i >= 0; i--) {
+        Sequence *sequence = scheduler->running.items[i];
+        if (sequence_is_loading(sequence) && !loading_check(&scheduler->cache, sequence))
+            scheduler_preempt(scheduler, sequence);
+    }
 }
 
 static bool has_leader(const Scheduler *scheduler, const Sequence *follower) {
@@ -63,7 +80,7 @@ static void admit(Scheduler *scheduler) {
     for (int i = 0; i < scheduler->running.count; i++)
         spare -= cache_promised(&scheduler->cache, scheduler->running.items[i]);
 
-    /* One whose prefix another is computing lets others pass, but a slot stays free for it. */
+    /* One whose prefix another is computing or loading lets others pass, but a slot stays free for it. */
     int passed = 0;
     while (passed < waiting->count && passed < free_slot_count(scheduler)) {
         Sequence *sequence = waiting->items[passed];
@@ -91,8 +108,7 @@ static bool make_room(Scheduler *scheduler, const Sequence *sequence, int pages)
         Sequence *victim = scheduler->running.items[scheduler->running.count - 1];
         if (victim == sequence) return false;
         scheduler->stats->preemptions += victim->announced && victim->position < sequence_row_limit(victim);
-        scheduler_remove(scheduler, victim);
-        scheduler_add(scheduler, victim);
+        scheduler_preempt(scheduler, victim);
     }
     return true;
 }
@@ -104,6 +120,7 @@ static void note_first_step(Scheduler *scheduler, Sequence *sequence) {
     if (!scheduler->layout->prefix_cache) return;
     scheduler->stats->prefix_queries += sequence->options.prompt_count;
     scheduler->stats->prefix_hits += sequence->cached_tokens;
+    cache_count_hit(&scheduler->cache, sequence);
 }
 
 static bool sits_out(const Sequence *sequence) {
@@ -112,8 +129,24 @@ static bool sits_out(const Sequence *sequence) {
            constraint->is_behind(constraint, sequence->samples_in_flight);
 }
 
+/* The pages that it would evict may still be on their way to host memory. */
+static bool gets_pages(Scheduler *scheduler, const Batch *batch, const Sequence *sequence) {
+    int missing = cache_missing(&scheduler->cache, sequence);
+    if (!batch_has_room(batch, sequence, missing) || !make_room(scheduler, sequence, missing)) return false;
+    bool ready = !missing || saver_make_ready(&scheduler->cache.saver, missing) == missing;
+    scheduler->sat_out |= !ready;
+    return ready;
+}
+
+static void continue_loading(Scheduler *scheduler, Sequence *sequence) {
+    scheduler->sat_out = true;
+    if (sequence->loading.unasked && make_room(scheduler, sequence, 1))
+        loading_ask(&scheduler->cache, sequence);
+}
+
 bool scheduler_next(Scheduler *scheduler, Batch *batch) {
     const SequenceQueue *running = &scheduler->running;
+    check_loads(scheduler);
     admit(scheduler);
     budget_share_rows(scheduler->layout, running, scheduler->scratch);
 
@@ -122,13 +155,13 @@ bool scheduler_next(Scheduler *scheduler, Batch *batch) {
     scheduler->sat_out = false;
     for (int i = 0; i < running->count; i++) {
         Sequence *sequence = running->items[i];
+        if (sequence_is_loading(sequence)) continue_loading(scheduler, sequence);
         if (sits_out(sequence)) {
             sequence->rows = 0;
             scheduler->sat_out = true;
         }
         if (!sequence->rows) continue;
-        int missing = cache_missing(&scheduler->cache, sequence);
-        if (!batch_has_room(batch, sequence, missing) || !make_room(scheduler, sequence, missing)) {
+        if (!gets_pages(scheduler, batch, sequence)) {
             sequence->rows = 0;
             continue;
         }
@@ -143,6 +176,10 @@ bool scheduler_next(Scheduler *scheduler, Batch *batch) {
         if (running->items[i]->rows == 1) batch_add_entry(batch, running->items[i]);
     for (int i = 0; i < running->count; i++)
         if (running->items[i]->rows > 1) batch_add_entry(batch, running->items[i]);
+
+    /* The pages that this step fills can be copied only with the next. */
+    saver_advance(&scheduler->cache.saver);
+    batch->step.copy_count = tiers_send(&scheduler->cache.tiers, batch->copies);
     for (int i = 0; i < batch->step.entry_count; i++) cache_settle(&scheduler->cache, batch->sequences[i]);
-    return batch->step.entry_count > 0;
+    return batch->step.entry_count > 0 || batch->step.copy_count > 0;
 }

@@ -12,7 +12,7 @@ typedef struct {
     int *free_slots; /* a stack of max_slots - running.count */
     Sequence **scratch;
     EngineStats *stats;
-    bool sat_out; /* the last call of scheduler_next left out a sequence whose constraint was behind */
+    bool sat_out; /* the last call of scheduler_next left out a sequence that waits for a mask or a copy */
 } Scheduler;
 
 void scheduler_init(Scheduler *scheduler, const Layout *layout, EngineStats *stats);
@@ -22,6 +22,9 @@ void scheduler_add(Scheduler *scheduler, Sequence *sequence);
 /* Frees its slot and pages at once: a step in flight is done with them before any later step starts. */
 void scheduler_remove(Scheduler *scheduler, Sequence *sequence);
 
-/* Fills the batch with the next step, which must then be submitted. False if there is none; with nothing in
- * flight, that means there are no sequences, or `sat_out` is set. */
+/* Sends a running sequence back to the queue. */
+void scheduler_preempt(Scheduler *scheduler, Sequence *sequence);
+
+/* Fills the batch with the next step, which must then be submitted. False if it has neither entries nor
+ * copies; with nothing in flight, that means there are no sequences, or `sat_out` is set. */
 bool scheduler_next(Scheduler *scheduler, Batch *batch);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/layout.h"
-#include "engine/pages.h"
+#include "engine/recency.h"
 
 enum { NO_SLOT = -1 };
 
@@ -11,6 +11,14 @@ typedef struct {
     int *pages;
     int first, sent, end;
 } PageTable;
+
+/* Of the pages of a hit (loading.h). A place is index * groups + group. Zeroed, nothing is to be loaded. */
+typedef struct {
+    int arrived, asked, end; /* places */
+    int unasked;             /* pages */
+    int disk_pages;          /* that the lookup found only there */
+    bool lost;               /* some page cannot be had after all */
+} Loading;
 
 typedef struct {
     SequenceId id;
@@ -35,6 +43,8 @@ typedef struct {
     bool discards;   /* that entry got no mask, so what it samples is dropped */
 
     int refused_spare; /* while waiting: a number of spare pages that proved too few, or -1 */
+    bool skips_disk;   /* which has proved too slow for it */
+    int loaded_pages[TIER_COUNT];
 
     /* While running. */
     int slot;
@@ -44,6 +54,11 @@ typedef struct {
     int rows;       /* its share of the step being built */
     int published;  /* pages below this index are in the prefix cache, or have left the window */
     PageTable tables[MAX_CACHE_GROUPS];
+    Loading loading;
+    int shared_pages; /* as in Hit */
+    int stored_pages; /* of the longest hit that any tier offered */
+    uint64_t attached_at;
+    Probation in_memory, on_disk;
 } Sequence;
 
 /* NULL if the options are out of range. Takes the constraint either way. */
@@ -66,8 +81,16 @@ static inline int sequence_device_length(const Sequence *sequence) {
 /* The end of the rows that could be submitted now. */
 int sequence_row_end(const Sequence *sequence);
 
+static inline PageKey sequence_key(const Sequence *sequence, int index, int group) {
+    return page_key(sequence->hashes[index], group);
+}
+
+static inline bool sequence_is_loading(const Sequence *sequence) {
+    return sequence->loading.arrived < sequence->loading.end;
+}
+
 static inline int sequence_rows_left(const Sequence *sequence) {
-    return sequence_row_end(sequence) - sequence->position;
+    return sequence_is_loading(sequence) ? 0 : sequence_row_end(sequence) - sequence->position;
 }
 
 static inline bool sequence_owes_prompt_scores(const Sequence *sequence) {

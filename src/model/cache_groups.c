@@ -28,6 +28,7 @@ void deal_cache_groups(Program *program, Op *ops, const int *windows, int layers
         int window = *windows++, place = next[window > 0]++;
         CacheSlice slice = {place / size, place % size};
         program->windows[slice.group] = window;
+        program->group_layers[slice.group] = slice.layer + 1;
         if (op->kind == OP_GQA) {
             op->gqa.cache = slice;
             program->cache_width = 2 * op->gqa.kv_heads * op->gqa.head_dim;

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/mix.h"
 #include "checkpoint/rounding.h"
 #include "model/cache_groups.h"
 #include "model/families.h"
@@ -40,6 +41,11 @@ static Builder start_builder(Model *model, Config config) {
     return builder;
 }
 
+static void add_to_fingerprint(ModelInfo *info, Checkpoint *checkpoint) {
+    info->fingerprint = mix64(info->fingerprint) + checkpoint_fingerprint(checkpoint);
+    info->files_hash = mix64(info->files_hash) + checkpoint_files_hash(checkpoint);
+}
+
 /* `source` is the config that describes the formats in `folder`. */
 static void open_mtp_layer(Model *model, const ModelOptions *options, const Family *family, Builder *builder,
                            const char *folder, Config source, int layer) {
@@ -71,8 +77,7 @@ static bool add_mtp(Model *model, const ModelOptions *options, const Family *fam
     if (config_ok(stored))
         open_mtp_layer(model, options, family, builder, folder,
                        options->mtp_folder ? stored : builder->config, layer);
-    if (config_ok(stored) && options->shard.ranks > 1)
-        model->info.fingerprint = checkpoint_fingerprint(model->mtp_checkpoint);
+    if (config_ok(stored) && options->fingerprint) add_to_fingerprint(&model->info, model->mtp_checkpoint);
     json_decref(settings);
     if (!config_ok(stored)) return error_wrap(error, "the MTP layer");
 
@@ -116,7 +121,7 @@ static bool build(Model *model, const ModelOptions *options, Config config, cons
     if (options->mtp && !add_mtp(model, options, family, &builder)) return false;
     if (!shard_program(&model->program, builder.ops, options->shard, &model->arena, config.error))
         return false;
-    if (options->shard.ranks > 1) model->info.fingerprint += checkpoint_fingerprint(model->checkpoint);
+    if (options->fingerprint) add_to_fingerprint(&model->info, model->checkpoint);
     deal_cache_groups(&model->program, builder.ops, builder.windows, builder.layers + options->mtp);
     model->info.family = family->model_type;
     model->info.formats = checkpoint_summary(model->checkpoint);

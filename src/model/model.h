@@ -22,6 +22,7 @@ typedef struct {
     int draft_head_bits;    /* 4 or 8 gives drafts a rounded copy of a 16-bit head; 0 shares the head */
 
     Shard shard;
+    bool fingerprint; /* take ModelInfo.fingerprint, which reads a little of many tensors */
     bool evict_pages; /* what was read of the files leaves the page cache, for a GPU that shares the memory */
 } ModelOptions;
 
@@ -49,7 +50,8 @@ typedef struct {
     const char *mtp_formats; /* the same for the MTP layer, if it was opened */
     bool quantized;          /* any matrix of the main model is, as stored or on load */
     MtpPresence mtp;         /* in the main checkpoint, opened or not */
-    uint64_t fingerprint;    /* of the checkpoints, if there are several ranks to compare it */
+    uint64_t fingerprint;    /* of the checkpoints, if it was asked for; equal for copies of them */
+    uint64_t files_hash;     /* with that: changes when a file of weights is written or replaced */
     int max_len;             /* the longest sequence that the config allows, in tokens */
     /* From generation_config.json, else config.json; all below vocab. Add the tokenizer's own eos_token. */
     int32_t eos_ids[MAX_EOS_IDS];

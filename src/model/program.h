@@ -151,6 +151,7 @@ typedef struct {
     int cache_groups, cache_layers;
     int cache_width; /* values that one layer keeps for one token */
     int windows[MAX_CACHE_GROUPS];
+    int group_layers[MAX_CACHE_GROUPS]; /* which take a page's first slices */
 } Program;
 
 /* The token's row in this rank's embedding and heads, or -1. */

@@ -9,7 +9,7 @@
 #include "base/memory.h"
 
 /* Raise the number when any message between ranks changes, the records of step.h included. */
-static const char PROTOCOL[sizeof((Challenge){0}.protocol)] = "nibble ranks 1";
+static const char PROTOCOL[sizeof((Challenge){0}.protocol)] = "nibble ranks 2";
 
 typedef enum { SIDE_JOINING, SIDE_RANK_0 } Side;
 

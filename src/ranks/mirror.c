@@ -26,6 +26,13 @@ typedef struct {
     };
 } Order;
 
+/* What the ranks have reported of one copy so far. */
+typedef struct {
+    int reports;
+    bool failed;
+    float seconds;
+} Tally;
+
 typedef struct {
     Backend backend;
     Backend *own;
@@ -35,6 +42,9 @@ typedef struct {
     Buffer message;
     size_t words_per_mask, mask_bytes; /* the second, of the last step's masks */
     uint64_t digest;
+    int copies_in_flight;
+    Tally *tallies;      /* [MAX_COPIES], by id */
+    CopyResult *results; /* [MAX_COPIES] */
 } Leader;
 
 static uint64_t digest_tokens(uint64_t digest, const StepResult *result) {
@@ -43,18 +53,23 @@ static uint64_t digest_tokens(uint64_t digest, const StepResult *result) {
 }
 
 static bool step_has_bytes(const Step *step, size_t bytes) {
-    if ((step->admission_count | step->page_count | step->entry_count | step->word_count | step->mask_count) <
-        0)
+    if ((step->admission_count | step->page_count | step->entry_count | step->word_count | step->copy_count |
+         step->mask_count) < 0)
         return false;
-    return bytes == step->admission_count * sizeof(Admission) + step->page_count * sizeof(PageUpdate) +
-                        step->entry_count * sizeof(Entry) + step->word_count * sizeof(int32_t);
+    return bytes == step->copy_count * sizeof(Copy) + step->admission_count * sizeof(Admission) +
+                        step->page_count * sizeof(PageUpdate) + step->entry_count * sizeof(Entry) +
+                        step->word_count * sizeof(int32_t);
 }
 
-static int fewest_pages(Team *team, int ranks, const Plan *plan) {
-    int counts[MAX_RANKS], fewest = plan->page_count;
-    team_exchange(team, &plan->page_count, sizeof(int), counts);
-    for (int rank = 0; rank < ranks; rank++) fewest = MIN(fewest, counts[rank]);
-    return fewest;
+static void keep_fewest_pages(Team *team, int ranks, Plan *plan) {
+    int own[] = {plan->page_count, plan->tiers.host_pages, plan->tiers.disk_pages};
+    int all[MAX_RANKS][COUNT_OF(own)];
+    team_exchange(team, own, sizeof own, all);
+    for (int rank = 0; rank < ranks; rank++) {
+        plan->page_count = MIN(plan->page_count, all[rank][0]);
+        plan->tiers.host_pages = MIN(plan->tiers.host_pages, all[rank][1]);
+        plan->tiers.disk_pages = MIN(plan->tiers.disk_pages, all[rank][2]);
+    }
 }
 
 static void add_bytes(Leader *leader, const void *bytes, size_t count) {
@@ -91,7 +106,7 @@ static bool load(Backend *backend, const Program *program, const Limits *limits,
     team_time(leader->team,
               (Activity){leader->patience.load_seconds, "loading its weights",
                          "if its disk is only slow, raise --distributed-timeout-seconds", false});
-    plan->page_count = fewest_pages(leader->team, leader->ranks, plan);
+    keep_fewest_pages(leader->team, leader->ranks, plan);
     stop_timing(leader);
     return true;
 }
@@ -103,12 +118,15 @@ static void submit(Backend *backend, const Step *step) {
     order.step.pages = NULL;
     order.step.entries = NULL;
     order.step.words = NULL;
+    order.step.copies = NULL;
     add_bytes(leader, &order, sizeof order);
+    add_bytes(leader, step->copies, step->copy_count * sizeof(Copy));
     add_bytes(leader, step->admissions, step->admission_count * sizeof(Admission));
     add_bytes(leader, step->pages, step->page_count * sizeof(PageUpdate));
     add_bytes(leader, step->entries, step->entry_count * sizeof(Entry));
     add_bytes(leader, step->words, step->word_count * sizeof(int32_t));
     send_message(leader);
+    leader->copies_in_flight += step->copy_count;
     leader->mask_bytes = step->mask_count * leader->words_per_mask * sizeof(uint32_t);
     start_timing(leader);
     leader->own->submit(leader->own, step);
@@ -125,6 +143,37 @@ static void supply_masks(Backend *backend, const uint32_t *masks) {
     stop_timing(leader);
 }
 
+static void tally_results(Leader *leader, const CopyResult *results, size_t count, StepResult *all) {
+    for (size_t i = 0; i < count; i++) {
+        int id = results[i].id;
+        if (id < 0 || id >= MAX_COPIES || all->copy_count == leader->copies_in_flight)
+            team_fail(leader->team,
+                      "a rank reported an unknown copy; run the same build of nibble everywhere", false);
+        Tally *tally = &leader->tallies[id];
+        tally->failed |= !results[i].succeeded;
+        tally->seconds = MAX(tally->seconds, results[i].seconds);
+        if (++tally->reports < leader->ranks) continue;
+        leader->results[all->copy_count++] = (CopyResult){id, !tally->failed, tally->seconds};
+        *tally = (Tally){0};
+    }
+}
+
+/* Replaces rank 0's own results by those of the copies that all ranks have now finished. */
+static void gather_copies(Leader *leader, StepResult *result) {
+    const CopyResult *own = result->copies;
+    int own_count = result->copy_count;
+    result->copies = leader->results;
+    result->copy_count = 0;
+    tally_results(leader, own, own_count, result);
+    Buffer *message = &leader->message;
+    for (int rank = 1; rank < leader->ranks; rank++)
+        while (team_poll(leader->team, rank, message))
+            tally_results(leader, (const CopyResult *)message->data, message->size / sizeof(CopyResult),
+                          result);
+    buffer_truncate(message, 0);
+    leader->copies_in_flight -= result->copy_count;
+}
+
 static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
     Leader *leader = (Leader *)backend;
     send_order(leader, (Order){ORDER_WAIT, .digest = leader->digest});
@@ -135,6 +184,7 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
     }
     stop_timing(leader);
     leader->digest = digest_tokens(leader->digest, result);
+    if (leader->copies_in_flight) gather_copies(leader, result);
     return true;
 }
 
@@ -166,12 +216,19 @@ static void close_leader(Backend *backend) {
     team_end(leader->team);
     leader->own->close(leader->own);
     buffer_free(&leader->message);
+    free(leader->tallies);
+    free(leader->results);
     free(leader);
 }
 
 Backend *mirror_lead(Team *team, int ranks, Backend *own, Patience patience) {
     Leader *leader = xmalloc(sizeof *leader);
-    *leader = (Leader){.own = own, .team = team, .ranks = ranks, .patience = patience};
+    *leader = (Leader){.own = own,
+                       .team = team,
+                       .ranks = ranks,
+                       .patience = patience,
+                       .tallies = xcalloc(MAX_COPIES, sizeof(Tally)),
+                       .results = xcalloc(MAX_COPIES, sizeof(CopyResult))};
     leader->backend = (Backend){.device = own->device,
                                 .load = load,
                                 .submit = submit,
@@ -199,7 +256,7 @@ static bool follow_load(Follower *follower, Limits limits, Error *error) {
     limits.cache_bytes = follower->holding.cache_bytes;
     Plan *plan = &follower->plan;
     if (!follower->own->load(follower->own, program, &limits, plan, error)) return false;
-    fewest_pages(follower->team, program->ranks, plan);
+    keep_fewest_pages(follower->team, program->ranks, plan);
     log_info("Rank %d is ready, with %.1f MiB of weights", program->rank,
              (double)plan->weight_bytes / (1 << 20));
     return true;
@@ -207,7 +264,8 @@ static bool follow_load(Follower *follower, Limits limits, Error *error) {
 
 static bool follow_submit(Follower *follower, Step step, const void *records, Error *error) {
     const Program *program = follower->holding.program;
-    step.admissions = records;
+    step.copies = records;
+    step.admissions = (const Admission *)(step.copies + step.copy_count);
     step.pages = (const PageUpdate *)(step.admissions + step.admission_count);
     step.entries = (const Entry *)(step.pages + step.page_count);
     step.words = (const int32_t *)(step.entries + step.entry_count);
@@ -227,6 +285,7 @@ static bool follow_wait(Follower *follower, uint64_t digest, Error *error) {
     StepResult result;
     if (!follower->own->wait(follower->own, &result, error)) return false;
     follower->digest = digest_tokens(digest, &result);
+    if (result.copy_count) team_send(follower->team, result.copies, result.copy_count * sizeof(CopyResult));
     return true;
 }
 

@@ -1,5 +1,6 @@
 /* Makes the ranks' back ends one. Rank 0 sends each call as an order before it makes the call itself, and the
- * others repeat it. Nothing comes back: every rank computes the same tokens, and the others check that. */
+ * others repeat it. Every rank computes the same tokens, and the others check that. Only the results of
+ * copies come back: one has finished when it has on every rank, and has succeeded only if it has on all. */
 #pragma once
 
 #include "backend/backend.h"
@@ -12,7 +13,8 @@ typedef struct {
 } Patience;
 
 /* For rank 0: a back end that stands for all. Closing it closes `own` and ends the team. Its plan has the
- * pages of the rank with the fewest. A device's failure does not return, but becomes the team's verdict. */
+ * pages of the rank with the fewest, in each tier. A device's failure does not return, but becomes the team's
+ * verdict. */
 Backend *mirror_lead(Team *team, int ranks, Backend *own, Patience patience);
 
 /* What a rank has a share of, and how much memory it may give the cache. */

@@ -214,6 +214,14 @@ bool team_receive(Team *team, int rank, Buffer *message) {
     return taken;
 }
 
+bool team_poll(Team *team, int rank, Buffer *message) {
+    uint32_t kind;
+    pthread_mutex_lock(&team->lock);
+    bool taken = message_take(&team->members[rank].inbox, &kind, message);
+    pthread_mutex_unlock(&team->lock);
+    return taken;
+}
+
 static void receive_exactly(Team *team, int rank, void *out, size_t bytes) {
     Buffer message = {0};
     if (!team_receive(team, rank, &message) || message.size != bytes) {

@@ -35,6 +35,9 @@ void team_send(Team *team, const void *message, size_t bytes);
 /* Replaces `message` with the next from a rank. False if rank 0 has called team_end instead. */
 bool team_receive(Team *team, int rank, Buffer *message);
 
+/* The same without waiting: false if none has come. */
+bool team_poll(Team *team, int rank, Buffer *message);
+
 /* As Peers.exchange and Peers.advance. */
 void team_exchange(Team *team, const void *own, size_t bytes, void *all);
 void team_advance(Team *team);

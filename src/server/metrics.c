@@ -197,6 +197,49 @@ static void write_drafts(Page *page, const DraftStats *stats, int drafts) {
                       i, stats->accepted_at[i]);
 }
 
+/* `values` has an entry for each tier, of which those from `first` on count. */
+static void write_by_tier(Page *page, const char *name, const char *type, const char *help, Tier first,
+                          const uint64_t *values) {
+    write_head(page, name, type, help);
+    for (Tier tier = first; tier < TIER_COUNT; tier++)
+        buffer_printf(page->out, "vllm:%s{%s,source=\"%s\"} %" PRIu64 "\n", name, page->labels.data,
+                      tier_name(tier), values[tier]);
+}
+
+#define BY_TIER(stats, field, unit)                                                                          \
+    ((const uint64_t[TIER_COUNT]){(stats)->tiers[TIER_DEVICE].field * (unit),                                \
+                                  (stats)->tiers[TIER_HOST].field * (unit),                                  \
+                                  (stats)->tiers[TIER_DISK].field * (unit)})
+
+/* As in vLLM, the prefix cache's own hits are the device's, and the lower tiers are asked for the rest. */
+static void write_tiers(Page *page, const EngineStats *stats) {
+    uint64_t device_hits = stats->tiers[TIER_DEVICE].hit_tokens;
+    bool has_tiers = stats->tiers[TIER_HOST].pages || stats->tiers[TIER_DISK].pages;
+    size_t bytes = stats->page_bytes;
+    write_counter(page, "prefix_cache_queries_total", "Tokens sought in the cache.", stats->prefix_queries);
+    write_counter(page, "prefix_cache_hits_total", "Tokens found on the device.", device_hits);
+    write_counter(page, "external_prefix_cache_queries_total", "Tokens sought in host memory and on disk.",
+                  has_tiers ? stats->prefix_queries - device_hits : 0);
+    write_counter(page, "external_prefix_cache_hits_total", "Tokens found in host memory and on disk.",
+                  stats->prefix_hits - device_hits);
+    write_by_tier(page, "prompt_tokens_cached_by_source_total", "counter", "Tokens found in each tier.",
+                  TIER_DEVICE, BY_TIER(stats, hit_tokens, 1));
+    write_by_tier(page, "kv_cache_capacity_bytes", "gauge", "The size of each tier, on one rank.",
+                  TIER_DEVICE, BY_TIER(stats, pages, bytes));
+    write_by_tier(page, "kv_cache_stored_bytes", "gauge", "How much of that holds prefixes.", TIER_DEVICE,
+                  BY_TIER(stats, cached_pages, bytes));
+    write_by_tier(page, "kv_cache_saved_bytes_total", "counter", "Pages written to each tier.", TIER_HOST,
+                  BY_TIER(stats, saved_pages, bytes));
+    write_by_tier(page, "kv_cache_loaded_bytes_total", "counter", "Pages read from each tier.", TIER_HOST,
+                  BY_TIER(stats, loaded_pages, bytes));
+    write_by_tier(page, "kv_cache_failed_saves_total", "counter", "Pages that a tier could not take.",
+                  TIER_HOST, BY_TIER(stats, failed_saves, 1));
+    write_by_tier(page, "kv_cache_failed_loads_total", "counter", "Pages that were damaged or unreadable.",
+                  TIER_HOST, BY_TIER(stats, failed_loads, 1));
+    write_single(page, "kv_cache_pending_copies", "gauge", "Pages on their way between tiers.",
+                 stats->pending_copies);
+}
+
 static void write_engine(Page *page, const ServerOptions *server) {
     EngineStats stats = engine_stats(server->engine);
     write_single(page, "num_requests_running", "gauge", "Sequences in the batch.", stats.running);
@@ -204,8 +247,7 @@ static void write_engine(Page *page, const ServerOptions *server) {
     write_single(page, "kv_cache_usage_perc", "gauge", "Share of the cache in use, 0 to 1.", stats.cache_use);
     write_counter(page, "prompt_tokens_total", "Prompt tokens, cached or not.", stats.prompt_tokens);
     write_counter(page, "generation_tokens_total", "Sampled tokens.", stats.output_tokens);
-    write_counter(page, "prefix_cache_queries_total", "Tokens sought in the cache.", stats.prefix_queries);
-    write_counter(page, "prefix_cache_hits_total", "Tokens found in the cache.", stats.prefix_hits);
+    write_tiers(page, &stats);
     write_counter(page, "num_preemptions_total", "Sequences sent back to the queue.", stats.preemptions);
     write_steps(page, &stats);
     if (server->drafts) write_drafts(page, &stats.drafts, server->drafts);

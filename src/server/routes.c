@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "server/access.h"
+#include "server/cache_reset.h"
 #include "server/formats/messages.h"
 #include "server/formats/responses.h"
 #include "server/formats/tokenize.h"
@@ -16,10 +17,11 @@ typedef struct {
     bool (*report)(const Calls *calls, JsonWriter *json, Refusal *refusal); /* for a route without a body */
     /* for one whose path goes on with a name, which it gets decoded */
     bool (*report_named)(const ServerOptions *server, const char *name, JsonWriter *json, Refusal *refusal);
-    Handler handler;              /* for one with a body */
-    bool keyless;                 /* for probes and scrapers, which have no key */
-    const char *content_type;     /* of a report, if it is not JSON */
-    RefusalWriter *write_refusal; /* if its errors are not vLLM's */
+    void (*start)(Calls *calls, Exchange *exchange); /* for one without a body that answers later */
+    Handler handler;                                 /* for one with a body */
+    bool keyless;                                    /* for probes and scrapers, which have no key */
+    const char *content_type;                        /* of a report, if it is not JSON */
+    RefusalWriter *write_refusal;                    /* if its errors are not vLLM's */
 } Route;
 
 static bool report_health(const Calls *calls, JsonWriter *json, Refusal *refusal) {
@@ -81,6 +83,7 @@ static const Route routes[] = {
      .content_type = "text/plain; version=0.0.4; charset=utf-8"},
     {"/version", "GET, HEAD", .report = report_version},
     {"/load", "GET, HEAD", .report = report_load},
+    {"/reset_prefix_cache", "POST", .start = cache_reset_start},
 };
 
 static const Route *find_route(const char *path) {
@@ -138,6 +141,8 @@ void routes_dispatch(Calls *calls, Exchange *exchange, const Refusal *stopping) 
         exchange_refuse(exchange, &refusal);
     else if (route->report || route->report_named)
         report(calls, route, path, exchange);
+    else if (route->start)
+        route->start(calls, exchange);
     else
         calls_start(calls, exchange, &route->handler);
 }

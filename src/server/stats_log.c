@@ -25,6 +25,18 @@ static void describe_drafts(Buffer *line, const DraftStats *stats, int drafts) {
     buffer_putc(line, ')');
 }
 
+static void describe_tiers(Buffer *line, const EngineStats *now, const EngineStats *then) {
+    uint64_t queries = now->prefix_queries - then->prefix_queries;
+    for (Tier tier = TIER_HOST; tier < TIER_COUNT; tier++)
+        if (now->tiers[tier].pages)
+            buffer_printf(line, ", %s %.0f%%", tier_name(tier),
+                          100 * per(now->tiers[tier].cached_pages, now->tiers[tier].pages));
+    for (Tier tier = TIER_DEVICE; queries && tier < TIER_COUNT; tier++)
+        if (now->tiers[tier].pages)
+            buffer_printf(line, "%s %s %.0f%%", tier == TIER_DEVICE ? "; hits:" : ",", tier_name(tier),
+                          100 * per(now->tiers[tier].hit_tokens - then->tiers[tier].hit_tokens, queries));
+}
+
 static void judge_drafts(StatsLog *stats_log, const ServerOptions *server, const DraftStats *stats) {
     if (stats->entries < FEWEST_TO_JUDGE) return;
     double gain = 1 + per(stats->accepted, stats->entries), sequences = per(stats->entries, stats->steps);
@@ -52,6 +64,7 @@ void stats_log_write(StatsLog *stats_log, const ServerOptions *server, double no
                   (double)(stats.prompt_tokens - then.prompt_tokens) / seconds,
                   (double)(stats.output_tokens - then.output_tokens) / seconds, stats.running, stats.waiting,
                   100 * stats.cache_use);
+    describe_tiers(&line, &stats, &then);
     DraftStats drafts = drafts_since(stats.drafts, &then.drafts);
     if (drafts.entries) describe_drafts(&line, &drafts, server->drafts);
     log_info("Load: %s", line.data);

@@ -43,7 +43,12 @@ def test_help_on_a_subject(nibble):
     def flags(subject):
         return re.findall(r"^  --([a-z-]+)", nibble("serve", "m", "--wrong", subject).stdout, re.MULTILINE)
 
-    assert flags("--help=kv_cache") == ["kv-cache-memory-bytes", "kv-cache-dtype"]
+    assert flags("--help=kv_cache") == [
+        "kv-cache-memory-bytes",
+        "kv-cache-dtype",
+        "kv-cache-dir",
+        "kv-cache-dir-size",
+    ]
     assert flags("--help=Network")[:3] == ["host", "port", "uds"]
     assert flags("-h") == flags("--help")
     nothing = nibble("serve", "--help=zebra")

@@ -5,6 +5,7 @@
 #include "ranks/wire.h"
 
 enum { RANKS = 4, VOCAB = 40, SLOTS = 3, ROWS = 8, TOP = 2, PAGES = 9, PAGE_TOKENS = 4 };
+enum { HOST_PAGES = 5, DISK_PAGES = 7 };
 enum { SLOT_TOKENS = 13, POSITIONS = SLOT_TOKENS + 3 /* with one draft */ };
 
 static Buffer stream;
@@ -34,8 +35,10 @@ static void touch(const void *records, int count, size_t size) {
 
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
     (void)backend, (void)program;
-    *plan =
-        (Plan){{SLOT_TOKENS, SLOTS, ROWS, TOP, .drafts = 1}, .page_tokens = PAGE_TOKENS, .page_count = PAGES};
+    *plan = (Plan){{SLOT_TOKENS, SLOTS, ROWS, TOP, .drafts = 1},
+                   .page_tokens = PAGE_TOKENS,
+                   .page_count = PAGES,
+                   .tiers = {.host_pages = HOST_PAGES, .disk_pages = DISK_PAGES}};
     return limits->max_len > 0 || error_set(error, "no room");
 }
 
@@ -64,6 +67,11 @@ static void submit(Backend *backend, const Step *step) {
         PageUpdate update = step->pages[i];
         use(update.slot, SLOTS), use(update.group, 1), use(update.index, POSITIONS / PAGE_TOKENS),
             use(update.page, PAGES);
+    }
+    for (int i = 0; i < step->copy_count; i++) {
+        Copy copy = step->copies[i];
+        use(copy.id, MAX_COPIES), use(copy.kind, COPY_KINDS), use(copy.key.group, 1);
+        use(copy.page, PAGES), use(copy.host_page, HOST_PAGES), use(copy.disk_page, DISK_PAGES);
     }
     for (int i = 0, row = 0; i < step->entry_count; row += step->entries[i++].rows) {
         Entry entry = step->entries[i];

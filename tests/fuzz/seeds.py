@@ -158,7 +158,7 @@ def ranks():
     """After the order to load: each kind of order, and a whole step with its masks and its wait."""
 
     def order(kind, fields=b"", records=b""):
-        body = struct.pack("<Q56s", kind, fields) + records
+        body = struct.pack("<Q72s", kind, fields) + records
         return struct.pack("<II", 0, len(body)) + body
 
     load = order(0, struct.pack("<i", 1))
@@ -166,11 +166,19 @@ def ranks():
     admission = struct.pack("<40x9i4x", 1, 0, 2, 2, 2, 1, 4, 1, 3)
     page, words = struct.pack("<4i", 1, 0, 0, 5), struct.pack("<3ifi", 7, 8, 9, 0.5, 10)
     entries = struct.pack("<14i", *(0, 3, 2, 2, 1, -1, 0), *(1, 0, 2, 1, 1, 2, 2))
-    step = order(1, struct.pack("<32x6i", 1, 1, 2, 5, 1, 3), admission + page + entries + words)
+    copy = struct.pack("<4Q6i", 1, 2, 0, 9, 3, 2, 8, 0, 6, 0)
+    step = order(1, struct.pack("<40x7i", 1, 1, 2, 5, 1, 1, 3), copy + admission + page + entries + words)
     yield load + step + order(2, records=bytes(24)) + order(3)
 
 
-TARGETS = [checkpoint, tokenizer, jinja, replies, requests, ranks, grammar]
+def cache_files():
+    """The sample of the stored format, whole and with either file cut short."""
+    index, pages = (path.read_bytes() for path in sorted(TESTS.glob("unit/tiers/version-1/*")))
+    for index_size, pages_size in [(len(index), len(pages)), (100, len(pages)), (len(index), 5000), (0, 0)]:
+        yield struct.pack("<H", index_size) + index[:index_size] + pages[:pages_size]
+
+
+TARGETS = [checkpoint, tokenizer, jinja, replies, requests, ranks, grammar, cache_files]
 
 
 def write_seeds(folder):

@@ -2,10 +2,10 @@
 
 #include <string.h>
 
-#include "backend/cpu/region.h"
 #include "base/clock.h"
 #include "base/machine.h"
 #include "base/memory.h"
+#include "base/region.h"
 
 enum { PIECE_BYTES = 2 << 20, MOST_PIECES = 256, ROUNDS = 4, CACHE_LINE = 64, STREAMS = 4 };
 

@@ -109,6 +109,16 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
     return true;
 }
 
+static bool read_page(Backend *backend, int page, void *host, size_t bytes) {
+    memcpy(host, interpreter_page(((Cpu *)backend)->interpreter, page), bytes);
+    return true;
+}
+
+static bool write_page(Backend *backend, int page, const void *host, size_t bytes) {
+    memcpy(interpreter_page(((Cpu *)backend)->interpreter, page), host, bytes);
+    return true;
+}
+
 static double read_bandwidth(Backend *backend) { return measure_bandwidth(((Cpu *)backend)->pool); }
 
 static void close_backend(Backend *backend) {
@@ -144,6 +154,8 @@ Backend *cpu_backend_open(const CpuOptions *options, Error *error) {
                              .submit = submit,
                              .supply_masks = supply_masks,
                              .wait = wait_for_step,
+                             .read_page = read_page,
+                             .write_page = write_page,
                              .read_bandwidth = read_bandwidth,
                              .close = close_backend};
     return &cpu->backend;

@@ -128,6 +128,11 @@ void interpreter_close(Interpreter *interpreter) {
     free(interpreter);
 }
 
+uint8_t *interpreter_page(const Interpreter *interpreter, int page) {
+    const Slots *slots = &interpreter->context.slots;
+    return slots->pages.data + page * slots->plan.page_bytes;
+}
+
 static void check_entry(const Limits *limits, const Step *step, const Entry *entry, int rows_before) {
     CHECK(entry->slot >= 0 && entry->slot < limits->max_slots);
     CHECK(entry->rows > 0 && entry->rows <= limits->max_rows - rows_before);
@@ -229,5 +234,8 @@ StepResult interpreter_run(Interpreter *interpreter, const Step *step, const uin
              interpreter->scores, interpreter->top);
     append_tokens(interpreter, step);
     if (context->slots.plan.limits.drafts) make_drafts(interpreter, step, all, tap, tap_context);
-    return (StepResult){interpreter->scores, interpreter->top, counts.scores, interpreter->drafts};
+    return (StepResult){.scores = interpreter->scores,
+                        .top = interpreter->top,
+                        .score_count = counts.scores,
+                        .drafts = interpreter->drafts};
 }

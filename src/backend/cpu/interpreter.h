@@ -18,6 +18,9 @@ void interpreter_close(Interpreter *interpreter); /* NULL is allowed */
 StepResult interpreter_run(Interpreter *interpreter, const Step *step, const uint32_t *masks,
                            TapFunction *tap, void *tap_context);
 
+/* Where a page of the cache lies. Any thread. */
+uint8_t *interpreter_page(const Interpreter *interpreter, int page);
+
 /* Only the plan that interpreter_open would make, with all ranks on this machine. */
 bool interpreter_plan(const Program *program, const Limits *limits, const Kernels *kernels, Pool *pool,
                       Plan *plan, Error *error);

@@ -3,7 +3,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/kernels.h"
-#include "backend/cpu/region.h"
+#include "base/region.h"
 
 typedef struct {
     Sampling sampling;

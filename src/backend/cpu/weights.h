@@ -2,8 +2,8 @@
 #pragma once
 
 #include "backend/cpu/packed.h"
-#include "backend/cpu/region.h"
 #include "base/pool.h"
+#include "base/region.h"
 
 /* Starts zeroed. */
 typedef struct {

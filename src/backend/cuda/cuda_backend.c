@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "backend/cuda/graphs.h"
+#include "backend/cuda/page_copies.h"
 #include "backend/cuda/plan/cache_size.h"
 #include "backend/cuda/plan/step_tasks.h"
 #include "backend/cuda/upload.h"
@@ -37,6 +38,7 @@ typedef struct {
     Staging stagings[STEPS_IN_FLIGHT];
     unsigned submitted, awaited;
     cudaError_t failure;
+    PageCopies page_copies;
 } CudaBackend;
 
 /* CUDA keeps its choice of GPU for each thread. */
@@ -143,7 +145,7 @@ static bool load(Backend *backend, const Program *program, const Limits *limits,
     CudaBackend *self = enter(backend);
     self->samplings = xcalloc(limits->max_slots, sizeof *self->samplings);
     bool ok = take_memory(self, program, limits, error) && open_stagings(self, error) &&
-              upload_and_capture(self, error);
+              page_copies_open(&self->page_copies, error) && upload_and_capture(self, error);
     uploads_free(&self->plan.uploads);
     *plan = self->plan.sizes;
     return ok;
@@ -240,6 +242,30 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
            device_check(&self->device, cudaEventSynchronize(staging->done), error);
 }
 
+static void *page_address(const CudaBackend *self, int page) {
+    return (uint8_t *)self->plan.cache + page * self->plan.sizes.page_bytes;
+}
+
+static bool read_page(Backend *backend, int page, void *host, size_t bytes) {
+    const CudaBackend *self = enter(backend);
+    return page_copies_to_host(&self->page_copies, host, page_address(self, page), bytes);
+}
+
+static bool write_page(Backend *backend, int page, const void *host, size_t bytes) {
+    const CudaBackend *self = enter(backend);
+    return page_copies_to_device(&self->page_copies, page_address(self, page), host, bytes);
+}
+
+static bool pin(Backend *backend, void *host, size_t bytes, Error *error) {
+    enter(backend);
+    return page_copies_pin(host, bytes, error);
+}
+
+static void unpin(Backend *backend, void *host) {
+    enter(backend);
+    page_copies_unpin(host);
+}
+
 /* Reads the KV cache, the largest block at hand; before load, a block of its own. */
 static double read_bandwidth(Backend *backend) {
     CudaBackend *self = enter(backend);
@@ -281,6 +307,7 @@ static void close_backend(Backend *backend) {
     CudaBackend *self = enter(backend);
     cudaStreamSynchronize(main_stream(self));
     graphs_close(&self->graphs);
+    page_copies_close(&self->page_copies);
     nccl_close(self->nccl);
     cuda_device_close(&self->device);
     for (Staging *staging = self->stagings; staging < self->stagings + STEPS_IN_FLIGHT; staging++) {
@@ -314,6 +341,10 @@ Backend *cuda_backend_open(const CudaOptions *options, Gpu *gpu, Error *error) {
                               .submit = submit,
                               .supply_masks = supply_masks,
                               .wait = wait_for_step,
+                              .read_page = read_page,
+                              .write_page = write_page,
+                              .pin = pin,
+                              .unpin = unpin,
                               .read_bandwidth = read_bandwidth,
                               .start_profile = start_profile,
                               .end_profile = end_profile,

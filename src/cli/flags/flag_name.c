@@ -54,7 +54,7 @@ static const Flag *find_whole(Command command, const char *spelling, bool *negat
 static Candidates find_by_prefix(Command command, const char *spelling, bool working) {
     Candidates candidates = {0};
     FOR_EACH_FLAG(command, group, flag) {
-        if ((group->status == FLAG_WORKS) != working) continue;
+        if ((group->status == FLAG_WORKS) != working || flag->only_whole) continue;
         for (int no = 0; no <= (flag->type == FLAG_BOOL); no++) {
             char full[LONGEST_NAME];
             snprintf(full, sizeof full, "--%s%s", no ? "no-" : "", flag->name);

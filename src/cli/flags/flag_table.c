@@ -148,6 +148,16 @@ static const Flag SERVE_FLAGS[] = {
     {0},
 };
 
+static const Flag TIER_FLAGS[] = {
+    {"kv-offloading-size", FLAG_REAL,
+     .help = "GiB of host memory, for all ranks (a quarter with a GPU); 0 is none", RANGE(0, 1 << 20)},
+    {"kv-cache-dir", FLAG_TEXT, .help = "a folder on a local disk, where prefixes outlast the server",
+     .only_whole = true},
+    {"kv-cache-dir-size", FLAG_INT, "64G", .help = "the most that this folder may take", RANGE(1, 0x1p48),
+     .only_whole = true},
+    {0},
+};
+
 static const Flag LOG_FLAGS[] = {
     {"log-level", FLAG_TEXT, "INFO", .help = "the least that is logged: INFO, WARNING or ERROR",
      .choices = "NOTSET|DEBUG|INFO|WARNING|ERROR|CRITICAL|debug|info|warning|error|critical"},
@@ -233,6 +243,7 @@ const FlagGroup FLAG_GROUPS[] = {
     {"Speculative decoding", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, SPECULATION_FLAGS},
     {"Cases", FLAG_WORKS, COMMAND_BENCH_KERNELS, KERNEL_BENCH_FLAGS},
     {"GPU", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH | COMMAND_BENCH_KERNELS, GPU_FLAGS},
+    {"The cache in host memory and on disk", FLAG_WORKS, COMMAND_SERVE, TIER_FLAGS},
     {"Network", FLAG_WORKS, COMMAND_SERVE, NETWORK_FLAGS},
     {"Server", FLAG_WORKS, COMMAND_SERVE, SERVE_FLAGS},
     {"Log", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, LOG_FLAGS},

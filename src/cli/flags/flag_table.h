@@ -31,6 +31,7 @@ typedef struct {
     const char *choices;  /* "a|b|c" */
     double min, max;      /* of numbers, where max is not 0 */
     bool may_be_bare;     /* without a value, or with "true", it is given as 0 or as empty text */
+    bool only_whole;      /* its name starts like one of vLLM's, whose prefixes must keep their meaning */
     bool protects; /* the server is less safe without it, so a blank in a file is not taken for absence */
 } Flag;
 

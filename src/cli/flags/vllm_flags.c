@@ -164,7 +164,6 @@ const Flag MISSING_FLAGS[] = {
     {"cpu-offload-params", FLAG_TEXTS, .help = SMALLER_WEIGHTS},
     {"offload-group-size", FLAG_INT, "0", .help = SMALLER_WEIGHTS},
     {"offload-params", FLAG_TEXTS, .help = SMALLER_WEIGHTS},
-    {"kv-offloading-size", FLAG_REAL, "0", .help = LARGER_CACHE},
     {"kv-transfer-config", FLAG_JSON, .help = ONE_SERVER},
     {"ec-transfer-config", FLAG_JSON, .help = ONE_SERVER},
     {"weight-transfer-config", FLAG_JSON, .help = "save the new weights and start the server again"},

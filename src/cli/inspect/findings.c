@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "cli/runtime/slow_paths.h"
 #include "cli/runtime/spell_bytes.h"
+#include "cli/runtime/tier_flags.h"
 
 typedef struct {
     size_t cache_bytes, cache_bytes_per_token;
@@ -76,6 +77,14 @@ static void print_ceiling(const Findings *findings, const Figures *figures) {
            findings->bandwidth > 0 ? "" : "; name your card with --gpu, or give --gpu-bandwidth");
 }
 
+static void print_tier(const Runtime *runtime, Tier tier, const char *label, const char *flag) {
+    if (tier_bytes(runtime, tier))
+        printf("%-9s %" PRId64 " tokens in up to %s\n", label, tier_tokens(runtime, tier),
+               spell_bytes(tier_bytes(runtime, tier)).text);
+    else
+        printf("%-9s no cache; see %s\n", label, flag);
+}
+
 void findings_print(const Findings *findings) {
     const Runtime *runtime = findings->runtime;
     const Program *program = model_program(runtime->model);
@@ -93,6 +102,8 @@ void findings_print(const Findings *findings) {
            spell_bytes(runtime->plan.scratch_bytes).text, spell_bytes(figures.cache_bytes).text);
     printf("Cache:    %" PRId64 " tokens of %zu bytes\n", figures.cache_tokens,
            figures.cache_bytes_per_token);
+    print_tier(runtime, TIER_HOST, "Host:", "--kv-offloading-size");
+    print_tier(runtime, TIER_DISK, "Disk:", "--kv-cache-dir");
     printf("Context:  %d of the model's %d tokens fit\n", figures.longest, info->max_len);
     print_ceiling(findings, &figures);
     json_t *slow = slow_paths_find(&findings->report, &runtime->device);
@@ -148,6 +159,10 @@ void findings_print_json(const Findings *findings) {
     json_write_int(&json, "cache_bytes", (int64_t)figures.cache_bytes);
     json_write_int(&json, "cache_bytes_per_token", (int64_t)figures.cache_bytes_per_token);
     json_write_int(&json, "cache_tokens", figures.cache_tokens);
+    json_write_int(&json, "host_cache_bytes", (int64_t)tier_bytes(runtime, TIER_HOST));
+    json_write_int(&json, "host_cache_tokens", tier_tokens(runtime, TIER_HOST));
+    json_write_int(&json, "disk_cache_bytes", (int64_t)tier_bytes(runtime, TIER_DISK));
+    json_write_int(&json, "disk_cache_tokens", tier_tokens(runtime, TIER_DISK));
     json_write_int(&json, "model_context", model_info(runtime->model)->max_len);
     json_write_int(&json, "longest_context", figures.longest);
     json_write_int(&json, "read_bytes_per_token", (int64_t)figures.read_bytes[0]);

@@ -13,6 +13,7 @@
 #include "cli/runtime/sizing.h"
 #include "cli/runtime/slow_paths.h"
 #include "cli/runtime/spell_bytes.h"
+#include "cli/runtime/tier_flags.h"
 #include "model/inventory.h"
 
 static void log_speculation(const Runtime *runtime) {
@@ -70,6 +71,7 @@ static bool open_model(Runtime *runtime, Error *error) {
         .mtp_folder = runtime->mtp_folder,
         .draft_head_bits = runtime->speculation.head_bits,
         .shard = {runtime->place.rank, runtime->place.ranks, flags_bool(flags, "enable-expert-parallel")},
+        .fingerprint = runtime->place.ranks > 1 || tier_flags_want_disk(flags),
     };
     runtime->model = model_open(&options, error);
     free(overrides_text);
@@ -130,7 +132,7 @@ bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
     if (!parallel_check_devices(runtime->place, backend->device_count, flags, error)) return false;
     log_info("nibble %s on %s", NIBBLE_VERSION, backend->device);
     runtime_lap(runtime, "device");
-    return open_checkpoint(runtime, error);
+    return tier_flags_check(runtime, error) && open_checkpoint(runtime, error);
 }
 
 static void link_ranks(Runtime *runtime) {
@@ -149,8 +151,9 @@ static void link_ranks(Runtime *runtime) {
 bool runtime_follow(const Flags *flags, Error *error) {
     Runtime runtime;
     bool ok = runtime_open(&runtime, flags, error);
+    if (ok) link_ranks(&runtime);
+    ok = ok && tier_flags_apply(&runtime, error);
     if (ok) {
-        link_ranks(&runtime);
         ranks_follow(runtime.ranks, runtime.device.backend,
                      (Holding){model_program(runtime.model), device_memory_share(&runtime.device, flags),
                                (size_t)flags_int(flags, "kv-cache-memory-bytes")});
@@ -168,6 +171,7 @@ static void log_plan(const Runtime *runtime) {
     int64_t tokens = engine_capacity(plan, model_program(runtime->model)).tokens;
     log_info("Cache: %zu bytes per token, capacity %" PRId64 " tokens, %.2f times the longest sequence",
              runtime_cache_bytes(runtime, 1), tokens, (double)tokens / plan->limits.max_len);
+    tier_flags_log(runtime);
     log_info("Limits: %d tokens in a sequence, %d sequences at once, %d tokens in a step",
              plan->limits.max_len, plan->limits.max_slots, plan->limits.max_rows);
 }
@@ -201,6 +205,7 @@ bool runtime_plan(Runtime *runtime, Error *error) {
                                        : cpu->plan(cpu, program, &limits, &runtime->plan, error);
     if (!runtime->plan.page_count) return false;
     shorten_to_fit(runtime);
+    planned = planned && tier_flags_plan(runtime, error);
     log_plan(runtime);
     return planned && engine_fits(&runtime->plan, program, error);
 }
@@ -227,6 +232,14 @@ bool runtime_dry_run(const Flags *flags, Error *error) {
     return ok;
 }
 
+/* In prefill, a GPU gets through about fifty rows in the time that it takes to read one row's weights. */
+static double guess_row_seconds(const Runtime *runtime) {
+    enum { ROWS_PER_READ = 50 };
+    if (!runtime->device.gpu) return 0;
+    double bytes = (double)program_bytes_per_token(model_program(runtime->model));
+    return bytes / runtime->device.card.bandwidth / ROWS_PER_READ;
+}
+
 bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     const Flags *flags = runtime->flags;
     const Program *program = model_program(runtime->model);
@@ -238,10 +251,10 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     }
     slow_paths_warn(program, &runtime->device);
     runtime_lap(runtime, "plan");
-    if (runtime->place.ranks > 1) {
-        link_ranks(runtime);
+    if (runtime->place.ranks > 1) link_ranks(runtime);
+    if (!tier_flags_apply(runtime, error)) return false;
+    if (runtime->place.ranks > 1)
         runtime->device.backend = ranks_lead(runtime->ranks, runtime->device.backend);
-    }
     Backend *backend = runtime->device.backend;
     if (!backend->load(backend, program, &limits, &runtime->plan, error)) return false;
     model_evict_pages(runtime->model);
@@ -261,7 +274,8 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
                             .program = program,
                             .no_prefix_cache = options->no_prefix_cache,
                             .by_priority = options->by_priority,
-                            .long_prefill_threshold = (int)flags_int(flags, "long-prefill-token-threshold")};
+                            .long_prefill_threshold = (int)flags_int(flags, "long-prefill-token-threshold"),
+                            .row_seconds = guess_row_seconds(runtime)};
     runtime->engine_options = engine;
     bool ok = runtime_start_engine(runtime, error);
     runtime_lap(runtime, "engine");

@@ -135,14 +135,29 @@ void client_see(const Event *event) {
     client->saw_last = event->last;
 }
 
-Rig *rig_open(Fake *fake, EngineOptions options) {
+static Backend *backend_of(const Rig *rig) { return rig->tiers ? &rig->tiers->backend : &rig->fake->backend; }
+
+static Rig *open_on(Fake *fake, FakeTiers *tiers, EngineOptions options) {
     Rig *rig = xcalloc(1, sizeof *rig);
     options.plan = &fake->plan;
     options.program = &fake->program;
     rig->fake = fake;
+    rig->tiers = tiers;
     rig->layout = layout_of(&options);
-    rig->pipeline = pipeline_open(&rig->layout, &fake->backend, &rig->events);
+    rig->pipeline = pipeline_open(&rig->layout, backend_of(rig), &rig->events);
     return rig;
+}
+
+Rig *rig_open(Fake *fake, EngineOptions options) { return open_on(fake, NULL, options); }
+
+Rig *rig_open_tiered(FakeTiers *tiers, EngineOptions options) {
+    return open_on(tiers->device, tiers, options);
+}
+
+/* Some tests are linked so that this takes the place of usleep: fake copies take turns, and no time. */
+int __wrap_usleep(unsigned microseconds) { /* NOLINT(bugprone-reserved-identifier) */
+    (void)microseconds;
+    return 0;
 }
 
 Client *rig_client(Rig *rig, uint64_t text, int prompt_count, int max_tokens) {
@@ -192,11 +207,12 @@ void rig_drain(Rig *rig) {
     for (int i = 0; i < rig->client_count; i++) assert_true(rig->clients[i]->finished);
     EngineStats stats = pipeline_stats(rig->pipeline);
     assert_true(stats.running == 0 && stats.waiting == 0 && stats.cache_use == 0);
+    assert_true(stats.failure || !stats.pending_copies);
 }
 
 void rig_close(Rig *rig) {
     pipeline_close(rig->pipeline);
-    rig->fake->backend.close(&rig->fake->backend);
+    backend_of(rig)->close(backend_of(rig));
     for (int i = 0; i < rig->client_count; i++) client_free(rig->clients[i]);
     events_free(&rig->events);
     free(rig);

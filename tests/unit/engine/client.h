@@ -9,7 +9,7 @@
 
 #include <cmocka.h>
 
-#include "engine/fake_backend.h"
+#include "engine/fake_tiers.h"
 #include "engine/pipeline.h"
 
 typedef struct {
@@ -38,10 +38,11 @@ void client_constrain(Client *client);
 void client_see(const Event *event);
 void client_free(Client *client);
 
-enum { MAX_CLIENTS = 64 };
+enum { MAX_CLIENTS = 128 };
 
 typedef struct {
     Fake *fake;
+    FakeTiers *tiers; /* or NULL */
     Layout layout;
     EventList events;
     Pipeline *pipeline;
@@ -51,6 +52,7 @@ typedef struct {
 
 /* `options` gives the engine's policy; its back end, plan and program are filled in. Takes the fake. */
 Rig *rig_open(Fake *fake, EngineOptions options);
+Rig *rig_open_tiered(FakeTiers *tiers, EngineOptions options);
 Client *rig_client(Rig *rig, uint64_t text, int prompt_count, int max_tokens); /* freed with the rig */
 Client *rig_submit(Rig *rig, Client *client);
 void rig_cancel(Rig *rig, Client *client);

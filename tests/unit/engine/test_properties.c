@@ -1,5 +1,5 @@
-/* Random traffic on random layouts with barely enough pages. The fake back end checks every page that is
- * read, and the clients every event. */
+/* Random traffic on random layouts with barely enough pages, half of them with lower tiers. The fake back end
+ * checks every page that is read or copied, and the clients every event. */
 #include <string.h>
 
 #include "base/memory.h"
@@ -13,7 +13,20 @@ static int below(uint64_t *random, int bound) {
     return (int)(mix64((*random)++) % (uint64_t)bound);
 }
 
-static Rig *random_rig(uint64_t *random) {
+/* `*disk` is NULL, and the caller's to free, or else what the same seed left there before. */
+static FakeTiers *random_tiers(Fake *fake, uint64_t *random, FakeDisk **disk) {
+    int page_count = fake->plan.page_count;
+    int disk_pages = below(random, 3) ? 1 + below(random, 6 * page_count) : 0;
+    if (disk_pages && !*disk) *disk = fake_disk_new(disk_pages, fake->plan.page_tokens);
+    bool keeps_host = !disk_pages || below(random, 3);
+    FakeTiers *tiers = fake_tiers_open(fake, 2 + below(random, 3 * page_count), keeps_host, *disk);
+    tiers->most_waits = below(random, 2) ? 1 : below(random, 20);
+    tiers->failure_odds = below(random, 3) ? 0 : 2 + below(random, 20);
+    tiers->random = *random;
+    return tiers;
+}
+
+static Rig *random_rig(uint64_t *random, FakeDisk **disk) {
     Plan plan = {.page_tokens = 1 + below(random, 8)};
     plan.limits.max_len = 2 + below(random, 100);
     plan.limits.max_slots = 1 + below(random, 8);
@@ -31,7 +44,8 @@ static Rig *random_rig(uint64_t *random) {
     options.long_prefill_threshold = below(random, 4) ? 0 : 1 + below(random, 8);
     Fake *fake = fake_open(&plan, program.windows, program.cache_groups);
     fake->program.draft_op_count = program.draft_op_count;
-    return rig_open(fake, options);
+    if (options.no_prefix_cache || below(random, 5) < 2) return rig_open(fake, options);
+    return rig_open_tiered(random_tiers(fake, random, disk), options);
 }
 
 static bool waits_for_each_token(Constraint *constraint, bool token_in_flight) {
@@ -87,6 +101,7 @@ static void run_traffic(Rig *rig, uint64_t *random, bool cancels) {
             if (cancels && !below(random, pause))
                 rig_cancel(rig,
                            rig->clients[rig->client_count - 1 - below(random, MIN(rig->client_count, 8))]);
+            if (cancels && !below(random, 40 * pause)) pipeline_reset_cache(rig->pipeline, below(random, 2));
         }
     }
 }
@@ -94,9 +109,11 @@ static void run_traffic(Rig *rig, uint64_t *random, bool cancels) {
 static void every_sequence_gets_what_it_would_alone(void **state) {
     (void)state;
     uint64_t preemptions = 0, hits = 0, overlaps = 0, accepted = 0, rejected = 0;
+    TierStats tiers[TIER_COUNT] = {0};
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
         uint64_t random = seed << 32;
-        Rig *rig = random_rig(&random);
+        FakeDisk *disk = NULL;
+        Rig *rig = random_rig(&random, &disk);
         run_traffic(rig, &random, seed % 2);
         rig_drain(rig);
         EngineStats stats = pipeline_stats(rig->pipeline);
@@ -114,33 +131,50 @@ static void every_sequence_gets_what_it_would_alone(void **state) {
         preemptions += stats.preemptions;
         hits += stats.prefix_hits;
         overlaps += rig->fake->overlaps;
+        for (Tier tier = TIER_DEVICE; tier < TIER_COUNT; tier++) {
+            cached -= stats.tiers[tier].hit_tokens;
+            tiers[tier].hit_tokens += stats.tiers[tier].hit_tokens;
+            tiers[tier].failed_loads += stats.tiers[tier].failed_loads;
+            tiers[tier].failed_saves += stats.tiers[tier].failed_saves;
+        }
+        assert_int_equal(cached, 0);
         rig_close(rig);
+        fake_disk_free(disk);
     }
     /* The traffic must keep reaching the paths that it is here for. */
     assert_true(preemptions > SEEDS / 2 && hits > 50 * SEEDS && overlaps > 100 * SEEDS);
     assert_true(accepted > 50 * SEEDS && rejected > 50 * SEEDS && late_masks > SEEDS);
+    for (const TierStats *tier = tiers + TIER_HOST; tier < tiers + TIER_COUNT; tier++)
+        assert_true(tier->hit_tokens > 5 * SEEDS && tier->failed_loads > SEEDS / 10 &&
+                    tier->failed_saves > SEEDS / 10);
 }
 
 static void a_device_failure_ends_every_sequence_once(void **state) {
     (void)state;
     for (uint64_t seed = 0; seed < SEEDS / 10; seed++) {
         uint64_t random = seed << 32;
-        Rig *rig = random_rig(&random);
+        FakeDisk *disk = NULL;
+        Rig *rig = random_rig(&random, &disk);
         rig->fake->failing_step = 1 + below(&random, 5);
         run_traffic(rig, &random, true);
         rig_drain(rig);
         assert_string_equal(pipeline_stats(rig->pipeline).failure, "the device fell off the bus");
         rig_close(rig);
+        fake_disk_free(disk);
     }
 }
 
 static void closing_under_load_waits_for_the_device_and_frees_the_constraints(void **state) {
     (void)state;
     for (uint64_t seed = 0; seed < SEEDS / 10; seed++) {
-        uint64_t random = seed << 32;
-        Rig *rig = random_rig(&random);
-        run_traffic(rig, &random, true);
-        rig_close(rig);
+        FakeDisk *disk = NULL;
+        for (int life = 0; life == 0 || (life == 1 && disk); life++) { /* the second finds the first's disk */
+            uint64_t random = seed << 32;
+            Rig *rig = random_rig(&random, &disk);
+            run_traffic(rig, &random, true);
+            rig_close(rig);
+        }
+        fake_disk_free(disk);
     }
 }
 

@@ -1,4 +1,4 @@
-#include "backend/cpu/region.h"
+#include "base/region.h"
 
 #include <errno.h>
 #include <string.h>

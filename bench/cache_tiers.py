@@ -1,0 +1,189 @@
+"""Times the KV cache's host and disk tiers on a full-size GLM-4.7-Flash with synthetic weights.
+
+    PYTHONPATH=tests python bench/cache_tiers.py [--parts turns agents] [--folder DIR] [SERVE'S FLAGS]
+
+Needs a GPU of 48 GB, 128 GB of memory, and 16 GB on the disk of the folder.
+docs/cache-tiers.md has the results.
+"""
+
+import argparse
+import json
+import mmap
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from support import families, full_size
+from support.server import Server
+from support.tiers import by_tier, hits, tokens, wait_for_copies
+
+NEW_TOKENS, REPLY_TOKENS = 200, 64
+AGENTS, AGENTS_ON_GPU = 16, 6
+STREAMS = 32
+
+
+@dataclass
+class Setup:
+    model: Path
+    folder: Path
+    flags: list[str]
+    token_bytes: int
+    long: int  # tokens; an agent has half as many
+
+    def serve(self, cache_tokens: float, *flags: object) -> Server:
+        sizes = ["--kv-cache-memory-bytes", int(cache_tokens * self.token_bytes), "--max-num-seqs", STREAMS]
+        sizes += ["--max-model-len", self.long + 8 * NEW_TOKENS]
+        server = Server(self.model, "--load-format", "dummy", *sizes, *flags, *self.flags, device=None)
+        for count in (self.long // 10, NEW_TOKENS):  # A kernel's first launch also loads it.
+            server.complete(tokens(time.time(), count), max_tokens=2)
+        return server
+
+
+def show(name: str, value: float, unit: str, note: object = "") -> None:
+    print(f"{name:58} {value:9.3f} {unit:9} {note}", flush=True)
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def first_token(server: Server, prompt: list[int]) -> float:
+    body = json.dumps({"prompt": prompt, "max_tokens": 1}, separators=(",", ":"))
+    headers = {"Content-Type": "application/json"}
+    return timed(lambda: server.post("/v1/completions", data=body, headers=headers).raise_for_status())
+
+
+def turn(server: Server, history: list[int], name: str) -> float:
+    before = hits(server)
+    seconds = first_token(server, history + tokens(time.time(), NEW_TOKENS))
+    show(name, seconds, "s", dict(hits(server) - before))
+    return seconds
+
+
+def token_gaps(server: Server, prompt: list[int], count: int) -> list[float]:
+    body = {"prompt": prompt, "max_tokens": count, "ignore_eos": True, "stream": True}
+    lines = server.post("/v1/completions", body, stream=True).iter_lines(chunk_size=None)
+    times = [time.perf_counter() for line in lines if line.startswith(b"data: {")]
+    return [later - earlier for earlier, later in pairwise(times)]
+
+
+def show_decoding(server: Server, setup: Setup, name: str) -> None:
+    gaps = token_gaps(server, tokens("one stream", setup.long // 100), 500)
+    show(name, 499 / sum(gaps), "tokens/s", f"longest gap {1000 * max(gaps):.1f} ms")
+
+
+def other_prompts(setup: Setup) -> list[list[int]]:
+    halves = [tokens(f"half {i}", setup.long // 2) for i in range(2)]
+    return halves + [tokens(f"short {i}", setup.long // 100) for i in range(STREAMS)]
+
+
+def show_costs(server: Server, setup: Setup, tiers: str) -> None:
+    prompts = other_prompts(setup)
+    show(f"Prefill of two halves, {tiers}", sum(first_token(server, prompt) for prompt in prompts[:2]), "s")
+    wait_for_copies(server)
+    show_decoding(server, setup, f"One stream, {tiers}")
+    server.complete(prompts[2:], max_tokens=1)
+    seconds = timed(lambda: server.complete(prompts[2:], max_tokens=256, ignore_eos=True))
+    show(f"{STREAMS} streams, {tiers}", STREAMS * 256 / seconds, "tokens/s")
+
+
+def read_seconds(path: Path, size: int) -> float:
+    """What the disk needs for the first bytes of a file, read by eight threads and past the page cache."""
+    block, readers = 4 << 20, 8
+    file = os.open(path, os.O_RDONLY | os.O_DIRECT)
+
+    def read(reader: int) -> None:
+        with mmap.mmap(-1, block) as buffer:
+            for offset in range(reader * block, size, readers * block):
+                os.preadv(file, [buffer], offset)
+
+    with ThreadPoolExecutor(readers) as pool:
+        seconds = timed(lambda: list(pool.map(read, range(readers))))
+    os.close(file)
+    return seconds
+
+
+def time_turns(setup: Setup) -> None:
+    room, history = 1.1 * setup.long + 16 * NEW_TOKENS, tokens("history", setup.long)
+    with setup.serve(room, "--kv-offloading-size", 0) as server:
+        show_costs(server, setup, "no tiers")
+
+    with setup.serve(room, "--kv-cache-dir", setup.folder) as server:
+        first_token(server, history)
+        turn(server, history, "Turn after a hit on the device")
+        show("Wait for the disk after the history's prefill", timed(lambda: wait_for_copies(server)), "s")
+        show_costs(server, setup, "both tiers")
+        for _ in range(3):
+            wait_for_copies(server)
+            turn(server, history, "Turn after the history left the device")
+            server.complete(other_prompts(setup), max_tokens=1)
+        wait_for_copies(server)
+
+    with setup.serve(room + setup.long / 10, "--kv-cache-dir", setup.folder) as server:
+        wait_for_copies(server)
+        turn(server, history, "Turn after a restart")
+        show_decoding(server, setup, "One stream, while that history goes to new host memory")
+        size = by_tier(server, "kv_cache_loaded_bytes_total")["disk"]
+    seconds = read_seconds(next(setup.folder.glob("*.pages")), size)
+    show("Plain read of as many bytes", seconds, "s", f"{size / seconds / 1e9:.2f} GB/s")
+
+
+def time_round(server: Server, histories: list[list[int]]) -> float:
+    """Each agent in turn adds to its history, and gets a reply."""
+    start = time.perf_counter()
+    for history in histories:
+        history += tokens(time.time(), NEW_TOKENS)
+        reply = server.complete(history, max_tokens=REPLY_TOKENS, ignore_eos=True, return_token_ids=True)
+        history += reply["choices"][0]["token_ids"]
+    return time.perf_counter() - start
+
+
+def time_agents(setup: Setup) -> None:
+    room = AGENTS_ON_GPU * (setup.long // 2 + 4 * (NEW_TOKENS + REPLY_TOKENS))
+    for name, flags, rounds in [("host tier", [], 3), ("no tiers", ["--kv-offloading-size", 0], 1)]:
+        histories = [tokens(f"agent {i}", setup.long // 2) for i in range(AGENTS)]
+        with setup.serve(room, *flags) as server:
+            seconds = statistics.mean(first_token(server, history) for history in histories)
+            size = by_tier(server, "kv_cache_capacity_bytes")["host"]
+            show(f"Prefill of an agent, {name}", seconds, "s", f"{size / 2**30:.1f} GiB of host memory")
+            for _ in range(rounds):
+                before = hits(server)
+                seconds = time_round(server, histories)
+                found = hits(server) - before
+                share = found.total() / sum(len(history) - REPLY_TOKENS for history in histories)
+                show(f"Round of {AGENTS} agents, {name}", seconds, "s", f"{share:.1%} cached: {dict(found)}")
+
+
+PARTS = {"turns": time_turns, "agents": time_agents}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--folder", help="on the disk to be timed")
+    parser.add_argument(
+        "--tiny", action="store_true", help="try the script on a tiny model and short prompts"
+    )
+    options, flags = parser.parse_known_args()
+    config = families.glm4_moe_lite(max_position_embeddings=8192) if options.tiny else full_size.flash()
+    token_bytes = 2 * config["num_hidden_layers"] * (config["kv_lora_rank"] + config["qk_rope_head_dim"])
+    with tempfile.TemporaryDirectory(dir=options.folder) as name:
+        model = Path(name)
+        (model / "config.json").write_text(json.dumps(config))
+        setup = Setup(model, model / "cache", flags, token_bytes, 2000 if options.tiny else 100_000)
+        for part in options.parts:
+            PARTS[part](setup)
+
+
+if __name__ == "__main__":
+    main()
