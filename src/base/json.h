@@ -1,5 +1,5 @@
-/* JSON in and out. jansson holds parsed values; writing is done here, because replies are streamed without
- * building a tree and prompts must spell numbers as Python does. Safe on any thread. */
+/* JSON in and out. jansson holds parsed values; reading and writing are done here, writing because replies
+ * are streamed without building a tree and prompts must spell numbers as Python does. Safe on any thread. */
 #pragma once
 
 #include <jansson.h>
@@ -14,8 +14,23 @@
  * column. */
 json_t *json_read_text(const char *text, size_t size, Error *error);
 
-/* The same for a file, which may start with a UTF-8 byte order mark. The message names the path, and a
- * Git LFS pointer if that is what was found. */
+/* Lets a caller read one member of the outermost object itself. `read` gets the text from the value's start
+ * on, and returns the value's length, or 0 to leave it to the parser. A member that it took becomes null. */
+typedef struct {
+    const char *key;
+    size_t (*read)(void *context, const char *text, size_t size);
+    void *context;
+} JsonShortcut;
+
+/* As json_read_text. `shortcut` may be NULL. */
+json_t *json_read_with(const char *text, size_t size, const JsonShortcut *shortcut, Error *error);
+
+static inline bool json_is_space(char byte) {
+    return byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t';
+}
+
+/* As json_read_text for a file, which may start with a UTF-8 byte order mark. The message names the path, and
+ * a Git LFS pointer if that is what was found. */
 json_t *json_read_file(const char *path, Error *error);
 
 /* Reads a UTF-8 file into the empty `text`, without its byte order mark and with the same messages. */

@@ -27,10 +27,20 @@ static inline size_t utf8_decode(const char *text, size_t size, uint32_t *code) 
     return length;
 }
 
-static inline void utf8_append(Buffer *out, uint32_t code) {
-    unsigned char bytes[4];
+/* Whether what utf8_decode read was a broken sequence, and not a U+FFFD that the text really holds. */
+static inline bool utf8_is_broken(const char *text, size_t length, uint32_t code) {
+    return code == UTF8_REPLACEMENT && (length != 3 || (unsigned char)text[0] != 0xEF);
+}
+
+/* Writes one to four bytes, and returns how many. */
+static inline size_t utf8_encode(char *out, uint32_t code) {
     size_t length = 1 + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    for (size_t i = length - 1; i > 0; i--, code >>= 6) bytes[i] = 0x80 | (code & 0x3F);
-    bytes[0] = (unsigned char)(length == 1 ? code : (0xF00U >> length) | code);
-    buffer_append(out, bytes, length);
+    for (size_t i = length - 1; i > 0; i--, code >>= 6) out[i] = (char)(0x80 | (code & 0x3F));
+    out[0] = (char)(length == 1 ? code : (0xF00U >> length) | code);
+    return length;
+}
+
+static inline void utf8_append(Buffer *out, uint32_t code) {
+    char bytes[4];
+    buffer_append(out, bytes, utf8_encode(bytes, code));
 }
