@@ -53,7 +53,8 @@ static void add_content(Buffer *text, const json_t *message) {
 
 /* Appends one message for those from `start` to `end`, with the fields of the first. */
 static void add_merged(json_t *result, const json_t *messages, size_t start, size_t end, const char *role) {
-    json_t *message = json_copy(json_array_get(messages, start));
+    json_t *first = json_array_get(messages, start);
+    json_t *message = role || end > start + 1 ? json_copy(first) : json_incref(first);
     if (role) json_object_set_new(message, "role", json_string(role));
     if (end > start + 1) {
         Buffer text = {0};

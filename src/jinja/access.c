@@ -40,11 +40,15 @@ static Value own_attribute(Run *run, Value object, Value name) {
     return method->function ? make_function(run, method, object) : make_undefined(name);
 }
 
+Value dict_attribute(Run *run, Value dict, Value name) {
+    const Value *item = dict_find(run, dict, name);
+    return item ? *item : make_undefined(name);
+}
+
 Value value_attribute(Run *run, Value object, Value name) {
     Value own = own_attribute(run, need_defined(run, object), name);
     if (own.kind != KIND_ABSENT) return own;
-    const Value *item = object.kind == KIND_DICT ? dict_find(run, object, name) : NULL;
-    return item ? *item : make_undefined(name);
+    return object.kind == KIND_DICT ? dict_attribute(run, object, name) : make_undefined(name);
 }
 
 static Value characters_between(Run *run, Value text, int64_t start, int64_t count) {

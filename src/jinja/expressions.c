@@ -125,6 +125,11 @@ static Node *parse_subscript(Parser *parser, Node *object) {
     return node;
 }
 
+static Node *new_attribute(Parser *parser, Node *object, Value name) {
+    return NEW_NODE(parser, NODE_ATTRIBUTE, .a = object, .value = name,
+                    .builtin = builtin_find(dict_methods, name));
+}
+
 static Node *parse_postfix(Parser *parser, Node *node) {
     for (;;) {
         if (parser_accept(parser, "[")) {
@@ -136,7 +141,7 @@ static Node *parse_postfix(Parser *parser, Node *node) {
         } else if (parser->token.value.kind == KIND_INT) {
             node = NEW_NODE(parser, NODE_ITEM, .a = node, .b = parse_primary(parser));
         } else {
-            node = NEW_NODE(parser, NODE_ATTRIBUTE, .a = node, .value = parser_expect_name(parser));
+            node = new_attribute(parser, node, parser_expect_name(parser));
         }
     }
 }

@@ -18,7 +18,7 @@ struct Closure {
 
 typedef enum { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } Flow;
 
-static Value evaluate(Run *run, Frame *frame, const Node *node);
+static Value evaluate_compound(Run *run, Frame *frame, const Node *node);
 static Flow execute(Run *run, Frame *frame, const Node *node);
 static Flow run_loop(Run *run, Frame *outer, const Node *node, Value items, uint32_t depth);
 
@@ -34,8 +34,16 @@ static Value *slot_of(Frame *frame, const Variable *variable) {
     return &frame->slots[variable->slot];
 }
 
-static Value read_variable(Frame *frame, const Variable *variable) {
-    return given_or(*slot_of(frame, variable), make_undefined(variable->name));
+static inline Value read_variable(Frame *frame, const Variable *variable) {
+    const Value *slot = slot_of(frame, variable);
+    return slot->kind == KIND_ABSENT ? make_undefined(variable->name) : *slot;
+}
+
+/* Half of all nodes are literals and names, which need no call. */
+static inline Value evaluate(Run *run, Frame *frame, const Node *node) {
+    if (node->kind != NODE_LITERAL && node->kind != NODE_NAME) return evaluate_compound(run, frame, node);
+    run_charge(run, 1);
+    return node->kind == NODE_LITERAL ? node->value : read_variable(frame, node->variable);
 }
 
 static void enter_scope(Run *run, Frame *frame, const Scope *scope) {
@@ -202,7 +210,9 @@ static Value evaluate_operation(Run *run, Frame *frame, const Node *node) {
     Value a = evaluate(run, frame, node->a);
     run->line = node->line;
     switch (node->kind) {
-    case NODE_ATTRIBUTE: return value_attribute(run, a, node->value);
+    case NODE_ATTRIBUTE:
+        return a.kind == KIND_DICT && !node->builtin ? dict_attribute(run, a, node->value)
+                                                     : value_attribute(run, a, node->value);
     case NODE_ITEM: return value_item(run, a, evaluate(run, frame, node->b));
     case NODE_SLICE: return evaluate_slice(run, frame, node, a);
     case NODE_NOT: return make_bool(!value_truth(a));
@@ -224,12 +234,10 @@ static Flow run_block(Run *run, Frame *frame, const Node *block) {
     return execute(run, frame, block->list);
 }
 
-static Value evaluate(Run *run, Frame *frame, const Node *node) {
+static Value evaluate_compound(Run *run, Frame *frame, const Node *node) {
     Value value;
     run_enter(run);
     switch (node->kind) {
-    case NODE_LITERAL: value = node->value; break;
-    case NODE_NAME: value = read_variable(frame, node->variable); break;
     case NODE_LIST:
     case NODE_TUPLE:
     case NODE_DICT: value = evaluate_collection(run, frame, node); break;

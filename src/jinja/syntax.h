@@ -38,7 +38,7 @@ typedef enum {
     NODE_LIST,        /* list */
     NODE_TUPLE,       /* list */
     NODE_DICT,        /* list: key, value, key, value... */
-    NODE_ATTRIBUTE,   /* a.value */
+    NODE_ATTRIBUTE,   /* a.value; builtin is the method of dictionaries with that name, or NULL */
     NODE_ITEM,        /* a[b] */
     NODE_SLICE,       /* a[b:c:list], each but a optional */
     NODE_CALL,        /* a(list) */

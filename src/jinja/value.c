@@ -18,8 +18,12 @@ const Value *dict_find(Run *run, Value dict, Value key) {
     if (key.kind == KIND_LIST || key.kind == KIND_DICT) fail_type(run, "a key that can be hashed", key);
     run_charge(run, dict.size / 4);
     for (const Value *pair = dict.items; dict.size--; pair += 2) {
-        if (key.kind == KIND_STRING && pair->size != key.size) continue;
-        if (value_equal(run, *pair, key)) return pair + 1;
+        if (key.kind != KIND_STRING) {
+            if (value_equal(run, *pair, key)) return pair + 1;
+        } else if (pair->size == key.size && pair->kind == KIND_STRING) {
+            run_charge_bytes(run, key.size);
+            if (same_text(*pair, key)) return pair + 1;
+        }
     }
     return NULL;
 }

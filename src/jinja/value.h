@@ -98,8 +98,17 @@ static inline double as_real(Value number) {
     return number.kind == KIND_FLOAT ? number.real : (double)number.integer;
 }
 
+/* Whether the first and the last `part` bytes are the same. With a constant `part`, this calls nothing. */
+static inline bool same_ends(Value a, Value b, size_t part) {
+    size_t last = a.size - part;
+    return memcmp(a.text, b.text, part) == 0 && memcmp(a.text + last, b.text + last, part) == 0;
+}
+
+/* Templates mostly compare keys and roles, which are shorter than a call of memcmp is worth. */
 static inline bool same_text(Value a, Value b) {
-    return a.size == b.size && memcmp(a.text, b.text, a.size) == 0;
+    if (a.size != b.size) return false;
+    if (a.size < 2 || a.size > 16) return memcmp(a.text, b.text, a.size) == 0;
+    return a.size >= 8 ? same_ends(a, b, 8) : a.size >= 4 ? same_ends(a, b, 4) : same_ends(a, b, 2);
 }
 
 static inline bool is_text(Value value, const char *text) {
@@ -195,5 +204,6 @@ Value value_concatenate(Run *run, Value a, Value b); /* two strings, lists or tu
 /* access.c */
 
 Value value_attribute(Run *run, Value object, Value name); /* a.b: a method first, then an item */
+Value dict_attribute(Run *run, Value dict, Value name);    /* the same, for a name that is no method's */
 Value value_item(Run *run, Value object, Value key);       /* a[b]: an item first, then a method */
 Value value_slice(Run *run, Value object, Value start, Value stop, Value step);
