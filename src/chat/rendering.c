@@ -40,11 +40,12 @@ static bool allows(const void *judge, int32_t id, uint8_t trust) {
     return trust == TRUST_FULL || trust >= needed_trust(judge, id);
 }
 
-bool rendering_encode(const Rendering *rendering, const Tokenizer *tokenizer, bool add_special_tokens,
+bool rendering_encode(const Rendering *rendering, const Tokenizer *tokenizer, EncodeOptions options,
                       TokenList *tokens, Error *error) {
     TokenGuard guard = {rendering->trust, allows, &(Judge){rendering, tokenizer}};
-    return tokenizer_encode_guarded(tokenizer, buffer_text(&rendering->text), rendering->text.size,
-                                    add_special_tokens, &guard, tokens, error);
+    options.guard = &guard;
+    return tokenizer_encode_with(tokenizer, buffer_text(&rendering->text), rendering->text.size, options,
+                                 tokens, error);
 }
 
 void rendering_free(Rendering *rendering) {

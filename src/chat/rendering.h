@@ -18,7 +18,7 @@ typedef struct {
 /* Adds to the keys of `tags` whatever has the shape of a token in a template's text, such as <|user|>. */
 void rendering_find_tags(json_t *tags, const char *text, size_t size);
 
-/* As tokenizer_encode. */
-bool rendering_encode(const Rendering *rendering, const Tokenizer *tokenizer, bool add_special_tokens,
+/* As tokenizer_encode_with, but with a guard of its own. */
+bool rendering_encode(const Rendering *rendering, const Tokenizer *tokenizer, EncodeOptions options,
                       TokenList *tokens, Error *error);
 void rendering_free(Rendering *rendering);

@@ -45,8 +45,8 @@ bool access_check_key(const AccessOptions *access, Exchange *exchange, Refusal *
 }
 
 /* Prefixes on disk outlive the list of keys, so a key counts by its value and not by its place. */
-char *access_cache_salt(const AccessOptions *access, const Exchange *exchange, const char *own_salt) {
-    const char *key = exchange_key(exchange) ? item(access->keys, exchange_key(exchange) - 1) : "";
+char *access_cache_salt(const AccessOptions *access, int key_place, const char *own_salt) {
+    const char *key = key_place ? item(access->keys, key_place - 1) : "";
     return xasprintf("%zu:%s%s", strlen(key), key, own_salt ? own_salt : "");
 }
 

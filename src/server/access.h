@@ -13,5 +13,5 @@ bool access_apply_cors(const AccessOptions *access, Exchange *exchange);
 bool access_check_key(const AccessOptions *access, Exchange *exchange, Refusal *refusal);
 
 /* The salt of the request's cached prefixes: its own, which may be NULL, within its key's. So no key can
- * learn what another has sent. The caller frees it. */
-char *access_cache_salt(const AccessOptions *access, const Exchange *exchange, const char *own_salt);
+ * learn what another has sent. `key_place` is from exchange_key. The caller frees the result. Any thread. */
+char *access_cache_salt(const AccessOptions *access, int key_place, const char *own_salt);

@@ -202,7 +202,7 @@ static bool submit(Call *call, Ticket *ticket) {
     const Request *request = &call->request;
     const Prompt *prompt = ticket->choice->prompt;
     int prompt_top = request_prompt_top(request);
-    char *salt = access_cache_salt(&request->server->access, call->exchange, request->cache_salt);
+    char *salt = access_cache_salt(&request->server->access, request->api_key, request->cache_salt);
     SequenceOptions options = {
         .owner = ticket,
         .prompt = prompt->tokens.ids,
@@ -306,13 +306,17 @@ static void on_read(void *context) {
 static void read_body(void *context) {
     Call *call = context;
     const ServerOptions *server = call->request.server;
-    Fields fields = {.object = fields_parse(&call->body, &call->refusal), .refusal = &call->refusal};
+    const Format *format = call->handler->format;
+    IdArrays ids = {.vocab = server->vocab};
+    Fields fields = {.refusal = &call->refusal, .prompt_ids = format && format->takes_ids ? &ids : NULL};
+    fields.object = fields_parse(&call->body, fields.prompt_ids, &call->refusal);
     buffer_free(&call->body);
-    bool ok = fields.object && request_check_model(server, &fields) &&
-              (call->handler->format ? call->handler->format->read(&call->request, &fields)
-                                     : call->handler->answer(server, &fields, &call->out));
+    bool ok =
+        fields.object && request_check_model(server, &fields) &&
+        (format ? format->read(&call->request, &fields) : call->handler->answer(server, &fields, &call->out));
     CHECK(ok == !call->refusal.status);
     json_decref(fields.object);
+    id_arrays_clear(&ids);
     Effort trial = {.seconds = QUICK_COMPILE_SECONDS, .is_trial = true};
     if (ok && call->request.structure.text)
         (void)structured_compile(&call->request, call->calls->compiler, trial, &call->refusal);
@@ -341,6 +345,8 @@ void calls_start(Calls *calls, Exchange *exchange, const Handler *handler) {
         .calls = calls, .exchange = exchange, .handler = handler, .body = body, .body_bytes = body.size};
     calls->body_bytes += body.size;
     request_init(&call->request, calls->server);
+    call->request.token_cache = calls->token_cache;
+    call->request.api_key = exchange_key(exchange);
     LIST_INSERT_HEAD(&calls->open, call, link);
     calls->count++;
     exchange_watch(exchange, on_leave, call);

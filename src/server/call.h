@@ -22,6 +22,7 @@ typedef struct {
     Workers *workers;
     Workers *compilers;        /* apart, so that slow grammars delay only requests that have one */
     GrammarCompiler *compiler; /* NULL without a tokenizer or an end token */
+    TokenCache *token_cache;   /* NULL without a tokenizer or the prefix cache */
     Metrics *metrics;
     LIST_HEAD(, Call) open;
     int count;

@@ -24,7 +24,7 @@ static size_t count_values(const char *text, size_t size) {
     return count;
 }
 
-json_t *fields_parse(const Buffer *body, Refusal *refusal) {
+json_t *fields_parse(const Buffer *body, IdArrays *prompt_ids, Refusal *refusal) {
     size_t mark = strncmp(buffer_text(body), "\xEF\xBB\xBF", 3) == 0 ? 3 : 0; /* of a file sent as it is */
     const char *text = buffer_text(body) + mark;
     size_t size = body->size - mark;
@@ -34,7 +34,8 @@ json_t *fields_parse(const Buffer *body, Refusal *refusal) {
         return NULL;
     }
     Error error;
-    json_t *value = json_read_text(text, size, &error);
+    JsonShortcut shortcut = {"prompt", id_arrays_read, prompt_ids};
+    json_t *value = json_read_with(text, size, prompt_ids ? &shortcut : NULL, &error);
     if (json_is_object(value)) return value;
     refusal_set(refusal, 400, NULL, "The body must be a JSON object in UTF-8; found %s",
                 value ? json_type_name(value) : error.message);

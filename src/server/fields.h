@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "server/id_arrays.h"
 #include "server/refusal.h"
 #include "text/tokenizer.h"
 
@@ -10,10 +11,12 @@ typedef struct {
     json_t *object;   /* NULL has no fields */
     const char *path; /* of a nested object, for messages; NULL at the top */
     Refusal *refusal;
+    IdArrays *prompt_ids; /* as fields_parse left them; or NULL */
 } Fields;
 
-/* Parses a body, which must be an object. The caller releases the result. */
-json_t *fields_parse(const Buffer *body, Refusal *refusal);
+/* Parses a body, which must be an object. The caller releases the result. With `prompt_ids`, a `prompt` of
+ * token ids may go there instead. */
+json_t *fields_parse(const Buffer *body, IdArrays *prompt_ids, Refusal *refusal);
 
 static inline bool fields_ok(const Fields *fields) { return !fields->refusal->status; }
 

@@ -15,6 +15,7 @@ typedef struct {
 
 typedef struct {
     const char *id_prefix;
+    bool takes_ids; /* `read` looks for its prompt in Fields.prompt_ids first */
 
     /* On a worker. `request` is initialised, and the model's name is checked. */
     bool (*read)(Request *request, const Fields *fields);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "server/access.h"
 
 /* Bounds the memory that one request's prompts, and their logprobs, can take. */
 enum { MAX_PROMPT_ENTRIES = 1 << 23 };
@@ -143,10 +144,12 @@ static bool add_text(Request *request, const Fields *fields, const char *name, c
 
     TokenList *tokens = new_prompt(request);
     Error error;
-    bool special = request->add_special_tokens;
-    if (rendering ? !rendering_encode(rendering, server->tokenizer, special, tokens, &error)
-                  : !tokenizer_encode(server->tokenizer, text, size, special, tokens, &error))
-        return refuse_field(fields->refusal, name, "%s", error.message);
+    char *salt = access_cache_salt(&server->access, request->api_key, request->cache_salt);
+    EncodeOptions options = {request->add_special_tokens, .cache = request->token_cache, .cache_salt = salt};
+    bool ok = rendering ? rendering_encode(rendering, server->tokenizer, options, tokens, &error)
+                        : tokenizer_encode_with(server->tokenizer, text, size, options, tokens, &error);
+    free(salt);
+    if (!ok) return refuse_field(fields->refusal, name, "%s", error.message);
     for (size_t i = 0; i < tokens->count; i++)
         if (tokens->ids[i] >= server->vocab)
             return refuse_field(fields->refusal, name,
@@ -168,4 +171,10 @@ bool request_add_rendering(Request *request, const Fields *fields, const char *n
 bool request_add_tokens(Request *request, const Fields *fields, const char *name, const json_t *list) {
     return fields_read_tokens(fields, name, list, request->server->vocab, new_prompt(request)) &&
            settle(request, fields, name, NULL, 0);
+}
+
+bool request_take_tokens(Request *request, const Fields *fields, const char *name, TokenList *tokens) {
+    *new_prompt(request) = *tokens;
+    *tokens = (TokenList){0};
+    return settle(request, fields, name, NULL, 0);
 }

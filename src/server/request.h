@@ -41,6 +41,8 @@ typedef enum { TOOL_CHOICE_NONE, TOOL_CHOICE_AUTO, TOOL_CHOICE_REQUIRED, TOOL_CH
 /* Start from request_init. */
 typedef struct {
     const ServerOptions *server;
+    TokenCache *token_cache; /* or NULL */
+    int api_key;             /* its place in the server's list, counting from 1; or 0 */
 
     Prompt *prompts;
     size_t prompt_count, prompt_capacity;
@@ -99,3 +101,5 @@ bool request_add_text(Request *request, const Fields *fields, const char *name, 
 bool request_add_rendering(Request *request, const Fields *fields, const char *name,
                            const Rendering *rendering);
 bool request_add_tokens(Request *request, const Fields *fields, const char *name, const json_t *list);
+bool request_take_tokens(Request *request, const Fields *fields, const char *name,
+                         TokenList *tokens); /* leaves them empty */

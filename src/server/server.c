@@ -1,6 +1,7 @@
 /* The event loop: starting, running and stopping. */
 #include "server/server.h"
 
+#include <malloc.h>
 #include <math.h>
 #include <signal.h>
 #include <unistd.h>
@@ -10,6 +11,7 @@
 #include "base/memory.h"
 #include "server/routes.h"
 #include "server/stats_log.h"
+#include "text/token_cache.h"
 
 enum {
     FLUSH_SECONDS = 1,   /* for clients to read their errors */
@@ -156,8 +158,18 @@ static void serve(Server *server, const Listener *listener) {
     event_free(engine);
 }
 
+/* A token takes about ten bytes. Where the KV cache misses, prefill takes far longer than tokenizing, so a
+ * few times its tokens are enough. */
+static size_t token_cache_size(const ServerOptions *options) {
+    enum { BYTES_PER_KV_TOKEN = 64, MOST_BYTES = 64 << 20 };
+    return MIN((size_t)options->page_count * options->page_tokens * BYTES_PER_KV_TOKEN, (size_t)MOST_BYTES);
+}
+
 bool server_run(Listener *listener, const ServerOptions *options, Error *error) {
     signal(SIGPIPE, SIG_IGN);
+    /* A request frees tens of thousands of small blocks. glibc's fast bins would leave merging them to the
+     * next large free, which is often the event thread's, and stall every stream for a millisecond. */
+    (void)mallopt(M_MXFAST, 0);
     Server server = {.base = event_base_new(), .calls.server = options};
     if (!server.base) return error_set(error, "cannot start the event loop");
     HttpServerOptions http_options = {
@@ -177,6 +189,8 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
     if (options->tokenizer && options->eos_count)
         server.calls.compiler = grammar_compiler_open(options->tokenizer, options->vocab, options->eos_tokens,
                                                       options->eos_count);
+    if (options->tokenizer && !options->no_prefix_cache)
+        server.calls.token_cache = token_cache_open(token_cache_size(options));
     server.http = server.calls.compilers ? http_server_open(&http_options, error) : NULL;
     bool started = server.http != NULL;
     if (started) serve(&server, listener);
@@ -184,6 +198,7 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
     workers_close(server.calls.workers);
     workers_close(server.calls.compilers);
     grammar_compiler_close(server.calls.compiler);
+    token_cache_close(server.calls.token_cache);
     free(server.calls.metrics);
     event_base_free(server.base);
     if (server.hang.message[0]) return error_set(error, "%s", server.hang.message);

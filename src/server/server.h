@@ -40,6 +40,7 @@ typedef struct {
 
     /* For what a request leaves out; set every field. Requests without a seed derive theirs from it. */
     Sampling sampling;
+    bool keep_special_tokens;  /* the default of skip_special_tokens is false */
     int max_new_tokens;        /* caps every request; 0 for no cap */
     const int32_t *eos_tokens; /* the primary one first; each below vocab */
     int eos_count;
@@ -69,7 +70,7 @@ typedef struct {
 
     double stats_seconds; /* between the log's lines on the load; 0 for none */
 
-    /* Only reported, in /metrics and in those lines. */
+    /* Reported in /metrics and in those lines. The cache of tokens follows the KV cache's settings. */
     const Program *program;
     double multiply_adds_per_byte; /* as program_draft_cost takes it */
     int page_tokens, page_count, drafts;

@@ -124,10 +124,21 @@ static bool is_allowed(const TokenGuard *guard, int32_t id, size_t start, size_t
     return guard->allows(guard->context, id, least);
 }
 
+/* The first byte from `at` on that some token starts with; or else the last. Few bytes are such, so they are
+ * tested four at a time. */
+static size_t skip_to_start(const Trie *trie, const uint8_t *text, size_t size, size_t at) {
+    const int32_t *first = trie->first;
+    while (at + 4 < size &&
+           !(first[text[at]] | first[text[at + 1]] | first[text[at + 2]] | first[text[at + 3]]))
+        at += 4;
+    while (at + 1 < size && !first[text[at]]) at++;
+    return at;
+}
+
 int32_t added_tokens_next(const AddedTokens *added, const Trie *trie, const TokenGuard *guard,
                           const char *text, size_t size, size_t from, size_t *start, size_t *end) {
     for (size_t at = from, length = 0; trie->count && at < size; at++) {
-        while (at + 1 < size && !trie_step(trie, 0, (uint8_t)text[at])) at++;
+        at = skip_to_start(trie, (const uint8_t *)text, size, at);
         int32_t index = trie_longest(trie, text + at, size - at, &length);
         if (index == TRIE_NO_VALUE) continue;
         const AddedToken *token = &added->tokens[index];

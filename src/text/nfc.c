@@ -5,6 +5,7 @@
 #include <utf8proc.h>
 
 #include "base/memory.h"
+#include "text/ascii.h"
 
 typedef struct {
     int32_t first, last;
@@ -85,6 +86,8 @@ void nfc_append(Buffer *out, const char *text, size_t size) {
     size_t base_start = 0; /* the latest plain character, which a mark may still join */
     int32_t base = 0;
     for (size_t at = 0, length; at < size; at += length) {
+        if ((uint8_t)text[at] < 0x80)
+            at += ascii_size(text + at, size - at) - 1; /* only the last can take a mark */
         int32_t point = (uint8_t)text[at];
         length = point < 0x80 ? 1 : utf8proc_iterate((const uint8_t *)text + at, MIN(size - at, 4), &point);
         CHECK(point >= 0);
@@ -115,7 +118,7 @@ void nfc_append(Buffer *out, const char *text, size_t size) {
 /* Nothing joins across the start of an ASCII character, so pieces that end there are normalized alone. */
 void nfc_append_traced(Buffer *out, Buffer *out_trust, const char *text, const uint8_t *trust, size_t size) {
     for (size_t start = 0, end = 0; start < size; start = end) {
-        while (end < size && (uint8_t)text[end] < 0x80) end++;
+        end += ascii_size(text + end, size - end);
         while (end < size && (uint8_t)text[end] >= 0x80) end++;
         size_t first = out->size, head = 0, tail = 0;
         nfc_append(out, text + start, end - start);

@@ -7,10 +7,12 @@
 
 #include "base/utf8.h"
 #include "text/added_tokens.h"
+#include "text/ascii.h"
 #include "text/bpe.h"
 #include "text/detokenizer.h"
 #include "text/nfc.h"
 #include "text/pipeline.h"
+#include "text/token_cache.h"
 #include "text/token_list.h"
 #include "text/tokenizer_config.h"
 #include "text/tokenizer_file.h"
@@ -106,6 +108,8 @@ typedef struct {
     TokenList *tokens;
     const char *text;        /* all of it */
     const TokenGuard *guard; /* or NULL */
+    TokenCache *cache;       /* or NULL */
+    SegmentKey key;          /* of the latest segment */
     Buffer normalized, normalized_trust;
     PatternScratch *pattern_scratch;
     BpeScratch bpe_scratch;
@@ -132,8 +136,18 @@ static bool encode_from_split(Encoder *encoder, int index, const char *text, siz
     return true;
 }
 
-static bool encode_plain(Encoder *encoder, const char *text, size_t size) {
-    return encode_from_split(encoder, 0, text, size);
+/* The tokens of a segment depend on nothing but its bytes: not on the guard, nor on the text around it. */
+static bool encode_segment(Encoder *encoder, const char *text, size_t size) {
+    TokenCache *cache = encoder->cache;
+    TokenList *tokens = encoder->tokens;
+    if (!cache) return encode_from_split(encoder, 0, text, size);
+    encoder->key = token_cache_next_key(cache, encoder->key, text, size);
+    if (token_cache_find(cache, encoder->key, text, size, tokens)) return true;
+    size_t first = tokens->count;
+    if (!encode_from_split(encoder, 0, text, size)) return false;
+    if (tokens->count > first)
+        token_cache_add(cache, encoder->key, text, size, tokens->ids + first, tokens->count - first);
+    return true;
 }
 
 /* Emits the added tokens of `trie`, and hands the text between them to `next`. */
@@ -163,47 +177,44 @@ static bool encode_normalizing(Encoder *encoder, const char *text, size_t size) 
         text = encoder->normalized.data;
         size = encoder->normalized.size;
     }
-    return encode_added(encoder, trie, is_guarded ? &guard : NULL, text, size, encode_plain);
-}
-
-static void append_all(TokenList *tokens, const TokenList *more) {
-    for (size_t i = 0; i < more->count; i++) token_list_push(tokens, more->ids[i]);
+    return encode_added(encoder, trie, is_guarded ? &guard : NULL, text, size, encode_segment);
 }
 
 /* How many bytes at the start are UTF-8. */
 static size_t utf8_valid_size(const char *text, size_t size) {
-    size_t at = 0;
-    for (size_t length; at < size; at += length) {
-        uint64_t word = UINT64_MAX;
-        length = sizeof word;
-        if (size - at >= length) memcpy(&word, text + at, length);
-        if (!(word & 0x8080808080808080)) continue; /* all ASCII */
+    size_t at = ascii_size(text, size);
+    while (at < size) {
         uint32_t code;
-        length = utf8_decode(text + at, size - at, &code);
-        if (code == UTF8_REPLACEMENT && (length != 3 || text[at] != '\xEF')) break;
+        size_t length = utf8_decode(text + at, size - at, &code);
+        if (utf8_is_broken(text + at, length, code)) break;
+        at += length;
+        at += ascii_size(text + at, size - at);
     }
     return at;
 }
 
 bool tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t size, bool add_special_tokens,
                       TokenList *tokens, Error *error) {
-    return tokenizer_encode_guarded(tokenizer, text, size, add_special_tokens, NULL, tokens, error);
+    EncodeOptions options = {.add_special_tokens = add_special_tokens};
+    return tokenizer_encode_with(tokenizer, text, size, options, tokens, error);
 }
 
-bool tokenizer_encode_guarded(const Tokenizer *tokenizer, const char *text, size_t size,
-                              bool add_special_tokens, const TokenGuard *guard, TokenList *tokens,
-                              Error *error) {
+bool tokenizer_encode_with(const Tokenizer *tokenizer, const char *text, size_t size, EncodeOptions options,
+                           TokenList *tokens, Error *error) {
     if (size > MAX_TEXT_BYTES)
         return error_set(error, "the text has %zu bytes; expected at most %d", size, MAX_TEXT_BYTES);
     size_t valid = utf8_valid_size(text, size);
     if (valid < size) return error_set(error, "the text is not UTF-8 at byte %zu", valid);
 
     size_t count_before = tokens->count;
-    Encoder encoder = {tokenizer,     tokens, text, guard, .pattern_scratch = pattern_scratch_open(size),
+    const Pipeline *pipeline = &tokenizer->pipeline;
+    Encoder encoder = {tokenizer,     tokens,        text,
+                       options.guard, options.cache, .pattern_scratch = pattern_scratch_open(size),
                        .error = error};
-    if (add_special_tokens) append_all(tokens, &tokenizer->pipeline.prefix);
-    bool ok = encode_added(&encoder, &tokenizer->added.raw, guard, text, size, encode_normalizing);
-    if (add_special_tokens) append_all(tokens, &tokenizer->pipeline.suffix);
+    if (options.cache) encoder.key = token_cache_first_key(options.cache, options.cache_salt);
+    if (options.add_special_tokens) token_list_append(tokens, pipeline->prefix.ids, pipeline->prefix.count);
+    bool ok = encode_added(&encoder, &tokenizer->added.raw, options.guard, text, size, encode_normalizing);
+    if (options.add_special_tokens) token_list_append(tokens, pipeline->suffix.ids, pipeline->suffix.count);
     if (!ok) tokens->count = count_before;
     buffer_free(&encoder.normalized);
     buffer_free(&encoder.normalized_trust);

@@ -10,6 +10,7 @@
 #include "base/error.h"
 
 typedef struct Tokenizer Tokenizer;
+typedef struct TokenCache TokenCache; /* token_cache.h */
 
 enum { NO_TOKEN = -1 };
 
@@ -37,10 +38,16 @@ typedef struct {
     const void *context;
 } TokenGuard;
 
-/* As tokenizer_encode. A NULL guard allows all. */
-bool tokenizer_encode_guarded(const Tokenizer *tokenizer, const char *text, size_t size,
-                              bool add_special_tokens, const TokenGuard *guard, TokenList *tokens,
-                              Error *error);
+typedef struct {
+    bool add_special_tokens;
+    const TokenGuard *guard; /* NULL allows all */
+    TokenCache *cache;       /* or NULL; the result is the same */
+    const char *cache_salt;  /* with a cache: only texts with the same salt share its entries */
+} EncodeOptions;
+
+/* As tokenizer_encode. */
+bool tokenizer_encode_with(const Tokenizer *tokenizer, const char *text, size_t size, EncodeOptions options,
+                           TokenList *tokens, Error *error);
 
 /* Appends the text of `ids`, always valid UTF-8: bytes that form no character become U+FFFD. */
 void tokenizer_decode(const Tokenizer *tokenizer, const int32_t *ids, size_t count, bool skip_special_tokens,

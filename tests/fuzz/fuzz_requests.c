@@ -106,7 +106,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     Buffer text = {0};
     Refusal refusal = {0};
     buffer_append(&text, data, size);
-    json_t *body = fields_parse(&text, &refusal);
+    json_t *body = fields_parse(&text, NULL, &refusal);
     buffer_free(&text);
     if (!body) return 0;
     size_t parser = (size_t)json_integer_value(json_object_get(body, "parser")) % COUNT_OF(calls);

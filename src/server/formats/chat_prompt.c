@@ -51,8 +51,9 @@ bool chat_prompt_encode(const ServerOptions *server, const Fields *fields, bool 
     Conversation conversation;
     Rendering prompt;
     Error error;
+    EncodeOptions options = {.add_special_tokens = add_special_tokens};
     bool ok = chat_prompt_read(server, fields, &conversation, &prompt) &&
-              (rendering_encode(&prompt, server->tokenizer, add_special_tokens, tokens, &error) ||
+              (rendering_encode(&prompt, server->tokenizer, options, tokens, &error) ||
                refuse_field(fields->refusal, "messages", "%s", error.message));
     conversation_free(&conversation);
     rendering_free(&prompt);

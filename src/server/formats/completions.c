@@ -19,15 +19,19 @@ static bool read_prompt(Request *request, const Fields *fields, const json_t *pr
 
 static bool read_prompts(Request *request, const Fields *fields) {
     const json_t *prompt = field_value(fields, "prompt"), *first = json_array_get(prompt, 0);
-    if (!first || json_is_number(first)) return read_prompt(request, fields, prompt);
-    size_t count = json_array_size(prompt);
+    IdArrays *ids = fields->prompt_ids;
+    bool has_ids = ids && ids->count;
+    if (!has_ids && (!first || json_is_number(first))) return read_prompt(request, fields, prompt);
+    size_t count = has_ids ? ids->count : json_array_size(prompt);
     if (count * request->samples > MAX_CHOICES)
         return refuse_field(fields->refusal, "prompt",
                             "%zu prompts with n = %d make more than %d choices; split the request", count,
                             request->samples, MAX_CHOICES);
-    for (size_t i = 0; i < count; i++)
-        if (!read_prompt(request, fields, json_array_get(prompt, i))) return false;
-    return true;
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++)
+        ok = has_ids ? request_take_tokens(request, fields, "prompt", &ids->lists[i])
+                     : read_prompt(request, fields, json_array_get(prompt, i));
+    return ok;
 }
 
 static bool read_request(Request *request, const Fields *fields) {
@@ -88,6 +92,7 @@ static void write_end(const Reply *reply, const Refusal *failure, Buffer *out) {
 }
 
 const Format completions_format = {.id_prefix = "cmpl-",
+                                   .takes_ids = true,
                                    .read = read_request,
                                    .write_reply = write_reply,
                                    .write_delta = write_delta,
