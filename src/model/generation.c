@@ -35,6 +35,7 @@ void generation_read(ModelInfo *info, Config model, const char *folder, int voca
         .frequency_penalty = config_number(config, "frequency_penalty", 0, -2, 2),
         .top_k = MAX(top_k, 0),
         .max_new_tokens = config_int(config, "max_new_tokens", 0, 0, INT_MAX),
+        .keep_special_tokens = !config_bool(config, "skip_special_tokens", true),
     };
     json_decref(file);
 }

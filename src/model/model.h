@@ -35,6 +35,7 @@ typedef struct {
     double presence_penalty, frequency_penalty; /* 0 */
     int top_k;                                  /* 0: no limit */
     int max_new_tokens;                         /* 0: no limit */
+    bool keep_special_tokens;                   /* false: skip_special_tokens is true */
 } GenerationDefaults;
 
 typedef enum {

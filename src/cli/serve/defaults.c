@@ -11,12 +11,17 @@
 typedef struct {
     const char *key;
     double min, max;
-    float *real; /* one of these two */
+    float *real; /* one of these three */
     int *whole;
+    bool *opposite;
 } Setting;
 
 static bool apply(const Setting *setting, const json_t *value, Error *error) {
     if (json_is_null(value)) return true;
+    if (setting->opposite) {
+        *setting->opposite = json_is_false(value);
+        return json_is_boolean(value) || error_set(error, "%s must be true or false", setting->key);
+    }
     double number = json_number_value(value);
     if (!json_is_number(value) || number < setting->min || number > setting->max ||
         (setting->whole && number != floor(number)))
@@ -41,6 +46,7 @@ static bool lay_over(ServerOptions *server, json_t *object, bool warn, Error *er
         {"frequency_penalty", -2, 2, .real = &sampling->frequency_penalty},
         {"top_k", -1, INT_MAX, .whole = &sampling->top_k},
         {"max_new_tokens", 1, INT_MAX, .whole = &server->max_new_tokens},
+        {"skip_special_tokens", .opposite = &server->keep_special_tokens},
     };
     const char *key;
     json_t *value;
@@ -90,6 +96,7 @@ bool defaults_choose(ServerOptions *server, const Flags *flags, const Generation
                                   .frequency_penalty = (float)base->frequency_penalty,
                                   .repetition_penalty = (float)base->repetition_penalty};
     server->max_new_tokens = base->max_new_tokens;
+    server->keep_special_tokens = base->keep_special_tokens;
     if (!lay_flags_over(server, flags, true, error)) return false;
 
     const Sampling *sampling = &server->sampling;

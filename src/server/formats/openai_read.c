@@ -169,7 +169,8 @@ void openai_read_fields(Request *request, const Fields *fields) {
     read_lengths(request, fields);
     read_scheduling(request, fields);
     request->add_special_tokens = field_bool(fields, "add_special_tokens", request->add_special_tokens);
-    request->skip_special_tokens = field_bool(fields, "skip_special_tokens", true);
+    request->skip_special_tokens =
+        field_bool(fields, "skip_special_tokens", !request->server->keep_special_tokens);
     request->include_stop = field_bool(fields, "include_stop_str_in_output", false);
     request->return_token_ids = field_bool(fields, "return_token_ids", false);
     request->tokens_as_ids = field_bool(fields, "return_tokens_as_token_ids", false);

@@ -22,6 +22,7 @@ Translation translation_begin(const Fields *source) {
                                         "stop",
                                         "stop_token_ids",
                                         "ignore_eos",
+                                        "skip_special_tokens",
                                         "min_tokens",
                                         "priority",
                                         "cache_salt",
