@@ -27,7 +27,7 @@ typedef struct {
     bool alarmed;     /* whoever raised the alarm ends the process; until then clients hear why */
     double deadline;  /* for open requests, once `stopping` is set */
 
-    uint64_t steps;      /* the engine's count, at the last tick */
+    uint64_t progress;   /* the engine's steps and pages read from disk, at the last tick */
     int stalled_seconds; /* for which it has stood still with work to do */
     Error hang;          /* empty unless that was too long */
 } Server;
@@ -61,8 +61,9 @@ static void on_tick(evutil_socket_t fd, short what, void *context) {
     Server *server = context;
     const ServerOptions *options = server->calls.server;
     EngineStats stats = engine_stats(options->engine);
-    bool stalled = stats.steps == server->steps && stats.running + stats.waiting > 0;
-    server->steps = stats.steps;
+    uint64_t progress = stats.steps + stats.tiers[TIER_DISK].loaded_pages;
+    bool stalled = progress == server->progress && stats.running + stats.waiting > 0;
+    server->progress = progress;
     server->stalled_seconds = stalled ? server->stalled_seconds + 1 : 0;
     if (server->stalled_seconds <= options->step_seconds || server->hang.message[0]) return;
     error_format(&server->hang,
