@@ -17,7 +17,7 @@ enum {
     ROUTINGS = 64,
     SAMPLED_TOKENS = 12,
     SAMPLED_COLS = 48,
-    MAX_COPIES = 256
+    MAX_WEIGHT_COPIES = 256
 };
 
 struct GemmCase {
@@ -27,7 +27,7 @@ struct GemmCase {
     Workspaces workspaces;
     TaskList tasks;
     Mlp *mlps; /* without experts, only mlps->down */
-    GpuMlp weights[MAX_COPIES];
+    GpuMlp weights[MAX_WEIGHT_COPIES];
     int copies;
 
     Bf16 *x, *device_x;
@@ -74,7 +74,7 @@ static void make_weights(GemmCase *test, Uploads *uploads) {
             *copy = place_mlp(uploads, test->mlps, shape->experts);
         else
             copy->down = place_linear(uploads, test->mlps->down);
-    } while (test->copies < MAX_COPIES && test->allocator.used < shape->rotate_bytes);
+    } while (test->copies < MAX_WEIGHT_COPIES && test->allocator.used < shape->rotate_bytes);
 }
 
 static void make_inputs(GemmCase *test, Uploads *uploads) {
