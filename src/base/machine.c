@@ -36,14 +36,21 @@ static double read_limit(const char *folder, const char *name, const char *prefi
     return period > 0 ? amount / period : amount;
 }
 
-/* The tightest limit from this process's version 2 group up to the top. */
-static double group_limit(const char *root, const char *name) {
+/* A limit, less the line of the group's memory.stat that starts with `used`, unless that is NULL. */
+static double read_rest(const char *folder, const char *name, const char *used) {
+    double limit = read_limit(folder, name, "");
+    double taken = used && isfinite(limit) ? read_limit(folder, "memory.stat", used) : INFINITY;
+    return isfinite(taken) ? fmax(limit - taken, 0) : limit;
+}
+
+/* The tightest of those from this process's version 2 group up to the top. */
+static double group_limit(const char *root, const char *name, const char *used) {
     char group[PATH_MAX];
     if (!read_line(root, "proc/self/cgroup", "0::", group)) group[0] = '\0';
     double limit = INFINITY;
     for (;;) {
         char *folder = xasprintf("%s/sys/fs/cgroup%s", root, group);
-        limit = fmin(limit, read_limit(folder, name, ""));
+        limit = fmin(limit, read_rest(folder, name, used));
         free(folder);
         char *slash = strrchr(group, '/');
         if (!slash) return limit;
@@ -55,7 +62,7 @@ int machine_processors(const char *root) {
     cpu_set_t mask;
     bool has_mask = sched_getaffinity(0, sizeof mask, &mask) == 0;
     double count = has_mask ? CPU_COUNT(&mask) : (double)sysconf(_SC_NPROCESSORS_ONLN);
-    count = fmin(count, group_limit(root, "cpu.max"));
+    count = fmin(count, group_limit(root, "cpu.max", NULL));
     double period = read_limit(root, "sys/fs/cgroup/cpu/cpu.cfs_period_us", ""); /* version 1 */
     if (isfinite(period))
         count = fmin(count, read_limit(root, "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "") / period);
@@ -71,8 +78,11 @@ size_t machine_available_bytes(const char *root) {
 size_t machine_free_bytes(const char *root) {
     double bytes = (double)machine_available_bytes(root);
     if (bytes == 0) bytes = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
-    bytes = fmin(bytes, group_limit(root, "memory.max"));
-    return (size_t)fmin(bytes, read_limit(root, "sys/fs/cgroup/memory/memory.limit_in_bytes", ""));
+    bytes = fmin(bytes, group_limit(root, "memory.max", "anon "));
+    char *version_1 = xasprintf("%s/sys/fs/cgroup/memory", root);
+    bytes = fmin(bytes, read_rest(version_1, "memory.limit_in_bytes", "total_rss "));
+    free(version_1);
+    return (size_t)bytes;
 }
 
 char *machine_program_path(void) {

@@ -106,7 +106,6 @@ static void report_token(Pipeline *pipeline, Sequence *sequence, TokenLogprob sc
 
 static const TopLogprob *top_of(const Pipeline *pipeline, const Entry *entry, const StepResult *result,
                                 int at) {
-    CHECK(result->scores && at < result->score_count);
     return entry->top > 0 ? result->top + (size_t)at * pipeline->layout->plan.limits.max_top : NULL;
 }
 
@@ -116,6 +115,7 @@ static void report_entry(Pipeline *pipeline, Sequence *sequence, const Entry *en
     int end = entry->position + entry->rows;
     bool ends_unsampled = !entry->samples && end == sequence_row_limit(sequence);
     for (int position = end - entry->scored + 1; position <= end; position++, at++) {
+        CHECK(result->scores && at < result->score_count);
         const TopLogprob *top = top_of(pipeline, entry, result, at);
         if (entry->samples && position == end) {
             report_token(pipeline, sequence, result->scores[at], top, false);

@@ -118,7 +118,7 @@ static bool start_workers(Copier *copier, QueueKind queue, Error *error) {
 
 static bool start_disk_workers(Copier *copier, Error *error) {
     const CopierOptions *options = &copier->options;
-    copier->buffers = host_memory_open(options->device, THREADS[QUEUE_READS], options->page_bytes, error);
+    copier->buffers = host_memory_open(options->device, THREADS[QUEUE_READS], options->page_bytes, 0, error);
     return copier->buffers && start_workers(copier, QUEUE_READS, error) &&
            start_workers(copier, QUEUE_WRITES, error);
 }

@@ -14,15 +14,12 @@ enum { CHUNK_BYTES = 16 << 20, MOST_CHUNKS_AHEAD = 4 };
 /* The smallest and the largest size of the system's own pages. */
 enum { TOUCH_STRIDE = 4 << 10, CHUNK_ALIGNMENT = 64 << 10 };
 
-/* Other programs may have taken what was free at start-up. Growing into this would call the OOM killer. */
-static const size_t LEAST_FREE_BYTES = (size_t)1 << 30;
-
 typedef enum { CHUNK_ABSENT, CHUNK_GROWING, CHUNK_READY } ChunkState;
 
 struct HostMemory {
     Backend *device;
     Region region;
-    size_t page_bytes, chunk_bytes;
+    size_t page_bytes, chunk_bytes, spared_bytes;
     int chunk_pages, chunk_count;
 
     pthread_mutex_t lock; /* of the rest */
@@ -31,10 +28,12 @@ struct HostMemory {
     bool warned;
 };
 
-HostMemory *host_memory_open(Backend *device, int pages, size_t page_bytes, Error *error) {
+HostMemory *host_memory_open(Backend *device, int pages, size_t page_bytes, size_t spared_bytes,
+                             Error *error) {
     HostMemory *memory = xcalloc(1, sizeof *memory);
     memory->device = device;
     memory->page_bytes = page_bytes;
+    memory->spared_bytes = spared_bytes;
     memory->chunk_pages = (int)MIN(MAX(CHUNK_BYTES / page_bytes, 1), (size_t)pages);
     memory->chunk_bytes = ROUND_UP(memory->chunk_pages * page_bytes, CHUNK_ALIGNMENT);
     memory->chunk_count = CEIL_DIV(pages, memory->chunk_pages);
@@ -66,9 +65,9 @@ void host_memory_close(HostMemory *memory) {
 
 /* The first chunk is always taken, since nothing can reach the disk without it. */
 static bool take_chunk(const HostMemory *memory, int chunk, Error *error) {
-    size_t available = chunk ? machine_available_bytes("") : 0;
-    if (available && available < LEAST_FREE_BYTES + memory->chunk_bytes)
-        return error_set(error, "the machine has only %.2f GiB available", gibibytes(available));
+    size_t free_bytes = machine_free_bytes("");
+    if (chunk && free_bytes < memory->spared_bytes + memory->chunk_bytes)
+        return error_set(error, "only %.2f GiB of memory is free", gibibytes(free_bytes));
     uint8_t *data = chunk_data(memory, chunk);
     for (size_t at = 0; at < memory->chunk_bytes; at += TOUCH_STRIDE) data[at] = 0;
     return !memory->device->pin || memory->device->pin(memory->device, data, memory->chunk_bytes, error);

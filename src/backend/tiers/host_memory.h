@@ -6,8 +6,10 @@
 
 typedef struct HostMemory HostMemory;
 
-/* `page_bytes` is a multiple of DISK_BLOCK_BYTES. It only reserves addresses. */
-HostMemory *host_memory_open(Backend *device, int pages, size_t page_bytes, Error *error);
+/* `page_bytes` is a multiple of DISK_BLOCK_BYTES. It only reserves addresses. Other programs may take what is
+ * free now, so it will not grow into the machine's last `spared_bytes`. */
+HostMemory *host_memory_open(Backend *device, int pages, size_t page_bytes, size_t spared_bytes,
+                             Error *error);
 void host_memory_close(HostMemory *memory); /* NULL is allowed */
 
 /* Takes the page's memory if this is its first use, which lasts milliseconds. NULL if there is none. */

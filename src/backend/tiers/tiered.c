@@ -80,7 +80,8 @@ static bool load(Backend *backend, const Program *program, const Limits *limits,
         return false;
     if (!plan->tiers.host_pages) return true;
 
-    self->host = host_memory_open(self->device, plan->tiers.host_pages, padded_page_bytes(plan), error);
+    self->host = host_memory_open(self->device, plan->tiers.host_pages, padded_page_bytes(plan),
+                                  self->options.spared_bytes, error);
     if (!self->host) return false;
     CopierOptions options = {.device = self->device,
                              .host = self->host,

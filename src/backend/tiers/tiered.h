@@ -7,6 +7,7 @@
 
 typedef struct {
     size_t host_bytes;
+    size_t spared_bytes; /* of free memory, which the host tier never grows into */
     const char *path;    /* NULL for no disk; it must outlive the back end */
     size_t disk_bytes;   /* this rank's share of the next */
     size_t folder_bytes; /* for all that use the folder */

@@ -14,6 +14,11 @@
 
 static const double DEFAULT_HOST_SHARE = 0.25;
 
+/* Several servers may each count on their share. A tier that nobody asked for then leaves the machine more.
+ */
+static const double DEFAULT_SPARED_SHARE = 0.125;
+static const size_t LEAST_SPARED_BYTES = (size_t)1 << 30;
+
 /* Those that change what a page holds, beyond what the model's fingerprint covers. */
 static const char *const IDENTITY_FLAGS[] = {"enable-expert-parallel", "quantize-on-load", "kernel",
                                              "imitate-shared-memory"};
@@ -31,10 +36,16 @@ static size_t host_bytes(const Runtime *runtime) {
     return (size_t)(DEFAULT_HOST_SHARE * (double)machine_free_bytes("") / runtime->place.local_ranks);
 }
 
+static size_t spared_bytes(const Runtime *runtime) {
+    if (flags_given(runtime->flags, "kv-offloading-size") || !host_bytes(runtime)) return LEAST_SPARED_BYTES;
+    return MAX(LEAST_SPARED_BYTES, (size_t)(DEFAULT_SPARED_SHARE * (double)machine_free_bytes("")));
+}
+
 static TierOptions options_of(const Runtime *runtime) {
     if (!may_have_tiers(runtime->flags)) return (TierOptions){0};
     size_t folder_bytes = (size_t)flags_int(runtime->flags, "kv-cache-dir-size");
     return (TierOptions){.host_bytes = host_bytes(runtime),
+                         .spared_bytes = spared_bytes(runtime),
                          .path = flags_text(runtime->flags, "kv-cache-dir"),
                          .disk_bytes = folder_bytes / runtime->place.local_ranks,
                          .folder_bytes = folder_bytes};

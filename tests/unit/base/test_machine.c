@@ -54,12 +54,28 @@ static void the_tightest_memory_limit_counts(void **state) {
     assert_int_equal(machine_free_bytes(*state), 2000000);
 }
 
+static void what_a_group_uses_beyond_cached_files_is_not_free(void **state) {
+    put(*state, "proc/meminfo", "MemAvailable:   4000 kB\n");
+    put(*state, "proc/self/cgroup", "0::/pod/server\n");
+    put(*state, "sys/fs/cgroup/pod/server/memory.max", "3000000\n");
+    put(*state, "sys/fs/cgroup/pod/server/memory.stat", "anon_thp 7\nanon 500000\nfile 2000000\n");
+    assert_int_equal(machine_free_bytes(*state), 2500000);
+    put(*state, "sys/fs/cgroup/pod/memory.max", "3500000\n");
+    put(*state, "sys/fs/cgroup/pod/memory.stat", "anon 1500000\n");
+    assert_int_equal(machine_free_bytes(*state), 2000000);
+    put(*state, "sys/fs/cgroup/memory/memory.limit_in_bytes", "2000000\n");
+    put(*state, "sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 2000001\n");
+    assert_int_equal(machine_free_bytes(*state), 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(the_affinity_mask_bounds_processors, make_root, remove_root),
         cmocka_unit_test_setup_teardown(a_quota_of_any_enclosing_group_counts, make_root, remove_root),
         cmocka_unit_test_setup_teardown(a_version_1_quota_counts, make_root, remove_root),
         cmocka_unit_test_setup_teardown(the_tightest_memory_limit_counts, make_root, remove_root),
+        cmocka_unit_test_setup_teardown(what_a_group_uses_beyond_cached_files_is_not_free, make_root,
+                                        remove_root),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

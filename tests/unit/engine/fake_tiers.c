@@ -33,13 +33,19 @@ static Ends ends_of(const FakeTiers *tiers, const Copy *copy) {
     size_t tokens = tiers->device->plan.page_tokens;
     FakeCell *device = tiers->device->cells + copy->page * tokens;
     FakeCell *host = tiers->host + copy->host_page * tokens;
+    FakeCell *disk = tiers->disk ? tiers->disk->cells + copy->disk_page * tokens : NULL;
     switch (copy->kind) {
     case COPY_SAVE: return (Ends){device, host};
     case COPY_LOAD: return (Ends){host, device};
-    case COPY_READ: return (Ends){tiers->disk->cells + copy->disk_page * tokens, device};
-    case COPY_WRITE: return (Ends){host, tiers->disk->cells + copy->disk_page * tokens};
+    case COPY_READ: return (Ends){disk, device};
+    case COPY_WRITE: return (Ends){host, disk};
     default: return (Ends){0};
     }
+}
+
+static StoredPage *record_of(const FakeTiers *tiers, const Copy *copy) {
+    CHECK(tiers->disk);
+    return &tiers->disk->stored[copy->disk_page];
 }
 
 static uint64_t spoiled(const Copy *copy) { return mix64(~(uint64_t)copy->id); }
@@ -51,29 +57,33 @@ static void start(FakeTiers *tiers, const Copy *copy) {
                           .waits_left =
                               (int)(tiers->submitted - tiers->waited) + below(tiers, tiers->most_waits + 1)};
     Ends ends = ends_of(tiers, copy);
-    if (!ends.from) return;
+    if (!ends.from || !ends.to) return;
     started->cells = xmemdup(ends.from, page_bytes(tiers));
     for (int i = 0; i < tiers->device->plan.page_tokens; i++) ends.to[i].value = spoiled(copy);
-    if (copy->kind == COPY_WRITE) tiers->disk->stored[copy->disk_page] = (StoredPage){0};
+    if (copy->kind == COPY_WRITE) *record_of(tiers, copy) = (StoredPage){0};
 }
 
 static bool finish(FakeTiers *tiers, const FakeCopy *started) {
     const Copy *copy = &started->copy;
-    StoredPage *stored = tiers->disk ? &tiers->disk->stored[copy->disk_page] : NULL;
     tiers->finished[copy->kind]++;
-    if (copy->kind == COPY_CLEAR) memset(tiers->disk->stored, 0, tiers->disk->pages * sizeof(StoredPage));
-    if (copy->kind == COPY_STAMP && stored->stamp) stored->stamp = copy->stamp;
+    if (copy->kind == COPY_CLEAR) {
+        CHECK(tiers->disk);
+        memset(tiers->disk->stored, 0, tiers->disk->pages * sizeof(StoredPage));
+    }
+    if (copy->kind == COPY_STAMP && record_of(tiers, copy)->stamp)
+        record_of(tiers, copy)->stamp = copy->stamp;
     Ends ends = ends_of(tiers, copy);
-    if (!ends.from) return true;
+    if (!ends.from || !ends.to) return true;
 
     CHECK(memcmp(ends.from, started->cells, page_bytes(tiers)) == 0);
     for (int i = 0; i < tiers->device->plan.page_tokens; i++) CHECK(ends.to[i].value == spoiled(copy));
     bool saves = copy->kind == COPY_SAVE || copy->kind == COPY_WRITE;
     if (tiers->failure_odds && !below(tiers, tiers->failure_odds * (saves ? 10 : 1))) return false;
-    if (copy->kind == COPY_READ && memcmp(&stored->key, &copy->key, sizeof(PageKey)) != 0) return false;
+    if (copy->kind == COPY_READ && memcmp(&record_of(tiers, copy)->key, &copy->key, sizeof(PageKey)) != 0)
+        return false;
     memcpy(ends.to, started->cells, page_bytes(tiers));
     for (int i = 0; i < tiers->device->plan.page_tokens; i++) ends.to[i].step = 0;
-    if (copy->kind == COPY_WRITE) *stored = (StoredPage){copy->key, copy->stamp};
+    if (copy->kind == COPY_WRITE) *record_of(tiers, copy) = (StoredPage){copy->key, copy->stamp};
     return true;
 }
 

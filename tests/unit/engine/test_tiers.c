@@ -130,7 +130,7 @@ static void equal_prompts_that_arrive_together_are_loaded_once(void **state) {
     run_each(rig, 1, 5);
     Client *clients[] = {submit(rig, 1, 1), submit(rig, 1, 1), submit(rig, 1, 1)};
     rig_drain(rig);
-    for (size_t i = 0; i < COUNT_OF(clients); i++) assert_int_equal(clients[i]->finish.cached_tokens, HIT);
+    for (int i = 0; i < 3; i++) assert_int_equal(clients[i]->finish.cached_tokens, HIT);
     assert_int_equal(rig->tiers->finished[COPY_LOAD], PROMPT_PAGES);
     rig_close(rig);
 }

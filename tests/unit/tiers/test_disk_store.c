@@ -147,7 +147,7 @@ static void clearing_reaches_unused_stores_of_the_same_identity_only(void **stat
     Scratch *scratch = *state;
     DiskStore *stores[] = {open_store(scratch), open_store(scratch), open_store(scratch),
                            try_open(scratch, OTHER, COUNT, 2 * COUNT)};
-    for (size_t i = 0; i < COUNT_OF(stores); i++) assert_true(write_page(stores[i], 0, FIRST, 'a', BLOCK));
+    for (int i = 0; i < 4; i++) assert_true(write_page(stores[i], 0, FIRST, 'a', BLOCK));
     disk_store_close(stores[2]);
     disk_store_close(stores[3]);
     assert_true(disk_store_clear(stores[0]));
