@@ -152,7 +152,7 @@ def test_random_mixes_of_options_give_the_same_reply(servers):
             assert found[1] == pytest.approx(wanted[1], abs=0.02), (method, json.dumps(request))
         counts = Counts.of(servers[method])
         assert counts.by_position[2] > 50 and counts.acceptance < 0.9
-        assert not re.search(r"prefix_cache_hits_total\{.*\} 0$", servers[method].get("/metrics").text, re.M)
+        assert not re.search(r":prefix_cache_hits_total\{.*\} 0$", servers[method].get("/metrics").text, re.M)
 
 
 @pytest.mark.parametrize("method", METHODS)
