@@ -1,19 +1,21 @@
 """Times the KV cache's host and disk tiers on a full-size GLM-4.7-Flash with synthetic weights.
 
-    PYTHONPATH=tests python bench/cache_tiers.py [--parts turns agents] [--folder DIR] [SERVE'S FLAGS]
+    PYTHONPATH=tests python bench/cache_tiers.py [--parts PART...] [--folder DIR] [SERVE'S FLAGS]
 
 Needs a GPU of 48 GB, 128 GB of memory, and 16 GB on the disk of the folder.
 docs/cache-tiers.md has the results.
 """
 
 import argparse
+import contextlib
 import json
 import mmap
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,7 +23,7 @@ from pathlib import Path
 
 from support import families, full_size
 from support.server import Server
-from support.tiers import by_tier, hits, tokens, wait_for_copies
+from support.tiers import by_tier, hits, metric, tokens, wait_for_copies
 
 NEW_TOKENS, REPLY_TOKENS = 200, 64
 AGENTS, AGENTS_ON_GPU = 16, 6
@@ -36,13 +38,21 @@ class Setup:
     token_bytes: int
     long: int  # tokens; an agent has half as many
 
-    def serve(self, cache_tokens: float, *flags: object) -> Server:
+    @contextlib.contextmanager
+    def serve(self, cache_tokens: float, *flags: object) -> Iterator[Server]:
+        """It is killed afterwards, which spares the wait for its last pages."""
         sizes = ["--kv-cache-memory-bytes", int(cache_tokens * self.token_bytes), "--max-num-seqs", STREAMS]
         sizes += ["--max-model-len", self.long + 8 * NEW_TOKENS]
-        server = Server(self.model, "--load-format", "dummy", *sizes, *flags, *self.flags, device=None)
-        for count in (self.long // 10, NEW_TOKENS):  # A kernel's first launch also loads it.
-            server.complete(tokens(time.time(), count), max_tokens=2)
-        return server
+        with Server(self.model, "--load-format", "dummy", *sizes, *flags, *self.flags, device=None) as server:
+            for count in (self.long // 10, NEW_TOKENS):  # A kernel's first launch also loads it.
+                server.complete(tokens(time.time(), count), max_tokens=2)
+            try:
+                yield server
+            finally:
+                server.process.kill()
+                for line in server.log.splitlines():
+                    if "cache" in line and not line.startswith("INFO"):
+                        print(line)
 
 
 def show(name: str, value: float, unit: str, note: object = "") -> None:
@@ -61,11 +71,11 @@ def first_token(server: Server, prompt: list[int]) -> float:
     return timed(lambda: server.post("/v1/completions", data=body, headers=headers).raise_for_status())
 
 
-def turn(server: Server, history: list[int], name: str) -> float:
-    before = hits(server)
+def turn(server: Server, history: list[int], name: str) -> None:
+    before, queued = hits(server), metric(server, "request_queue_time_seconds_sum")
     seconds = first_token(server, history + tokens(time.time(), NEW_TOKENS))
-    show(name, seconds, "s", dict(hits(server) - before))
-    return seconds
+    queued = metric(server, "request_queue_time_seconds_sum") - queued
+    show(name, seconds, "s", f"{queued:.3f} s before its first step; {dict(hits(server) - before)}")
 
 
 def token_gaps(server: Server, prompt: list[int], count: int) -> list[float]:
@@ -75,24 +85,34 @@ def token_gaps(server: Server, prompt: list[int], count: int) -> list[float]:
     return [later - earlier for earlier, later in pairwise(times)]
 
 
-def show_decoding(server: Server, setup: Setup, name: str) -> None:
+def saved(server: Server, before: Counter[str]) -> str:
+    sizes = by_tier(server, "kv_cache_saved_bytes_total") - before
+    return "; ".join(f"{size / 1e9:.2f} GB saved to {tier}" for tier, size in sizes.items())
+
+
+def show_one_stream(server: Server, setup: Setup, name: str) -> None:
+    before = by_tier(server, "kv_cache_saved_bytes_total")
     gaps = token_gaps(server, tokens("one stream", setup.long // 100), 500)
-    show(name, 499 / sum(gaps), "tokens/s", f"longest gap {1000 * max(gaps):.1f} ms")
+    note = f"gaps of {1000 * statistics.median(gaps):.3f} ms, up to {1000 * max(gaps):.1f}"
+    show(f"One stream, {name}", 499 / sum(gaps), "tokens/s", f"{note}; {saved(server, before)}")
 
 
-def other_prompts(setup: Setup) -> list[list[int]]:
-    halves = [tokens(f"half {i}", setup.long // 2) for i in range(2)]
-    return halves + [tokens(f"short {i}", setup.long // 100) for i in range(STREAMS)]
+def short_prompts(setup: Setup) -> list[list[int]]:
+    return [tokens(f"short {i}", setup.long // 100) for i in range(STREAMS)]
 
 
-def show_costs(server: Server, setup: Setup, tiers: str) -> None:
-    prompts = other_prompts(setup)
-    show(f"Prefill of two halves, {tiers}", sum(first_token(server, prompt) for prompt in prompts[:2]), "s")
-    wait_for_copies(server)
-    show_decoding(server, setup, f"One stream, {tiers}")
-    server.complete(prompts[2:], max_tokens=1)
-    seconds = timed(lambda: server.complete(prompts[2:], max_tokens=256, ignore_eos=True))
-    show(f"{STREAMS} streams, {tiers}", STREAMS * 256 / seconds, "tokens/s")
+def show_decoding(server: Server, setup: Setup, name: str) -> None:
+    show_one_stream(server, setup, name)
+    server.complete(short_prompts(setup), max_tokens=1)
+    before = by_tier(server, "kv_cache_saved_bytes_total")
+    seconds = timed(lambda: server.complete(short_prompts(setup), max_tokens=256, ignore_eos=True))
+    show(f"{STREAMS} streams, {name}", STREAMS * 256 / seconds, "tokens/s", saved(server, before))
+
+
+def show_prefill(server: Server, prompts: list[list[int]], name: str) -> None:
+    times = [first_token(server, prompt) for prompt in prompts]
+    note = f"{min(times):.3f} to {max(times):.3f}"
+    show(f"Prefill of {len(prompts[0])}, {name}", statistics.mean(times), "s", note)
 
 
 def read_seconds(path: Path, size: int) -> float:
@@ -113,24 +133,21 @@ def read_seconds(path: Path, size: int) -> float:
 
 def time_turns(setup: Setup) -> None:
     room, history = 1.1 * setup.long + 16 * NEW_TOKENS, tokens("history", setup.long)
-    with setup.serve(room, "--kv-offloading-size", 0) as server:
-        show_costs(server, setup, "no tiers")
-
+    halves = [tokens(f"half {i}", setup.long // 2) for i in range(2)]
     with setup.serve(room, "--kv-cache-dir", setup.folder) as server:
         first_token(server, history)
         turn(server, history, "Turn after a hit on the device")
-        show("Wait for the disk after the history's prefill", timed(lambda: wait_for_copies(server)), "s")
-        show_costs(server, setup, "both tiers")
+        show_prefill(server, halves, "both tiers")
+        show_decoding(server, setup, "both tiers")
         for _ in range(3):
-            wait_for_copies(server)
             turn(server, history, "Turn after the history left the device")
-            server.complete(other_prompts(setup), max_tokens=1)
-        wait_for_copies(server)
+            server.complete(halves + short_prompts(setup), max_tokens=1)
+        show("Wait for the disk", timed(lambda: wait_for_copies(server)), "s", saved(server, Counter()))
 
     with setup.serve(room + setup.long / 10, "--kv-cache-dir", setup.folder) as server:
         wait_for_copies(server)
         turn(server, history, "Turn after a restart")
-        show_decoding(server, setup, "One stream, while that history goes to new host memory")
+        show_one_stream(server, setup, "while that history goes to new host memory")
         size = by_tier(server, "kv_cache_loaded_bytes_total")["disk"]
     seconds = read_seconds(next(setup.folder.glob("*.pages")), size)
     show("Plain read of as many bytes", seconds, "s", f"{size / seconds / 1e9:.2f} GB/s")
@@ -146,23 +163,26 @@ def time_round(server: Server, histories: list[list[int]]) -> float:
     return time.perf_counter() - start
 
 
-def time_agents(setup: Setup) -> None:
-    room = AGENTS_ON_GPU * (setup.long // 2 + 4 * (NEW_TOKENS + REPLY_TOKENS))
-    for name, flags, rounds in [("host tier", [], 3), ("no tiers", ["--kv-offloading-size", 0], 1)]:
-        histories = [tokens(f"agent {i}", setup.long // 2) for i in range(AGENTS)]
-        with setup.serve(room, *flags) as server:
-            seconds = statistics.mean(first_token(server, history) for history in histories)
-            size = by_tier(server, "kv_cache_capacity_bytes")["host"]
-            show(f"Prefill of an agent, {name}", seconds, "s", f"{size / 2**30:.1f} GiB of host memory")
-            for _ in range(rounds):
-                before = hits(server)
-                seconds = time_round(server, histories)
-                found = hits(server) - before
-                share = found.total() / sum(len(history) - REPLY_TOKENS for history in histories)
-                show(f"Round of {AGENTS} agents, {name}", seconds, "s", f"{share:.1%} cached: {dict(found)}")
+def time_agents(setup: Setup, name: str, rounds: int, *flags: object) -> None:
+    room = AGENTS_ON_GPU * (setup.long // 2 + 3 * (NEW_TOKENS + REPLY_TOKENS))
+    histories = [tokens(f"agent {i}", setup.long // 2) for i in range(AGENTS)]
+    with setup.serve(room, *flags) as server:
+        show(f"Host memory, {name}", by_tier(server, "kv_cache_capacity_bytes")["host"] / 2**30, "GiB")
+        show_decoding(server, setup, name)
+        show_prefill(server, histories, name)
+        for _ in range(rounds):
+            before = hits(server)
+            seconds = time_round(server, histories)
+            found = hits(server) - before
+            share = found.total() / sum(len(history) - REPLY_TOKENS for history in histories)
+            show(f"Round of {AGENTS} agents, {name}", seconds, "s", f"{share:.1%} cached: {dict(found)}")
 
 
-PARTS = {"turns": time_turns, "agents": time_agents}
+PARTS: dict[str, Callable[[Setup], None]] = {
+    "turns": time_turns,
+    "agents": lambda setup: time_agents(setup, "host tier", 2),
+    "baseline": lambda setup: time_agents(setup, "no tiers", 1, "--kv-offloading-size", 0),
+}
 
 
 def main() -> None:

@@ -25,8 +25,12 @@ def hits(server):
     return by_tier(server, "prompt_tokens_cached_by_source_total")
 
 
+def metric(server, name):
+    return float(re.search(rf"^vllm:{name}\{{.*\}} (\S+)$", server.get("/metrics").text, re.M)[1])
+
+
 def wait_for_copies(server):
-    until(lambda: re.search(r"^vllm:kv_cache_pending_copies\{.*\} 0$", server.get("/metrics").text, re.M))
+    until(lambda: not metric(server, "kv_cache_pending_copies"))
 
 
 def ask(server, text, **fields):
