@@ -13,7 +13,7 @@ enum { BALANCED_CONTEXT = 8192 };
 /* Prefill work in a step, as a share of max_rows. Beside decoding streams it sets the gap between their
  * tokens; alone, only how soon a newcomer or a cancellation is noticed. */
 static const double WORK_BESIDE_STREAMS = 0.75;
-static const double WORK_ALONE = 3;
+static const double WORK_ALONE = 6;
 
 /* Thinner chunks would leave most of a GPU idle and take no less time, so no row counts for more than this.
  */

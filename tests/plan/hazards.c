@@ -29,8 +29,9 @@ static bool check_launch(const Gpu *gpu, const Task *task, Error *error) {
         return error_set(error, "it has %d threads", launch->threads);
     if (launch->shared_bytes > gpu->shared_per_block)
         return error_set(error, "it asks for %d bytes of shared memory", launch->shared_bytes);
-    bool needs_hopper =
-        task->kind == TASK_WGMMA_GEMM || task->kind == TASK_CONTIGUOUS_WGMMA || launch->cluster > 1;
+    bool needs_hopper = task->kind == TASK_WGMMA_GEMM || task->kind == TASK_CONTIGUOUS_WGMMA ||
+                        task->kind == TASK_PAGED_LATENT_WGMMA || task->kind == TASK_PAGED_GQA_WGMMA ||
+                        launch->cluster > 1;
     if ((needs_hopper && gpu->compute_capability != 90) || (launch->pdl && gpu->compute_capability < 90))
         return error_set(error, "the GPU lacks its instructions");
     return true;
@@ -42,7 +43,8 @@ static bool check_wave(const Gpu *gpu, const Task *task, Error *error) {
     int blocks = 0;
     if (task->kind == TASK_MMA_GEMM) blocks = (int)task->mma_gemm.grid.stream_k_blocks;
     if (task->kind == TASK_WGMMA_GEMM) blocks = launch->grid.x;
-    if (task->kind == TASK_PAGED_ATTENTION && launch->grid.z > 1 && !gpu->invariant)
+    if (task->kind == TASK_PAGED_ATTENTION && !task->paged_attention.work && launch->grid.y > 1 &&
+        !gpu->invariant)
         blocks = launch->grid.x * launch->grid.y * launch->grid.z;
     int wave = gpu->sms * (gpu->shared_per_sm / (launch->shared_bytes + RESERVED_SHARED_BYTES));
     return blocks <= wave || error_set(error, "its %d blocks need a second wave after %d", blocks, wave);

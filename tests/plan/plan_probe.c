@@ -80,6 +80,43 @@ static Step random_step(Probe *probe) {
     return step;
 }
 
+static StepClass graph_class_of(const Limits *limits, const Step *step) {
+    StepClass class = {.whole_rows = true};
+    while (next_graph_class(limits, &class) && !graph_class_holds(class, step)) continue;
+    return class;
+}
+
+/* A graph is captured without a step, so whatever the lengths, a step of its class must get the same tasks.
+ */
+static bool check_graph_serves(Probe *probe, Error *error) {
+    const Limits *limits = &probe->plan.sizes.limits;
+    int rows = limits->drafts + 1;
+    Step step = {.entries = probe->entries, .entry_count = 1 + any_size(probe, limits->max_slots - 1)};
+    step.verifying_count = limits->drafts ? step.entry_count : 0;
+    for (int i = 0; i < step.entry_count; i++)
+        probe->entries[i] = (Entry){.slot = i,
+                                    .position = any_size(probe, limits->max_len - rows),
+                                    .rows = rows,
+                                    .scored = rows,
+                                    .samples = 1,
+                                    .mask = -1};
+    StepClass class = graph_class_of(limits, &step);
+    TaskList captured = {0};
+    GpuBatch batch = batch_write(&probe->plan.batch, &(Step){0}, class, probe->bytes);
+    plan_step(&probe->plan, &batch, &captured);
+    bool ok = check_step(probe, &step, class, true, error);
+    for (size_t i = 0; ok && i < probe->list.count; i++) {
+        const Task *own = &probe->list.tasks[i];
+        const Task *theirs = &captured.tasks[i];
+        bool attends = own->reads & BUFFER_BIT(BUFFER_KV_CACHE) || own->kind == TASK_MERGE_SPLITS;
+        ok = (i < captured.count && memcmp(&own->launch.grid, &theirs->launch.grid, sizeof(Grid)) == 0 &&
+              (!attends || own->paged_attention.work == theirs->paged_attention.work)) ||
+             error_set(error, "task %zu of %d sequences differs from their graph's", i, step.entry_count);
+    }
+    free(captured.tasks);
+    return ok;
+}
+
 static bool check_steps(Probe *probe, int count, Error *error) {
     const Limits *limits = &probe->plan.sizes.limits;
     bool one_rank = probe->plan.model.program->ranks == 1;
@@ -95,6 +132,7 @@ static bool check_steps(Probe *probe, int count, Error *error) {
         class = (StepClass){
             .entries = step.entry_count, .drafts = limits->drafts, .whole_rows = one_rank || below(probe, 2)};
         if (!check_step(probe, &step, class, false, error)) return false;
+        if (i % 8 == 0 && !check_graph_serves(probe, error)) return false;
     }
     printf("%zu\n", probe->checked);
     return true;
@@ -109,9 +147,7 @@ static bool plan_decoding(Probe *probe, int streams, Error *error) {
     for (int i = 0; i < streams; i++)
         probe->entries[i] =
             (Entry){.slot = i, .position = 1024, .rows = rows, .scored = rows, .samples = 1, .mask = -1};
-    StepClass class = {.whole_rows = true};
-    while (next_graph_class(limits, &class) && !graph_class_holds(class, &step)) continue;
-    return check_step(probe, &step, class, true, error);
+    return check_step(probe, &step, graph_class_of(limits, &step), true, error);
 }
 
 static bool plan_prefill(Probe *probe, int rows, Error *error) {
@@ -133,7 +169,7 @@ static void print_tasks(const TaskList *list) {
 
 static bool check_with_fault(Probe *probe, const char *fault, Error *error) {
     bool few = strcmp(fault, "triggers") == 0;
-    if (!plan_decoding(probe, few ? 1 : 8, error)) return false;
+    if (!plan_decoding(probe, few ? 1 : 16, error)) return false;
     ScratchLayout *scratch = &probe->plan.scratch;
     if (strcmp(fault, "scratch") == 0)
         scratch->addresses[BUFFER_SUMMARIES] = scratch->addresses[BUFFER_LOGITS];

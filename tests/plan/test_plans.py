@@ -79,7 +79,7 @@ def test_the_shared_expert_runs_beside_the_router_until_either_fills_the_gpu(pro
             task.stream == "side" for task in tasks_of(probe(full_size_folder("flash"), "H100", order))
         )
 
-    assert [on_the_side(order) for order in ("decode 1", "decode 8", "decode 256", "prefill 257")] == [
+    assert [on_the_side(order) for order in ("decode 1", "decode 16", "decode 256", "prefill 257")] == [
         0,
         92,
         92,
@@ -89,7 +89,7 @@ def test_the_shared_expert_runs_beside_the_router_until_either_fills_the_gpu(pro
 
 
 @pytest.mark.parametrize(
-    ("rows", "kernel"), [(4, "direct_up"), (5, "top_k"), (65, "sort_pairs"), (256, "contiguous_wgmma")]
+    ("rows", "kernel"), [(4, "direct_up"), (5, "top_k"), (33, "sort_pairs"), (256, "contiguous_wgmma")]
 )
 def test_where_kernels_take_over(probe, full_size_folder, rows, kernel):
     before, after = (probe(full_size_folder("flash"), "H100", f"prefill {n}") for n in (rows - 1, rows))

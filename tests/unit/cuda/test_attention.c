@@ -28,23 +28,43 @@ static const Case LONGEST = {.position = 202752 - 256, .rows = 256};
 static const Case LAST_TOKEN = {.position = 202751, .rows = 1};
 
 static const Case CASES[] = {
-    {0, 1, 0, false},      {1400, 1, 0, false},    {1029, 1, 130, false}, {0, 256, 0, false},
-    {0, 700, 0, false},    {1100, 21, 0, false},   {901, 385, 0, false},  {0, 900, 1, false},
-    {700, 515, 17, false}, {650, 700, 400, false}, {1400, 1, 0, true},    {1100, 21, 0, true},
-    {650, 300, 400, true},
+    {0, 1, 0, false},      {1400, 1, 0, false},    {1029, 1, 130, false},  {0, 256, 0, false},
+    {0, 700, 0, false},    {1100, 21, 0, false},   {901, 385, 0, false},   {0, 900, 1, false},
+    {700, 515, 17, false}, {650, 700, 400, false}, {1400, 1, 0, true},     {1100, 21, 0, true},
+    {650, 300, 400, true}, {2367, 4, 0, false},    {2300, 7, 1000, false}, {2400, 130, 0, false},
 };
 
-/* Each kind of tile is a path too. */
-typedef enum { FIXED_SPLITS = TILE_KINDS, LONG_CHUNK } Path;
+typedef struct {
+    enum { ALIKE, LISTED, INVARIANT, LONG_CHUNK } splits;
+    TileKind kind;
+    int drafts;
+} Path;
+
+static const Path PATHS[] = {
+    {.splits = ALIKE, .kind = TILES_DECODE},
+    {.splits = LISTED, .kind = TILES_DECODE},
+    {.splits = ALIKE, .kind = TILES_VERIFY, .drafts = 1},
+    {.splits = LISTED, .kind = TILES_VERIFY, .drafts = 2},
+    {.splits = ALIKE, .kind = TILES_VERIFY, .drafts = MAX_DRAFTS},
+    {.splits = LISTED, .kind = TILES_PREFILL},
+    {.splits = INVARIANT, .kind = TILES_VERIFY},
+    {.splits = LONG_CHUNK},
+};
 
 typedef struct {
+    AttentionShape shape;
     AttentionOp attention; /* with the host's pointers */
     Case test;
     Bf16 *values; /* of the cache, whatever its type */
     int32_t *pages;
     int page_count;
     size_t q_values, out_values;
+    double *expected; /* [checked query][value_dim] */
 } Problem;
+
+/* A bit for each PagedTileId that ran, and whether the last wave of a long chunk was ever split. */
+static unsigned reached_tiles;
+static bool reached_contiguous_merge;
 
 static Bf16 random_value(uint64_t key) { return bf16_from_float((float)(mix64(key) >> 40) * 0x1p-23F - 1); }
 static int first_seen(Case test, int row) {
@@ -65,7 +85,8 @@ static Problem make_problem(AttentionShape shape, Case test) {
                        .record_values = record,
                        .value_bytes = test.fp8 ? 1 : 2};
     size_t values = pages * cache.page_step;
-    Problem problem = {.test = test,
+    Problem problem = {.shape = shape,
+                       .test = test,
                        .values = xmalloc(values * sizeof(Bf16)),
                        .pages = xcalloc(pages, sizeof(int32_t)),
                        .page_count = pages,
@@ -73,9 +94,8 @@ static Problem make_problem(AttentionShape shape, Case test) {
                        .out_values = (size_t)test.rows * shape.heads * shape.value_dim};
     cache.records = xmalloc(values * cache.value_bytes);
     Bf16 *q = xmalloc(problem.q_values * sizeof(Bf16));
-    /* TokenLogprobs have a deviation of 3, so a few positions decide each result. */
-    problem.attention = (AttentionOp){.shape = shape,
-                                      .q = {.id = BUFFER_QKV, .data = q, .elements = problem.q_values},
+    /* Scores have a deviation of 3, so a few positions decide each result. */
+    problem.attention = (AttentionOp){.q = {.id = BUFFER_QKV, .data = q, .elements = problem.q_values},
                                       .q_stride = shape.heads * shape.key_dim,
                                       .score_scale = 9 / sqrtf((float)shape.key_dim),
                                       .window = test.window,
@@ -84,7 +104,9 @@ static Problem make_problem(AttentionShape shape, Case test) {
     for (size_t i = 0; i < problem.q_values; i++) q[i] = random_value(~i);
     for (size_t i = 0; i < values; i++) problem.values[i] = NOT_A_NUMBER;
     for (int head = 0; head < shape.kv_heads; head++) {
-        for (int position = first_seen(test, 0); position < test.position + test.rows; position++) {
+        /* A page that the window has partly left still holds what was stored in it. */
+        int first = first_seen(test, 0) / KV_PAGE_TOKENS * KV_PAGE_TOKENS;
+        for (int position = first; position < test.position + test.rows; position++) {
             Bf16 *own = record_of(&problem, head, position);
             for (int i = 0; i < record; i++) own[i] = random_value(own + i - problem.values);
         }
@@ -97,26 +119,44 @@ static Problem make_problem(AttentionShape shape, Case test) {
     return problem;
 }
 
-static TileList place_tiles(CudaDevice *device, const AttentionShape *shape, Case test, TileKind kind) {
-    int size = PAGED_TILES[choose_paged_tile(&device->gpu, shape, kind)].queries;
-    int queries = test.rows * shape->heads / shape->kv_heads;
+static TileList place_tiles(CudaDevice *device, const AttentionKind *attention, Case test, Path path) {
+    TileChoice choice = attention->tiles[path.kind];
+    PagedTile shape = PAGED_TILES[choice.id];
+    int group = attention->shape.heads / attention->shape.kv_heads;
+    int queries = test.rows * group;
     QueryTile *tiles = xcalloc(queries, sizeof *tiles);
+    TileLength *lengths = xcalloc(queries, sizeof *lengths);
     TileList list = {.overlap = true};
-    for (int first = 0; first < queries; first += size)
-        tiles[list.count++] =
-            (QueryTile){.position = test.position, .first = first, .count = MIN(size, queries - first)};
+    for (int first = 0; first < queries; first += shape.queries, list.count++) {
+        tiles[list.count] = (QueryTile){
+            .position = test.position, .first = first, .count = MIN(shape.queries, queries - first)};
+        /* Without regard to the window, so that some splits have no stage. */
+        lengths[list.count] =
+            (TileLength){.tile = list.count, .stages = (test.position + first / group) / shape.positions + 1};
+    }
     list.tiles = copy_to_gpu(device, tiles, list.count * sizeof *tiles);
+
+    /* Each list ends with a record of padding. */
+    size_t room = list.count + MAX_SPLIT_WAVES * choice.wave + 1;
+    TileSplit *records = xcalloc(2 * room, sizeof *records);
+    choose_kv_splits(lengths, list.count, choice.wave, INT32_MAX);
+    SplitLists lists = {.work_count = list_kv_splits(lengths, list.count, records) + 1,
+                        .merge_count = list_kv_merges(lengths, list.count, records + room) + 1,
+                        .usual_splits = 2};
+    lists.work = copy_to_gpu(device, records, 2 * room * sizeof *records);
+    lists.merges = lists.work + room;
+    if (path.splits == LISTED) list.splits[0] = lists;
+    free(records);
+    free(lengths);
     free(tiles);
     return list;
 }
 
-/* Plans twice: to size the scratch, and to use it. Returns the kernel that attended. */
-static TaskKind attend(CudaDevice *device, const AttentionOp *attention, Case test, Path path) {
-    TileKind kind = path < FIXED_SPLITS ? (TileKind)path : TILES_VERIFY;
-    TileList tiles = place_tiles(device, &attention->shape, test, kind);
+/* Plans twice: to size the scratch, and to use it. */
+static void attend(CudaDevice *device, const AttentionOp *attention, Case test, Path path) {
+    TileList tiles = place_tiles(device, attention->kind, test, path);
     LongChunk chunk = {.entry = &(Entry){.position = test.position, .rows = test.rows},
-                       .segment_positions =
-                           test.position > SEGMENT_POSITIONS ? SEGMENT_POSITIONS : SHORT_SEGMENT};
+                       .segment_positions = test.position > 2000 ? SEGMENT_POSITIONS : SHORT_SEGMENT};
     Allocator allocator = device_allocator(device);
     ScratchLayout scratch = {0};
     TaskList list = {0};
@@ -124,26 +164,32 @@ static TaskKind attend(CudaDevice *device, const AttentionOp *attention, Case te
         if (round) scratch_place(&scratch, &allocator);
         Planner planner = planner_start(&device->gpu, &scratch, &list);
         planner.beginning = BUFFER_BIT(attention->q.id) | BUFFER_BIT(attention->out.id);
-        if (path == LONG_CHUNK)
+        if (path.splits == LONG_CHUNK)
             plan_long_chunk(&planner, attention, chunk);
         else
-            plan_paged_attention(&planner, attention, tiles, kind, test.rows, 0);
+            plan_paged_attention(&planner, attention, &tiles, path.kind, test.rows, 0);
         planner_finish(&planner, &(Workspaces){.guard = device->guard});
     }
     executor_run(&(Executor){.device = device}, &list, 0, list.count);
-    TaskKind kernel = list.tasks[path == LONG_CHUNK].kind;
+    if (path.splits == LONG_CHUNK)
+        assert_int_equal(list.tasks[1].kind, device->gpu.wgmma ? TASK_CONTIGUOUS_WGMMA : TASK_CONTIGUOUS_MMA);
+    else
+        reached_tiles |= 1U << list.tasks[0].paged_attention.tile;
+    reached_contiguous_merge |= list.count > 2 && list.tasks[2].kind == TASK_CONTIGUOUS_MERGE;
     free(list.tasks);
-    return kernel;
 }
 
 /* False if the GPU lacks that path. */
 static bool run(const Problem *problem, GpuOptions options, Path path, Bf16 *out) {
     CudaDevice device;
     Error error;
-    options.invariant = path == FIXED_SPLITS;
+    options.invariant = path.splits == INVARIANT;
     assert_true(cuda_device_open(&device, &(CudaOptions){.gpu = options}, &error));
+    AttentionKind kind = choose_attention(&device.gpu, problem->shape, 0,
+                                          &(Limits){.fp8_cache = problem->test.fp8, .drafts = path.drafts});
     AttentionOp attention = problem->attention;
-    bool runs = path != LONG_CHUNK || has_contiguous_attention(&device.gpu, attention.shape.key_dim);
+    attention.kind = &kind;
+    bool runs = path.splits != LONG_CHUNK || has_contiguous_attention(&device.gpu, kind.shape.key_dim);
     if (runs) {
         size_t cache_bytes = problem->page_count * attention.cache.page_step * attention.cache.value_bytes;
         size_t out_bytes = problem->out_values * sizeof(Bf16);
@@ -156,21 +202,18 @@ static bool run(const Problem *problem, GpuOptions options, Path path, Bf16 *out
         attention.out = (View){.id = BUFFER_ATTENTION_OUT,
                                .data = device_alloc(&device, out_bytes),
                                .elements = problem->out_values};
-        TaskKind contiguous = device.gpu.wgmma ? TASK_CONTIGUOUS_WGMMA : TASK_CONTIGUOUS_MMA;
-        assert_int_equal(attend(&device, &attention, problem->test, path),
-                         path == LONG_CHUNK ? contiguous : TASK_PAGED_ATTENTION);
+        attend(&device, &attention, problem->test, path);
         copy_from_gpu(&device, out, attention.out.data, out_bytes);
     }
     cuda_device_close(&device);
     return runs;
 }
 
-static double query_error(const Problem *problem, int row, int head, const Bf16 *out) {
+static void attend_in_doubles(const Problem *problem, int row, int head, double *sums) {
     const AttentionOp *attention = &problem->attention;
-    const AttentionShape *shape = &attention->shape;
+    const AttentionShape *shape = &problem->shape;
     const Bf16 *q = (const Bf16 *)attention->q.data + ((size_t)row * shape->heads + head) * shape->key_dim;
-    double sums[MAX_LATENT_DIM] = {0};
-    double total = 0, wrong = 0, size = 0;
+    double total = 0;
     for (int position = first_seen(problem->test, row); position <= problem->test.position + row;
          position++) {
         const Bf16 *key = record_of(problem, head / (shape->heads / shape->kv_heads), position);
@@ -181,38 +224,51 @@ static double query_error(const Problem *problem, int row, int head, const Bf16 
         total += weight;
         for (int i = 0; i < shape->value_dim; i++) sums[i] += weight * bf16_to_float(value[i]);
     }
-    out += ((size_t)row * shape->heads + head) * shape->value_dim;
-    for (int i = 0; i < shape->value_dim; i++) {
-        wrong += pow(bf16_to_float(out[i]) - sums[i] / total, 2);
-        size += pow(sums[i] / total, 2);
-    }
-    return sqrt(wrong / size);
+    for (int i = 0; i < shape->value_dim; i++) sums[i] /= total;
 }
 
-/* Each row has one of its heads checked, or at a long context a few rows spread over all. */
-static void check_path(const Problem *problem, GpuOptions options, Path path) {
+/* Each row has one of its heads checked, or at a long context a few rows spread over all. Query i is the row
+ * i % rows and the head i % heads, and the last is always among them. */
+static int query_count(const Problem *problem) { return MAX(problem->test.rows, problem->shape.heads); }
+
+static int query_step(const Problem *problem) {
     enum { LONG_CONTEXT_CHECKS = 4 };
+    return problem->test.position > SEGMENT_POSITIONS ? CEIL_DIV(query_count(problem), LONG_CONTEXT_CHECKS)
+                                                      : 1;
+}
+
+static void check_path(const Problem *problem, GpuOptions options, size_t path) {
     Case test = problem->test;
-    int heads = problem->attention.shape.heads;
-    int count = MAX(test.rows, heads);
-    int step = test.position > SEGMENT_POSITIONS ? CEIL_DIV(count, LONG_CONTEXT_CHECKS) : 1;
+    int heads = problem->shape.heads;
+    size_t dim = problem->shape.value_dim;
     Bf16 *out = xmalloc(problem->out_values * sizeof(Bf16));
-    bool ran = run(problem, options, path, out);
-    for (int i = count - 1; ran && i >= 0; i -= step) {
-        double error = query_error(problem, i % test.rows, i % heads, out);
-        if (!(error < TOLERANCE))
-            fail_msg("%s, path %d, row %d of %d from position %d, window %d: error %g", options.kernel, path,
-                     i % test.rows, test.rows, test.position, test.window, error);
+    bool ran = run(problem, options, PATHS[path], out);
+    for (int i = query_count(problem) - 1; ran && i >= 0; i -= query_step(problem)) {
+        const Bf16 *own = out + ((size_t)(i % test.rows) * heads + i % heads) * dim;
+        double wrong = 0;
+        double size = 0;
+        for (size_t j = 0; j < dim; j++) {
+            wrong += pow(bf16_to_float(own[j]) - problem->expected[i * dim + j], 2);
+            size += pow(problem->expected[i * dim + j], 2);
+        }
+        if (!(sqrt(wrong / size) < TOLERANCE))
+            fail_msg("%s, path %zu, row %d of %d from position %d, window %d: error %g", options.kernel, path,
+                     i % test.rows, test.rows, test.position, test.window, sqrt(wrong / size));
     }
     free(out);
 }
 
 static void check_case(const AttentionShape *shape, Case test) {
     Problem problem = make_problem(*shape, test);
-    for (Path path = 0; path <= LONG_CHUNK; path++) {
+    size_t dim = shape->value_dim;
+    problem.expected = xcalloc(query_count(&problem) * dim, sizeof(double));
+    for (int i = query_count(&problem) - 1; i >= 0; i -= query_step(&problem))
+        attend_in_doubles(&problem, i % test.rows, i % shape->heads, problem.expected + i * dim);
+    for (size_t path = 0; path < COUNT_OF(PATHS); path++) {
         check_path(&problem, (GpuOptions){.kernel = "auto"}, path);
         check_path(&problem, (GpuOptions){.kernel = "mma", .imitated_shared_bytes = 100 * 1024}, path);
     }
+    free(problem.expected);
     free(problem.attention.q.data);
     free(problem.attention.cache.records);
     free(problem.values);
@@ -231,6 +287,14 @@ static void check_longest_context(void **state) {
         LAST_TOKEN);
 }
 
+/* After all the others. Only Hopper has every kernel. */
+static void check_all_kernels_ran(void **state) {
+    (void)state;
+    assert_true(reached_contiguous_merge);
+    if (!(reached_tiles >> PAGED_LATENT_64_WGMMA)) skip();
+    assert_int_equal(reached_tiles, (1U << COUNT_OF(PAGED_TILES)) - 1);
+}
+
 /* An argument such as "latents" picks cases, which helps under a slow sanitizer. */
 int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
@@ -245,6 +309,7 @@ int main(int argc, char **argv) {
         {.name = "heads of 256", .test_func = check_shape, .initial_state = &wide},
         {.name = "latents", .test_func = check_shape, .initial_state = &latent},
         {.name = "202,752 positions", .test_func = check_longest_context},
+        {.name = "all kernels ran", .test_func = check_all_kernels_ran},
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

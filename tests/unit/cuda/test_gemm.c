@@ -29,6 +29,7 @@ static const struct {
     /* Just long enough to go round every ring, and so small enough for racecheck. */
     {"short lap", {.n = 40, .k = 1312, .max_m = 11}},
     {"short lap of experts", {.n = 32, .k = 1312, .max_m = 11, .experts = 2, .top_k = 1}},
+    {"long experts", {.n = 64, .k = 3200, .max_m = 30, .experts = 40, .top_k = 4}},
     {"many experts", {.n = 64, .k = 128, .max_m = 70, .experts = 170, .top_k = 8, .shuffled = true}},
 };
 
@@ -55,7 +56,9 @@ static int check_tilings(CudaDevice *device, const GemmCaseShape *shape) {
             wrong += check(test, shape, m, &tilings[i / 2]);
         }
     }
-    for (int m = 2; m <= 4; m++) wrong += check(test, shape, m, NULL);
+    static const int FEW[] = {2, 3, 4, 7, 29}; /* where the planner has special ways */
+    for (size_t i = 0; i < COUNT_OF(FEW) && FEW[i] < shape->max_m; i++)
+        wrong += check(test, shape, FEW[i], NULL);
     gemm_case_close(test);
     return wrong;
 }

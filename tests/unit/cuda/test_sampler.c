@@ -53,7 +53,8 @@ static int likely_token(const Batch *batch, int row, int index) {
 static Sampling sampling_with(unsigned options, uint64_t key) {
     return (Sampling){.seed = key,
                       .temperature = options & TEMPERATURE ? 0.5F + uniform(key) : 0,
-                      .top_k = options & TOP_K ? 1 + (int)(12 * uniform(key + 1)) : 0,
+                      .top_k =
+                          options & TOP_K ? 1 + (int)((mix64(key) % 4 ? 12 : 200) * uniform(key + 1)) : 0,
                       .top_p = options & TOP_P ? 0.2F + 0.7F * uniform(key + 2) : 1,
                       .min_p = options & MIN_P ? 0.6F * uniform(key + 3) : 0,
                       .repetition_penalty = options & REPETITION ? 0.8F + uniform(key + 4) : 1,

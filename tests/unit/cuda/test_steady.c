@@ -101,8 +101,14 @@ static void prefill(Backend *backend, int streams) {
         entries[i] = (Entry){i, 0, PROMPT, 1, 1, 0, -1};
     }
     for (int i = 0; i < streams * PAGES; i++) pages[i] = (PageUpdate){i / PAGES, 0, i % PAGES, i};
-    backend->submit(backend, &(Step){admissions, pages, entries, words, streams, streams * PAGES,
-                                     .entry_count = streams, .word_count = PROMPT});
+    backend->submit(backend, &(Step){.admissions = admissions,
+                                     .pages = pages,
+                                     .entries = entries,
+                                     .words = words,
+                                     .admission_count = streams,
+                                     .page_count = streams * PAGES,
+                                     .entry_count = streams,
+                                     .word_count = PROMPT});
     await_step(backend);
 }
 

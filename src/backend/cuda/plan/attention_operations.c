@@ -18,7 +18,7 @@ static AttentionOp attention_over(const Pass *pass, CacheSlice slice, float scor
         .record_values = program->cache_width / shape->kv_heads,
         .group = slice.group,
         .value_bytes = value_bytes};
-    return (AttentionOp){.shape = *shape,
+    return (AttentionOp){.kind = &pass->plan->model.attention,
                          .score_scale = score_scale,
                          .window = program->windows[slice.group],
                          .cache = cache,
@@ -42,7 +42,7 @@ static void attend_in_pages(const Pass *pass, const AttentionOp *attention) {
     const BatchRows *rows = pass->rows;
     for (TileKind kind = 0; kind < TILE_KINDS; kind++)
         if (rows->lists[kind].count)
-            plan_paged_attention(pass->planner, attention, rows->lists[kind], kind, rows->paged_rows,
+            plan_paged_attention(pass->planner, attention, &rows->lists[kind], kind, rows->paged_rows,
                                  pass->batch->class.context);
 }
 
@@ -50,8 +50,7 @@ static void attend_long_chunks(const Pass *pass, const AttentionOp *attention, c
     LongChunk chunk = {.segment_positions = SEGMENT_POSITIONS, .kv_b = kv_b};
     for (int i = 0; i < pass->rows->entry_count; i++) {
         chunk.entry = &pass->rows->entries[i];
-        if (chunk.entry->rows > pass->plan->model.attention.max_paged_rows)
-            plan_long_chunk(pass->planner, attention, chunk);
+        if (is_long_chunk(attention->kind, chunk.entry)) plan_long_chunk(pass->planner, attention, chunk);
         chunk.row += chunk.entry->rows;
     }
 }
@@ -71,9 +70,7 @@ void plan_gqa(Pass *pass, const GpuLayer *layer) {
     plan_projection(planner, &layer->gqa.qkv, (GemmOp){.input = input, .y = attention.q});
 
     pass_enter(pass, PART_STORE);
-    Launch launch = {.grid = {.x = pass->count, .y = CEIL_DIV(all_heads, STORE_WARPS)},
-                     .threads = STORE_WARPS * WARP_THREADS};
-    Task *task = planner_add(planner, TASK_STORE_KV, launch);
+    Task *task = planner_add(planner, TASK_STORE_KV, (Launch){.threads = STORE_WARPS * WARP_THREADS});
     task->store_kv = (StoreKv){.qkv = task_updates(task, attention.q, attention.q.elements),
                                .count = pass->count,
                                .heads = gqa->heads,
@@ -86,6 +83,7 @@ void plan_gqa(Pass *pass, const GpuLayer *layer) {
                                .cache = attention.cache,
                                .key_factor = 1 / gqa->k_scale,
                                .value_factor = 1 / gqa->v_scale};
+    task->launch.grid.x = CEIL_DIV(store_kv_warps(&task->store_kv), STORE_WARPS);
 
     pass_enter(pass, PART_ATTEND);
     attention.out = planner_buffer(planner, BUFFER_ATTENTION_OUT, pass->count, layer->gqa.o.k);
@@ -134,7 +132,7 @@ static StoreLatent bind_store(Task *task, const Pass *pass, const GpuLayer *laye
                               CacheView cache) {
     const Mla *mla = &layer->op->mla;
     View latents = view_from(rows->latents, layer->mla.q_b.k);
-    bool long_chunks = pass->count > pass->plan->model.attention.max_paged_rows;
+    bool long_chunks = long_chunk_end(&pass->plan->model.attention, pass->count) > 0;
     if (long_chunks) task->writes |= BUFFER_BIT(rows->q.id);
     return (StoreLatent){.latents = task_reads(task, latents, latents.elements),
                          .count = pass->count,

@@ -5,7 +5,7 @@
 #include "backend/cuda/plan/planner.h"
 
 typedef struct {
-    AttentionShape shape;
+    const AttentionKind *kind;
     float score_scale;
     int window; /* 0 for none */
     CacheView cache;
@@ -16,8 +16,8 @@ typedef struct {
 
 /* For tiles whose queries lie in the first `rows` rows. `context` is as in StepClass. On an invariant Gpu the
  * splits are fixed, so a query's result depends on the kind of its tile alone. */
-void plan_paged_attention(Planner *planner, const AttentionOp *op, TileList list, TileKind kind, int rows,
-                          int context);
+void plan_paged_attention(Planner *planner, const AttentionOp *op, const TileList *list, TileKind kind,
+                          int rows, int context);
 
 /* A chunk of many rows, for which it pays to copy the context out of its pages first, a segment at a time. */
 typedef struct {

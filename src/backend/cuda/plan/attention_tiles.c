@@ -1,30 +1,78 @@
 #include "backend/cuda/plan/attention_tiles.h"
 
+bool has_contiguous_attention(const Gpu *gpu, int head_dim) {
+    return head_dim == 256 || (gpu->wgmma && head_dim == 128);
+}
+
 /* Two small blocks hide each other's barriers. The others take most of an SM's registers. */
-static int wanted_blocks_per_sm(const AttentionShape *shape, TileKind kind) {
-    return shape->latent || kind == TILES_PREFILL ? 1 : MAX_PAGED_BLOCKS_PER_SM;
+static int wanted_blocks_per_sm(PagedTileId id) { return PAGED_TILES[id].warps <= 4 ? 2 : 1; }
+
+static int resident_blocks(const Gpu *gpu, PagedTileId id) {
+    return gpu_resident_blocks(gpu, paged_shared_bytes(PAGED_TILES[id]), wanted_blocks_per_sm(id));
 }
 
-static int resident_blocks(const Gpu *gpu, PagedTileId tile, int wanted) {
-    return gpu_resident_blocks(gpu, paged_shared_bytes(PAGED_TILES[tile]), wanted);
+static PagedTileId deepest(const Gpu *gpu, PagedTileId deep, PagedTileId shallow) {
+    return resident_blocks(gpu, deep) == wanted_blocks_per_sm(deep) ? deep : shallow;
 }
 
-PagedTileId choose_paged_tile(const Gpu *gpu, const AttentionShape *shape, TileKind kind) {
-    int wanted = wanted_blocks_per_sm(shape, kind);
+static PagedTileId choose_mma_tile(const Gpu *gpu, const AttentionShape *shape, TileKind kind) {
     if (shape->latent) {
         if (kind == TILES_PREFILL) return PAGED_LATENT_64;
-        if (kind == TILES_VERIFY)
-            return resident_blocks(gpu, PAGED_LATENT_40_DEEP, wanted) ? PAGED_LATENT_40_DEEP
-                                                                      : PAGED_LATENT_40;
-        return resident_blocks(gpu, PAGED_LATENT_24_DEEP, wanted) ? PAGED_LATENT_24_DEEP : PAGED_LATENT_24;
+        if (kind == TILES_VERIFY) return deepest(gpu, PAGED_LATENT_40_DEEP, PAGED_LATENT_40);
+        return deepest(gpu, PAGED_LATENT_24_DEEP, PAGED_LATENT_24);
     }
     if (shape->key_dim > 128) return kind == TILES_DECODE ? PAGED_HEAD_256_16 : PAGED_HEAD_256_64;
     if (kind == TILES_PREFILL) return PAGED_HEAD_128_128;
     if (kind == TILES_VERIFY) return PAGED_HEAD_128_64;
-    if (resident_blocks(gpu, PAGED_HEAD_128_16_DEEP, wanted) == wanted) return PAGED_HEAD_128_16_DEEP;
-    return PAGED_HEAD_128_16;
+    return deepest(gpu, PAGED_HEAD_128_16_DEEP, PAGED_HEAD_128_16);
 }
 
-int paged_blocks_per_sm(const Gpu *gpu, const AttentionShape *shape, TileKind kind) {
-    return resident_blocks(gpu, choose_paged_tile(gpu, shape, kind), wanted_blocks_per_sm(shape, kind));
+static bool suits(PagedTileId id, const AttentionShape *shape) {
+    return shape->key_dim == PAGED_TILES[id].key_dim && shape->value_dim == PAGED_TILES[id].value_dim &&
+           shape->latent == (shape->key_dim != shape->value_dim);
+}
+
+/* Where one mma tile holds a sequence's queries, it keeps up with memory and leaves room for other kernels.
+ */
+static PagedTileId choose_tile(const Gpu *gpu, const AttentionShape *shape, const Limits *limits,
+                               TileKind kind) {
+    PagedTileId mma = choose_mma_tile(gpu, shape, kind);
+    int queries = (kind == TILES_VERIFY ? limits->drafts + 1 : 1) * shape->heads / shape->kv_heads;
+    if (kind == TILES_PREFILL) queries = INT32_MAX;
+    if (!gpu->wgmma || gpu->invariant || limits->fp8_cache || queries <= PAGED_TILES[mma].queries) return mma;
+    if (suits(PAGED_HEAD_128_WGMMA, shape)) return PAGED_HEAD_128_WGMMA;
+    if (!suits(PAGED_LATENT_64_WGMMA, shape)) return mma;
+    return queries <= PAGED_TILES[PAGED_LATENT_64_WGMMA].queries ? PAGED_LATENT_64_WGMMA
+                                                                 : PAGED_LATENT_128_WGMMA;
+}
+
+AttentionKind choose_attention(const Gpu *gpu, AttentionShape shape, int head_dim, const Limits *limits) {
+    AttentionKind attention = {.shape = shape,
+                               .has_long_chunks = !gpu->invariant && has_contiguous_attention(gpu, head_dim)};
+    for (TileKind kind = 0; kind < TILE_KINDS; kind++) {
+        PagedTileId id = choose_tile(gpu, &shape, limits, kind);
+        int blocks = gpu->sms * resident_blocks(gpu, id) / (1 + PAGED_TILES[id].pair);
+        attention.tiles[kind] = (TileChoice){.id = id, .wave = MAX(1, blocks / shape.kv_heads)};
+    }
+    return attention;
+}
+
+/* The numbers are where the two ways took equally long on an H100. */
+int long_chunk_end(const AttentionKind *attention, int rows) {
+    enum {
+        LEAST_ROWS = 256,
+        LATENT_ROWS = 700,
+        LATENT_POSITIONS = 2000,
+        GQA_ROWS = 1024,
+        GQA_POSITIONS = 8192
+    };
+    if (!attention->has_long_chunks || rows < LEAST_ROWS) return 0;
+    if (!PAGED_TILES[attention->tiles[TILES_PREFILL].id].wgmma) return INT32_MAX;
+
+    /* Blocks over the pages take longer to start, which shows only if there are many short ones. */
+    if (!attention->shape.latent) return rows < GQA_ROWS ? 0 : GQA_POSITIONS;
+
+    /* Expanding a position costs as much as it saves LATENT_ROWS rows. Absorbing has a cost for each row too.
+     */
+    return rows >= LATENT_ROWS ? INT32_MAX : LATENT_POSITIONS * rows / (LATENT_ROWS - rows);
 }

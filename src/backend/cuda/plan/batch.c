@@ -41,21 +41,32 @@ static int queries_per_row(const BatchLayout *layout) {
 }
 
 static int tile_queries(const BatchLayout *layout, TileKind kind) {
-    return PAGED_TILES[choose_paged_tile(layout->gpu, &layout->attention->shape, kind)].queries;
+    return PAGED_TILES[layout->attention->tiles[kind].id].queries;
+}
+
+static size_t max_tiles_per_row(const BatchLayout *layout) {
+    return CEIL_DIV(queries_per_row(layout), tile_queries(layout, TILES_DECODE));
+}
+
+size_t batch_max_tiles(const BatchLayout *layout) {
+    return layout->plan->limits.max_rows * max_tiles_per_row(layout);
 }
 
 size_t batch_max_bytes(const BatchLayout *layout) {
     const Plan *plan = layout->plan;
-    size_t tiles_per_row = CEIL_DIV(queries_per_row(layout), tile_queries(layout, TILES_DECODE));
-    size_t row_bytes = sizeof(BatchRow) + tiles_per_row * sizeof(QueryTile);
-    return plan->limits.max_rows * (row_bytes + sizeof(SampleRow) + sizeof(int32_t)) +
+    size_t group_bytes = layout->program->cache_groups * sizeof(TileSplit);
+    size_t row_bytes = sizeof(BatchRow) + max_tiles_per_row(layout) * (sizeof(QueryTile) + 2 * group_bytes);
+    size_t split_bytes = 0; /* of each list, in a step and for its further drafts */
+    for (TileKind kind = 0; kind < TILE_KINDS; kind++)
+        split_bytes += 2 * group_bytes * (MAX_SPLIT_WAVES + 2) * layout->attention->tiles[kind].wave;
+    return split_bytes + plan->limits.max_rows * (row_bytes + sizeof(SampleRow) + sizeof(int32_t)) +
            plan->limits.max_slots * (row_bytes + sizeof(Drafter) + sizeof(Admission)) +
            plan_max_page_updates(plan) * sizeof(PageUpdate) + plan_max_words(plan) * sizeof(int32_t) +
            _Alignof(Admission);
 }
 
 static bool is_paged(const Writer *writer, Entry entry) {
-    return entry.rows <= writer->layout->attention->max_paged_rows;
+    return !is_long_chunk(writer->layout->attention, &entry);
 }
 
 static void write_rows(Writer *writer, BatchRows *rows) {
@@ -96,6 +107,77 @@ static void write_entry_tiles(Writer *writer, BatchRows *rows, Entry entry, int 
         rows->tile_count++;
     }
     list->overlap |= queries > size;
+}
+
+/* The same memory on the host. */
+static void *on_host(const Writer *writer, const void *address) {
+    return writer->host + ((uintptr_t)address - (uintptr_t)writer->layout->device);
+}
+
+/* About the stages that a tile of the entry reads. Where only the GPU knows the position, the entry has an
+ * upper bound. */
+static int tile_stages(const Writer *writer, const QueryTile *tile, const Entry *entry, TileKind kind,
+                       int group) {
+    const BatchLayout *layout = writer->layout;
+    int window = layout->program->windows[group];
+    int rows =
+        kind == TILES_PREFILL ? CEIL_DIV(tile->first + tile->count, queries_per_row(layout)) : entry->rows;
+    int positions = entry->position + rows;
+    if (window) positions = MIN(positions, window + tile->count / queries_per_row(layout));
+    CHECK(!writer->class.context || positions <= writer->class.context);
+    return CEIL_DIV(positions, PAGED_TILES[layout->attention->tiles[kind].id].positions);
+}
+
+/* Takes room for `count` records, and clears those that the caller has not already written. */
+static const TileSplit *keep_splits(Writer *writer, int written, int count) {
+    const TileSplit *address = next_address(writer);
+    memset((TileSplit *)on_host(writer, address) + written, 0, (count - written) * sizeof(TileSplit));
+    writer->bytes += count * sizeof(TileSplit);
+    return address;
+}
+
+/* For the tiles whose lengths are in layout->lengths. */
+static SplitLists write_split_lists(Writer *writer, int count, TileKind kind) {
+    TileLength *lengths = writer->layout->lengths;
+    int wave = writer->layout->attention->tiles[kind].wave;
+    bool padded = kind != TILES_PREFILL;
+    /* Few tiles fill one wave well enough, and blocks without work would only delay the next kernel. */
+    int max_work = ROUND_UP(count, wave) + (count <= wave / 4 ? 0 : wave);
+    choose_kv_splits(lengths, count, wave, padded ? max_work : INT32_MAX);
+
+    SplitLists lists = {0};
+    writer->bytes = ROUND_UP(writer->bytes, _Alignof(TileSplit));
+    int work = list_kv_splits(lengths, count, on_host(writer, next_address(writer)));
+    lists.work_count = padded ? max_work : work;
+    lists.work = keep_splits(writer, work, lists.work_count);
+    int merges = list_kv_merges(lengths, count, on_host(writer, next_address(writer)));
+    lists.merge_count = padded ? count : merges;
+    lists.merges = keep_splits(writer, merges, lists.merge_count);
+    lists.usual_splits = padded ? wave / count : 1 + (work - count) / MAX(merges, 1);
+    return lists;
+}
+
+/* One sequence that decodes needs no lists, and is spared the trip to memory for them. */
+static void write_splits(Writer *writer, TileList *list, TileKind kind) {
+    const BatchLayout *layout = writer->layout;
+    const Step *step = writer->step;
+    if (!list->count || layout->gpu->invariant || (writer->class.entries == 1 && kind != TILES_PREFILL))
+        return;
+    const QueryTile *tiles = on_host(writer, list->tiles);
+    for (int group = 0; group < layout->program->cache_groups; group++) {
+        /* Tiles come in the order of the entries, and those of the padding last. */
+        for (int i = 0, e = 0; i < list->count; i++) {
+            while (e < step->entry_count && step->entries[e].slot != tiles[i].slot) e++;
+            int stages =
+                e < step->entry_count ? tile_stages(writer, &tiles[i], &step->entries[e], kind, group) : 1;
+            layout->lengths[i] = (TileLength){.tile = i, .stages = stages};
+        }
+        list->splits[group] = write_split_lists(writer, list->count, kind);
+    }
+}
+
+static void write_all_splits(Writer *writer, BatchRows *rows) {
+    for (TileKind kind = 0; kind < TILE_KINDS; kind++) write_splits(writer, &rows->lists[kind], kind);
 }
 
 static void write_tiles(Writer *writer, GpuBatch *batch) {
@@ -180,6 +262,8 @@ GpuBatch batch_write(const BatchLayout *layout, const Step *step, StepClass clas
     write_tiles(&writer, &batch);
     write_sample_rows(&writer, &batch);
     if (class.drafts) write_further_rows(&writer, &batch);
+    write_all_splits(&writer, &batch.step);
+    write_all_splits(&writer, &batch.further);
 
     writer.bytes = ROUND_UP(writer.bytes, _Alignof(Admission));
     batch.admissions = append(&writer, step->admissions, step->admission_count * sizeof(Admission));

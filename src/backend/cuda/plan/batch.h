@@ -4,20 +4,28 @@
 #include "backend/backend.h"
 #include "backend/cuda/kernels/sampling/drafts.h"
 #include "backend/cuda/plan/attention_tiles.h"
+#include "backend/cuda/plan/kv_splits.h"
 
 /* All that a decoding step's tasks depend on, so that one CUDA graph can serve every step of a class. */
 typedef struct {
-    int entries; /* those beyond the step's own are padding, and decode in the spare slot */
-    int context; /* about the most positions that a query sees, or 0 for any number; only speed depends on it
-                  */
-    int drafts;  /* that each verifying entry runs, and that each sampling entry makes */
+    int entries;     /* those beyond the step's own are padding, and decode in the spare slot */
+    int context;     /* no entry reaches past so many positions; 0 for any number */
+    int drafts;      /* that each verifying entry runs, and that each sampling entry makes */
     bool whole_rows; /* sampling needs all of a row's logits on every rank; always so with one rank */
 } StepClass;
+
+/* From kv_splits.h. For tiles that decode, both lists are padded to lengths that depend only on the class. */
+typedef struct {
+    const TileSplit *work, *merges; /* NULL if the planner splits all tiles alike */
+    int work_count, merge_count;
+    int usual_splits; /* of the merged tiles */
+} SplitLists;
 
 typedef struct {
     QueryTile *tiles;
     int count;
-    bool overlap; /* some see the same records */
+    bool overlap;                        /* some see the same records */
+    SplitLists splits[MAX_CACHE_GROUPS]; /* windows make lengths differ by group */
 } TileList;
 
 /* Rows that go through the layers together. The GPU fills in the positions that only it knows. */
@@ -57,11 +65,14 @@ typedef struct {
 
 typedef struct {
     const Gpu *gpu;
+    const Program *program;
     const AttentionKind *attention;
     const Plan *plan;
-    uint8_t *device; /* where batches lie on the GPU */
+    uint8_t *device;     /* where batches lie on the GPU */
+    TileLength *lengths; /* on the host, to work in: room for batch_max_tiles */
 } BatchLayout;
 
+size_t batch_max_tiles(const BatchLayout *layout);
 size_t batch_max_bytes(const BatchLayout *layout);
 
 /* Only a step of entries that decode may have padding. The batch points to the step's entries. */

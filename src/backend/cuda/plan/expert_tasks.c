@@ -8,6 +8,12 @@ static Route route_of(const ExpertsOp *op) {
 
 static size_t logit_count(const Route *route) { return (size_t)route->tokens * route->logit_stride; }
 
+static int max_runs(const Route *route) {
+    int pairs = route->tokens * route->top_k;
+    int experts = MIN(pairs, route->expert_count);
+    return experts + (route->tokens > route->run_rows ? (pairs - experts) / route->run_rows : 0);
+}
+
 /* Begins the buffers that the sort writes. */
 static ExpertRows begin_sort(Planner *planner, const Route *route, View *sorted_rows) {
     int pairs = route->tokens * route->top_k;
@@ -16,13 +22,13 @@ static ExpertRows begin_sort(Planner *planner, const Route *route, View *sorted_
     return (ExpertRows){.runs = planner_buffer(planner, BUFFER_EXPERT_RUNS, 1 + pairs, sizeof(ExpertRun)),
                         .tokens = planner_buffer(planner, BUFFER_SORTED_TOKENS, pairs, 1),
                         .pairs = pairs,
-                        .run_count = route_max_runs(route),
+                        .run_count = route->max_runs,
                         .run_rows = route->run_rows,
                         .likely_experts = pairs >= route->expert_count ? resident : 0};
 }
 
 static void bind_sort(Task *task, Route *route, const ExpertRows *rows, View sorted_rows) {
-    task->launch.shared_bytes = route_sort_shared_bytes(route);
+    task->launch.shared_bytes = route_sort_words(route->tokens) * route->expert_count * (int)sizeof(int32_t);
     route->sorted_rows = task_writes(task, sorted_rows, rows->pairs);
     route->x_rows = task_writes(task, rows->tokens, rows->pairs);
     route->used_runs = task_writes(task, rows->runs, sizeof(int32_t));
@@ -31,13 +37,15 @@ static void bind_sort(Task *task, Route *route, const ExpertRows *rows, View sor
 }
 
 ExpertRows plan_routing(Planner *planner, const ExpertsOp *op, Pending *pending) {
-    enum { TOP_K_WARPS = 8 };
+    enum { TOP_K_WARPS = 4 };
     const GpuMlp *experts = op->experts;
     Route route = route_of(op);
     int pairs = route.tokens * route.top_k;
-    route.run_rows = choose_run_rows(planner->gpu, pairs, route.expert_count,
+    route.run_rows = choose_run_rows(planner->gpu, pairs, route.expert_count, experts->gate.k,
                                      experts->gate.codes | experts->up.codes | experts->down.codes);
     if (planner->tiling) route.run_rows = planner->tiling->tokens;
+
+    route.max_runs = max_runs(&route);
     View sorted_rows;
     ExpertRows rows = begin_sort(planner, &route, &sorted_rows);
     View ids = planner_buffer(planner, BUFFER_TOP_K_IDS, pairs, 1);
@@ -45,7 +53,10 @@ ExpertRows plan_routing(Planner *planner, const ExpertsOp *op, Pending *pending)
 
     bool one_block = route.tokens <= ONE_BLOCK_ROUTE_TOKENS;
     Launch launch = launch_for_each(WARP_THREADS * route.tokens, WARP_THREADS * TOP_K_WARPS);
-    if (one_block) launch = (Launch){.grid.x = 1, .threads = WARP_THREADS * MIN(route.tokens, SORT_WARPS)};
+    if (one_block)
+        launch =
+            (Launch){.grid.x = 1,
+                     .threads = MAX(WARP_THREADS * route.tokens, ROUND_UP(route.expert_count, WARP_THREADS))};
     Task *task = planner_add(planner, TASK_TOP_K, launch);
     Route *arguments = &task->top_k;
     *arguments = route;
@@ -53,7 +64,9 @@ ExpertRows plan_routing(Planner *planner, const ExpertsOp *op, Pending *pending)
     arguments->top_k_ids = task_writes(task, ids, pairs);
     arguments->top_k_weights = task_writes(task, weights, pairs);
     if (!one_block) {
-        task = planner_add(planner, TASK_SORT_PAIRS, launch_for_each(pairs, WARP_THREADS * SORT_WARPS));
+        task = planner_add(
+            planner, TASK_SORT_PAIRS,
+            (Launch){.grid.x = CEIL_DIV(route.tokens, SORT_TOKENS), .threads = WARP_THREADS * SORT_WARPS});
         arguments = &task->sort_pairs;
         *arguments = route;
         arguments->top_k_ids = (int32_t *)task_reads(task, ids, pairs);
@@ -156,6 +169,7 @@ static Launch direct_down_launch(const Gpu *gpu, const DirectMoe *moe, DownGrid 
     int top_k = moe->route.top_k;
     int strips = CEIL_DIV(moe->hidden, STRIP_ROWS);
     *grid = (DownGrid){.shared_team = moe->shared.tiles ? SHARED_WARPS : 0,
+
                        .routed_team = ROUTED_WARPS / top_k,
                        .strips = MIN(MAX_DOWN_STRIPS, CEIL_DIV(strips, gpu->sms))};
     int warps = grid->shared_team + top_k * grid->routed_team;
@@ -214,7 +228,7 @@ void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown share
                              .weights = planner_buffer(planner, BUFFER_TOP_K_WEIGHTS, pairs, 1),
                              .activations =
                                  planner_buffer(planner, BUFFER_EXPERT_ACTIVATIONS, pairs, moe.inner),
-                             .repeats_top_k = tokens == 1 && moe.route.expert_count <= FEW_EXPERTS};
+                             .repeats_top_k = tokens == 1};
     add_direct_up(planner, op, moe, &buffers);
 
     if (shared.down) moe.shared = shared.down->tiled;

@@ -146,10 +146,6 @@ GemmWork gemm_work(const Gpu *gpu, const Gemm *gemm, Tiling tiling) {
 
 float gemm_cost(const Gpu *gpu, const Gemm *gemm, Tiling tiling) {
     bool wgmma = tiling.kernel == GEMM_WGMMA;
-    /* With some SMs idle, the next kernel's blocks would land two on one. */
-    if (wgmma && can_share_sm(tiling) && tiling.splits > 1 &&
-        output_tiles(gemm, tiling) * tiling.splits < gpu->sms)
-        return INFINITY;
     GemmWork work = gemm_work(gpu, gemm, tiling);
     const KernelCosts *cost = wgmma ? &WGMMA_COSTS : &MMA_COSTS;
     float arithmetic = work.col_blocks * column_block_cost(cost, gemm, tiling) +

@@ -65,13 +65,17 @@ static Gemm bind_buffers(Task *task, Gemm gemm, const GemmOp *op) {
 }
 
 static RegisterGemv shape_register_gemv(Task *task, Gemm gemm) {
-    int tokens = register_gemv_tokens(gemm.m);
-    RegisterGemvGrid grid = {.team = CEIL_DIV(gemm.k, REGISTER_GEMV_COLS)};
-    CHECK(grid.team <= REGISTER_GEMV_WARPS && !gemm.experts);
+
+    int strip_warps = CEIL_DIV(gemm.k, REGISTER_GEMV_COLS);
+    RegisterGemvGrid grid = {.splits = CEIL_DIV(strip_warps, REGISTER_GEMV_WARPS)};
+    grid.team = CEIL_DIV(strip_warps, grid.splits);
+    int tokens = grid.splits > 1 ? GEMV_TOKENS : register_gemv_tokens(gemm.m);
+    CHECK(!gemm.experts && (grid.splits == 1 || !gemm.norm.weight));
     int strips = MAX(1, TILE_STRIPS / grid.team);
     grid.warps = grid.team * strips;
     grid.row_blocks = CEIL_DIV(gemm.n, strips * STRIP_ROWS);
-    grid.blocks = grid.row_blocks * gemm_token_tiles(&gemm, tokens);
+    grid.blocks = grid.splits * grid.row_blocks * gemm_token_tiles(&gemm, tokens);
+    CHECK(grid.splits == 1 || grid.blocks * STRIP_ROWS * GEMV_TOKENS <= SPLIT_K_FLOATS);
     task->launch.grid.x = grid.blocks;
     task->launch.threads = WARP_THREADS * grid.warps;
     task->launch.shared_bytes = grid.warps * register_gemv_warp_bytes(tokens);
@@ -154,7 +158,9 @@ static void add_mma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
     if (task->launch.grid.x <= 2 * gpu->sms) limit_occupancy(gpu, &task->launch, 2);
 }
 
-/* Experts, whose small tiles leave gaps, take all the room on an SM. A large matrix leaves none beside it. */
+/* Experts, whose small tiles leave gaps, take all the room on an SM. A large matrix leaves no room for a
+ * second block, and nor does one that ends an operation, whose blocks would otherwise meet on the SMs that
+ * the smaller kernels before it left free. */
 static void add_wgmma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
     enum { LARGE_MATRIX_BYTES = 40 << 20 };
     WgmmaTile tile = WGMMA_TILES[tiling.tile];
@@ -162,14 +168,16 @@ static void add_wgmma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling)
     int wave = gpu->sms * (gemm.experts ? tile.blocks_per_sm : 1) / layout.cluster;
     int tiles = CEIL_DIV(gemm.n, layout.cluster * tile.rows) * gemm_token_tiles(&gemm, tile.tokens);
     int blocks = layout.cluster * MIN(wave, tiles * tiling.splits);
+    /* As in add_stream_gemv, idle blocks keep half of every SM for the next kernel but one. */
+    if (!gemm.experts && tile.blocks_per_sm > 1) blocks = wave;
     CHECK(blocks * tile.rows * tile.tokens <= SPLIT_K_FLOATS);
     task->wgmma_gemm = (WgmmaGemm){.gemm = gemm, .splits = tiling.splits, .tile = tiling.tile};
     task->launch.grid.x = blocks;
     task->launch.threads = layout.threads;
     task->launch.shared_bytes = layout.shared_bytes;
     task->launch.cluster = layout.cluster;
-    if (!gemm.experts && (size_t)gemm.n * gemm.k * code_bits(gemm.weights.code) / 8 > LARGE_MATRIX_BYTES)
-        limit_occupancy(gpu, &task->launch, 1);
+    bool large = (size_t)gemm.n * gemm.k * code_bits(gemm.weights.code) / 8 > LARGE_MATRIX_BYTES;
+    if (!gemm.experts && (large || gemm.epilogue == EPILOGUE_ADD)) limit_occupancy(gpu, &task->launch, 1);
 }
 
 static void add_gemm(Planner *planner, Gemm gemm, const GemmOp *op) {
@@ -247,22 +255,28 @@ void plan_gate_up(Planner *planner, const GpuMlp *mlp, GemmOp op) {
     plan_gemm(planner, op);
 }
 
-/* Whether x fits beside deep rings. */
-bool gemv_pair_fits(int m, int k) { return m <= GEMV_TOKENS && m * ROUND_UP(k, TILE_COLS) <= 16384; }
-
 void plan_gemv_pair(Planner *planner, GemmOp first, GemmOp second) {
     const Gpu *gpu = planner->gpu;
     const GemmOp ops[] = {first, second};
     int blocks = CEIL_DIV(first.matrix->n, STRIP_ROWS) + CEIL_DIV(second.matrix->n, STRIP_ROWS);
+    /* Few, long rows fill the GPU only with split-K. */
+    int col_blocks = CEIL_DIV(first.matrix->k, TILE_COLS);
+    int splits = MAX(1, MIN(gpu->sms / blocks, col_blocks / (2 * STREAM_GEMV_WARPS)));
+    if (first.input.norm.kind != NORM_NONE) splits = 1;
+    blocks *= splits;
     /* In one wave, holding more weights early gains more than the neighbours lose. */
     bool deep = !gpu_has_small_sms(gpu) || blocks <= gpu->sms;
-    Tiling tiling = {
-        .kernel = GEMV_STREAM, .tokens = GEMV_TOKENS, .rows = STRIP_ROWS, .deep_ring = deep, .splits = 1};
+    Tiling tiling = {.kernel = GEMV_STREAM,
+                     .tokens = GEMV_TOKENS,
+                     .rows = STRIP_ROWS,
+                     .deep_ring = deep,
+                     .splits = splits};
     Task *task = planner_add(planner, TASK_STREAM_GEMV_PAIR, (Launch){0});
     for (size_t i = 0; i < COUNT_OF(ops); i++) {
         StreamGemv *part = &task->stream_gemv_pair.parts[i];
         *part = shape_stream_gemv(gpu, task, bind_buffers(task, describe(&ops[i]), &ops[i]), tiling);
-        CHECK(part->grid.splits == 1 && !ops[i].matrix->orders);
+        part->grid.first_output = i ? task->stream_gemv_pair.parts[0].grid.row_blocks : 0;
+        CHECK(ops[i].input.rows <= GEMV_TOKENS && !ops[i].matrix->orders);
     }
     limit_occupancy(gpu, &task->launch, 2);
 }

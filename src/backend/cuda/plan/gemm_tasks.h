@@ -38,8 +38,7 @@ void plan_gemm(Planner *planner, GemmOp op);
 void plan_projection(Planner *planner, const Projection *projection, GemmOp op);
 void plan_gate_up(Planner *planner, const GpuMlp *mlp, GemmOp op);
 
-/* Two GEMVs of one input in one launch, if they have no column order and the input fits. */
-bool gemv_pair_fits(int m, int k);
+/* Two GEMVs of one input in one launch, for up to GEMV_TOKENS rows and no column order. */
 void plan_gemv_pair(Planner *planner, GemmOp first, GemmOp second);
 
 /* For a task whose launch includes a register GEMV: declares its buffers, and sets the launch to the GEMV's.

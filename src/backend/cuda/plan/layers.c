@@ -3,12 +3,10 @@
 #include "backend/cuda/kernels/attention/contiguous.h"
 #include "backend/cuda/kernels/rows/norm.h"
 
-/* With fewer rows, copying the context out of its pages costs more than it saves. */
-enum { LONG_CHUNK_ROWS = 256 };
-
 typedef struct {
     GpuModel *model;
     const Gpu *gpu;
+    const Limits *limits;
     Uploads *uploads;
     const float *rope_sources[MAX_ROPES];
     Error *error;
@@ -39,10 +37,6 @@ static bool lower_rope(Lowering *lowering, Rope rope, int *index) {
     return true;
 }
 
-bool has_contiguous_attention(const Gpu *gpu, int head_dim) {
-    return head_dim == 256 || (gpu->wgmma && head_dim == 128);
-}
-
 /* `head_dim` is what contiguous attention would see, or 0 if it cannot serve. */
 static bool set_attention(Lowering *lowering, AttentionShape shape, int head_dim) {
     AttentionKind *attention = &lowering->model->attention;
@@ -56,9 +50,7 @@ static bool set_attention(Lowering *lowering, AttentionShape shape, int head_dim
                          "its keys have %d values and its values %d, where multiples of 8 up to %d and "
                          "%d are needed",
                          shape.key_dim, shape.value_dim, MAX_LATENT_KEY_DIM, MAX_LATENT_DIM);
-    bool long_chunks = !lowering->gpu->invariant && has_contiguous_attention(lowering->gpu, head_dim);
-    *attention =
-        (AttentionKind){.shape = shape, .max_paged_rows = long_chunks ? LONG_CHUNK_ROWS - 1 : INT32_MAX};
+    *attention = choose_attention(lowering->gpu, shape, head_dim, lowering->limits);
     return true;
 }
 
@@ -97,8 +89,7 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, GpuMla *layer) {
     layer->q_b = place_linear(uploads, mla->q_b);
     layer->keys = place_heads(uploads, mla->kv_b, keys);
     layer->values = place_heads(uploads, mla->kv_b, values);
-    if (lowering->model->attention.max_paged_rows < INT32_MAX)
-        layer->kv_b = lower_matrix(lowering, mla->kv_b);
+    if (lowering->model->attention.has_long_chunks) layer->kv_b = lower_matrix(lowering, mla->kv_b);
     layer->o = place_linear(uploads, mla->o);
     layer->q_norm = lower_norm(lowering, mla->q_norm, layer->q_b.k);
     layer->kv_norm = lower_norm(lowering, mla->kv_norm, mla->latent_dim);
@@ -168,11 +159,11 @@ static bool permutes_input(const GpuLayer *layer) {
     }
 }
 
-bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, Uploads *uploads,
-                     Error *error) {
+bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, const Limits *limits,
+                     Uploads *uploads, Error *error) {
     int count = program->op_count + program->draft_op_count;
     *model = (GpuModel){.program = program, .layers = xcalloc(count, sizeof(GpuLayer))};
-    Lowering lowering = {.model = model, .gpu = gpu, .uploads = uploads, .error = error};
+    Lowering lowering = {.model = model, .gpu = gpu, .limits = limits, .uploads = uploads, .error = error};
     bool ok = program->hidden <= MAX_HIDDEN ||
               error_set(error, "its hidden size is %d, and the limit is %d", program->hidden, MAX_HIDDEN);
     for (int i = 0; ok && i < count; i++) {

@@ -1,8 +1,7 @@
 /* A program lowered to the GPU: each operation with its matrices and vectors at their device addresses. */
 #pragma once
 
-#include "backend/cuda/kernels/attention/paged.h"
-#include "backend/cuda/plan/gpu.h"
+#include "backend/cuda/plan/attention_tiles.h"
 #include "backend/cuda/plan/weights.h"
 
 typedef struct {
@@ -51,12 +50,6 @@ typedef struct {
     };
 } GpuLayer;
 
-/* How attention layers of one shape take a step's rows. */
-typedef struct {
-    AttentionShape shape;
-    int max_paged_rows; /* a longer chunk attends to a contiguous copy of its context */
-} AttentionKind;
-
 typedef struct {
     const Program *program;
     GpuLayer *layers;        /* the program's operations, and then its draft operations */
@@ -67,7 +60,5 @@ typedef struct {
 } GpuModel;
 
 /* False if the kernels cannot run this program. Either way, the caller frees model->layers. */
-bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, Uploads *uploads, Error *error);
-
-/* Whether the GPU has a kernel for long chunks with heads of this size. */
-bool has_contiguous_attention(const Gpu *gpu, int head_dim);
+bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, const Limits *limits,
+                     Uploads *uploads, Error *error);

@@ -35,11 +35,37 @@ static GemmOp router_op(const Pass *pass, const GpuLayer *layer, ExpertsOp *expe
                     .epilogue = EPILOGUE_F32};
 }
 
+/* Whether the shared expert's gate and up matrices can share the router's launch. */
+static bool pairs_with_router(const Pass *pass, const GpuLayer *layer) {
+    const GpuMlp *shared = &layer->moe.shared;
+    return layer->op->moe.shared && shared->fused && !mlp_permutes(shared) && !layer->moe.router.orders &&
+           uses_gemv(pass->planner->gpu) && pass->count <= GEMV_TOKENS;
+}
+
+/* Returns the shared expert's activations. */
+static View add_router_and_shared_up(const Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
+    const GpuMlp *shared = &layer->moe.shared;
+    View activations = begin_activations(pass, shared);
+    plan_gemv_pair(
+        pass->planner, router_op(pass, layer, experts),
+        (GemmOp){
+            .matrix = &shared->gate, .input = experts->input, .y = activations, .epilogue = EPILOGUE_GLU});
+    return activations;
+}
+
 static void add_sorted_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
+    bool paired = pairs_with_router(pass, layer);
+    View activations = {0};
     experts->input = pass_input(pass, layer, false);
-    add_shared_expert(pass, layer, experts->input);
-    plan_gemm(pass->planner, router_op(pass, layer, experts));
+    if (paired) {
+        activations = add_router_and_shared_up(pass, layer, experts);
+    } else {
+        add_shared_expert(pass, layer, experts->input);
+        plan_gemm(pass->planner, router_op(pass, layer, experts));
+    }
     ExpertRows rows = plan_routing(pass->planner, experts, &pass->pending);
+    /* After the sort, it lets the routed experts learn their runs, and load their weights, early. */
+    if (paired) pass_output(pass, &layer->moe.shared.down, activations, 1);
     pass_enter(pass, PART_EXPERTS);
     plan_sorted_experts(pass->planner, experts, &rows, &pass->pending);
 }
@@ -58,11 +84,7 @@ static void add_direct_moe_with_pair(Pass *pass, const GpuLayer *layer, ExpertsO
     const GpuMlp *shared = &layer->moe.shared;
     bool takes_down = pass->count <= 2 && shared->down.k == experts->experts->down.k;
     experts->input = pass_input(pass, layer, takes_down);
-    View activations = begin_activations(pass, shared);
-    plan_gemv_pair(
-        pass->planner, router_op(pass, layer, experts),
-        (GemmOp){
-            .matrix = &shared->gate, .input = experts->input, .y = activations, .epilogue = EPILOGUE_GLU});
+    View activations = add_router_and_shared_up(pass, layer, experts);
     if (!takes_down) {
         pass_enter(pass, PART_SHARED);
         pass_output(pass, &shared->down, activations, 1);
@@ -75,7 +97,6 @@ static void add_direct_moe_with_pair(Pass *pass, const GpuLayer *layer, ExpertsO
 
 void plan_moe(Pass *pass, const GpuLayer *layer) {
     const Moe *moe = &layer->op->moe;
-    const GpuMlp *shared = &layer->moe.shared;
     ExpertsOp experts = {.experts = &layer->moe.experts,
                          .route = {.logit_stride = ROUND_UP(moe->expert_count, 2),
                                    .choice_bias = layer->moe.choice_bias,
@@ -89,8 +110,7 @@ void plan_moe(Pass *pass, const GpuLayer *layer) {
     pass_enter(pass, PART_ROUTER);
     if (!runs_experts_directly(pass->planner->gpu, experts.experts, pass->count, moe->top_k))
         add_sorted_moe(pass, layer, &experts);
-    else if (moe->shared && shared->fused && !mlp_permutes(shared) && !layer->moe.router.orders &&
-             gemv_pair_fits(pass->count, pass->program->hidden))
+    else if (pairs_with_router(pass, layer))
         add_direct_moe_with_pair(pass, layer, &experts);
     else
         add_direct_moe(pass, layer, &experts);

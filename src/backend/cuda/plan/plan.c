@@ -25,7 +25,9 @@ static void place_state(GpuPlan *plan, const Program *program) {
     size_t rows = limits->max_rows;
     size_t decode_rows = limits_decode_rows(limits);
     plan->slots = place_slots(allocator, program, &plan->sizes);
-    plan->batch = (BatchLayout){.gpu = &plan->gpu, .attention = &plan->model.attention, .plan = &plan->sizes};
+    plan->batch = (BatchLayout){
+        .gpu = &plan->gpu, .program = program, .attention = &plan->model.attention, .plan = &plan->sizes};
+    plan->batch.lengths = xcalloc(batch_max_tiles(&plan->batch), sizeof(TileLength));
     plan->batch.device = allocator_take(allocator, batch_max_bytes(&plan->batch));
     plan->masks = allocator_take(allocator, decode_rows * mask_words(program->vocab) * sizeof(uint32_t));
     plan->scores = allocator_take(allocator, rows * sizeof(TokenLogprob));
@@ -57,13 +59,14 @@ static void probe_class(Probe *probe, const Step *step, StepClass class) {
     }
 }
 
-/* A chunk of a prompt and then single rows, all at the longest context: `count` entries with `rows` in all.
+/* A chunk of a prompt and then single rows, as late as they can start below the position `end`: `count`
+ * entries with `rows` in all.
  */
-static void probe_entries(Probe *probe, int rows, int count) {
+static void probe_entries_below(Probe *probe, int rows, int count, int end) {
     const Limits *limits = &probe->plan->sizes.limits;
     for (int i = 0; i < count; i++) {
         int own = i ? 1 : rows - (count - 1);
-        probe->entries[i] = (Entry){.position = MAX(0, limits_positions(limits) - own),
+        probe->entries[i] = (Entry){.position = MAX(0, MIN(end - 1, limits_positions(limits) - own)),
                                     .rows = own,
                                     .scored = own,
                                     .samples = 1,
@@ -71,6 +74,13 @@ static void probe_entries(Probe *probe, int rows, int count) {
     }
     probe_class(probe, &(Step){.entries = probe->entries, .entry_count = count},
                 (StepClass){.entries = count, .drafts = limits->drafts});
+}
+
+/* The chunk both in the pages and as a long one, where its position decides that. */
+static void probe_entries(Probe *probe, int rows, int count) {
+    int end = long_chunk_end(&probe->plan->model.attention, rows - (count - 1));
+    probe_entries_below(probe, rows, count, INT32_MAX);
+    if (end > 0 && end < INT32_MAX) probe_entries_below(probe, rows, count, end);
 }
 
 /* Each of the first few, and then the powers of two. */
@@ -108,7 +118,8 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
                                 .page_bytes = page_values * cache_value_bytes(options->limits)},
                       .allocator.block = block,
                       .uploads.allocator = &plan->allocator};
-    if (!gpu_model_lower(&plan->model, program, options->gpu, &plan->uploads, error)) return false;
+    if (!gpu_model_lower(&plan->model, program, options->gpu, options->limits, &plan->uploads, error))
+        return false;
     plan->sizes.weight_bytes = plan->allocator.used;
     place_state(plan, program);
     measure_scratch(plan);
@@ -121,6 +132,8 @@ void gpu_plan_close(GpuPlan *plan) {
     uploads_free(&plan->uploads);
     free(plan->model.layers);
     plan->model.layers = NULL;
+    free(plan->batch.lengths);
+    plan->batch.lengths = NULL;
 }
 
 bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, Error *error) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "backend/cuda/plan/batch.h"
+#include "backend/cuda/plan/layers.h"
 #include "backend/cuda/plan/planner.h"
 
 typedef struct {

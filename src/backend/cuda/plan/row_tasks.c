@@ -2,6 +2,9 @@
 
 static NormRows bind_rows(Task *task, const NormOp *op) {
     task->reads |= op->pending.buffers | (op->picked ? BUFFER_BIT(BUFFER_BATCH) : 0);
+    CHECK(!op->picked || !op->pending.add.values);
+    task->early_reads =
+        op->pending.buffers & (BUFFER_BIT(BUFFER_SORTED_ROWS) | BUFFER_BIT(BUFFER_TOP_K_WEIGHTS));
     size_t inputs = (size_t)(op->rows - 1) * (op->stride ? op->stride : op->width) + op->width;
     return (NormRows){.x = (float *)task_reads(task, op->x, inputs),
                       .count = op->rows,
@@ -14,9 +17,14 @@ static NormRows bind_rows(Task *task, const NormOp *op) {
 }
 
 void plan_norm(Planner *planner, NormOp op) {
-    int threads = ROUND_UP(CEIL_DIV(op.width / 4, norm_vectors(op.width)), WARP_THREADS);
+    /* Few rows end soonest with many threads each. Many rows need small blocks, to keep enough loads in
+     * flight. */
+    bool few = op.rows <= planner->gpu->sms || planner->gpu->invariant;
+    int vectors = few && op.width <= MAX_HIDDEN / 2 ? 2 : 4;
+    int threads = ROUND_UP(CEIL_DIV(op.width / 4, vectors), WARP_THREADS);
     Task *task = planner_add(planner, TASK_NORM, (Launch){.grid.x = op.rows, .threads = threads});
     task->norm = bind_rows(task, &op);
+    task->norm.vectors = vectors;
     if (op.pending.add.values) task->writes |= BUFFER_BIT(op.x.id);
 }
 

@@ -127,6 +127,8 @@ static void assign_workspaces(Task *task, const Workspaces *workspaces) {
         gemms[i]->guard = workspaces->guard;
     }
     if (task->kind == TASK_CONTIGUOUS_WGMMA) task->contiguous_wgmma.guard = workspaces->guard;
+    if (task->kind == TASK_PAGED_LATENT_WGMMA || task->kind == TASK_PAGED_GQA_WGMMA)
+        task->paged_attention.guard = workspaces->guard;
 }
 
 void schedule_tasks(TaskList *list, const Gpu *gpu, const Workspaces *workspaces) {

@@ -33,10 +33,13 @@
     ROW(TASK_STORE_LATENT, store_latent, StoreLatent)                                                        \
     ROW(TASK_ABSORB_AND_STORE, absorb_and_store, AbsorbAndStore)                                             \
     ROW(TASK_PAGED_ATTENTION, paged_attention, PagedAttention)                                               \
+    ROW(TASK_PAGED_LATENT_WGMMA, paged_latent_wgmma, PagedAttention)                                         \
+    ROW(TASK_PAGED_GQA_WGMMA, paged_gqa_wgmma, PagedAttention)                                               \
     ROW(TASK_MERGE_SPLITS, merge_splits, MergeSplits)                                                        \
     ROW(TASK_GATHER_KV, gather_kv, GatherKv)                                                                 \
     ROW(TASK_CONTIGUOUS_MMA, contiguous_mma, ContiguousAttention)                                            \
     ROW(TASK_CONTIGUOUS_WGMMA, contiguous_wgmma, ContiguousAttention)                                        \
+    ROW(TASK_CONTIGUOUS_MERGE, contiguous_merge, ContiguousAttention)                                        \
     ROW(TASK_TOP_K, top_k, Route)                                                                            \
     ROW(TASK_SORT_PAIRS, sort_pairs, Route)                                                                  \
     ROW(TASK_DIRECT_UP, direct_up, DirectUp)                                                                 \

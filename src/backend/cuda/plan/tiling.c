@@ -11,6 +11,7 @@
 
 enum {
     MAX_STAGED_VALUES = 12288,     /* of x, for a streaming GEMV that must not split k */
+    MAX_STAGED_RUN_VALUES = 24576, /* of an expert's run, so that two blocks fit an SM */
     MAX_GEMV_COLS = 16384,         /* beyond it, staging x takes longer than mma's ring */
     SMALL_MATRIX_BYTES = 24 << 20, /* up to it, the streaming GEMV wins for 4 tokens; beyond it, for 2 */
     INVARIANT_COL_WARPS = 2,       /* every code has mma tiles with so many */
@@ -50,7 +51,7 @@ int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]) {
 }
 
 bool tiling_can_take(Tiling tiling, int k, bool experts) {
-    return tiling.kernel != GEMV_REGISTER || (!experts && k <= REGISTER_GEMV_WARPS * REGISTER_GEMV_COLS);
+    return tiling.kernel != GEMV_REGISTER || (!experts && k <= 4 * REGISTER_GEMV_WARPS * REGISTER_GEMV_COLS);
 }
 
 const char *gemm_kernel_label(GemmKernel kernel) {
@@ -75,8 +76,8 @@ bool uses_gemv(const Gpu *gpu) { return !gpu->only_wgmma && !gpu->invariant; }
 /* Eight warps take a third of an SM's registers, so two more such kernels can load their weights meanwhile.
  */
 static bool fits_registers(const Gpu *gpu, int m, int n, int k) {
-    int team = CEIL_DIV(k, REGISTER_GEMV_COLS);
-    return m <= GEMV_TOKENS && team <= REGISTER_GEMV_WARPS && CEIL_DIV(n, STRIP_ROWS) * team <= 8 * gpu->sms;
+    int warps = CEIL_DIV(k, REGISTER_GEMV_COLS) * CEIL_DIV(n, STRIP_ROWS) * CEIL_DIV(m, GEMV_TOKENS);
+    return tiling_can_take(REGISTER_GEMV, k, false) && warps <= 10 * gpu->sms;
 }
 
 /* Whether x leaves room for only one block of the streaming GEMV on an SM. The memory then idles while that
@@ -89,13 +90,17 @@ static bool stream_gemv_runs_alone(const Gpu *gpu, int m, int k) {
 
 bool can_fuse_norm(const Gpu *gpu, int m, int n, int k) {
     if (!uses_gemv(gpu)) return false;
-    if (n && fits_registers(gpu, m, n, k)) return m <= REGISTER_GEMV_NORM_TOKENS;
+    if (n && k <= REGISTER_GEMV_WARPS * REGISTER_GEMV_COLS && fits_registers(gpu, m, n, k))
+        return m <= REGISTER_GEMV_NORM_TOKENS;
     return m <= STREAM_GEMV_NORM_TOKENS && m * k <= MAX_STAGED_VALUES && !stream_gemv_runs_alone(gpu, m, k);
 }
 
 /* Half as much again as the mean, so that few experts need a second run. */
-int choose_run_rows(const Gpu *gpu, int rows, int experts, unsigned codes) {
+int choose_run_rows(const Gpu *gpu, int rows, int experts, int k, unsigned codes) {
     int wanted = CEIL_DIV(3 * rows, 2 * experts);
+    /* The streaming GEMV has room for only half as many long rows. */
+    if (uses_gemv(gpu) && wanted <= GEMV_TOKENS / 2 && GEMV_TOKENS * k > MAX_STAGED_RUN_VALUES)
+        return GEMV_TOKENS / 2;
     /* BF16 weights are dear to fetch from L2, so more tokens should share them. */
     if (gpu->wgmma && codes == CODES_BF16 && wanted > 128) return 192;
     if (wanted <= 8) return 8;
@@ -181,7 +186,13 @@ static Tiling choose_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
     int max_rows = STREAM_GEMV_WARPS * STRIP_ROWS;
     int strips = (gemm->experts ? gemm->run_count : MAX(gemm->heads, 1)) * CEIL_DIV(gemm->n, STRIP_ROWS);
     Tiling tiling = stream_gemv(max_rows / warps_per_strip(gpu, gemm, strips), false);
-    if (gemm->experts) return strips > 16 * gpu->sms ? stream_gemv(max_rows, false) : tiling;
+    if (gemm->experts) {
+        /* Smaller blocks shorten the last wave, which shows where the waves are few or the rows long. */
+        bool halves =
+            gemm->run_rows < GEMV_TOKENS || (gemm->epilogue == EPILOGUE_GLU && strips < 64 * gpu->sms);
+        if (strips > 16 * gpu->sms) tiling.rows = halves ? max_rows / 2 : max_rows;
+        return tiling;
+    }
 
     /* Few, long rows fill the GPU only with split-K. */
     int col_blocks = CEIL_DIV(gemm->k, TILE_COLS);
@@ -199,7 +210,8 @@ static Tiling choose_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
 static bool suits_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
     /* With few columns, an expert's warps would do little but start and end. */
     if (gemm->experts)
-        return gemm->run_rows <= GEMV_TOKENS && gemm->k <= 3072 && (gemm->k >= 1024 || !gpu->wgmma);
+        return gemm->run_rows <= GEMV_TOKENS && gemm->run_rows * gemm->k <= MAX_STAGED_RUN_VALUES &&
+               (gemm->k >= 1024 || !gpu->wgmma);
     if (stream_gemv_runs_alone(gpu, gemm->m, gemm->k) && !rows_for_one_wave(gpu, gemm)) return false;
     int64_t bytes = (int64_t)gemm->n * gemm->k * MAX(gemm->heads, 1) * code_bits(gemm->weights.code) / 8;
     return gemm->m <= (bytes <= SMALL_MATRIX_BYTES ? 4 : 2) && gemm->k <= MAX_GEMV_COLS;
@@ -207,7 +219,9 @@ static bool suits_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
 
 static Tiling choose_anew(const Gpu *gpu, const Gemm *gemm) {
     if (!uses_gemv(gpu)) return choose_gemm(gpu, gemm);
-    if (!gemm->experts && fits_registers(gpu, gemm->m, gemm->n * MAX(gemm->heads, 1), gemm->k))
+    bool splits_norm = gemm->norm.weight && gemm->k > REGISTER_GEMV_WARPS * REGISTER_GEMV_COLS;
+    if (!gemm->experts && !splits_norm &&
+        fits_registers(gpu, gemm->m, gemm->n * MAX(gemm->heads, 1), gemm->k))
         return REGISTER_GEMV;
     return suits_stream_gemv(gpu, gemm) ? choose_stream_gemv(gpu, gemm) : choose_gemm(gpu, gemm);
 }

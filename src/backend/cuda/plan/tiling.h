@@ -52,4 +52,4 @@ bool uses_gemv(const Gpu *gpu);
 bool can_fuse_norm(const Gpu *gpu, int m, int n, int k);
 
 /* The longest run to make when `rows` are dealt among `experts`, with a bit in `codes` for each CodeType. */
-int choose_run_rows(const Gpu *gpu, int rows, int experts, unsigned codes);
+int choose_run_rows(const Gpu *gpu, int rows, int experts, int k, unsigned codes);

@@ -9,7 +9,9 @@ C_BEGIN
 
 enum { ROPE_KEY_DIM = 64, CONTIGUOUS_QUERIES = 128 };
 
-/* A block takes CONTIGUOUS_QUERIES rows of one head. The grid is (heads of a band, row tiles, bands). */
+/* A tile is CONTIGUOUS_QUERIES rows of one head. Tiles count through the heads of a band, then the rows from
+ * the last on, and then the bands. The first `whole_tiles` have a block each. The others would leave the last
+ * wave partly empty, so each is split along its positions, and a second kernel merges the splits. */
 typedef struct {
     int heads, kv_heads, dim; /* queries, keys and values are equally wide */
     float score_scale;
@@ -26,8 +28,15 @@ typedef struct {
     Bf16 *out;    /* [rows][heads][dim] */
     float *lse;   /* [rows][heads]: the log-sum-exp, in base 2, of the scores that `out` stands for */
     bool resumes; /* both hold the results of other positions */
+
+    int band, whole_tiles, split_tiles, splits;
+    Bf16 *partials;     /* [split][split_tiles][CONTIGUOUS_QUERIES][dim] */
+    float *partial_lse; /* [split][split_tiles][CONTIGUOUS_QUERIES] */
     SpinGuard guard;
 } ContiguousAttention;
+
+/* A thread for 8 values of the split tiles. */
+void launch_contiguous_merge(const Launch *launch, const ContiguousAttention *attention);
 
 /* On Hopper, for heads of 128 and 256: the queries, two stages each of keys and values, and five pairs of
  * mbarriers. */

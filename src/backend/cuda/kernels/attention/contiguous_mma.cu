@@ -41,18 +41,20 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
     uint32_t base = shared_address(shared);
     uint32_t q[S::KEY_STEPS][4];
     ContiguousTile tile(p, S::POSITIONS);
-    ContiguousRows<S::VALUE, S::POSITIONS> rows = {.p = p, .tile = tile};
+
     for (int stage = 0; stage < STAGES - 1; stage++) copy_stage(p, tile, stage, base);
 #pragma unroll
     for (int which = 0; which < 2; which++) {
         const Bf16 *query =
-            p.q + (size_t)min(rows.row + 8 * which, p.rows - 1) * p.q_stride + tile.head * S::KEY;
+            p.q + (size_t)min(tile.own_row() + 8 * which, p.rows - 1) * p.q_stride + tile.head * S::KEY;
 #pragma unroll
         for (int i = 0; i < 2 * S::KEY_STEPS; i++)
             q[i / 2][i % 2 * 2 + which] = ((const uint32_t *)query)[4 * i + threadIdx.x % 4];
     }
 
     /* Main loop. */
+    OnlineSoftmax softmax;
+    float acc[S::VALUE_TILES][4] = {};
 #pragma unroll 1
     for (int stage = 0; stage < tile.stages; stage++) {
         uint32_t records = base + stage % STAGES * S::STAGE_BYTES;
@@ -60,17 +62,15 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
         cp_async_wait<STAGES - 2>();
         __syncthreads(); /* every thread's copies have landed, and no warp still reads the stage before */
         copy_stage(p, tile, stage + STAGES - 1, base);
-#pragma unroll
-        for (int i = 0; i < 4 * S::SCORE_TILES; i++) rows.scores[i / 4][i % 4] = 0;
-        compute_scores<S>(records, nullptr, q, rows.scores);
-        rows.mask_and_softmax<16>(stage, threadIdx.x / 32);
-        rows.softmax.rescale(rows.acc);
-        accumulate_values<S>(records, rows.scores, rows.acc);
+        float scores[S::SCORE_TILES][4] = {};
+        compute_scores<S>(records, nullptr, q, scores);
+        tile.mask<16>(p, stage, threadIdx.x / 32, scores);
+        softmax.update(scores, p.score_scale * (float)M_LOG2E);
+        softmax.rescale(acc);
+        accumulate_values<S>(records, scores, acc);
     }
 
-    /* Epilogue. */
-    rows.write(0);
-    rows.write(1);
+    tile.write(p, softmax, acc);
 }
 
 void launch_contiguous_mma(const Launch *launch, const ContiguousAttention *p) {

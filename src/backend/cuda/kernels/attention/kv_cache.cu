@@ -26,34 +26,46 @@ struct RopeCoefficients {
     }
 };
 
-/* Where a head's values go. */
+/* Where some heads' values go. */
 struct Destination {
     void *values;
+    int head_step; /* in values */
     bool fp8 = false;
     float fp8_factor = 1;
 
-    __device__ __forceinline__ void store_pair(int i, float low, float high) const {
+    __device__ __forceinline__ void store_pair(int head, int i, float low, float high) const {
+        int pair = (head * head_step + i) / 2;
         if (fp8)
-            ((uint16_t *)values)[i / 2] = to_fp8x2(low * fp8_factor, high * fp8_factor);
+            ((uint16_t *)values)[pair] = to_fp8x2(low * fp8_factor, high * fp8_factor);
         else
-            ((uint32_t *)values)[i / 2] = to_bf16x2(low, high);
+            ((uint32_t *)values)[pair] = to_bf16x2(low, high);
     }
 };
 
-/* The row's record for a KV head, from its value `first` on. */
+/* The row's records from a KV head on, from their value `first` on. */
 DEVICE Destination cache_destination(const CacheView &cache, const int32_t *cache_indices, int row,
                                      int kv_head, int first, float factor) {
     int index = __ldcg(cache_indices + row * MAX_CACHE_GROUPS + cache.group);
     uint8_t *record = record_at(cache, index / KV_PAGE_TOKENS, kv_head, index % KV_PAGE_TOKENS);
-    return {
-        .values = record + first * cache.value_bytes, .fp8 = cache.value_bytes == 1, .fp8_factor = factor};
+    return {.values = record + first * cache.value_bytes,
+            .head_step = KV_PAGE_TOKENS * cache.record_values,
+            .fp8 = cache.value_bytes == 1,
+            .fp8_factor = factor};
 }
 
-/* One warp does the PDL wait, and norms and rotates `count` values, at most 64 * PAIRS. They go to `to`,
- * which may be `from`, and to `also` unless that is NULL. */
-template <int PAIRS, typename T>
-DEVICE void norm_and_rotate(const T *from, int count, const Norm &norm, const Rotation &rotation, int row,
-                            Destination to, Bf16 *also = nullptr) {
+/* Heads of a row that share their norm and rotation. */
+template <typename T> struct HeadRun {
+    const T *values;
+    int width;
+    int count = 1;
+    int step = 0;
+};
+
+/* One warp does the PDL wait, and norms and rotates up to HEADS heads of at most 64 * PAIRS values. They go
+ * to `to`, which may be where they came from, and to `also` unless that is NULL. */
+template <int PAIRS, int HEADS, typename T>
+DEVICE void norm_and_rotate(HeadRun<T> from, const Norm &norm, const Rotation &rotation, int row,
+                            Destination to, Destination also = {}) {
     auto index = [](int j) { return j / 2 * 64 + (int)threadIdx.x % 32 * 2 + j % 2; };
 
     /* Before the PDL wait: the norm's weights and the rotation. */
@@ -61,100 +73,137 @@ DEVICE void norm_and_rotate(const T *from, int count, const Norm &norm, const Ro
 #pragma unroll
     for (int j = 0; j < 2 * PAIRS; j++)
         coefficients[j] = {rotation, norm.kind == NORM_NONE ? nullptr : norm.weight, row,
-                           min(index(j), count - 1)};
+                           min(index(j), from.width - 1)};
     pdl_wait();
 
     /* Load the lane's values, and their partners in the rotation. */
-    float own[2 * PAIRS], other[2 * PAIRS];
-    float mean = 0;
-    float squares = 0;
-    float factor = 1;
+    float values[HEADS][2 * PAIRS], partners[HEADS][2 * PAIRS];
 #pragma unroll
-    for (int j = 0; j < 2 * PAIRS; j++) {
-        own[j] = index(j) < count ? to_float(from[index(j)]) : 0;
-        other[j] = rotation.dims ? to_float(from[coefficients[j].partner]) : 0;
+    for (int head = 0; head < HEADS; head++) {
+        const T *own = from.values + min(head, from.count - 1) * from.step;
+#pragma unroll
+        for (int j = 0; j < 2 * PAIRS; j++) {
+            values[head][j] = index(j) < from.width ? to_float(own[index(j)]) : 0;
+            partners[head][j] = rotation.dims ? to_float(own[coefficients[j].partner]) : 0;
+        }
     }
+    __syncwarp(); /* every lane has read its partners, which a store in place overwrites */
 
-    /* The norm's mean and factor. */
-    if (norm.kind == NORM_LAYER) {
 #pragma unroll
-        for (int j = 0; j < 2 * PAIRS; j++) mean += own[j];
-        mean = warp_reduce(mean, Add()) / count;
-    }
-    if (norm.kind != NORM_NONE) {
+    for (int head = 0; head < HEADS && head < from.count; head++) {
+        /* The norm's mean and factor. */
+        float(&own)[2 * PAIRS] = values[head];
+        float mean = 0;
+        float squares = 0;
+        float factor = 1;
+        if (norm.kind == NORM_LAYER) {
+#pragma unroll
+            for (int j = 0; j < 2 * PAIRS; j++) mean += own[j];
+            mean = warp_reduce(mean, Add()) / from.width;
+        }
+        if (norm.kind != NORM_NONE) {
+#pragma unroll
+            for (int j = 0; j < 2 * PAIRS; j++)
+                squares += index(j) < from.width ? (own[j] - mean) * (own[j] - mean) : 0;
+            factor = rsqrtf(warp_reduce(squares, Add()) * rcp_approx(from.width) + norm.eps);
+        }
+
+        /* Norm, rotate and store. */
 #pragma unroll
         for (int j = 0; j < 2 * PAIRS; j++)
-            squares += index(j) < count ? (own[j] - mean) * (own[j] - mean) : 0;
-        factor = rsqrtf(warp_reduce(squares, Add()) * rcp_approx(count) + norm.eps);
-    }
-
-    /* Norm, rotate and store. */
+            own[j] = factor * fmaf(coefficients[j].own, own[j] - mean,
+                                   rotation.dims ? coefficients[j].other * (partners[head][j] - mean) : 0);
 #pragma unroll
-    for (int j = 0; j < 2 * PAIRS; j++)
-        own[j] = factor * (coefficients[j].own * (own[j] - mean) +
-                           (rotation.dims ? coefficients[j].other * (other[j] - mean) : 0));
-    __syncwarp(); /* every lane has read its partners, which a store in place overwrites */
-#pragma unroll
-    for (int j = 0; j < 2 * PAIRS && index(j) < count; j += 2) {
-        to.store_pair(index(j), own[j], own[j + 1]);
-        if (also) Destination{.values = also}.store_pair(index(j), own[j], own[j + 1]);
+        for (int j = 0; j < 2 * PAIRS && index(j) < from.width; j += 2) {
+            to.store_pair(head, index(j), own[j], own[j + 1]);
+            if (also.values) also.store_pair(head, index(j), own[j], own[j + 1]);
+        }
     }
 }
 
-/* A warp for each head of a row. */
-template <int PAIRS> static __global__ void store_kv(const StoreKv p) {
+template <int PAIRS, int HEADS> static __global__ void store_kv(const StoreKv p) {
     pdl_launch_dependents();
-    int row = blockIdx.x;
-    int head = blockIdx.y * blockDim.x / 32 + threadIdx.x / 32;
-    if (head >= p.heads + 2 * p.kv_heads) return;
-    Bf16 *from = p.qkv + ((size_t)row * (p.heads + 2 * p.kv_heads) + head) * p.head_dim;
-    Destination to = {.values = from};
-    bool is_query = head < p.heads;
-    bool is_value = head >= p.heads + p.kv_heads;
+    int query_warps = CEIL_DIV(p.heads, HEADS);
+    int key_warps = CEIL_DIV(p.kv_heads, HEADS);
+    int item = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    int row = item / (query_warps + 2 * key_warps);
+    int warp = item % (query_warps + 2 * key_warps);
+    if (row >= p.count) return;
+    bool is_query = warp < query_warps;
+    bool is_value = warp >= query_warps + key_warps;
+    int first = HEADS * (is_query ? warp : warp - query_warps - is_value * key_warps); /* among its kind */
+    int head = (is_query ? 0 : p.heads + is_value * p.kv_heads) + first;
+    Bf16 *values = p.qkv + ((size_t)row * (p.heads + 2 * p.kv_heads) + head) * p.head_dim;
+    HeadRun<Bf16> from = {.values = values,
+                          .width = p.head_dim,
+                          .count = (is_query ? p.heads : p.kv_heads) - first,
+                          .step = p.head_dim};
+    Destination to = {.values = values, .head_step = p.head_dim};
     if (!is_query)
-        to = cache_destination(p.cache, p.cache_indices, row, (head - p.heads) % p.kv_heads,
-                               is_value * p.head_dim, is_value ? p.value_factor : p.key_factor);
+        to = cache_destination(p.cache, p.cache_indices, row, first, is_value * p.head_dim,
+                               is_value ? p.value_factor : p.key_factor);
     Norm norm = is_query ? p.q_norm : p.k_norm;
-    norm_and_rotate<PAIRS>(from, p.head_dim, is_value ? Norm{} : norm, is_value ? Rotation{} : p.rotation,
-                           row, to);
+    norm_and_rotate<PAIRS, HEADS>(from, is_value ? Norm{} : norm, is_value ? Rotation{} : p.rotation, row,
+                                  to);
+}
+
+template <int PAIRS> static void launch_store_kv(const Launch *launch, const StoreKv *p) {
+    if (store_heads_per_warp(p->count) == 1)
+        launch_kernel<store_kv<PAIRS, 1>>(launch, *p);
+    else
+        launch_kernel<store_kv<PAIRS, STORE_HEADS>>(launch, *p);
 }
 
 void launch_store_kv(const Launch *launch, const StoreKv *p) {
     if (p->head_dim <= 128)
-        launch_kernel<store_kv<2>>(launch, *p);
+        launch_store_kv<2>(launch, p);
     else
-        launch_kernel<store_kv<MAX_HEAD_DIM / 64>>(launch, *p);
+        launch_store_kv<MAX_HEAD_DIM / 64>(launch, p);
 }
 
-/* For each row, a warp for each query, for the rotary key and for the latent. */
-DEVICE void store_latent_block(const StoreLatent &p, int block) {
+template <int HEADS> DEVICE void store_latent_block(const StoreLatent &p, int block) {
     pdl_launch_dependents();
+    int query_warps = CEIL_DIV(p.heads, HEADS);
     int item = (block * blockDim.x + threadIdx.x) / 32;
-    int row = item / (p.heads + 2);
-    int head = item % (p.heads + 2);
+    int row = item / (query_warps + 2);
+    int warp = item % (query_warps + 2);
     if (row >= p.count) return pdl_wait();
     int dims = p.rotation.dims;
-    const float *latent = p.latents + (size_t)row * p.latent_stride;
-    Destination record =
-        cache_destination(p.cache, p.cache_indices, row, 0, head == p.heads ? p.latent_dim : 0, p.factor);
 
     /* The last two warps: the latent is only normed, and the rotary key only rotated. */
-    if (head > p.heads)
-        return norm_and_rotate<MAX_LATENT_DIM / 64>(latent, p.latent_dim, p.norm, {}, row, record);
-    if (head == p.heads) return norm_and_rotate<1>(latent + p.latent_dim, dims, {}, p.rotation, row, record);
+    if (warp >= query_warps) {
+        const float *latent = p.latents + (size_t)row * p.latent_stride;
+        Destination record = cache_destination(p.cache, p.cache_indices, row, 0,
+                                               warp == query_warps ? p.latent_dim : 0, p.factor);
+        if (warp == query_warps)
+            return norm_and_rotate<1, 1>(HeadRun<float>{latent + p.latent_dim, dims}, {}, p.rotation, row,
+                                         record);
+        return norm_and_rotate<MAX_LATENT_DIM / 64, 1>(HeadRun<float>{latent, p.latent_dim}, p.norm, {}, row,
+                                                       record);
+    }
 
-    /* The others: the rotary end of a query. */
-    size_t query = (size_t)row * p.heads + head;
-    Bf16 *from = p.q + query * (p.nope_dim + dims) + p.nope_dim;
-    if (row >= p.absorbed_rows) return norm_and_rotate<1>(from, dims, {}, p.rotation, row, {.values = from});
-    Bf16 *absorbed = p.absorbed + query * (p.latent_dim + dims) + p.latent_dim;
-    norm_and_rotate<1>(from, dims, {}, p.rotation, row, {.values = absorbed}, p.rotates_q ? from : nullptr);
+    /* The others: the rotary ends of queries. */
+    size_t query = (size_t)row * p.heads + warp * HEADS;
+    Bf16 *values = p.q + query * (p.nope_dim + dims) + p.nope_dim;
+    HeadRun<Bf16> from = {
+        .values = values, .width = dims, .count = p.heads - warp * HEADS, .step = p.nope_dim + dims};
+    Destination in_place = {.values = values, .head_step = from.step};
+    Destination absorbed = {.values = p.absorbed + query * (p.latent_dim + dims) + p.latent_dim,
+                            .head_step = p.latent_dim + dims};
+    bool absorbs = row < p.absorbed_rows;
+    norm_and_rotate<1, HEADS>(from, {}, p.rotation, row, absorbs ? absorbed : in_place,
+                              absorbs && p.rotates_q ? in_place : Destination{});
 }
 
-static __global__ void store_latent(const StoreLatent p) { store_latent_block(p, blockIdx.x); }
+template <int HEADS> static __global__ void store_latent(const StoreLatent p) {
+    store_latent_block<HEADS>(p, blockIdx.x);
+}
 
 void launch_store_latent(const Launch *launch, const StoreLatent *p) {
-    launch_kernel<store_latent>(launch, *p);
+    if (store_heads_per_warp(p->count) == 1)
+        launch_kernel<store_latent<1>>(launch, *p);
+    else
+        launch_kernel<store_latent<STORE_HEADS>>(launch, *p);
 }
 
 template <int TOKENS>
@@ -163,7 +212,7 @@ static __global__ void __launch_bounds__(32 * REGISTER_GEMV_WARPS, 2)
     if (blockIdx.x < grid.blocks)
         register_gemv_block<TOKENS, false>(gemm, grid, blockIdx.x);
     else
-        store_latent_block(store, blockIdx.x - grid.blocks);
+        store_latent_block<1>(store, blockIdx.x - grid.blocks);
 }
 
 void launch_absorb_and_store(const Launch *launch, const AbsorbAndStore *p) {

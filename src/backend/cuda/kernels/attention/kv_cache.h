@@ -26,7 +26,11 @@ typedef struct {
     bool interleaved;
 } Rotation;
 
-/* A warp for each head. The grid is (rows, heads over the block's warps). */
+/* With many rows a warp takes several heads, so that the rotation is worked out less often. */
+enum { STORE_HEADS = 6 };
+SHAPE_FUNCTION int store_heads_per_warp(int rows) { return rows < 128 ? 1 : STORE_HEADS; }
+
+/* For each row there are warps for the queries, the keys and the values. */
 typedef struct {
     Bf16 *qkv; /* [count][heads + 2 * kv_heads][head_dim]; the queries are normed and rotated in place */
     int count, heads, kv_heads, head_dim;
@@ -37,9 +41,14 @@ typedef struct {
     float key_factor, value_factor; /* an FP8 cache holds its values times these */
 } StoreKv;
 
+static inline int store_kv_warps(const StoreKv *store) {
+    int heads = store_heads_per_warp(store->count);
+    return store->count * (CEIL_DIV(store->heads, heads) + 2 * CEIL_DIV(store->kv_heads, heads));
+}
+
 void launch_store_kv(const Launch *launch, const StoreKv *store);
 
-/* Stores each row's record, and rotates the end of each query. For each row there is a warp for each head,
+/* Stores each row's record, and rotates the end of each query. For each row there are warps for the queries,
  * one for the rotary key and one for the latent. */
 typedef struct {
     const float *latents; /* a row is the latent and then the rotary key */
@@ -56,7 +65,9 @@ typedef struct {
     bool rotates_q; /* in place as well */
 } StoreLatent;
 
-static inline int store_latent_warps(const StoreLatent *store) { return store->count * (store->heads + 2); }
+static inline int store_latent_warps(const StoreLatent *store) {
+    return store->count * (CEIL_DIV(store->heads, store_heads_per_warp(store->count)) + 2);
+}
 
 void launch_store_latent(const Launch *launch, const StoreLatent *store);
 

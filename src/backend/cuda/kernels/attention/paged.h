@@ -22,12 +22,14 @@ typedef struct {
     int key_dim, value_dim;
 } AttentionShape;
 
-/* A block's share. Smaller heads are padded with zeros. */
+/* The work of a block, or of a cluster. The mma kernels pad smaller heads with zeros. */
 typedef struct {
     int key_dim, value_dim; /* they differ only for latents */
     int queries, warps;
     int positions, stages; /* of a stage, and stages in the ring */
-    int team;              /* in the prefill kernel, warps that share 16 queries; 0 for the decode kernel */
+    int team;              /* in the prefill kernel, warps that share 16 queries; 0 for the others */
+    bool wgmma;            /* it needs Hopper, a BF16 cache and exactly these dimensions */
+    bool pair;             /* a cluster of two blocks shares each stage, and takes half of the queries each */
 } PagedTile;
 
 typedef enum {
@@ -42,6 +44,9 @@ typedef enum {
     PAGED_HEAD_128_128,
     PAGED_HEAD_256_16,
     PAGED_HEAD_256_64,
+    PAGED_LATENT_64_WGMMA,
+    PAGED_LATENT_128_WGMMA,
+    PAGED_HEAD_128_WGMMA,
 } PagedTileId;
 
 /* In the order of PagedTileId. */
@@ -57,27 +62,62 @@ SHAPE_TABLE PagedTile PAGED_TILES[] = {
     {.key_dim = 128, .value_dim = 128, .queries = 128, .warps = 8, .positions = 64, .stages = 2, .team = 1},
     {.key_dim = 256, .value_dim = 256, .queries = 16, .warps = 4, .positions = 32, .stages = 2},
     {.key_dim = 256, .value_dim = 256, .queries = 64, .warps = 8, .positions = 32, .stages = 2, .team = 2},
+    {.key_dim = 576,
+     .value_dim = 512,
+     .queries = 64,
+     .warps = 12,
+     .positions = 64,
+     .stages = 3,
+     .wgmma = true},
+    {.key_dim = 576,
+     .value_dim = 512,
+     .queries = 128,
+     .warps = 12,
+     .positions = 64,
+     .stages = 3,
+     .wgmma = true,
+     .pair = true},
+    {.key_dim = 128,
+     .value_dim = 128,
+     .queries = 128,
+     .warps = 12,
+     .positions = 128,
+     .stages = 2,
+     .wgmma = true},
 };
 
 /* The ring, and then what the warps exchange. */
 SHAPE_FUNCTION int paged_shared_bytes(PagedTile tile) {
     int record_values = tile.key_dim == tile.value_dim ? 2 * tile.key_dim : tile.key_dim;
     int ring = tile.stages * tile.positions * record_values * 2;
+    if (tile.wgmma) {
+        /* The queries, or for latents the part that registers have no room for. */
+        int queries = tile.key_dim == tile.value_dim ? tile.queries * tile.key_dim * 2 : 64 * 80 * 2;
+        return ring + queries + 1024;
+    }
     if (tile.team) return ring + (tile.team > 1 ? tile.warps * 16 * tile.positions * 4 : 0);
     int key_slices = 16 * tile.warps / tile.positions;
     int scores = key_slices * (tile.positions + 4) * 4;
     int probabilities = (tile.positions + 8) * 2;
-    return ring + tile.queries * (scores + probabilities + 8);
+    return ring + tile.queries * (scores + probabilities + 24);
 }
 
 /* One split's result for one query: its values, and their log-sum-exp. */
 SHAPE_FUNCTION int paged_partial_bytes(PagedTile tile) { return 2 * tile.value_dim + 32; }
 
-/* The grid is (tiles, KV heads, splits). Before its PDL wait, it reads the tiles, the page tables, and the
- * records of positions before the step's own. */
+/* Split number `split` of a tile's `splits`. It takes every stage whose number leaves that remainder. */
+typedef struct __attribute__((aligned(16))) {
+    int32_t tile, split, splits; /* no splits: nothing to do */
+    int32_t partial;             /* with several, where the first split's results go; the others' follow */
+} TileSplit;
+
+/* The grid is (KV heads, entries of `work`). Without that list all tiles are split alike, and it is (KV
+ * heads, splits, tiles). Before its PDL wait, it reads the list, the tiles, the page tables, and the records
+ * of positions before the step's own. */
 typedef struct {
     AttentionShape shape;
     const QueryTile *tiles;
+    const TileSplit *work; /* or NULL */
     PagedTileId tile;
     bool read_once; /* no two tiles see the same records */
 
@@ -88,18 +128,27 @@ typedef struct {
 
     CacheView cache;
     GpuSlots slots;
-    Bf16 *out;      /* [row][heads][value_dim]; with several splits, the merge writes it */
-    void *partials; /* [tile][KV head][query][split], with several splits */
+    Bf16 *out;      /* [row][heads][value_dim]; the merge writes the rows of tiles with several splits */
+    void *partials; /* [partial][KV head][query] */
+    SpinGuard guard;
 } PagedAttention;
 
 void launch_paged_attention(const Launch *launch, const PagedAttention *attention);
+void launch_paged_latent_wgmma(const Launch *launch, const PagedAttention *attention);
+void launch_paged_gqa_wgmma(const Launch *launch, const PagedAttention *attention);
 
-enum { MERGE_THREADS = 256, MERGE_SPLITS_PER_THREAD = 9, MAX_KV_SPLITS = 16 * MERGE_SPLITS_PER_THREAD };
+/* A team of warps merges MERGE_VALUES of a query's values at a time, and deals out the splits. */
+enum { MERGE_WARPS = 8, MERGE_BLOCKS_PER_SM = 3, MERGE_VALUES = 128, MERGE_SPLITS_PER_WARP = 18 };
+enum { MAX_KV_SPLITS = MERGE_WARPS * MERGE_SPLITS_PER_WARP };
 
-/* The grid is (blocks, KV heads, tiles). 1 << shift threads share out the splits of 8 of a query's values. */
+/* The team has 1 << this many warps. */
+SHAPE_FUNCTION int merge_team_shift(int splits) { return (splits > 8) + (splits > 16) + (splits > 32); }
+
+/* The grid is (any number of blocks, KV heads, tiles). `attention.work` lists each tile's first split, or is
+ * NULL if all have `splits`. */
 typedef struct {
     PagedAttention attention;
-    int splits, shift;
+    int splits;
 } MergeSplits;
 
 void launch_merge_splits(const Launch *launch, const MergeSplits *merge);

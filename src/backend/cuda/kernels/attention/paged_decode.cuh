@@ -31,6 +31,7 @@ struct DecodeShape : StageShape<KEY, VALUE, WARPS, POSITIONS, STAGES> {
         Bf16 probabilities[QUERIES][POSITIONS + 8];
         float rescale_factors[QUERIES];
         float softmax_sums[QUERIES];
+        QueryResult results[QUERIES]; /* found before the PDL wait */
     };
     static constexpr int SHARED_BYTES = DecodeShape::RING_BYTES + sizeof(Exchange);
     /* At the start, queries that do not fit a stage pass through the scores' memory. */
@@ -147,13 +148,12 @@ template <typename S> struct DecodeSoftmax {
     }
 
     /* After the last stage. */
-    __device__ __forceinline__ void finish(const PagedAttention &p, const QueryTile &tile,
-                                           typename S::Exchange &exchange) {
+    __device__ __forceinline__ void finish(typename S::Exchange &exchange) {
         int index = threadIdx.x / S::QUERY_THREADS;
         running_sum = warp_reduce<S::QUERY_THREADS>(running_sum, Add());
         if (threadIdx.x % S::QUERY_THREADS) return;
         exchange.softmax_sums[index] = running_sum;
-        if (index < tile.count) write_lse<S>(p, index, running_max, running_sum);
+        exchange.results[index].write_lse(running_max, running_sum);
     }
 };
 
@@ -196,10 +196,12 @@ template <typename S> static __global__ __maxnreg__(S::REGISTERS) void paged_dec
     pdl_launch_dependents();
 
     /* Prologue, with the PDL wait in ring.start. */
-    QueryTile tile = p.tiles[own_tile()];
-    RecordRing<S> ring(p, tile, shared);
+    BlockWork work(p, blockIdx.x);
+    const QueryTile &tile = work.tile;
+    RecordRing<S> ring(p, work, shared);
     if (!ring.count) return pdl_wait();
-    Query query(p, tile, blockIdx.y, threadIdx.x / S::QUERY_THREADS);
+    Query query(p, tile, work.kv_head, threadIdx.x / S::QUERY_THREADS);
+    if (threadIdx.x < S::QUERIES) exchange.results[threadIdx.x] = find_result<S>(p, work, threadIdx.x);
     const Bf16 *from = query.in(p);
     asm volatile("" : "+l"(from)); /* keeps the address arithmetic before the wait */
     ring.start(p, tile);
@@ -216,7 +218,7 @@ template <typename S> static __global__ __maxnreg__(S::REGISTERS) void paged_dec
         __syncthreads(); /* all slices' scores are written */
         if (warp_uniform(threadIdx.x / 32) < S::QUERIES * S::QUERY_THREADS / 32) {
             softmax.update(p, query, ring.first_position(stage), exchange);
-            if (stage == ring.count - 1) softmax.finish(p, tile, exchange);
+            if (stage == ring.count - 1) softmax.finish(exchange);
         }
         __syncthreads(); /* the probabilities, rescale factors and any sums are written */
         accumulate_values<S>(records, exchange, acc);
@@ -226,8 +228,8 @@ template <typename S> static __global__ __maxnreg__(S::REGISTERS) void paged_dec
 #pragma unroll
     for (int query_tile = 0; query_tile < S::QUERY_TILES; query_tile++) {
         int index = 8 * query_tile + threadIdx.x % 32 / 4;
-        if (index < tile.count)
-            write_values<S>(p, tile, index, threadIdx.x / 32 * S::VALUE_TILES * 8, query_tile % 2,
-                            acc[query_tile / 2], exchange.softmax_sums[index]);
+        QueryResult result = exchange.results[index];
+        result.write_values(p, threadIdx.x / 32 * S::VALUE_TILES * 8, query_tile % 2, acc[query_tile / 2],
+                            exchange.softmax_sums[index]);
     }
 }

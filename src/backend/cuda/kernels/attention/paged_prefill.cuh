@@ -54,7 +54,7 @@ DEVICE void compute_scores(uint32_t stage, float4 *exchange, const uint32_t (&q)
                                                                     scores[tile][2], scores[tile][3]};
         /* The team's own barrier: its partial sums are written. The ring's barrier comes before the next
          * ones. */
-        asm volatile("bar.sync %0, %1;" ::"r"(1 + warp / S::TEAM), "n"(32 * S::TEAM) : "memory");
+        named_barrier(1 + warp / S::TEAM, 32 * S::TEAM);
 #pragma unroll
         for (int tile = 0; tile < S::SCORE_TILES; tile++) {
             float4 sum = {};
@@ -98,13 +98,14 @@ static __global__ void __launch_bounds__(S::THREADS) paged_prefill(const PagedAt
     pdl_launch_dependents();
 
     /* Prologue, with the PDL wait in ring.start. */
-    QueryTile tile = p.tiles[own_tile()];
-    RecordRing<S> ring(p, tile, shared);
+    BlockWork work(p, blockIdx.x);
+    const QueryTile &tile = work.tile;
+    RecordRing<S> ring(p, work, shared);
     if (!ring.count) return;
     int warp = threadIdx.x / 32;
     int lane = threadIdx.x % 32;
     int index = warp / S::TEAM * 16 + lane / 4;
-    Query queries[2] = {{p, tile, (int)blockIdx.y, index}, {p, tile, (int)blockIdx.y, index + 8}};
+    Query queries[2] = {{p, tile, work.kv_head, index}, {p, tile, work.kv_head, index + 8}};
     ring.start(p, tile);
     uint32_t q[S::KEY_STEPS][4];
 #pragma unroll
@@ -138,9 +139,9 @@ static __global__ void __launch_bounds__(S::THREADS) paged_prefill(const PagedAt
 #pragma unroll
     for (int which = 0; which < 2; which++, index += 8) {
         float running_sum = warp_reduce<4>(softmax.running_sum[which], Add());
-        if (index >= tile.count) continue;
-        write_values<S>(p, tile, index, warp % S::TEAM * S::VALUE_TILES * 8, which, acc, running_sum);
-        if (warp % S::TEAM == 0 && lane % 4 == 0)
-            write_lse<S>(p, index, softmax.running_max[which], running_sum);
+
+        QueryResult result = find_result<S>(p, work, index);
+        result.write_values(p, warp % S::TEAM * S::VALUE_TILES * 8, which, acc, running_sum);
+        if (warp % S::TEAM == 0 && lane % 4 == 0) result.write_lse(softmax.running_max[which], running_sum);
     }
 }

@@ -1,9 +1,9 @@
-/* What both kernels over the paged KV cache do around their arithmetic: find a block's queries and positions,
- * bring records into a ring of stages, and write the results. The grid is (tiles, KV heads, splits). */
+/* What the mma kernels over the paged KV cache share: a ring of stages that all threads fill with cp.async.
+ */
 #pragma once
 
 #include "backend/cuda/kernels/attention/kv_cache.cuh"
-#include "backend/cuda/kernels/attention/paged.h"
+#include "backend/cuda/kernels/attention/paged_work.cuh"
 
 /* A stage holds POSITIONS records, and chunk c of 16 bytes lies at c ^ (row % 8). Smaller heads are padded
  * with zeros. */
@@ -22,77 +22,14 @@ template <int KEY_, int VALUE_, int WARPS_, int POSITIONS_, int STAGES_> struct 
     static constexpr int RING_BYTES = STAGES * STAGE_BYTES;
 };
 
-/* The positions that a tile's queries see.
- * Stage s falls to split s % splits, whatever else the tile holds. */
-struct VisibleRange {
-    int low, high; /* both included */
-    int first_stage, stages;
-
-    __device__ __forceinline__ VisibleRange(const PagedAttention &p, const QueryTile &tile, int positions) {
-        int group = p.shape.heads / p.shape.kv_heads;
-        low = p.window ? max(0, tile.position + tile.first / group - p.window + 1) : 0;
-        high = tile.position + (tile.first + tile.count - 1) / group;
-        first_stage = low / positions;
-        stages = high / positions - first_stage + 1;
-    }
-
-    /* From first_stage to the split's own first. It has none unless that is below `stages`. */
-    __device__ __forceinline__ int skipped_stages(int split, int splits) const {
-        if (!first_stage) return split;
-        int distance = split - first_stage % splits;
-        return distance < 0 ? distance + splits : distance;
-    }
-};
-
-/* Query `index` of a tile. Any past the tile's last repeat that one. */
-struct Query {
-    int row, head, position;
-
-    __device__ __forceinline__ Query(const PagedAttention &p, const QueryTile &tile, int kv_head, int index) {
-        int group = p.shape.heads / p.shape.kv_heads;
-        int in_line = tile.first + min(index, tile.count - 1);
-        row = tile.row + in_line / group;
-        position = tile.position + in_line / group;
-        head = kv_head * group + in_line % group;
-    }
-
-    /* The causal mask and the window, in one comparison. */
-    __device__ __forceinline__ bool sees(const PagedAttention &p, int other) const {
-        return (unsigned)(position - other) < (p.window ? p.window : INT32_MAX);
-    }
-
-    __device__ __forceinline__ const Bf16 *in(const PagedAttention &p) const {
-        return p.q + (size_t)row * p.q_stride + head * p.shape.key_dim;
-    }
-
-    __device__ __forceinline__ Bf16 *out(const PagedAttention &p) const {
-        return p.out + ((size_t)row * p.shape.heads + head) * p.shape.value_dim;
-    }
-};
-
-/* The last tiles see the most, so they start first. */
-DEVICE int own_tile() { return gridDim.x - 1 - blockIdx.x; }
-
-/* The block's stages, numbered from 0. There may be none. */
-template <typename S> struct RecordRing {
-    VisibleRange visible;
-    int first_stage, count;
+template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
+    using Stages = BlockStages<S::POSITIONS>;
+    using Stages::count, Stages::first_position, Stages::pages, Stages::visible;
     int page; /* of the next stage to be copied, read a stage ahead */
-    const int32_t *pages;
     uint32_t base;
 
-    __device__ __forceinline__ RecordRing(const PagedAttention &p, const QueryTile &tile, const void *shared)
-        : visible(p, tile, S::POSITIONS), base(shared_address(shared)) {
-        int splits = gridDim.z;
-        int skipped = visible.skipped_stages(blockIdx.z, splits);
-        first_stage = visible.first_stage + skipped;
-        count = CEIL_DIV(visible.stages - skipped, splits);
-        pages = p.slots.pages + ((size_t)tile.slot * p.slots.groups + p.cache.group) * p.slots.table_pages;
-    }
-
-    __device__ __forceinline__ int first_position(int stage) const {
-        return (first_stage + stage * gridDim.z) * S::POSITIONS;
-    }
+    __device__ __forceinline__ RecordRing(const PagedAttention &p, const BlockWork &work, const void *shared)
+        : Stages(p, work), base(shared_address(shared)) {}
 
     __device__ __forceinline__ uint32_t stage_address(int stage) const {
         return base + stage % S::STAGES * S::STAGE_BYTES;
@@ -130,7 +67,7 @@ template <typename S> struct RecordRing {
     }
 
     __device__ __forceinline__ const uint8_t *first_record(const PagedAttention &p, int stage) const {
-        return record_at(p.cache, page, blockIdx.y, first_position(stage) % KV_PAGE_TOKENS);
+        return record_at(p.cache, page, blockIdx.x, first_position(stage) % KV_PAGE_TOKENS);
     }
 
     /* Eight threads take a record, a chunk each at a time. This is the thread's first. */
@@ -194,44 +131,4 @@ template <typename S> DEVICE void load_values(uint32_t (&b)[4], uint32_t stage, 
     int lane = threadIdx.x % 32;
     int chunk = S::VALUE_CHUNK + tile + lane / 16;
     ldmatrix_trans(b, stage + (16 * step + lane % 16) * S::ROW_BYTES + (chunk ^ (lane % 8)) * 16);
-}
-
-/* A split's result for a query: VALUE values, already divided by the softmax's sum, and then the log-sum-exp
- * in base 2. Vector 4i + t holds the values 32i + 2t + {0, 1, 8, 9, 16, 17, 24, 25}, as a lane has them. */
-template <typename S> struct __align__(32) PartialResult {
-    uint4 vectors[S::VALUE / 8];
-    float lse;
-
-    DEVICE PartialResult *find(const PagedAttention &p, int tile, int query, int splits, int split) {
-        return (PartialResult *)p.partials +
-               ((tile * p.shape.kv_heads + blockIdx.y) * S::QUERIES + query) * splits + split;
-    }
-};
-
-template <typename S>
-DEVICE void write_lse(const PagedAttention &p, int index, float running_max, float running_sum) {
-    if (gridDim.z > 1)
-        PartialResult<S>::find(p, own_tile(), index, gridDim.z, blockIdx.z)->lse =
-            running_max + __log2f(running_sum);
-}
-
-/* The epilogue: writes to the output, or with several splits to a PartialResult. The tile's query `index` is
- * row lane / 4 + 8 * which of `acc`, which starts at the value `first_dim`. */
-template <typename S, int TILES>
-DEVICE void write_values(const PagedAttention &p, const QueryTile &tile, int index, int first_dim, int which,
-                         const float (&acc)[TILES][4], float running_sum) {
-    static_assert(TILES % 4 == 0);
-    float factor = running_sum > 0 ? rcp_approx(running_sum) : 0;
-    auto pair = [&](int i) { return to_bf16x2(acc[i][2 * which] * factor, acc[i][2 * which + 1] * factor); };
-    if (gridDim.z > 1) {
-        uint4 *to = PartialResult<S>::find(p, own_tile(), index, gridDim.z, blockIdx.z)->vectors;
-#pragma unroll
-        for (int i = 0; i < TILES; i += 4)
-            to[first_dim / 8 + i + threadIdx.x % 4] = {pair(i), pair(i + 1), pair(i + 2), pair(i + 3)};
-        return;
-    }
-    Bf16 *out = Query(p, tile, blockIdx.y, index).out(p) + first_dim + threadIdx.x % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < TILES; i++)
-        if (8 * i < p.shape.value_dim - first_dim) *(uint32_t *)(out + 8 * i) = pair(i);
 }

@@ -1,4 +1,4 @@
-/* The online softmax of a lane's two queries, in base 2. TokenLogprobs and results lie as an mma's
+/* The online softmax of a lane's two queries, in base 2. Scores and results lie as an mma's
  * accumulators. */
 #pragma once
 
@@ -34,6 +34,11 @@ struct OnlineSoftmax {
     template <int TILES> __device__ __forceinline__ void rescale(float (&acc)[TILES][4]) const {
 #pragma unroll
         for (int i = 0; i < 4 * TILES; i++) acc[i / 4][i % 4] *= rescale_factors[i % 4 / 2];
+    }
+
+    /* Late in a long context, a maximum seldom rises. The whole warp calls it. */
+    __device__ __forceinline__ bool must_rescale() const {
+        return __any_sync(ALL_LANES, rescale_factors[0] != 1 || rescale_factors[1] != 1);
     }
 };
 

@@ -7,8 +7,12 @@ static __global__ void admit(GpuSlots s, const Admission *admissions, const int3
     GpuSlot *slot = s.slots + a.slot;
     uint32_t *token_states = s.token_states + (size_t)a.slot * s.vocab;
     if (threadIdx.x == 0) {
-        slot->sampling = a.sampling;
-        slot->ban_until = a.ban_until;
+        const Sampling &sampling = a.sampling;
+        bool penalizes = sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 ||
+                         sampling.frequency_penalty != 0;
+        slot->rules = {.sampling = sampling,
+                       .ban_until = a.ban_until,
+                       .by_token = penalizes || a.bias_count || a.ban_count};
         slot->length = a.token_count;
     }
     for (int i = threadIdx.x; i < s.vocab; i += blockDim.x) token_states[i] = 0;

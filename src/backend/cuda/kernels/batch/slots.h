@@ -20,6 +20,11 @@ enum {
 typedef struct {
     Sampling sampling;
     int32_t ban_until;
+    bool by_token; /* it has penalties, biases or bans: without any, the sampler needs no token states */
+} TokenRules;
+
+typedef struct {
+    TokenRules rules;
     int32_t length; /* kept only with drafts */
     float biases[MAX_BIASES];
 } GpuSlot;

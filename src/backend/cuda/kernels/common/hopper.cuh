@@ -11,23 +11,32 @@
 #define HOPPER_CODE 0
 #endif
 
-/* A TMA descriptor of a BF16 array [rows][cols]. Each load brings 64 columns of `tile_rows` rows, swizzled
- * for wgmma. Values outside the array read as zeros. */
-static inline CUtensorMap make_tensor_map(const Bf16 *array, size_t rows, size_t cols, size_t stride,
-                                          int tile_rows) {
-    void *encode = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault);
+/* A TMA descriptor of a BF16 array of two or three dimensions, the innermost first. Each load brings 64
+ * columns of `tile_rows` rows, swizzled for wgmma. Values outside the array read as zeros. */
+static inline CUtensorMap encode_tensor_map(const void *array, int rank, const cuuint64_t *sizes,
+                                            const cuuint64_t *stride_bytes, int tile_rows) {
+    static void *const encode = [] {
+        void *found = nullptr;
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+        return found;
+    }();
     CUtensorMap map;
-    cuuint64_t sizes[2] = {cols, rows};
-    cuuint64_t stride_bytes = stride * sizeof(Bf16);
-    cuuint32_t tile_sizes[2] = {64, (cuuint32_t)tile_rows};
-    cuuint32_t steps[2] = {1, 1};
+    cuuint32_t tile_sizes[3] = {64, (cuuint32_t)tile_rows, 1};
+    cuuint32_t steps[3] = {1, 1, 1};
     CHECK(encode &&
           ((decltype(&cuTensorMapEncodeTiled))encode)(
-              &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, (void *)array, sizes, &stride_bytes, tile_sizes,
+              &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rank, (void *)array, sizes, stride_bytes, tile_sizes,
               steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS);
     return map;
+}
+
+/* For an array [rows][cols]. */
+static inline CUtensorMap make_tensor_map(const Bf16 *array, size_t rows, size_t cols, size_t stride,
+                                          int tile_rows) {
+    cuuint64_t sizes[2] = {cols, rows};
+    cuuint64_t stride_bytes = stride * sizeof(Bf16);
+    return encode_tensor_map(array, 2, sizes, &stride_bytes, tile_rows);
 }
 
 #if HOPPER_CODE
@@ -111,6 +120,28 @@ DEVICE void tma_load(uint32_t to, const CUtensorMap *map, int row, int col, uint
                  : "memory");
 }
 
+struct TensorIndex {
+    int plane, row, col;
+};
+
+/* With MULTICAST, both blocks of a cluster of two get the tile, and the count at their own mbarrier. */
+template <bool MULTICAST>
+DEVICE void tma_load_3d(uint32_t to, const CUtensorMap *map, TensorIndex at, uint32_t mbarrier,
+                        uint64_t policy) {
+    if constexpr (MULTICAST)
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+            ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+            "l"(map), "r"(at.col), "r"(at.row), "r"(at.plane), "r"(mbarrier), "h"((uint16_t)3), "l"(policy)
+            : "memory");
+    else
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+            "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+            "l"(map), "r"(at.col), "r"(at.row), "r"(at.plane), "r"(mbarrier), "l"(policy)
+            : "memory");
+}
+
 /* The next three are for clusters of two blocks, where an address in shared memory also names that address in
  * the peer block. */
 DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap *map, int row, int col, uint32_t mbarrier) {
@@ -131,6 +162,13 @@ DEVICE void mbarrier_arrive_at_peer_if(bool wanted, uint32_t mbarrier) {
 
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+/* The reverse of ldmatrix. */
+DEVICE void stmatrix(uint32_t address, const uint32_t (&from)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+}
+
 /* A whole warpgroup raises or lowers its registers for each thread to COUNT. */
 template <int COUNT> DEVICE void setmaxnreg_inc() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -148,8 +186,26 @@ DEVICE uint32_t transposed_descriptor(uint32_t address, int piece_bytes) {
     return ((piece_bytes >> 4) << 16) | ((address & 0x3FFFF) >> 4);
 }
 
+/* A lane's address for the ldmatrix or stmatrix of an A operand: the 16 columns from 16 * step on, of the 16
+ * such rows that start at `rows`. */
+DEVICE uint32_t operand_address(uint32_t rows, int step) {
+    int lane = threadIdx.x % 32;
+    return rows + lane % 16 * 128 + ((2 * step + lane / 16) ^ (lane % 8)) * 16;
+}
+
+/* A warp's 16 rows as A operands, from pieces of 64 columns that lie `piece_bytes` apart. */
+template <int STEPS> DEVICE void load_operands(uint32_t (&a)[STEPS][4], uint32_t rows, int piece_bytes) {
+#pragma unroll
+    for (int i = 0; i < STEPS; i++) ldmatrix(a[i], operand_address(rows + i / 4 * piece_bytes, i % 4));
+}
+
 /* The high word of every descriptor: the 128-byte swizzle, and 1024 bytes from 8 rows to the next 8. */
 constexpr uint64_t DESCRIPTOR_HIGH = (uint64_t)((1 << 30) | (1024 >> 4)) << 32;
+
+/* The two words for one A operand that is not swizzled. Its 8 x 8 matrices lie 128 bytes apart along a row,
+ * and 256 along a column. */
+DEVICE uint32_t compact_descriptor(uint32_t address) { return transposed_descriptor(address, 128); }
+constexpr uint64_t COMPACT_DESCRIPTOR_HIGH = (uint64_t)(256 >> 4) << 32;
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -191,31 +247,33 @@ template <int TILES> DEVICE void fence_registers(float (&acc)[TILES][4]) {
     ", %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119" \
     ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-/* d [64 x N] += a [64 x 16] b [N x 16]^T. Each warp holds 16 rows of a and d, laid out as for mma. */
-#define DEFINE_WGMMA(TILES, N, INPUTS, FLAG) \
-    template <bool TRANSPOSED = false> \
+/* d [64 x N] += a [64 x 16] b [N x 16]^T. Each warp holds 16 rows of a and d, laid out as for mma. Unless it
+ * ADDS, d's old values do not count. */
+#define DEFINE_WGMMA(TILES, N, OPERANDS) \
+    template <bool TRANSPOSED = false, bool ADDS = true> \
     DEVICE void wgmma(float (&d)[TILES][4], const uint32_t (&a)[4], uint32_t b) { \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " INPUTS \
-                     ", 1, 1, 1, " FLAG ";" : ACC_##TILES(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
-                     "l"(DESCRIPTOR_HIGH | b), "n"((int)TRANSPOSED)); \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " OPERANDS \
+                     ";" : ACC_##TILES(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
+                     "l"(DESCRIPTOR_HIGH | b), "n"((int)ADDS), "n"((int)TRANSPOSED)); \
     }
-DEFINE_WGMMA(2, 16, "{%8, %9, %10, %11}, %12", "%13")
-DEFINE_WGMMA(4, 32, "{%16, %17, %18, %19}, %20", "%21")
-DEFINE_WGMMA(6, 48, "{%24, %25, %26, %27}, %28", "%29")
-DEFINE_WGMMA(8, 64, "{%32, %33, %34, %35}, %36", "%37")
-DEFINE_WGMMA(16, 128, "{%64, %65, %66, %67}, %68", "%69")
-DEFINE_WGMMA(24, 192, "{%96, %97, %98, %99}, %100", "%101")
-DEFINE_WGMMA(32, 256, "{%128, %129, %130, %131}, %132", "%133")
+DEFINE_WGMMA(2, 16, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14")
+DEFINE_WGMMA(4, 32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22")
+DEFINE_WGMMA(6, 48, "{%24, %25, %26, %27}, %28, %29, 1, 1, %30")
+DEFINE_WGMMA(8, 64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38")
+DEFINE_WGMMA(16, 128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70")
+DEFINE_WGMMA(24, 192, "{%96, %97, %98, %99}, %100, %101, 1, 1, %102")
+DEFINE_WGMMA(32, 256, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134")
 
-/* The same with `a` in shared memory too. Unless it `adds`, d's old values do not count. */
-#define DEFINE_SHARED_WGMMA(TILES, N, INPUTS, FLAG) \
-    DEVICE void wgmma(float (&d)[TILES][4], uint32_t a, uint32_t b, bool adds) { \
-        asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " FLAG ", 0;" \
-                     "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " INPUTS \
-                     ", adds, 1, 1, 0, 0; }" : ACC_##TILES(0) : "l"(DESCRIPTOR_HIGH | a), \
-                     "l"(DESCRIPTOR_HIGH | b), "r"((int)adds)); \
+/* The same with `a` in shared memory too. */
+#define DEFINE_SHARED_WGMMA(TILES, N, OPERANDS) \
+    template <bool TRANSPOSED = false, bool ADDS = true, uint64_t A_HIGH = DESCRIPTOR_HIGH> \
+    DEVICE void wgmma(float (&d)[TILES][4], uint32_t a, uint32_t b) { \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " OPERANDS \
+                     ";" : ACC_##TILES(0) : "l"(A_HIGH | a), "l"(DESCRIPTOR_HIGH | b), \
+                     "n"((int)ADDS), "n"((int)TRANSPOSED)); \
     }
-DEFINE_SHARED_WGMMA(10, 80, "%40, %41", "%42")
-DEFINE_SHARED_WGMMA(16, 128, "%64, %65", "%66")
+DEFINE_SHARED_WGMMA(8, 64, "%32, %33, %34, 1, 1, 0, %35")
+DEFINE_SHARED_WGMMA(10, 80, "%40, %41, %42, 1, 1, 0, %43")
+DEFINE_SHARED_WGMMA(32, 256, "%128, %129, %130, 1, 1, 0, %131")
 // clang-format on
 #endif

@@ -155,6 +155,26 @@ DEVICE void mma(float (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+/* Four lanes hold a row of four neighbouring mma tiles, a pair of BF16 values of each. Lane t gets all of
+ * tile t's, which it can store at once. It is its own inverse, and the whole warp calls it. */
+DEVICE uint4 transpose_quad(uint4 pairs) {
+    auto exchange = [](uint32_t &low, uint32_t &high, int bit) {
+        uint32_t theirs = __shfl_xor_sync(ALL_LANES, threadIdx.x & bit ? low : high, bit);
+        low = threadIdx.x & bit ? theirs : low;
+        high = threadIdx.x & bit ? high : theirs;
+    };
+    exchange(pairs.x, pairs.y, 1);
+    exchange(pairs.z, pairs.w, 1);
+    exchange(pairs.x, pairs.z, 2);
+    exchange(pairs.y, pairs.w, 2);
+    return pairs;
+}
+
+/* A barrier of some of the block's warps. `id` is from 1 to 15. */
+DEVICE void named_barrier(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 struct Add {
     template <typename T> __device__ T operator()(T a, T b) const { return a + b; }
 };

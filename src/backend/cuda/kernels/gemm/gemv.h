@@ -11,9 +11,10 @@ enum { GEMV_TOKENS = 8 };
  * team's strip. It takes no experts. */
 enum { REGISTER_GEMV_COLS = 2 * TILE_COLS, REGISTER_GEMV_WARPS = 8, REGISTER_GEMV_NORM_TOKENS = 4 };
 
-/* Blocks count through row blocks, and then token tiles. */
+/* Blocks count through splits of k, row blocks, and then token tiles. */
 typedef struct {
     int team, warps; /* warps that share a strip, and warps in a block */
+    int splits;      /* above 1 only without a norm */
     int row_blocks, blocks;
 } RegisterGemvGrid;
 
@@ -47,6 +48,7 @@ typedef struct {
     int split_col_blocks; /* of each split */
     int col_shift;        /* 1 << col_shift warps share a strip */
     int ring_bytes;
+    int first_output; /* in the split-K workspace */
     /* 2^32 over row_blocks and over splits, rounded up: a division would cost far more. */
     uint64_t row_blocks_reciprocal, splits_reciprocal;
 } StreamGemvGrid;
@@ -58,7 +60,7 @@ typedef struct {
 
 void launch_stream_gemv(const Launch *launch, const StreamGemv *gemv);
 
-/* Two GEMVs of one x in one launch, without split-K and with equal rings. */
+/* Two GEMVs of one x in one launch, with equal rings and equal splits. */
 typedef struct {
     StreamGemv parts[2];
 } StreamGemvPair;

@@ -9,6 +9,7 @@
 
 #include "backend/cuda/kernels/gemm/epilogue.cuh"
 #include "backend/cuda/kernels/gemm/gemv.h"
+#include "backend/cuda/kernels/gemm/split_k.cuh"
 
 constexpr int REGISTER_GEMV_STEPS = REGISTER_GEMV_COLS / 16;
 
@@ -116,7 +117,7 @@ DEVICE void reduce_team(const Gemm &p, const WarpScratch<TOKENS> *scratches, int
         sum[i] *= rsqrtf((i % 2 ? squares.y : squares.x) * rcp_approx(p.k) + p.norm.eps);
 }
 
-template <int TOKENS, bool NORM>
+template <int TOKENS, bool NORM, bool SPLIT_K = false>
 DEVICE void register_gemv_block(const Gemm &p, const RegisterGemvGrid &grid, int block) {
     static_assert(sizeof(WarpScratch<TOKENS>) == register_gemv_warp_bytes(TOKENS));
     extern __shared__ __align__(128) uint8_t scratches[];
@@ -126,15 +127,18 @@ DEVICE void register_gemv_block(const Gemm &p, const RegisterGemvGrid &grid, int
     int warp = warp_uniform(threadIdx.x / 32);
     int lane = threadIdx.x % 32;
     int member = warp % grid.team;
+    int split = SPLIT_K ? block % grid.splits : 0;
+    int first_col = (split * grid.team + member) * REGISTER_GEMV_COLS;
+    if (SPLIT_K) block /= grid.splits;
     int strip = (block % grid.row_blocks * grid.warps + warp) / grid.team;
     TokenTile token_tile = find_token_tile(p, block / grid.row_blocks, TOKENS);
     WarpScratch<TOKENS> *scratch = (WarpScratch<TOKENS> *)scratches + warp;
-    LaneInput<TOKENS, NORM> input(p, token_tile, member * REGISTER_GEMV_COLS + 8 * lane);
+    LaneInput<TOKENS, NORM> input(p, token_tile, first_col + 8 * lane);
     uint32_t a[REGISTER_GEMV_STEPS][4];
     uint32_t own_x = shared_address(&scratch->x[min(lane % 8, TOKENS - 1)][lane / 8 * 8]);
     with_code(token_tile.weights.code, [&](auto code) {
-        load_weights<code.VALUE>(token_tile.weights, strip, member * REGISTER_GEMV_COLS / TILE_COLS,
-                                 CEIL_DIV(p.k, TILE_COLS), a);
+        load_weights<code.VALUE>(token_tile.weights, strip, first_col / TILE_COLS, CEIL_DIV(p.k, TILE_COLS),
+                                 a);
     });
     /* Keeps the compiler from moving the dequantization behind the wait. */
 #pragma unroll
@@ -145,7 +149,8 @@ DEVICE void register_gemv_block(const Gemm &p, const RegisterGemvGrid &grid, int
     /* Fetch x and multiply. Four chains of accumulators hide the mma's latency. */
     float squares[TOKENS];
     float chains[4][4] = {};
-    float acc[1][4];
+    float sums[1][1][4];
+    float(&acc)[1][4] = sums[0];
     input.stage(*scratch, squares);
     __syncwarp(); /* every lane's columns are written */
 #pragma unroll
@@ -172,6 +177,7 @@ DEVICE void register_gemv_block(const Gemm &p, const RegisterGemvGrid &grid, int
         reduce_team<TOKENS, NORM>(p, scratch, grid.team, acc[0]);
     }
 
+    if (SPLIT_K && !reduce_split_k(p, block, split, grid.splits, token_tile.count, sums)) return;
     if (TOKENS == 1) acc[0][1] = acc[0][3] = 0; /* spares their arithmetic */
     epilogue(p, token_tile, strip, acc);
 }

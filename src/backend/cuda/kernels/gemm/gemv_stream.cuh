@@ -90,7 +90,8 @@ DEVICE void stream_gemv_block(const Gemm &p, const StreamGemvGrid &grid, unsigne
     sum[1] *= factors.y;
     sum[2] *= factors.x;
     sum[3] *= factors.y;
-    int output = token_tile_index * ((grid.row_blocks * STREAM_GEMV_WARPS) >> col_shift) + strip;
+    int output =
+        grid.first_output + token_tile_index * ((grid.row_blocks * STREAM_GEMV_WARPS) >> col_shift) + strip;
     if (grid.splits > 1 && !reduce_split_k(p, output, split, grid.splits, token_tile.count, acc)) return;
     epilogue(p, token_tile, strip, acc[0]);
 }

@@ -274,6 +274,7 @@ DEVICE void main_loop(const Gemm &p, const TokenTile &token_tile, int stages, in
 #pragma unroll 1
         for (int stage = 0; stage < stages - 1; stage++) weights.copy_next(base + stage * S::STAGE_BYTES);
         pdl_wait();
+        pdl_launch_dependents(); /* for late_trigger; a second trigger does nothing */
     }
     TokenCopier<S> tokens(p, token_tile, begin, end);
 #pragma unroll 1
@@ -345,8 +346,7 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_SM) mma_gemm(const G
     int end_unit = first_unit_of(grid, blockIdx.x + 1);
     int tile = (end_unit - 1) / grid.col_blocks;
     int stages = S::STAGES == S::SHALLOW_STAGES ? S::STAGES : grid.stages;
-    if (p.late_trigger) pdl_wait();
-    pdl_launch_dependents();
+    if (!p.late_trigger) pdl_launch_dependents();
     wait_for_runs(p);
 #pragma unroll 1
     for (;; tile--) {

@@ -116,6 +116,7 @@ DEVICE void main_loop_of_halves(const uint8_t *shared, int warp, int count, Ring
 /* A consumer warp's whole life. It has one strip of each output tile. */
 template <typename S> DEVICE void consume(const Gemm &p, const uint8_t *shared, Ring<S> ring) {
     pdl_wait();
+    pdl_launch_dependents(); /* for late_trigger; a second trigger does nothing */
     for (;;) {
         /* A tile's first stage brings its header. */
         mbarrier_wait(ring.full(), ring.parity);
@@ -157,8 +158,7 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_SM)
     wgmma_gemm(const Gemm p, const __grid_constant__ CUtensorMap x, int token_tiles, int splits) {
 #if HOPPER_CODE
     extern __shared__ __align__(1024) uint8_t stages[];
-    if (p.late_trigger) pdl_wait();
-    pdl_launch_dependents();
+    if (!p.late_trigger) pdl_launch_dependents();
 
     /* A full mbarrier counts the thread that loads weights, and any that gather x. An empty one counts the
      * consumer threads, and the peer's consumer warps. */

@@ -67,8 +67,12 @@ static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
 
     /* The first warp finds the top-k. */
     RoutedExpert own = {};
-    if (warp == 0) own = to_resident(p.route, router.top_k(p.route));
-    if (threadIdx.x < p.route.top_k) experts[lane] = own.expert;
+    if (warp == 0) {
+        own.expert = router.top_k(p.route);
+        if (lane < p.route.top_k) experts[lane] = to_resident(p.route, own).expert;
+        if (writes_top_k)
+            own = to_resident(p.route, {.expert = own.expert, .weight = router.weight(p.route, own.expert)});
+    }
     __syncthreads(); /* `experts`, x, its sums of squares and the zeros are written */
     if (writes_top_k && blockIdx.x == gridDim.x - 1) {
         if (threadIdx.x < p.route.top_k) {
@@ -110,16 +114,23 @@ DEVICE RoutedExpert read_top_k(const Route &p, int token, int index) {
             .weight = __ldcg(p.top_k_weights + token * p.top_k + index)};
 }
 
-DEVICE RoutedExpert repeat_top_k(const Route &p, int token, int index) {
-    Router<FEW_EXPERTS / 32> router(p);
-    router.load(p, token);
-    RoutedExpert own = to_resident(p, router.top_k(p));
-    return {.expert = __shfl_sync(ALL_LANES, own.expert, index),
-            .weight = __shfl_sync(ALL_LANES, own.weight, index)};
+/* The last `warps` of the block call it, and one of them finds the top-k again. Returns its entry `index`. */
+template <int PER_LANE> DEVICE RoutedExpert repeat_top_k(const Route &p, int token, int index, int warps) {
+    __shared__ RoutedExpert found[MAX_TOP_K];
+    if (warp_uniform(threadIdx.x / 32) == blockDim.x / 32 - 1) {
+        Router<PER_LANE> router(p);
+        router.load(p, token);
+        int expert = router.top_k(p);
+        RoutedExpert own = to_resident(p, {.expert = expert, .weight = router.weight(p, expert)});
+        if (threadIdx.x % 32 < p.top_k) found[threadIdx.x % 32] = own;
+    }
+    named_barrier(1, 32 * warps); /* `found` is written */
+    return found[index];
 }
 
-/* Before the PDL wait it reads weights, and the top-k or else the logits: see direct_up's trigger. */
-template <bool REPEATS_TOP_K>
+/* Before the PDL wait it reads weights, and the top-k or else the logits: see direct_up's trigger. PER_LANE
+ * is the Router's, or 0 if it reads the top-k. */
+template <int PER_LANE>
 static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, 2)
     direct_down(const DirectMoe p, const DownGrid grid) {
     extern __shared__ __align__(128) uint8_t rings[];
@@ -138,15 +149,19 @@ static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, 2)
     int input = p.route.top_k;
     int team = grid.shared_team;
     int member = warp;
-    TiledMatrix weights = p.shared;
+
     const Bf16 *from = p.shared_activations + (size_t)token * p.inner;
+    TiledMatrix weights = p.shared;
     float weight = 1;
     if (warp >= grid.shared_team) {
         team = grid.routed_team;
         input = (warp - grid.shared_team) / team;
         member = (warp - grid.shared_team) % team;
-        RoutedExpert routed =
-            REPEATS_TOP_K ? repeat_top_k(p.route, token, input) : read_top_k(p.route, token, input);
+        RoutedExpert routed;
+        if constexpr (PER_LANE)
+            routed = repeat_top_k<PER_LANE>(p.route, token, input, warps - grid.shared_team);
+        else
+            routed = read_top_k(p.route, token, input);
         weights = find_expert(p.down, routed.expert);
         weight = routed.weight;
         from = p.activations + ((size_t)token * p.route.top_k + input) * p.inner;
@@ -194,8 +209,8 @@ void launch_direct_up(const Launch *launch, const DirectUp *p) {
 }
 
 void launch_direct_down(const Launch *launch, const DirectDown *p) {
-    if (p->repeats_top_k)
-        launch_kernel<direct_down<true>>(launch, p->moe, p->grid);
-    else
-        launch_kernel<direct_down<false>>(launch, p->moe, p->grid);
+    if (!p->repeats_top_k) return launch_kernel<direct_down<0>>(launch, p->moe, p->grid);
+    with_experts_per_lane(&p->moe.route, [&](auto per_lane) {
+        launch_kernel<direct_down<per_lane.value>>(launch, p->moe, p->grid);
+    });
 }

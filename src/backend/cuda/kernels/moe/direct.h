@@ -9,9 +9,6 @@ C_BEGIN
 
 enum { MAX_UP_WARPS = 12, MAX_DOWN_WARPS = 12 };
 
-/* With up to so many experts, the down kernel can repeat the top-k instead of reading it. */
-enum { FEW_EXPERTS = 64 };
-
 /* Experts that are alike and evenly spaced are found without a read of the table. */
 typedef struct {
     const TiledMatrix *table;

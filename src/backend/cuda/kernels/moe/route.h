@@ -15,13 +15,13 @@ typedef struct {
     bool normalize;
     float scale;
     int expert_count, top_k, experts_before, experts_after;
-    int run_rows;
+    int run_rows, max_runs;
 
     int32_t *top_k_ids;   /* out, [tokens][top_k] */
     int32_t *sorted_rows; /* out, [tokens][top_k]: the pair's row, or -1 if its expert is not resident */
     float *top_k_weights; /* out, [tokens][top_k] */
     int32_t *x_rows;      /* out: the token of each sorted row */
-    ExpertRun *runs;      /* out, [route_max_runs] */
+    ExpertRun *runs;      /* out, [max_runs] */
     int32_t *used_runs;   /* out */
 } Route;
 
@@ -31,23 +31,14 @@ PORTABLE int route_resident(const Route *route, int expert) {
     return resident ? expert - route->experts_before : -1;
 }
 
-PORTABLE int route_max_runs(const Route *route) {
-    int pairs = route->tokens * route->top_k;
-    int experts = MIN(pairs, route->expert_count);
-    return experts + (route->tokens > route->run_rows ? (pairs - experts) / route->run_rows : 0);
-}
+/* A block of the sort takes SORT_TOKENS tokens, and needs a thread for each expert. */
+enum { SORT_WARPS = 32, SORT_TOKENS = 256, ONE_BLOCK_ROUTE_TOKENS = SORT_WARPS };
 
-enum { SORT_WARPS = 32, ONE_BLOCK_ROUTE_TOKENS = 64 };
+/* For each expert: two counts, and a bit for each of the block's tokens. */
+SHAPE_FUNCTION int route_sort_words(int tokens) { return 2 + CEIL_DIV(MIN(tokens, (int)SORT_TOKENS), 32); }
 
-/* The counting sort's histograms: two for the other blocks, and one for each warp. */
-static inline int route_sort_shared_bytes(const Route *route) {
-    return (2 + MIN(route->tokens, SORT_WARPS)) * route->expert_count * (int)sizeof(int32_t);
-}
-
-/* A warp for each token at a time. A grid of one block, for up to ONE_BLOCK_ROUTE_TOKENS, also sorts, and
- * leaves top_k_ids unwritten. */
+/* A warp for each token. A grid of one block also sorts, and leaves top_k_ids unwritten. */
 void launch_top_k(const Launch *launch, const Route *route);
 
-/* A thread for each pair. */
 void launch_sort_pairs(const Launch *launch, const Route *route);
 C_END

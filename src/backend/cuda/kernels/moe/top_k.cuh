@@ -14,7 +14,8 @@ struct RoutedExpert {
 /* A lane has every 32nd expert, PER_LANE in all. The constructor reads only weights, so it may come before
  * the PDL wait. */
 template <int PER_LANE> struct Router {
-    float bias[PER_LANE], logits[PER_LANE];
+    float bias[PER_LANE];
+    float scores[PER_LANE]; /* logits, until top_k has run */
 
     __device__ __forceinline__ Router(const Route &p) {
 #pragma unroll
@@ -25,25 +26,22 @@ template <int PER_LANE> struct Router {
     __device__ __forceinline__ void load(const Route &p, int token) {
 #pragma unroll
         for (int i = 0, expert = threadIdx.x % 32; i < PER_LANE; i++, expert += 32)
-            logits[i] =
+            scores[i] =
                 expert < p.expert_count ? __ldcg(p.logits + token * p.logit_stride + expert) : -INFINITY;
     }
 
-    /* For the token last loaded. Lane j gets the j-th best expert. */
-    __device__ __forceinline__ RoutedExpert top_k(const Route &p) const {
+    /* Once for each load. Lane j gets the j-th best expert. */
+    __device__ __forceinline__ int top_k(const Route &p) {
         int lane = threadIdx.x % 32;
 
         /* The scores, by softmax or sigmoid. The bias counts only for the keys, which set the order. */
-        float scores[PER_LANE];
         float max_logit = -INFINITY;
         float total = 0;
-#pragma unroll
-        for (int i = 0; i < PER_LANE; i++) {
-            scores[i] = logits[i];
-            max_logit = fmaxf(max_logit, scores[i]);
-        }
         if (p.route == ROUTE_SOFTMAX) {
-            max_logit = warp_reduce(max_logit, Max());
+
+#pragma unroll
+            for (int i = 0; i < PER_LANE; i++) max_logit = fmaxf(max_logit, scores[i]);
+            max_logit = from_ordered_bits(__reduce_max_sync(ALL_LANES, ordered_bits(max_logit)));
 #pragma unroll
             for (int i = 0; i < PER_LANE; i++) total += __expf(scores[i] - max_logit);
             total = warp_reduce(total, Add());
@@ -57,31 +55,36 @@ template <int PER_LANE> struct Router {
         }
 
         /* Each round takes the largest key, the lowest expert on a tie, and clears it. */
-        RoutedExpert own = {};
-        float sum = 0;
+        int own = 0;
+#pragma unroll 1
         for (int j = 0; j < p.top_k; j++) {
-            uint32_t key = 0;
-            uint32_t expert = 0;
-            float score = 0;
+            uint32_t key = keys[0];
 #pragma unroll
-            for (int i = 0; i < PER_LANE; i++) {
-                if (keys[i] > key) {
-                    key = keys[i];
-                    expert = lane + 32 * i;
-                    score = scores[i];
-                }
-            }
+            for (int i = 1; i < PER_LANE; i++) key = max(key, keys[i]);
             uint32_t best_key = __reduce_max_sync(ALL_LANES, key);
+            uint32_t expert = 0;
+#pragma unroll
+            for (int i = PER_LANE - 1; i >= 0; i--)
+                if (keys[i] == key) expert = lane + 32 * i;
             expert = __reduce_min_sync(ALL_LANES, key == best_key ? expert : MAX_EXPERTS);
-            score = __shfl_sync(ALL_LANES, score, expert % 32);
 #pragma unroll
             for (int i = 0; i < PER_LANE; i++)
                 if (lane + 32 * i == expert) keys[i] = 0;
-            sum += score;
-            if (lane == j) own = {.expert = (int)expert, .weight = score};
+            if (lane == j) own = expert;
         }
-        own.weight = p.scale * (p.normalize ? __fdividef(own.weight, sum + 1e-20F) : own.weight);
         return own;
+    }
+
+    /* The weight of the expert that top_k gave the lane. The whole warp calls it. */
+    __device__ __forceinline__ float weight(const Route &p, int expert) const {
+        float score = 0;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++) {
+            float theirs = __shfl_sync(ALL_LANES, scores[i], expert % 32);
+            if (expert / 32 == i && threadIdx.x % 32 < p.top_k) score = theirs;
+        }
+        float sum = warp_reduce<MAX_TOP_K>(score, Add());
+        return p.scale * (p.normalize ? __fdividef(score, sum + 1e-20F) : score);
     }
 };
 

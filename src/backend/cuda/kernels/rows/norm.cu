@@ -1,36 +1,64 @@
 #include "backend/cuda/kernels/common/primitives.cuh"
 #include "backend/cuda/kernels/rows/norm.h"
 
-/* The pending residual add, into a thread's part of a row. */
-template <int VECTORS> DEVICE void add_pending(const NormRows &p, int row, float4 (&x)[VECTORS]) {
-#pragma unroll 4
-    for (int j = 0; j < p.pending.terms; j++) {
-        float weight = p.pending.rows ? p.pending.weights[row * p.pending.terms + j] : 1;
-        int source_row = p.pending.rows ? p.pending.rows[row * p.pending.terms + j] : j * p.count + row;
-        const uint2 *values = (const uint2 *)(p.pending.values + (size_t)source_row * p.hidden);
+/* A pending residual add. With PendingAdd.rows, lane j of each warp has the row and the weight of term j. */
+struct PendingTerms {
+    int source_row = -1;
+    float weight = 1;
+
+    /* It reads PendingAdd's rows and weights, which are known before the PDL wait. */
+    __device__ __forceinline__ PendingTerms(const NormRows &p) {
+        int term = threadIdx.x % 32;
+        if (!p.pending.rows || term >= p.pending.terms) return;
+        source_row = __ldcg(p.pending.rows + blockIdx.x * p.pending.terms + term);
+        weight = __ldcg(p.pending.weights + blockIdx.x * p.pending.terms + term);
+    }
+
+    /* Into a thread's part of the row. The loads of a batch of terms all start before any is used. */
+    template <int VECTORS>
+    __device__ __forceinline__ void add(const NormRows &p, float4 (&x)[VECTORS]) const {
+        constexpr int BATCH = VECTORS <= 2 ? 8 : 2;
+#pragma unroll 1
+        for (int first = 0; p.pending.values && first < p.pending.terms; first += BATCH) {
+            uint2 values[BATCH][VECTORS];
 #pragma unroll
-        for (int i = 0; i < VECTORS; i++) {
-            int at = threadIdx.x + i * blockDim.x;
-            uint2 value = at < p.hidden / 4 && source_row >= 0 ? values[at] : uint2{};
-            x[i].x += weight * low_half(value.x);
-            x[i].y += weight * high_half(value.x);
-            x[i].z += weight * low_half(value.y);
-            x[i].w += weight * high_half(value.y);
+            for (int j = 0; j < BATCH; j++) {
+                int row = __shfl_sync(ALL_LANES, source_row, first + j);
+                if (!p.pending.rows && first + j < p.pending.terms) row = (first + j) * p.count + blockIdx.x;
+                const uint2 *from = (const uint2 *)(p.pending.values + (size_t)row * p.hidden);
+#pragma unroll
+                for (int i = 0, at = threadIdx.x; i < VECTORS; i++, at += blockDim.x)
+                    values[j][i] = at < p.hidden / 4 && row >= 0 ? __ldcg(from + at) : uint2{};
+            }
+#pragma unroll
+            for (int j = 0; j < BATCH; j++) {
+                float factor = __shfl_sync(ALL_LANES, weight, first + j);
+#pragma unroll
+                for (int i = 0; i < VECTORS; i++) {
+                    x[i].x += factor * low_half(values[j][i].x);
+                    x[i].y += factor * high_half(values[j][i].x);
+                    x[i].z += factor * low_half(values[j][i].y);
+                    x[i].w += factor * high_half(values[j][i].y);
+                }
+            }
         }
     }
-}
+};
+
+static_assert(MAX_TOP_K <= 32);
 
 /* A block for each row, which stays in registers: VECTORS times four values a thread. */
 template <int VECTORS> static __global__ void __launch_bounds__(1024) norm_rows(const NormRows p) {
     pdl_launch_dependents();
 
-    /* Before the PDL wait, only the norm's weights. */
+    /* Before the PDL wait, the norm's weights and the pending terms. */
+    PendingTerms pending(p);
     float4 x[VECTORS], weight[VECTORS];
     bool valid[VECTORS];
 #pragma unroll
     for (int i = 0; i < VECTORS; i++) {
         valid[i] = threadIdx.x + i * blockDim.x < p.hidden / 4;
-        if (valid[i] && p.norm.kind != NORM_NONE)
+        if (VECTORS == 2 && valid[i] && p.norm.kind != NORM_NONE)
             weight[i] = ((const float4 *)p.norm.weight)[threadIdx.x + i * blockDim.x];
     }
     pdl_wait();
@@ -41,12 +69,18 @@ template <int VECTORS> static __global__ void __launch_bounds__(1024) norm_rows(
 #pragma unroll
     for (int i = 0; i < VECTORS; i++) x[i] = valid[i] ? residual[i * blockDim.x] : float4{};
     if (p.pending.values) {
-        add_pending(p, row, x);
+        pending.add(p, x);
 #pragma unroll
         for (int i = 0; i < VECTORS; i++)
             if (valid[i]) residual[i * blockDim.x] = x[i];
     }
     if (p.norm.kind == NORM_NONE) return;
+
+        /* With four vectors, registers have room for the weights only now. */
+#pragma unroll
+    for (int i = 0; i < VECTORS; i++)
+        if (VECTORS > 2 && valid[i])
+            weight[i] = ((const float4 *)p.norm.weight)[threadIdx.x + i * blockDim.x];
 
     /* The mean, for a layer norm, and the variance. */
     float mean = 0;
@@ -73,7 +107,7 @@ template <int VECTORS> static __global__ void __launch_bounds__(1024) norm_rows(
 }
 
 void launch_norm(const Launch *launch, const NormRows *p) {
-    if (norm_vectors(p->hidden) == 2)
+    if (p->vectors == 2)
         launch_kernel<norm_rows<2>>(launch, *p);
     else
         launch_kernel<norm_rows<4>>(launch, *p);
@@ -82,14 +116,16 @@ void launch_norm(const Launch *launch, const NormRows *p) {
 /* A block for each row. */
 static __global__ void __launch_bounds__(1024) take_partial_sums(const NormRows p) {
     constexpr int VECTORS = MAX_HIDDEN / 4 / 1024;
-    pdl_launch_and_wait();
+    pdl_launch_dependents();
+    PendingTerms pending(p);
+    pdl_wait();
     float4 x[VECTORS];
     float4 *residual_row = (float4 *)(p.x + (size_t)blockIdx.x * p.hidden);
     uint2 *out = (uint2 *)(p.out + (size_t)blockIdx.x * p.hidden);
 #pragma unroll
     for (int i = 0, at = threadIdx.x; i < VECTORS; i++, at += blockDim.x)
         x[i] = at < p.hidden / 4 ? residual_row[at] : float4{};
-    add_pending(p, blockIdx.x, x);
+    pending.add(p, x);
 #pragma unroll
     for (int i = 0, at = threadIdx.x; i < VECTORS && at < p.hidden / 4; i++, at += blockDim.x) {
         out[at] = {to_bf16x2(x[i].x, x[i].y), to_bf16x2(x[i].z, x[i].w)};

@@ -24,13 +24,11 @@ typedef struct {
     int count, hidden;
     int stride;          /* of x; 0 means hidden */
     const int32_t *rows; /* out's row i comes from x's row rows[i]; or NULL */
-    PendingAdd pending;  /* added first */
+    PendingAdd pending;  /* added first; not with `rows` */
     Norm norm;           /* NORM_NONE only adds */
     Bf16 *out;
+    int vectors; /* of four values, that each thread keeps in registers: 2 or 4 */
 } NormRows;
-
-/* The vectors of four values that each thread keeps in registers. */
-static inline int norm_vectors(int hidden) { return hidden <= 4096 ? 2 : 4; }
 
 void launch_norm(const Launch *launch, const NormRows *norm);
 

@@ -86,7 +86,7 @@ static __global__ void __launch_bounds__(1024) summarize_draft_logits(const Draf
     const Drafting &p = sample.drafting;
     pdl_launch_and_wait();
     int slot = p.drafters[sample.first + blockIdx.y].slot;
-    const Sampling &s = p.slots.slots[slot].sampling;
+    const Sampling &s = p.slots.slots[slot].rules.sampling;
     const float *logits = sample.logits + (size_t)blockIdx.y * sample.stride;
     uint64_t key = noise_key(s.seed, length_of(p.slots, slot) + sample.index);
     uint64_t best = 0;

@@ -12,133 +12,273 @@
 constexpr uint64_t NOT_FINITE_BEST = UINT64_MAX;
 
 /* Applies the grammar's mask, bans, biases, penalties and the temperature. */
-DEVICE float adjust_logit(const Sampler &p, const SampleRow &sample_row, const GpuSlot &slot, int token,
-                          float logit) {
-    const Sampling &s = slot.sampling;
-    uint32_t state = p.slots.token_states[(size_t)sample_row.slot * p.slots.vocab + token];
+DEVICE float adjust_logit(const Sampler &p, const SampleRow &sample_row, const TokenRules &rules,
+                          const float *biases, int token, float logit) {
+    const Sampling &s = rules.sampling;
+    uint32_t state =
+        rules.by_token ? p.slots.token_states[(size_t)sample_row.slot * p.slots.vocab + token] : 0;
     const int32_t *next =
         p.slots.history + (size_t)sample_row.slot * p.slots.history_stride + sample_row.position;
 #pragma unroll 1
-    for (int i = -sample_row.drafted; i < 0; i++) state += next[i] == token ? TOKEN_ONE_USE : 0;
+    for (int i = -sample_row.drafted; i < 0 && rules.by_token; i++)
+        state += next[i] == token ? TOKEN_ONE_USE : 0;
     uint32_t uses = state / TOKEN_ONE_USE;
     if (sample_row.mask >= 0) {
         uint32_t allowed = p.masks[(size_t)sample_row.mask * CEIL_DIV(p.slots.vocab, 32) + token / 32];
         if (!((allowed >> (token % 32)) & 1)) return -INFINITY;
     }
-    if ((state & TOKEN_BANNED) && sample_row.position < slot.ban_until) return -INFINITY;
-    if (state & TOKEN_BIAS) logit += slot.biases[(state & TOKEN_BIAS) - 1];
+    if ((state & TOKEN_BANNED) && sample_row.position < rules.ban_until) return -INFINITY;
+    if (state & TOKEN_BIAS) logit += biases[(state & TOKEN_BIAS) - 1];
     if (state >= TOKEN_IN_PROMPT)
         logit = logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
     if (uses) logit -= s.frequency_penalty * uses + s.presence_penalty;
     return fminf(fmaxf(s.temperature > 0 ? logit / s.temperature : logit, -FLT_MAX), FLT_MAX);
 }
 
+/* An upper bound of gumbel_noise that needs no logarithm. The noise is below -ln(u), and u is at least the
+ * power of two of its leading bit. */
+DEVICE float noise_bound(uint64_t key, int token) {
+    int zeros = __clz((int)(noise_bits(key, token) >> 32));
+    return zeros == 32 ? INFINITY : 0.7F * (float)(zeros + 1);
+}
+
+/* A thread takes the logits of a slice in batches, whose loads all start before any is used. */
+constexpr int SUMMARIZE_BATCH = 10;
+
+/* The thread's largest value so far, and the sum of exp(value - largest). */
+DEVICE void add_to_softmax(const float (&values)[SUMMARIZE_BATCH], float &largest, float &total) {
+    float old = largest;
+#pragma unroll
+    for (float value : values) largest = fmaxf(largest, value);
+    total *= __expf(old - largest);
+#pragma unroll
+    for (float value : values) total += __expf(value - largest);
+}
+
+/* Combines the summaries of a warp's lanes. */
+DEVICE SliceSummary merge_lanes(SliceSummary own) {
+    auto warp_max = [](float value) {
+        return from_ordered_bits(__reduce_max_sync(ALL_LANES, ordered_bits(value)));
+    };
+    SliceSummary all = {.best = warp_reduce(own.best, Max()),
+                        .raw_largest = warp_max(own.raw_largest),
+                        .largest = warp_max(own.largest)};
+    all.raw_total = warp_reduce(own.raw_total * __expf(own.raw_largest - all.raw_largest), Add());
+    all.total = warp_reduce(own.total * __expf(own.largest - all.largest), Add());
+    return all;
+}
+
+constexpr SliceSummary EMPTY_SUMMARY = {
+    .best = 0, .raw_largest = -FLT_MAX, .raw_total = 0, .largest = -FLT_MAX, .total = 0};
+
+/* The warp's best candidate among a batch, or `best` if that is better. The noise is worked out only for the
+ * tokens whose bounds leave them a chance, from the highest bound down. */
+DEVICE uint64_t best_with_noise(const float (&values)[SUMMARIZE_BATCH], int first, uint64_t key,
+                                uint64_t best) {
+    float bounds[SUMMARIZE_BATCH];
+#pragma unroll
+    for (int i = 0; i < SUMMARIZE_BATCH; i++)
+        bounds[i] =
+            values[i] == -INFINITY ? -INFINITY : values[i] + noise_bound(key, first + i * SUMMARIZE_THREADS);
+    for (;;) {
+        int highest = 0;
+        float bound = bounds[0];
+        float value = values[0];
+#pragma unroll
+        for (int i = 1; i < SUMMARIZE_BATCH; i++) {
+            if (bounds[i] <= bound) continue;
+            highest = i;
+            bound = bounds[i];
+            value = values[i];
+        }
+        bool has_chance = bound > -INFINITY && ordered_bits(bound) >= best >> 32;
+        if (!__any_sync(ALL_LANES, has_chance)) return best;
+        int token = first + highest * SUMMARIZE_THREADS;
+        best = warp_reduce(
+            has_chance ? Max()(best, candidate(value + gumbel_noise(key, token), token)) : best, Max());
+#pragma unroll
+        for (int i = 0; i < SUMMARIZE_BATCH; i++)
+            if (i == highest) bounds[i] = -INFINITY;
+    }
+}
+
 /* The grid is (slices, rows). */
 static __global__ void __launch_bounds__(SUMMARIZE_THREADS) summarize_logits(const Sampler p) {
+    __shared__ SliceSummary warp_summaries[SUMMARIZE_THREADS / 32];
     pdl_launch_and_wait();
     SampleRow sample_row = p.sample_rows[blockIdx.y];
     const GpuSlot &slot = p.slots.slots[sample_row.slot];
+    const TokenRules rules = slot.rules;
     const float *logits = p.logits + (size_t)blockIdx.y * p.stride;
     float *adjusted = p.adjusted + (size_t)blockIdx.y * p.stride;
     int length = CEIL_DIV(p.slots.vocab, VOCAB_SLICES);
-    int begin = max(p.first_token, blockIdx.x * length) + threadIdx.x;
+    int begin = max(p.first_token, blockIdx.x * length);
     int end = min(p.end_token, (blockIdx.x + 1) * length);
-    uint64_t key = noise_key(slot.sampling.seed, sample_row.position);
+    uint64_t key = noise_key(rules.sampling.seed, sample_row.position);
 
-    /* First pass: the adjusted logits, the maxima, and the winner. */
-    SliceSummary s = {.best = 0, .raw_largest = -FLT_MAX, .raw_total = 0, .largest = -FLT_MAX, .total = 0};
-#pragma unroll 2
-    for (int token = begin; token < end; token += blockDim.x) {
-        s.raw_largest = fmaxf(s.raw_largest, logits[token]);
-        if (!isfinite(logits[token])) s.best = NOT_FINITE_BEST;
+    SliceSummary s = EMPTY_SUMMARY;
+    bool finite = true;
+#pragma unroll 1
+    for (; begin < end; begin += SUMMARIZE_BATCH * SUMMARIZE_THREADS) {
+        auto token = [&](int i) { return begin + i * SUMMARIZE_THREADS + (int)threadIdx.x; };
+        float values[SUMMARIZE_BATCH];
+#pragma unroll
+        for (int i = 0; i < SUMMARIZE_BATCH; i++) values[i] = token(i) < end ? logits[token(i)] : -INFINITY;
+#pragma unroll
+        for (int i = 0; i < SUMMARIZE_BATCH; i++) finite &= token(i) >= end || isfinite(values[i]);
+        if (sample_row.top >= 0) add_to_softmax(values, s.raw_largest, s.raw_total);
         if (!sample_row.samples) continue;
-        float value = adjust_logit(p, sample_row, slot, token, logits[token]);
-        adjusted[token] = value;
-        s.largest = fmaxf(s.largest, value);
-        float noisy = slot.sampling.temperature > 0 ? value + gumbel_noise(key, token) : value;
-        s.best = Max()(s.best, candidate(noisy, token));
-    }
-    s.best = block_argmax(s.best);
-    s.raw_largest = block_reduce(s.raw_largest, Max(), -INFINITY);
-    s.largest = block_reduce(s.largest, Max(), -INFINITY);
 
-    /* Second pass: the softmax's sums. */
-    for (int token = begin; token < end; token += blockDim.x) {
-        s.raw_total += __expf(logits[token] - s.raw_largest);
-        if (sample_row.samples) s.total += __expf(adjusted[token] - s.largest);
+            /* The adjusted logits, which only top-k, top-p and min-p read again. */
+#pragma unroll
+        for (int i = 0; i < SUMMARIZE_BATCH; i++)
+            if (token(i) < end)
+                values[i] = adjust_logit(p, sample_row, rules, slot.biases, token(i), values[i]);
+        if (needs_whole_row(&rules.sampling, -1)) {
+            add_to_softmax(values, s.largest, s.total);
+#pragma unroll
+            for (int i = 0; i < SUMMARIZE_BATCH; i++)
+                if (token(i) < end) adjusted[token(i)] = values[i];
+        }
+
+        /* The winner. A token that is ruled out still beats none at all. */
+        uint64_t plain = 0;
+#pragma unroll
+        for (int i = 0; i < SUMMARIZE_BATCH; i++)
+            if (token(i) < end && (i == 0 || rules.sampling.temperature == 0))
+                plain =
+                    Max()(plain, candidate(rules.sampling.temperature > 0 ? -INFINITY : values[i], token(i)));
+        s.best = Max()(s.best, plain);
+        if (rules.sampling.temperature > 0) s.best = best_with_noise(values, token(0), key, s.best);
     }
-    s.raw_total = block_sum(s.raw_total);
-    s.total = block_sum(s.total);
+    if (!finite) s.best = NOT_FINITE_BEST;
+
+    s = merge_lanes(s);
+    if (threadIdx.x % 32 == 0) warp_summaries[threadIdx.x / 32] = s;
+    __syncthreads(); /* every warp's summary is written */
+    if (threadIdx.x >= 32) return;
+    SliceSummary none = EMPTY_SUMMARY;
+    s = merge_lanes(threadIdx.x < SUMMARIZE_THREADS / 32 ? warp_summaries[threadIdx.x] : none);
     if (threadIdx.x == 0) p.summaries[blockIdx.y * VOCAB_SLICES + blockIdx.x] = s;
 }
 
-/* The summary of a whole row. Every warp works it out for itself. */
-DEVICE SliceSummary merge_slices(const SliceSummary *slices) {
+/* A row's summaries. Every warp has them all, two in each lane. */
+struct Slices {
     static_assert(VOCAB_SLICES == 64);
-    SliceSummary a = slices[threadIdx.x % 32];
-    SliceSummary b = slices[32 + threadIdx.x % 32];
-    SliceSummary s;
-    s.best = warp_reduce(Max()(a.best, b.best), Max());
-    s.raw_largest = warp_reduce(fmaxf(a.raw_largest, b.raw_largest), Max());
-    s.largest = warp_reduce(fmaxf(a.largest, b.largest), Max());
-    s.raw_total = warp_reduce(a.raw_total * __expf(a.raw_largest - s.raw_largest) +
-                                  b.raw_total * __expf(b.raw_largest - s.raw_largest),
-                              Add());
-    s.total =
-        warp_reduce(a.total * __expf(a.largest - s.largest) + b.total * __expf(b.largest - s.largest), Add());
-    return s;
-}
+    SliceSummary own[2];
 
-/* The block calls visit(value, token) once for each token. */
-template <typename Visit> DEVICE void for_each_logit(const float *row, int vocab, Visit visit) {
-    constexpr int LOADS = 4;
-    for (int first = 4 * threadIdx.x; first < vocab; first += 4 * LOADS * blockDim.x) {
-        float4 values[LOADS];
+    __device__ __forceinline__ explicit Slices(const SliceSummary *slices)
+        : own{slices[threadIdx.x % 32], slices[32 + threadIdx.x % 32]} {}
+
+    __device__ __forceinline__ SliceSummary merged() const {
+        SliceSummary both = {.best = Max()(own[0].best, own[1].best),
+                             .raw_largest = fmaxf(own[0].raw_largest, own[1].raw_largest),
+                             .largest = fmaxf(own[0].largest, own[1].largest)};
+        for (const SliceSummary &slice : own) {
+            both.raw_total += slice.raw_total * __expf(slice.raw_largest - both.raw_largest);
+            both.total += slice.total * __expf(slice.largest - both.largest);
+        }
+        return merge_lanes(both);
+    }
+};
+
+/* A row of logits, and the largest of each of its slices. A real model's likely tokens lie in few of them, so
+ * a pass over those is short. */
+struct Row {
+    const float *values;
+    int vocab;
+    float largest[2]; /* of the lane's two slices */
+
+    /* At most the k-th largest value. */
+    __device__ __forceinline__ float bound_of_kth(int k) const {
+        if (k > VOCAB_SLICES) return -INFINITY;
+        uint32_t keys[2] = {ordered_bits(largest[0]), ordered_bits(largest[1])};
+        uint32_t bound = 0;
+        for (int bit = 31; bit >= 12; bit--) {
+            uint32_t tried = bound | 1U << bit;
+            if (__popc(__ballot_sync(ALL_LANES, keys[0] >= tried)) +
+                    __popc(__ballot_sync(ALL_LANES, keys[1] >= tried)) >=
+                k)
+                bound = tried;
+        }
+        /* An empty or wholly masked slice counts as -FLT_MAX, which it does not hold. */
+        return bound > ordered_bits(-FLT_MAX) ? from_ordered_bits(bound) : -INFINITY;
+    }
+
+    /* The block calls visit(value, token) once for each value that is at least `least`. Teams of threads take
+     * the slices that have any in turn. */
+    template <typename Visit> __device__ __forceinline__ void for_each_from(float least, Visit visit) const {
+        constexpr int TEAM = 128;
+        constexpr int LOADS = 10;
+        int length = CEIL_DIV(vocab, VOCAB_SLICES);
+        uint32_t lanes_below = (1U << threadIdx.x % 32) - 1;
+        uint32_t wanted[2] = {__ballot_sync(ALL_LANES, largest[0] >= least),
+                              __ballot_sync(ALL_LANES, largest[1] >= least)};
+        int turns[2] = {__popc(wanted[0] & lanes_below), __popc(wanted[0]) + __popc(wanted[1] & lanes_below)};
+#pragma unroll 1
+        for (int turn = threadIdx.x / TEAM; turn < __popc(wanted[0]) + __popc(wanted[1]);
+             turn += SAMPLE_THREADS / TEAM) {
+            uint32_t low = wanted[0] & __ballot_sync(ALL_LANES, turns[0] == turn);
+            uint32_t high = wanted[1] & __ballot_sync(ALL_LANES, turns[1] == turn);
+            int begin = (low ? __ffs(low) - 1 : __ffs(high) + 31) * length;
+            int end = min(vocab, begin + length);
+#pragma unroll 2
+            for (int first = begin + threadIdx.x % TEAM; first < end; first += LOADS * TEAM) {
+                float loaded[LOADS];
 #pragma unroll
-        for (int i = 0; i < LOADS; i++)
-            if (first + 4 * i * blockDim.x < vocab)
-                values[i] = *(const float4 *)(row + first + 4 * i * blockDim.x);
+                for (int i = 0; i < LOADS; i++)
+                    loaded[i] = i * TEAM < end - first ? values[first + i * TEAM] : NAN;
 #pragma unroll
-        for (int i = 0; i < 4 * LOADS; i++) {
-            int token = first + i / 4 * 4 * blockDim.x + i % 4;
-            const float4 &v = values[i / 4];
-            if (token < vocab) visit(i % 4 == 0 ? v.x : i % 4 == 1 ? v.y : i % 4 == 2 ? v.z : v.w, token);
+                for (int i = 0; i < LOADS; i++)
+                    if (loaded[i] >= least) visit(loaded[i], first + i * TEAM);
+            }
         }
     }
-}
+};
+
+DEVICE float next_above(float value) { return from_ordered_bits(ordered_bits(value) + 1); }
 
 /* The k-th largest value, by radix select: a byte of its bits at a time. */
-DEVICE float kth_largest(const float *row, int vocab, int k) {
+DEVICE float kth_largest(const Row &row, int k) {
     __shared__ int counts[256];
+    float least = row.bound_of_kth(k);
     uint32_t prefix = 0;
+    int lane = threadIdx.x % 32;
     for (int shift = 24; shift >= 0; shift -= 8) {
         __syncthreads(); /* no thread still reads the last byte's histogram */
         if (threadIdx.x < 256) counts[threadIdx.x] = 0;
         __syncthreads(); /* it is cleared */
-        for_each_logit(row, vocab, [&](float value, int) {
+        row.for_each_from(least, [&](float value, int) {
             uint32_t key = ordered_bits(value) >> shift;
             if ((key >> 8) == prefix) atomicAdd(counts + key % 256, 1);
         });
         __syncthreads(); /* it is complete */
+
+        /* From the top, 32 digits at a time and then one. */
         int digit = 255;
+        for (; digit > 31; digit -= 32) {
+            int count = __reduce_add_sync(ALL_LANES, counts[digit - lane]);
+            if (count >= k) break;
+            k -= count;
+        }
         for (; digit > 0 && counts[digit] < k; digit--) k -= counts[digit];
         prefix = (prefix << 8) | digit;
     }
     return from_ordered_bits(prefix);
 }
 
-/* The best candidate among the values whose ordered_bits are at least `from`, or 0. Each warp keeps the
+/* The best candidate among the values that are at least `from`, or 0. Each warp keeps the
  * slices' winners, two to a lane, and the block searches a slice again only if its winner is the best and
  * falls out. */
-DEVICE uint64_t best_from(const float *row, int vocab, uint64_t key, uint32_t from, uint64_t (&winners)[2]) {
+DEVICE uint64_t best_from(const float *row, int vocab, uint64_t key, float from, uint64_t (&winners)[2]) {
     int length = CEIL_DIV(vocab, VOCAB_SLICES);
     for (;;) {
         uint64_t top = warp_reduce(Max()(winners[0], winners[1]), Max());
         uint64_t best = 0;
-        if (!top || ordered_bits(row[token_of(top)]) >= from) return top;
+        if (!top || row[token_of(top)] >= from) return top;
         int first = token_of(top) / length * length;
         for (int token = first + threadIdx.x; token < min(vocab, first + length); token += blockDim.x)
-            if (ordered_bits(row[token]) >= from)
+            if (row[token] >= from)
                 best = Max()(best, candidate(row[token] + gumbel_noise(key, token), token));
         best = block_argmax(best);
 #pragma unroll
@@ -147,45 +287,43 @@ DEVICE uint64_t best_from(const float *row, int vocab, uint64_t key, uint32_t fr
     }
 }
 
-DEVICE int sample_token(const float *row, int vocab, const Sampling &s, const SliceSummary &summary,
-                        const SliceSummary *slices, uint64_t key) {
+DEVICE int sample_token(const Row &row, const Sampling &s, const SliceSummary &summary, const Slices &slices,
+                        uint64_t key) {
     int token = token_of(summary.best);
     if (!needs_whole_row(&s, -1)) return token;
 
     /* min-p and top-k come down to a threshold on the value, and top-p to the mass allowed above a token. */
     float threshold = s.min_p > 0 ? summary.largest + logf(s.min_p) : -INFINITY;
-    if (s.top_k > 0 && s.top_k < vocab) threshold = fmaxf(threshold, kth_largest(row, vocab, s.top_k));
+    if (s.top_k > 0 && s.top_k < row.vocab) threshold = fmaxf(threshold, kth_largest(row, s.top_k));
 
-    auto mass_from = [&](uint32_t from) {
+    auto mass_from = [&](float from) {
         float mass = 0;
-        for_each_logit(row, vocab, [&](float value, int) {
-            mass += ordered_bits(value) >= from ? __expf(value - summary.largest) : 0;
-        });
+        row.for_each_from(from, [&](float value, int) { mass += __expf(value - summary.largest); });
         return block_sum(mass);
     };
     float allowed =
-        s.top_p < 1 ? s.top_p * (threshold > -INFINITY ? mass_from(ordered_bits(threshold)) : summary.total)
-                    : 0;
+        s.top_p < 1 ? s.top_p * (threshold > -INFINITY ? mass_from(threshold) : summary.total) : 0;
 
     /* Test the winner, and while it is not kept, take the best of the likelier tokens. */
-    uint64_t winners[2] = {slices[threadIdx.x % 32].best, slices[32 + threadIdx.x % 32].best};
+    uint64_t winners[2] = {slices.own[0].best, slices.own[1].best};
     for (;;) {
-        float own = row[token];
-        uint32_t from = max(ordered_bits(own) + 1, ordered_bits(threshold));
+        float own = row.values[token];
+        float from = fmaxf(next_above(own), threshold);
         if (!(own < summary.largest) || (own >= threshold && (s.top_p >= 1 || mass_from(from) < allowed)))
             return token;
-        uint64_t best = best_from(row, vocab, key, from, winners);
+        uint64_t best = best_from(row.values, row.vocab, key, from, winners);
         if (!best) return token;
         token = token_of(best);
     }
 }
 
 /* One pass over the row for each of the `count` likeliest tokens. */
-DEVICE void top_logprobs(const float *row, int vocab, int count, float lse, TopLogprob *out) {
+DEVICE void top_logprobs(const Row &row, int count, float lse, TopLogprob *out) {
+    float least = count ? row.bound_of_kth(count) : 0;
     uint64_t previous = UINT64_MAX;
     for (int i = 0; i < count; i++) {
         uint64_t best = 0;
-        for_each_logit(row, vocab, [&](float value, int token) {
+        row.for_each_from(least, [&](float value, int token) {
             uint64_t own = candidate(value, token);
             if (own < previous) best = Max()(best, own);
         });
@@ -202,8 +340,8 @@ static __global__ void __launch_bounds__(SAMPLE_THREADS) sample(const Sampler p)
     pdl_launch_and_wait();
     SampleRow sample_row = p.sample_rows[blockIdx.x];
     int vocab = p.slots.vocab;
-    const SliceSummary *slices = p.summaries + blockIdx.x * VOCAB_SLICES;
-    SliceSummary summary = merge_slices(slices);
+    Slices slices(p.summaries + blockIdx.x * VOCAB_SLICES);
+    SliceSummary summary = slices.merged();
     int32_t *history_entry =
         p.slots.history + (size_t)sample_row.slot * p.slots.history_stride + sample_row.position;
     if (summary.best == NOT_FINITE_BEST) {
@@ -216,9 +354,12 @@ static __global__ void __launch_bounds__(SAMPLE_THREADS) sample(const Sampler p)
     /* Sample a token, or take the one in the history. */
     TokenLogprob score = {};
     if (sample_row.samples) {
-        Sampling sampling = p.slots.slots[sample_row.slot].sampling;
-        score.token = sample_token(p.adjusted + (size_t)blockIdx.x * p.stride, vocab, sampling, summary,
-                                   slices, noise_key(sampling.seed, sample_row.position));
+        Sampling sampling = p.slots.slots[sample_row.slot].rules.sampling;
+        Row adjusted = {.values = p.adjusted + (size_t)blockIdx.x * p.stride,
+                        .vocab = vocab,
+                        .largest = {slices.own[0].largest, slices.own[1].largest}};
+        score.token =
+            sample_token(adjusted, sampling, summary, slices, noise_key(sampling.seed, sample_row.position));
         if (threadIdx.x == 0 && p.appends) {
             *history_entry = score.token;
             p.slots.token_states[(size_t)sample_row.slot * vocab + score.token] += TOKEN_ONE_USE;
@@ -229,13 +370,15 @@ static __global__ void __launch_bounds__(SAMPLE_THREADS) sample(const Sampler p)
 
     /* Its rank and logprob, and the top logprobs, all from the raw logits. */
     if (sample_row.top >= 0) {
-        const float *logits = p.logits + (size_t)blockIdx.x * p.stride;
-        float own = logits[score.token];
+        Row logits = {.values = p.logits + (size_t)blockIdx.x * p.stride,
+                      .vocab = vocab,
+                      .largest = {slices.own[0].raw_largest, slices.own[1].raw_largest}};
+        float own = logits.values[score.token];
         float lse = summary.raw_largest + logf(summary.raw_total);
-        for_each_logit(logits, vocab, [&](float value, int) { score.rank += value > own; });
+        logits.for_each_from(next_above(own), [&](float, int) { score.rank++; });
         score.rank = 1 + block_sum(score.rank);
         score.logprob = own - lse;
-        top_logprobs(logits, vocab, sample_row.top, lse, p.top + (size_t)blockIdx.x * p.max_top);
+        top_logprobs(logits, sample_row.top, lse, p.top + (size_t)blockIdx.x * p.max_top);
     }
     if (threadIdx.x == 0) p.scores[blockIdx.x] = score;
 }

@@ -39,7 +39,7 @@ typedef struct {
 
 /* The two halves of sampling, with grids of (VOCAB_SLICES, count) and (count). Between them, ranks that lack
  * logits all-reduce each summary's `best` by its maximum. */
-enum { SUMMARIZE_THREADS = 512, SAMPLE_THREADS = 1024 };
+enum { SUMMARIZE_THREADS = 256, SAMPLE_THREADS = 1024 };
 void launch_summarize_logits(const Launch *launch, const Sampler *sampler);
 void launch_sample(const Launch *launch, const Sampler *sampler);
 

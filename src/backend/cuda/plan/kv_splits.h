@@ -1,0 +1,23 @@
+/* Splits the tiles of paged attention along their positions, so that all SMs finish together however much the
+ * sequences' lengths differ. */
+#pragma once
+
+#include "backend/cuda/kernels/attention/paged.h"
+
+/* The splits of tiles that have several make at most so many waves. */
+enum { MAX_SPLIT_WAVES = 4 };
+
+typedef struct {
+    int tile, stages; /* at least one stage */
+    int splits;       /* out */
+} TileLength;
+
+/* Sorts the tiles, the longest first, and gives them at most `max_work` splits in all, which must be at least
+ * `count` rounded up to whole waves. */
+void choose_kv_splits(TileLength *tiles, int count, int wave, int max_work);
+
+/* Lists every split in the order in which they should start, and returns their number. */
+int list_kv_splits(const TileLength *tiles, int count, TileSplit *work);
+
+/* Lists the first split of each tile that has several, and returns their number. */
+int list_kv_merges(const TileLength *tiles, int count, TileSplit *merges);
