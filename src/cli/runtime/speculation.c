@@ -91,6 +91,7 @@ static void read_settings(Speculation *speculation, Config config) {
         model = NULL;
     }
     const char *method = config_string(config, "method", implied);
+    if (strcmp(method, "none") == 0) return;
     speculation->mtp = is_among(method, CHOICES(MTP_NAMES));
     if (!speculation->mtp && !is_among(method, CHOICES(NGRAM_NAMES)))
         config_fail(config, "the method \"%.100s\" is not supported; use mtp for GLM, or ngram for any model",
