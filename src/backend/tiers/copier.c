@@ -61,7 +61,10 @@ static bool carry_out(const Worker *worker, const Copy *copy) {
     }
     uint8_t *host = host_memory_page(options->host, copy->host_page);
     if (!host) return false;
-    if (copy->kind == COPY_SAVE) return device->read_page(device, copy->page, host, bytes);
+    if (copy->kind == COPY_SAVE) {
+        gate_pass(options->gate);
+        return device->read_page(device, copy->page, host, bytes);
+    }
     if (copy->kind == COPY_LOAD) return device->write_page(device, copy->page, host, bytes);
     return disk_store_write(options->disk, copy->disk_page, (StoredPage){copy->key, copy->stamp}, host,
                             bytes);
@@ -118,7 +121,8 @@ static bool start_workers(Copier *copier, QueueKind queue, Error *error) {
 
 static bool start_disk_workers(Copier *copier, Error *error) {
     const CopierOptions *options = &copier->options;
-    copier->buffers = host_memory_open(options->device, THREADS[QUEUE_READS], options->page_bytes, 0, error);
+    copier->buffers =
+        host_memory_open(options->device, options->gate, THREADS[QUEUE_READS], options->page_bytes, 0, error);
     return copier->buffers && start_workers(copier, QUEUE_READS, error) &&
            start_workers(copier, QUEUE_WRITES, error);
 }

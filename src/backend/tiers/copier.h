@@ -8,6 +8,7 @@
 /* All of it must outlive the copier. */
 typedef struct {
     Backend *device;
+    Gate *gate; /* for saves; a request waits for the other copies */
     HostMemory *host;
     DiskStore *disk;                      /* or NULL */
     size_t page_bytes;                    /* rounded up to DISK_BLOCK_BYTES */

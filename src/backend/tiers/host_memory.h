@@ -3,12 +3,14 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/tiers/gate.h"
 
 typedef struct HostMemory HostMemory;
 
 /* `page_bytes` is a multiple of DISK_BLOCK_BYTES. It only reserves addresses. Other programs may take what is
- * free now, so it will not grow into the machine's last `spared_bytes`. */
-HostMemory *host_memory_open(Backend *device, int pages, size_t page_bytes, size_t spared_bytes,
+ * free now, so it will not grow into the machine's last `spared_bytes`. It grows only while the gate is open.
+ */
+HostMemory *host_memory_open(Backend *device, Gate *gate, int pages, size_t page_bytes, size_t spared_bytes,
                              Error *error);
 void host_memory_close(HostMemory *memory); /* NULL is allowed */
 

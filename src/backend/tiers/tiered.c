@@ -13,6 +13,9 @@ enum { MOST_PAGES = 1 << 18 };
 /* Without a host tier, pages still pass through host memory on their way to the disk. */
 enum { STAGING_BYTES = 256 << 20, LEAST_HOST_PAGES = 2, MOST_STAGING_PAGES = 1024 };
 
+/* After the last step, its reply is on its way out, and often the client's next request on its way in. */
+static const double TURNAROUND_SECONDS = 0.003;
+
 typedef struct {
     bool has_entries;
     Copy *copies; /* [MAX_COPIES]: those that wait for the steps before */
@@ -23,11 +26,13 @@ typedef struct {
     Backend backend;
     Backend *device;
     TierOptions options;
+    Gate gate;
     HostMemory *host;
     DiskStore *disk;
     Copier *copier;
     Queued queue[STEPS_IN_FLIGHT];
     unsigned submitted, awaited;
+    int device_steps; /* of those in flight, the ones with entries */
     CopyResult results[MAX_COPIES];
 } Tiered;
 
@@ -80,10 +85,11 @@ static bool load(Backend *backend, const Program *program, const Limits *limits,
         return false;
     if (!plan->tiers.host_pages) return true;
 
-    self->host = host_memory_open(self->device, plan->tiers.host_pages, padded_page_bytes(plan),
+    self->host = host_memory_open(self->device, &self->gate, plan->tiers.host_pages, padded_page_bytes(plan),
                                   self->options.spared_bytes, error);
     if (!self->host) return false;
     CopierOptions options = {.device = self->device,
+                             .gate = &self->gate,
                              .host = self->host,
                              .disk = self->disk,
                              .page_bytes = padded_page_bytes(plan)};
@@ -101,8 +107,12 @@ static void submit(Backend *backend, const Step *step) {
     queued->has_entries = step->entry_count > 0;
     queued->copy_count = is_oldest ? 0 : step->copy_count;
     if (queued->copy_count) memcpy(queued->copies, step->copies, step->copy_count * sizeof(Copy));
+    if (queued->has_entries) gate_shut(&self->gate, LAUNCH_SECONDS);
     if (is_oldest) copier_start(self->copier, step->copies, step->copy_count);
-    if (queued->has_entries) self->device->submit(self->device, step);
+    if (!queued->has_entries) return;
+    self->device->submit(self->device, step);
+    self->device_steps++;
+    gate_open(&self->gate);
 }
 
 static void supply_masks(Backend *backend, const uint32_t *masks) {
@@ -114,9 +124,10 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
     Tiered *self = (Tiered *)backend;
     CHECK(self->submitted != self->awaited);
     *result = (StepResult){0};
-    if (self->queue[self->awaited++ % STEPS_IN_FLIGHT].has_entries &&
-        !self->device->wait(self->device, result, error))
-        return false;
+    if (self->queue[self->awaited++ % STEPS_IN_FLIGHT].has_entries) {
+        if (!self->device->wait(self->device, result, error)) return false;
+        if (!--self->device_steps) gate_shut(&self->gate, TURNAROUND_SECONDS);
+    }
     if (!self->copier) return true;
     const Queued *next = &self->queue[self->awaited % STEPS_IN_FLIGHT];
     if (self->submitted != self->awaited) copier_start(self->copier, next->copies, next->copy_count);
@@ -135,6 +146,7 @@ static void close_backend(Backend *backend) {
     copier_close(self->copier);
     disk_store_close(self->disk);
     host_memory_close(self->host);
+    gate_destroy(&self->gate);
     self->device->close(self->device);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) free(self->queue[i].copies);
     free(self);
@@ -144,6 +156,7 @@ Backend *tiered_backend_open(Backend *device, const TierOptions *options) {
     Tiered *self = xcalloc(1, sizeof *self);
     self->device = device;
     self->options = *options;
+    gate_init(&self->gate);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) self->queue[i].copies = xcalloc(MAX_COPIES, sizeof(Copy));
     self->backend = (Backend){.device = device->device,
                               .load = load,

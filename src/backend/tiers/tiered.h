@@ -5,6 +5,10 @@
 #include "backend/backend.h"
 #include "backend/tiers/disk_folder.h"
 
+/* Saves wait for a submit this long at most. One that lasts longer has filled the device's queue, so its
+ * launches can afford to wait. */
+static const double LAUNCH_SECONDS = 0.025;
+
 typedef struct {
     size_t host_bytes;
     size_t spared_bytes; /* of free memory, which the host tier never grows into */

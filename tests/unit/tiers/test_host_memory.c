@@ -13,6 +13,7 @@ enum { PAGE_BYTES = 3 << 20, PAGES = 23, THREADS = 4 };
 
 typedef struct {
     Backend backend;
+    Gate gate;
     HostMemory *memory;
     atomic_size_t pinned_bytes;
     atomic_int pins, next_page;
@@ -36,7 +37,9 @@ static void unpin(Backend *backend, void *host) {
 
 static void open_memory(Device *device, size_t spared_bytes) {
     device->backend = (Backend){.pin = pin, .unpin = unpin};
-    device->memory = host_memory_open(&device->backend, PAGES, PAGE_BYTES, spared_bytes, &(Error){0});
+    gate_init(&device->gate);
+    device->memory =
+        host_memory_open(&device->backend, &device->gate, PAGES, PAGE_BYTES, spared_bytes, &(Error){0});
     assert_non_null(device->memory);
 }
 
