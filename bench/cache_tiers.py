@@ -3,7 +3,7 @@
     PYTHONPATH=tests python bench/cache_tiers.py [--parts PART...] [--folder DIR] [SERVE'S FLAGS]
 
 Needs a GPU of 48 GB, 128 GB of memory, and 16 GB on the disk of the folder.
-docs/cache-tiers.md has the results.
+docs/cache-tiers.md describes the tiers.
 """
 
 import argparse
@@ -43,7 +43,7 @@ class Setup:
         """It is killed afterwards, which spares the wait for its last pages."""
         sizes = ["--kv-cache-memory-bytes", int(cache_tokens * self.token_bytes), "--max-num-seqs", STREAMS]
         sizes += ["--max-model-len", self.long + 8 * NEW_TOKENS]
-        with Server(self.model, "--load-format", "dummy", *sizes, *flags, *self.flags, device=None) as server:
+        with Server(self.model, "--load-format", "dummy", *sizes, *self.flags, *flags, device=None) as server:
             for count in (self.long // 10, NEW_TOKENS):  # A kernel's first launch also loads it.
                 server.complete(tokens(time.time(), count), max_tokens=2)
             try:
@@ -110,9 +110,9 @@ def show_decoding(server: Server, setup: Setup, name: str) -> None:
 
 
 def show_prefill(server: Server, prompts: list[list[int]], name: str) -> None:
-    times = [first_token(server, prompt) for prompt in prompts]
-    note = f"{min(times):.3f} to {max(times):.3f}"
-    show(f"Prefill of {len(prompts[0])}, {name}", statistics.mean(times), "s", note)
+    times = [1000 * first_token(server, prompt) for prompt in prompts]
+    note = f"median of {len(times)}, from {min(times):.2f} to {max(times):.2f}"
+    show(f"Prefill of {len(prompts[0])}, {name}", statistics.median(times), "ms", note)
 
 
 def read_seconds(path: Path, size: int) -> float:
@@ -133,21 +133,17 @@ def read_seconds(path: Path, size: int) -> float:
 
 def time_turns(setup: Setup) -> None:
     room, history = 1.1 * setup.long + 16 * NEW_TOKENS, tokens("history", setup.long)
-    halves = [tokens(f"half {i}", setup.long // 2) for i in range(2)]
     with setup.serve(room, "--kv-cache-dir", setup.folder) as server:
-        first_token(server, history)
+        show_prefill(server, [history], "both tiers")
         turn(server, history, "Turn after a hit on the device")
-        show_prefill(server, halves, "both tiers")
-        show_decoding(server, setup, "both tiers")
-        for _ in range(3):
-            turn(server, history, "Turn after the history left the device")
-            server.complete(halves + short_prompts(setup), max_tokens=1)
         show("Wait for the disk", timed(lambda: wait_for_copies(server)), "s", saved(server, Counter()))
+        others = [tokens(f"other {i}", int(1.1 * room / STREAMS)) for i in range(STREAMS)]
+        server.complete(others, max_tokens=1)
+        turn(server, history, "Turn after the history left the device")
 
     with setup.serve(room + setup.long / 10, "--kv-cache-dir", setup.folder) as server:
         wait_for_copies(server)
         turn(server, history, "Turn after a restart")
-        show_one_stream(server, setup, "while that history goes to new host memory")
         size = by_tier(server, "kv_cache_loaded_bytes_total")["disk"]
     seconds = read_seconds(next(setup.folder.glob("*.pages")), size)
     show("Plain read of as many bytes", seconds, "s", f"{size / seconds / 1e9:.2f} GB/s")
@@ -163,25 +159,48 @@ def time_round(server: Server, histories: list[list[int]]) -> float:
     return time.perf_counter() - start
 
 
-def time_agents(setup: Setup, name: str, rounds: int, *flags: object) -> None:
+@contextlib.contextmanager
+def serve_agents(setup: Setup, name: str, *flags: object) -> Iterator[Server]:
+    """Shows first what saving costs."""
     room = AGENTS_ON_GPU * (setup.long // 2 + 3 * (NEW_TOKENS + REPLY_TOKENS))
-    histories = [tokens(f"agent {i}", setup.long // 2) for i in range(AGENTS)]
     with setup.serve(room, *flags) as server:
         show(f"Host memory, {name}", by_tier(server, "kv_cache_capacity_bytes")["host"] / 2**30, "GiB")
+        for length, count in ((128, 20), (512, 20), (setup.long // 12, 3)):
+            show_prefill(server, [tokens(f"{length} {i}", length) for i in range(count)], name)
         show_decoding(server, setup, name)
-        show_prefill(server, histories, name)
-        for _ in range(rounds):
-            before = hits(server)
-            seconds = time_round(server, histories)
-            found = hits(server) - before
-            share = found.total() / sum(len(history) - REPLY_TOKENS for history in histories)
-            show(f"Round of {AGENTS} agents, {name}", seconds, "s", f"{share:.1%} cached: {dict(found)}")
+        yield server
+
+
+def agent_histories(setup: Setup, count: int) -> list[list[int]]:
+    return [tokens(f"agent {i}", setup.long // 2) for i in range(count)]
+
+
+def time_agents(setup: Setup) -> None:
+    histories = agent_histories(setup, AGENTS)
+    with serve_agents(setup, "host tier") as server:
+        show_prefill(server, histories, "host tier")
+        before = hits(server)
+        seconds = time_round(server, histories)
+        found = hits(server) - before
+        share = found.total() / sum(len(history) - REPLY_TOKENS for history in histories)
+        show(f"Round of {AGENTS} agents, host tier", seconds, "s", f"{share:.1%} cached: {dict(found)}")
+
+
+def time_baseline(setup: Setup) -> None:
+    """A round is projected from one miss and one hit, as if every agent that fits on the GPU did hit."""
+    first, second = agent_histories(setup, 2)
+    with serve_agents(setup, "no tiers", "--kv-offloading-size", 0) as server:
+        show_prefill(server, [first], "no tiers")
+        hit, miss = time_round(server, [first]), time_round(server, [second])
+    seconds = AGENTS_ON_GPU * hit + (AGENTS - AGENTS_ON_GPU) * miss
+    note = f"projected from a hit of {hit:.3f} s and a miss of {miss:.3f} s"
+    show(f"Round of {AGENTS} agents, no tiers", seconds, "s", note)
 
 
 PARTS: dict[str, Callable[[Setup], None]] = {
+    "baseline": time_baseline,
+    "agents": time_agents,
     "turns": time_turns,
-    "agents": lambda setup: time_agents(setup, "host tier", 2),
-    "baseline": lambda setup: time_agents(setup, "no tiers", 1, "--kv-offloading-size", 0),
 }
 
 
@@ -202,7 +221,9 @@ def main() -> None:
         (model / "config.json").write_text(json.dumps(config))
         setup = Setup(model, model / "cache", flags, token_bytes, 2000 if options.tiny else 100_000)
         for part in options.parts:
+            start = time.perf_counter()
             PARTS[part](setup)
+            print(f"Timing the {part} took {time.perf_counter() - start:.0f} s\n", flush=True)
 
 
 if __name__ == "__main__":
