@@ -106,9 +106,8 @@ int read_expert_count(Config config, const char *key) {
     return config_int(config, config_spelling(config, key, "num_local_experts"), REQUIRED, 1, MAX_EXPERTS);
 }
 
-Moe open_moe(Builder *builder, int layer, int count) {
+Moe open_moe(Builder *builder, int layer, int count, int width) {
     int top_k = config_int(builder->config, "num_experts_per_tok", REQUIRED, 1, MIN(count, MAX_TOP_K));
-    int width = read_width(builder, "moe_intermediate_size");
     const Matrix *router = checkpoint_matrix(builder->checkpoint, layer_name(layer, "mlp.gate").text,
                                              (MatrixSpec){count, builder->hidden, ROLE_ROUTER, 0});
     bool stacked = has_stacked_experts(builder, layer);

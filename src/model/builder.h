@@ -52,7 +52,7 @@ Mlp open_mlp(Builder *builder, Name module, int width, bool bias);
 
 /* `key` may also be spelled num_local_experts. */
 int read_expert_count(Config config, const char *key);
-Moe open_moe(Builder *builder, int layer, int count); /* the experts and the router */
+Moe open_moe(Builder *builder, int layer, int count, int width); /* the experts and the router */
 
 /* The calibrated scale of a layer's cached keys ('k') or values ('v'), or `usual` if it has none. */
 float open_cache_scale(Builder *builder, int layer, char part, float usual);

@@ -8,6 +8,7 @@
     ROW(GLM4_MOE_FAMILY)      \
     ROW(GLM4_MOE_LITE_FAMILY) \
     ROW(COHERE2_FAMILY)       \
+    ROW(COHERE2_MOE_FAMILY)   \
     ROW(LLAMA_FAMILY)         \
     ROW(QWEN2_FAMILY)         \
     ROW(QWEN3_FAMILY)         \

@@ -21,14 +21,14 @@ static void check_routing(Config config) {
 static Moe open_experts(Builder *builder, int layer, int count, double usual_scale) {
     Config config = builder->config;
     check_routing(config);
-    Moe moe = open_moe(builder, layer, count);
+    int width = read_width(builder, "moe_intermediate_size");
+    Moe moe = open_moe(builder, layer, count, width);
     moe.route = ROUTE_SIGMOID;
     moe.normalize = config_bool(config, "norm_topk_prob", true);
     moe.scale = (float)config_number(config, "routed_scaling_factor", usual_scale, 0, 1e6);
     moe.choice_bias =
         checkpoint_vector(builder->checkpoint, layer_name(layer, "mlp.gate.e_score_correction_bias").text,
                           moe.expert_count, 0, DUMMY_CHOICE_BIAS);
-    int width = read_width(builder, "moe_intermediate_size");
     int shared_count = config_int(config, "n_shared_experts", 1, 0, MAX_WIDTH / width);
     if (shared_count > 0) {
         Mlp *shared = ARENA_NEW(builder->arena, Mlp, 1);

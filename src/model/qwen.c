@@ -24,7 +24,8 @@ static bool is_sparse(Config config, int layer) {
 }
 
 static void add_experts(Builder *builder, int layer) {
-    Moe moe = open_moe(builder, layer, read_expert_count(builder->config, "num_experts"));
+    int count = read_expert_count(builder->config, "num_experts");
+    Moe moe = open_moe(builder, layer, count, read_width(builder, "moe_intermediate_size"));
     moe.route = ROUTE_SOFTMAX;
     moe.normalize = config_bool(builder->config, "norm_topk_prob", false);
     add_feed_forward(builder, layer, (Op){OP_MOE, .moe = moe});

@@ -59,6 +59,8 @@ static bool is_text_weight(const Builder *builder, const Tensor *tensor) {
 
 static const char *deciding_key(const Builder *builder, const char *name) {
     if (layer_of(name) >= builder->layers) return "num_hidden_layers";
+    if (matches("*.shared_experts.*", name) && config_find(builder->config, "num_shared_experts"))
+        return "num_shared_experts";
     for (size_t i = 0; i < COUNT_OF(DECIDING_KEYS); i++)
         if (matches(DECIDING_KEYS[i][0], name)) return DECIDING_KEYS[i][1];
     return NULL;

@@ -75,6 +75,7 @@ def shift_block_scales_of_kv_b(checkpoint):
 FAULTS = {
     "window-off-by-one": ("cohere2", set_keys(sliding_window=17)),
     "window-on-every-layer": ("cohere2", set_keys(layer_types=["sliding_attention"] * 4)),
+    "shared-expert-not-halved": ("cohere2_moe-averaged", set_keys(shared_expert_combination_strategy="sum")),
     "rope-pairing": ("glm4_moe_lite", set_keys(rope_interleave=False)),
     "rope-scaling": ("llama3-rope-biases", set_keys(rope_scaling=None)),
     "expert-scale": ("glm4_moe", set_keys(routed_scaling_factor=1.0)),

@@ -36,6 +36,7 @@ def test_every_family_is_sound_on_every_card(probe, any_model, card):
         ("glm-mix", ["-tp", 4, "-ep", *speculate("ngram", 7)]),
         ("glm-mix", ["-tp", 4, "--batch-invariant", "--max-num-batched-tokens", 512]),
         ("command-a", ["-tp", 2, *speculate("ngram", 3)]),
+        ("north", ["-tp", 2, "-ep", *speculate("ngram", 3)]),
     ],
 )
 def test_options_are_sound(probe, full_size_folder, model, flags, card):

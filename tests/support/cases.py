@@ -10,7 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from support.checkpoint import Checkpoint
-from support.families import ABSENT, cohere2, glm4_moe, glm4_moe_lite, llama, qwen2, qwen3, qwen3_moe
+from support.families import (
+    ABSENT,
+    cohere2,
+    cohere2_moe,
+    glm4_moe,
+    glm4_moe_lite,
+    llama,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from support.formats import BF16, F16, Awq, CompressedTensors, Gptq
 from support.minifloats import Fp8, Nvfp4
 
@@ -209,6 +219,26 @@ FAMILIES = {
             layer_types=["sliding_attention", "full_attention", "sliding_attention"],
         ),
         CompressedTensors(group=128, symmetric=False),
+    ),
+    "cohere2_moe": case(cohere2_moe(), CompressedTensors()),
+    # Each layer halves a shared expert in another format.
+    "cohere2_moe-averaged": case(
+        cohere2_moe(rms_norm_eps=ABSENT, first_k_dense_replace=0, num_shared_experts=2, norm_topk_prob=True),
+        Gptq(),
+        {
+            f"model.layers.{layer}.mlp.shared_experts.down_proj.weight": format
+            for layer, format in enumerate([BF16, F16, Nvfp4("modelopt")])
+        }.get,
+    ),
+    "cohere2_moe-summed-softmax": case(
+        cohere2_moe(
+            num_hidden_layers=3,
+            first_k_dense_replace=2,
+            prefix_dense_sliding_window_pattern=2,
+            expert_selection_fn=ABSENT,
+            num_shared_experts=1,
+            shared_expert_combination_strategy="sum",
+        )
     ),
 }
 

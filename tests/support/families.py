@@ -92,10 +92,25 @@ cohere2 = _family(
     sliding_window=16,
     sliding_window_pattern=4,
 )
+cohere2_moe = _family(
+    "cohere2_moe",
+    "Cohere2MoeForCausalLM",
+    num_hidden_layers=4,
+    intermediate_size=128,
+    first_k_dense_replace=1,
+    prefix_dense_intermediate_size=256,
+    num_experts=8,
+    num_experts_per_tok=4,
+    expert_selection_fn="sigmoid",
+    norm_topk_prob=False,
+    logit_scale=1.0,
+    sliding_window=16,
+    sliding_window_pattern=2,
+)
 
 
 def is_tied(config):
-    return config.get("tie_word_embeddings", config["model_type"] == "cohere2")
+    return config.get("tie_word_embeddings", config["model_type"].startswith("cohere2"))
 
 
 def _linear(name, rows, columns, bias=False):
@@ -145,12 +160,27 @@ def _expert_count(config, layer):
     return config.get("n_routed_experts", 0) if layer >= config.get("first_k_dense_replace", 0) else 0
 
 
+def _cohere_experts(config, layer):
+    hidden, width = config["hidden_size"], config["intermediate_size"]
+    if layer < config["first_k_dense_replace"]:
+        yield from _mlp("mlp", hidden, config["prefix_dense_intermediate_size"])
+        return
+    yield "mlp.gate.weight", (config["num_experts"], hidden)
+    for expert in range(config["num_experts"]):
+        yield from _mlp(f"mlp.experts.{expert}", hidden, width)
+    if config.get("num_shared_experts"):
+        yield from _mlp("mlp.shared_experts", hidden, width * config["num_shared_experts"])
+
+
 def layer_shapes(config, layer):
     """(name within the layer, shape) of its unquantized tensors."""
     family, hidden = config["model_type"], config["hidden_size"]
     yield "input_layernorm.weight", (hidden,)
     attention = _latent_attention if family == "glm4_moe_lite" else _grouped_attention
     yield from ((f"self_attn.{name}", shape) for name, shape in attention(config))
+    if family == "cohere2_moe":
+        yield from _cohere_experts(config, layer)
+        return
     if family != "cohere2":
         yield "post_attention_layernorm.weight", (hidden,)
     experts = _expert_count(config, layer)

@@ -90,4 +90,36 @@ def command_a(layers=64):
     )
 
 
-MODELS = {"flash": flash, "glm": glm, "glm-mix": glm_mix, "glm-quarter": glm_quarter, "command-a": command_a}
+def north(layers=49):
+    """North Mini Code in compressed-tensors."""
+    return families.cohere2_moe(
+        vocab_size=262144,
+        hidden_size=2048,
+        intermediate_size=768,
+        prefix_dense_intermediate_size=3072,
+        num_experts=128,
+        num_experts_per_tok=8,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        max_position_embeddings=500000,
+        rms_norm_eps=1e-6,
+        rope_theta=50000,
+        sliding_window=4096,
+        sliding_window_pattern=4,
+        bos_token_id=2,
+        eos_token_id=255001,
+        pad_token_id=0,
+        quantization_config=CompressedTensors().config(),
+    )
+
+
+MODELS = {
+    "flash": flash,
+    "glm": glm,
+    "glm-mix": glm_mix,
+    "glm-quarter": glm_quarter,
+    "command-a": command_a,
+    "north": north,
+}
