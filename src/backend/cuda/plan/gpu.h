@@ -46,4 +46,3 @@ int gpu_resident_blocks(const Gpu *gpu, int shared_bytes, int most);
 
 /* Shared memory with which no more than `blocks` blocks fit an SM, and which leaves the most for others. */
 int gpu_shared_limiting_to(const Gpu *gpu, int blocks);
-
