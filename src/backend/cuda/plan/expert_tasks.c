@@ -44,7 +44,6 @@ ExpertRows plan_routing(Planner *planner, const ExpertsOp *op, Pending *pending)
     route.run_rows = choose_run_rows(planner->gpu, pairs, route.expert_count, experts->gate.k,
                                      experts->gate.codes | experts->up.codes | experts->down.codes);
     if (planner->tiling) route.run_rows = planner->tiling->tokens;
-
     route.max_runs = max_runs(&route);
     View sorted_rows;
     ExpertRows rows = begin_sort(planner, &route, &sorted_rows);
@@ -169,7 +168,6 @@ static Launch direct_down_launch(const Gpu *gpu, const DirectMoe *moe, DownGrid 
     int top_k = moe->route.top_k;
     int strips = CEIL_DIV(moe->hidden, STRIP_ROWS);
     *grid = (DownGrid){.shared_team = moe->shared.tiles ? SHARED_WARPS : 0,
-
                        .routed_team = ROUTED_WARPS / top_k,
                        .strips = MIN(MAX_DOWN_STRIPS, CEIL_DIV(strips, gpu->sms))};
     int warps = grid->shared_team + top_k * grid->routed_team;
@@ -215,6 +213,7 @@ static void add_direct_up(Planner *planner, const ExpertsOp *op, DirectMoe moe,
 }
 
 void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown shared, View residual) {
+    enum { FEW_EXPERTS = 64 };
     const GpuMlp *experts = op->experts;
     DirectMoe moe = {.route = route_of(op),
                      .up = expert_set(&experts->gate),
@@ -223,12 +222,13 @@ void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown share
                      .inner = experts->down.k};
     size_t tokens = moe.route.tokens;
     size_t pairs = tokens * moe.route.top_k;
-    /* Where the top-k is cheap, the second kernel finds it again rather than wait for it to be written. */
-    DirectBuffers buffers = {.ids = planner_buffer(planner, BUFFER_TOP_K_IDS, pairs, 1),
-                             .weights = planner_buffer(planner, BUFFER_TOP_K_WEIGHTS, pairs, 1),
-                             .activations =
-                                 planner_buffer(planner, BUFFER_EXPERT_ACTIVATIONS, pairs, moe.inner),
-                             .repeats_top_k = tokens == 1};
+    /* The second kernel may find the top-k again rather than wait for it to be written. In whole models on an
+     * H100, that pays unless there are many experts and a shared one. */
+    DirectBuffers buffers = {
+        .ids = planner_buffer(planner, BUFFER_TOP_K_IDS, pairs, 1),
+        .weights = planner_buffer(planner, BUFFER_TOP_K_WEIGHTS, pairs, 1),
+        .activations = planner_buffer(planner, BUFFER_EXPERT_ACTIVATIONS, pairs, moe.inner),
+        .repeats_top_k = tokens == 1 && (moe.route.expert_count <= FEW_EXPERTS || !shared.down)};
     add_direct_up(planner, op, moe, &buffers);
 
     if (shared.down) moe.shared = shared.down->tiled;
@@ -240,7 +240,7 @@ void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown share
         moe.route.logits = task_reads_early(task, op->logits, logit_count(&moe.route));
     } else {
         moe.route.top_k_ids = (int32_t *)task_reads_early(task, buffers.ids, pairs);
-        moe.route.top_k_weights = (float *)task_reads_early(task, buffers.weights, pairs);
+        moe.route.top_k_weights = (float *)task_reads(task, buffers.weights, pairs);
     }
     moe.activations = (Bf16 *)task_reads(task, buffers.activations, pairs * moe.inner);
     if (shared.down) moe.shared_activations = task_reads(task, shared.activations, tokens * moe.inner);

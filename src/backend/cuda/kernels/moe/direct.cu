@@ -21,7 +21,7 @@ DEVICE RoutedExpert to_resident(const Route &p, RoutedExpert routed) {
 
 /* The grid is (blocks, tokens), and a team of warps shares a strip of one of the top-k experts. Before the
  * PDL wait it reads the router's bias, the norm's weights, and x if p.x_ready. The PDL trigger comes only
- * once the logits, and any top-k, are written, so that the next kernel may read them before its wait. */
+ * once the logits, and any top-k ids, are written, so that the next kernel may read them before its wait. */
 template <int PER_LANE>
 static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
     direct_up(const DirectMoe p, int team, bool writes_top_k) {
@@ -66,27 +66,29 @@ static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
     if (p.x_ready) wait_for_logits();
 
     /* The first warp finds the top-k. */
-    RoutedExpert own = {};
+    int expert = 0;
     if (warp == 0) {
-        own.expert = router.top_k(p.route);
-        if (lane < p.route.top_k) experts[lane] = to_resident(p.route, own).expert;
-        if (writes_top_k)
-            own = to_resident(p.route, {.expert = own.expert, .weight = router.weight(p.route, own.expert)});
+        expert = router.top_k(p.route);
+        if (lane < p.route.top_k) experts[lane] = to_resident(p.route, {.expert = expert}).expert;
     }
     __syncthreads(); /* `experts`, x, its sums of squares and the zeros are written */
-    if (writes_top_k && blockIdx.x == gridDim.x - 1) {
+    writes_top_k &= blockIdx.x == gridDim.x - 1;
+    if (writes_top_k) {
         if (threadIdx.x < p.route.top_k) {
-            p.route.top_k_ids[token * p.route.top_k + lane] = own.expert;
-            p.route.top_k_weights[token * p.route.top_k + lane] = own.weight;
+            p.route.top_k_ids[token * p.route.top_k + lane] = experts[lane];
             __threadfence();
         }
-        __syncthreads(); /* no thread of this block triggers before the top-k is visible */
+        __syncthreads(); /* no thread of this block triggers before the ids are visible */
     }
 
     /* Starting the stream can stall for a trip to memory, which the next launch need not wait for. */
     pdl_launch_dependents();
     StripStream<STRIP_RING_BYTES> stream;
     stream.start(ring, find_expert(p.up, experts[top_k_index]), col_blocks, strip, begin, end);
+    if (writes_top_k && warp == 0) {
+        RoutedExpert own = to_resident(p.route, {.expert = expert, .weight = router.weight(p.route, expert)});
+        if (lane < p.route.top_k) p.route.top_k_weights[token * p.route.top_k + lane] = own.weight;
+    }
 
     /* Main loop. */
     float acc[4] = {};
@@ -109,11 +111,6 @@ static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
     p.activations[((size_t)token * p.route.top_k + top_k_index) * p.inner + row] = to_bf16(silu(gate) * up);
 }
 
-DEVICE RoutedExpert read_top_k(const Route &p, int token, int index) {
-    return {.expert = __ldcg(p.top_k_ids + token * p.top_k + index),
-            .weight = __ldcg(p.top_k_weights + token * p.top_k + index)};
-}
-
 /* The last `warps` of the block call it, and one of them finds the top-k again. Returns its entry `index`. */
 template <int PER_LANE> DEVICE RoutedExpert repeat_top_k(const Route &p, int token, int index, int warps) {
     __shared__ RoutedExpert found[MAX_TOP_K];
@@ -128,8 +125,8 @@ template <int PER_LANE> DEVICE RoutedExpert repeat_top_k(const Route &p, int tok
     return found[index];
 }
 
-/* Before the PDL wait it reads weights, and the top-k or else the logits: see direct_up's trigger. PER_LANE
- * is the Router's, or 0 if it reads the top-k. */
+/* Before the PDL wait it reads weights, and the top-k ids or else the logits: see direct_up's trigger.
+ * PER_LANE is the Router's, or 0 if it reads the top-k. */
 template <int PER_LANE>
 static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, 2)
     direct_down(const DirectMoe p, const DownGrid grid) {
@@ -149,7 +146,6 @@ static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, 2)
     int input = p.route.top_k;
     int team = grid.shared_team;
     int member = warp;
-
     const Bf16 *from = p.shared_activations + (size_t)token * p.inner;
     TiledMatrix weights = p.shared;
     float weight = 1;
@@ -161,7 +157,7 @@ static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, 2)
         if constexpr (PER_LANE)
             routed = repeat_top_k<PER_LANE>(p.route, token, input, warps - grid.shared_team);
         else
-            routed = read_top_k(p.route, token, input);
+            routed = {.expert = __ldcg(p.route.top_k_ids + token * p.route.top_k + input)};
         weights = find_expert(p.down, routed.expert);
         weight = routed.weight;
         from = p.activations + ((size_t)token * p.route.top_k + input) * p.inner;
@@ -176,6 +172,8 @@ static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, 2)
     Bf16 *x = (Bf16 *)(partials + grid.strips * warps * 8) + input * col_blocks * TILE_COLS;
     asm volatile("" : "+l"(from)); /* keeps the address arithmetic before the wait */
     pdl_wait();
+    if (!PER_LANE && input < p.route.top_k)
+        weight = __ldcg(p.route.top_k_weights + token * p.route.top_k + input);
     stage_values(x, from, begin * TILE_COLS + 8 * lane, 8 * 32, end * TILE_COLS, p.inner);
     __syncwarp(); /* every lane's columns are written */
 

@@ -38,7 +38,6 @@ template <int PER_LANE> struct Router {
         float max_logit = -INFINITY;
         float total = 0;
         if (p.route == ROUTE_SOFTMAX) {
-
 #pragma unroll
             for (int i = 0; i < PER_LANE; i++) max_logit = fmaxf(max_logit, scores[i]);
             max_logit = from_ordered_bits(__reduce_max_sync(ALL_LANES, ordered_bits(max_logit)));
