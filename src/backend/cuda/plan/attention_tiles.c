@@ -1,5 +1,7 @@
 #include "backend/cuda/plan/attention_tiles.h"
 
+enum { LEAST_LONG_CHUNK_ROWS = 256 };
+
 bool has_contiguous_attention(const Gpu *gpu, int head_dim) {
     return head_dim == 256 || (gpu->wgmma && head_dim == 128);
 }
@@ -39,11 +41,25 @@ static PagedTileId choose_tile(const Gpu *gpu, const AttentionShape *shape, cons
     PagedTileId mma = choose_mma_tile(gpu, shape, kind);
     int queries = (kind == TILES_VERIFY ? limits->drafts + 1 : 1) * shape->heads / shape->kv_heads;
     if (kind == TILES_PREFILL) queries = INT32_MAX;
-    if (!gpu->wgmma || gpu->invariant || limits->fp8_cache || queries <= PAGED_TILES[mma].queries) return mma;
-    if (suits(PAGED_HEAD_128_WGMMA, shape)) return PAGED_HEAD_128_WGMMA;
-    if (!suits(PAGED_LATENT_64_WGMMA, shape)) return mma;
+    if (gpu->invariant || queries <= PAGED_TILES[mma].queries) return mma;
+    bool wgmma = gpu->wgmma && !limits->fp8_cache;
+    if (wgmma && suits(PAGED_HEAD_128_WGMMA, shape)) return PAGED_HEAD_128_WGMMA;
+    if (!wgmma || !suits(PAGED_LATENT_64_WGMMA, shape)) {
+        /* Each tile reads the cache once more. */
+        PagedTileId large = choose_mma_tile(gpu, shape, TILES_PREFILL);
+        bool fewer = kind == TILES_VERIFY && CEIL_DIV(queries, PAGED_TILES[large].queries) <
+                                                 CEIL_DIV(queries, PAGED_TILES[mma].queries);
+        return fewer ? large : mma;
+    }
     return queries <= PAGED_TILES[PAGED_LATENT_64_WGMMA].queries ? PAGED_LATENT_64_WGMMA
                                                                  : PAGED_LATENT_128_WGMMA;
+}
+
+/* Expanding a position's latents costs as much as it saves so many rows. It is where the two ways took
+ * equally long on an H100. */
+static int expansion_rows(const Gpu *gpu, PagedTileId prefill_tile) {
+    if (PAGED_TILES[prefill_tile].wgmma) return 700;
+    return gpu->wgmma ? LEAST_LONG_CHUNK_ROWS : 520;
 }
 
 AttentionKind choose_attention(const Gpu *gpu, AttentionShape shape, int head_dim, const Limits *limits) {
@@ -54,25 +70,21 @@ AttentionKind choose_attention(const Gpu *gpu, AttentionShape shape, int head_di
         int blocks = gpu->sms * resident_blocks(gpu, id) / (1 + PAGED_TILES[id].pair);
         attention.tiles[kind] = (TileChoice){.id = id, .wave = MAX(1, blocks / shape.kv_heads)};
     }
+    attention.expansion_rows = expansion_rows(gpu, attention.tiles[TILES_PREFILL].id);
     return attention;
 }
 
 /* The numbers are where the two ways took equally long on an H100. */
 int long_chunk_end(const AttentionKind *attention, int rows) {
-    enum {
-        LEAST_ROWS = 256,
-        LATENT_ROWS = 700,
-        LATENT_POSITIONS = 2000,
-        GQA_ROWS = 1024,
-        GQA_POSITIONS = 8192
-    };
-    if (!attention->has_long_chunks || rows < LEAST_ROWS) return 0;
+    enum { LATENT_POSITIONS = 2000, GQA_ROWS = 1024, GQA_POSITIONS = 8192 };
+    if (!attention->has_long_chunks || rows < LEAST_LONG_CHUNK_ROWS) return 0;
+    if (attention->shape.latent) {
+        /* Absorbing has a cost for each row too, so at the start of a context fewer rows suffice. */
+        int missing = attention->expansion_rows - rows;
+        return missing <= 0 ? INT32_MAX : LATENT_POSITIONS * rows / missing;
+    }
     if (!PAGED_TILES[attention->tiles[TILES_PREFILL].id].wgmma) return INT32_MAX;
 
     /* Blocks over the pages take longer to start, which shows only if there are many short ones. */
-    if (!attention->shape.latent) return rows < GQA_ROWS ? 0 : GQA_POSITIONS;
-
-    /* Expanding a position costs as much as it saves LATENT_ROWS rows. Absorbing has a cost for each row too.
-     */
-    return rows >= LATENT_ROWS ? INT32_MAX : LATENT_POSITIONS * rows / (LATENT_ROWS - rows);
+    return rows < GQA_ROWS ? 0 : GQA_POSITIONS;
 }

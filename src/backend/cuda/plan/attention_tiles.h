@@ -19,6 +19,7 @@ typedef struct {
     AttentionShape shape;
     TileChoice tiles[TILE_KINDS];
     bool has_long_chunks; /* some attend to a contiguous copy of their context instead */
+    int expansion_rows;   /* for latents, chunks of so many rows are long ones at any position */
 } AttentionKind;
 
 /* `head_dim` is what contiguous attention would see, or 0 if it cannot serve. */

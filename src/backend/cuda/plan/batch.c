@@ -93,8 +93,10 @@ static TileKind tile_kind(const Writer *writer, int rows, bool verifying) {
 /* The order of a step's entries keeps each kind of tile together. */
 static void write_entry_tiles(Writer *writer, BatchRows *rows, Entry entry, int row, TileKind kind) {
     TileList *list = &rows->lists[kind];
-    int size = tile_queries(writer->layout, kind);
     int queries = entry.rows * queries_per_row(writer->layout);
+    int size = tile_queries(writer->layout, kind);
+    /* Tiles of one size end together, since kernels skip the mma tiles that hold no query. */
+    size = MIN(size, ROUND_UP(CEIL_DIV(queries, CEIL_DIV(queries, size)), 16));
     if (!list->count) list->tiles = next_address(writer);
     for (int first = 0; first < queries; first += size) {
         QueryTile tile = {.slot = entry.slot,

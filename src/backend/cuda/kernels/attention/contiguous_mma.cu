@@ -3,10 +3,10 @@
 #include "backend/cuda/kernels/attention/contiguous_tile.cuh"
 #include "backend/cuda/kernels/attention/paged_prefill.cuh"
 
-using S = PrefillShape<256, 256, CONTIGUOUS_QUERIES / 16, 1, 32>;
 constexpr int STAGES = 3;
-static_assert(STAGES * S::STAGE_BYTES == CONTIGUOUS_MMA_SHARED_BYTES &&
-              S::THREADS == CONTIGUOUS_MMA_THREADS && S::THREADS == 8 * S::POSITIONS);
+using S = PrefillShape<256, CONTIGUOUS_QUERIES, CONTIGUOUS_QUERIES / 16, 1, 32, STAGES>;
+static_assert(S::RING_BYTES == CONTIGUOUS_MMA_SHARED_BYTES && S::THREADS == CONTIGUOUS_MMA_THREADS &&
+              S::THREADS == 8 * S::POSITIONS);
 
 /* Eight threads take a position. Those past the segment become zeros. */
 DEVICE void copy_stage(const ContiguousAttention &p, const ContiguousTile &tile, int stage, uint32_t base) {
@@ -39,7 +39,7 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
 
     /* Prologue: start the ring, and load the queries as A operands. */
     uint32_t base = shared_address(shared);
-    uint32_t q[S::KEY_STEPS][4];
+    uint32_t q[1][S::KEY_STEPS][4];
     ContiguousTile tile(p, S::POSITIONS);
 
     for (int stage = 0; stage < STAGES - 1; stage++) copy_stage(p, tile, stage, base);
@@ -49,12 +49,12 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
             p.q + (size_t)min(tile.own_row() + 8 * which, p.rows - 1) * p.q_stride + tile.head * S::KEY;
 #pragma unroll
         for (int i = 0; i < 2 * S::KEY_STEPS; i++)
-            q[i / 2][i % 2 * 2 + which] = ((const uint32_t *)query)[4 * i + threadIdx.x % 4];
+            q[0][i / 2][i % 2 * 2 + which] = ((const uint32_t *)query)[4 * i + threadIdx.x % 4];
     }
 
     /* Main loop. */
     OnlineSoftmax softmax;
-    float acc[S::VALUE_TILES][4] = {};
+    float acc[1][S::VALUE_TILES][4] = {};
 #pragma unroll 1
     for (int stage = 0; stage < tile.stages; stage++) {
         uint32_t records = base + stage % STAGES * S::STAGE_BYTES;
@@ -62,15 +62,15 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
         cp_async_wait<STAGES - 2>();
         __syncthreads(); /* every thread's copies have landed, and no warp still reads the stage before */
         copy_stage(p, tile, stage + STAGES - 1, base);
-        float scores[S::SCORE_TILES][4] = {};
-        compute_scores<S>(records, nullptr, q, scores);
-        tile.mask<16>(p, stage, threadIdx.x / 32, scores);
-        softmax.update(scores, p.score_scale * (float)M_LOG2E);
-        softmax.rescale(acc);
+        float scores[1][S::SCORE_TILES][4] = {};
+        compute_scores<S>(records, q, scores);
+        tile.mask<16>(p, stage, threadIdx.x / 32, scores[0]);
+        softmax.update(scores[0], p.score_scale * (float)M_LOG2E);
+        softmax.rescale(acc[0]);
         accumulate_values<S>(records, scores, acc);
     }
 
-    tile.write(p, softmax, acc);
+    tile.write(p, softmax, acc[0]);
 }
 
 void launch_contiguous_mma(const Launch *launch, const ContiguousAttention *p) {

@@ -7,10 +7,11 @@ void launch_paged_attention(const Launch *launch, const PagedAttention *p) {
         constexpr PagedTile T = PAGED_TILES[index.value];
         if constexpr (T.wgmma) {
             CHECK(false);
+        } else if constexpr (T.specialized) {
+            launch_paged_latent_mma(launch, p);
         } else if constexpr (T.team) {
-            using S = PrefillShape<T.key_dim, T.value_dim, T.warps / T.team, T.team, T.positions>;
-            static_assert(S::SHARED_BYTES == paged_shared_bytes(T) && S::QUERIES == T.queries &&
-                          S::STAGES == T.stages);
+            using S = PrefillShape<T.key_dim, T.queries, T.warps, T.team, T.positions, T.stages>;
+            static_assert(S::SHARED_BYTES == paged_shared_bytes(T));
             launch_kernel<paged_prefill<S>>(launch, *p);
         } else {
             using S = DecodeShape<T.key_dim, T.value_dim, T.queries, T.warps, T.positions, T.stages>;

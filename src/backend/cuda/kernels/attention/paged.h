@@ -27,7 +27,8 @@ typedef struct {
     int key_dim, value_dim; /* they differ only for latents */
     int queries, warps;
     int positions, stages; /* of a stage, and stages in the ring */
-    int team;              /* in the prefill kernel, warps that share 16 queries; 0 for the others */
+    int team;              /* in the prefill kernel, warps that share their queries; 0 for the others */
+    bool specialized;      /* of the mma kernels, the one whose warps compute either scores or results */
     bool wgmma;            /* it needs Hopper, a BF16 cache and exactly these dimensions */
     bool pair;             /* a cluster of two blocks shares each stage, and takes half of the queries each */
 } PagedTile;
@@ -55,11 +56,17 @@ SHAPE_TABLE PagedTile PAGED_TILES[] = {
     {.key_dim = 576, .value_dim = 512, .queries = 24, .warps = 8, .positions = 32, .stages = 3},
     {.key_dim = 576, .value_dim = 512, .queries = 40, .warps = 8, .positions = 32, .stages = 2},
     {.key_dim = 576, .value_dim = 512, .queries = 40, .warps = 8, .positions = 32, .stages = 3},
-    {.key_dim = 576, .value_dim = 512, .queries = 64, .warps = 8, .positions = 32, .stages = 2, .team = 2},
+    {.key_dim = 576,
+     .value_dim = 512,
+     .queries = 64,
+     .warps = 12,
+     .positions = 16,
+     .stages = 4,
+     .specialized = true},
     {.key_dim = 128, .value_dim = 128, .queries = 16, .warps = 4, .positions = 64, .stages = 2},
     {.key_dim = 128, .value_dim = 128, .queries = 16, .warps = 4, .positions = 64, .stages = 3},
     {.key_dim = 128, .value_dim = 128, .queries = 64, .warps = 4, .positions = 64, .stages = 2, .team = 1},
-    {.key_dim = 128, .value_dim = 128, .queries = 128, .warps = 8, .positions = 64, .stages = 2, .team = 1},
+    {.key_dim = 128, .value_dim = 128, .queries = 128, .warps = 4, .positions = 32, .stages = 3, .team = 1},
     {.key_dim = 256, .value_dim = 256, .queries = 16, .warps = 4, .positions = 32, .stages = 2},
     {.key_dim = 256, .value_dim = 256, .queries = 64, .warps = 8, .positions = 32, .stages = 2, .team = 2},
     {.key_dim = 576,
@@ -95,6 +102,9 @@ SHAPE_FUNCTION int paged_shared_bytes(PagedTile tile) {
         int queries = tile.key_dim == tile.value_dim ? tile.queries * tile.key_dim * 2 : 64 * 80 * 2;
         return ring + queries + 1024;
     }
+    /* For each query: a quarter of its values, a stage's scores, two stages' probabilities, and three floats.
+     */
+    if (tile.specialized) return ring + tile.queries * (tile.key_dim / 2 + 8 * tile.positions + 12);
     if (tile.team) return ring + (tile.team > 1 ? tile.warps * 16 * tile.positions * 4 : 0);
     int key_slices = 16 * tile.warps / tile.positions;
     int scores = key_slices * (tile.positions + 4) * 4;
@@ -134,6 +144,7 @@ typedef struct {
 } PagedAttention;
 
 void launch_paged_attention(const Launch *launch, const PagedAttention *attention);
+void launch_paged_latent_mma(const Launch *launch, const PagedAttention *attention);
 void launch_paged_latent_wgmma(const Launch *launch, const PagedAttention *attention);
 void launch_paged_gqa_wgmma(const Launch *launch, const PagedAttention *attention);
 

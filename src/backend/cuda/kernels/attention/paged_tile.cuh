@@ -12,6 +12,7 @@ template <int KEY_, int VALUE_, int WARPS_, int POSITIONS_, int STAGES_> struct 
     static constexpr int VALUE = VALUE_;
     static constexpr int POSITIONS = POSITIONS_;
     static constexpr int STAGES = STAGES_;
+    static constexpr int STAGES_AHEAD = STAGES - 1; /* whose copies are in flight */
     static constexpr int WARPS = WARPS_;
     static constexpr int THREADS = 32 * WARPS;
     static constexpr bool LATENT = KEY != VALUE;
@@ -35,12 +36,12 @@ template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
         return base + stage % S::STAGES * S::STAGE_BYTES;
     }
 
-    /* Fills all the ring but its last stage, and does the PDL wait. Records that earlier steps stored are
+    /* Starts the first copies, and does the PDL wait. Records that earlier steps stored are
      * copied before the wait; a stage with any of this step's is only prefetched into L2. */
     __device__ __forceinline__ void start(const PagedAttention &p, const QueryTile &tile) {
         page = page_of(0);
 #pragma unroll 1
-        for (int stage = 0; stage < S::STAGES - 1; stage++) {
+        for (int stage = 0; stage < S::STAGES_AHEAD; stage++) {
             if (stage < count && first_position(stage) + S::POSITIONS > tile.position) {
                 if (threadIdx.x == 0)
                     prefetch_l2(first_record(p, stage),
@@ -52,13 +53,42 @@ template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
         pdl_wait();
     }
 
+    /* Stages are copied in order. Past the last it copies nothing. */
+    __device__ __forceinline__ void copy(const PagedAttention &p, int stage) {
+        if (stage < count) {
+            if (p.cache.value_bytes == 1)
+                copy_values<uint8_t>(p, stage);
+            else
+                copy_values<Bf16>(p, stage);
+            page = page_of(stage + 1);
+        }
+        cp_async_commit();
+    }
+
+    __device__ __forceinline__ void await_own_copies(const PagedAttention &p, int stage) const {
+        cp_async_wait<S::STAGES_AHEAD - 1>();
+        if (p.cache.value_bytes == 1) convert_fp8(stage);
+    }
+
     /* Returns the stage's address once it has landed, and refills the memory of the one before. */
     __device__ __forceinline__ uint32_t acquire(const PagedAttention &p, int stage) {
-        cp_async_wait<S::STAGES - 2>();
-        if (p.cache.value_bytes == 1) convert_fp8(stage);
+        await_own_copies(p, stage);
         __syncthreads(); /* every thread's copies have landed, and no warp still reads the stage before */
-        copy(p, stage + S::STAGES - 1);
+        copy(p, stage + S::STAGES_AHEAD);
         return stage_address(stage);
+    }
+
+    /* For a lane's two queries. Only stages at either end of the visible range need the mask. */
+    template <int TILES>
+    __device__ __forceinline__ void mask_scores(const PagedAttention &p, int stage, const Query (&queries)[2],
+                                                float (&scores)[TILES][4]) const {
+        int first = first_position(stage);
+        if (first + S::POSITIONS <= queries[0].position && (!p.window || first > visible.high - p.window))
+            return;
+#pragma unroll
+        for (int i = 0; i < 4 * TILES; i++)
+            if (!queries[i % 4 / 2].sees(p, first + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2))
+                scores[i / 4][i % 4] = -INFINITY;
     }
 
   private:
@@ -103,17 +133,6 @@ template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
         }
     }
 
-    __device__ __forceinline__ void copy(const PagedAttention &p, int stage) {
-        if (stage < count) {
-            if (p.cache.value_bytes == 1)
-                copy_values<uint8_t>(p, stage);
-            else
-                copy_values<Bf16>(p, stage);
-            page = page_of(stage + 1);
-        }
-        cp_async_commit();
-    }
-
     /* FP8 lands in the first half of each chunk. A thread converts only its own, so it needs no barrier. */
     __device__ __forceinline__ void convert_fp8(int stage) const {
         auto own = (uint8_t *)__cvta_shared_to_generic(own_chunk(stage));
@@ -126,9 +145,26 @@ template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
     }
 };
 
+/* Where chunk `first` + `more` lies in row lane % 8, if both are in one line of 8 chunks. Whole lines stay
+ * out of the swizzle, so they can be an instruction's immediate. */
+DEVICE uint32_t chunk_offset(int first, int more) {
+    return first / 8 * 128 + ((first % 8 + more) ^ (threadIdx.x % 8)) * 16;
+}
+
+/* 16 dimensions of a lane's two queries, as its part of an A operand. */
+DEVICE void load_query_operand(const PagedAttention &p, const Query (&queries)[2], int first_dim,
+                               uint32_t (&a)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        int dim = first_dim + i / 2 * 8;
+        const Bf16 *values = queries[i % 2].in(p) + threadIdx.x % 4 * 2;
+        a[i] = dim < p.shape.key_dim ? *(const uint32_t *)(values + dim) : 0;
+    }
+}
+
 /* The values of 16 positions from 16 * step on, as the B operands of the mma tiles `tile` and `tile` + 1. */
 template <typename S> DEVICE void load_values(uint32_t (&b)[4], uint32_t stage, int step, int tile) {
     int lane = threadIdx.x % 32;
-    int chunk = S::VALUE_CHUNK + tile + lane / 16;
-    ldmatrix_trans(b, stage + (16 * step + lane % 16) * S::ROW_BYTES + (chunk ^ (lane % 8)) * 16);
+    ldmatrix_trans(b, stage + (16 * step + lane % 16) * S::ROW_BYTES +
+                          chunk_offset(S::VALUE_CHUNK + tile, lane / 16));
 }

@@ -31,6 +31,7 @@ struct VisibleRange {
 struct Query {
     int row, head, position;
 
+    Query() = default;
     __device__ __forceinline__ Query(const PagedAttention &p, const QueryTile &tile, int kv_head, int index) {
         int group = p.shape.heads / p.shape.kv_heads;
         int in_line = tile.first + min(index, tile.count - 1);
