@@ -15,7 +15,8 @@ from typing import Any
 import torch
 import transformers
 from support.cases import fingerprint
-from support.drafting import DRAFT_CASES, MTP, PROMPT, RECORDED_DEPTH, RECORDED_DRAFTS, TEXT, WATCHED_TOKENS
+from support.drafting import DRAFT_CASES, PROMPT, RECORDED_DEPTH, RECORDED_DRAFTS, TEXT, WATCHED_TOKENS
+from support.families import is_recurrent, mtp_names, stem
 
 
 def load(checkpoint: Any, tensors: dict[str, Any], dtype: torch.dtype) -> Any:
@@ -39,33 +40,42 @@ class Reference:
         tensors = checkpoint.dequantized()
         self.main = load(checkpoint, tensors, dtype)
         self.eps = checkpoint.config["rms_norm_eps"]
-        own = {key.removeprefix(MTP): value for key, value in tensors.items() if key.startswith(MTP)}
-        self.own = {key: torch.from_numpy(value).to(dtype) for key, value in own.items()}
+        prefix, *names = mtp_names(checkpoint.config)
+        self.join, self.embedding_norm, self.state_norm, self.head_norm = (
+            torch.from_numpy(tensors[key]).to(dtype) for key in names
+        )
+        self.norm_offset = is_recurrent(checkpoint.config)
 
-        checkpoint.config |= {
-            "num_hidden_layers": 1,
-            "first_k_dense_replace": 0,
-            "mlp_layer_types": ["sparse"],
+        if is_recurrent(checkpoint.config):
+            checkpoint.config |= {"num_hidden_layers": 1, "full_attention_interval": 1}
+        else:
+            checkpoint.config |= {
+                "num_hidden_layers": 1,
+                "first_k_dense_replace": 0,
+                "mlp_layer_types": ["sparse"],
+            }
+        first = f"{stem(checkpoint.config)}layers.0."
+        alone = {key: value for key, value in tensors.items() if ".layers." not in key}
+        alone |= {
+            key.replace(prefix, first): value for key, value in tensors.items() if key.startswith(prefix)
         }
-        alone = {key: value for key, value in tensors.items() if not key.startswith("model.layers.")}
-        alone |= {f"model.layers.0.{key}": value for key, value in own.items()}
         self.layer = load(checkpoint, alone, dtype).model
         self.layer.norm = torch.nn.Identity()
         self.states = self.main.model(torch.tensor([TEXT])).last_hidden_state[0]
 
-    def norm(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        return torch.nn.functional.rms_norm(x, x.shape[-1:], self.own[f"{name}.weight"], self.eps)
+    def norm(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], weight + self.norm_offset, self.eps)
 
     def logits(self, length: int, given: list[int] | None = None) -> torch.Tensor:
         """Of each draft after TEXT[:length]. Drafts are the best tokens, unless they are `given`."""
         tokens, states, rows = TEXT[1:length], self.states[: length - 1], []
         for depth in range(RECORDED_DEPTH):
             embedded = self.main.model.embed_tokens(torch.tensor(tokens))
-            joined = torch.cat([self.norm(embedded, "enorm"), self.norm(states, "hnorm")], -1)
-            last = self.layer(inputs_embeds=(joined @ self.own["eh_proj.weight"].T)[None]).last_hidden_state[
-                0, -1
-            ]
-            last = self.norm(last, "shared_head.norm")
+            joined = torch.cat(
+                [self.norm(embedded, self.embedding_norm), self.norm(states, self.state_norm)], -1
+            )
+            last = self.layer(inputs_embeds=(joined @ self.join.T)[None]).last_hidden_state[0, -1]
+            last = self.norm(last, self.head_norm)
             rows.append(self.main.lm_head(last).float())
             tokens = [*tokens, given[depth] if given else int(rows[-1].argmax())]
             states = torch.cat([states, last[None]])

@@ -52,12 +52,12 @@ def score(folder: Path, tokens: list[int], dtype: torch.dtype) -> torch.Tensor:
         output_loading_info=True,
     )
     mtp_layer = f"model.layers.{model.config.num_hidden_layers}."
-    unread = [name for name in report["unexpected_keys"] if not name.startswith(mtp_layer)]
+    unread = [name for name in report["unexpected_keys"] if not name.startswith((mtp_layer, "mtp."))]
     if unread or report["missing_keys"]:
         raise SystemExit(f"transformers does not read this checkpoint as it was meant: {report}")
     ids = torch.tensor(tokens)
     with torch.no_grad():
-        logits = model(ids[None]).logits[0, :-1]
+        logits = model(ids[None], use_cache=False).logits[0, :-1]
     return logits.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 
 
@@ -73,6 +73,8 @@ def record(name: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = checkpoint.write(Path(scratch), tensors=tensors)
         exact, rounded = (score(folder, tokens, dtype) for dtype in (torch.float32, torch.bfloat16))
+    if CASES[name].repeats:
+        exact, rounded = exact[-100:], rounded[-100:]
     recording = {
         "transformers": transformers.__version__,
         "fingerprint": fingerprint(checkpoint, tokens),

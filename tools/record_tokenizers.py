@@ -136,6 +136,7 @@ def variants(size: int) -> dict[str, Json]:
         "gpt2 class": folder("llama", {"tokenizer_class": "GPT2Tokenizer"}, normalizer=nfc),
         "qwen2 class": folder("qwen2", {"tokenizer_class": "Qwen2Tokenizer"} | extras),
         "qwen3 unnamed": folder("qwen3", {"eos_token": "</s>"}, model={"ignore_merges": True}),
+        "qwen3_5 misnamed": folder("qwen3_5", {"tokenizer_class": "Qwen2Tokenizer"}),
         "cohere class": folder("cohere2", cohere, post_processor=template),
         "cohere class without a template": folder("cohere2", cohere),
         "cohere plain": folder("cohere2", plain, post_processor=template),

@@ -48,17 +48,28 @@ typedef struct {
     int page_tokens, page_count;
     size_t page_bytes; /* page_tokens * cache_layers * cache_width values */
     size_t weight_bytes, scratch_bytes;
+    size_t state_bytes; /* the recurrent state of all slots */
+    int snapshot_pages; /* that one slot's takes; 0 without any */
     TierPlan tiers;
 } Plan;
 
+/* In a PageKey, it stands for a page of a snapshot (step.h). */
+enum { SNAPSHOT_GROUP = MAX_CACHE_GROUPS };
+
 /* How much of a page, from its start, holds a group's state. */
 static inline size_t plan_group_bytes(const Plan *plan, const Program *program, int group) {
+    if (group == SNAPSHOT_GROUP) return plan->page_bytes;
     return plan->page_bytes / (size_t)program->cache_layers * (size_t)program->group_layers[group];
 }
 
 /* The most that a Step may carry. Any one admission fits, with the page updates for all of its history. */
+static inline int plan_max_state_copies(const Plan *plan) {
+    return plan->snapshot_pages ? 2 * plan->limits.max_slots : 0;
+}
+
 static inline int plan_max_words(const Plan *plan) {
-    return 2 * plan->limits.max_len + 2 * MAX_BIASES + MAX_BANS;
+    return 2 * plan->limits.max_len + 2 * MAX_BIASES + MAX_BANS +
+           plan_max_state_copies(plan) * plan->snapshot_pages;
 }
 
 static inline int plan_table_pages(const Plan *plan) {

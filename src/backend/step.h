@@ -93,6 +93,22 @@ typedef struct {
  *
  * The pages of a sampling entry cover its rows and, with draft operations, k - 1 positions more. */
 
+/* Recurrent state. A slot has one, which an entry at position 0 starts from zero. Any other entry goes on
+ * from where the slot's last one ended, and leaves the state as it is after the last accepted row. A snapshot
+ * is a copy of it, in Plan.snapshot_pages pages of the cache, in a layout of the back end's own.
+ *
+ * A slot has at most one StateCopy of each kind in a step, and then has an entry too. */
+typedef struct {
+    int32_t slot;
+    int32_t pages_at; /* in Step.words */
+    /* RESTORE sets the state from the snapshot, before the entry runs. Any other is a multiple of
+     * page_tokens: the snapshot is written if the entry has an accepted row at position - 1, and holds the
+     * state after it. */
+    int32_t position;
+} StateCopy;
+
+enum { RESTORE = 0 };
+
 /* Admissions apply first, then page updates, then entries. Verifying entries come first, then those of one
  * row, then the longer ones.
  *
@@ -104,7 +120,8 @@ typedef struct {
     const Entry *entries;
     const int32_t *words;
     const Copy *copies;
-    int admission_count, page_count, entry_count, word_count, copy_count;
+    const StateCopy *state_copies;
+    int admission_count, page_count, entry_count, word_count, copy_count, state_copy_count;
     int verifying_count; /* of the entries */
     int mask_count;      /* at most limits_decode_rows() */
 } Step;

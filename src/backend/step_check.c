@@ -2,11 +2,11 @@
 
 static bool within(int64_t value, int64_t least, int64_t most) { return value >= least && value <= most; }
 
-/* Records of `stride` words, each of which starts with a token. */
-static bool has_tokens(const Step *step, int at, int count, int stride, int vocab) {
+/* Records of `stride` words, each of which starts with an index below `bound`. */
+static bool has_indices(const Step *step, int at, int count, int stride, int bound) {
     if (count < 0 || !within(at, 0, step->word_count - (int64_t)count * stride)) return false;
     for (int i = 0; i < count; i++)
-        if (!within(step->words[at + i * stride], 0, vocab - 1)) return false;
+        if (!within(step->words[at + i * stride], 0, bound - 1)) return false;
     return true;
 }
 
@@ -15,9 +15,9 @@ static bool admission_fits(const Admission *admission, const Step *step, const L
            within(admission->token_count, 1, limits->max_len) &&
            within(admission->prompt_count, 0, admission->token_count) &&
            admission->bias_count <= MAX_BIASES && admission->ban_count <= MAX_BANS &&
-           has_tokens(step, admission->tokens_at, admission->token_count, 1, vocab) &&
-           has_tokens(step, admission->biases_at, admission->bias_count, 2, vocab) &&
-           has_tokens(step, admission->bans_at, admission->ban_count, 1, vocab);
+           has_indices(step, admission->tokens_at, admission->token_count, 1, vocab) &&
+           has_indices(step, admission->biases_at, admission->bias_count, 2, vocab) &&
+           has_indices(step, admission->bans_at, admission->ban_count, 1, vocab);
 }
 
 static bool update_fits(const PageUpdate *update, const Plan *plan, int groups) {
@@ -36,13 +36,21 @@ static bool entry_fits(const Entry *entry, bool verifies, const Step *step, cons
            (entry->mask == -1 || within(entry->mask, 0, step->mask_count - (verifies ? entry->rows : 1)));
 }
 
+static bool state_copy_fits(const StateCopy *copy, const Step *step, const Plan *plan) {
+    return within(copy->slot, 0, plan->limits.max_slots - 1) &&
+           within(copy->position, 0, limits_positions(&plan->limits)) &&
+           copy->position % plan->page_tokens == 0 &&
+           has_indices(step, copy->pages_at, plan->snapshot_pages, 1, plan->page_count);
+}
+
 /* An index that a copy's kind does not name is 0. */
 static bool copy_fits(const Copy *copy, const Plan *plan, int groups) {
     const TierPlan *tiers = &plan->tiers;
     bool needs_disk = copy->kind != COPY_SAVE && copy->kind != COPY_LOAD;
     return within(copy->id, 0, MAX_COPIES - 1) && within(copy->kind, 0, COPY_KINDS - 1) &&
-           within(copy->key.group, 0, groups - 1) && within(copy->page, 0, plan->page_count - 1) &&
-           within(copy->host_page, 0, tiers->host_pages - 1) &&
+           (within(copy->key.group, 0, groups - 1) ||
+            (copy->key.group == SNAPSHOT_GROUP && plan->snapshot_pages)) &&
+           within(copy->page, 0, plan->page_count - 1) && within(copy->host_page, 0, tiers->host_pages - 1) &&
            within(copy->disk_page, 0, needs_disk ? tiers->disk_pages - 1 : 0);
 }
 
@@ -52,6 +60,7 @@ bool step_is_in_bounds(const Step *step, const Plan *plan, const Program *progra
         !within(step->page_count, 0, plan_max_page_updates(plan)) ||
         !within(step->entry_count, 0, limits->max_slots) ||
         !within(step->word_count, 0, plan_max_words(plan)) || !within(step->copy_count, 0, MAX_COPIES) ||
+        !within(step->state_copy_count, 0, plan_max_state_copies(plan)) ||
         !within(step->verifying_count, 0, step->entry_count) ||
         !within(step->mask_count, 0, limits_decode_rows(limits)))
         return false;
@@ -61,6 +70,8 @@ bool step_is_in_bounds(const Step *step, const Plan *plan, const Program *progra
         if (!update_fits(&step->pages[i], plan, program->cache_groups)) return false;
     for (int i = 0; i < step->copy_count; i++)
         if (!copy_fits(&step->copies[i], plan, program->cache_groups)) return false;
+    for (int i = 0; i < step->state_copy_count; i++)
+        if (!state_copy_fits(&step->state_copies[i], step, plan)) return false;
     int64_t rows = 0;
     for (int i = 0; i < step->entry_count; i++) {
         if (!entry_fits(&step->entries[i], i < step->verifying_count, step, limits)) return false;

@@ -31,7 +31,7 @@ static Scheme read_scheme(Config config, Scheme scheme) {
 /* Such keys run to thousands, and need no search. */
 static bool is_whole_name(const char *key) {
     return !key[strcspn(key, "*+?^$()[]{}|\\")] &&
-           (fnmatch("model.layers.*_proj*", key, 0) == 0 || fnmatch("model.layers.*.gate", key, 0) == 0 ||
+           (fnmatch("model.*layers.*_proj*", key, 0) == 0 || fnmatch("model.*layers.*.gate", key, 0) == 0 ||
             strcmp(key, "lm_head") == 0);
 }
 

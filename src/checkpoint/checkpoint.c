@@ -241,29 +241,49 @@ const Matrix *checkpoint_slice(Checkpoint *checkpoint, const char *name, int sta
     return hand_out(checkpoint, open_stored(&module, plain_open, &part), spec.role);
 }
 
-const float *checkpoint_vector(Checkpoint *checkpoint, const char *name, int count, float mean,
-                               float deviation) {
-    if (!config_ok(checkpoint->config)) return NULL;
+static float *dummy_floats(Checkpoint *checkpoint, const char *name, int count, float mean, float deviation) {
     float *values = ARENA_NEW(&checkpoint->arena, float, count);
-    if (!checkpoint->tensors) {
-        dummy_vector(name, checkpoint->seed, mean, deviation, count, values);
-        return values;
-    }
-    const Tensor *tensor = need_tensor(checkpoint, name);
-    if (!tensor) return NULL;
-    if (!tensor_is_float(tensor) || tensor->rank != 1 || tensor->shape[0] != count) {
-        tensor_reject(tensor, checkpoint->config.error, "BF16, F16 or F32 [%d]", count);
-        return NULL;
-    }
-    for (int i = 0; i < count; i++) {
-        values[i] = load_float(tensor->data, tensor->dtype, (size_t)i);
-        if (isfinite(values[i])) continue;
+    dummy_vector(name, checkpoint->seed, mean, deviation, count, values);
+    return values;
+}
+
+/* Reads the tensor as `rows` rows, and transposes it. */
+static float *read_floats(Checkpoint *checkpoint, const Tensor *tensor, size_t rows) {
+    float *values = ARENA_NEW(&checkpoint->arena, float, tensor->count);
+    size_t cols = tensor->count / rows;
+    for (size_t i = 0; i < tensor->count; i++) {
+        float value = values[i % cols * rows + i / cols] = load_float(tensor->data, tensor->dtype, i);
+        if (isfinite(value)) continue;
         error_format(checkpoint->config.error,
-                     "tensor %s in %s holds %f at index %d, expected finite values; download the file again",
-                     name, tensor->file, values[i], i);
+                     "tensor %s in %s holds %f at index %zu, expected finite values; download the file again",
+                     tensor->name, tensor->file, value, i);
         return NULL;
     }
     return values;
+}
+
+float *checkpoint_vector(Checkpoint *checkpoint, const char *name, int count, float mean, float deviation) {
+    if (!config_ok(checkpoint->config)) return NULL;
+    if (!checkpoint->tensors) return dummy_floats(checkpoint, name, count, mean, deviation);
+    const Tensor *tensor = need_tensor(checkpoint, name);
+    if (!tensor) return NULL;
+    if (tensor_is_float(tensor) && tensor->rank == 1 && tensor->shape[0] == count)
+        return read_floats(checkpoint, tensor, 1);
+    tensor_reject(tensor, checkpoint->config.error, "BF16, F16 or F32 [%d]", count);
+    return NULL;
+}
+
+const float *checkpoint_filters(Checkpoint *checkpoint, const char *name, int channels, int taps) {
+    if (!config_ok(checkpoint->config)) return NULL;
+    if (!checkpoint->tensors)
+        return dummy_floats(checkpoint, name, channels * taps, 0, 1 / sqrtf((float)taps));
+    const Tensor *tensor = need_tensor(checkpoint, name);
+    if (!tensor) return NULL;
+    if (tensor_is_float(tensor) && tensor->rank == 3 && tensor->shape[0] == channels &&
+        tensor->shape[1] == 1 && tensor->shape[2] == taps)
+        return read_floats(checkpoint, tensor, (size_t)channels);
+    tensor_reject(tensor, checkpoint->config.error, "BF16, F16 or F32 [%d, 1, %d]", channels, taps);
+    return NULL;
 }
 
 const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name) {

@@ -34,9 +34,11 @@ const Matrix *checkpoint_matrix(Checkpoint *checkpoint, const char *name, Matrix
 const Matrix *checkpoint_slice(Checkpoint *checkpoint, const char *name, int stacks, int parts_each,
                                int index, MatrixSpec spec);
 
-/* `mean` and `deviation` are those of dummy values. */
-const float *checkpoint_vector(Checkpoint *checkpoint, const char *name, int count, float mean,
-                               float deviation);
+/* `mean` and `deviation` are those of dummy values. The caller may change the result. */
+float *checkpoint_vector(Checkpoint *checkpoint, const char *name, int count, float mean, float deviation);
+
+/* The weights [channels, 1, taps] of a depthwise convolution, as [taps][channels]. */
+const float *checkpoint_filters(Checkpoint *checkpoint, const char *name, int channels, int taps);
 
 /* Dummy weights have neither. Spare tensors count for the first, but not for the second. */
 const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name); /* or NULL */

@@ -1,5 +1,7 @@
 /* NVFP4: E2M1 codes in U8 [rows, cols / 2], an E4M3 `weight_scale [rows, cols / 16]` and a tensor scale.
  * The settings read here are Model Optimizer's, which may also ask for FP8. */
+#include <fnmatch.h>
+
 #include "checkpoint/formats.h"
 
 enum { GROUP = 16, FP8_BLOCK = 128 };
@@ -54,7 +56,12 @@ static void read_settings(Recipe *recipe, Config config) {
     const char *key;
     json_t *value;
     json_object_foreach((json_t *)layers.object, key, value) {
-        rules_add(recipe->rules, config, MATCH_NAME, key, modelopt_scheme(config_object(layers, key)));
+        Scheme scheme = modelopt_scheme(config_object(layers, key));
+        rules_add(recipe->rules, config, MATCH_NAME, key, scheme);
+        if (fnmatch("*.experts", key, 0) != 0) continue;
+        char *each = xasprintf("%s.*", key); /* one entry may stand for all of a layer's experts */
+        rules_add(recipe->rules, config, MATCH_GLOB, each, scheme);
+        free(each);
     }
 }
 

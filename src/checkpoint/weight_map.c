@@ -45,10 +45,11 @@ bool weight_files_present(const char *folder) {
     return present;
 }
 
-/* Such as "model.layers.92.", or NULL. */
+/* Such as GLM's "model.layers.92." and Qwen's "mtp.", or NULL. */
 static char *find_mtp_prefix(json_t *map) {
     for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at)) {
         const char *name = json_object_iter_key(at), *mark = strstr(name, ".enorm.weight");
+        if (!mark) mark = strstr(name, ".pre_fc_norm_hidden.weight");
         if (mark) return xasprintf("%.*s.", (int)(mark - name), name);
     }
     return NULL;

@@ -97,8 +97,11 @@ static void print_layer_title(const Program *program, int layer) {
         printf("layer %d", layer);
     else
         printf("MTP layer");
-    printf(", %s%s attention, %s\n", program_window(program, ops) ? "windowed " : "",
-           ops[0].kind == OP_MLA ? "latent" : "grouped", ops[1].kind == OP_MOE ? "experts" : "dense MLP");
+    const char *first = ops[0].kind == OP_DELTA ? "delta rule"
+                        : ops[0].kind == OP_MLA ? "latent attention"
+                                                : "grouped attention";
+    printf(", %s%s, %s\n", program_window(program, ops) ? "windowed " : "", first,
+           ops[1].kind == OP_MOE ? "experts" : "dense MLP");
     fflush(stdout);
 }
 

@@ -15,6 +15,7 @@ void batch_init(Batch *batch, const Layout *layout) {
         .words = xcalloc(plan_max_words(plan), sizeof(int32_t)),
         .entries = xcalloc(plan->limits.max_slots, sizeof(Entry)),
         .copies = plan->tiers.host_pages ? xcalloc(MAX_COPIES, sizeof(Copy)) : NULL,
+        .state_copies = xcalloc(plan_max_state_copies(plan), sizeof(StateCopy)),
         .sequences = xcalloc(plan->limits.max_slots, sizeof(Sequence *)),
     };
     batch_clear(batch);
@@ -26,6 +27,7 @@ void batch_free(Batch *batch) {
     free(batch->words);
     free(batch->entries);
     free(batch->copies);
+    free(batch->state_copies);
     free(batch->sequences);
 }
 
@@ -34,7 +36,8 @@ void batch_clear(Batch *batch) {
                          .pages = batch->pages,
                          .entries = batch->entries,
                          .words = batch->words,
-                         .copies = batch->copies};
+                         .copies = batch->copies,
+                         .state_copies = batch->state_copies};
 }
 
 static int ban_count(const Sequence *sequence) {
@@ -42,7 +45,7 @@ static int ban_count(const Sequence *sequence) {
 }
 
 bool batch_has_room(const Batch *batch, const Sequence *sequence, int new_pages) {
-    int words = batch->step.word_count;
+    int words = batch->step.word_count + HELD_SNAPSHOTS * batch->layout->snapshot_pages;
     if (!sequence->announced)
         words += sequence->token_count + BIAS_WORDS * sequence->options.bias_count + ban_count(sequence);
     int updates = batch->step.page_count + new_pages;
@@ -76,8 +79,21 @@ static void add_admission(Batch *batch, const Sequence *sequence) {
     admission->bans_at = add_words(batch, options->stop_tokens, admission->ban_count);
 }
 
+static void add_state_copy(Batch *batch, const Sequence *sequence, const Snapshot *snapshot, int position) {
+    batch->state_copies[batch->step.state_copy_count++] =
+        (StateCopy){.slot = sequence->slot,
+                    .pages_at = add_words(batch, snapshot->pages, batch->layout->snapshot_pages),
+                    .position = position};
+}
+
 void batch_prepare(Batch *batch, Sequence *sequence) {
     if (!sequence->announced) add_admission(batch, sequence);
+    if (!sequence->announced && sequence->snapshot.at)
+        add_state_copy(batch, sequence, &sequence->snapshot, RESTORE);
+
+    /* With drafts, any of several entries may be the one that gets there. */
+    int due = sequence->next_snapshot.at * batch->layout->plan.page_tokens;
+    if (due > sequence->position) add_state_copy(batch, sequence, &sequence->next_snapshot, due);
     sequence->announced = true;
     for (int group = 0; group < batch->layout->groups; group++)
         for (PageTable *table = &sequence->tables[group]; table->sent < table->end; table->sent++)

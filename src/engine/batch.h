@@ -11,6 +11,7 @@ typedef struct {
     int32_t *words;
     Entry *entries;
     Copy *copies;
+    StateCopy *state_copies;
     Sequence **sequences; /* one for each entry */
     double submitted_at;
 } Batch;
@@ -22,7 +23,7 @@ void batch_clear(Batch *batch);
 /* Whether batch_prepare would stay within the plan, once the sequence has taken `new_pages` more. */
 bool batch_has_room(const Batch *batch, const Sequence *sequence, int new_pages);
 
-/* Adds what the back end has yet to learn of the sequence: its admission and its pages. */
+/* Adds what the back end has yet to learn of the sequence: its admission, its pages and its snapshots. */
 void batch_prepare(Batch *batch, Sequence *sequence);
 
 /* Adds an entry for the sequence's `rows` and moves it past them. */

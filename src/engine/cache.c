@@ -1,6 +1,7 @@
 #include "engine/cache.h"
 
 #include "base/memory.h"
+#include "engine/snapshots.h"
 
 static int64_t memory_pages(const Layout *layout) {
     return (int64_t)layout_tier_pages(layout, TIER_DEVICE) + layout_tier_pages(layout, TIER_HOST);
@@ -31,27 +32,35 @@ int cache_hold(Cache *cache, PageKey key) {
     return page;
 }
 
-/* The disk learns of a use as it begins, since the process may not see its end. */
-static void keep_on_disk(Cache *cache, const Sequence *sequence, int index, int group) {
-    saver_keep_on_disk(&cache->saver, sequence_key(sequence, index, group),
-                       recency_stamp(sequence->on_disk, sequence->attached_at, index));
+/* The disk learns of a use as it begins, since the process may not see its end. Here and below, `index` is a
+ * page's place in the history. A snapshot counts as the page after it. */
+static void keep_on_disk(Cache *cache, const Sequence *sequence, PageKey key, int index) {
+    saver_keep_on_disk(&cache->saver, key, recency_stamp(sequence->on_disk, sequence->attached_at, index));
 }
 
 /* What is yet to be loaded gets a new stamp, so that the saves that make room for it do not evict it. */
-static void claim_hit(Cache *cache, Sequence *sequence, int pages) {
+static void claim(Cache *cache, const Sequence *sequence, PageKey key, int index) {
     PagePool *host = cache->tiers.pools[TIER_HOST];
-    for (int i = 0; i < pages; i++) {
-        for (int group = 0; group < cache->layout->groups; group++) {
-            if (i < sequence->tables[group].first) continue;
-            PageKey key = sequence_key(sequence, i, group);
-            Tier tier = tiers_locate(&cache->tiers, key);
-            if (tier == TIER_DEVICE) cache_hold(cache, key);
-            if (tier == TIER_HOST)
-                pages_raise_stamp(host, pages_find(host, key),
-                                  recency_stamp((Probation){0}, sequence->attached_at, i));
-            keep_on_disk(cache, sequence, i, group);
-        }
-    }
+    Tier tier = tiers_locate(&cache->tiers, key);
+    if (tier == TIER_DEVICE) cache_hold(cache, key);
+    if (tier == TIER_HOST)
+        pages_raise_stamp(host, pages_find(host, key),
+                          recency_stamp((Probation){0}, sequence->attached_at, index));
+    keep_on_disk(cache, sequence, key, index);
+}
+
+/* How many pages the sequence holds or awaits for a snapshot. */
+static int parts_of(const Cache *cache, const Snapshot *snapshot) {
+    return snapshot->at ? cache->layout->snapshot_pages : 0;
+}
+
+static void claim_hit(Cache *cache, const Sequence *sequence, int pages) {
+    for (int i = 0; i < pages; i++)
+        for (int group = 0; group < cache->layout->groups; group++)
+            if (i >= sequence->tables[group].first)
+                claim(cache, sequence, sequence_key(sequence, i, group), i);
+    for (int part = 0; part < parts_of(cache, &sequence->snapshot); part++)
+        claim(cache, sequence, snapshot_key(sequence, pages, part), pages);
 }
 
 static void judge(Cache *cache, Sequence *sequence, const Hit *hit) {
@@ -72,7 +81,7 @@ static void judge(Cache *cache, Sequence *sequence, const Hit *hit) {
 bool cache_attach(Cache *cache, Sequence *sequence, int *spare) {
     const Layout *layout = cache->layout;
     Hit hit = lookup_hit(&cache->tiers, sequence);
-    sequence->published = hit.pages;
+    sequence->published = sequence->hit_pages = hit.pages;
     sequence->position = hit.pages * layout->plan.page_tokens;
     sequence->loading = (Loading){.unasked = hit.sources[TIER_HOST] + hit.sources[TIER_DISK],
                                   .disk_pages = hit.sources[TIER_DISK]};
@@ -91,11 +100,20 @@ bool cache_attach(Cache *cache, Sequence *sequence, int *spare) {
                 cost += !pages_state(cache->pool, table->pages[i])->holders;
         }
     }
+    Snapshot *snapshot = &sequence->snapshot;
+    snapshot->at = layout->snapshot_pages ? hit.pages : 0;
+    snapshot->published = true;
+    bool lacks_snapshot = false;
+    for (int part = 0; part < parts_of(cache, snapshot); part++) {
+        int page = snapshot->pages[part] = pages_find(cache->pool, snapshot_key(sequence, hit.pages, part));
+        lacks_snapshot |= page == NO_PAGE;
+        cost += page != NO_PAGE && !pages_state(cache->pool, page)->holders;
+    }
     cost += cache_promised(cache, sequence);
     if (cost > *spare) return false;
     *spare -= cost;
     sequence->loading.arrived = sequence->loading.asked = sequence->published * layout->groups;
-    sequence->loading.end = hit.pages * layout->groups;
+    sequence->loading.end = hit.pages * layout->groups + (lacks_snapshot ? layout->snapshot_pages : 0);
     judge(cache, sequence, &hit);
     claim_hit(cache, sequence, hit.pages);
     return true;
@@ -103,7 +121,7 @@ bool cache_attach(Cache *cache, Sequence *sequence, int *spare) {
 
 /* Tokens are shared out among the tiers as the pages are. A load that failed may have asked for more. */
 void cache_count_hit(Cache *cache, const Sequence *sequence) {
-    int pages = 0;
+    int pages = parts_of(cache, &sequence->snapshot);
     for (int group = 0; group < cache->layout->groups; group++)
         pages += sequence->tables[group].end - sequence->tables[group].first;
     int64_t tokens = sequence->position;
@@ -120,7 +138,8 @@ void cache_count_hit(Cache *cache, const Sequence *sequence) {
 int cache_promised(const Cache *cache, const Sequence *sequence) {
     const Layout *layout = cache->layout;
     int end = MIN(sequence_row_end(sequence) + layout->plan.page_tokens, sequence_row_limit(sequence));
-    int pages = sequence->loading.unasked;
+    int pages = sequence->loading.unasked + HELD_SNAPSHOTS * layout->snapshot_pages -
+                parts_of(cache, &sequence->snapshot) - parts_of(cache, &sequence->next_snapshot);
     for (int group = 0; group < layout->groups; group++) {
         const PageTable *table = &sequence->tables[group];
         pages += layout_peak_pages(layout, group, sequence->position, end) - (table->end - table->first);
@@ -142,7 +161,9 @@ static int end_page(const Cache *cache, const Sequence *sequence) {
 }
 
 int cache_missing(const Cache *cache, const Sequence *sequence) {
-    return cache->layout->groups * (end_page(cache, sequence) - sequence->tables[0].end);
+    const Layout *layout = cache->layout;
+    return layout->groups * (end_page(cache, sequence) - sequence->tables[0].end) +
+           (snapshot_due(layout, sequence) ? layout->snapshot_pages : 0);
 }
 
 void cache_extend(Cache *cache, Sequence *sequence) {
@@ -151,6 +172,11 @@ void cache_extend(Cache *cache, Sequence *sequence) {
         PageTable *table = &sequence->tables[group];
         while (table->end < end) table->pages[table->end++] = pages_take(cache->pool);
     }
+    int due = snapshot_due(cache->layout, sequence);
+    if (!due) return;
+    sequence->next_snapshot.at = due;
+    for (int part = 0; part < cache->layout->snapshot_pages; part++)
+        sequence->next_snapshot.pages[part] = pages_take(cache->pool);
 }
 
 /* A windowed group's page serves only hits that end within a window of it. They are likely where the prompt
@@ -163,22 +189,63 @@ static bool is_worth_saving(const Layout *layout, const Sequence *sequence, int 
            (index < fork && index >= layout_first_page(layout, group, fork * page_tokens));
 }
 
-static void publish(Cache *cache, const Sequence *sequence, int index, int group) {
-    int page = sequence->tables[group].pages[index];
-    pages_publish(cache->pool, page, sequence_key(sequence, index, group));
+static void publish(Cache *cache, const Sequence *sequence, int page, PageKey key, int index) {
+    pages_publish(cache->pool, page, key);
     cache->recency.now++;
-    if (!is_worth_saving(cache->layout, sequence, index, group)) return;
+    if (key.group != SNAPSHOT_GROUP && !is_worth_saving(cache->layout, sequence, index, (int)key.group))
+        return;
     saver_keep_in_memory(&cache->saver, page);
-    if (index >= sequence->stored_pages && !sequence->skips_disk)
-        tiers_distrust(&cache->tiers, sequence_key(sequence, index, group));
-    keep_on_disk(cache, sequence, index, group);
+    if (index >= sequence->stored_pages && !sequence->skips_disk) tiers_distrust(&cache->tiers, key);
+    keep_on_disk(cache, sequence, key, index);
 }
 
-static void release(Cache *cache, const Sequence *sequence, int index, int group) {
-    int page = sequence->tables[group].pages[index];
-    if (page == NO_PAGE) return;
+static void note_use(Cache *cache, const Sequence *sequence, int page, int index) {
     pages_raise_stamp(cache->pool, page, recency_stamp(sequence->in_memory, cache->recency.now, index));
+}
+
+static void release(Cache *cache, const Sequence *sequence, int page, int index) {
+    if (page == NO_PAGE) return;
+    note_use(cache, sequence, page, index);
     pages_release(cache->pool, page);
+}
+
+static void publish_snapshot(Cache *cache, Sequence *sequence) {
+    Snapshot *snapshot = &sequence->snapshot;
+    for (int part = 0; !snapshot->published && part < parts_of(cache, snapshot); part++)
+        publish(cache, sequence, snapshot->pages[part], snapshot_key(sequence, snapshot->at, part),
+                snapshot->at);
+    snapshot->published = true;
+}
+
+static void release_snapshot(Cache *cache, const Sequence *sequence, Snapshot *snapshot) {
+    for (int part = 0; part < parts_of(cache, snapshot); part++)
+        release(cache, sequence, snapshot->pages[part], snapshot->at);
+    *snapshot = (Snapshot){.pages = snapshot->pages};
+}
+
+/* Most snapshots are replaced a page later, and so never enter the prefix cache. */
+static void replace_snapshot(Cache *cache, Sequence *sequence) {
+    release_snapshot(cache, sequence, &sequence->snapshot);
+    Snapshot empty = sequence->snapshot;
+    sequence->snapshot = sequence->next_snapshot;
+    sequence->next_snapshot = empty;
+    if (snapshot_lasts(cache->layout, sequence, sequence->snapshot.at)) publish_snapshot(cache, sequence);
+}
+
+/* A hit falls back on it if the end of the history is evicted, so it must not go before that. */
+static void note_use_of_snapshot(Cache *cache, const Sequence *sequence, int at) {
+    for (int part = 0; at && at <= sequence->published && part < cache->layout->snapshot_pages; part++) {
+        int page = pages_find(cache->pool, snapshot_key(sequence, at, part));
+        if (page != NO_PAGE) note_use(cache, sequence, page, at);
+    }
+}
+
+static void leave_snapshots(Cache *cache, Sequence *sequence) {
+    publish_snapshot(cache, sequence);
+    release_snapshot(cache, sequence, &sequence->next_snapshot);
+    release_snapshot(cache, sequence, &sequence->snapshot);
+    note_use_of_snapshot(cache, sequence, snapshot_at_prompt_end(cache->layout, sequence));
+    note_use_of_snapshot(cache, sequence, snapshot_at_fork(sequence));
 }
 
 void cache_settle(Cache *cache, Sequence *sequence) {
@@ -187,20 +254,24 @@ void cache_settle(Cache *cache, Sequence *sequence) {
     for (; sequence->published < whole; sequence->published++)
         for (int group = 0; group < layout->groups; group++)
             if (sequence->published >= sequence->tables[group].first)
-                publish(cache, sequence, sequence->published, group);
+                publish(cache, sequence, sequence->tables[group].pages[sequence->published],
+                        sequence_key(sequence, sequence->published, group), sequence->published);
     for (int group = 0; group < layout->groups; group++) {
         int first = layout_first_page(layout, group, sequence->position);
         for (PageTable *table = &sequence->tables[group]; table->first < first; table->first++)
-            release(cache, sequence, table->first, group);
+            release(cache, sequence, table->pages[table->first], table->first);
     }
+    if (snapshot_is_taken(layout, sequence)) replace_snapshot(cache, sequence);
 }
 
 void cache_detach(Cache *cache, Sequence *sequence, bool preempted) {
     cache->recency.now++;
     if (preempted) sequence->in_memory = (Probation){0};
+    leave_snapshots(cache, sequence);
     for (int i = sequence->tables[0].end - 1; i >= 0; i--)
         for (int group = 0; group < cache->layout->groups; group++)
-            if (i >= sequence->tables[group].first) release(cache, sequence, i, group);
+            if (i >= sequence->tables[group].first)
+                release(cache, sequence, sequence->tables[group].pages[i], i);
     recency_note_use(&cache->recency, sequence->hashes, sequence->published);
     sequence->loading = (Loading){0};
     cache->saver.has_news = true;

@@ -27,7 +27,8 @@ int cache_hold(Cache *cache, PageKey key);
 /* Counts the hit of a sequence that is about to run for the first time. */
 void cache_count_hit(Cache *cache, const Sequence *sequence);
 
-/* Pages that a running sequence has yet to take for its history and a page's worth of output. */
+/* Pages that a running sequence has yet to take for its history, a page's worth of output and its snapshots.
+ */
 int cache_promised(const Cache *cache, const Sequence *sequence);
 
 /* Whether `leader` is about to compute or load a page that `follower` could use. */
@@ -41,7 +42,8 @@ void cache_extend(Cache *cache, Sequence *sequence);
  * Only between steps: a step may rely on what earlier steps write, but not on its own other entries. */
 void cache_settle(Cache *cache, Sequence *sequence);
 
-/* Releases every page that it holds. Those that were published stay in the prefix cache until reused. */
+/* Releases every page that it holds. Those that were published, and its latest snapshot, stay in the prefix
+ * cache until reused. */
 void cache_detach(Cache *cache, Sequence *sequence, bool preempted);
 
 /* Notes the copies that have finished. */

@@ -15,6 +15,7 @@ Layout layout_of(const EngineOptions *options) {
         .drafts = limits->drafts,
         .has_mtp = limits->drafts && options->program->draft_op_count,
         .slack = limits_positions(limits) - limits->max_len,
+        .snapshot_pages = options->no_prefix_cache ? 0 : options->plan->snapshot_pages,
         .prefix_cache = !options->no_prefix_cache,
         .by_priority = options->by_priority,
         .long_prefill_threshold = options->long_prefill_threshold,
@@ -50,7 +51,7 @@ int layout_peak_pages(const Layout *layout, int group, int from, int to) {
 }
 
 static int64_t pages_for_length(const Layout *layout, int length) {
-    int64_t pages = 0;
+    int64_t pages = (int64_t)HELD_SNAPSHOTS * layout->snapshot_pages;
     for (int group = 0; group < layout->groups; group++) pages += layout_peak_pages(layout, group, 0, length);
     return pages;
 }

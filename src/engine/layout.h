@@ -3,13 +3,17 @@
 
 #include "engine/engine.h"
 
+/* A running sequence holds its latest snapshot, and the one being taken. */
+enum { HELD_SNAPSHOTS = 2 };
+
 typedef struct {
     Plan plan;
     int vocab;
     int groups, windows[MAX_CACHE_GROUPS];
     int drafts;
-    bool has_mtp; /* the cache at a position then depends on the next token too */
-    int slack;    /* positions past its last row that a sequence may need pages for */
+    bool has_mtp;       /* the cache at a position then depends on the next token too */
+    int slack;          /* positions past its last row that a sequence may need pages for */
+    int snapshot_pages; /* as in Plan, but 0 without a prefix cache */
     bool prefix_cache, by_priority;
     int long_prefill_threshold;
     double row_seconds;           /* as in EngineOptions */

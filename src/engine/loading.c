@@ -1,6 +1,7 @@
 #include "engine/loading.h"
 
 #include "base/memory.h"
+#include "engine/snapshots.h"
 
 /* So that a long prefix cannot take all copies from the others. */
 enum { MOST_AHEAD = MAX_COPIES / 4 };
@@ -8,8 +9,21 @@ enum { MOST_AHEAD = MAX_COPIES / 4 };
 /* The lookup has judged once. Only a clear mistake is worth the pages under way. */
 static const double MISJUDGEMENT = 2;
 
-/* The entry of a table at one of Loading's places, or NULL if that is before its window. */
+/* Negative for one of Loading's places that is in a table. */
+static int snapshot_part(const Layout *layout, const Sequence *sequence, int place) {
+    return place - sequence->hit_pages * layout->groups;
+}
+
+static PageKey key_at(const Layout *layout, const Sequence *sequence, int place) {
+    int part = snapshot_part(layout, sequence, place);
+    if (part >= 0) return snapshot_key(sequence, sequence->hit_pages, part);
+    return sequence_key(sequence, place / layout->groups, place % layout->groups);
+}
+
+/* Where the sequence notes the page of a place, or NULL if that is before its window. */
 static int *entry_at(const Layout *layout, Sequence *sequence, int place) {
+    int part = snapshot_part(layout, sequence, place);
+    if (part >= 0) return &sequence->snapshot.pages[part];
     PageTable *table = &sequence->tables[place % layout->groups];
     int index = place / layout->groups;
     return index >= table->first ? &table->pages[index] : NULL;
@@ -21,8 +35,8 @@ static bool disk_is_too_slow(const Tiers *tiers, const Sequence *sequence) {
     int left = MIN(loading->disk_pages, loading->end - loading->arrived);
     if (!left) return false;
 
-    /* With windows, what has arrived is of no use without the rest. */
-    int kept = sequence->published;
+    /* With windows or recurrent state, what has arrived is of no use without the rest. */
+    int kept = layout->snapshot_pages ? 0 : sequence->published;
     for (int group = 0; group < layout->groups; group++)
         if (sequence->tables[group].first) kept = 0;
     double computing = costs_of_computing(&tiers->costs, kept, sequence->tables[0].end);
@@ -42,7 +56,7 @@ bool loading_check(Cache *cache, Sequence *sequence) {
         if (!state->busy) return false;
         break;
     }
-    sequence->published = loading->arrived / layout->groups;
+    sequence->published = MIN(loading->arrived / layout->groups, sequence->hit_pages);
     if (disk_is_too_slow(&cache->tiers, sequence)) sequence->skips_disk = loading->lost = true;
     return !loading->lost;
 }
@@ -62,8 +76,7 @@ void loading_ask(Cache *cache, Sequence *sequence) {
     for (; loading->asked < loading->end; loading->asked++) {
         int *entry = entry_at(layout, sequence, loading->asked);
         if (!entry || *entry != NO_PAGE) continue;
-        PageKey key =
-            sequence_key(sequence, loading->asked / layout->groups, loading->asked % layout->groups);
+        PageKey key = key_at(layout, sequence, loading->asked);
         Tier tier = tiers_locate(&cache->tiers, key);
         if (tier == TIER_COUNT) {
             loading->lost = true;

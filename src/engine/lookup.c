@@ -3,10 +3,17 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "engine/snapshots.h"
 
 int lookup_usable_pages(const Layout *layout, const Sequence *sequence) {
     int rows = sequence_owes_prompt_scores(sequence) ? sequence->scored_rows : sequence_row_end(sequence) - 1;
     return MIN(rows / layout->plan.page_tokens, sequence->hash_count);
+}
+
+static bool has_snapshot(const Tiers *tiers, const Sequence *sequence, int at, Tier slowest) {
+    for (int part = 0; part < tiers->layout->snapshot_pages; part++)
+        if (tiers_locate(tiers, snapshot_key(sequence, at, part)) > slowest) return false;
+    return true;
 }
 
 /* The longest prefix after which the next row finds all that it reads, in every group, down to `slowest`. */
@@ -24,7 +31,7 @@ static int longest_hit(const Tiers *tiers, const Sequence *sequence, Tier slowes
             if (cached_from[group] > layout_first_page(layout, group, count * layout->plan.page_tokens))
                 whole = false;
         }
-        if (whole) longest = count;
+        if (whole && has_snapshot(tiers, sequence, count, slowest)) longest = count;
         hit->shared = MAX(hit->shared, count);
     }
     return longest;
@@ -37,6 +44,8 @@ static double seconds_after(const Tiers *tiers, const Sequence *sequence, int pa
     for (int group = 0; group < layout->groups; group++)
         for (int i = layout_first_page(layout, group, pages * layout->plan.page_tokens); i < pages; i++)
             sources[tiers_locate(tiers, sequence_key(sequence, i, group))]++;
+    for (int part = 0; pages && part < layout->snapshot_pages; part++)
+        sources[tiers_locate(tiers, snapshot_key(sequence, pages, part))]++;
     double seconds = costs_of_computing(&tiers->costs, pages, usable);
     for (Tier tier = TIER_HOST; tier < TIER_COUNT; tier++)
         seconds += costs_of_loading(&tiers->costs, tier, sources[tier]);

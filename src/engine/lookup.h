@@ -10,7 +10,7 @@ typedef struct {
     int pages;               /* what this one does */
     int longest[TIER_COUNT]; /* what one could, with each tier and those above it */
     int shared;              /* what the groups without a window have cached, even if no hit reaches there */
-    int sources[TIER_COUNT]; /* how many of its pages each tier gives, in all groups together */
+    int sources[TIER_COUNT]; /* how many of its pages each tier gives, in all groups and its snapshot */
 } Hit;
 
 /* A hit leaves a row to run, and skips no row whose prompt score is still owed. */

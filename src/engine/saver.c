@@ -8,7 +8,8 @@ enum { RESERVE_STEPS = 4 };
 void saver_init(Saver *saver, Tiers *tiers) {
     const Layout *layout = tiers->layout;
     const Plan *plan = &layout->plan;
-    int step_pages = layout->groups * CEIL_DIV(plan->limits.max_rows, plan->page_tokens);
+    int step_pages =
+        layout->groups * CEIL_DIV(plan->limits.max_rows, plan->page_tokens) + layout->snapshot_pages;
     *saver = (Saver){.tiers = tiers,
                      .reserve = MAX(MIN(RESERVE_STEPS * step_pages, plan->tiers.host_pages / 4), 1)};
     if (!plan->tiers.disk_pages) return;

@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "engine/budget.h"
 #include "engine/loading.h"
+#include "engine/snapshots.h"
 
 void scheduler_init(Scheduler *scheduler, const Layout *layout, EngineStats *stats) {
     int max_slots = layout->plan.limits.max_slots;
@@ -161,6 +162,7 @@ bool scheduler_next(Scheduler *scheduler, Batch *batch) {
             scheduler->sat_out = true;
         }
         if (!sequence->rows) continue;
+        snapshot_limit_rows(scheduler->layout, sequence);
         if (!gets_pages(scheduler, batch, sequence)) {
             sequence->rows = 0;
             continue;

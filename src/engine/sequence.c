@@ -87,6 +87,8 @@ Sequence *sequence_new(const Layout *layout, const SequenceOptions *options, Err
     sequence->hashes = xmalloc(pages * sizeof(PrefixHash));
     for (int group = 0; group < layout->groups; group++)
         sequence->tables[group].pages = xmalloc(pages * sizeof(int));
+    sequence->snapshot.pages = xcalloc(layout->snapshot_pages, sizeof(int));
+    sequence->next_snapshot.pages = xcalloc(layout->snapshot_pages, sizeof(int));
 
     const char *salt = options->cache_salt;
     if (salt) sequence->salt_hash = XXH3_128bits_withSeed(salt, strlen(salt), layout->hash_seed);
@@ -99,6 +101,8 @@ void sequence_free(Sequence *sequence) {
     for (int group = 0; group < MAX_CACHE_GROUPS; group++) free(sequence->tables[group].pages);
     free((void *)sequence->options.biases);
     free((void *)sequence->options.stop_tokens);
+    free(sequence->snapshot.pages);
+    free(sequence->next_snapshot.pages);
     free(sequence->hashes);
     free(sequence->tokens);
     free(sequence);

@@ -12,7 +12,16 @@ typedef struct {
     int first, sent, end;
 } PageTable;
 
-/* Of the pages of a hit (loading.h). A place is index * groups + group. Zeroed, nothing is to be loaded. */
+/* The recurrent state after `at` whole pages of the history. With an `at` of 0 the sequence holds no pages
+ * for it. */
+typedef struct {
+    int *pages; /* [snapshot_pages] */
+    int at;
+    bool published; /* in the prefix cache, or on its way from there */
+} Snapshot;
+
+/* Of the pages of a hit (loading.h). A place is index * groups + group, and any pages of a snapshot follow.
+ * Zeroed, nothing is to be loaded. */
 typedef struct {
     int arrived, asked, end; /* places */
     int unasked;             /* pages */
@@ -54,7 +63,9 @@ typedef struct {
     int rows;       /* its share of the step being built */
     int published;  /* pages below this index are in the prefix cache, or have left the window */
     PageTable tables[MAX_CACHE_GROUPS];
+    Snapshot snapshot, next_snapshot; /* the latest that is complete, and one that is being taken */
     Loading loading;
+    int hit_pages;
     int shared_pages; /* as in Hit */
     int stored_pages; /* of the longest hit that any tier offered */
     uint64_t attached_at;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "checkpoint/slices.h"
 #include "model/rope.h"
 
 /* Dummy weights. Embeddings have unit size and all branches together add about as much, so the token stays
@@ -13,9 +14,15 @@ static const float DUMMY_BIAS = 0.02F, DUMMY_NORM_SPREAD = 0.1F, DUMMY_LOGITS = 
 
 static const float LEAST_CACHE_SCALE = 1e-12F; /* below it, a scale was never calibrated */
 
-Name layer_name(int layer, const char *format, ...) {
+Name model_name(const Builder *builder, const char *last) {
     Name name;
-    int used = snprintf(name.text, sizeof name.text, "model.layers.%d.", layer);
+    snprintf(name.text, sizeof name.text, "%s%s", builder->stem, last);
+    return name;
+}
+
+Name layer_name(const Builder *builder, int layer, const char *format, ...) {
+    Name name;
+    int used = snprintf(name.text, sizeof name.text, "%slayers.%d.", builder->stem, layer);
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(name.text + used, sizeof name.text - (size_t)used, format, arguments);
@@ -27,6 +34,14 @@ static Name child(Name parent, const char *last) {
     size_t used = strlen(parent.text);
     snprintf(parent.text + used, sizeof parent.text - used, ".%s", last);
     return parent;
+}
+
+/* For dummy weights the config decides, since its rules of quantization name modules. */
+void use_language_model(Builder *builder) {
+    if (checkpoint_has_module(builder->checkpoint, "model.language_model.embed_tokens") ||
+        (config_find(builder->config, "text_config") &&
+         !checkpoint_has_module(builder->checkpoint, "model.embed_tokens")))
+        builder->stem = "model.language_model.";
 }
 
 int read_width(Builder *builder, const char *key) {
@@ -67,10 +82,27 @@ Linear open_output(Builder *builder, Name module, int cols, bool bias) {
     return open_spec(builder, module, (MatrixSpec){builder->hidden, cols, ROLE_LINEAR, deviation}, bias);
 }
 
-Norm open_norm(Builder *builder, Name module, int size) {
-    const float *weight =
-        checkpoint_vector(builder->checkpoint, child(module, "weight").text, size, 1, DUMMY_NORM_SPREAD);
+/* Most quantizers leave such a matrix alone, as they do a router. One that they packed follows their
+ * settings. */
+const Matrix *open_gating(Builder *builder, Name module, int rows) {
+    const Tensor *weight = checkpoint_find(builder->checkpoint, child(module, "weight").text);
+    bool packed =
+        checkpoint_has_module(builder->checkpoint, module.text) && !(weight && tensor_is_float(weight));
+    return open_spec(builder, module,
+                     (MatrixSpec){rows, builder->hidden, packed ? ROLE_LINEAR : ROLE_ROUTER, 0}, false)
+        .matrix;
+}
+
+/* `mean` and `deviation` are those of dummy weights. */
+static Norm read_norm(Builder *builder, Name module, int size, float mean, float deviation) {
+    float *weight = checkpoint_vector(builder->checkpoint, child(module, "weight").text, size,
+                                      mean - builder->norm_offset, deviation);
+    for (int i = 0; weight && i < size; i++) weight[i] += builder->norm_offset;
     return (Norm){builder->norm_kind, weight, builder->norm_eps};
+}
+
+Norm open_norm(Builder *builder, Name module, int size) {
+    return read_norm(builder, module, size, 1, DUMMY_NORM_SPREAD);
 }
 
 Mlp open_mlp(Builder *builder, Name module, int width, bool bias) {
@@ -84,8 +116,8 @@ Mlp open_mlp(Builder *builder, Name module, int width, bool bias) {
 /* transformers can save a layer's experts as two stacked tensors, each expert's gate rows before its up rows.
  */
 static Mlp open_stacked_expert(Builder *builder, int layer, int expert, int count, int width) {
-    Name both = layer_name(layer, "mlp.experts.gate_up_proj"),
-         down = layer_name(layer, "mlp.experts.down_proj");
+    Name both = layer_name(builder, layer, "mlp.experts.gate_up_proj"),
+         down = layer_name(builder, layer, "mlp.experts.down_proj");
     MatrixSpec in = {width, builder->hidden, ROLE_LINEAR, 0}, out = {builder->hidden, width, ROLE_LINEAR, 0};
     Mlp mlp = {0};
     mlp.gate.matrix = checkpoint_slice(builder->checkpoint, both.text, count, 2, 2 * expert, in);
@@ -96,10 +128,10 @@ static Mlp open_stacked_expert(Builder *builder, int layer, int expert, int coun
 
 static bool has_stacked_experts(Builder *builder, int layer) {
     const Tensor *stack =
-        checkpoint_find(builder->checkpoint, layer_name(layer, "mlp.experts.gate_up_proj").text);
-    return stack &&
-           (stack->source != SOURCE_SPARE ||
-            !checkpoint_has_module(builder->checkpoint, layer_name(layer, "mlp.experts.0.gate_proj").text));
+        checkpoint_find(builder->checkpoint, layer_name(builder, layer, "mlp.experts.gate_up_proj").text);
+    return stack && (stack->source != SOURCE_SPARE ||
+                     !checkpoint_has_module(builder->checkpoint,
+                                            layer_name(builder, layer, "mlp.experts.0.gate_proj").text));
 }
 
 int read_expert_count(Config config, const char *key) {
@@ -108,13 +140,14 @@ int read_expert_count(Config config, const char *key) {
 
 Moe open_moe(Builder *builder, int layer, int count, int width) {
     int top_k = config_int(builder->config, "num_experts_per_tok", REQUIRED, 1, MIN(count, MAX_TOP_K));
-    const Matrix *router = checkpoint_matrix(builder->checkpoint, layer_name(layer, "mlp.gate").text,
+    const Matrix *router = checkpoint_matrix(builder->checkpoint, layer_name(builder, layer, "mlp.gate").text,
                                              (MatrixSpec){count, builder->hidden, ROLE_ROUTER, 0});
     bool stacked = has_stacked_experts(builder, layer);
     Mlp *experts = ARENA_NEW(builder->arena, Mlp, count);
     for (int e = 0; e < count && config_ok(builder->config); e++)
-        experts[e] = stacked ? open_stacked_expert(builder, layer, e, count, width)
-                             : open_mlp(builder, layer_name(layer, "mlp.experts.%d", e), width, false);
+        experts[e] = stacked
+                         ? open_stacked_expert(builder, layer, e, count, width)
+                         : open_mlp(builder, layer_name(builder, layer, "mlp.experts.%d", e), width, false);
     return (Moe){.router = router, .scale = 1, .expert_count = count, .top_k = top_k, .experts = experts};
 }
 
@@ -135,11 +168,11 @@ Gqa read_gqa(Builder *builder, int usual_head_dim, double rotary_share, bool int
 
 /* The names are those of llm-compressor, Model Optimizer, vLLM's own modules, and two older tools. */
 static const Tensor *find_cache_scale(Builder *builder, int layer, char part) {
-    const Name names[] = {layer_name(layer, "self_attn.%c_scale", part),
-                          layer_name(layer, "self_attn.%c_proj.%c_scale", part, part),
-                          layer_name(layer, "self_attn.attn.%c_scale", part),
-                          layer_name(layer, "self_attn.%c_proj.output_scale", part),
-                          layer_name(layer, "self_attn.kv_scale")};
+    const Name names[] = {layer_name(builder, layer, "self_attn.%c_scale", part),
+                          layer_name(builder, layer, "self_attn.%c_proj.%c_scale", part, part),
+                          layer_name(builder, layer, "self_attn.attn.%c_scale", part),
+                          layer_name(builder, layer, "self_attn.%c_proj.output_scale", part),
+                          layer_name(builder, layer, "self_attn.kv_scale")};
     const Tensor *tensor = NULL;
     for (size_t i = 0; i < COUNT_OF(names) && !tensor; i++)
         tensor = checkpoint_find(builder->checkpoint, names[i].text);
@@ -162,11 +195,29 @@ float open_cache_scale(Builder *builder, int layer, char part, float usual) {
     return usual;
 }
 
+/* Of each head's two runs of rows, the first or the second. */
+static Linear half_of_heads(Builder *builder, Linear both, const Gqa *gqa, int half) {
+    int rows = gqa->heads * gqa->head_dim;
+    int32_t *list = ARENA_NEW(builder->arena, int32_t, rows);
+    float *bias = both.bias ? ARENA_NEW(builder->arena, float, rows) : NULL;
+    for (int i = 0; i < rows; i++) {
+        list[i] = i + (i / gqa->head_dim + half) * gqa->head_dim;
+        if (bias) bias[i] = both.bias[list[i]];
+    }
+    return (Linear){arena_keep(builder->arena, slice_rows(both.matrix, (Picks){.count = rows, .list = list})),
+                    bias};
+}
+
 Gqa open_gqa(Builder *builder, int layer, Gqa shape, GqaParts parts) {
     Gqa gqa = shape;
-    Name attention = layer_name(layer, "self_attn");
+    Name attention = layer_name(builder, layer, "self_attn");
     int hidden = builder->hidden, q_rows = gqa.heads * gqa.head_dim, kv_rows = gqa.kv_heads * gqa.head_dim;
-    gqa.q = open_linear(builder, child(attention, "q_proj"), q_rows, hidden, parts.qkv_bias);
+    gqa.q =
+        open_linear(builder, child(attention, "q_proj"), q_rows * (1 + parts.gated), hidden, parts.qkv_bias);
+    if (parts.gated && gqa.q.matrix) {
+        gqa.gate = half_of_heads(builder, gqa.q, &gqa, 1);
+        gqa.q = half_of_heads(builder, gqa.q, &gqa, 0);
+    }
     gqa.k = open_linear(builder, child(attention, "k_proj"), kv_rows, hidden, parts.qkv_bias);
     gqa.v = open_linear(builder, child(attention, "v_proj"), kv_rows, hidden, parts.qkv_bias);
     gqa.o = open_output(builder, child(attention, "o_proj"), q_rows, parts.o_bias);
@@ -186,39 +237,39 @@ void add_op(Builder *builder, Op op) {
 
 void add_embedding(Builder *builder) {
     MatrixSpec spec = {builder->vocab, builder->hidden, ROLE_EMBEDDING, 1};
-    add_op(builder,
-           (Op){OP_EMBED, .embed = checkpoint_matrix(builder->checkpoint, "model.embed_tokens", spec)});
+    Name name = model_name(builder, "embed_tokens");
+    add_op(builder, (Op){OP_EMBED, .embed = checkpoint_matrix(builder->checkpoint, name.text, spec)});
 }
 
 void add_attention(Builder *builder, int layer, Op op) {
-    op.norm = open_norm(builder, layer_name(layer, "input_layernorm"), builder->hidden);
+    op.norm = open_norm(builder, layer_name(builder, layer, "input_layernorm"), builder->hidden);
     add_op(builder, op);
 }
 
 void add_feed_forward(Builder *builder, int layer, Op op) {
-    op.norm = open_norm(builder, layer_name(layer, "post_attention_layernorm"), builder->hidden);
+    op.norm = open_norm(builder, layer_name(builder, layer, "post_attention_layernorm"), builder->hidden);
     add_op(builder, op);
 }
 
 void add_dense_mlp(Builder *builder, int layer, bool bias) {
-    Mlp mlp = open_mlp(builder, layer_name(layer, "mlp"), read_width(builder, "intermediate_size"), bias);
+    Mlp mlp =
+        open_mlp(builder, layer_name(builder, layer, "mlp"), read_width(builder, "intermediate_size"), bias);
     add_feed_forward(builder, layer, (Op){OP_MLP, .mlp = mlp});
 }
 
 Norm open_head_norm(Builder *builder, Name module, float logit_scale) {
     /* A dummy norm has random signs, or a tied head would only ever repeat its input token. */
     float deviation = DUMMY_LOGITS / (logit_scale * sqrtf((float)builder->hidden));
-    const float *weight =
-        checkpoint_vector(builder->checkpoint, child(module, "weight").text, builder->hidden, 0, deviation);
-    return (Norm){builder->norm_kind, weight, builder->norm_eps};
+    return read_norm(builder, module, builder->hidden, 0, deviation);
 }
 
 void add_head(Builder *builder, bool usually_tied, float logit_scale) {
-    Norm norm = open_head_norm(builder, (Name){"model.norm"}, logit_scale);
+    Norm norm = open_head_norm(builder, model_name(builder, "norm"), logit_scale);
     MatrixSpec spec = {builder->vocab, builder->hidden, ROLE_HEAD, 1};
     bool tied = config_bool(builder->config, "tie_word_embeddings", usually_tied);
     if (tied && checkpoint_has_module(builder->checkpoint, "lm_head")) {
-        tied = checkpoint_repeats(builder->checkpoint, "lm_head", spec, "model.embed_tokens", ROLE_EMBEDDING);
+        tied = checkpoint_repeats(builder->checkpoint, "lm_head", spec,
+                                  model_name(builder, "embed_tokens").text, ROLE_EMBEDDING);
         if (!tied && config_ok(builder->config))
             log_warning(
                 "The config ties the head to the embedding, but the checkpoint's lm_head differs, so that is "

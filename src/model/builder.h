@@ -20,12 +20,14 @@ enum { DRAFT_OPS = 4 }; /* of an MTP layer, as Program.draft_ops lists them */
 typedef struct {
     Config config;
     Checkpoint *checkpoint;
-    Arena *arena; /* lives as long as the program */
+    Arena *arena;     /* lives as long as the program */
+    const char *stem; /* of the names of tensors, such as "model." */
     int hidden, vocab, layers;
     int max_len; /* RoPE scaling may raise it */
     NormKind norm_kind;
     float norm_eps;
-    Op *ops; /* [2 * layers + 2 + DRAFT_OPS] */
+    float norm_offset; /* added to a norm's stored weights */
+    Op *ops;           /* [2 * layers + 2 + DRAFT_OPS] */
     int op_count;
     bool warned_of_scale;
     int *windows; /* [layers + 1]; 0 shows everything */
@@ -36,7 +38,12 @@ typedef struct {
     char text[128];
 } Name;
 
-Name layer_name(int layer, const char *format, ...) PRINTF_LIKE(2); /* "model.layers.<layer>.<...>" */
+/* "<stem><last>", and "<stem>layers.<layer>.<...>". */
+Name model_name(const Builder *builder, const char *last);
+Name layer_name(const Builder *builder, int layer, const char *format, ...) PRINTF_LIKE(3);
+
+/* Takes the stem of a text model beside a vision tower, if the checkpoint has that. */
+void use_language_model(Builder *builder);
 
 int read_width(Builder *builder, const char *key);
 void use_norm(Builder *builder, NormKind kind, const char *eps_key, double usual_eps);
@@ -46,6 +53,7 @@ bool layer_is(Builder *builder, const char *key, int layer, const char *yes, con
 
 Linear open_linear(Builder *builder, Name module, int rows, int cols, bool bias);
 Linear open_output(Builder *builder, Name module, int cols, bool bias); /* one that adds to the residual */
+const Matrix *open_gating(Builder *builder, Name module, int rows); /* a small one, never rounded on load */
 Norm open_norm(Builder *builder, Name module, int size);
 Norm open_head_norm(Builder *builder, Name module, float logit_scale);
 Mlp open_mlp(Builder *builder, Name module, int width, bool bias);
@@ -63,6 +71,7 @@ Gqa read_gqa(Builder *builder, int usual_head_dim, double rotary_share, bool int
 
 typedef struct {
     bool qkv_bias, o_bias, qk_norm;
+    bool gated; /* q_proj holds, for each head, its queries and then its gates */
 } GqaParts;
 
 Gqa open_gqa(Builder *builder, int layer, Gqa shape, GqaParts parts);

@@ -14,16 +14,40 @@ static int best_size(const int counts[2]) {
     return best;
 }
 
-void deal_cache_groups(Program *program, Op *ops, const int *windows, int layers) {
+static void place_states(Program *program, Op *ops) {
+    for (Op *op = ops; op < ops + program->op_count; op++) {
+        if (op->kind != OP_DELTA) continue;
+        op->delta.state_at = program->state_values;
+        program->state_values += delta_state_values(&op->delta);
+    }
+}
+
+/* Snapshots need pages, so a model that was cut down to its recurrent layers still has some. */
+static void deal_without_attention(Program *program) {
+    program->cache_groups = program->cache_layers = program->group_layers[0] = 1;
+    program->cache_width = program->hidden;
+}
+
+void deal_cache_groups(Program *program, Op *ops, const int *windows) {
+    place_states(program, ops);
     int counts[2] = {0}; /* full, windowed */
-    for (int layer = 0; layer < layers; layer++) counts[windows[layer] > 0]++;
+    const Op *end = ops + program->op_count + program->draft_op_count;
+    const int *next_window = windows;
+    for (const Op *op = ops; op < end; op++) {
+        if (op->kind == OP_GQA || op->kind == OP_MLA) counts[*next_window++ > 0]++;
+        next_window += op->kind == OP_DELTA;
+    }
     int size = best_size(counts);
-    CHECK(size > 0);
+    if (!size) {
+        deal_without_attention(program);
+        return;
+    }
     program->cache_layers = size;
     program->cache_groups = group_count(counts, size);
 
     int next[2] = {0, ROUND_UP(counts[0], size)};
-    for (Op *op = ops; op < ops + program->op_count + program->draft_op_count; op++) {
+    for (Op *op = ops; op < end; op++) {
+        windows += op->kind == OP_DELTA;
         if (op->kind != OP_GQA && op->kind != OP_MLA) continue;
         int window = *windows++, place = next[window > 0]++;
         CacheSlice slice = {place / size, place % size};

@@ -27,8 +27,9 @@ static void add_cohere_attention(Builder *builder, int layer, Gqa shape, bool us
 }
 
 static void add_parallel_mlp(Builder *builder, int layer, int width) {
-    add_op(builder,
-           (Op){OP_MLP, {NORM_NONE}, .mlp = open_mlp(builder, layer_name(layer, "mlp"), width, false)});
+    add_op(
+        builder,
+        (Op){OP_MLP, {NORM_NONE}, .mlp = open_mlp(builder, layer_name(builder, layer, "mlp"), width, false)});
 }
 
 static void add_scaled_head(Builder *builder) {
@@ -59,7 +60,8 @@ static void add_parallel_experts(Builder *builder, int layer, int width) {
     int shared_count = config_int(config, "num_shared_experts", 0, 0, MAX_WIDTH / width);
     if (shared_count > 0) {
         Mlp *shared = ARENA_NEW(builder->arena, Mlp, 1);
-        *shared = open_mlp(builder, layer_name(layer, "mlp.shared_experts"), shared_count * width, false);
+        *shared =
+            open_mlp(builder, layer_name(builder, layer, "mlp.shared_experts"), shared_count * width, false);
         bool sums = config_choice(config, "shared_expert_combination_strategy", CHOICES("average", "sum"));
         if (!sums && config_ok(config)) {
             shared->down.matrix = arena_keep(builder->arena, halved_matrix(shared->down.matrix));

@@ -13,11 +13,10 @@ const Family *family_find(Config config) {
 }
 
 bool family_check_mtp(const Family *family, Error *error) {
-    if (family->add_mtp) return true;
+    if (family->mtp) return true;
     Buffer able = {0};
     for (int i = 0; i < FAMILY_COUNT; i++)
-        if (FAMILIES[i]->add_mtp)
-            buffer_printf(&able, "%s%s", able.size ? " or " : "", FAMILIES[i]->model_type);
+        if (FAMILIES[i]->mtp) buffer_printf(&able, "%s%s", able.size ? " or " : "", FAMILIES[i]->model_type);
     error_format(error, "the method mtp needs a model of type %s, but this is %s; use the method ngram",
                  buffer_text(&able), family->model_type);
     buffer_free(&able);

@@ -12,10 +12,20 @@
     ROW(LLAMA_FAMILY)         \
     ROW(QWEN2_FAMILY)         \
     ROW(QWEN3_FAMILY)         \
-    ROW(QWEN3_MOE_FAMILY)
+    ROW(QWEN3_MOE_FAMILY)     \
+    ROW(QWEN3_5_FAMILY)       \
+    ROW(QWEN3_5_TEXT_FAMILY)  \
+    ROW(QWEN3_5_MOE_FAMILY)   \
+    ROW(QWEN3_5_MOE_TEXT_FAMILY)
 // clang-format on
 
 #define EXPERT_KEYS "num_local_experts num_experts_per_tok moe_intermediate_size norm_topk_prob "
+
+/* `layer` is the MTP layer's number, in a checkpoint that counts it after the others. */
+typedef struct {
+    void (*add)(Builder *builder, int layer);        /* its DRAFT_OPS operations, after the head */
+    Name (*mark)(const Builder *builder, int layer); /* a tensor that only this layer has */
+} MtpReader;
 
 typedef struct {
     const char *model_type;
@@ -24,9 +34,7 @@ typedef struct {
     /* Sets the norm, and adds the embedding, two operations for each layer, and the head. */
     void (*build)(Builder *builder);
 
-    /* NULL, or adds after the head the DRAFT_OPS operations of the MTP layer, which the checkpoint numbers
-     * `layer`. */
-    void (*add_mtp)(Builder *builder, int layer);
+    const MtpReader *mtp; /* or NULL */
 } Family;
 
 #define DECLARE_FAMILY(name) extern const Family name;

@@ -26,13 +26,14 @@ static Moe open_experts(Builder *builder, int layer, int count, double usual_sca
     moe.route = ROUTE_SIGMOID;
     moe.normalize = config_bool(config, "norm_topk_prob", true);
     moe.scale = (float)config_number(config, "routed_scaling_factor", usual_scale, 0, 1e6);
-    moe.choice_bias =
-        checkpoint_vector(builder->checkpoint, layer_name(layer, "mlp.gate.e_score_correction_bias").text,
-                          moe.expert_count, 0, DUMMY_CHOICE_BIAS);
+    moe.choice_bias = checkpoint_vector(builder->checkpoint,
+                                        layer_name(builder, layer, "mlp.gate.e_score_correction_bias").text,
+                                        moe.expert_count, 0, DUMMY_CHOICE_BIAS);
     int shared_count = config_int(config, "n_shared_experts", 1, 0, MAX_WIDTH / width);
     if (shared_count > 0) {
         Mlp *shared = ARENA_NEW(builder->arena, Mlp, 1);
-        *shared = open_mlp(builder, layer_name(layer, "mlp.shared_experts"), shared_count * width, false);
+        *shared =
+            open_mlp(builder, layer_name(builder, layer, "mlp.shared_experts"), shared_count * width, false);
         moe.shared = shared;
     }
     return moe;
@@ -51,8 +52,8 @@ static void add_mlp_or_experts(Builder *builder, int layer, double usual_scale) 
 /* Pruning takes experts from the other layers and leaves this one whole, so its router knows better than the
  * config. The bias has an entry for each of the router's rows, whatever their format. */
 static int count_mtp_experts(Builder *builder, int layer) {
-    const Tensor *bias =
-        checkpoint_find(builder->checkpoint, layer_name(layer, "mlp.gate.e_score_correction_bias").text);
+    const Tensor *bias = checkpoint_find(builder->checkpoint,
+                                         layer_name(builder, layer, "mlp.gate.e_score_correction_bias").text);
     if (bias && bias->count >= 1 && bias->count <= MAX_EXPERTS) return (int)bias->count;
     return read_expert_count(checkpoint_config(builder->checkpoint), "n_routed_experts");
 }
@@ -61,15 +62,17 @@ static int count_mtp_experts(Builder *builder, int layer) {
 static void add_mtp(Builder *builder, int layer, Op attention, double usual_scale) {
     int hidden = builder->hidden;
     Head head = builder->ops[builder->op_count - 1].head;
-    EhProj eh_proj = {open_linear(builder, layer_name(layer, "eh_proj"), hidden, 2 * hidden, false).matrix,
-                      open_norm(builder, layer_name(layer, "enorm"), hidden)};
-    add_op(builder,
-           (Op){OP_EH_PROJ, open_norm(builder, layer_name(layer, "hnorm"), hidden), .eh_proj = eh_proj});
+    EhProj eh_proj = {
+        open_linear(builder, layer_name(builder, layer, "eh_proj"), hidden, 2 * hidden, false).matrix,
+        open_norm(builder, layer_name(builder, layer, "enorm"), hidden)};
+    add_op(builder, (Op){OP_EH_PROJ, open_norm(builder, layer_name(builder, layer, "hnorm"), hidden),
+                         .eh_proj = eh_proj});
     add_attention(builder, layer, attention);
     Moe moe = open_experts(builder, layer, count_mtp_experts(builder, layer), usual_scale);
     add_feed_forward(builder, layer, (Op){OP_MOE, .moe = moe});
-    add_op(builder, (Op){OP_HEAD, open_head_norm(builder, layer_name(layer, "shared_head.norm"), head.scale),
-                         .head = head});
+    add_op(builder,
+           (Op){OP_HEAD, open_head_norm(builder, layer_name(builder, layer, "shared_head.norm"), head.scale),
+                .head = head});
 }
 
 static Op open_grouped(Builder *builder, int layer, Gqa shape) {
@@ -122,14 +125,16 @@ static Mla open_mla(Builder *builder, int layer, Mla shape) {
     int q_rows = mla.heads * (mla.nope_dim + mla.rope.dims),
         kv_rows = mla.heads * (mla.nope_dim + mla.value_dim);
     bool bias = config_bool(builder->config, "attention_bias", false);
-    mla.q_a = open_linear(builder, layer_name(layer, "self_attn.q_a_proj"), rank, hidden, bias);
-    mla.q_b = open_linear(builder, layer_name(layer, "self_attn.q_b_proj"), q_rows, rank, false);
-    mla.kv_a = open_linear(builder, layer_name(layer, "self_attn.kv_a_proj_with_mqa"), latent + mla.rope.dims,
-                           hidden, bias);
-    mla.kv_b = open_linear(builder, layer_name(layer, "self_attn.kv_b_proj"), kv_rows, latent, false).matrix;
-    mla.o = open_output(builder, layer_name(layer, "self_attn.o_proj"), mla.heads * mla.value_dim, bias);
-    mla.q_norm = open_norm(builder, layer_name(layer, "self_attn.q_a_layernorm"), rank);
-    mla.kv_norm = open_norm(builder, layer_name(layer, "self_attn.kv_a_layernorm"), latent);
+    mla.q_a = open_linear(builder, layer_name(builder, layer, "self_attn.q_a_proj"), rank, hidden, bias);
+    mla.q_b = open_linear(builder, layer_name(builder, layer, "self_attn.q_b_proj"), q_rows, rank, false);
+    mla.kv_a = open_linear(builder, layer_name(builder, layer, "self_attn.kv_a_proj_with_mqa"),
+                           latent + mla.rope.dims, hidden, bias);
+    mla.kv_b = open_linear(builder, layer_name(builder, layer, "self_attn.kv_b_proj"), kv_rows, latent, false)
+                   .matrix;
+    mla.o =
+        open_output(builder, layer_name(builder, layer, "self_attn.o_proj"), mla.heads * mla.value_dim, bias);
+    mla.q_norm = open_norm(builder, layer_name(builder, layer, "self_attn.q_a_layernorm"), rank);
+    mla.kv_norm = open_norm(builder, layer_name(builder, layer, "self_attn.kv_a_layernorm"), latent);
     mla.q_norm.eps = (float)config_number(builder->config, "latent_norm_eps", USUAL_LATENT_EPS, 0, 1);
     mla.kv_norm.eps = mla.q_norm.eps;
     mla.kv_scale = open_latent_scale(builder, layer, &mla);
@@ -152,14 +157,18 @@ static void glm4_moe_lite_add_mtp(Builder *builder, int layer) {
             USUAL_LITE_SCALE);
 }
 
+static Name mtp_mark(const Builder *builder, int layer) { return layer_name(builder, layer, "enorm.weight"); }
+
+static const MtpReader MTP = {glm4_moe_add_mtp, mtp_mark}, LITE_MTP = {glm4_moe_lite_add_mtp, mtp_mark};
+
 #define GLM_KEYS                                                                                             \
     EXPERT_KEYS "rms_norm_eps n_routed_experts n_shared_experts routed_scaling_factor scoring_func "         \
                 "topk_method n_group topk_group first_k_dense_replace mlp_layer_types "
 
 const Family GLM4_MOE_FAMILY = {"glm4_moe", GLM_KEYS "partial_rotary_factor use_qk_norm", glm4_moe_build,
-                                glm4_moe_add_mtp};
+                                &MTP};
 const Family GLM4_MOE_LITE_FAMILY = {"glm4_moe_lite",
                                      GLM_KEYS
                                      "q_lora_rank kv_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim "
                                      "rope_interleave latent_norm_eps",
-                                     glm4_moe_lite_build, glm4_moe_lite_add_mtp};
+                                     glm4_moe_lite_build, &LITE_MTP};

@@ -96,6 +96,7 @@ static void add_moe(Taker *taker, const Moe *moe) {
         }
     }
     if (moe->shared) add_mlp(taker, moe->shared, true);
+    if (moe->shared_gate) add_gemm(taker, "shared weight", moe->shared_gate);
 }
 
 static void add_op(Taker *taker, const Program *program, const Op *op) {
@@ -105,7 +106,13 @@ static void add_op(Taker *taker, const Program *program, const Op *op) {
     case OP_GQA:
         add_neighbours(
             taker, (Named[]){{"q", op->gqa.q.matrix}, {"k", op->gqa.k.matrix}, {"v", op->gqa.v.matrix}}, 3);
+        if (op->gqa.gate.matrix) add_gemm(taker, "o gate", op->gqa.gate.matrix);
         add_gemm(taker, "o", op->gqa.o.matrix);
+        break;
+    case OP_DELTA:
+        add_neighbours(taker, (Named[]){{"delta qkv", op->delta.qkv}, {"gate", op->delta.gate}}, 2);
+        add_neighbours(taker, (Named[]){{"delta decay", op->delta.decay}, {"beta", op->delta.beta}}, 2);
+        add_gemm(taker, "delta o", op->delta.o);
         break;
     case OP_MLA:
         add_neighbours(taker, (Named[]){{"q_a", op->mla.q_a.matrix}, {"kv_a", op->mla.kv_a.matrix}}, 2);

@@ -30,10 +30,11 @@ static const struct {
 
 /* An override of the first key would be lost beside the second. */
 static const char *const OUTRANKED[][2] = {
-    {"rope_parameters", "rope_scaling"},       {"rope_scaling", "rope_parameters"},
-    {"sliding_window_pattern", "layer_types"}, {"use_sliding_window", "layer_types"},
-    {"max_window_layers", "layer_types"},      {"first_k_dense_replace", "mlp_layer_types"},
-    {"num_local_experts", "num_experts"},      {"num_local_experts", "n_routed_experts"},
+    {"rope_parameters", "rope_scaling"},          {"rope_scaling", "rope_parameters"},
+    {"sliding_window_pattern", "layer_types"},    {"use_sliding_window", "layer_types"},
+    {"full_attention_interval", "layer_types"},   {"max_window_layers", "layer_types"},
+    {"first_k_dense_replace", "mlp_layer_types"}, {"num_local_experts", "num_experts"},
+    {"num_local_experts", "n_routed_experts"},
 };
 
 static bool is_read(const Family *family, const char *key) {
@@ -47,7 +48,22 @@ static int find_foreign(const char *key) {
     return -1;
 }
 
+void keys_lift_text_config(json_t *settings) {
+    const char *key;
+    json_t *value, *inner = json_incref(json_object_get(settings, "text_config"));
+    json_object_foreach(inner, key, value) {
+        bool stays =
+            strcmp(key, "model_type") == 0 || strcmp(key, "text_config") == 0 ||
+            (strcmp(key, "tie_word_embeddings") == 0 && json_is_true(json_object_get(settings, key)));
+        if (!stays) json_object_set(settings, key, value);
+    }
+    json_object_clear(inner);
+    json_decref(inner);
+}
+
 void keys_override(json_t *settings, json_t *overrides, Error *error) {
+    keys_lift_text_config(overrides);
+    if (json_is_object(json_object_get(overrides, "text_config"))) json_object_del(overrides, "text_config");
     Config flag = {overrides, "--hf-overrides", error}, stored = {settings, "config.json", error};
     const Family *family = family_find(json_object_get(overrides, "model_type") ? flag : stored);
     const char *key;

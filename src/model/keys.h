@@ -3,6 +3,10 @@
 
 #include "model/families.h"
 
+/* A model with a vision tower keeps its text model's keys in "text_config". This moves them to the top, and
+ * leaves that object empty. NULL is allowed. */
+void keys_lift_text_config(json_t *settings);
+
 /* Lays `overrides` over `settings`, without the stored keys that would outrank them. It refuses a key that
  * neither the model's family nor the file knows, which is likely misspelt. */
 void keys_override(json_t *settings, json_t *overrides, Error *error);

@@ -17,6 +17,12 @@ struct Model {
     ModelInfo info;
 };
 
+static json_t *read_settings(const char *folder, Error *error) {
+    json_t *settings = config_read(folder, "config.json", false, error);
+    keys_lift_text_config(settings);
+    return settings;
+}
+
 static json_t *read_overrides(const char *text, Error *error) {
     json_t *overrides = json_read_text(text, strlen(text), error);
     if (json_is_object(overrides)) return overrides;
@@ -30,7 +36,7 @@ static json_t *read_overrides(const char *text, Error *error) {
 }
 
 static Builder start_builder(Model *model, Config config) {
-    Builder builder = {.config = config, .arena = &model->arena};
+    Builder builder = {.config = config, .arena = &model->arena, .stem = "model."};
     builder.hidden = read_width(&builder, "hidden_size");
     builder.vocab = config_int(config, "vocab_size", REQUIRED, 1, MAX_VOCAB);
     builder.layers = config_int(config, "num_hidden_layers", REQUIRED, 1, MAX_LAYERS);
@@ -53,9 +59,9 @@ static void open_mtp_layer(Model *model, const ModelOptions *options, const Fami
                                  .evict_pages = options->evict_pages};
     builder->checkpoint = model->mtp_checkpoint = checkpoint_open(&weights, source);
     if (!builder->checkpoint) return;
-    Name mark = layer_name(layer, "enorm.weight");
+    Name mark = family->mtp->mark(builder, layer);
     if (options->dummy || checkpoint_find(builder->checkpoint, mark.text))
-        family->add_mtp(builder, layer);
+        family->mtp->add(builder, layer);
     else
         error_format(
             source.error,
@@ -70,7 +76,7 @@ static bool add_mtp(Model *model, const ModelOptions *options, const Family *fam
 
     /* The layer keeps its number if --hf-overrides drops others. */
     const char *folder = options->mtp_folder ? options->mtp_folder : options->folder;
-    json_t *settings = config_read(folder, "config.json", false, error);
+    json_t *settings = read_settings(folder, error);
     Config stored = {settings, "config.json", error};
     if (options->mtp_folder) config_choice(stored, "model_type", CHOICES(family->model_type));
     int layer = config_int(stored, "num_hidden_layers", builder->layers, 1, MAX_LAYERS);
@@ -90,14 +96,15 @@ static bool add_mtp(Model *model, const ModelOptions *options, const Family *fam
     return true;
 }
 
-static MtpPresence find_mtp(const Model *model, const ModelOptions *options, const Family *family) {
-    if (!family->add_mtp) return MTP_NOT_IN_FAMILY;
+static MtpPresence find_mtp(const Model *model, const ModelOptions *options, const Family *family,
+                            const Builder *builder) {
+    if (!family->mtp) return MTP_NOT_IN_FAMILY;
     if (options->dummy) return MTP_UNKNOWN;
     Error unused = {0}; /* the file was read before, but --hf-overrides may have changed the number */
-    json_t *settings = config_read(options->folder, "config.json", false, &unused);
+    json_t *settings = read_settings(options->folder, &unused);
     int layer = config_int((Config){settings, "config.json", &unused}, "num_hidden_layers", 1, 1, MAX_LAYERS);
     json_decref(settings);
-    return checkpoint_find(model->checkpoint, layer_name(layer, "enorm.weight").text) ? MTP_STORED
+    return checkpoint_find(model->checkpoint, family->mtp->mark(builder, layer).text) ? MTP_STORED
                                                                                       : MTP_DROPPED;
 }
 
@@ -122,18 +129,18 @@ static bool build(Model *model, const ModelOptions *options, Config config, cons
     if (!shard_program(&model->program, builder.ops, options->shard, &model->arena, config.error))
         return false;
     if (options->fingerprint) add_to_fingerprint(&model->info, model->checkpoint);
-    deal_cache_groups(&model->program, builder.ops, builder.windows, builder.layers + options->mtp);
+    deal_cache_groups(&model->program, builder.ops, builder.windows);
     model->info.family = family->model_type;
     model->info.formats = checkpoint_summary(model->checkpoint);
     model->info.quantized = checkpoint_is_quantized(model->checkpoint);
-    model->info.mtp = find_mtp(model, options, family);
+    model->info.mtp = find_mtp(model, options, family, &builder);
     model->info.max_len = builder.max_len;
     return true;
 }
 
 Model *model_open(const ModelOptions *options, Error *error) {
     error->message[0] = 0;
-    json_t *settings = config_read(options->folder, "config.json", false, error);
+    json_t *settings = read_settings(options->folder, error);
     if (!settings) return NULL;
     Model *model = xcalloc(1, sizeof *model);
     Config config = {settings, options->hf_overrides ? "config.json with --hf-overrides" : "config.json",

@@ -54,6 +54,6 @@ Program program_one_layer(const Program *whole, OneLayerOptions options, Arena *
     Program program = {
         .hidden = whole->hidden, .vocab = tokens.count, .ranks = 1, .ops = ops, .op_count = ONE_LAYER_OPS};
     int window = MIN(program_window(whole, layer), options.window);
-    deal_cache_groups(&program, ops, &window, 1);
+    deal_cache_groups(&program, ops, &window);
     return program;
 }

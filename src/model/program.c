@@ -16,7 +16,7 @@ static size_t moe_size(const Moe *moe, Measure *size, double rows) {
     for (int e = 0; e < moe_local_experts(moe); e++) routed += mlp_size(&moe->experts[e], size);
     double used = 1 - pow(1 - (double)moe->top_k / moe->expert_count, rows);
     return size(moe->router) + (size_t)llround((double)routed * used) +
-           (moe->shared ? mlp_size(moe->shared, size) : 0);
+           (moe->shared ? mlp_size(moe->shared, size) : 0) + (moe->shared_gate ? size(moe->shared_gate) : 0);
 }
 
 static size_t op_size(const Op *op, Measure *size, double rows) {
@@ -24,7 +24,10 @@ static size_t op_size(const Op *op, Measure *size, double rows) {
     case OP_EMBED: return size(op->embed) / (size_t)op->embed->rows;
     case OP_GQA:
         return size(op->gqa.q.matrix) + size(op->gqa.k.matrix) + size(op->gqa.v.matrix) +
-               size(op->gqa.o.matrix);
+               size(op->gqa.o.matrix) + (op->gqa.gate.matrix ? size(op->gqa.gate.matrix) : 0);
+    case OP_DELTA:
+        return size(op->delta.qkv) + size(op->delta.gate) + size(op->delta.decay) + size(op->delta.beta) +
+               size(op->delta.o);
     case OP_MLA:
         return size(op->mla.q_a.matrix) + size(op->mla.q_b.matrix) + size(op->mla.kv_a.matrix) +
                size(op->mla.kv_b) + size(op->mla.o.matrix);

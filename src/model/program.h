@@ -7,7 +7,7 @@
  * experts, and of the vocabulary. Counts and shapes are the share's, but for `vocab` and `expert_count`. What
  * an operation adds to x is then one term of a sum over the ranks, which is due after each that `reduces`.
  * The sum must have the same bits on every rank, or their routers would choose differently. Only the `o` of
- * an attention can be a padded matrix. */
+ * an attention or a delta rule can be a padded matrix. */
 #pragma once
 
 #include "checkpoint/matrix.h"
@@ -52,6 +52,7 @@ typedef struct {
 /* q, k, v = projections; heads are normed, then their first rope.dims values rotated; x += o(attention). */
 typedef struct {
     Linear q, k, v, o;
+    Linear gate;         /* no matrix, or one shaped like q's, whose sigmoid multiplies the attention */
     Norm q_norm, k_norm; /* over head_dim; NORM_NONE for none */
     int heads, kv_heads, head_dim;
     float score_scale;
@@ -74,6 +75,36 @@ typedef struct {
     float kv_scale;   /* of both the latent and the rotary key */
 } Mla;
 
+enum { DELTA_VALUE_UNIT = 16 }; /* value_dim is a multiple of it */
+
+/* The gated delta rule, which keeps a recurrent state instead of a cache. qkv gives all q, all k, and all v.
+ * Each of those channels passes through its causal convolution and a SiLU. Then q and k are divided, by head,
+ * by sqrt(sum of squares + 1e-6), and q by sqrt(key_dim) too. Value head h has the q and k of key head
+ * h / (value_heads / key_heads), and a state S [key_dim][value_dim] in FP32 that starts at zero:
+ *
+ *     S *= exp(-decay_rate * softplus(decay n + decay_bias))
+ *     S += k (sigmoid(beta n) * (v - S^T k))^T
+ *     x += o(o_norm(S^T q) * silu(gate n)) */
+typedef struct {
+    const Matrix *qkv, *gate, *o;
+    const Matrix *decay, *beta;           /* [value_heads, hidden] */
+    const float *conv;                    /* [taps][delta_channels]; the last tap is for the present token */
+    const float *decay_rate, *decay_bias; /* [value_heads] */
+    Norm o_norm;                          /* over value_dim */
+    int key_heads, value_heads, key_dim, value_dim, taps;
+    size_t state_at; /* where its delta_state_values lie among Program.state_values */
+} Delta;
+
+static inline int delta_channels(const Delta *delta) {
+    return 2 * delta->key_heads * delta->key_dim + delta->value_heads * delta->value_dim;
+}
+
+/* The convolution's last inputs, and every S. */
+static inline size_t delta_state_values(const Delta *delta) {
+    return (size_t)(delta->taps - 1) * (size_t)delta_channels(delta) +
+           (size_t)delta->value_heads * (size_t)(delta->key_dim * delta->value_dim);
+}
+
 /* x += down(silu(gate n) * up n) */
 typedef struct {
     Linear gate, up, down;
@@ -94,6 +125,7 @@ typedef struct {
     int experts_before, experts_after; /* that only other ranks hold; choosing one adds nothing here */
     const Mlp *experts;                /* [moe_local_experts]; equal shapes, no biases, formats free */
     const Mlp *shared;                 /* added with weight 1, no biases; or NULL */
+    const Matrix *shared_gate; /* NULL, or [1, hidden]: the sigmoid of its result is that weight instead */
 } Moe;
 
 static inline int moe_local_experts(const Moe *moe) {
@@ -113,7 +145,7 @@ typedef struct {
     Norm embed_norm;
 } EhProj;
 
-typedef enum { OP_EMBED, OP_GQA, OP_MLA, OP_MLP, OP_MOE, OP_HEAD, OP_EH_PROJ } OpKind;
+typedef enum { OP_EMBED, OP_GQA, OP_MLA, OP_MLP, OP_MOE, OP_HEAD, OP_EH_PROJ, OP_DELTA } OpKind;
 
 typedef struct {
     OpKind kind;
@@ -122,6 +154,7 @@ typedef struct {
         const Matrix *embed; /* x = the token's row, or zeros if another rank holds it; shaped like a head */
         Gqa gqa;
         Mla mla;
+        Delta delta;
         Mlp mlp;
         Moe moe;
         Head head;
@@ -137,12 +170,12 @@ typedef struct {
     const Op *ops;   /* OP_EMBED first, OP_HEAD last */
     int op_count;
 
-    /* The multi-token-prediction layer, or none: OP_EH_PROJ, attention, OP_MOE, OP_HEAD. At position p it
-     * takes token p + 1 and a state, and gives logits for token p + 2. The state is a head's input, after its
-     * norm: the main head's for a row that the main model ran, and for a further draft this layer's own at
-     * the position before. The head's matrix is the main head's pointer, or a rounded view of it. The
-     * attention has its own slice of the ordinary pages. The number of experts may differ from the other
-     * layers', as when those were pruned. */
+    /* The multi-token-prediction layer, or none: OP_EH_PROJ, attention, OP_MOE or OP_MLP, OP_HEAD. At
+     * position p it takes token p + 1 and a state, and gives logits for token p + 2. The state is a head's
+     * input, after its norm: the main head's for a row that the main model ran, and for a further draft this
+     * layer's own at the position before. The head's matrix is the main head's pointer, or a rounded view of
+     * it. The attention has its own slice of the ordinary pages. The number of experts may differ from the
+     * other layers', as when those were pruned. */
     const Op *draft_ops;
     int draft_op_count;
 
@@ -152,6 +185,9 @@ typedef struct {
     int cache_width; /* values that one layer keeps for one token */
     int windows[MAX_CACHE_GROUPS];
     int group_layers[MAX_CACHE_GROUPS]; /* which take a page's first slices */
+
+    size_t state_values; /* the recurrent state of one sequence, in FP32 values; the draft operations have
+                            none */
 } Program;
 
 /* The token's row in this rank's embedding and heads, or -1. */

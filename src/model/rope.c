@@ -98,9 +98,11 @@ double rope_latent_gain(Config config) {
 }
 
 /* Any other key is a mistake, or belongs to a kind of RoPE that is not implemented. Published
- * configs have attn_factor and finetuned, which neither transformers nor vLLM applies. */
+ * configs have attn_factor and finetuned, which neither transformers nor vLLM applies. Those of mrope
+ * change nothing for text. */
 static void check_keys(Config scaling) {
-    static const char common[] = "rope_type type rope_theta partial_rotary_factor";
+    static const char common[] =
+        "rope_type type rope_theta partial_rotary_factor mrope_section mrope_interleaved";
     static const char of_scaling[] =
         "factor original_max_position_embeddings max_position_embeddings low_freq_factor high_freq_factor "
         "beta_fast beta_slow truncate mscale mscale_all_dim attention_factor attn_factor finetuned";

@@ -45,6 +45,10 @@ static bool fits_op(const Op *op, int ranks, bool whole_experts, Error *why) {
                 error_set(why, "is neither a divisor nor a multiple of the %d key-value heads",
                           op->gqa.kv_heads));
     case OP_MLA: return fits_heads(op->mla.heads, op->mla.value_dim, ranks, why);
+    case OP_DELTA:
+        return op->delta.key_heads % ranks == 0 ||
+               error_set(why, "does not divide the %d key heads of the recurrent layers",
+                         op->delta.key_heads);
     case OP_MLP: return fits_mlps(&op->mlp, 1, ranks, why);
     case OP_MOE:
         if (op->moe.shared && !fits_mlps(op->moe.shared, 1, ranks, why)) return false;
@@ -106,6 +110,7 @@ static void cut_gqa(const Cutter *cutter, Gqa *gqa) {
     Picks kv_heads = {.first = heads.first / (gqa->heads / gqa->kv_heads),
                       .count = MAX(gqa->kv_heads / cutter->shard.ranks, 1)};
     gqa->q = cut_rows(cutter, gqa->q, scaled(heads, gqa->head_dim));
+    if (gqa->gate.matrix) gqa->gate = cut_rows(cutter, gqa->gate, scaled(heads, gqa->head_dim));
     gqa->k = cut_rows(cutter, gqa->k, scaled(kv_heads, gqa->head_dim));
     gqa->v = cut_rows(cutter, gqa->v, scaled(kv_heads, gqa->head_dim));
     gqa->o = cut_inputs(cutter, gqa->o, scaled(heads, gqa->head_dim));
@@ -120,6 +125,38 @@ static void cut_mla(const Cutter *cutter, Mla *mla) {
         arena_keep(cutter->arena, slice_rows(mla->kv_b, scaled(heads, mla->nope_dim + mla->value_dim)));
     mla->o = cut_inputs(cutter, mla->o, scaled(heads, mla->value_dim));
     mla->heads = heads.count;
+}
+
+/* The rank's part of q, of k and of v. */
+static Picks delta_channels_of(const Cutter *cutter, const Delta *whole, Picks keys, Picks values) {
+    int keys_width = whole->key_heads * whole->key_dim, count = 0;
+    int32_t *list = ARENA_NEW(cutter->arena, int32_t, 2 * keys.count + values.count);
+    for (int i = 0; i < keys.count; i++) list[count++] = keys.first + i;
+    for (int i = 0; i < keys.count; i++) list[count++] = keys_width + keys.first + i;
+    for (int i = 0; i < values.count; i++) list[count++] = 2 * keys_width + values.first + i;
+    return (Picks){.count = count, .list = list};
+}
+
+static void cut_delta(const Cutter *cutter, Delta *delta) {
+    Arena *arena = cutter->arena;
+    Picks key_heads = share_of(cutter->shard, delta->key_heads, 1),
+          heads = share_of(cutter->shard, delta->value_heads, 1);
+    Picks values = scaled(heads, delta->value_dim);
+    Picks channels = delta_channels_of(cutter, delta, scaled(key_heads, delta->key_dim), values);
+    float *conv = ARENA_NEW(arena, float, (size_t)delta->taps *channels.count);
+    for (int tap = 0; tap < delta->taps; tap++)
+        for (int i = 0; i < channels.count; i++)
+            conv[tap * channels.count + i] = delta->conv[tap * delta_channels(delta) + pick(channels, i)];
+    delta->conv = conv;
+    delta->qkv = arena_keep(arena, slice_rows(delta->qkv, channels));
+    delta->gate = arena_keep(arena, slice_rows(delta->gate, values));
+    delta->decay = arena_keep(arena, slice_rows(delta->decay, heads));
+    delta->beta = arena_keep(arena, slice_rows(delta->beta, heads));
+    delta->o = arena_keep(arena, slice_inputs(delta->o, values));
+    delta->decay_rate += heads.first;
+    delta->decay_bias += heads.first;
+    delta->key_heads = key_heads.count;
+    delta->value_heads = heads.count;
 }
 
 static const Mlp *cut_mlps(const Cutter *cutter, const Mlp *wholes, int count) {
@@ -171,6 +208,7 @@ bool shard_program(Program *program, Op *ops, Shard shard, Arena *arena, Error *
         case OP_EMBED: op->embed = cut_table(&cutter, op->embed); break;
         case OP_GQA: cut_gqa(&cutter, &op->gqa); break;
         case OP_MLA: cut_mla(&cutter, &op->mla); break;
+        case OP_DELTA: cut_delta(&cutter, &op->delta); break;
         case OP_MLP: op->mlp = *cut_mlps(&cutter, &op->mlp, 1); break;
         case OP_MOE: cut_moe(&cutter, &op->moe); break;
         case OP_HEAD: op->head.matrix = cut_table(&cutter, op->head.matrix); break;

@@ -2,9 +2,8 @@
 
 #include <fnmatch.h>
 
-#define LAYERS "model.layers."
-
-static const char *const TEXT_MODEL[] = {LAYERS "*", "model.embed_tokens.*", "model.norm.*", "lm_head.*"};
+/* With the head; after the builder's stem. */
+static const char *const TEXT_MODEL[] = {"layers.*", "embed_tokens.*", "norm.*"};
 
 /* What goes with a matrix's codes, what quantizes activations and the cache, and tables that follow from the
  * config. */
@@ -38,27 +37,36 @@ static bool is_zero_bias(const Tensor *tensor) {
     return true;
 }
 
+/* Empty if the name has another. */
+static const char *after_stem(const Builder *builder, const char *name) {
+    size_t length = strlen(builder->stem);
+    return strncmp(name, builder->stem, length) == 0 ? name + length : "";
+}
+
 /* -1 outside the layers. */
-static int layer_of(const char *name) {
-    long layer = matches(LAYERS "*", name) ? strtol(name + strlen(LAYERS), NULL, 10) : -1;
+static int layer_of(const Builder *builder, const char *name) {
+    const char *rest = after_stem(builder, name);
+    long layer = matches("layers.*", rest) ? strtol(rest + strlen("layers."), NULL, 10) : -1;
     return (int)MAX(MIN(layer, MAX_LAYERS), -1);
 }
 
 static bool is_mtp_layer(const Builder *builder, int layer) {
     static const char *const marks[] = {"enorm", "hnorm", "eh_proj", "shared_head.norm"};
     for (size_t i = 0; layer >= builder->layers && i < COUNT_OF(marks); i++)
-        if (checkpoint_find(builder->checkpoint, layer_name(layer, "%s.weight", marks[i]).text)) return true;
+        if (checkpoint_find(builder->checkpoint, layer_name(builder, layer, "%s.weight", marks[i]).text))
+            return true;
     return false;
 }
 
 static bool is_text_weight(const Builder *builder, const Tensor *tensor) {
     return !matches_any(NO_WEIGHTS, COUNT_OF(NO_WEIGHTS), tensor->name) &&
-           matches_any(TEXT_MODEL, COUNT_OF(TEXT_MODEL), tensor->name) && !is_zero_bias(tensor) &&
-           !is_mtp_layer(builder, layer_of(tensor->name));
+           (matches_any(TEXT_MODEL, COUNT_OF(TEXT_MODEL), after_stem(builder, tensor->name)) ||
+            matches("lm_head.*", tensor->name)) &&
+           !is_zero_bias(tensor) && !is_mtp_layer(builder, layer_of(builder, tensor->name));
 }
 
 static const char *deciding_key(const Builder *builder, const char *name) {
-    if (layer_of(name) >= builder->layers) return "num_hidden_layers";
+    if (layer_of(builder, name) >= builder->layers) return "num_hidden_layers";
     if (matches("*.shared_experts.*", name) && config_find(builder->config, "num_shared_experts"))
         return "num_shared_experts";
     for (size_t i = 0; i < COUNT_OF(DECIDING_KEYS); i++)

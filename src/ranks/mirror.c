@@ -54,11 +54,11 @@ static uint64_t digest_tokens(uint64_t digest, const StepResult *result) {
 
 static bool step_has_bytes(const Step *step, size_t bytes) {
     if ((step->admission_count | step->page_count | step->entry_count | step->word_count | step->copy_count |
-         step->mask_count) < 0)
+         step->state_copy_count | step->mask_count) < 0)
         return false;
     return bytes == step->copy_count * sizeof(Copy) + step->admission_count * sizeof(Admission) +
                         step->page_count * sizeof(PageUpdate) + step->entry_count * sizeof(Entry) +
-                        step->word_count * sizeof(int32_t);
+                        step->state_copy_count * sizeof(StateCopy) + step->word_count * sizeof(int32_t);
 }
 
 static void keep_fewest_pages(Team *team, int ranks, Plan *plan) {
@@ -119,11 +119,13 @@ static void submit(Backend *backend, const Step *step) {
     order.step.entries = NULL;
     order.step.words = NULL;
     order.step.copies = NULL;
+    order.step.state_copies = NULL;
     add_bytes(leader, &order, sizeof order);
     add_bytes(leader, step->copies, step->copy_count * sizeof(Copy));
     add_bytes(leader, step->admissions, step->admission_count * sizeof(Admission));
     add_bytes(leader, step->pages, step->page_count * sizeof(PageUpdate));
     add_bytes(leader, step->entries, step->entry_count * sizeof(Entry));
+    add_bytes(leader, step->state_copies, step->state_copy_count * sizeof(StateCopy));
     add_bytes(leader, step->words, step->word_count * sizeof(int32_t));
     send_message(leader);
     leader->copies_in_flight += step->copy_count;
@@ -268,7 +270,8 @@ static bool follow_submit(Follower *follower, Step step, const void *records, Er
     step.admissions = (const Admission *)(step.copies + step.copy_count);
     step.pages = (const PageUpdate *)(step.admissions + step.admission_count);
     step.entries = (const Entry *)(step.pages + step.page_count);
-    step.words = (const int32_t *)(step.entries + step.entry_count);
+    step.state_copies = (const StateCopy *)(step.entries + step.entry_count);
+    step.words = (const int32_t *)(step.state_copies + step.state_copy_count);
     if (!step_is_in_bounds(&step, &follower->plan, program))
         return error_set(
             error, "it got a step that does not fit its memory; run the same build of nibble everywhere");

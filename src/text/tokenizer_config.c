@@ -5,7 +5,17 @@
 
 #include "base/memory.h"
 
-typedef enum { CLASS_PLAIN, CLASS_GPT2, CLASS_QWEN2, CLASS_COHERE } Class;
+typedef enum { CLASS_PLAIN, CLASS_GPT2, CLASS_QWEN2, CLASS_QWEN3_5, CLASS_COHERE } Class;
+
+/* Qwen3.5 counts combining marks as letters. */
+#define QWEN_PARTS(letters)                                                                                  \
+    "{`normalizer`: {`type`: `NFC`}, `pre_tokenizer`: {`type`: `Sequence`, `pretokenizers`: ["               \
+    "{`type`: `Split`, `behavior`: `Isolated`, `pattern`: {`Regex`: `"                                       \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\\\r\\\\n\\\\p{L}\\\\p{N}]?[" letters "]+|\\\\p{N}|"                    \
+    " ?[^\\\\s" letters "\\\\p{N}]+[\\\\r\\\\n]*|\\\\s*[\\\\r\\\\n]+|\\\\s+(?!\\\\S)|\\\\s+`}},"             \
+    "{`type`: `ByteLevel`, `use_regex`: false}]}}"
+#define QWEN_DEFAULTS                                                                                        \
+    "{`eos_token`: `<|endoftext|>`, `unk_token`: `<|endoftext|>`, `pad_token`: `<|endoftext|>`}"
 
 /* For each class, the parts of tokenizer.json that it replaces, and its defaults for tokenizer_config.json.
  */
@@ -16,14 +26,8 @@ static const struct {
     [CLASS_GPT2] =
         {"GPT2Tokenizer", "{`normalizer`: null, `pre_tokenizer`: {`type`: `ByteLevel`}}",
          "{`bos_token`: `<|endoftext|>`, `eos_token`: `<|endoftext|>`, `unk_token`: `<|endoftext|>`}"},
-    [CLASS_QWEN2] =
-        {"Qwen2Tokenizer",
-         "{`normalizer`: {`type`: `NFC`}, `pre_tokenizer`: {`type`: `Sequence`, `pretokenizers`: ["
-         "{`type`: `Split`, `behavior`: `Isolated`, `pattern`: {`Regex`: `"
-         "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\\\r\\\\n\\\\p{L}\\\\p{N}]?\\\\p{L}+|\\\\p{N}|"
-         " ?[^\\\\s\\\\p{L}\\\\p{N}]+[\\\\r\\\\n]*|\\\\s*[\\\\r\\\\n]+|\\\\s+(?!\\\\S)|\\\\s+`}},"
-         "{`type`: `ByteLevel`, `use_regex`: false}]}}",
-         "{`eos_token`: `<|endoftext|>`, `unk_token`: `<|endoftext|>`, `pad_token`: `<|endoftext|>`}"},
+    [CLASS_QWEN2] = {"Qwen2Tokenizer", QWEN_PARTS("\\\\p{L}"), QWEN_DEFAULTS},
+    [CLASS_QWEN3_5] = {"Qwen3_5Tokenizer", QWEN_PARTS("\\\\p{L}\\\\p{M}"), QWEN_DEFAULTS},
     [CLASS_COHERE] =
         {"CohereTokenizer",
          "{`normalizer`: {`type`: `NFC`}, `pre_tokenizer`: {`type`: `Sequence`, `pretokenizers`: ["
@@ -78,6 +82,7 @@ static Class choose_class(const Sources *sources) {
     const char *name = text_of(sources->config, "tokenizer_class");
     if (!*name) name = text_of(sources->model_config, "tokenizer_class");
     if (strncmp(type, "glm4", 4) == 0) return CLASS_PLAIN;
+    if (strncmp(type, "qwen3_5", 7) == 0) return CLASS_QWEN3_5;
     if (strcmp(type, "qwen2") == 0 || (!*name && strncmp(type, "qwen3", 5) == 0)) return CLASS_QWEN2;
     if (!*name && strncmp(type, "cohere", 6) == 0) return CLASS_COHERE;
     for (Class each = CLASS_GPT2; each < COUNT_OF(classes); each++)

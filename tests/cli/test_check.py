@@ -37,6 +37,11 @@ def test_mixed_formats_pass(check, tmp_path, name, flags):
     assert layers(check(CASES[name].build().write(tmp_path), *flags))
 
 
+def test_recurrent_layers_are_checked_on_the_cpu(nibble, tmp_path):
+    run = nibble("check", CASES["qwen3_5_moe-mixed"].build().write(tmp_path), "--device", "cpu", "-tp", 2)
+    assert layers(run)[:2] == ["layer 0, delta rule, experts", "layer 1, grouped attention, experts"]
+
+
 def test_each_kind_of_layer_is_checked_once(check, tmp_path):
     config = families.glm4_moe_lite(num_hidden_layers=4, num_nextn_predict_layers=1)
     assert layers(check(Checkpoint(config).write(tmp_path / "glm"), "--spec-method", "mtp")) == [

@@ -21,6 +21,16 @@ def inspect(nibble):
     return run
 
 
+def test_one_entry_of_model_optimizer_names_all_of_a_layers_experts(inspect, tmp_path):
+    layers = {f"model.language_model.layers.{i}.mlp.experts": {"quant_algo": "NVFP4"} for i in range(3)}
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    config = families.as_stored(families.qwen3_5_moe(quantization_config=settings))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = inspect(tmp_path, "--device", "cpu", "--load-format", "dummy")
+    assert [kind["role"] for kind in found["matrices"] if "NVFP4" in kind["format"]] == ["experts"]
+    assert found["state_bytes"] > 0
+
+
 @pytest.fixture(scope="module")
 def command_a(tmp_path_factory):
     folder = tmp_path_factory.mktemp("command-a")

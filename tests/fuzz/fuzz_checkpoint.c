@@ -74,6 +74,14 @@ static void read_op(const Op *op) {
     case OP_GQA:
         read_mlp(&(Mlp){op->gqa.q, op->gqa.k, op->gqa.v});
         read_matrix(op->gqa.o.matrix);
+        read_matrix(op->gqa.gate.matrix);
+        break;
+    case OP_DELTA:
+        read_matrix(op->delta.qkv);
+        read_matrix(op->delta.gate);
+        read_matrix(op->delta.decay);
+        read_matrix(op->delta.beta);
+        read_matrix(op->delta.o);
         break;
     case OP_MLA:
         read_mlp(&(Mlp){op->mla.q_a, op->mla.q_b, op->mla.kv_a});
@@ -84,6 +92,7 @@ static void read_op(const Op *op) {
         read_matrix(op->moe.router);
         for (int i = 0; i < moe_local_experts(&op->moe); i++) read_mlp(&op->moe.experts[i]);
         if (op->moe.shared) read_mlp(op->moe.shared);
+        read_matrix(op->moe.shared_gate);
         break;
     }
 }

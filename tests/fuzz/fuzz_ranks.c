@@ -38,6 +38,7 @@ static bool load(Backend *backend, const Program *program, const Limits *limits,
     *plan = (Plan){{SLOT_TOKENS, SLOTS, ROWS, TOP, .drafts = 1},
                    .page_tokens = PAGE_TOKENS,
                    .page_count = PAGES,
+                   .snapshot_pages = 1,
                    .tiers = {.host_pages = HOST_PAGES, .disk_pages = DISK_PAGES}};
     return limits->max_len > 0 || error_set(error, "no room");
 }
@@ -70,8 +71,13 @@ static void submit(Backend *backend, const Step *step) {
     }
     for (int i = 0; i < step->copy_count; i++) {
         Copy copy = step->copies[i];
-        use(copy.id, MAX_COPIES), use(copy.kind, COPY_KINDS), use(copy.key.group, 1);
+        use(copy.id, MAX_COPIES), use(copy.kind, COPY_KINDS),
+            use(copy.key.group == SNAPSHOT_GROUP ? 0 : copy.key.group, 1);
         use(copy.page, PAGES), use(copy.host_page, HOST_PAGES), use(copy.disk_page, DISK_PAGES);
+    }
+    for (int i = 0; i < step->state_copy_count; i++) {
+        StateCopy copy = step->state_copies[i];
+        use(copy.slot, SLOTS), use(copy.pages_at, step->word_count), use(step->words[copy.pages_at], PAGES);
     }
     for (int i = 0, row = 0; i < step->entry_count; row += step->entries[i++].rows) {
         Entry entry = step->entries[i];

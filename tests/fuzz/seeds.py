@@ -56,6 +56,8 @@ def checkpoint():
         families.qwen3_moe(**experts, num_experts=2),
         families.qwen2(**SMALL, rope_scaling=yarn, use_sliding_window=True, sliding_window=8),
         families.cohere2(**SMALL),
+        families.cohere2_moe(**SMALL, num_experts=2, num_experts_per_tok=1, num_shared_experts=1),
+        families.qwen3_5_moe(**experts, num_experts=2, num_nextn_predict_layers=1, linear_value_head_dim=16),
     ):
         more = {
             "generation_config.json": {"temperature": 0.5, "top_k": 3, "eos_token_id": [1, 2]},
@@ -158,7 +160,7 @@ def ranks():
     """After the order to load: each kind of order, and a whole step with its masks and its wait."""
 
     def order(kind, fields=b"", records=b""):
-        body = struct.pack("<Q72s", kind, fields) + records
+        body = struct.pack("<Q80s", kind, fields) + records
         return struct.pack("<II", 0, len(body)) + body
 
     load = order(0, struct.pack("<i", 1))
@@ -167,7 +169,10 @@ def ranks():
     page, words = struct.pack("<4i", 1, 0, 0, 5), struct.pack("<3ifi", 7, 8, 9, 0.5, 10)
     entries = struct.pack("<14i", *(0, 3, 2, 2, 1, -1, 0), *(1, 0, 2, 1, 1, 2, 2))
     copy = struct.pack("<4Q6i", 1, 2, 0, 9, 3, 2, 8, 0, 6, 0)
-    step = order(1, struct.pack("<40x7i", 1, 1, 2, 5, 1, 1, 3), copy + admission + page + entries + words)
+    snapshot = struct.pack("<3i", 1, 0, 0)
+    step = order(
+        1, struct.pack("<48x8i", 1, 1, 2, 5, 1, 1, 1, 3), copy + admission + page + entries + snapshot + words
+    )
     yield load + step + order(2, records=bytes(24)) + order(3)
 
 

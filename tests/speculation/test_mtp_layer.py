@@ -116,6 +116,8 @@ def rates(name, folder, device, drafts, *flags, **keys):
 
 @pytest.mark.parametrize("name", DRAFT_CASES)
 def test_draft_logits_are_the_references(written, name, device):
+    if device == "cuda" and name.startswith("qwen3_5"):
+        pytest.skip("recurrent layers have no GPU kernels")
     assert logit_distance(name, written(name), device) < tolerance(name, device)
 
 

@@ -19,6 +19,8 @@ from support.families import (
     llama,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
 )
 from support.formats import BF16, F16, Awq, CompressedTensors, Gptq
@@ -32,10 +34,13 @@ class Case:
     build: Callable[[], Checkpoint]
     length: int = 150
     shards: int = 1
+    repeats: bool = False  # one token throughout, of whose logprobs only the last few are kept
 
     @property
     def tokens(self):
         """The sequence to score: byte tokens, which no server takes for the end of a text."""
+        if self.repeats:
+            return [97] * self.length
         return (np.random.RandomState(1).random_sample(self.length) * 256).astype(int).tolist()
 
 
@@ -299,4 +304,34 @@ LATENT_FORMATS = {
     ),
 }
 
-CASES = FAMILIES | FORMATS | LATENT_FORMATS | {"fixed-router": Case(fixed_router)}
+# These run only on the CPU.
+RECURRENT = {
+    "qwen3_5": case(qwen3_5(num_nextn_predict_layers=1)),
+    "qwen3_5-text-tied-yarn": case(
+        qwen3_5(
+            model_type="qwen3_5_text",
+            tie_word_embeddings=True,
+            attention_bias=True,
+            linear_conv_kernel_dim=2,
+            rope_parameters=qwen3_5()["rope_parameters"] | YARN | {"rope_type": "yarn"},
+        ),
+        Awq(),
+    ),
+    "qwen3_5_moe-mixed": mixed(qwen3_5_moe(), BF16),
+    "qwen3_5_moe-fp8-nvfp4": mixed(qwen3_5_moe(), Nvfp4("modelopt"), EVERY_MINIFLOAT),
+}
+ONE_TOKEN = case(
+    qwen3_5(
+        num_hidden_layers=1, linear_num_key_heads=1, linear_num_value_heads=2, max_position_embeddings=16384
+    ),
+    length=16000,
+    repeats=True,
+)
+
+CASES = (
+    FAMILIES
+    | FORMATS
+    | LATENT_FORMATS
+    | RECURRENT
+    | {"qwen3_5-one-token": ONE_TOKEN, "fixed-router": Case(fixed_router)}
+)

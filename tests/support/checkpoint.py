@@ -10,7 +10,7 @@ import zlib
 
 import numpy as np
 
-from support.families import is_tied, model_shapes
+from support.families import as_stored, is_recurrent, is_tied, model_shapes, stem
 from support.formats import BF16, Floats, Plain, centred
 from support.safetensors_file import write_safetensors
 from support.tokenizer import CHAT_TEMPLATE, write_tokenizer
@@ -19,6 +19,8 @@ from support.tokenizer import CHAT_TEMPLATE, write_tokenizer
 LOGIT_DEVIATION = 2.0
 # Without it, attention over a long context is nearly a plain mean, and hides faults in keys and positions.
 QUERY_GAIN = 1.5
+# With it, a recurrent state remembers some tens of tokens.
+DECAY_BIAS = -3.0
 
 
 def is_projection(name):
@@ -45,12 +47,20 @@ class Checkpoint:
             elif name.endswith("correction_bias"):
                 self.weights[name] = Floats(centred(random, shape, 0.15), "F32")
             else:
-                mean = QUERY_GAIN if "q_norm" in name else 1.0 if "norm" in name else 0.0
-                self.weights[name] = Floats(centred(random, shape, 0.25) + mean, plain.dtype)
+                spread = 1.0 if name.endswith("A_log") else 0.25
+                self.weights[name] = Floats(centred(random, shape, spread) + self._mean(name), plain.dtype)
+
+    def _mean(self, name):
+        if name.endswith("dt_bias"):
+            return DECAY_BIAS
+        if "norm" not in name:
+            return 0.0
+        adds_one = is_recurrent(self.config) and "linear_attn.norm" not in name
+        return (QUERY_GAIN if "q_norm" in name else 1.0) - adds_one
 
     def _deviation(self, name, columns):
         """Matrices keep the size of their input, so that every branch counts in the result."""
-        if name == ("model.embed_tokens.weight" if is_tied(self.config) else "lm_head.weight"):
+        if name == (f"{stem(self.config)}embed_tokens.weight" if is_tied(self.config) else "lm_head.weight"):
             return LOGIT_DEVIATION / self.config.get("logit_scale", 1) / columns**0.5
         if "embed_tokens" in name:
             return 1.0
@@ -70,7 +80,7 @@ class Checkpoint:
     def write(self, folder, shards=1, tensors=None, chat_template=CHAT_TEMPLATE):
         """Writes config, tokenizer and weights, and returns the folder."""
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(self.config, indent=1))
+        (folder / "config.json").write_text(json.dumps(as_stored(self.config), indent=1))
         write_tokenizer(folder, chat_template)
         tensors = self.tensors() if tensors is None else tensors
         if shards == 1:

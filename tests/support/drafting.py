@@ -1,4 +1,4 @@
-"""Generated GLM checkpoints whose drafts are often right, and what the tests of drafts share."""
+"""Generated checkpoints whose drafts are often right, and what the tests of drafts share."""
 
 import json
 import re
@@ -38,10 +38,10 @@ def predictable(family, format=BF16, choose=lambda name: None, successors=RING_S
     head = np.zeros_like(signs)
     for token, successor in successors.items():
         head[successor] += signs[token] * 8 / hidden
-    join = checkpoint.weights[MTP + "eh_proj.weight"].values
+    join = checkpoint.weights[families.mtp_names(checkpoint.config)[1]].values
     join[:, :hidden] = np.eye(hidden) * (0.55 if doubt else 8)
     join[:, hidden:] *= 2 * doubt
-    checkpoint.weights["model.embed_tokens.weight"] = Floats(4 * signs, "BF16")
+    checkpoint.weights[f"{families.stem(checkpoint.config)}embed_tokens.weight"] = Floats(4 * signs, "BF16")
     checkpoint.weights["lm_head.weight"] = Floats(head, "BF16")
     return checkpoint
 
@@ -62,6 +62,8 @@ DRAFT_CASES = {
     "gptq-bf16": lambda: predictable(families.glm4_moe, Gptq(), in_mtp(BF16)),
     "lite-packed": lambda: predictable(families.glm4_moe_lite, CompressedTensors(symmetric=False)),
     "lite-bf16-fp8": lambda: predictable(families.glm4_moe_lite, BF16, in_mtp(Fp8("channel"))),
+    "qwen3_5": lambda: predictable(families.qwen3_5),
+    "qwen3_5_moe": lambda: predictable(families.qwen3_5_moe, Gptq()),
 }
 
 

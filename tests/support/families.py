@@ -108,6 +108,69 @@ cohere2_moe = _family(
     sliding_window_pattern=2,
 )
 
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 80,
+    "linear_conv_kernel_dim": 4,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": ABSENT,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+qwen3_5 = _family("qwen3_5", "Qwen3_5ForConditionalGeneration", **QWEN3_5)
+qwen3_5_moe = _family(
+    "qwen3_5_moe",
+    "Qwen3_5MoeForConditionalGeneration",
+    intermediate_size=ABSENT,
+    moe_intermediate_size=128,
+    shared_expert_intermediate_size=256,
+    num_experts=8,
+    num_experts_per_tok=4,
+    **QWEN3_5,
+)
+
+
+def is_recurrent(config):
+    return config.get("model_type") in ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
+
+
+def has_vision_tower(config):
+    return is_recurrent(config) and not config["model_type"].endswith("_text")
+
+
+def stem(config):
+    return "model.language_model." if has_vision_tower(config) else "model."
+
+
+def as_stored(config):
+    """Beside a vision tower, the text model's keys have an object of their own."""
+    if not has_vision_tower(config):
+        return config
+    outer = {
+        key: config[key] for key in ("model_type", "architectures", "quantization_config") if key in config
+    }
+    inner = {key: value for key, value in config.items() if key not in outer}
+    return outer | {"text_config": inner | {"model_type": config["model_type"] + "_text"}}
+
+
+def mtp_names(config):
+    """Of the MTP layer: its decoder layer's prefix, the matrix that joins its inputs, and its three norms."""
+    if is_recurrent(config):
+        return "mtp.layers.0.", *(
+            f"mtp.{m}.weight" for m in ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        )
+    layer = f"model.layers.{config['num_hidden_layers']}."
+    return layer, *(f"{layer}{m}.weight" for m in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))
+
 
 def is_tied(config):
     return config.get("tie_word_embeddings", config["model_type"].startswith("cohere2"))
@@ -142,7 +205,7 @@ def _grouped_attention(config):
     family, hidden, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
     size = config.get("head_dim", hidden // heads)
     bias = family == "qwen2" or config.get("attention_bias", False)
-    yield from _linear("q_proj", heads * size, hidden, bias)
+    yield from _linear("q_proj", heads * size * (2 if is_recurrent(config) else 1), hidden, bias)
     yield from _linear("k_proj", config["num_key_value_heads"] * size, hidden, bias)
     yield from _linear("v_proj", config["num_key_value_heads"] * size, hidden, bias)
     yield from _linear("o_proj", hidden, heads * size, bias and family not in ("qwen2", "glm4_moe"))
@@ -172,10 +235,46 @@ def _cohere_experts(config, layer):
         yield from _mlp("mlp.shared_experts", hidden, width * config["num_shared_experts"])
 
 
+def _delta_rule(config):
+    hidden, heads, size = (
+        config["hidden_size"],
+        config["linear_num_value_heads"],
+        config["linear_value_head_dim"],
+    )
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+    for name, rows in (("qkv", channels), ("z", heads * size), ("a", heads), ("b", heads)):
+        yield from _linear(f"in_proj_{name}", rows, hidden)
+    yield "conv1d.weight", (channels, 1, config["linear_conv_kernel_dim"])
+    yield "A_log", (heads,)
+    yield "dt_bias", (heads,)
+    yield "norm.weight", (size,)
+    yield from _linear("out_proj", hidden, heads * size)
+
+
+def _qwen3_5_layer(config, layer):
+    hidden = config["hidden_size"]
+    if layer < config["num_hidden_layers"] and (layer + 1) % config["full_attention_interval"]:
+        yield from ((f"linear_attn.{name}", shape) for name, shape in _delta_rule(config))
+    else:
+        yield from ((f"self_attn.{name}", shape) for name, shape in _grouped_attention(config))
+    yield "post_attention_layernorm.weight", (hidden,)
+    if "num_experts" not in config:
+        yield from _mlp("mlp", hidden, config["intermediate_size"])
+        return
+    yield "mlp.gate.weight", (config["num_experts"], hidden)
+    for expert in range(config["num_experts"]):
+        yield from _mlp(f"mlp.experts.{expert}", hidden, config["moe_intermediate_size"])
+    yield from _mlp("mlp.shared_expert", hidden, config["shared_expert_intermediate_size"])
+    yield "mlp.shared_expert_gate.weight", (1, hidden)
+
+
 def layer_shapes(config, layer):
     """(name within the layer, shape) of its unquantized tensors."""
     family, hidden = config["model_type"], config["hidden_size"]
     yield "input_layernorm.weight", (hidden,)
+    if is_recurrent(config):
+        yield from _qwen3_5_layer(config, layer)
+        return
     attention = _latent_attention if family == "glm4_moe_lite" else _grouped_attention
     yield from ((f"self_attn.{name}", shape) for name, shape in attention(config))
     if family == "cohere2_moe":
@@ -200,14 +299,18 @@ def model_shapes(config):
     """(name, shape) of every unquantized tensor. An MTP layer follows the others, as in GLM-4.7-Flash."""
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     table = (config["vocab_size"], hidden)
-    yield "model.embed_tokens.weight", table
-    for layer in range(layers + config.get("num_nextn_predict_layers", 0)):
-        shapes = dict(layer_shapes(config, layer))
-        if layer >= layers:
-            shapes |= {f"{norm}.weight": (hidden,) for norm in ("enorm", "hnorm", "shared_head.norm")}
-            shapes |= {"embed_tokens.weight": table, "shared_head.head.weight": table}
-            shapes["eh_proj.weight"] = (hidden, 2 * hidden)
-        yield from ((f"model.layers.{layer}.{name}", shape) for name, shape in shapes.items())
-    yield "model.norm.weight", (hidden,)
+    yield f"{stem(config)}embed_tokens.weight", table
+    for layer in range(layers):
+        yield from (
+            (f"{stem(config)}layers.{layer}.{name}", shape) for name, shape in layer_shapes(config, layer)
+        )
+    if config.get("num_nextn_predict_layers"):
+        prefix, join, *norms = mtp_names(config)
+        yield from ((prefix + name, shape) for name, shape in layer_shapes(config, layers))
+        yield from ((norm, (hidden,)) for norm in norms)
+        if not is_recurrent(config):
+            yield from ((f"{prefix}{copy}.weight", table) for copy in ("embed_tokens", "shared_head.head"))
+        yield join, (hidden, 2 * hidden)
+    yield f"{stem(config)}norm.weight", (hidden,)
     if not is_tied(config):
         yield "lm_head.weight", table

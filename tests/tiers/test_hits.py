@@ -53,6 +53,12 @@ def test_hits_are_exact(tmp_path, folder, fast_device, case):
     check_both_tiers(lambda *more: Server(model, *flags, *more, device=fast_device))
 
 
+@pytest.mark.parametrize("flags", [[], ["-tp", 2, *FP8, *speculate("mtp", 3)]], ids=["alone", "with-all"])
+def test_snapshots_of_recurrent_state_come_back_too(tmp_path, folder, flags):
+    model = Checkpoint(families.qwen3_5(num_nextn_predict_layers=1)).write(tmp_path / "model")
+    check_both_tiers(lambda *more: Server(model, *SMALL_CACHE, "--kv-cache-dir", folder, *flags, *more))
+
+
 def test_hits_are_exact_on_two_ranks(tmp_path, folder, fast_device):
     model = Checkpoint(families.glm4_moe(num_key_value_heads=2)).write(tmp_path / "model")
     flags = [*SMALL_CACHE, "--kv-cache-dir", folder]

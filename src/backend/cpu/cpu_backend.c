@@ -12,6 +12,7 @@ typedef struct {
     Admission *admissions;
     PageUpdate *pages;
     Entry *entries;
+    StateCopy *state_copies;
     int32_t *words;
     uint32_t *masks;
 } Queued;
@@ -60,6 +61,7 @@ static bool load(Backend *backend, const Program *program, const Limits *limits,
         cpu->queue[i] = (Queued){.admissions = xcalloc(limits->max_slots, sizeof(Admission)),
                                  .pages = xcalloc(plan_max_page_updates(plan), sizeof(PageUpdate)),
                                  .entries = xcalloc(limits->max_slots, sizeof(Entry)),
+                                 .state_copies = xcalloc(plan_max_state_copies(plan), sizeof(StateCopy)),
                                  .words = xcalloc(plan_max_words(plan), sizeof(int32_t)),
                                  .masks = xcalloc(limits_decode_rows(limits), cpu->mask_bytes)};
     return true;
@@ -83,6 +85,8 @@ static void submit(Backend *backend, const Step *step) {
     copy->pages = copy_records(queued->pages, step->pages, step->page_count, plan_max_page_updates(plan),
                                sizeof(PageUpdate));
     copy->entries = copy_records(queued->entries, step->entries, step->entry_count, slots, sizeof(Entry));
+    copy->state_copies = copy_records(queued->state_copies, step->state_copies, step->state_copy_count,
+                                      plan_max_state_copies(plan), sizeof(StateCopy));
     copy->words =
         copy_records(queued->words, step->words, step->word_count, plan_max_words(plan), sizeof(int32_t));
     if (step->mask_count > 0) cpu->needs_masks = queued;
@@ -127,6 +131,7 @@ static void close_backend(Backend *backend) {
         free(queued->admissions);
         free(queued->pages);
         free(queued->entries);
+        free(queued->state_copies);
         free(queued->words);
         free(queued->masks);
     }

@@ -3,13 +3,13 @@
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
 
-enum { QUERIES, KEYS, VALUES, ATTENDED }; /* the work buffers */
+enum { QUERIES, KEYS, VALUES, ATTENDED, GATES }; /* the work buffers */
 
 typedef struct {
     const Context *context;
     const GqaLayer *layer;
     const Pass *pass;
-    Floats q, k, v;
+    Floats q, k, v, attended, gates;
 } Job;
 
 GqaLayer gqa_plan(Context *context, const Gqa *op) {
@@ -31,6 +31,10 @@ GqaLayer gqa_plan(Context *context, const Gqa *op) {
     need_work(context, KEYS, layer.k->rows);
     need_work(context, VALUES, layer.v->rows);
     need_work(context, ATTENDED, layer.q->rows);
+    if (op->gate.matrix) {
+        layer.gate = weights_add(&context->weights, op->gate.matrix);
+        need_work(context, GATES, layer.gate->rows);
+    }
     attention_plan(context, &layer.attention);
     return layer;
 }
@@ -56,6 +60,22 @@ static void rotate_and_store(void *argument, int r) {
     }
 }
 
+static void gate_row(void *argument, int r) {
+    const Job *job = argument;
+    float *attended = floats_row(job->attended, r);
+    const float *gates = floats_row(job->gates, r);
+    for (size_t i = 0; i < job->gates.stride; i++) attended[i] *= sigmoid(gates[i]);
+}
+
+static void apply_gate(Job *job, Floats normed) {
+    const GqaLayer *layer = job->layer;
+    job->gates = work_floats(job->context, GATES, layer->gate->rows, normed.rows);
+    gemms_run(job->context,
+              &(CpuGemm){.weights = layer->gate, .bias = layer->op->gate.bias, .x = normed, .y = job->gates},
+              1);
+    for_each_row(job->context, normed.rows, job->gates.stride, gate_row, job);
+}
+
 void gqa_run(const Context *context, const GqaLayer *layer, const Pass *pass) {
     const Gqa *op = layer->op;
     int hidden = context->program->hidden, rows = pass->count;
@@ -64,6 +84,7 @@ void gqa_run(const Context *context, const GqaLayer *layer, const Pass *pass) {
     Job job = {.context = context,
                .layer = layer,
                .pass = pass,
+               .attended = attended,
                .q = work_floats(context, QUERIES, layer->q->rows, rows),
                .k = work_floats(context, KEYS, layer->k->rows, rows),
                .v = work_floats(context, VALUES, layer->v->rows, rows)};
@@ -73,6 +94,7 @@ void gqa_run(const Context *context, const GqaLayer *layer, const Pass *pass) {
     gemms_run(context, inputs, COUNT_OF(inputs));
     for_each_row(context, rows, job.q.stride + 2 * job.k.stride, rotate_and_store, &job);
     attention_run(context, &layer->attention, pass, job.q, attended);
+    if (layer->gate) apply_gate(&job, normed);
     CpuGemm output = {.weights = layer->o, .bias = op->o.bias, .x = attended, .y = x, .accumulate = true};
     gemms_run(context, &output, 1);
 }

@@ -47,7 +47,9 @@ static size_t lay_out_scratch(Interpreter *interpreter, const Limits *limits, ui
  * It grows past the usual size only to hold one sequence of full length. */
 static size_t default_cache_bytes(const Program *program, const Plan *plan, size_t spare_bytes) {
     size_t sequence_bytes = plan->page_bytes * program->cache_groups * (plan_table_pages(plan) + 1);
-    return MAX(MIN(USUAL_CACHE_BYTES, spare_bytes / 2), MIN(sequence_bytes, spare_bytes / 10 * 9));
+    size_t snapshot_bytes = plan->page_bytes * plan->snapshot_pages * plan_max_state_copies(plan);
+    return MAX(MIN(USUAL_CACHE_BYTES + snapshot_bytes, spare_bytes / 2),
+               MIN(sequence_bytes + snapshot_bytes, spare_bytes / 10 * 9));
 }
 
 static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *plan, Error *error) {
@@ -59,6 +61,9 @@ static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *pl
         cache_value_bytes(context) * PAGE_TOKENS * program->cache_layers * program->cache_width;
     plan->weight_bytes = layers_plan(&interpreter->layers, &interpreter->context);
     plan->scratch_bytes = lay_out_scratch(interpreter, limits, NULL);
+    plan->state_bytes = slots_state_bytes(&context->slots, program, limits);
+    if (program->state_values)
+        plan->snapshot_pages = (int)CEIL_DIV(program->state_values * sizeof(float), plan->page_bytes);
 
     size_t sharers = context->reducer ? context->reducer->peers->place.local_ranks : MAX(program->ranks, 1);
     size_t free_bytes = machine_free_bytes("") / sharers,
@@ -69,7 +74,13 @@ static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *pl
             "the model needs %.2f GiB of memory for weights and %.2f GiB for scratch, but %.2f GiB "
             "is free; free some, or use a smaller or more tightly quantized checkpoint",
             gibibytes(plan->weight_bytes), gibibytes(plan->scratch_bytes), gibibytes(free_bytes));
-    size_t spare_bytes = free_bytes - fixed_bytes, page_bytes = MAX(plan->page_bytes, 1);
+    if (plan->state_bytes > free_bytes - fixed_bytes)
+        return error_set(error,
+                         "the recurrent state of %d sequences needs %.2f GiB of memory, but only %.2f GiB is "
+                         "free beside the model; lower --max-num-seqs",
+                         limits->max_slots, gibibytes(plan->state_bytes),
+                         gibibytes(free_bytes - fixed_bytes));
+    size_t spare_bytes = free_bytes - fixed_bytes - plan->state_bytes, page_bytes = MAX(plan->page_bytes, 1);
     if (limits->cache_bytes > spare_bytes)
         return error_set(
             error,
@@ -163,6 +174,8 @@ static Counts list_rows(Interpreter *interpreter, const Step *step, const uint32
         bool verifies = i < step->verifying_count;
         check_entry(&context->slots.plan.limits, step, &step->entries[i], counts.rows);
         Entry entry = verifies ? trim_verifying(&context->slots, step->entries[i]) : step->entries[i];
+        context->slots.slots[entry.slot].position = entry.position;
+        context->slots.slots[entry.slot].verifies = verifies && entry.rows > 1;
         for (int r = 0; r < entry.rows; r++, counts.rows++) {
             interpreter->rows[counts.rows] = (Row){entry.slot, entry.position + r};
             if (r < entry.rows - entry.scored) continue;
@@ -197,6 +210,7 @@ static void append_tokens(Interpreter *interpreter, const Step *step) {
         Slot *slot = &interpreter->context.slots.slots[entry->slot];
         if (i < step->verifying_count) {
             append_accepted(slot, scores, entry->rows);
+            if (slot->verifies) layers_accept(&interpreter->context, &interpreter->layers, slot);
         } else if (entry->samples) {
             slot->length = entry->position + entry->rows;
             append_accepted(slot, scores + entry->scored - 1, 1);

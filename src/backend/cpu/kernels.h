@@ -32,6 +32,12 @@ static inline const void *stored_vector(const Stored *vectors, int i, size_t val
 /* Bytes from one prepared input to the next. The extra line keeps them out of each other's cache sets. */
 static inline size_t input_bytes(int cols) { return (size_t)(cols + BLOCK_COLS - 1) / BLOCK_COLS * 128 + 64; }
 
+/* One token's part in one head of the delta rule. */
+typedef struct {
+    const float *q, *k, *v;
+    float decay, beta;
+} DeltaToken;
+
 typedef struct {
     const char *name;
 
@@ -59,6 +65,10 @@ typedef struct {
     float (*exp_sum)(const float *x, int count, float shift, float *out);
     /* gate = silu(gate) * up */
     void (*swiglu)(float *gate, const float *up, int count);
+
+    /* S = decay * S; S += k (beta * (v - S^T k))^T; out = S^T q. The state S has a row for each value of k,
+     * and a stride that is the length of v, a multiple of 16. */
+    void (*delta_rule)(Floats state, const DeltaToken *token, float *out);
 } Kernels;
 
 extern const Kernels PLAIN_KERNELS;

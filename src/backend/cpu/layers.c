@@ -25,6 +25,7 @@ size_t layers_plan(Layers *layers, Context *context) {
             layer->mla = mla_plan(context, &op->mla);
             unpacked_bytes += mla_key_bytes(context, &layer->mla);
             break;
+        case OP_DELTA: layer->delta = delta_plan(context, &op->delta); break;
         case OP_MLP: layer->mlp = mlp_plan(context, &op->mlp); break;
         case OP_MOE: layer->moe = moe_plan(context, &op->moe); break;
         case OP_HEAD:
@@ -86,16 +87,28 @@ Pass pass_part(const Context *context, const Pass *pass, int first, int most) {
     return (Pass){pass->rows + first, MIN(most, pass->count - first), pass->x + at, pass->normed + at};
 }
 
+/* A pass ends before a slot that verifies, rather than among its rows. */
+static int pass_length(const Context *context, const Pass *step, int first) {
+    int end = MIN(first + PASS_ROWS, step->count);
+    const Row *rows = step->rows;
+    while (end < step->count && rows[end].slot == rows[end - 1].slot &&
+           context->slots.slots[rows[end].slot].verifies)
+        end--;
+    return end - first;
+}
+
 void layer_run(const Context *context, const Layer *layer, const Pass *step) {
     OpKind kind = layer->op->kind;
-    for (int first = 0; first < step->count; first += PASS_ROWS) {
-        Job job = {context, layer, pass_part(context, step, first, PASS_ROWS)};
+    for (int first = 0, rows; first < step->count; first += rows) {
+        rows = pass_length(context, step, first);
+        Job job = {context, layer, pass_part(context, step, first, rows)};
         const Pass *pass = &job.pass;
         for_each_row(context, pass->count, context->program->hidden, kind == OP_EMBED ? embed_row : norm_row,
                      &job);
         switch (kind) {
         case OP_GQA: gqa_run(context, &layer->gqa, pass); break;
         case OP_MLA: mla_run(context, &layer->mla, pass); break;
+        case OP_DELTA: delta_run(context, &layer->delta, pass); break;
         case OP_MLP: mlp_run(context, &layer->mlp, pass); break;
         case OP_MOE: moe_run(context, &layer->moe, pass); break;
         case OP_EH_PROJ: eh_proj_run(context, &layer->eh_proj, pass); break;
@@ -104,4 +117,10 @@ void layer_run(const Context *context, const Layer *layer, const Pass *step) {
     }
     if (layer->op->reduces)
         reducer_sum(context->reducer, step->x, (size_t)step->count * context->program->hidden);
+}
+
+void layers_accept(const Context *context, const Layers *layers, Slot *slot) {
+    for (const Layer *layer = layers->all; layer < layers->head; layer++)
+        if (layer->op->kind == OP_DELTA)
+            delta_accept(context, &layer->delta, slot, slot->position, slot->length - 1 - slot->position);
 }

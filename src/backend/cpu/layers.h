@@ -9,6 +9,7 @@ typedef struct {
         const Packed *embed;
         GqaLayer gqa;
         MlaLayer mla;
+        DeltaLayer delta;
         MlpLayer mlp;
         MoeLayer moe;
         HeadLayer head;
@@ -30,6 +31,9 @@ void layers_close(Layers *layers);
 
 /* Any layer but a head, on any number of rows. */
 void layer_run(const Context *context, const Layer *layer, const Pass *step);
+
+/* Once a slot that verifies has its new length: moves its recurrent state past the accepted rows. */
+void layers_accept(const Context *context, const Layers *layers, Slot *slot);
 
 /* Up to `most` of the rows, from `first` on. */
 Pass pass_part(const Context *context, const Pass *pass, int first, int most);

@@ -4,6 +4,7 @@
 
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/ops.h"
+#include "backend/cpu/vector.h"
 #include "base/memory.h"
 
 enum { ACTIVATED, RESULTS, LOGITS, ROUTING }; /* the work buffers */
@@ -34,6 +35,7 @@ MoeLayer moe_plan(Context *context, const Moe *op) {
                       .experts = xcalloc(moe_local_experts(op), sizeof(MlpLayer))};
     for (int e = 0; e < moe_local_experts(op); e++) layer.experts[e] = mlp_plan(context, &op->experts[e]);
     if (op->shared) layer.shared = mlp_plan(context, op->shared);
+    if (op->shared_gate) layer.shared_gate = weights_add(&context->weights, op->shared_gate);
     need_work(context, ACTIVATED, op->top_k * op->experts->gate.matrix->rows);
     need_work(context, RESULTS, op->top_k * context->program->hidden);
     need_work(context, LOGITS, op->expert_count);
@@ -46,7 +48,7 @@ void moe_close(MoeLayer *layer) { free(layer->experts); }
 static void logits_to_scores(const Kernels *kernels, const Moe *op, float *values) {
     int count = op->expert_count;
     if (op->route == ROUTE_SIGMOID) {
-        for (int e = 0; e < count; e++) values[e] = 1 / (1 + expf(-values[e]));
+        for (int e = 0; e < count; e++) values[e] = sigmoid(values[e]);
         return;
     }
     float sum = kernels->exp_sum(values, count, kernels->largest(values, count), values);
@@ -130,6 +132,21 @@ static void combine_row(void *argument, int r) {
     }
 }
 
+/* The weight goes on the activations, which the down matrix passes on in proportion. */
+static void run_gated_shared(const Context *context, const MoeLayer *layer, Floats normed, Floats x) {
+    Floats logits = work_floats(context, LOGITS, 1, x.rows);
+    Floats activated = work_floats(context, ACTIVATED, layer->shared.gate->rows, x.rows);
+    CpuGemm inputs[] = {mlp_activation(&layer->shared, normed, activated),
+                        {.weights = layer->shared_gate, .x = normed, .y = logits}};
+    gemms_run(context, inputs, COUNT_OF(inputs));
+    for (int r = 0; r < x.rows; r++) {
+        float weight = sigmoid(logits.data[r]), *row = floats_row(activated, r);
+        for (size_t i = 0; i < activated.stride; i++) row[i] *= weight;
+    }
+    gemms_run(context, &(CpuGemm){.weights = layer->shared.down, .x = activated, .y = x, .accumulate = true},
+              1);
+}
+
 void moe_run(const Context *context, const MoeLayer *layer, const Pass *pass) {
     const Moe *op = layer->op;
     int hidden = context->program->hidden, rows = pass->count;
@@ -145,5 +162,8 @@ void moe_run(const Context *context, const MoeLayer *layer, const Pass *pass) {
     sort_by_expert(op, rows, job.routing);
     run_experts(context, layer, job.routing, normed, job.results);
     for_each_row(context, rows, op->top_k * hidden, combine_row, &job);
-    if (op->shared) mlp_run(context, &layer->shared, pass);
+    if (op->shared_gate)
+        run_gated_shared(context, layer, normed, job.x);
+    else if (op->shared)
+        mlp_run(context, &layer->shared, pass);
 }

@@ -8,6 +8,7 @@
 typedef struct {
     const Gqa *op;
     const Packed *q, *k, *v, *o;
+    const Packed *gate; /* or NULL */
     Attention attention;
 } GqaLayer;
 
@@ -31,6 +32,20 @@ void mla_run(const Context *context, const MlaLayer *layer, const Pass *pass);
 void mla_close(MlaLayer *layer);
 
 typedef struct {
+    const Delta *op;
+    const Packed *qkv, *decay, *beta, *gate, *o;
+    size_t kept_at; /* in a row of Slot.kept_inputs */
+} DeltaLayer;
+
+DeltaLayer delta_plan(Context *context, const Delta *op);
+
+/* The pass has all of the rows of a slot that verifies, or none. */
+void delta_run(const Context *context, const DeltaLayer *layer, const Pass *pass);
+
+/* Moves the state of such a slot past its first `rows` rows, which began at `position`. */
+void delta_accept(const Context *context, const DeltaLayer *layer, Slot *slot, int position, int rows);
+
+typedef struct {
     const Mlp *op;
     const Packed *gate, *up, *down;
 } MlpLayer;
@@ -46,6 +61,7 @@ typedef struct {
     const Packed *router;
     MlpLayer *experts; /* [moe_local_experts] */
     MlpLayer shared;
+    const Packed *shared_gate; /* or NULL */
 } MoeLayer;
 
 MoeLayer moe_plan(Context *context, const Moe *op);

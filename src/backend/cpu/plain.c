@@ -92,6 +92,18 @@ static void swiglu(float *gate, const float *up, int count) {
     for (int i = 0; i < count; i++) gate[i] = gate[i] / (1 + expf(-gate[i])) * up[i];
 }
 
+static void delta_rule(Floats state, const DeltaToken *token, float *out) {
+    for (size_t j = 0; j < state.stride; j++) {
+        float recalled = 0;
+        for (int i = 0; i < state.rows; i++)
+            recalled += (floats_row(state, i)[j] *= token->decay) * token->k[i];
+        float change = token->beta * (token->v[j] - recalled);
+        out[j] = 0;
+        for (int i = 0; i < state.rows; i++)
+            out[j] += (floats_row(state, i)[j] += token->k[i] * change) * token->q[i];
+    }
+}
+
 const Kernels PLAIN_KERNELS = {.name = "plain",
                                .prepare = prepare,
                                .multiply = multiply,
@@ -102,4 +114,5 @@ const Kernels PLAIN_KERNELS = {.name = "plain",
                                .mix = mix,
                                .largest = largest,
                                .exp_sum = exp_sum,
-                               .swiglu = swiglu};
+                               .swiglu = swiglu,
+                               .delta_rule = delta_rule};

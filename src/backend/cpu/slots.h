@@ -13,6 +13,15 @@ typedef struct {
     int prompt_count, bias_count, ban_count, ban_until;
     TokenBias biases[MAX_BIASES];
     int32_t bans[MAX_BANS];
+
+    float *state;       /* [Program.state_values] */
+    float *kept_inputs; /* [drafts + 1][kept_width]: what the rows that verify would give the state */
+
+    /* In the step that is running. */
+    int position;          /* of its first row */
+    bool verifies;         /* it has rows that may be rejected */
+    int snapshot_position; /* as in StateCopy; 0 for none */
+    const int32_t *snapshot_pages;
 } Slot;
 
 /* Starts zeroed. */
@@ -23,13 +32,22 @@ typedef struct {
     Slot *slots;        /* [max_slots] */
     Region lists;       /* the histories and tables */
     Region pages;
+    size_t state_values;
+    size_t kept_width; /* the recurrent layers add theirs as they are planned */
+    Region states;
 } Slots;
+
+/* For Plan.state_bytes, once the layers are planned. */
+size_t slots_state_bytes(const Slots *slots, const Program *program, const Limits *limits);
 
 bool slots_open(Slots *slots, const Program *program, const Plan *plan, Error *error);
 void slots_close(Slots *slots);
 
-/* Carries out a step's admissions and page updates. */
+/* Carries out a step's admissions and page updates, and gives each entry's slot its first state. */
 void slots_update(Slots *slots, const Step *step);
+
+/* Writes values to their place in the slot's snapshot. `at` is as in Slot.state. Any thread. */
+void slots_write_snapshot(const Slots *slots, const Slot *slot, size_t at, const float *values, size_t count);
 
 /* A layer's share of the page that holds a position. What is in it is up to the operation. */
 static inline uint8_t *slots_page(const Slots *slots, int slot, CacheSlice slice, int position) {

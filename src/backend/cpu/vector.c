@@ -19,6 +19,8 @@ static inline float moment(const float *x, int count, float center, bool squared
     return sum / (float)count;
 }
 
+float sum_of_squares(const float *x, int count) { return moment(x, count, 0, true) * (float)count; }
+
 void norm_apply(const Norm *norm, const float *x, int count, float *out) {
     if (norm->kind == NORM_NONE) return;
     float mean = norm->kind == NORM_LAYER ? moment(x, count, 0, false) : 0;

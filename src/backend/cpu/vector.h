@@ -1,7 +1,13 @@
 /* Norms and rotary embeddings of single vectors. */
 #pragma once
 
+#include <math.h>
+
 #include "model/program.h"
+
+static inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+float sum_of_squares(const float *x, int count);
 
 /* `out` may be `x`. NORM_NONE leaves `out` alone. */
 void norm_apply(const Norm *norm, const float *x, int count, float *out);

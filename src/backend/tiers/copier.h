@@ -10,9 +10,9 @@ typedef struct {
     Backend *device;
     Gate *gate; /* for saves; a request waits for the other copies */
     HostMemory *host;
-    DiskStore *disk;                      /* or NULL */
-    size_t page_bytes;                    /* rounded up to DISK_BLOCK_BYTES */
-    size_t group_bytes[MAX_CACHE_GROUPS]; /* of those, what each group uses */
+    DiskStore *disk;                        /* or NULL */
+    size_t page_bytes;                      /* rounded up to DISK_BLOCK_BYTES */
+    size_t group_bytes[SNAPSHOT_GROUP + 1]; /* of those, what each group uses */
 } CopierOptions;
 
 typedef struct Copier Copier;

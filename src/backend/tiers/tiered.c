@@ -93,7 +93,7 @@ static bool load(Backend *backend, const Program *program, const Limits *limits,
                              .host = self->host,
                              .disk = self->disk,
                              .page_bytes = padded_page_bytes(plan)};
-    for (int group = 0; group < program->cache_groups; group++)
+    for (int group = 0; group <= SNAPSHOT_GROUP; group++)
         options.group_bytes[group] = plan_group_bytes(plan, program, group);
     self->copier = copier_open(&options, error);
     return self->copier != NULL;

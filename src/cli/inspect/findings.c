@@ -20,7 +20,8 @@ static Figures work_out(const Runtime *runtime) {
     const Plan *plan = &runtime->plan;
     const Program *program = model_program(runtime->model);
     Figures figures = {.cache_bytes = plan->page_bytes * (size_t)plan->page_count};
-    figures.read_bytes[0] = figures.read_bytes[1] = program_bytes_per_token(program);
+    figures.read_bytes[0] = figures.read_bytes[1] =
+        program_bytes_per_token(program) + program->state_values * sizeof(float);
     if (plan->page_bytes) figures.cache_bytes_per_token = runtime_cache_bytes(runtime, 1);
     if (!plan->page_count) return figures;
     Capacity capacity = engine_capacity(plan, program);
@@ -102,6 +103,10 @@ void findings_print(const Findings *findings) {
            spell_bytes(runtime->plan.scratch_bytes).text, spell_bytes(figures.cache_bytes).text);
     printf("Cache:    %" PRId64 " tokens of %zu bytes\n", figures.cache_tokens,
            figures.cache_bytes_per_token);
+    if (runtime->plan.snapshot_pages)
+        printf("State:    %s for %d sequences; a snapshot takes the place of %d tokens\n",
+               spell_bytes(runtime->plan.state_bytes).text, runtime->plan.limits.max_slots,
+               runtime->plan.snapshot_pages * runtime->plan.page_tokens);
     print_tier(runtime, TIER_HOST, "Host:", "--kv-offloading-size");
     print_tier(runtime, TIER_DISK, "Disk:", "--kv-cache-dir");
     printf("Context:  %d of the model's %d tokens fit\n", figures.longest, info->max_len);
@@ -156,6 +161,7 @@ void findings_print_json(const Findings *findings) {
     json_write_string(&json, "mtp", mtp_state(runtime).word);
     json_write_int(&json, "weight_bytes", (int64_t)runtime->plan.weight_bytes);
     json_write_int(&json, "scratch_bytes", (int64_t)runtime->plan.scratch_bytes);
+    json_write_int(&json, "state_bytes", (int64_t)runtime->plan.state_bytes);
     json_write_int(&json, "cache_bytes", (int64_t)figures.cache_bytes);
     json_write_int(&json, "cache_bytes_per_token", (int64_t)figures.cache_bytes_per_token);
     json_write_int(&json, "cache_tokens", figures.cache_tokens);

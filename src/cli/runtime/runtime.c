@@ -171,6 +171,10 @@ static void log_plan(const Runtime *runtime) {
     int64_t tokens = engine_capacity(plan, model_program(runtime->model)).tokens;
     log_info("Cache: %zu bytes per token, capacity %" PRId64 " tokens, %.2f times the longest sequence",
              runtime_cache_bytes(runtime, 1), tokens, (double)tokens / plan->limits.max_len);
+    if (plan->snapshot_pages)
+        log_info("Recurrent state: %s for %d sequences; a snapshot takes as much of the cache as %d tokens",
+                 spell_bytes(plan->state_bytes).text, plan->limits.max_slots,
+                 plan->snapshot_pages * plan->page_tokens);
     tier_flags_log(runtime);
     log_info("Limits: %d tokens in a sequence, %d sequences at once, %d tokens in a step",
              plan->limits.max_len, plan->limits.max_slots, plan->limits.max_rows);

@@ -233,6 +233,32 @@ static void elementwise_kernels_match_libm(void **state) {
     }
 }
 
+/* The width takes both a block of registers and single ones, on every instruction set. */
+static void the_delta_rule_matches_doubles(void **state) {
+    (void)state;
+    enum { KEYS = 7, VALUES = 80 };
+    float before[KEYS][VALUES], after[KEYS][VALUES], q[KEYS], k[KEYS], v[VALUES], out[VALUES];
+    dummy_vector("state", 0, 0, 1, KEYS * VALUES, (float *)before);
+    dummy_vector("q", 0, 0, 1, KEYS, q);
+    dummy_vector("k", 0, 0, 1, KEYS, k);
+    dummy_vector("v", 0, 0, 1, VALUES, v);
+    for (int n = 0; tested_at(n); n++) {
+        memcpy(after, before, sizeof after);
+        tested_at(n)->delta_rule((Floats){(float *)after, VALUES, KEYS}, &(DeltaToken){q, k, v, 0.75F, 0.25F},
+                                 out);
+        for (int j = 0; j < VALUES; j++) {
+            double recalled = 0, sum = 0;
+            for (int i = 0; i < KEYS; i++) recalled += 0.75 * before[i][j] * k[i];
+            for (int i = 0; i < KEYS; i++) {
+                double expected = 0.75 * before[i][j] + k[i] * 0.25 * (v[j] - recalled);
+                assert_near(after[i][j], expected, 1e-5);
+                sum += expected * q[i];
+            }
+            assert_near(out[j], sum, 1e-4);
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_format_multiplies_exactly),
@@ -241,6 +267,7 @@ int main(void) {
         cmocka_unit_test(stored_products_cover_every_tail),
         cmocka_unit_test(huge_values_are_stored_finite),
         cmocka_unit_test(elementwise_kernels_match_libm),
+        cmocka_unit_test(the_delta_rule_matches_doubles),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -63,6 +63,48 @@ static FakeCell *cell_at(Fake *fake, const FakeSlot *slot, int group, int positi
     return &fake->cells[page * fake->plan.page_tokens + position % fake->plan.page_tokens];
 }
 
+static FakeCell *snapshot_cell(Fake *fake, int page, int index) {
+    return &fake->cells[page * fake->plan.page_tokens + index];
+}
+
+static uint64_t snapshot_value(uint64_t recurrent, int part) { return ~recurrent + part; }
+
+static void restore(Fake *fake, FakeSlot *slot, const int32_t *pages) {
+    slot->recurrent = ~snapshot_cell(fake, pages[0], 0)->value;
+    for (int part = 0; part < fake->plan.snapshot_pages; part++)
+        for (int i = 0; i < fake->plan.page_tokens; i++) {
+            const FakeCell *cell = snapshot_cell(fake, pages[part], i);
+            CHECK(cell->value == snapshot_value(slot->recurrent, part) && cell->step < fake->submitted);
+        }
+}
+
+static void take_state_copies(Fake *fake, const Step *step) {
+    for (int i = 0; i < step->entry_count; i++) slot_at(fake, step->entries[i].slot)->snapshot_position = 0;
+    for (int i = 0; i < step->state_copy_count; i++) {
+        StateCopy copy = step->state_copies[i];
+        FakeSlot *slot = slot_at(fake, copy.slot);
+        CHECK(slot->last_step == fake->submitted);
+        if (copy.position == RESTORE) {
+            restore(fake, slot, step->words + copy.pages_at);
+            continue;
+        }
+        CHECK(!slot->snapshot_position);
+        slot->snapshot_position = copy.position;
+        memcpy(slot->snapshot_pages, step->words + copy.pages_at, fake->plan.snapshot_pages * sizeof(int));
+    }
+}
+
+static void advance_recurrent(Fake *fake, FakeSlot *slot, int position, int accepted_end) {
+    CHECK(position == 0 || slot->recurrent == slot->states[position - 1]);
+    slot->recurrent = slot->states[accepted_end - 1];
+    if (slot->snapshot_position <= position || slot->snapshot_position > accepted_end) return;
+    for (int part = 0; part < fake->plan.snapshot_pages; part++)
+        for (int i = 0; i < fake->plan.page_tokens; i++)
+            *snapshot_cell(fake, slot->snapshot_pages[part], i) =
+                (FakeCell){.value = snapshot_value(slot->states[slot->snapshot_position - 1], part),
+                           .step = fake->submitted};
+}
+
 static void write_rows(Fake *fake, const Entry *entry) {
     FakeSlot *slot = slot_at(fake, entry->slot);
     int end = entry->position + entry->rows;
@@ -144,6 +186,7 @@ static void score_rows(Fake *fake, const uint32_t *masks) {
         FakeSlot *slot = slot_at(fake, entry->slot);
         int end = entry->position + entry->rows;
         int accepted_end = draw_tokens(fake, entry, i < fake->verifying_count, masks);
+        if (fake->plan.snapshot_pages) advance_recurrent(fake, slot, entry->position, accepted_end);
         for (int row = end - entry->scored; row < end; row++, count++) {
             int32_t next = row < accepted_end ? slot->history[row + 1] : REJECTED;
             scores[count] =
@@ -195,6 +238,7 @@ static void submit(Backend *backend, const Step *step) {
     }
     CHECK(rows <= plan->limits.max_rows && step->mask_count <= limits_decode_rows(&plan->limits));
     for (int i = 0; i < step->entry_count; i++) read_rows(fake, &fake->entries[i]);
+    take_state_copies(fake, step);
     fake->rows_run += rows;
     fake->entry_count = step->entry_count;
     fake->verifying_count = step->verifying_count;

@@ -1,11 +1,12 @@
 /* A back end whose cache holds, for each position, a hash of the history up to it. Every row checks all that
  * it may see, so a wrong, stale or overwritten page aborts, as does any breach of backend.h and step.h.
- * Its drafts are mostly right. With draft operations, a position also keeps the token after it. */
+ * Its drafts are mostly right. With draft operations, a position also keeps the token after it. With
+ * Plan.snapshot_pages, every entry also checks the recurrent state that it starts from. */
 #pragma once
 
 #include "backend/backend.h"
 
-enum { FAKE_VOCAB = 37, FAKE_MAX_TOP = 3 };
+enum { FAKE_VOCAB = 37, FAKE_MAX_TOP = 3, FAKE_MAX_SNAPSHOT_PAGES = 8 };
 
 typedef struct {
     Admission admission;
@@ -16,6 +17,10 @@ typedef struct {
     uint32_t banned[2];
     int *tables; /* [groups][plan_table_pages] */
     uint64_t last_step;
+
+    uint64_t recurrent;    /* the hash of the rows that it has accepted */
+    int snapshot_position; /* in the newest step, or 0 */
+    int snapshot_pages[FAKE_MAX_SNAPSHOT_PAGES];
 } FakeSlot;
 
 typedef struct {

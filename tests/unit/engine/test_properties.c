@@ -1,5 +1,6 @@
-/* Random traffic on random layouts with barely enough pages, half of them with lower tiers. The fake back end
- * checks every page that is read or copied, and the clients every event. */
+/* Random traffic on random layouts with barely enough pages, half of them with lower tiers and a third with
+ * recurrent state. The fake back end checks every page that is read or copied, and the clients every event.
+ */
 #include <string.h>
 
 #include "base/memory.h"
@@ -36,6 +37,7 @@ static Rig *random_rig(uint64_t *random, FakeDisk **disk) {
     program.draft_op_count = plan.limits.drafts ? below(random, 2) : 0;
     for (int group = 0; group < program.cache_groups; group++)
         program.windows[group] = below(random, 2) ? 1 + below(random, 30) : 0;
+    plan.snapshot_pages = below(random, 3) ? 0 : 1 + below(random, FAKE_MAX_SNAPSHOT_PAGES);
     while (engine_capacity(&plan, &program).longest < plan.limits.max_len) plan.page_count++;
     if (below(random, 3)) plan.page_count += below(random, 2 * plan.page_count);
 
@@ -110,6 +112,7 @@ static void every_sequence_gets_what_it_would_alone(void **state) {
     (void)state;
     uint64_t preemptions = 0, hits = 0, overlaps = 0, accepted = 0, rejected = 0;
     TierStats tiers[TIER_COUNT] = {0};
+    uint64_t recurrent_hits[TIER_COUNT] = {0};
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
         uint64_t random = seed << 32;
         FakeDisk *disk = NULL;
@@ -132,6 +135,7 @@ static void every_sequence_gets_what_it_would_alone(void **state) {
         hits += stats.prefix_hits;
         overlaps += rig->fake->overlaps;
         for (Tier tier = TIER_DEVICE; tier < TIER_COUNT; tier++) {
+            if (rig->layout.snapshot_pages) recurrent_hits[tier] += stats.tiers[tier].hit_tokens;
             cached -= stats.tiers[tier].hit_tokens;
             tiers[tier].hit_tokens += stats.tiers[tier].hit_tokens;
             tiers[tier].failed_loads += stats.tiers[tier].failed_loads;
@@ -144,6 +148,7 @@ static void every_sequence_gets_what_it_would_alone(void **state) {
     /* The traffic must keep reaching the paths that it is here for. */
     assert_true(preemptions > SEEDS / 2 && hits > 50 * SEEDS && overlaps > 100 * SEEDS);
     assert_true(accepted > 50 * SEEDS && rejected > 50 * SEEDS && late_masks > SEEDS);
+    for (Tier tier = TIER_DEVICE; tier < TIER_COUNT; tier++) assert_true(recurrent_hits[tier] > SEEDS);
     for (const TierStats *tier = tiers + TIER_HOST; tier < tiers + TIER_COUNT; tier++)
         assert_true(tier->hit_tokens > 5 * SEEDS && tier->failed_loads > SEEDS / 10 &&
                     tier->failed_saves > SEEDS / 10);

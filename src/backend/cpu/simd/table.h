@@ -1,6 +1,7 @@
 /* The elementwise kernels, and the table of all. */
 #pragma once
 
+#include "backend/cpu/simd/delta_rule.h"
 #include "backend/cpu/simd/floats.h"
 #include "backend/cpu/simd/integers.h"
 #include "backend/cpu/simd/stored.h"
@@ -72,5 +73,5 @@ static void swiglu(float *gate, const float *up, int count) {
     {                                                                                                        \
         .name = (isa), .prepare = prepare, .remainder = quantize_remainder, .multiply = multiply,            \
         .value_bytes = sizeof(uint16_t), .store = store, .dots = dots, .dots_across = dots_across,           \
-        .mix = mix, .largest = largest, .exp_sum = exp_sum, .swiglu = swiglu                                 \
+        .mix = mix, .largest = largest, .exp_sum = exp_sum, .swiglu = swiglu, .delta_rule = delta_rule       \
     }

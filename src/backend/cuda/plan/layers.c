@@ -55,6 +55,7 @@ static bool set_attention(Lowering *lowering, AttentionShape shape, int head_dim
 }
 
 static bool lower_gqa(Lowering *lowering, const Gqa *gqa, GpuGqa *layer) {
+    if (gqa->gate.matrix) return error_set(lowering->error, "its gated attention has no GPU kernel yet");
     AttentionShape shape = {
         .heads = gqa->heads, .kv_heads = gqa->kv_heads, .key_dim = gqa->head_dim, .value_dim = gqa->head_dim};
     if (!set_attention(lowering, shape, gqa->head_dim)) return false;
@@ -96,12 +97,14 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, GpuMla *layer) {
     return lower_rope(lowering, mla->rope, &layer->rope);
 }
 
-static void lower_moe(Lowering *lowering, const Moe *moe, GpuMoe *layer) {
+static bool lower_moe(Lowering *lowering, const Moe *moe, GpuMoe *layer) {
+    if (moe->shared_gate) return error_set(lowering->error, "its gated shared expert has no GPU kernel yet");
     layer->router = lower_matrix(lowering, moe->router);
     layer->choice_bias = place_vector(lowering->uploads, moe->choice_bias, moe->expert_count * sizeof(float));
     layer->experts = place_mlp(lowering->uploads, moe->experts, moe_local_experts(moe));
     if (moe->shared) layer->shared = place_mlp(lowering->uploads, moe->shared, 0);
     lowering->model->has_experts = true;
+    return true;
 }
 
 static bool lower_eh_proj(Lowering *lowering, const Op *op, GpuEhProj *layer) {
@@ -135,8 +138,11 @@ static bool lower_op(Lowering *lowering, const Op *op, GpuLayer *layer) {
         break;
     case OP_GQA: return lower_gqa(lowering, &op->gqa, &layer->gqa);
     case OP_MLA: return lower_mla(lowering, &op->mla, &layer->mla);
+    case OP_DELTA:
+        return error_set(lowering->error,
+                         "its recurrent layers (the gated delta rule) have no GPU kernels yet");
     case OP_MLP: layer->mlp = place_mlp(lowering->uploads, &op->mlp, 0); break;
-    case OP_MOE: lower_moe(lowering, &op->moe, &layer->moe); break;
+    case OP_MOE: return lower_moe(lowering, &op->moe, &layer->moe);
     case OP_HEAD: layer->table = lower_head(lowering, layer); break;
     case OP_EH_PROJ: return lower_eh_proj(lowering, op, &layer->eh_proj);
     }

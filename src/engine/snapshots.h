@@ -1,0 +1,23 @@
+/* Where a sequence with recurrent state takes its snapshots (docs/recurrent-state.md). It only decides:
+ * cache.h holds their pages. On the engine's thread. */
+#pragma once
+
+#include "engine/sequence.h"
+
+/* Of one page of the snapshot that follows `at` whole pages of the history. */
+PageKey snapshot_key(const Sequence *sequence, int at, int part);
+
+/* The two places, in whole pages, whose snapshots outlast later ones. 0 is none. */
+int snapshot_at_prompt_end(const Layout *layout, const Sequence *sequence);
+int snapshot_at_fork(const Sequence *sequence);
+
+bool snapshot_lasts(const Layout *layout, const Sequence *sequence, int at);
+
+/* An entry takes one snapshot at most, so this lowers the sequence's `rows` if they pass both places. */
+void snapshot_limit_rows(const Layout *layout, Sequence *sequence);
+
+/* The place of a new snapshot that the sequence's `rows` may reach, or 0. */
+int snapshot_due(const Layout *layout, const Sequence *sequence);
+
+/* Whether the steps submitted so far complete its next_snapshot, and the host knows its tokens. */
+bool snapshot_is_taken(const Layout *layout, const Sequence *sequence);

@@ -1,0 +1,191 @@
+"""Models with recurrent state. The CPU goes token by token, so all paths must give a cold run's bits."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from support import families
+from support.cases import CASES, RECURRENT
+from support.checkpoint import Checkpoint
+from support.drafting import RING, Counts, predictable, speculate
+from support.logprobs import decoding_distance, distance, generate
+from support.server import Server, refused_start
+from support.tiers import metric, tokens
+
+PAGE = 16
+COLD = ["--no-enable-prefix-caching", *speculate("none", 1)]
+
+
+@pytest.mark.parametrize("path", ["plain", "cpu"])
+@pytest.mark.parametrize("name", RECURRENT)
+def test_it_gives_the_logprobs_of_transformers(recorded, name, path):
+    model = recorded(name)
+    with Server(model.folder, "--max-num-batched-tokens", 37, device=path) as server:
+        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance(path)
+        assert decoding_distance(server, [model.tokens[i : 2 * i + 1] for i in range(5)], 12) < 1e-4
+
+
+@pytest.mark.parametrize("flags", ["-tp 2", "-tp 4", "-tp 4 -ep"])
+def test_ranks_give_them_too(recorded, flags):
+    model = recorded("qwen3_5_moe-mixed")
+    with Server(model.folder, *flags.split(), device="plain") as server:
+        assert distance(server.score(model.tokens), model.logprobs) < 0.001
+
+
+def test_stacked_experts_are_read_and_the_vision_tower_is_not(recorded, tmp_path):
+    model, checkpoint = recorded("qwen3_5_moe-mixed"), CASES["qwen3_5_moe-mixed"].build()
+    del checkpoint.config["quantization_config"]
+    apart = checkpoint.dequantized()
+    tensors = {name: values for name, values in apart.items() if ".experts." not in name}
+    for layer in range(3):
+        experts = f"model.language_model.layers.{layer}.mlp.experts"
+        gate, up, down = (
+            np.stack([apart[f"{experts}.{e}.{part}_proj.weight"] for e in range(8)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{experts}.gate_up_proj": np.concatenate([gate, up], 1), f"{experts}.down_proj": down}
+    tensors["model.visual.blocks.0.attn.qkv.weight"] = np.ones((8, 8), np.float32)
+    with Server(checkpoint.write(tmp_path, tensors=tensors)) as server:
+        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance("cpu")
+
+
+def test_one_token_repeated_does_not_drift(recorded):
+    """Its keys are all parallel, which an unstable form of the rule does not survive."""
+    model = recorded("qwen3_5-one-token")
+    with Server(model.folder) as server:
+        assert distance(server.score(model.tokens)[-len(model.logprobs) :], model.logprobs) < model.tolerance(
+            "cpu"
+        )
+
+
+def reverse_the_taps(name, values):
+    return values[..., ::-1] if "conv1d" in name else values
+
+
+def forget_faster(name, values):
+    return values + 0.5 * name.endswith("A_log")
+
+
+def offset_the_plain_norm(name, values):
+    return values + ("linear_attn.norm" in name)
+
+
+def swap_queries_and_gates(name, values):
+    return values.reshape(4, 2, -1)[:, ::-1].reshape(values.shape) if "q_proj" in name else values
+
+
+@pytest.mark.parametrize(
+    "fault", [reverse_the_taps, forget_faster, offset_the_plain_norm, swap_queries_and_gates]
+)
+def test_the_wider_tolerance_exposes_a_fault(recorded, fault, tmp_path):
+    model, checkpoint = recorded("qwen3_5"), CASES["qwen3_5"].build()
+    tensors = {name: fault(name, values).copy() for name, values in checkpoint.dequantized().items()}
+    with Server(checkpoint.write(tmp_path, tensors=tensors)) as server:
+        assert distance(server.score(model.tokens), model.logprobs) > model.tolerance("cpu")
+
+
+@pytest.fixture(scope="module")
+def guessable(tmp_path_factory):
+    """It mostly goes round RING, so both its MTP layer and lookup are often right, and often wrong."""
+    return predictable(families.qwen3_5).write(tmp_path_factory.mktemp("model"))
+
+
+def reply(server, prompt, count, seed):
+    """The tokens with their logprobs, and how many of the prompt's were cached."""
+    fields = {"ignore_eos": True, "logprobs": 0, "return_token_ids": True, "temperature": 0.3}
+    answer = server.complete(prompt, max_tokens=count, seed=seed, **fields)
+    choice = answer["choices"][0]
+    cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+    return (choice["token_ids"], choice["logprobs"]["token_logprobs"]), cached
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("method", ["mtp", "ngram"])
+def test_turns_with_drafts_equal_cold_runs(guessable, method, ranks):
+    """Replies end at every offset in a page, and each turn starts from a snapshot among drafts."""
+    with (
+        Server(guessable, "-tp", ranks, "--threads", 1, *COLD) as cold,
+        Server(guessable, "-tp", ranks, "--threads", 1, *speculate(method, 5)) as server,
+    ):
+        history = [token for i, token in enumerate(RING) if i % 7]  # lookup copies these gaps
+        for turn in range(PAGE if ranks == 1 else 3):
+            known = len(history)
+            history = history + RING[turn : turn + 3]
+            found, cached = reply(server, history, 30, turn)
+            assert found == reply(cold, history, 30, turn)[0]
+            assert cached == (known - 1) // PAGE * PAGE if turn else cached == 0
+            history += found[0]
+        assert 0.2 < Counts.of(server).acceptance < 0.95
+
+
+@pytest.mark.parametrize("host", [0, 0.05])
+def test_preempted_sequences_equal_cold_runs(guessable, host):
+    prompts = [RING[9 * i : 10 * i + 30] for i in range(6)]
+    with Server(guessable, *COLD) as cold:
+        expected = generate(cold, prompts, 200, seed=1, temperature=0.3)
+    flags = ["--kv-cache-memory-bytes", "1200K", "--max-model-len", 256, "--kv-offloading-size", host]
+    with Server(guessable, *flags, *speculate("mtp", 3)) as server:
+        assert generate(server, prompts, 200, seed=1, temperature=0.3) == expected
+        assert metric(server, "num_preemptions_total") > 0
+
+
+def test_the_third_prompt_with_a_shared_start_hits_it(guessable):
+    with Server(guessable) as server:
+        prompts = [tokens("system", 10 * PAGE + 5) + tokens(i, 100) for i in range(3)]
+        assert [reply(server, prompt, 1, 0)[1] for prompt in prompts] == [0, 0, 10 * PAGE]
+
+
+def test_more_rows_verify_than_a_pass_takes(guessable):
+    prompts = [RING[i : i + 2] for i in range(200)]
+    with Server(guessable, *COLD) as cold:
+        expected = generate(cold, prompts, 8, temperature=0)
+    with Server(guessable, "--max-num-seqs", 200, *speculate("mtp", 2)) as server:
+        assert generate(server, prompts, 8, temperature=0) == expected
+
+
+def test_a_model_cut_down_to_recurrent_layers_still_hits(guessable):
+    with Server(guessable, "--hf-overrides", '{"text_config": {"num_hidden_layers": 1}}') as server:
+        first, second = (reply(server, RING[:100], 5, 0) for _ in range(2))
+        assert first[0] == second[0] and second[1] == 5 * PAGE
+
+
+def test_the_published_tensors_are_the_ones_that_are_read(shared):
+    """The generated checkpoints, which nibble reads, take their names and shapes from `model_shapes`."""
+    folder = shared / "reference" / "real" / "Qwen3.8-27B"
+    stored = json.loads((folder / "config.reconstructed.json").read_text())
+    config = stored["text_config"] | {"model_type": stored["model_type"], "num_nextn_predict_layers": 1}
+    found = {
+        (re.sub(r"model\.layers\.\d+", "model.layers.N", name), shape)
+        for name, shape in families.model_shapes(config)
+    }
+    rows = [line.split("\t") for line in (folder / "tensors.reconstructed.tsv").read_text().splitlines()[2:]]
+    assert found == {(name, tuple(json.loads(shape))) for name, _, shape, _ in rows if "visual" not in name}
+
+
+def test_a_gpu_is_refused(guessable):
+    log = refused_start(guessable, "--dry-run", "--gpu", "H100", device=None)
+    assert "runs only with --device cpu" in log and "recurrent layers" in log
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "message"),
+    [
+        ({"linear_num_value_heads": 6}, [], "multiple of the 4 key heads"),
+        ({"linear_value_head_dim": 24}, [], "multiple of 16"),
+        ({"linear_conv_kernel_dim": 3}, [], r"conv1d.weight.*\[\d+, 1, 3\]"),
+        ({"output_gate_type": "sigmoid"}, [], "output_gate_type"),
+        ({"attn_output_gate": False}, [], "attn_output_gate"),
+        ({"num_hidden_layers": 2}, [], r"does not use tensor model.language_model.layers.2"),
+        ({"linear_num_key_heads": 2}, ["-tp", 4, "--load-format", "dummy"], "the 2 key heads"),
+        (
+            {"linear_num_value_heads": 1024, "linear_key_head_dim": 256, "num_hidden_layers": 16},
+            ["--max-num-seqs", 4096, "--load-format", "dummy"],
+            "lower --max-num-seqs",
+        ),
+    ],
+)
+def test_what_cannot_work_stops_the_start(tmp_path, keys, flags, message):
+    checkpoint = Checkpoint(families.qwen3_5())
+    checkpoint.config |= keys
+    assert re.search(message, refused_start(checkpoint.write(tmp_path), *flags))
