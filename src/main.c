@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "cli/chat/own_server.h"
+#include "cli/client/own_server.h"
 #include "cli/commands.h"
 #include "cli/flags/help.h"
 #include "cli/flags/spelling.h"
@@ -32,8 +32,15 @@ static const SubCommand SUB_COMMANDS[] = {
       "Talk to a model, or to any OpenAI-compatible server",
       .examples = {"HuggingFaceTB/SmolLM2-135M-Instruct",
                    "http://127.0.0.1:8000 --system-prompt 'Be brief.'"},
-      .usual = {"system-prompt", "max-tokens", "temperature", "model-name", "default-chat-template-kwargs",
-                "max-model-len", "tensor-parallel-size"}}},
+      .usual = {"system-prompt", "max-tokens", "temperature", "think", "model-name",
+                "default-chat-template-kwargs", "max-model-len", "tensor-parallel-size"}}},
+    {perplexity_run,
+     {"perplexity", "MODEL_OR_URL", COMMAND_SERVE | COMMAND_PERPLEXITY,
+      "Score a text, and compare with another model or server",
+      .examples = {"./my-model --text book.txt --reference localhost:8000",
+                   "./m --text book.txt --kv-cache-dtype fp8 --reference ./m"},
+      .usual = {"text", "reference", "context-len", "max-tokens", "json", "quantize-on-load",
+                "kv-cache-dtype"}}},
     {inspect_run,
      {"inspect", "MODEL", COMMAND_SERVE | COMMAND_INSPECT,
       "Show a model's formats, kernels, memory and top speed",
@@ -71,7 +78,9 @@ static void print_usage(FILE *out) {
           out);
     FOR_EACH_COMMAND(sub) fprintf(out, "  %-14s %s\n", sub->help.name, sub->help.summary);
     fputs("\nFor example:\n", out);
-    FOR_EACH_COMMAND(sub) fprintf(out, "  nibble %s %s\n", sub->help.name, sub->help.examples[0]);
+    FOR_EACH_COMMAND(sub) {
+        if (*sub->help.argument) fprintf(out, "  nibble %s %s\n", sub->help.name, sub->help.examples[0]);
+    }
     fputs("\n`nibble COMMAND --help` says more, and `nibble --version` gives the version.\n", out);
 }
 
@@ -91,7 +100,7 @@ static int run(const SubCommand *sub, int count, const char *const *args) {
     Error error;
     Flags *flags = flags_parse(sub->help.command, count, args, &error);
     Run *own = sub->run;
-    if (flags && own == chat_run && own_server_adapt(flags)) own = serve_run;
+    if (flags && sub->help.command & COMMAND_TARGETS && own_server_adapt(flags)) own = serve_run;
     int status = !flags ? EXIT_USAGE : choose_part(own, flags)(flags, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
     if (status != EXIT_SUCCESS) log_error("%s", error.message);
     flags_free(flags);

@@ -2,7 +2,7 @@
 
 #include <errno.h>
 #include <stdarg.h>
-#include <stdio.h>
+#include <stdint.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -55,16 +55,24 @@ void buffer_free(Buffer *buffer) {
     *buffer = (Buffer){0};
 }
 
-bool buffer_read_file(Buffer *buffer, const char *path, Error *error) {
-    FILE *file = fopen(path, "rbe");
-    if (!file) return error_set(error, "cannot open %s: %s", path, error_of_open(path).message);
+bool buffer_read_stream(Buffer *buffer, FILE *stream, const char *name, size_t limit, Error *error) {
     char block[65536];
     size_t size;
     do {
-        size = fread(block, 1, sizeof block, file);
+        size = fread(block, 1, sizeof block, stream);
         buffer_append(buffer, block, size);
-    } while (size == sizeof block);
-    bool ok = !ferror(file) || error_set(error, "cannot read %s: %s", path, strerror(errno));
+    } while (size == sizeof block && buffer->size <= limit);
+    return !ferror(stream) || error_set(error, "cannot read %s: %s", name, strerror(errno));
+}
+
+bool buffer_read_start(Buffer *buffer, const char *path, size_t limit, Error *error) {
+    FILE *file = fopen(path, "rbe");
+    if (!file) return error_set(error, "cannot open %s: %s", path, error_of_open(path).message);
+    bool ok = buffer_read_stream(buffer, file, path, limit, error);
     fclose(file);
     return ok;
+}
+
+bool buffer_read_file(Buffer *buffer, const char *path, Error *error) {
+    return buffer_read_start(buffer, path, SIZE_MAX, error);
 }

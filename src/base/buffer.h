@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdio.h>
 
 #include "base/error.h"
 
@@ -22,3 +23,7 @@ void buffer_free(Buffer *buffer);
 
 /* Appends a whole file. The message names the path. */
 bool buffer_read_file(Buffer *buffer, const char *path, Error *error);
+
+/* The same, but they stop soon after the buffer has more than `limit` bytes. */
+bool buffer_read_start(Buffer *buffer, const char *path, size_t limit, Error *error);
+bool buffer_read_stream(Buffer *buffer, FILE *stream, const char *name, size_t limit, Error *error);

@@ -35,6 +35,7 @@ json_t *json_read_file(const char *path, Error *error);
 
 /* Reads a UTF-8 file into the empty `text`, without its byte order mark and with the same messages. */
 bool json_read_source(Buffer *text, const char *path, Error *error);
+bool json_check_source(Buffer *text, const char *path, Error *error); /* for one that is already read */
 
 /* Whether `value`, which may be NULL, is exactly this string. */
 bool json_is_word(const json_t *value, const char *word);

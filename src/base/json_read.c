@@ -8,9 +8,7 @@ static bool starts_with(const char *text, size_t size, const char *prefix) {
     return size >= strlen(prefix) && memcmp(text, prefix, strlen(prefix)) == 0;
 }
 
-bool json_read_source(Buffer *text, const char *path, Error *error) {
-    CHECK(text->size == 0);
-    if (!buffer_read_file(text, path, error)) return false;
+bool json_check_source(Buffer *text, const char *path, Error *error) {
     if (starts_with(text->data, text->size, "version https://git-lfs"))
         return error_set(
             error, "%s is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", path);
@@ -26,6 +24,11 @@ bool json_read_source(Buffer *text, const char *path, Error *error) {
         at += length;
     }
     return true;
+}
+
+bool json_read_source(Buffer *text, const char *path, Error *error) {
+    CHECK(text->size == 0);
+    return buffer_read_file(text, path, error) && json_check_source(text, path, error);
 }
 
 json_t *json_read_file(const char *path, Error *error) {

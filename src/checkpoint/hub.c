@@ -1,7 +1,9 @@
 #include "checkpoint/hub.h"
 
 #include <ctype.h>
+#include <dirent.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -234,11 +236,27 @@ static char *resolve_folder(const HubOptions *options, Error *error) {
     return folder;
 }
 
+/* A folder with nothing else to load, a file, or llama.cpp's way to name one in a repository. */
+static bool is_gguf(const char *model) {
+    DIR *folder = opendir(model);
+    if (!folder) return fnmatch("@(*.gguf|*-gguf:*)", model, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+    bool has_gguf = false;
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        has_gguf |= fnmatch("*.gguf", entry->d_name, FNM_CASEFOLD) == 0;
+    bool has_other = faccessat(dirfd(folder), "config.json", F_OK, 0) == 0 ||
+                     faccessat(dirfd(folder), "tokenizer.json", F_OK, 0) == 0;
+    closedir(folder);
+    return has_gguf && !has_other;
+}
+
 char *hub_resolve(const HubOptions *options, Error *error) {
     struct stat status;
     bool exists = stat(options->model, &status) == 0;
     char *folder = NULL;
-    if (exists && S_ISDIR(status.st_mode))
+    if (is_gguf(options->model))
+        error_format(error, "GGUF is not supported; name a checkpoint of .safetensors files, such as the "
+                            "model's GPTQ, AWQ or FP8 version");
+    else if (exists && S_ISDIR(status.st_mode))
         folder = resolve_folder(options, error);
     else if (exists)
         error_format(error, "this is a file; name the folder that holds config.json and the .safetensors");

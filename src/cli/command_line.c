@@ -77,7 +77,8 @@ static void check_runtime(Command command, const Flags *flags, Faults *faults) {
     if (!speculation_read(&speculation, flags, &fault)) *faults_add(faults) = fault;
     if (!parallel_place(&place, flags, &fault)) *faults_add(faults) = fault;
     if (!choose_devices(flags, &fault)) *faults_add(faults) = fault;
-    bool uses_key = (command & COMMAND_SERVE && !(command & COMMAND_CHAT)) || flags_int(flags, "nnodes") > 1;
+    bool uses_key =
+        (command & COMMAND_SERVE && !(command & COMMAND_TARGETS)) || flags_int(flags, "nnodes") > 1;
     if (uses_key && !check_key_variable(flags, &fault)) *faults_add(faults) = fault;
 }
 
@@ -99,8 +100,10 @@ Flags *flags_parse(Command command, int count, const char *const *args, Error *e
         set_log_level(flags);
         check_runtime(command, flags, &faults);
     }
-    if (command & COMMAND_SERVE && !(command & COMMAND_CHAT)) /* chat's own server sets several itself */
+    if (command & COMMAND_SERVE && !(command & COMMAND_TARGETS)) /* their own server sets several itself */
         serve_check_line(flags, !(command & COMMAND_INSPECT) && !flags_given(flags, "dry-run"), &faults);
+    if (command & COMMAND_PERPLEXITY && !faults.count && !flags_given(flags, "text"))
+        error_format(faults_add(&faults), "no text: name a file with --text");
     if (faults.count == 0) {
         if (opens_model) log_idle(flags);
         return flags;

@@ -9,6 +9,7 @@ Flags *flags_parse(Command command, int count, const char *const *args, Error *e
 
 bool serve_run(const Flags *flags, Error *error);
 bool chat_run(const Flags *flags, Error *error);
+bool perplexity_run(const Flags *flags, Error *error);
 bool inspect_run(const Flags *flags, Error *error);
 bool check_run(const Flags *flags, Error *error);
 bool bench_run(const Flags *flags, Error *error);

@@ -122,8 +122,8 @@ class Terminal:
 def test_a_model_answers_a_pipe(actor, tmp_path_factory, flags):
     temporary = tmp_path_factory.mktemp("t")
     run = piped("One?\r\n\nTwo?", actor, "--device", "cpu", *flags, env={"TMPDIR": str(temporary)})
-    assert run.returncode == 0 and run.stdout == "It is \\x1b[31m09:30 in Köln.\n" * 2, run.stderr
-    assert len(re.findall(r"^Now I know\.\n\[5 tokens, ", run.stderr, re.MULTILINE)) == 2
+    assert run.returncode == 0 and run.stdout == "It is \\x1b[31m09:30 in Köln.\n", run.stderr
+    assert len(re.findall(r"^Now I know\.\n\[5 tokens, ", run.stderr, re.MULTILINE)) == 1
     assert "\x1b" not in run.stderr and list(temporary.iterdir()) == []
 
 
@@ -151,27 +151,53 @@ def test_a_running_server(actor):
     assert "--tensor-parallel-size has no effect" in run.stderr
 
 
-def test_the_conversation_grows_until_it_is_cleared(parrot):
+def test_a_pipe_is_one_message(parrot):
     flags = [
         "--system-prompt",
         "S",
         "--temperature",
-        0,
-        "--default-chat-template-kwargs.enable_thinking",
-        "false",
+        "0",
+        "--no-think",
+        "--default-chat-template-kwargs.style",
+        "brief",
     ]
-    run = piped("a\nb\\\nc\n/clear\nd\n/exit\ne\n", parrot.url, *flags, env={"OPENAI_API_KEY": "k"})
-    assert run.returncode == 0 and run.stdout == "Reply 1.\nReply 2.\nReply 3.\n"
-    assert list(map(contents, parrot.bodies)) == [["S", "a"], ["S", "a", "Reply 1.", "b\nc"], ["S", "d"]]
-    expected = {"model": "parrot", "temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
-    assert parrot.bodies[0].items() >= (expected | {"key": "Bearer k"}).items()
+    address = parrot.url.removeprefix("http://")
+    run = piped("\ufeffa\r\n\r\nb\\\n/exit\n", address, *flags, env={"OPENAI_API_KEY": "k"})
+    assert run.returncode == 0 and run.stdout == "Reply 1.\n"
+    assert list(map(contents, parrot.bodies)) == [["S", "a\n\nb\\\n/exit"]]
+    expected = {"model": "parrot", "temperature": 0, "enable_thinking": False, "key": "Bearer k"}
+    expected["chat_template_kwargs"] = {"style": "brief", "enable_thinking": False}
+    assert parrot.bodies[0].items() >= expected.items()
+    empty = piped(" \n", address)
+    assert empty.returncode == 1 and "the input is empty" in empty.stderr
+
+
+def test_commands(parrot):
+    with Terminal(parrot.url, "--system-prompt", "S") as terminal:
+        for keys, shown in [
+            ("a\r", "Reply 1."),
+            ("/help\r", "forget the conversation"),
+            ("/claer\r", "forget the conversation"),
+            ("/nothink\r", "\n"),
+            ("/etc/hosts\r", "Reply 2."),
+            ("/clear \r", "\n"),
+            ("/think\r", "\n"),
+            ("b\\\rc\r", "Reply 3."),
+        ]:
+            terminal.answer_prompt(keys)
+            terminal.expect(shown)
+        terminal.answer_prompt("/exit\r")
+        assert terminal.process.wait(60) == 0
+    said = [["S", "a"], ["S", "a", "Reply 1.", "/etc/hosts"], ["S", "b\nc"]]
+    assert list(map(contents, parrot.bodies)) == said
+    assert [body.get("enable_thinking") for body in parrot.bodies] == [None, False, True]
 
 
 @pytest.mark.parametrize(
     ("said", "message"), [("refuse", "400: Too long."), ("break off", "ended its stream")]
 )
 def test_a_failed_turn_ends_a_pipe(parrot, said, message):
-    run = piped(f"{said}\nmore\n", parrot.url)
+    run = piped(f"{said}\n", parrot.url)
     assert run.returncode == 1 and message in run.stderr and len(parrot.bodies) == 1
 
 

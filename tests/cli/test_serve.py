@@ -144,3 +144,10 @@ def test_without_a_gpu(tiny_model):
     assert "--device cpu" in refused_start(tiny_model, "--device", "cuda", device=None)
     with Server(tiny_model, device=None, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
         assert server.complete("Once", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.parametrize("name", ["{}/model-Q4_K_M.gguf", "{}", "someone/Model-GGUF:Q4_K_M"])
+def test_gguf_is_named_as_unsupported(nibble, tmp_path, name):
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    run = nibble("serve", name.format(tmp_path), "--device", "cpu", "--port", 0)
+    assert run.returncode == 1 and "GGUF is not supported" in run.stderr

@@ -6,7 +6,17 @@ import shlex
 import pytest
 from support.server import ROOT
 
-COMMANDS = ["serve", "chat", "inspect", "check", "bench", "bench suite", "bench serve", "bench kernels"]
+COMMANDS = [
+    "serve",
+    "chat",
+    "perplexity",
+    "inspect",
+    "check",
+    "bench",
+    "bench suite",
+    "bench serve",
+    "bench kernels",
+]
 
 
 def test_help_and_version(nibble):

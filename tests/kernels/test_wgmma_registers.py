@@ -65,7 +65,9 @@ def test_a_load_at_the_top_of_a_loop_is_found(pending, expected):
     assert clobbers(listing) == expected
 
 
-@pytest.fixture(scope="module", params=["wgmma.cu", "contiguous_wgmma.cu", "paged_gqa_wgmma.cu", "paged_latent_wgmma.cu"])
+@pytest.fixture(
+    scope="module", params=["wgmma.cu", "contiguous_wgmma.cu", "paged_gqa_wgmma.cu", "paged_latent_wgmma.cu"]
+)
 def kernels(request):
     """The machine code of each kernel, by name."""
     compiled = BINARY.parent / f"{request.param}.o"

@@ -38,12 +38,12 @@ bool arrivals_record(const Client *client, const int32_t *prompt, int count, int
                      Error *error) {
     char *body = write_request(client, prompt, count, output);
     *arrivals = (Arrivals){.sent_at = clock_seconds()};
-    bool ok = client_stream(client, "completions", body, note_arrival, arrivals, error);
+    bool ok = client_stream(client, "/v1/completions", body, note_arrival, arrivals, error);
     free(body);
     if (ok && (arrivals->tokens != output || !arrivals->chunks))
         ok = error_set(error,
                        "asked for %d tokens, but got %zu chunks and a usage of %lld; the server must honour "
                        "stream, ignore_eos and include_usage",
                        output, arrivals->chunks, (long long)arrivals->tokens);
-    return ok || error_wrap(error, "%s/completions", client->url);
+    return ok || error_wrap(error, "%s/v1/completions", client->url);
 }

@@ -1,7 +1,7 @@
 /* One request of `nibble bench serve`, and when the chunks of its reply came. Any thread. */
 #pragma once
 
-#include "cli/client.h"
+#include "cli/client/client.h"
 
 /* Times are those of clock_seconds. */
 typedef struct {

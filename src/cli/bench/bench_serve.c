@@ -7,9 +7,9 @@
 #include "base/memory.h"
 #include "base/mix.h"
 #include "base/pool.h"
+#include "base/samples.h"
 #include "cli/bench/arrivals.h"
 #include "cli/bench/report.h"
-#include "cli/bench/samples.h"
 #include "cli/commands.h"
 
 typedef struct {

@@ -29,7 +29,7 @@ static bool choose_work(Suite *suite, Error *error) {
     int64_t limit = flags_int(suite->flags, "max-model-len");
     if (!limit) limit = client_max_model_len(&suite->timer.client);
     if (!is_named && !limit)
-        return error_set(error, "%s/models gives no max_model_len for the model; give --max-model-len",
+        return error_set(error, "%s/v1/models gives no max_model_len for the model; give --max-model-len",
                          suite->timer.client.url);
     if (!is_named) work_add_defaults(list, suite->flags, suite->drafts);
 

@@ -10,8 +10,8 @@
 #include "base/memory.h"
 #include "base/mix.h"
 #include "base/pool.h"
+#include "base/samples.h"
 #include "cli/bench/report.h"
-#include "cli/bench/samples.h"
 
 /* Long work is steady enough without repeats: no round starts after this time. */
 enum { ENOUGH_SECONDS = 10 };
@@ -74,7 +74,7 @@ static bool complete(const WorkTimer *timer, Prompts prompts, int output, Outcom
     char *body = write_request(timer, prompts, output);
     Buffer text = {0};
     double start = clock_seconds();
-    bool ok = client_post(&timer->client, "completions", body, &text, error);
+    bool ok = client_post(&timer->client, "/v1/completions", body, &text, error);
     outcome->seconds = clock_seconds() - start;
     json_t *reply = ok ? json_read_text(buffer_text(&text), text.size, error) : NULL;
     if (ok && !reply) ok = error_wrap(error, "the reply is not JSON");
@@ -91,7 +91,7 @@ static bool complete(const WorkTimer *timer, Prompts prompts, int output, Outcom
     json_decref(reply);
     buffer_free(&text);
     free(body);
-    return ok || error_wrap(error, "%s/completions", timer->client.url);
+    return ok || error_wrap(error, "%s/v1/completions", timer->client.url);
 }
 
 /* Summed over its labels. A server without the counter, or without /metrics, has 0. */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/bench/work.h"
-#include "cli/client.h"
+#include "cli/client/client.h"
 
 typedef struct {
     Client client;

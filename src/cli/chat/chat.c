@@ -1,4 +1,5 @@
 /* nibble chat: a conversation in the terminal, as a client of Chat Completions. */
+#include <fnmatch.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -8,10 +9,12 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/words.h"
 #include "cli/chat/editor.h"
-#include "cli/chat/own_server.h"
+#include "cli/client/own_server.h"
+#include "cli/client/target.h"
 #include "cli/commands.h"
-#include "cli/flags/flag_table.h"
+#include "cli/text_input.h"
 
 #define DIM "\033[2m"
 #define PLAIN "\033[0m"
@@ -20,6 +23,7 @@ typedef struct {
     const Flags *flags;
     Client client;
     json_t *messages;
+    enum { THINK_DEFAULT, THINK_ON, THINK_OFF } think;
 } Chat;
 
 typedef enum { PART_NONE, PART_THINKING, PART_ANSWER } ReplyPart;
@@ -33,7 +37,6 @@ typedef struct {
 } Reply;
 
 /* For the signal handler. */
-static OwnServer own_server;
 static volatile sig_atomic_t may_interrupt, interrupted;
 
 /* A second Ctrl-C ends the process, in case the server has fallen silent. */
@@ -42,15 +45,7 @@ static void on_signal(int number) {
         interrupted = true;
         return;
     }
-    own_server_abandon(&own_server);
-    signal(number, SIG_DFL);
-    raise(number);
-}
-
-static void catch_signals(void) {
-    static const int NUMBERS[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
-    for (size_t i = 0; i < COUNT_OF(NUMBERS); i++)
-        sigaction(NUMBERS[i], &(struct sigaction){.sa_handler = on_signal}, NULL);
+    own_server_on_signal(number);
 }
 
 /* Only answers go to standard output, so that it can be piped. */
@@ -122,20 +117,30 @@ static void add_message(Chat *chat, const char *role, const char *text) {
                           json_pack("{ssso}", "role", role, "content", json_string_nocheck(text)));
 }
 
+/* nibble translates the field for any template. vLLM reads only the template's variable. */
+static void write_template_fields(const Chat *chat, JsonWriter *json) {
+    json_t *given = flags_json(chat->flags, "default-chat-template-kwargs");
+    json_t *variables = given ? json_copy(given) : json_object();
+    if (chat->think != THINK_DEFAULT) {
+        json_write_bool(json, "enable_thinking", chat->think == THINK_ON);
+        json_object_set_new(variables, "enable_thinking", json_boolean(chat->think == THINK_ON));
+    }
+    if (json_object_size(variables)) json_write_value(json, "chat_template_kwargs", variables);
+    json_decref(variables);
+}
+
 static char *write_request(const Chat *chat) {
-    static const struct {
-        const char *flag, *field;
-    } PASSED_ON[] = {{"max-tokens", "max_tokens"},
-                     {"temperature", "temperature"},
-                     {"default-chat-template-kwargs", "chat_template_kwargs"}};
+    const Flags *flags = chat->flags;
     Buffer body = {0};
     JsonWriter json = {.out = &body};
     json_begin_object(&json, NULL);
     json_write_string(&json, "model", chat->client.model);
     json_write_value(&json, "messages", chat->messages);
-    for (size_t i = 0; i < COUNT_OF(PASSED_ON); i++)
-        if (flags_given(chat->flags, PASSED_ON[i].flag))
-            json_write_value(&json, PASSED_ON[i].field, flags_json(chat->flags, PASSED_ON[i].flag));
+    if (flags_given(flags, "max-tokens"))
+        json_write_value(&json, "max_tokens", flags_json(flags, "max-tokens"));
+    if (flags_given(flags, "temperature"))
+        json_write_value(&json, "temperature", flags_json(flags, "temperature"));
+    write_template_fields(chat, &json);
     json_write_bool(&json, "stream", true);
     json_write_raw(&json, "stream_options", "{\"include_usage\":true}");
     json_end_object(&json);
@@ -147,7 +152,7 @@ static bool take_turn(Chat *chat, const char *text, Error *error) {
     add_message(chat, "user", text);
     char *body = write_request(chat);
     Reply reply = {.sent_at = clock_seconds()};
-    bool ok = client_stream(&chat->client, "chat/completions", body, take_chunk, &reply, error) &&
+    bool ok = client_stream(&chat->client, "/v1/chat/completions", body, take_chunk, &reply, error) &&
               (reply.finished || error_set(error, "the server ended its stream before the reply"));
     end_part(&reply);
     if (ok) show_speed(&reply);
@@ -166,59 +171,72 @@ static void start_over(Chat *chat) {
         add_message(chat, "system", flags_text(chat->flags, "system-prompt"));
 }
 
-/* On a terminal, a failed turn is only reported. */
-static bool converse(Chat *chat, Error *error) {
-    Editor editor = editor_open();
-    may_interrupt = editor.terminal;
-    if (editor.terminal)
-        print(PART_NONE, "Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves.\n");
-    start_over(chat);
-    for (bool ended = false; !ended; interrupted = false) {
-        char *text = editor_read(&editor);
-        bool ok = true;
-        if (!text && editor.terminal) putchar('\n');
-        if (!text || strcmp(text, "/exit") == 0)
-            ended = !interrupted;
-        else if (strcmp(text, "/clear") == 0)
-            start_over(chat);
-        else if (text[strspn(text, " \t\n")])
-            ok = take_turn(chat, text, error);
-        free(text);
-        if (!ok && !editor.terminal) return false;
-        if (!ok) log_error("%s", error->message);
-    }
+static bool is_blank(const char *text) { return !text[strspn(text, " \t\n")]; }
+
+/* A slash and a word. Anything longer, such as a path, is a message. */
+static bool is_command(const char *text) { return fnmatch("/+([a-z?])*( )", text, FNM_EXTMATCH) == 0; }
+
+/* False if it ends the chat. */
+static bool run_command(Chat *chat, const char *text) {
+    static const char HELP[] = "/think, /nothink  turn the model's thinking on or off\n"
+                               "/clear            forget the conversation\n"
+                               "/exit, Ctrl-D     leave\n"
+                               "Ctrl-C            stop a reply\n"
+                               "A \\ at the end of a line goes on in the next.\n";
+    if (is_listed(text, " ", "/exit")) return false;
+    if (is_listed(text, " ", "/clear"))
+        start_over(chat);
+    else if (is_listed(text, " ", "/think"))
+        chat->think = THINK_ON;
+    else if (is_listed(text, " ", "/nothink"))
+        chat->think = THINK_OFF;
+    else
+        print(PART_NONE, HELP);
     return true;
 }
 
-static void warn_of_server_flags(const Flags *flags) {
-    FOR_EACH_FLAG(COMMAND_SERVE, group, flag) {
-        bool used = strcmp(flag->name, "model") == 0 || strcmp(flag->name, "config") == 0 ||
-                    strcmp(flag->name, "api-key") == 0 ||
-                    strcmp(flag->name, "default-chat-template-kwargs") == 0;
-        if (!used && flags_given(flags, flag->name))
-            log_warning("--%s has no effect on a server that is already running", flag->name);
+/* A failed turn is only reported. */
+static void converse(Chat *chat) {
+    Editor editor = editor_open();
+    may_interrupt = true;
+    print(PART_NONE, "/help lists the commands, and Ctrl-D leaves.\n");
+    for (bool ended = false; !ended; interrupted = false) {
+        char *text = editor_read(&editor);
+        Error error;
+        if (!text) {
+            print(PART_NONE, "\n");
+            ended = !interrupted;
+        } else if (is_command(text)) {
+            ended = !run_command(chat, text);
+        } else if (!is_blank(text) && !take_turn(chat, text, &error)) {
+            log_error("%s", error.message);
+        }
+        free(text);
     }
 }
 
-static bool reach_server(Chat *chat, Error *error) {
-    const Flags *flags = chat->flags;
-    const char *target = flags_text(flags, "model");
-    if (strncmp(target, "http://", strlen("http://")) != 0 &&
-        strncmp(target, "https://", strlen("https://")) != 0)
-        return own_server_start(&own_server, &chat->client, error);
-    warn_of_server_flags(flags);
-    const char *key = json_string_value(json_array_get(flags_json(flags, "api-key"), 0));
-    return client_open(&chat->client, target, flags_text(flags, "model-name"),
-                       key ? key : getenv("OPENAI_API_KEY"), error) &&
-           client_find_model(&chat->client, error);
+/* All of it is one message, without its last line break. */
+static bool read_pipe(Buffer *message, Error *error) {
+    if (!text_input_read(message, "-", error)) return false;
+    if (is_blank(buffer_text(message)))
+        return error_set(error, "the input is empty; pipe a message in, or use a terminal");
+    if (message->data[message->size - 1] == '\n') buffer_truncate(message, message->size - 1);
+    return true;
 }
 
 bool chat_run(const Flags *flags, Error *error) {
     Chat chat = {.flags = flags, .messages = json_array()};
-    catch_signals();
-    bool ok = reach_server(&chat, error) && converse(&chat, error);
-    own_server_stop(&own_server);
-    client_close(&chat.client);
+    if (flags_given(flags, "think")) chat.think = flags_bool(flags, "think") ? THINK_ON : THINK_OFF;
+    start_over(&chat);
+    own_server_catch_signals(on_signal);
+    if (target_is_running(flags, TARGET_MAIN)) target_warn_of_server_flags(flags);
+    bool piped = !isatty(STDIN_FILENO);
+    Buffer message = {0};
+    bool ok = (!piped || read_pipe(&message, error)) && target_open(&chat.client, flags, TARGET_MAIN, error);
+    if (ok && piped) ok = take_turn(&chat, message.data, error);
+    if (ok && !piped) converse(&chat);
+    target_close(&chat.client);
+    buffer_free(&message);
     json_decref(chat.messages);
     return ok;
 }

@@ -1,5 +1,5 @@
-/* Reads a user's messages from standard input: with line editing and history on a terminal, and else one a
- * line. Main thread only. */
+/* Reads a user's messages from a terminal, with line editing and history unless the output is piped. Main
+ * thread only. */
 #pragma once
 
 #include <stdbool.h>

@@ -223,6 +223,22 @@ static const Flag CHAT_FLAGS[] = {
     {"system-prompt", FLAG_TEXT, .help = "comes before the conversation"},
     {"max-tokens", FLAG_INT, .help = "of a reply", RANGE(1, MOST_TOKENS)},
     {"temperature", FLAG_REAL, .help = "0 is greedy; the default is the server's", RANGE(0, 2)},
+    {"think", FLAG_BOOL, .help = "whether the model thinks first; the default is the template's"},
+    {0},
+};
+
+static const Flag PERPLEXITY_FLAGS[] = {
+    {"text", FLAG_TEXT, .help = "the UTF-8 file to score, or - for standard input"},
+    {"context-len", FLAG_INT, "2048", "tokens of a piece; each is scored on its own", RANGE(2, MOST_TOKENS)},
+    {"max-tokens", FLAG_INT, .help = "score only the text's first so many", RANGE(2, MOST_TOKENS)},
+    {"reference", FLAG_TEXT, .help = "a model or URL to compare with"},
+    {"reference-model-name", FLAG_TEXT, .help = "which of that URL's models (its first)"},
+    {"reference-api-key", FLAG_TEXT, .help = "that URL's key"},
+    {"json", FLAG_BOOL, .help = "print JSON"},
+    {0},
+};
+
+static const Flag TARGET_FLAGS[] = {
     {"model-name", FLAG_TEXT, .help = "which of a URL's models (its first)"},
     {0},
 };
@@ -237,6 +253,8 @@ const FlagGroup FLAG_GROUPS[] = {
     {"Operations", FLAG_WORKS, COMMAND_BENCH, ENGINE_BENCH_FLAGS},
     {"Inspection", FLAG_WORKS, COMMAND_INSPECT, INSPECT_FLAGS},
     {"Chat", FLAG_WORKS, COMMAND_CHAT, CHAT_FLAGS},
+    {"Perplexity", FLAG_WORKS, COMMAND_PERPLEXITY, PERPLEXITY_FLAGS},
+    {"A running server", FLAG_WORKS, COMMAND_TARGETS, TARGET_FLAGS},
     {"Model", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, MODEL_FLAGS},
     {"Device and memory", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, DEVICE_FLAGS},
     {"Several ranks", FLAG_WORKS, COMMAND_SERVE | COMMAND_BENCH, PARALLEL_FLAGS},

@@ -18,6 +18,8 @@ typedef enum {
     /* These come with COMMAND_SERVE, whose flags they add to. */
     COMMAND_INSPECT = 16,
     COMMAND_CHAT = 32,
+    COMMAND_PERPLEXITY = 128,
+    COMMAND_TARGETS = COMMAND_CHAT | COMMAND_PERPLEXITY, /* their model may be a running server */
 } Command;
 
 typedef struct Flags Flags;

@@ -1,4 +1,4 @@
-#include "cli/bench/samples.h"
+#include "base/samples.h"
 
 #include <math.h>
 

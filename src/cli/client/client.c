@@ -1,4 +1,4 @@
-#include "cli/client.h"
+#include "cli/client/client.h"
 
 #include <string.h>
 
@@ -23,7 +23,7 @@ static bool hold(void *context, const HttpReply *reply, const char *bytes, size_
 }
 
 static json_t *get_models(const Client *client, HttpReply *reply, Error *error) {
-    char *url = xasprintf("%s/models", client->url);
+    char *url = xasprintf("%s/v1/models", client->url);
     Buffer body = {0};
     json_t *list = http_get(client->http, url, 0, hold, &body, reply, error)
                        ? json_read_text(buffer_text(&body), body.size, error)
@@ -41,8 +41,11 @@ bool client_find_model(Client *client, Error *error) {
     if (list && json_unpack(list, "{s[{ss}]}", "data", "id", &id) != 0)
         error_format(error, "it lists no model, so name one");
     if (id) client->model = xstrdup(id);
-    bool ok = id || error_wrap(error, "%s/models%s", client->url,
-                               reply.status == 401 ? " needs the right --api-key" : "");
+    if (!id && reply.status == 401)
+        error_prepend(error, "%s/v1/models needs the right %s", client->url, client->key_flag);
+    else if (!id)
+        error_prepend(error, "%s/v1/models", client->url);
+    bool ok = id != NULL;
     json_decref(list);
     return ok;
 }
@@ -63,7 +66,7 @@ int64_t client_max_model_len(const Client *client) {
 }
 
 bool client_get_metrics(const Client *client, Buffer *page, Error *error) {
-    char *url = xasprintf("%.*s/metrics", (int)(strlen(client->url) - strlen("/v1")), client->url);
+    char *url = xasprintf("%s/metrics", client->url);
     HttpReply reply;
     bool ok = http_get(client->http, url, 0, hold, page, &reply, error);
     free(url);
@@ -71,13 +74,13 @@ bool client_get_metrics(const Client *client, Buffer *page, Error *error) {
 }
 
 bool client_open(Client *client, const char *base_url, const char *model, const char *key, Error *error) {
-    *client = (Client){0};
+    *client = (Client){.key_flag = "--api-key"};
     if (strncmp(base_url, "http://", 7) != 0 && strncmp(base_url, "https://", 8) != 0)
         return error_set(error, "--base-url is '%s', but must start with http:// or https://", base_url);
     int size = (int)strlen(base_url);
     if (base_url[size - 1] == '/') size--;
     if (strncmp(base_url + size - 3, "/v1", 3) == 0) size -= 3;
-    client->url = xasprintf("%.*s/v1", size, base_url);
+    client->url = xasprintf("%.*s", size, base_url);
     client->http = http_open(key, error);
     if (model) client->model = xstrdup(model);
     return client->http != NULL;
@@ -129,7 +132,7 @@ static bool take_bytes(void *context, const HttpReply *reply, const char *bytes,
 /* `held` is where `sink` leaves the body of a refusal. */
 static bool post(const Client *client, const char *route, const char *body, HttpSink *sink, void *context,
                  const Buffer *held, Error *error) {
-    char *url = xasprintf("%s/%s", client->url, route);
+    char *url = xasprintf("%s%s", client->url, route);
     HttpReply reply;
     bool ok = http_post(client->http, url, body, sink, context, &reply, error);
     if (reply.status >= 300)

@@ -10,8 +10,10 @@
 
 typedef struct {
     Http *http;
-    char *url; /* ends in /v1 */
+    char *url; /* without /v1 */
     char *model;
+    const char *key_flag; /* for messages */
+    bool is_own_server;
 } Client;
 
 /* `model` and `key` may be NULL. Close it after a failure as well. */
@@ -30,7 +32,7 @@ int64_t client_max_model_len(const Client *client);
 /* Appends the server's page /metrics. */
 bool client_get_metrics(const Client *client, Buffer *page, Error *error);
 
-/* Posts `body` to a route such as "completions", and puts the whole reply in the empty `reply`. */
+/* Posts `body` to a route such as "/v1/completions", and puts the whole reply in the empty `reply`. */
 bool client_post(const Client *client, const char *route, const char *body, Buffer *reply, Error *error);
 
 /* Sees each chunk of a streamed reply, with the time that it came. False, with a message, ends the reply. */
