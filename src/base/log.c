@@ -12,15 +12,26 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/stderr.h"
+#include "base/utf8.h"
+
+static bool is_unicode_control(uint32_t code) {
+    return (code >= 0x80 && code < 0xA0) || (code >= 0x2028 && code <= 0x202E) ||
+           (code >= 0x2066 && code <= 0x2069);
+}
 
 void append_printable(Buffer *out, const char *text, const char *kept) {
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
-        if (at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0)
-            buffer_printf(out, "\\u%04x", *++at);
-        else if ((*at < 0x20 || *at == 0x7F) && !strchr(kept, *at))
-            buffer_printf(out, "\\x%02x", *at);
+    for (const char *end = text + strlen(text); text < end;) {
+        size_t size = 0;
+        while (text[size] >= ' ' && text[size] <= '~') size++;
+        uint32_t code = ' ';
+        if (!size) size = utf8_decode(text, (size_t)(end - text), &code);
+        if (is_unicode_control(code))
+            buffer_printf(out, "\\u%04x", code);
+        else if (utf8_is_broken(text, size, code) || ((code < ' ' || code == 0x7F) && !strchr(kept, *text)))
+            for (size_t i = 0; i < size; i++) buffer_printf(out, "\\x%02x", (unsigned char)text[i]);
         else
-            buffer_putc(out, (char)*at);
+            buffer_append(out, text, size);
+        text += size;
     }
 }
 
@@ -31,16 +42,22 @@ bool is_rich_terminal(int fd) {
 
 #define CLEAR_LINE "\r\033[K"
 
-static LogLevel least_level;
+static LogLevel least_level = LOG_LEVEL_INFO;
 static atomic_bool bar_is_up;
 static atomic_uint_least64_t dropped_lines, unreported_lines;
 
 void log_raise_level(LogLevel level) { least_level = MAX(least_level, level); }
 
+void log_enable_debug(void) {
+    if (least_level == LOG_LEVEL_INFO) least_level = LOG_LEVEL_DEBUG;
+}
+
+bool log_shows(LogLevel level) { return level >= least_level; }
+
 uint64_t log_dropped_lines(void) { return dropped_lines; }
 
 static bool write_line(LogLevel level, const char *text) {
-    static const char *const names[] = {"INFO", "WARNING", "ERROR"};
+    static const char *const names[] = {"DEBUG", "INFO", "WARNING", "ERROR"};
     char stamp[32];
     time_t now = time(NULL);
     struct tm parts;
@@ -65,7 +82,7 @@ static void report_dropped_lines(void) {
 }
 
 void log_line(LogLevel level, const char *format, ...) {
-    if (level < least_level) return;
+    if (!log_shows(level)) return;
     char text[PIPE_BUF];
     va_list args;
     va_start(args, format);
@@ -99,7 +116,7 @@ static void draw_bar(const char *label, double share, const char *figures) {
 void progress_show(Progress *progress, uint64_t done_bytes) {
     double now = clock_seconds();
     if (progress->started_at == 0) progress->started_at = progress->shown_at = now;
-    if (least_level > LOG_LEVEL_INFO || now - progress->shown_at < 0.1) return;
+    if (!log_shows(LOG_LEVEL_INFO) || now - progress->shown_at < 0.1) return;
     bool terminal = is_rich_terminal(STDERR_FILENO);
     if (!terminal && now - progress->shown_at < 5) return;
     progress->shown_at = now;

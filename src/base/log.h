@@ -8,7 +8,7 @@
 
 #include "base/buffer.h"
 
-typedef enum { LOG_LEVEL_INFO, LOG_LEVEL_WARNING, LOG_LEVEL_ERROR } LogLevel;
+typedef enum { LOG_LEVEL_DEBUG, LOG_LEVEL_INFO, LOG_LEVEL_WARNING, LOG_LEVEL_ERROR } LogLevel;
 
 void log_line(LogLevel level, const char *format, ...) PRINTF_LIKE(2);
 
@@ -16,17 +16,24 @@ void log_line(LogLevel level, const char *format, ...) PRINTF_LIKE(2);
  * Before any thread starts. */
 void log_raise_level(LogLevel level);
 
+/* Adds the lines below information, unless the level was raised. Before any thread starts. */
+void log_enable_debug(void);
+
+bool log_shows(LogLevel level);
+
 /* For a process whose parent tells the rest. */
 static inline void log_only_trouble(void) { log_raise_level(LOG_LEVEL_WARNING); }
 
 /* Lines that stderr has not taken, since the start. */
 uint64_t log_dropped_lines(void);
 
+#define log_debug(...) log_line(LOG_LEVEL_DEBUG, __VA_ARGS__)
 #define log_info(...) log_line(LOG_LEVEL_INFO, __VA_ARGS__)
 #define log_warning(...) log_line(LOG_LEVEL_WARNING, __VA_ARGS__)
 #define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)
 
-/* Appends `text` with its control characters spelled out, but for those in `kept`. */
+/* Appends `text` with its control characters spelled out, but for the ASCII ones in `kept`. Bytes that are
+ * not UTF-8 count as such, and so do Unicode's line separators and overrides of direction. */
 void append_printable(Buffer *out, const char *text, const char *kept);
 
 /* Whether the descriptor is a terminal that understands escape sequences. */

@@ -14,6 +14,7 @@ static void set_log_level(const Flags *flags) {
     const char *level = flags_text(flags, "log-level");
     const char *nested = json_string_value(json_object_get(flags_json(flags, "logging-config"), "log_level"));
     if (nested && !flags_given(flags, "log-level")) level = nested;
+    if (strcasecmp(level, "DEBUG") == 0) log_enable_debug();
     if (strcasecmp(level, "WARNING") == 0) log_raise_level(LOG_LEVEL_WARNING);
     if (strcasecmp(level, "ERROR") == 0 || strcasecmp(level, "CRITICAL") == 0)
         log_raise_level(LOG_LEVEL_ERROR);

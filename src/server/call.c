@@ -11,6 +11,8 @@
 #include "server/access.h"
 #include "server/constraints/restriction.h"
 #include "server/constraints/structured.h"
+#include "server/request_log.h"
+#include "server/summary.h"
 
 /* A call keeps parts of its body, such as the tools, to its end. */
 enum { MAX_OPEN_BODY_BYTES = 1 << 30 };
@@ -36,17 +38,20 @@ struct Call {
     Calls *calls;
     LIST_ENTRY(Call) link;
     Exchange *exchange; /* NULL once answered or abandoned */
-    bool streaming, with_worker;
+    bool generating, streaming, with_worker;
     Ticket *tickets; /* one for each choice */
     int in_engine;   /* sequences whose last event has not come */
     int choices_ended;
     size_t body_bytes;
+    RequestTimes times;
 
     atomic_bool abandoned; /* a compiler reads it, and stops */
 
     /* A worker's while `with_worker`. */
     Job job;
     const Handler *handler;
+    char *exchange_id;
+    bool id_is_given; /* by a header, which wins over the body */
     Buffer body, out;
     Refusal refusal;
     double compile_by; /* when a compiler must have taken it */
@@ -63,10 +68,22 @@ static void free_if_over(Call *call) {
     for (int i = 0; i < call->reply.choice_count; i++) choice_free(&call->reply.choices[i]);
     free(call->reply.choices);
     free(call->reply.id);
+    free(call->exchange_id);
     free(call->tickets);
     request_free(&call->request);
     buffer_free(&call->out);
     free(call);
+}
+
+/* Comes once, just before the exchange ends in any way. */
+static void account(Call *call) {
+    if (!call->generating) return;
+    const Reply *reply = &call->reply;
+    Summary summary = summary_make(reply->choices, reply->choice_count, &call->times, clock_seconds());
+    for (int i = 0; i < reply->choice_count; i++) request_log_output(&reply->choices[i], reply->id);
+    Buffer *note = exchange_log_note(call->exchange);
+    buffer_printf(note, "%s, ", request_log_id(reply->id).text);
+    summary_describe(&summary, note);
 }
 
 static void abandon(Call *call) {
@@ -77,6 +94,7 @@ static void abandon(Call *call) {
 }
 
 static void on_leave(void *context) {
+    account(context);
     abandon(context);
     free_if_over(context);
 }
@@ -98,7 +116,7 @@ static void on_silence(void *context) {
 static void end_stream(Call *call, const Refusal *failure) {
     call->handler->format->write_end(&call->reply, failure, &call->out);
     send_events(call);
-    exchange_end_stream(call->exchange);
+    exchange_end_stream(call->exchange, failure);
     call->exchange = NULL;
 }
 
@@ -106,11 +124,12 @@ static void stream_overflow(Call *call, const Refusal *failure) {
     exchange_start_stream(call->exchange, on_silence);
     call->handler->format->write_overflow(&call->request, failure, &call->out);
     send_events(call);
-    exchange_end_stream(call->exchange);
+    exchange_end_stream(call->exchange, failure);
 }
 
 static void fail(Call *call, const Refusal *failure) {
     if (!call->exchange) return;
+    account(call);
     if (call->streaming)
         end_stream(call, failure);
     else if (failure->overflow.context && call->request.stream && call->handler->format->write_overflow)
@@ -129,7 +148,10 @@ static void hand_to_worker(Call *call, Workers *workers, void (*run)(void *), vo
 static void send_reply(void *context) {
     Call *call = context;
     call->with_worker = false;
-    if (call->exchange) exchange_reply(call->exchange, 200, &call->out);
+    if (call->exchange) {
+        account(call);
+        exchange_reply(call->exchange, 200, &call->out);
+    }
     call->exchange = NULL;
     free_if_over(call);
 }
@@ -149,7 +171,7 @@ static bool is_due(const Call *call, const Choice *choice) {
     return unsent && (!choice->sent.anything || unsent >= (size_t)choice->request->server->stream_interval);
 }
 
-static void advance(Call *call, const Ticket *ticket, const Event *event) {
+static void advance(Call *call, const Ticket *ticket, const Event *event, double now) {
     Choice *choice = ticket->choice;
     if (event->kind == EVENT_FINISH && event->reason == FINISH_ERROR) {
         Refusal failure = {0};
@@ -158,17 +180,24 @@ static void advance(Call *call, const Ticket *ticket, const Event *event) {
         return;
     }
     choice_take(choice, event);
+    if (event->kind == EVENT_TOKEN) {
+        if (call->times.first_token == 0) call->times.first_token = event->timings.first_token;
+        call->times.last_token = now;
+    }
     if (choice->ending == ENDING_STOP_STRING) engine_cancel(call->calls->server->engine, ticket->id);
     if (call->streaming && is_due(call, choice)) {
         call->handler->format->write_delta(&call->reply, choice, &call->out);
+        request_log_delta(choice, call->reply.id);
         choice_mark_sent(choice);
         send_events(call);
     }
     if (!choice->ending || ++call->choices_ended < call->reply.choice_count) return;
-    if (call->streaming)
+    if (call->streaming) {
+        account(call);
         end_stream(call, NULL);
-    else
+    } else {
         hand_to_worker(call, call->calls->workers, write_reply, send_reply);
+    }
 }
 
 void calls_take_events(Calls *calls) {
@@ -178,7 +207,7 @@ void calls_take_events(Calls *calls) {
     for (const Event *event = events; count; event++, count--) {
         Ticket *ticket = event->owner;
         Call *call = ticket->call;
-        if (call->exchange && !ticket->choice->ending) advance(call, ticket, event);
+        if (call->exchange && !ticket->choice->ending) advance(call, ticket, event, now);
         metrics_observe(calls->metrics, &ticket->meter, ticket->choice, event, now);
         calls->queued_tokens -= ticket->queued_tokens;
         ticket->queued_tokens = 0;
@@ -253,14 +282,11 @@ static bool check_queue(const Calls *calls, Refusal *refusal) {
 static bool generate(Call *call) {
     if (!check_queue(call->calls, &call->refusal)) return false;
     const Request *request = &call->request;
-    const char *id =
-        request->id && !exchange_id_is_given(call->exchange) ? request->id : exchange_id(call->exchange);
     int count = (int)request->prompt_count * request->samples;
-    call->reply = (Reply){.request = request,
-                          .id = xasprintf("%s%s", call->handler->format->id_prefix, id),
-                          .created = time(NULL),
-                          .choices = xcalloc(count, sizeof(Choice)),
-                          .choice_count = count};
+    call->reply.request = request;
+    call->reply.created = time(NULL);
+    call->reply.choices = xcalloc(count, sizeof(Choice));
+    call->reply.choice_count = count;
     call->tickets = xcalloc(count, sizeof *call->tickets);
     for (int i = 0; i < count; i++) {
         Choice *choice = &call->reply.choices[i];
@@ -268,6 +294,7 @@ static bool generate(Call *call) {
         call->tickets[i] = (Ticket){.call = call, .choice = choice};
         if (!submit(call, &call->tickets[i])) return false;
     }
+    call->generating = true;
     call->streaming = request->stream;
     if (call->streaming) exchange_start_stream(call->exchange, on_silence);
     return true;
@@ -302,6 +329,12 @@ static void on_read(void *context) {
     free_if_over(call);
 }
 
+static void name_reply(Call *call) {
+    const char *id = call->request.id && !call->id_is_given ? call->request.id : call->exchange_id;
+    const Format *format = call->handler->format;
+    call->reply.id = xasprintf("%s%s", format ? format->id_prefix : "", id);
+}
+
 /* On a worker. */
 static void read_body(void *context) {
     Call *call = context;
@@ -310,13 +343,17 @@ static void read_body(void *context) {
     IdArrays ids = {.vocab = server->vocab};
     Fields fields = {.refusal = &call->refusal, .prompt_ids = format && format->takes_ids ? &ids : NULL};
     fields.object = fields_parse(&call->body, fields.prompt_ids, &call->refusal);
-    buffer_free(&call->body);
+    if (!request_log_shows_prompts(server)) buffer_free(&call->body);
     bool ok =
         fields.object && request_check_model(server, &fields) &&
         (format ? format->read(&call->request, &fields) : call->handler->answer(server, &fields, &call->out));
     CHECK(ok == !call->refusal.status);
     json_decref(fields.object);
     id_arrays_clear(&ids);
+    name_reply(call);
+    request_log_body(server, call->reply.id, &call->body);
+    buffer_free(&call->body);
+    if (ok && format) request_log_input(&call->request, call->reply.id);
     Effort trial = {.seconds = QUICK_COMPILE_SECONDS, .is_trial = true};
     if (ok && call->request.structure.text)
         (void)structured_compile(&call->request, call->calls->compiler, trial, &call->refusal);
@@ -341,8 +378,14 @@ void calls_start(Calls *calls, Exchange *exchange, const Handler *handler) {
         return;
     }
     Call *call = xmalloc(sizeof *call);
-    *call = (Call){
-        .calls = calls, .exchange = exchange, .handler = handler, .body = body, .body_bytes = body.size};
+    *call = (Call){.calls = calls,
+                   .exchange = exchange,
+                   .body_bytes = body.size,
+                   .times.arrived = clock_seconds(),
+                   .handler = handler,
+                   .exchange_id = xstrdup(exchange_id(exchange)),
+                   .id_is_given = exchange_id_is_given(exchange),
+                   .body = body};
     calls->body_bytes += body.size;
     request_init(&call->request, calls->server);
     call->request.token_cache = calls->token_cache;

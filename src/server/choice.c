@@ -126,6 +126,24 @@ bool choice_wants_tools(const Choice *choice) {
            !turn_last(&choice->turn)->cut;
 }
 
+const char *choice_finish_reason(const Choice *choice) {
+    if (!choice->ending) return NULL;
+    if (choice_wants_tools(choice) && choice->request->tool_choice != TOOL_CHOICE_NAMED) return "tool_calls";
+    return choice->ending == ENDING_LENGTH ? "length" : "stop";
+}
+
+Usage choices_usage(const Choice *choices, int count) {
+    Usage usage = {0};
+    for (int i = 0; i < count; i++) {
+        usage.output += (int64_t)choices[i].output.count;
+        usage.reasoning += choices[i].reasoning_tokens;
+        if (i % choices->request->samples) continue;
+        usage.prompt += (int64_t)choices[i].prompt->tokens.count;
+        usage.cached += choices[i].cached_tokens;
+    }
+    return usage;
+}
+
 void choice_mark_sent(Choice *choice) {
     choice->sent.anything = true;
     choice->sent.text_bytes = choice->text.size;

@@ -54,5 +54,15 @@ void choice_take(Choice *choice, const Event *event);
 /* Whether the model ended its turn with calls, all whole, for the client to run. */
 bool choice_wants_tools(const Choice *choice);
 
+/* OpenAI's word for how it ended, or NULL if it has not. */
+const char *choice_finish_reason(const Choice *choice);
+
+/* In tokens. A prompt counts once, however many samples it has. */
+typedef struct {
+    int64_t prompt, cached, output, reasoning;
+} Usage;
+
+Usage choices_usage(const Choice *choices, int count);
+
 void choice_mark_sent(Choice *choice);
 void choice_free(Choice *choice);

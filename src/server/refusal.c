@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/memory.h"
 
 void refusal_set(Refusal *refusal, int status, const char *param, const char *format, ...) {
     if (refusal->status) return;
@@ -29,6 +30,16 @@ void refusal_adopt(Refusal *refusal, const Error *error) {
     char param[sizeof refusal->param];
     snprintf(param, sizeof param, "%.*s", (int)strcspn(error->message, ":"), error->message);
     refusal_set(refusal, 400, param, "%s", error->message);
+}
+
+/* The JSON parser shows the bytes at a fault, and a template can put any message into its exception. Other
+ * refusals quote only names, such as those of a field, a role or a tool. */
+size_t refusal_public_size(const Refusal *refusal) {
+    static const char template_failure[] = "the chat template failed";
+    const char *message = refusal->error.message;
+    const char *near = strstr(message, " near '"), *failure = strstr(message, template_failure);
+    size_t size = near ? (size_t)(near - message) : strlen(message);
+    return failure ? MIN(size, (size_t)(failure - message) + strlen(template_failure)) : size;
 }
 
 static const char *type_of(int status) {

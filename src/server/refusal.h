@@ -26,6 +26,9 @@ void refusal_adopt(Refusal *refusal, const Error *error);
 #define refuse(...) (refusal_set(__VA_ARGS__), false)
 #define refuse_field(...) (refusal_set_field(__VA_ARGS__), false)
 
+/* The length of the message up to where it may quote a prompt, which only the client may see. */
+size_t refusal_public_size(const Refusal *refusal);
+
 /* Appends the body of an error reply. refusal_write gives vLLM's. */
 typedef void RefusalWriter(const Refusal *refusal, Buffer *out);
 void refusal_write(const Refusal *refusal, Buffer *out);

@@ -18,6 +18,12 @@ typedef struct {
     const char *root_path; /* a prefix that paths may have; or NULL */
 } AccessOptions;
 
+/* What request_log.h writes. */
+typedef struct {
+    bool requests, outputs, deltas;
+    int64_t max_length; /* of each text, in characters or token ids */
+} RequestLogOptions;
+
 /* Everything is borrowed until server_run returns. */
 typedef struct {
     Engine *engine;
@@ -55,6 +61,7 @@ typedef struct {
     bool no_access_log;
     const char *unlogged_paths; /* these two as in HttpServerOptions */
     int keep_alive_seconds;
+    RequestLogOptions log;
     AccessOptions access;
     const json_t *tokenizer_info; /* the reply of /tokenizer_info; without it that route is a 404 */
 

@@ -7,6 +7,14 @@ enum { FEWEST_TO_JUDGE = 100 }; /* verifying entries */
 
 static double per(uint64_t count, uint64_t whole) { return whole ? (double)count / (double)whole : 0; }
 
+/* Only an empty cache reads as 0%. */
+static void describe_share(Buffer *line, double share) {
+    if (share > 0 && share < 0.01)
+        buffer_puts(line, "<1%");
+    else
+        buffer_printf(line, "%.0f%%", 100 * share);
+}
+
 static DraftStats drafts_since(DraftStats now, const DraftStats *then) {
     now.steps -= then->steps;
     now.entries -= then->entries;
@@ -27,10 +35,14 @@ static void describe_drafts(Buffer *line, const DraftStats *stats, int drafts) {
 
 static void describe_tiers(Buffer *line, const EngineStats *now, const EngineStats *then) {
     uint64_t queries = now->prefix_queries - then->prefix_queries;
-    for (Tier tier = TIER_HOST; tier < TIER_COUNT; tier++)
-        if (now->tiers[tier].pages)
-            buffer_printf(line, ", %s %.0f%%", tier_name(tier),
-                          100 * per(now->tiers[tier].cached_pages, now->tiers[tier].pages));
+    buffer_puts(line, "; cache ");
+    describe_share(line, now->cache_use);
+    buffer_puts(line, " in use");
+    for (Tier tier = TIER_DEVICE; tier < TIER_COUNT; tier++) {
+        if (!now->tiers[tier].pages) continue;
+        buffer_printf(line, "%s %s ", tier == TIER_DEVICE ? "; prefixes:" : ",", tier_name(tier));
+        describe_share(line, per(now->tiers[tier].cached_pages, now->tiers[tier].pages));
+    }
     for (Tier tier = TIER_DEVICE; queries && tier < TIER_COUNT; tier++)
         if (now->tiers[tier].pages)
             buffer_printf(line, "%s %s %.0f%%", tier == TIER_DEVICE ? "; hits:" : ",", tier_name(tier),
@@ -60,10 +72,9 @@ void stats_log_write(StatsLog *stats_log, const ServerOptions *server, double no
     if (stats.steps == then.steps) return;
 
     Buffer line = {0};
-    buffer_printf(&line, "%.1f prompt and %.1f output tokens/s; %d running, %d waiting; cache %.0f%% full",
+    buffer_printf(&line, "%.1f prompt and %.1f output tokens/s; %d running, %d waiting",
                   (double)(stats.prompt_tokens - then.prompt_tokens) / seconds,
-                  (double)(stats.output_tokens - then.output_tokens) / seconds, stats.running, stats.waiting,
-                  100 * stats.cache_use);
+                  (double)(stats.output_tokens - then.output_tokens) / seconds, stats.running, stats.waiting);
     describe_tiers(&line, &stats, &then);
     DraftStats drafts = drafts_since(stats.drafts, &then.drafts);
     if (drafts.entries) describe_drafts(&line, &drafts, server->drafts);

@@ -81,7 +81,8 @@ def test_inspect_the_log_and_the_metrics_agree(serve, tiny_model, folder):
         assert re.search(
             r"^vllm:external_prefix_cache_hits_total\{.*\} 288$", server.get("/metrics").text, re.M
         )
-    assert re.search(r"full, host \d+%, disk \d+%; hits: device 0%, host [1-9]\d*%, disk 0%", server.log)
+    held = r"prefixes: device \S+, host \S+, disk \S+"
+    assert re.search(held + r"; hits: device 0%, host [1-9]\d*%, disk 0%", server.log)
 
 
 @pytest.mark.parametrize(

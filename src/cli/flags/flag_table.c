@@ -145,6 +145,10 @@ static const Flag SERVE_FLAGS[] = {
     {"disable-access-log-for-endpoints", FLAG_TEXT,
      .help = "or not those to these paths, such as /health,/ping"},
     {"disable-log-stats", FLAG_BOOL, .help = "do not log the load every ten seconds"},
+    {"enable-log-requests", FLAG_BOOL, .help = "log each request's settings, and at DEBUG its prompt"},
+    {"enable-log-outputs", FLAG_BOOL, .help = "with that, log the text of replies"},
+    {"enable-log-deltas", FLAG_BOOL, "true", .help = "and of each chunk of a stream"},
+    {"max-log-len", FLAG_INT, .help = "the most characters or token ids of each such text", RANGE(0, 1e12)},
     {0},
 };
 
@@ -159,7 +163,7 @@ static const Flag TIER_FLAGS[] = {
 };
 
 static const Flag LOG_FLAGS[] = {
-    {"log-level", FLAG_TEXT, "INFO", .help = "the least that is logged: INFO, WARNING or ERROR",
+    {"log-level", FLAG_TEXT, "INFO", .help = "the least that is logged: DEBUG, INFO, WARNING or ERROR",
      .choices = "NOTSET|DEBUG|INFO|WARNING|ERROR|CRITICAL|debug|info|warning|error|critical"},
     {"logging-config", FLAG_JSON, .help = NULL},
     {0},

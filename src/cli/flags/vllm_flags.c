@@ -94,13 +94,12 @@ const Flag NO_EFFECT_FLAGS[] = {
 
     /* Logs and metrics that nibble does not write, and counts that it always reports. */
     SWITCH("cudagraph-metrics"), SWITCH("disable-log-requests"), SWITCH("enable-layerwise-nvtx-tracing"),
-    SWITCH("enable-log-deltas"), SWITCH("enable-log-outputs"), SWITCH("enable-log-requests"),
     SWITCH("enable-logging-iteration-details"), SWITCH("enable-mfu-metrics"),
     SWITCH("enable-prompt-tokens-details"), SWITCH("enable-server-load-tracking"),
     SWITCH("jit-monitor-verbose"), SWITCH("kv-cache-metrics"), SWITCH("log-error-stack"),
     SWITCH("ray-workers-use-nsight"), VALUE("custom-histogram-buckets"), VALUE("fingerprint-mode"),
     VALUE("jit-monitor-mode"), VALUE("kv-cache-metrics-sample"), VALUE("kv-events-config"),
-    VALUE("max-log-len"), VALUE("otlp-traces-endpoint"),
+    VALUE("otlp-traces-endpoint"),
     VALUE("show-hidden-metrics-for-version"), VALUE("uvicorn-log-level"), VALUE("watchdog-config"),
     VALUES("collect-detailed-traces"),
 

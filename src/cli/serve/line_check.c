@@ -44,6 +44,8 @@ void serve_check_line(const Flags *flags, bool will_serve, Faults *faults) {
     check_parsers(flags, faults);
     if (!defaults_check(flags, &fault)) *faults_add(faults) = fault;
     if (!serve_read_structured_config(flags, &(ServerOptions){0}, &fault)) *faults_add(faults) = fault;
+    if (flags_bool(flags, "enable-log-outputs") && !flags_bool(flags, "enable-log-requests"))
+        error_format(faults_add(faults), "--enable-log-outputs needs --enable-log-requests");
     const json_t *names = flags_json(flags, "served-model-name");
     for (size_t i = 0; i < json_array_size(names); i++)
         if (json_is_word(json_array_get(names, i), ""))

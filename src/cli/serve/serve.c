@@ -170,6 +170,19 @@ static int choose_step_seconds(const Serve *serve) {
     return given ? given : serve->runtime.device.gpu ? STEP_SECONDS : 0;
 }
 
+static RequestLogOptions choose_request_log(const Flags *flags) {
+    RequestLogOptions log = {.requests = flags_bool(flags, "enable-log-requests"),
+                             .outputs = flags_bool(flags, "enable-log-outputs"),
+                             .max_length = flags_given(flags, "max-log-len") ? flags_int(flags, "max-log-len")
+                                                                             : INT64_MAX};
+    log.deltas = log.outputs && flags_bool(flags, "enable-log-deltas");
+    if (log.requests && !log_shows(LOG_LEVEL_INFO))
+        log_warning("--enable-log-requests logs nothing at this --log-level");
+    else if (log.requests && !log_shows(LOG_LEVEL_DEBUG))
+        log_info("Requests are logged without their prompts; --log-level DEBUG adds those");
+    return log;
+}
+
 static bool run_server(Serve *serve, Error *error) {
     const Flags *flags = serve->flags;
     ServerOptions *server = &serve->server;
@@ -199,6 +212,7 @@ static bool run_server(Serve *serve, Error *error) {
     server->request_id_headers = flags_bool(flags, "enable-request-id-headers");
     server->no_access_log = flags_bool(flags, "disable-uvicorn-access-log");
     server->unlogged_paths = flags_text(flags, "disable-access-log-for-endpoints");
+    server->log = choose_request_log(flags);
     server->keep_alive_seconds = (int)flags_int(flags, "sse-keep-alive-interval");
     if (serve->runtime.ranks) server->alarm_fd = ranks_alarm(serve->runtime.ranks, &server->alarm);
     runtime_log_laps(&serve->runtime);

@@ -10,24 +10,17 @@ void openai_begin_reply(JsonWriter *json, const Reply *reply, const char *object
 
 /* A prompt counts once, however many samples it has. */
 static void write_usage(JsonWriter *json, const Choice *choices, int count) {
-    int64_t prompt = 0, cached = 0, output = 0, reasoning = 0;
-    for (int i = 0; i < count; i++) {
-        output += (int64_t)choices[i].output.count;
-        reasoning += choices[i].reasoning_tokens;
-        if (i % choices->request->samples) continue;
-        prompt += (int64_t)choices[i].prompt->tokens.count;
-        cached += choices[i].cached_tokens;
-    }
+    Usage usage = choices_usage(choices, count);
     json_begin_object(json, "usage");
-    json_write_int(json, "prompt_tokens", prompt);
-    json_write_int(json, "completion_tokens", output);
-    json_write_int(json, "total_tokens", prompt + output);
+    json_write_int(json, "prompt_tokens", usage.prompt);
+    json_write_int(json, "completion_tokens", usage.output);
+    json_write_int(json, "total_tokens", usage.prompt + usage.output);
     json_begin_object(json, "prompt_tokens_details");
-    json_write_int(json, "cached_tokens", cached);
+    json_write_int(json, "cached_tokens", usage.cached);
     json_end_object(json);
     if (choices->request->parsing.thinking) {
         json_begin_object(json, "completion_tokens_details");
-        json_write_int(json, "reasoning_tokens", reasoning);
+        json_write_int(json, "reasoning_tokens", usage.reasoning);
         json_end_object(json);
     }
     json_end_object(json);
@@ -61,9 +54,7 @@ void openai_end_chunk(JsonWriter *json, const Choice *choice) {
 
 void openai_write_outcome(JsonWriter *json, const Choice *choice) {
     const Request *request = choice->request;
-    const char *reason = choice->ending == ENDING_LENGTH ? "length" : "stop";
-    if (choice_wants_tools(choice) && request->tool_choice != TOOL_CHOICE_NAMED) reason = "tool_calls";
-    json_write_string(json, "finish_reason", choice->ending ? reason : NULL);
+    json_write_string(json, "finish_reason", choice_finish_reason(choice));
     if (choice->ending == ENDING_STOP_TOKEN)
         json_write_int(json, "stop_reason", choice->stop);
     else if (choice->ending == ENDING_STOP_STRING)

@@ -41,6 +41,7 @@ struct Exchange {
     struct event *keep_alive; /* set while streaming */
     void (*on_silence)(void *context);
     RefusalWriter *write_refusal;
+    Buffer note;
 };
 
 static int socket_of(const Exchange *exchange) {
@@ -96,14 +97,29 @@ bool exchange_take_body(Exchange *exchange, Buffer *body) {
     return true;
 }
 
-static void log_access(const Exchange *exchange, const char *outcome) {
+Buffer *exchange_log_note(Exchange *exchange) { return &exchange->note; }
+
+static void add_to_note(Exchange *exchange, const char *text, size_t size) {
+    if (exchange->note.size) buffer_puts(&exchange->note, "; ");
+    buffer_append(&exchange->note, text, size);
+}
+
+static void note_refusal(Exchange *exchange, const Refusal *refusal) {
+    const char *message = refusal->error.message;
+    add_to_note(exchange, message,
+                log_shows(LOG_LEVEL_DEBUG) ? strlen(message) : refusal_public_size(refusal));
+}
+
+/* A status of 0 is for an exchange that was not answered to its end. */
+static void log_access(const Exchange *exchange, int status) {
     const HttpServerOptions *options = &exchange->http->options;
     if (!options->access_log || is_listed(options->unlogged_paths, ", ", exchange_path(exchange))) return;
-    char *address;
+    char *address, outcome[16] = "cancelled";
     ev_uint16_t port;
     evhttp_connection_get_peer(exchange->connection, &address, &port);
-    log_info("%s:%d %s %.200s %s", address, port, exchange_method(exchange), exchange_path(exchange),
-             outcome);
+    if (status) snprintf(outcome, sizeof outcome, "%d", status);
+    log_info("%s:%d %s %.200s %s%s%s", address, port, exchange_method(exchange), exchange_path(exchange),
+             outcome, exchange->note.size ? ": " : "", buffer_text(&exchange->note));
 }
 
 /* Returns the request, which is then the caller's to finish. */
@@ -114,14 +130,17 @@ static struct evhttp_request *release(Exchange *exchange) {
         epoll_ctl(exchange->http->hangup_fd, EPOLL_CTL_DEL, socket_of(exchange), NULL);
     }
     if (exchange->keep_alive) event_free(exchange->keep_alive);
+    buffer_free(&exchange->note);
     free(exchange);
     return request;
 }
 
 static void on_close(void *argument) {
     Exchange *exchange = argument;
-    log_access(exchange, "cancelled: the client left");
+    static const char reason[] = "the client left";
     exchange->on_leave(exchange->context);
+    add_to_note(exchange, reason, strlen(reason));
+    log_access(exchange, 0);
     /* After a failed write, evhttp detaches an unanswered request instead of freeing it. */
     struct evhttp_request *request = release(exchange);
     if (!evhttp_request_get_connection(request)) evhttp_request_free(request);
@@ -155,9 +174,7 @@ static void free_sent(const void *data, size_t size, void *argument) {
 }
 
 void exchange_reply(Exchange *exchange, int status, Buffer *body) {
-    char outcome[16];
-    snprintf(outcome, sizeof outcome, "%d", status);
-    log_access(exchange, outcome);
+    log_access(exchange, status);
     if (!evhttp_find_header(evhttp_request_get_output_headers(exchange->request), "Content-Type"))
         exchange_add_header(exchange, "Content-Type", body->size ? "application/json" : "text/plain");
     /* evhttp would send a body even after HEAD. */
@@ -177,6 +194,7 @@ void exchange_choose_refusal_writer(Exchange *exchange, RefusalWriter *write) {
 void exchange_refuse(Exchange *exchange, const Refusal *refusal) {
     Buffer out = {0};
     exchange->write_refusal(refusal, &out);
+    note_refusal(exchange, refusal);
     exchange_reply(exchange, refusal->status, &out);
 }
 
@@ -208,7 +226,6 @@ static void on_keep_alive(evutil_socket_t fd, short what, void *argument) {
 
 void exchange_start_stream(Exchange *exchange, void (*on_silence)(void *context)) {
     exchange->on_silence = on_silence;
-    log_access(exchange, "200");
     exchange_add_header(exchange, "Content-Type", "text/event-stream; charset=utf-8");
     exchange_add_header(exchange, "Cache-Control", "no-cache");
     /* An HTTP/1.0 stream can end only by closing. Asked to keep it alive, evhttp declares a length of 0. */
@@ -221,7 +238,11 @@ void exchange_start_stream(Exchange *exchange, void (*on_silence)(void *context)
     postpone_keep_alive(exchange);
 }
 
-void exchange_end_stream(Exchange *exchange) { evhttp_send_reply_end(release(exchange)); }
+void exchange_end_stream(Exchange *exchange, const Refusal *failure) {
+    if (failure) note_refusal(exchange, failure);
+    log_access(exchange, failure ? failure->status : 200);
+    evhttp_send_reply_end(release(exchange));
+}
 
 static bool is_usable_id(const char *id) {
     size_t size = 0;

@@ -50,8 +50,11 @@ bool exchange_id_is_given(const Exchange *exchange);
 bool exchange_take_body(Exchange *exchange, Buffer *body);
 
 /* For a reply that comes later. `on_leave` runs if the client goes first, and never from within a call to
- * this module but http_server_close. The exchange may not be used from then on. */
+ * this module but http_server_close. It may add to the log's note, and then the exchange is gone. */
 void exchange_watch(Exchange *exchange, void (*on_leave)(void *context), void *context);
+
+/* An exchange gets one line in the log, when it ends. The line has this note, and any refusal's reason. */
+Buffer *exchange_log_note(Exchange *exchange);
 
 void exchange_add_header(Exchange *exchange, const char *name, const char *value);
 
@@ -66,7 +69,7 @@ void exchange_refuse(Exchange *exchange, const Refusal *refusal);
  * `on_silence` gets the watcher's context whenever nothing was sent for a while, and must send something. */
 void exchange_start_stream(Exchange *exchange, void (*on_silence)(void *context));
 void exchange_send(Exchange *exchange, const char *events, size_t size);
-void exchange_end_stream(Exchange *exchange);
+void exchange_end_stream(Exchange *exchange, const Refusal *failure); /* NULL, or for the log */
 
 /* Whether the client has fallen behind in reading its stream. */
 bool exchange_is_backed_up(const Exchange *exchange);
