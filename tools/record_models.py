@@ -14,11 +14,12 @@ from pathlib import Path
 
 import torch
 import transformers
+from compressed_tensors.compressors.mx_utils import decompress_mx_scale
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationArgs, dequantize
 from support.cases import CASES, RECORDED, fingerprint
 from support.logprobs import distance
-from support.minifloats import Fp8, Minifloats
+from support.minifloats import Fp8, Minifloats, Mxfp8
 
 
 def decode(matrix: Minifloats) -> torch.Tensor:
@@ -31,6 +32,10 @@ def decode(matrix: Minifloats) -> torch.Tensor:
         return torch.frombuffer(bytearray(array.tobytes()), dtype=dtype).reshape(array.shape)
 
     codes, scales = load("weight", "weight_packed"), load("weight_scale", "weight_scale_inv").float()
+    if isinstance(matrix.format, Mxfp8):
+        args = QuantizationArgs(num_bits=8, type="float", strategy="group", group_size=32)
+        scales = decompress_mx_scale(load("weight_scale")).float()
+        return dequantize(codes.float(), scales, args=args, dtype=torch.float32)
     if isinstance(matrix.format, Fp8):
         block = [128, 128] if matrix.format.strategy == "block" else None
         args = QuantizationArgs(

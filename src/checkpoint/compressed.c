@@ -73,7 +73,7 @@ static bool claims(const Module *module, const Tensor *codes, bool packed) {
 static void check_compressed_format(Config config) {
     config_choice(config, "format",
                   CHOICES("pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
-                          "nvfp4-pack-quantized", "mixed-precision", "dense"));
+                          "nvfp4-pack-quantized", "mxfp8-quantized", "mixed-precision", "dense"));
 }
 
 static bool has_group_order(Config weights) {

@@ -42,5 +42,7 @@ enum { FORMAT_COUNT = sizeof FORMATS / sizeof(const WeightFormat *) };
 
 MatrixReader plain_open; /* for a `weight` that no format claims */
 
+enum { MX_GROUP = 32 }; /* the columns that share a scale in MXFP8 */
+
 /* compressed-tensors has settings for it too. */
 #define NVFP4_MATRIX ((MatrixFormat){.code = CODE_FP4, .scale = SCALE_BF16, .group = 16})

@@ -33,12 +33,13 @@ static bool claims(const Module *module, const Tensor *codes, bool packed) {
 }
 
 static Scheme modelopt_scheme(Config config) {
-    enum { FP8, FP8_BY_CHANNEL, FP8_BY_BLOCK, FP4, FP4_WEIGHTS, MIXED };
-    int algorithm = config_choice(
-        config, "quant_algo",
-        CHOICES("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"));
+    enum { FP8, FP8_BY_CHANNEL, FP8_BY_BLOCK, MXFP8, FP4, FP4_WEIGHTS, MIXED };
+    int algorithm = config_choice(config, "quant_algo",
+                                  CHOICES("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4",
+                                          "W4A16_NVFP4", "MIXED_PRECISION"));
     if (algorithm == MIXED || !config_find(config, "quant_algo")) return PLAIN_SCHEME;
     if (algorithm >= FP4) return (Scheme){&NVFP4_FORMAT, .format = NVFP4_MATRIX};
+    if (algorithm == MXFP8) return (Scheme){&NVFP4_FORMAT, .format = {CODE_FP8, SCALE_BF16, MX_GROUP, false}};
     int block = algorithm == FP8_BY_BLOCK ? FP8_BLOCK : 0;
     return (Scheme){&NVFP4_FORMAT, .format = {CODE_FP8, SCALE_F32, block, false}, .block_rows = block};
 }

@@ -1,5 +1,6 @@
 #include "checkpoint/tensor.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -40,6 +41,7 @@ bool tensor_expect(const Tensor *tensor, Dtype dtype, int rows, int cols, Error 
 
 float load_float(const uint8_t *data, Dtype dtype, size_t index) {
     if (dtype == DTYPE_E4M3) return fp8_to_float(data[index]);
+    if (dtype == DTYPE_U8) return ldexpf(1, data[index] - 127);
     if (dtype == DTYPE_F32) {
         float value;
         memcpy(&value, data + 4 * index, sizeof value);

@@ -18,7 +18,7 @@ static inline bool tensor_is(const Tensor *tensor, Dtype dtype, int rows, int co
 
 static inline bool tensor_is_float(const Tensor *tensor) { return tensor->dtype <= DTYPE_F32; }
 
-/* Element `index` of BF16, F16, F32 or E4M3 data. */
+/* Element `index` of BF16, F16, F32 or E4M3 data, or of U8 data that holds E8M0. */
 float load_float(const uint8_t *data, Dtype dtype, size_t index);
 
 static inline uint32_t load_word(const uint8_t *data, size_t index) {

@@ -11,7 +11,7 @@ from support import families
 from support.bodies import CHAT, MESSAGES, RESPONSES
 from support.checkpoint import Checkpoint
 from support.formats import BF16, Awq, CompressedTensors, Gptq
-from support.minifloats import Fp8, Nvfp4
+from support.minifloats import Fp8, Mxfp8, Nvfp4
 from support.safetensors_file import DTYPE_NAMES, file_header
 from support.tokenizer import write_tokenizer
 
@@ -28,6 +28,7 @@ FORMATS = [
     Fp8("channel", "compressed-tensors"),
     Nvfp4("modelopt"),
     Nvfp4("compressed-tensors"),
+    Mxfp8(),
 ]
 
 

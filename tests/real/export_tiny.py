@@ -64,6 +64,17 @@ def with_rotations(source, folder):
     return logprobs(load(folder))
 
 
+def with_mxfp8(source, folder):
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    quantize = QuantizationModifier(targets="Linear", scheme="MXFP8A16", ignore=["lm_head"])
+    with_llm_compressor(source, folder, quantize, pipeline="datafree")
+    # The first run decompresses the weights to BF16, which holds them exactly.
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cpu")
+    logprobs(model)
+    return logprobs(torch.nn.Module.float(model))
+
+
 def with_cache_scales(source, folder):
     from datasets import Dataset
     from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -86,6 +97,7 @@ RECIPES = {
     "auto-round-awq": lambda *paths: with_auto_round(*paths, "auto_round:auto_awq", sym=False),
     "model-optimizer-blocks": with_model_optimizer,
     "folded-rotations": with_rotations,
+    "mxfp8": with_mxfp8,
     "cache-scales": with_cache_scales,
 }
 

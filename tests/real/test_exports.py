@@ -31,6 +31,7 @@ def export(folder, recipe, checkpoint):
     ("recipe", "family"),
     [
         *((recipe, families.llama) for recipe in [*AUTO_ROUND, "model-optimizer-blocks", "folded-rotations"]),
+        ("mxfp8", families.llama),
         ("auto-round", families.glm4_moe_lite),
     ],
 )

@@ -24,7 +24,7 @@ from support.families import (
     qwen3_moe,
 )
 from support.formats import BF16, F16, Awq, CompressedTensors, Gptq
-from support.minifloats import Fp8, Nvfp4
+from support.minifloats import Fp8, Mxfp8, Nvfp4
 
 RECORDED = Path(__file__).resolve().parents[1] / "models" / "recorded"
 
@@ -273,6 +273,7 @@ FORMATS = {
     # Edge blocks are partial, and latent attention's heads do not line up with blocks.
     "fp8-block-ragged": case(glm4_moe_lite(**RAGGED), Fp8("block")),
     "fp8-block-ct": case(qwen3_moe(hidden_size=256), Fp8("block", "compressed-tensors", "BF16")),
+    "mxfp8": case(glm4_moe(**RAGGED), Mxfp8()),
     "nvfp4-modelopt": case(glm4_moe(), Nvfp4("modelopt")),
     "nvfp4-ct": case(glm4_moe_lite(), Nvfp4("compressed-tensors")),
     "nvfp4-ragged": case(qwen3_moe(hidden_size=144, moe_intermediate_size=80), Nvfp4("modelopt")),

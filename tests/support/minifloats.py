@@ -1,4 +1,4 @@
-"""FP8 and NVFP4, drawn like the integer formats of formats.py."""
+"""FP8, MXFP8 and NVFP4, drawn like the integer formats of formats.py."""
 
 from dataclasses import dataclass
 
@@ -35,7 +35,7 @@ def compressed_tensors_config(format, **weights):
 class Minifloats:
     """A matrix as its tensors, by suffix."""
 
-    format: "Fp8 | Nvfp4"
+    format: "Fp8 | Mxfp8 | Nvfp4"
     stored: dict[str, np.ndarray]
 
     def dequantize(self):
@@ -87,6 +87,24 @@ class Fp8:
         return compressed_tensors_config(
             "float-quantized", num_bits=8, strategy=self.strategy, block_structure=block
         )
+
+
+@dataclass(frozen=True)
+class Mxfp8:
+    def draw(self, random, shape, deviation):
+        codes = Fp8("tensor").draw(random, shape, deviation).stored["weight"]
+        powers = np.log2(deviation / 200) + 2 * random.random_sample((shape[0], shape[1] // 32)) - 0.5
+        scales = (127 + powers).astype(np.uint8)
+        # What a quantizer leaves of a group of zeros.
+        codes.view(np.uint8)[0, :32], scales[0, 0] = 0, 0
+        return Minifloats(self, {"weight": codes, "weight_scale": scales})
+
+    def decode(self, stored):
+        powers = stored["weight_scale"].astype(np.int32).repeat(32, 1) - 127
+        return np.ldexp(E4M3_VALUES[stored["weight"].view(np.uint8)], powers)
+
+    def config(self):
+        return compressed_tensors_config("mxfp8-quantized", num_bits=8, strategy="group", group_size=32)
 
 
 @dataclass(frozen=True)
