@@ -48,7 +48,11 @@ if(NIBBLE_WERROR)
   list(APPEND nvcc_flags -Werror=all-warnings -Xcompiler=-Wall,-Werror)
 endif()
 
-nibble_module(cuda "backend/cuda;backend/cuda/measure" plan CUDA::cudart_static stdc++)
+# NCCL has a wheel for each major version, which scripts/package names.
+file(WRITE ${PROJECT_BINARY_DIR}/cuda-major ${CUDAToolkit_VERSION_MAJOR})
+
+# The little that the launchers need of the C++ runtime is linked statically, so no package has to carry it.
+nibble_module(cuda "backend/cuda;backend/cuda/measure" plan CUDA::cudart_static -l:libstdc++.a -static-libgcc)
 file(GLOB kernels CONFIGURE_DEPENDS src/backend/cuda/kernels/*/*.cu)
 foreach(kernel ${kernels})
   get_filename_component(name ${kernel} NAME)

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/buffer.h"
 #include "base/memory.h"
@@ -55,6 +56,11 @@ Http *http_open(const char *token, Error *error) {
         const char *path = getenv(bundles[i]);
         if (path && *path) http.certificates = path;
     }
+    /* A libcurl that our package carries knows only where Debian keeps them. */
+    static const char RED_HAT_BUNDLE[] = "/etc/pki/tls/certs/ca-bundle.crt";
+    if (!http.certificates && access("/etc/ssl/certs/ca-certificates.crt", F_OK) != 0 &&
+        access(RED_HAT_BUNDLE, F_OK) == 0)
+        http.certificates = RED_HAT_BUNDLE;
     const char *timeout = getenv("HF_HUB_DOWNLOAD_TIMEOUT");
     long seconds = timeout ? strtol(timeout, NULL, 10) : 0;
     http.stall_seconds = seconds > 0 ? MIN(seconds, 86400) : STALL_SECONDS;

@@ -1,6 +1,7 @@
 #include "backend/cuda/nccl.h"
 
 #include <dlfcn.h>
+#include <glob.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -10,6 +11,7 @@
 #include "backend/cuda/nccl_log.h"
 #include "base/buffer.h"
 #include "base/half.h"
+#include "base/machine.h"
 #include "model/program.h"
 
 /* What we use of NCCL's binary interface, so that building needs no header of it. */
@@ -39,10 +41,27 @@ struct Nccl {
     int trial_count;
 };
 
+/* `pip install nibble[nccl]` puts NCCL beside the record of our own wheel, where the loader does not look. */
+static void *open_nccl_of_wheel(void) {
+    char *program = machine_program_path();
+    Buffer pattern = {0};
+    for (const char *at = program; at < strrchr(program, '/'); at++)
+        buffer_printf(&pattern, "%s%c", *at == '/' ? "" : "\\", *at);
+    buffer_puts(&pattern, "/../lib/python3*/*-packages/nibble-*.dist-info/../nvidia/nccl/lib/libnccl.so.2");
+    glob_t found;
+    void *library = glob(pattern.data, 0, NULL, &found) == 0 ? dlopen(found.gl_pathv[0], RTLD_NOW) : NULL;
+    globfree(&found);
+    buffer_free(&pattern);
+    free(program);
+    return library;
+}
+
 static bool open_library(Nccl *nccl, int *version, Error *error) {
-    static const char ADVICE[] = "install NCCL 2.18 or newer (NVIDIA's package libnccl2), or name its folder "
+    static const char ADVICE[] = "install NCCL 2.18 or newer (NVIDIA's package libnccl2, or the wheel's "
+                                 "extra nccl), or name its folder "
                                  "in LD_LIBRARY_PATH";
-    void *library = dlopen("libnccl.so.2", RTLD_NOW);
+    void *library = open_nccl_of_wheel();
+    if (!library) library = dlopen("libnccl.so.2", RTLD_NOW);
     if (!library) return error_set(error, "several GPUs need NCCL, but %s; %s", dlerror(), ADVICE);
     bool whole = (nccl->ncclGetVersion = dlsym(library, "ncclGetVersion")) &&
                  (nccl->ncclGetUniqueId = dlsym(library, "ncclGetUniqueId")) &&
