@@ -131,7 +131,7 @@ class Nibble:
         return {"decode at 8K": float(self.bench(LONG_CONTEXT, OUTPUT // 2)[4])}
 
     def streams(self) -> Speeds:
-        with serving(self.binary, "serve", *self.flags) as url:
+        with serving(self.binary, "serve", *self.flags, "--spec-method=none") as url:
             return streams_speed(url)
 
     def distance(self) -> str:

@@ -79,7 +79,7 @@ class Model:
     sequences: int
     cache: str
     work: str  # Flags of `nibble bench suite`. Without any, it runs its default list.
-    flags: str = ""
+    flags: str = "--spec-method none"
 
 
 MODELS = {

@@ -30,7 +30,7 @@ from pathlib import Path
 from typing import Any
 
 from support import families
-from support.drafting import predictable, speculate
+from support.drafting import AUTO, NO_DRAFTS, predictable, speculate
 from support.formats import CompressedTensors
 
 ROUNDS, DISTINCT_REQUESTS = 10, 300
@@ -264,7 +264,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=20000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--most-growth", type=float, default=8, help="MiB of resident memory")
-    parser.add_argument("--drafts", choices=["mtp", "ngram"], default="mtp")
+    parser.add_argument("--drafts", choices=["mtp", "ngram", "auto"], default="mtp")
     parser.add_argument(
         "--rounding",
         action="store_true",
@@ -278,10 +278,13 @@ def main() -> None:
     exact = not options.rounding
     command = [options.binary, "serve", options.model, "--device", options.device, "--max-model-len", MAX_LEN]
     command += ["--disable-uvicorn-access-log", *["--batch-invariant"] * exact, *flags]
-    with serving([*command, "--no-enable-prefix-caching", "--kv-cache-memory-bytes", "1G"]) as server:
+    with serving(
+        [*command, "--no-enable-prefix-caching", "--kv-cache-memory-bytes", "1G", *NO_DRAFTS]
+    ) as server:
         cases = record_cases(server, min(DISTINCT_REQUESTS, options.requests // 4), exact)
         token_bytes = int(re.findall(r"Cache: (\d+) bytes per token", server.log.read_text())[0])
-    command += ["--max-num-seqs", 32, "--max-num-batched-tokens", 160, *speculate(options.drafts, 3)]
+    command += ["--max-num-seqs", 32, "--max-num-batched-tokens", 160]
+    command += AUTO if options.drafts == "auto" else speculate(options.drafts, 3)
     command += ["--kv-cache-memory-bytes", CACHE_TOKENS * token_bytes]
     command += ["--kv-offloading-size", HOST_TOKENS * token_bytes / 2**30]
     command += ["--kv-cache-dir-size", DISK_TOKENS * token_bytes]

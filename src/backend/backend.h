@@ -2,10 +2,13 @@
  * After load, a step takes no more of the device's memory, and steady decoding allocates nothing. */
 #pragma once
 
+#include "backend/drafting.h"
 #include "backend/peers.h"
 #include "backend/profile.h"
 #include "backend/step.h"
+#include "backend/step_time.h"
 #include "base/error.h"
+#include "base/memory.h"
 #include "model/program.h"
 
 enum { STEPS_IN_FLIGHT = 2 };
@@ -19,13 +22,17 @@ typedef struct {
     size_t cache_bytes;  /* overrides memory_share; 0 leaves the size to the back end */
     bool fp8_cache; /* values are kept as E4M3 over their layer's scale, rounded to the nearest, up to 448 */
     int drafts;     /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
-    /* The sizes that lookup tries, up to MAX_NGRAM. With a minimum of 0 it always finds drafts. */
-    int ngram_min, ngram_max;
+    bool varies_depth; /* if not, every verifying entry has depth k, and mtp_drafts is k if it can be */
+    DraftRules draft_rules;
 } Limits;
 
-/* The rows of a step in which every slot decodes. */
+/* The most rows of a step in which every slot decodes. Where the depth varies, drafts share a few rows: with
+ * more, arithmetic would set a step's pace, and they would gain nothing. */
 static inline int limits_decode_rows(const Limits *limits) {
-    return limits->max_slots * (limits->drafts + 1);
+    enum { SHARED_DRAFT_ROWS = 256 };
+    int rows = limits->max_slots * (limits->drafts + 1);
+    if (!limits->varies_depth) return rows;
+    return MIN(MIN(rows, limits->max_slots + SHARED_DRAFT_ROWS), MAX(limits->max_rows, limits->max_slots));
 }
 
 /* Every position that a slot is asked to hold, in its history or its page tables, is below this. Each step in
@@ -51,6 +58,7 @@ typedef struct {
     size_t state_bytes; /* the recurrent state of all slots */
     int snapshot_pages; /* that one slot's takes; 0 without any */
     TierPlan tiers;
+    StepTime time;
 } Plan;
 
 /* In a PageKey, it stands for a page of a snapshot (step.h). */

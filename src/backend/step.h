@@ -16,7 +16,7 @@
 #include "backend/copy.h"
 #include "base/mix.h"
 
-enum { MAX_BIASES = 1024, MAX_BANS = 1024, MAX_DRAFTS = 7, MAX_NGRAM = 32 };
+enum { MAX_BIASES = 1024, MAX_BANS = 1024, MAX_DRAFTS = 15, MAX_NGRAM = 32 };
 enum { NO_DRAFT = -1, REJECTED = -1, NOT_FINITE = -2 };
 
 /* Applied to the logits in this order: mask, bias, bans, penalties, temperature, min-p, top-k, top-p.
@@ -69,27 +69,30 @@ typedef struct {
     int32_t samples; /* 1: the last row samples that token and appends it; others find it in the history */
     int32_t top;     /* TopLogprobs wanted with each; -1 for the token alone, without logprob and rank */
     int32_t mask;    /* which of the step's masks limits sampling, or -1 */
+
+    int32_t mtp_drafts; /* if it samples: how many of its k new drafts come from the draft operations */
 } Entry;
 
-/* A verifying entry has rows = scored = k + 1 and samples = 1. It runs history[n - 1 .. n + k): the last
- * token and the drafts. Only the back end knows n, so `position` is just an upper bound of n - 1. Row i
- * samples the token for position n + i exactly as plain decoding would: with that position's noise and bans,
- * with drafts 1 to i counted as output, and under the mask `mask + i`. Row 0 is accepted, and row i + 1 is if
- * row i was and sampled draft i + 1. The accepted rows' tokens are appended; the others' TokenLogprobs have
- * the token REJECTED.
+/* A verifying entry of depth d, from 0 to k, has rows = scored = d + 1 and samples = 1. It runs the last
+ * token and the first d drafts, history[n - 1 .. n + d). Only the back end knows n, so `position` is just an
+ * upper bound of n - 1. Row i samples the token for position n + i exactly as plain decoding would: with that
+ * position's noise and bans, with drafts 1 to i counted as output, and under the mask `mask + i`. Row 0 is
+ * accepted, and row i + 1 is if row i was and sampled draft i + 1. The accepted rows' tokens are appended;
+ * the others' TokenLogprobs have the token REJECTED.
  *
  * New drafts come last in a step, for every entry that samples, n being the slot's new length:
  *
- * - From the program's draft operations, if it has any. They run over all rows of the step, whether or not
- *   the entry samples: the row at position p joins its main state with history[p + 1]. What rejected rows
- *   write is overwritten before it is read. The last accepted row, at n - 2, gives the logits of draft 1.
- *   Draft j + 1 comes from one more row, at n - 2 + j, which joins the previous row's state with draft j. A
- *   draft is the largest logit (the lowest id among equals) at temperature 0, else the largest logit /
- *   temperature + gumbel_noise() of the position that the draft takes. No other setting applies.
+ * - The first `mtp_drafts` from the program's draft operations. These fill their cache for all rows of the
+ * step, whether or not the entry samples: the row at position p joins its main state with history[p + 1].
+ * What rejected rows write is overwritten before it is read. The last accepted row, at n - 2, gives the
+ * logits of draft 1. Draft j + 1 comes from one more row, at n - 2 + j, which joins the previous row's state
+ * with draft j. A draft is the largest logit (the lowest id among equals) at temperature 0, else the largest
+ * logit / temperature + gumbel_noise() of the position that the draft takes. No other setting applies.
  *
- * - Otherwise by lookup. For each e below n, count the tokens, up to ngram_max, in which history[0 .. e) and
- *   history[0 .. n) end alike. Take the e with the largest count, the lowest among equals. If that count is
- *   below ngram_min, all drafts are NO_DRAFT. Else history[n + j] = history[e + j % (n - e)].
+ * - The rest by lookup. For each e below n, count the tokens, up to ngram_max, in which history[0 .. e) and
+ *   history[0 .. n) end alike. The match is the e with the largest count, the highest among equals, or 0 if
+ *   none has any. drafting.h says which drafts it offers. They are taken if they begin with those from the
+ *   draft operations. If not, the rest are NO_DRAFT.
  *
  * The pages of a sampling entry cover its rows and, with draft operations, k - 1 positions more. */
 
@@ -109,8 +112,8 @@ typedef struct {
 
 enum { RESTORE = 0 };
 
-/* Admissions apply first, then page updates, then entries. Verifying entries come first, then those of one
- * row, then the longer ones.
+/* Admissions apply first, then page updates, then entries. Verifying entries come first, from the deepest
+ * to the shallowest, then those of one row, then the longer ones.
  *
  * Copies start once all earlier steps have finished, and run beside this step and later ones. With
  * Plan.tiers, a step may have nothing else, or nothing at all: it then only asks for results. */
@@ -139,12 +142,19 @@ typedef struct {
     float logprob;
 } TopLogprob;
 
+/* Both lists have k tokens. */
+typedef struct {
+    int32_t tokens[MAX_DRAFTS];
+    int32_t looked_up[MAX_DRAFTS]; /* what lookup offered, taken or not; nothing if mtp_drafts is k */
+    int32_t match_length;          /* of the match that it copied from */
+} Drafts;
+
 /* TokenLogprobs in the order of the entries and their rows. */
 typedef struct {
     const TokenLogprob *scores;
     const TopLogprob *top; /* [score_count][Limits.max_top], likeliest first, the lower id among equals */
     int score_count;
-    const int32_t *drafts; /* [entry_count][k]: the new drafts of the entries that sample */
+    const Drafts *drafts; /* [entry_count]: the new ones of the entries that sample */
 
     /* Of the copies that have finished since the last result, whichever steps carried them. */
     const CopyResult *copies;

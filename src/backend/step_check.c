@@ -26,9 +26,14 @@ static bool update_fits(const PageUpdate *update, const Plan *plan, int groups) 
            within(update->page, 0, plan->page_count - 1);
 }
 
+static bool verifying_fits(const Entry *entry, const Step *step, const Limits *limits) {
+    int most = entry > step->entries ? entry[-1].rows : limits->drafts + 1;
+    return limits->drafts && within(entry->rows, limits->varies_depth ? 1 : most, most) &&
+           entry->scored == entry->rows && entry->samples;
+}
+
 static bool entry_fits(const Entry *entry, bool verifies, const Step *step, const Limits *limits) {
-    if (verifies && (entry->rows != limits->drafts + 1 || entry->scored != entry->rows || !entry->samples))
-        return false;
+    if (verifies && !verifying_fits(entry, step, limits)) return false;
     return within(entry->slot, 0, limits->max_slots - 1) && entry->rows > 0 &&
            within(entry->position, 0, limits_positions(limits) - entry->rows) &&
            within(entry->samples, 0, 1) && within(entry->scored, entry->samples, entry->rows) &&
@@ -75,6 +80,8 @@ bool step_is_in_bounds(const Step *step, const Plan *plan, const Program *progra
     int64_t rows = 0;
     for (int i = 0; i < step->entry_count; i++) {
         if (!entry_fits(&step->entries[i], i < step->verifying_count, step, limits)) return false;
+        if (!within(step->entries[i].mtp_drafts, 0, program->draft_op_count ? limits->drafts : 0))
+            return false;
         rows += step->entries[i].rows;
     }
     return rows <= limits->max_rows;

@@ -104,6 +104,11 @@ void batch_prepare(Batch *batch, Sequence *sequence) {
 }
 
 static void add_entry(Batch *batch, Sequence *sequence, Entry entry) {
+    SequenceDrafts *drafting = &sequence->drafting;
+    if (entry.samples) {
+        entry.mtp_drafts = drafting->mtp_drafts = drafting->next_mtp_drafts;
+        drafting->entries_without_mtp = entry.mtp_drafts ? 0 : drafting->entries_without_mtp + 1;
+    }
     batch->sequences[batch->step.entry_count] = sequence;
     batch->entries[batch->step.entry_count++] = entry;
     sequence->rows = 0;
@@ -150,6 +155,7 @@ void batch_add_verifying(Batch *batch, Sequence *sequence) {
     if (options->constraint) batch->step.mask_count += entry.rows;
     batch->step.verifying_count++;
     sequence->position++;
-    sequence->drafts_in_flight += batch->layout->drafts;
+    sequence->drafting.depth = entry.rows - 1;
+    sequence->drafts_in_flight += entry.rows - 1;
     add_entry(batch, sequence, entry);
 }

@@ -29,5 +29,6 @@ void batch_prepare(Batch *batch, Sequence *sequence);
 /* Adds an entry for the sequence's `rows` and moves it past them. */
 void batch_add_entry(Batch *batch, Sequence *sequence);
 
-/* The same for a sequence that verifies, before any other entry. It moves by one row, the least it may. */
+/* The same for a sequence that verifies, before any other entry or a shallower one. It moves by one row, the
+ * least it may. */
 void batch_add_verifying(Batch *batch, Sequence *sequence);

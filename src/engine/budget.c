@@ -56,7 +56,7 @@ void budget_share_rows(const Layout *layout, const SequenceQueue *running, Seque
     for (int i = 0; i < running->count; i++) {
         Sequence *sequence = running->items[i];
         int left = sequence_rows_left(sequence);
-        sequence->rows = left != 1 ? 0 : sequence->verifies ? 1 + layout->drafts : 1;
+        if (left != 1 || !sequence->verifies) sequence->rows = left == 1;
         budget.rows -= sequence->rows;
         if (left > 1) prefills[prefill_count++] = sequence;
         if (left == 1 && sequence->position >= sequence->options.prompt_count)

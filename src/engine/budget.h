@@ -3,6 +3,6 @@
 
 #include "engine/sequence_queue.h"
 
-/* Sets every sequence's `rows`. The first in precedence that has rows left gets at least one.
- * `scratch` has room for all of them. */
+/* Sets every sequence's `rows`, except where depth_choose has. The first in precedence that has rows left
+ * gets at least one. `scratch` has room for all of them. */
 void budget_share_rows(const Layout *layout, const SequenceQueue *running, Sequence **scratch);

@@ -106,9 +106,11 @@ enum { STEP_BUCKETS = 16 };
 /* Of verifying entries. One counts in full even if its sequence ends part of the way through. */
 typedef struct {
     uint64_t steps;                /* that had any */
-    uint64_t entries, with_drafts; /* lookup does not always find drafts */
+    uint64_t entries, with_drafts; /* not every entry has drafts */
     uint64_t drafted, accepted;    /* tokens */
     uint64_t accepted_at[MAX_DRAFTS];
+    double seconds,
+        plain_seconds; /* by the plan's estimate: for those entries, and for their tokens without drafts */
 } DraftStats;
 
 typedef enum { TIER_DEVICE, TIER_HOST, TIER_DISK, TIER_COUNT } Tier;

@@ -14,7 +14,6 @@ Layout layout_of(const EngineOptions *options) {
         .groups = options->program->cache_groups,
         .drafts = limits->drafts,
         .has_mtp = limits->drafts && options->program->draft_op_count,
-        .slack = limits_positions(limits) - limits->max_len,
         .snapshot_pages = options->no_prefix_cache ? 0 : options->plan->snapshot_pages,
         .prefix_cache = !options->no_prefix_cache,
         .by_priority = options->by_priority,
@@ -22,6 +21,8 @@ Layout layout_of(const EngineOptions *options) {
         .row_seconds = options->row_seconds,
         .read_patience_seconds = READ_PATIENCE_SECONDS,
     };
+    /* A depth that varies keeps lookup's drafts within what a sequence needs anyway. */
+    if (layout.has_mtp || !limits->varies_depth) layout.slack = limits_positions(limits) - limits->max_len;
     CHECK(layout.groups > 0 && layout.groups <= MAX_CACHE_GROUPS);
     for (int group = 0; group < layout.groups; group++)
         layout.windows[group] = options->program->windows[group];

@@ -12,7 +12,7 @@ typedef struct {
     int groups, windows[MAX_CACHE_GROUPS];
     int drafts;
     bool has_mtp;       /* the cache at a position then depends on the next token too */
-    int slack;          /* positions past its last row that a sequence may need pages for */
+    int slack;          /* positions past max_len, or past a chunk, that a sequence may need pages for */
     int snapshot_pages; /* as in Plan, but 0 without a prefix cache */
     bool prefix_cache, by_priority;
     int long_prefill_threshold;

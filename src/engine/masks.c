@@ -20,7 +20,7 @@ int masks_fill(const Sequence *sequence, int rows, int vocab, uint32_t *masks) {
     for (int depth = 0;; depth++) {
         uint32_t *mask = masks + (size_t)depth * mask_words(vocab);
         if (!fill_mask(sequence, depth, vocab, mask)) return depth;
-        if (depth + 1 == rows || depth == sequence->draft_count) return depth + 1;
-        if (!mask_allows(mask, sequence->drafts[depth])) return depth + 1;
+        if (depth + 1 == rows || depth == sequence->drafting.count) return depth + 1;
+        if (!mask_allows(mask, sequence->drafting.drafts.tokens[depth])) return depth + 1;
     }
 }

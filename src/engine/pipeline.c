@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "engine/draft_gain.h"
 #include "engine/masks.h"
 #include "engine/scheduler.h"
 
@@ -135,16 +136,18 @@ static void report_entry(Pipeline *pipeline, Sequence *sequence, const Entry *en
 }
 
 static void report_verified(Pipeline *pipeline, Sequence *sequence, const Entry *entry,
-                            const StepResult *result, int at) {
+                            const StepResult *result, int at, DraftGain *gain) {
     CHECK(result->scores && at + entry->rows <= result->score_count);
     DraftStats *stats = &pipeline->stats.drafts;
+    int drafts = MIN(sequence->drafting.count, entry->rows - 1);
     int accepted = 0;
-    while (accepted < sequence->draft_count && result->scores[at + accepted + 1].token != REJECTED)
+    while (accepted < drafts && result->scores[at + accepted + 1].token != REJECTED)
         stats->accepted_at[accepted++]++;
     stats->entries++;
-    stats->with_drafts += sequence->draft_count > 0;
-    stats->drafted += sequence->draft_count;
+    stats->with_drafts += drafts > 0;
+    stats->drafted += drafts;
     stats->accepted += accepted;
+    draft_gain_add(gain, &pipeline->layout->plan.time, entry, drafts, accepted);
 
     for (int row = 0; row <= accepted && !sequence->finished; row++) {
         sequence->position += row > 0;
@@ -156,17 +159,33 @@ static void report_verified(Pipeline *pipeline, Sequence *sequence, const Entry 
     }
 }
 
-static void take_drafts(const Layout *layout, Sequence *sequence, const StepResult *result, int entry_index) {
+/* Judges the drafts that the entry found, and puts its own in their place. */
+static void replace_drafts(const Layout *layout, Sequence *sequence, const Entry *entry, bool verified,
+                           const Drafts *drafts) {
+    SequenceDrafts *own = &sequence->drafting;
+    own->earlier = own->latest;
+    int before = own->latest.length;
+    if (verified)
+        acceptance_judge(&own->latest, &own->drafts, own->from_mtp, entry->rows - 1,
+                         sequence->tokens + before, MIN(sequence->token_count - before, layout->drafts));
+    acceptance_expect(&own->latest, drafts, sequence->token_count);
+    own->drafts = *drafts;
+    own->from_mtp = entry->mtp_drafts;
+
+    int most = sequence->samples_in_flight ? own->depth : depth_limit(layout, sequence);
+    for (own->count = 0; own->count < most && drafts->tokens[own->count] != NO_DRAFT; own->count++)
+        CHECK(drafts->tokens[own->count] >= 0 && drafts->tokens[own->count] < layout->vocab);
+}
+
+static void take_drafts(const Layout *layout, Sequence *sequence, const Batch *batch,
+                        const StepResult *result, int index) {
     CHECK(result->drafts || !layout->drafts);
-    int count = 0;
-    for (; count < layout->drafts; count++) {
-        sequence->drafts[count] = result->drafts[entry_index * layout->drafts + count];
-        if (sequence->drafts[count] == NO_DRAFT) break;
-        CHECK(sequence->drafts[count] >= 0 && sequence->drafts[count] < layout->vocab);
-    }
-    sequence->draft_count = count;
+    if (layout->drafts)
+        replace_drafts(layout, sequence, &batch->entries[index], index < batch->step.verifying_count,
+                       &result->drafts[index]);
     Constraint *constraint = sequence->options.constraint;
-    if (constraint) constraint->expect(constraint, sequence->drafts, count);
+    if (constraint)
+        constraint->expect(constraint, sequence->drafting.drafts.tokens, sequence->drafting.count);
 }
 
 /* Waits for the oldest step. Once the device has failed, it only forgets the step. */
@@ -184,6 +203,7 @@ static void retire(Pipeline *pipeline) {
     pipeline->retired_at = now;
     if (!pipeline->stats.failure) cache_take_results(cache, &result);
 
+    DraftGain gain = {0};
     int at = 0;
     for (int i = 0; i < batch->step.entry_count; i++) {
         const Entry *entry = &batch->entries[i];
@@ -191,16 +211,20 @@ static void retire(Pipeline *pipeline) {
         sequence->samples_in_flight -= entry->samples;
         sequence->entries_in_flight--;
         bool verified = i < batch->step.verifying_count;
-        if (verified) sequence->drafts_in_flight -= pipeline->layout->drafts;
-        if (!sequence->finished && !sequence->discards)
-            (verified ? report_verified : report_entry)(pipeline, sequence, entry, &result, at);
+        if (verified) sequence->drafts_in_flight -= entry->rows - 1;
+        if (!sequence->finished && !sequence->discards) {
+            if (verified)
+                report_verified(pipeline, sequence, entry, &result, at, &gain);
+            else
+                report_entry(pipeline, sequence, entry, &result, at);
+        }
         if (!sequence->finished && !sequence->discards && entry->samples)
-            take_drafts(pipeline->layout, sequence, &result, i);
+            take_drafts(pipeline->layout, sequence, batch, &result, i);
         sequence->discards = false;
         at += entry->scored;
         free_if_done(sequence);
     }
-    pipeline->stats.drafts.steps += batch->step.verifying_count > 0;
+    draft_gain_report(&gain, &pipeline->layout->plan.time, &pipeline->stats.drafts);
     pipeline->oldest = (pipeline->oldest + 1) % STEPS_IN_FLIGHT;
     pipeline->in_flight--;
 }

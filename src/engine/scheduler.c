@@ -17,11 +17,13 @@ void scheduler_init(Scheduler *scheduler, const Layout *layout, EngineStats *sta
         .stats = stats,
     };
     cache_init(&scheduler->cache, layout, stats->tiers);
+    depth_init(&scheduler->depths, layout);
     for (int i = 0; i < max_slots; i++) scheduler->free_slots[i] = max_slots - 1 - i;
 }
 
 void scheduler_free(Scheduler *scheduler) {
     cache_free(&scheduler->cache);
+    depth_free(&scheduler->depths);
     sequence_queue_free(&scheduler->waiting);
     sequence_queue_free(&scheduler->running);
     free(scheduler->free_slots);
@@ -145,10 +147,24 @@ static void continue_loading(Scheduler *scheduler, Sequence *sequence) {
         loading_ask(&scheduler->cache, sequence);
 }
 
+/* In the order that step.h asks for. */
+static void add_entries(const Scheduler *scheduler, Batch *batch) {
+    const SequenceQueue *running = &scheduler->running;
+    for (int rows = scheduler->layout->drafts + 1; rows > 0; rows--)
+        for (int i = 0; i < running->count; i++)
+            if (running->items[i]->rows == rows && running->items[i]->verifies)
+                batch_add_verifying(batch, running->items[i]);
+    for (int i = 0; i < running->count; i++)
+        if (running->items[i]->rows == 1) batch_add_entry(batch, running->items[i]);
+    for (int i = 0; i < running->count; i++)
+        if (running->items[i]->rows > 1) batch_add_entry(batch, running->items[i]);
+}
+
 bool scheduler_next(Scheduler *scheduler, Batch *batch) {
     const SequenceQueue *running = &scheduler->running;
     check_loads(scheduler);
     admit(scheduler);
+    depth_choose(&scheduler->depths, running);
     budget_share_rows(scheduler->layout, running, scheduler->scratch);
 
     /* In order of precedence, so that a victim never has a part in this step. */
@@ -171,13 +187,7 @@ bool scheduler_next(Scheduler *scheduler, Batch *batch) {
         cache_extend(&scheduler->cache, sequence);
         batch_prepare(batch, sequence);
     }
-    for (int i = 0; i < running->count; i++)
-        if (running->items[i]->rows && running->items[i]->verifies)
-            batch_add_verifying(batch, running->items[i]);
-    for (int i = 0; i < running->count; i++)
-        if (running->items[i]->rows == 1) batch_add_entry(batch, running->items[i]);
-    for (int i = 0; i < running->count; i++)
-        if (running->items[i]->rows > 1) batch_add_entry(batch, running->items[i]);
+    add_entries(scheduler, batch);
 
     /* The pages that this step fills can be copied only with the next. */
     saver_advance(&scheduler->cache.saver);

@@ -3,11 +3,13 @@
 
 #include "engine/batch.h"
 #include "engine/cache.h"
+#include "engine/depth.h"
 #include "engine/sequence_queue.h"
 
 typedef struct {
     const Layout *layout;
     Cache cache;
+    DepthChooser depths;
     SequenceQueue waiting, running;
     int *free_slots; /* a stack of max_slots - running.count */
     Sequence **scratch;

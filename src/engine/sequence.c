@@ -71,6 +71,7 @@ Sequence *sequence_new(const Layout *layout, const SequenceOptions *options, Err
         .refused_spare = -1,
         .slot = NO_SLOT,
     };
+    sequence->drafting.latest = sequence->drafting.earlier = acceptance_at_first(options->prompt_count);
     SequenceOptions *own = &sequence->options;
     own->max_tokens = MIN(own->max_tokens, layout->plan.limits.max_len - own->prompt_count);
     own->min_tokens = MIN(own->min_tokens, own->max_tokens);
@@ -81,7 +82,8 @@ Sequence *sequence_new(const Layout *layout, const SequenceOptions *options, Err
 
     /* Sized for the longest outcome, so that decoding never reallocates. */
     size_t length = (size_t)own->prompt_count + own->max_tokens;
-    size_t pages = CEIL_DIV(length + layout->slack, (size_t)layout->plan.page_tokens);
+    size_t overrun = limits_positions(&layout->plan.limits) - layout->plan.limits.max_len;
+    size_t pages = CEIL_DIV(length + overrun, (size_t)layout->plan.page_tokens);
     own->prompt = sequence->tokens = xmalloc(length * sizeof(int32_t));
     memcpy(sequence->tokens, options->prompt, options->prompt_count * sizeof(int32_t));
     sequence->hashes = xmalloc(pages * sizeof(PrefixHash));

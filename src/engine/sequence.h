@@ -1,6 +1,7 @@
 /* One prompt and its output. Made on the submitting thread; from then on the engine's thread owns it. */
 #pragma once
 
+#include "engine/acceptance.h"
 #include "engine/layout.h"
 #include "engine/recency.h"
 
@@ -30,6 +31,20 @@ typedef struct {
 } Loading;
 
 typedef struct {
+    /* As of the newest result. */
+    Drafts drafts;              /* that follow the sequence's tokens */
+    int count;                  /* of those, the ones that exist and that the next entry may verify */
+    int from_mtp;               /* of those */
+    Acceptance latest, earlier; /* the second is as of the result before */
+
+    /* Of the newest entry that was submitted. */
+    int depth, mtp_drafts;
+    int entries_without_mtp; /* in a row, up to that one */
+
+    int next_mtp_drafts; /* for the entry being built */
+} SequenceDrafts;
+
+typedef struct {
     SequenceId id;
     SequenceOptions options; /* its arrays are the sequence's own, and its limits are cut to max_len */
     Timings timings;
@@ -46,8 +61,7 @@ typedef struct {
     int drafts_in_flight; /* the device's history may be longer by this much than the host counts on */
     int scored_rows;      /* prompt rows whose TokenLogprob was asked for */
 
-    int32_t drafts[MAX_DRAFTS]; /* that follow `tokens` */
-    int draft_count;
+    SequenceDrafts drafting;
     int masked_rows; /* of its entry in flight: those for which the constraint allows a token */
     bool discards;   /* that entry got no mask, so what it samples is dropped */
 

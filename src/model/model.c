@@ -108,6 +108,13 @@ static MtpPresence find_mtp(const Model *model, const ModelOptions *options, con
                                                                                       : MTP_DROPPED;
 }
 
+static bool wants_mtp(const ModelOptions *options, MtpPresence presence, Config config) {
+    if (!options->mtp || !options->mtp_if_present) return options->mtp;
+    if (presence != MTP_UNKNOWN) return presence == MTP_STORED;
+    const char *key = config_spelling(config, "num_nextn_predict_layers", "mtp_num_hidden_layers");
+    return json_integer_value(config_find(config, key)) > 0;
+}
+
 static bool build(Model *model, const ModelOptions *options, Config config, const json_t *overrides) {
     const Family *family = family_find(config);
     Builder builder = start_builder(model, config);
@@ -125,7 +132,9 @@ static bool build(Model *model, const ModelOptions *options, Config config, cons
 
     model->program = (Program){
         .hidden = builder.hidden, .vocab = builder.vocab, .ops = builder.ops, .op_count = builder.op_count};
-    if (options->mtp && !add_mtp(model, options, family, &builder)) return false;
+    model->info.mtp = find_mtp(model, options, family, &builder);
+    bool mtp = wants_mtp(options, model->info.mtp, config);
+    if (mtp && !add_mtp(model, options, family, &builder)) return false;
     if (!shard_program(&model->program, builder.ops, options->shard, &model->arena, config.error))
         return false;
     if (options->fingerprint) add_to_fingerprint(&model->info, model->checkpoint);
@@ -133,7 +142,6 @@ static bool build(Model *model, const ModelOptions *options, Config config, cons
     model->info.family = family->model_type;
     model->info.formats = checkpoint_summary(model->checkpoint);
     model->info.quantized = checkpoint_is_quantized(model->checkpoint);
-    model->info.mtp = find_mtp(model, options, family, &builder);
     model->info.max_len = builder.max_len;
     return true;
 }

@@ -17,7 +17,8 @@ typedef struct {
     int quantize_bits;        /* 4 or 8 rounds the 16-bit matrices as they are read; 0 leaves them */
     const char *hf_overrides; /* a JSON object whose keys replace config.json's, or NULL */
 
-    bool mtp;               /* also open the MTP layer, which quantize_bits leaves alone */
+    bool mtp;            /* also open the MTP layer, which quantize_bits leaves alone */
+    bool mtp_if_present; /* but only if the checkpoint has one or, with dummy weights, its config says so */
     const char *mtp_folder; /* another checkpoint of the model to take it from, or NULL */
     int draft_head_bits;    /* 4 or 8 gives drafts a rounded copy of a 16-bit head; 0 shares the head */
 

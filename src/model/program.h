@@ -199,8 +199,10 @@ static inline int program_token_row(const Program *program, int token) {
 /* Checkpoint bytes that decoding one token reads, cache aside: the yardstick for bandwidth. */
 size_t program_bytes_per_token(const Program *program);
 
-/* An estimate of how many times as long a step takes with so many drafts for each sequence, on a device that
- * does `multiply_adds_per_byte` multiply-adds in the time that it reads a byte. It counts only the matrices.
- */
-double program_draft_cost(const Program *program, double sequences, double drafts,
-                          double multiply_adds_per_byte);
+/* Of some operations' matrices. Every row uses the dense ones, and a few of the routed experts. */
+typedef struct {
+    size_t dense_bytes, dense_weights;
+    size_t routed_bytes, routed_weights;
+} WeightSizes;
+
+WeightSizes program_weight_sizes(const Op *ops, int count);

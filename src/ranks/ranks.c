@@ -192,6 +192,12 @@ void ranks_link(Ranks *ranks, Backend *backend, const json_t *settings, int hidd
         ranks_abandon(ranks, &error);
 }
 
+bool ranks_decide(Ranks *ranks, bool value) {
+    uint8_t own = value, all[MAX_RANKS];
+    team_exchange(ranks->team, &own, sizeof own, all);
+    return all[0];
+}
+
 Backend *ranks_lead(Ranks *ranks, Backend *backend) {
     Patience patience = {limit_or(ranks, START_SECONDS), limit_or(ranks, STEP_SECONDS)};
     return mirror_lead(ranks->team, ranks->peers.place.ranks, backend, patience);

@@ -27,6 +27,9 @@ Ranks *ranks_join(const RanksOptions *options);
 /* Checks that all ranks have rank 0's `settings`, an object of strings, and links their back ends. */
 void ranks_link(Ranks *ranks, Backend *backend, const json_t *settings, int hidden);
 
+/* After that, and on all ranks: rank 0's value. */
+bool ranks_decide(Ranks *ranks, bool value);
+
 /* Then rank 0 uses the back end that this returns, in place of its own. The others follow, until it closes.
  */
 Backend *ranks_lead(Ranks *ranks, Backend *backend);

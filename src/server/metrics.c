@@ -186,15 +186,21 @@ static void write_steps(Page *page, const EngineStats *stats) {
     write_histogram(page, "iteration_tokens_total", "Tokens in a step.", bounds, &steps);
 }
 
-static void write_drafts(Page *page, const DraftStats *stats, int drafts) {
+static void write_drafts(Page *page, const DraftStats *stats, const ServerOptions *server) {
     static const char by_position[] = "spec_decode_num_accepted_tokens_per_pos_total";
     write_counter(page, "spec_decode_num_drafts_total", "Runs of drafts verified.", stats->with_drafts);
     write_counter(page, "spec_decode_num_draft_tokens_total", "Draft tokens verified.", stats->drafted);
     write_counter(page, "spec_decode_num_accepted_tokens_total", "Draft tokens accepted.", stats->accepted);
     write_head(page, by_position, "counter", "Draft tokens accepted, by their place in the run.");
-    for (int i = 0; i < drafts; i++)
+    for (int i = 0; i < server->drafts; i++)
         buffer_printf(page->out, "vllm:%s{%s,position=\"%d\"} %" PRIu64 "\n", by_position, page->labels.data,
                       i, stats->accepted_at[i]);
+    write_single(page, "spec_decode_depth_varies", "gauge", "1 if each step chooses its number of drafts.",
+                 server->varies_depth);
+    write_single(page, "spec_decode_estimated_seconds_total", "counter", "Decoding, by the plan's estimate.",
+                 stats->seconds);
+    write_single(page, "spec_decode_estimated_plain_seconds_total", "counter",
+                 "The same for the same tokens without drafts.", stats->plain_seconds);
 }
 
 /* `values` has an entry for each tier, of which those from `first` on count. */
@@ -250,7 +256,7 @@ static void write_engine(Page *page, const ServerOptions *server) {
     write_tiers(page, &stats);
     write_counter(page, "num_preemptions_total", "Sequences sent back to the queue.", stats.preemptions);
     write_steps(page, &stats);
-    if (server->drafts) write_drafts(page, &stats.drafts, server->drafts);
+    if (server->drafts) write_drafts(page, &stats.drafts, server);
 
     write_head(page, "cache_config_info", "gauge", "The cache's settings, as labels.");
     buffer_printf(page->out,

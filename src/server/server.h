@@ -78,10 +78,8 @@ typedef struct {
     double stats_seconds; /* between the log's lines on the load; 0 for none */
 
     /* Reported in /metrics and in those lines. The cache of tokens follows the KV cache's settings. */
-    const Program *program;
-    double multiply_adds_per_byte; /* as program_draft_cost takes it */
     int page_tokens, page_count, drafts;
-    bool no_prefix_cache, fp8_cache;
+    bool varies_depth, no_prefix_cache, fp8_cache;
 } ServerOptions;
 
 /* Logs "Listening on <url>" and serves until a signal or a failure (docs/operating.md). It returns once the

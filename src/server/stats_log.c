@@ -21,16 +21,21 @@ static DraftStats drafts_since(DraftStats now, const DraftStats *then) {
     now.with_drafts -= then->with_drafts;
     now.drafted -= then->drafted;
     now.accepted -= then->accepted;
+    now.seconds -= then->seconds;
+    now.plain_seconds -= then->plain_seconds;
     for (int i = 0; i < MAX_DRAFTS; i++) now.accepted_at[i] -= then->accepted_at[i];
     return now;
 }
 
-static void describe_drafts(Buffer *line, const DraftStats *stats, int drafts) {
-    buffer_printf(line, "; %.2f tokens a step, %.0f%% of drafts accepted (by position",
-                  1 + per(stats->accepted, stats->entries), 100 * per(stats->accepted, stats->drafted));
-    for (int i = 0; i < drafts; i++)
+static void describe_drafts(Buffer *line, const DraftStats *stats) {
+    buffer_printf(line, "; %.2f tokens a step", 1 + per(stats->accepted, stats->entries));
+    if (!stats->drafted) return;
+    buffer_printf(line, ", %.0f%% of drafts accepted (by position",
+                  100 * per(stats->accepted, stats->drafted));
+    for (int i = 0; i == 0 || (i < MAX_DRAFTS && stats->accepted_at[i]); i++)
         buffer_printf(line, " %.0f%%", 100 * per(stats->accepted_at[i], stats->with_drafts));
-    buffer_putc(line, ')');
+    buffer_printf(line, "), an estimated %.2f times as fast as without",
+                  stats->plain_seconds / stats->seconds);
 }
 
 static void describe_tiers(Buffer *line, const EngineStats *now, const EngineStats *then) {
@@ -49,18 +54,14 @@ static void describe_tiers(Buffer *line, const EngineStats *now, const EngineSta
                           100 * per(now->tiers[tier].hit_tokens - then->tiers[tier].hit_tokens, queries));
 }
 
-static void judge_drafts(StatsLog *stats_log, const ServerOptions *server, const DraftStats *stats) {
+static void judge_drafts(StatsLog *stats_log, const DraftStats *stats) {
     if (stats->entries < FEWEST_TO_JUDGE) return;
-    double gain = 1 + per(stats->accepted, stats->entries), sequences = per(stats->entries, stats->steps);
-    double cost = program_draft_cost(server->program, sequences, per(stats->drafted, stats->entries),
-                                     server->multiply_adds_per_byte);
-    bool loses = cost > gain;
+    bool loses = stats->seconds > stats->plain_seconds;
     if (loses && !stats_log->warned)
         log_warning(
-            "Drafts cost more than they gain: a step gives %.2f tokens a sequence, but with %.1f "
-            "sequences it takes an estimated %.2f times as long; lower num_speculative_tokens, or leave out "
-            "--speculative-config",
-            gain, sequences, cost);
+            "Drafts cost more than they gain: with %.1f sequences, decoding takes an estimated %.2f times "
+            "as long as without; leave out num_speculative_tokens, and the depth follows what pays",
+            per(stats->entries, stats->steps), stats->seconds / stats->plain_seconds);
     stats_log->warned = loses;
 }
 
@@ -77,8 +78,8 @@ void stats_log_write(StatsLog *stats_log, const ServerOptions *server, double no
                   (double)(stats.output_tokens - then.output_tokens) / seconds, stats.running, stats.waiting);
     describe_tiers(&line, &stats, &then);
     DraftStats drafts = drafts_since(stats.drafts, &then.drafts);
-    if (drafts.entries) describe_drafts(&line, &drafts, server->drafts);
+    if (drafts.entries) describe_drafts(&line, &drafts);
     log_info("Load: %s", line.data);
     buffer_free(&line);
-    judge_drafts(stats_log, server, &drafts);
+    if (!server->varies_depth) judge_drafts(stats_log, &drafts);
 }

@@ -77,6 +77,9 @@ def table(run):
 def test_against_nibble(suite, tiny_model, tmp_path):
     line = "--decode 1,2x100 --prefill 64,4K --turn 20x1K --agents 2x2x50 --output-len 400 --vocab-size 200"
     with Server(tiny_model) as server:
+        assert "the server drafts" in suite(server.url, "--decode 1x8 --vocab-size 200 --rounds 1").stderr
+        assert "no drafts of a fixed depth" in suite(server.url, "--step 1x100 --vocab-size 200").stderr
+    with Server(tiny_model, "--spec-method", "none") as server:
         run = suite(server.url, f"{line} --csv {tmp_path}/out.csv")
         assert "no drafts" in suite(server.url, "--step 1x100 --vocab-size 200").stderr
         assert "HTTP status 400" in suite(server.url, "--prefill 8").stderr

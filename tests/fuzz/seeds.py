@@ -161,14 +161,14 @@ def ranks():
     """After the order to load: each kind of order, and a whole step with its masks and its wait."""
 
     def order(kind, fields=b"", records=b""):
-        body = struct.pack("<Q80s", kind, fields) + records
+        body = struct.pack("<Q120s", kind, fields) + records
         return struct.pack("<II", 0, len(body)) + body
 
     load = order(0, struct.pack("<i", 1))
     yield from (load + order(kind) for kind in range(6))
     admission = struct.pack("<40x9i4x", 1, 0, 2, 2, 2, 1, 4, 1, 3)
     page, words = struct.pack("<4i", 1, 0, 0, 5), struct.pack("<3ifi", 7, 8, 9, 0.5, 10)
-    entries = struct.pack("<14i", *(0, 3, 2, 2, 1, -1, 0), *(1, 0, 2, 1, 1, 2, 2))
+    entries = struct.pack("<16i", *(0, 3, 2, 2, 1, -1, 0, 0), *(1, 0, 2, 1, 1, 2, 2, 0))
     copy = struct.pack("<4Q6i", 1, 2, 0, 9, 3, 2, 8, 0, 6, 0)
     snapshot = struct.pack("<3i", 1, 0, 0)
     step = order(

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.drafting import DRAFT_CASES, PROMPT, Counts, speculate
+from support.drafting import AUTO, DRAFT_CASES, PROMPT, Counts, speculate
 from support.logprobs import decoding_distance, distance
 from support.machines import PATIENCE, ranks_on_one_gpu
 from support.server import Server, has_gpu
@@ -44,14 +44,24 @@ def replies(server):
     return [server.complete(PROMPT, **fields, **draw)["choices"][0]["token_ids"] for draw in draws]
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("lite-packed", 2), ("gptq-bf16", 4)])
-def test_cuda_ranks_draft_as_one_does(tmp_path, name, ranks):
+@pytest.mark.parametrize(
+    ("name", "ranks", "drafts"),
+    [
+        ("lite-packed", 2, speculate("mtp", 3)),
+        ("gptq-bf16", 4, speculate("mtp", 3)),
+        ("lite-packed", 2, AUTO),
+    ],
+    ids=["latent", "grouped", "auto"],
+)
+def test_cuda_ranks_draft_as_one_does(tmp_path, name, ranks, drafts):
     folder = DRAFT_CASES[name]().write(tmp_path)
-    with Server(folder, *speculate("mtp", 3), device="cuda") as server:
+    with Server(folder, *drafts, device="cuda") as server:
         expected, own_counts = replies(server), Counts.of(server)
-    with ranks_on_one_gpu(folder, ranks, *speculate("mtp", 3)) as server:
+    with ranks_on_one_gpu(folder, ranks, *drafts) as server:
         assert replies(server) == expected and expected[0] != expected[1]
-        assert Counts.of(server).acceptance == pytest.approx(own_counts.acceptance, abs=0.05)
+        assert Counts.of(server).acceptance == pytest.approx(
+            own_counts.acceptance, abs=0.1 if drafts == AUTO else 0.05
+        )
 
 
 def test_cuda_ranks_end_when_one_dies(tiny_model):

@@ -4,7 +4,7 @@ import pytest
 from support import families
 from support.cases import CASES
 from support.checkpoint import Checkpoint
-from support.drafting import speculate
+from support.drafting import NO_DRAFTS, speculate
 from support.formats import CompressedTensors, Gptq
 from support.logprobs import distance, generate
 from support.machines import ranks_on_one_gpu
@@ -35,7 +35,7 @@ def test_cold_cached_crowded_chunked_and_drafted(tmp_path, name, device, kernel)
         pytest.skip("only a GPU has families of kernels")
     build, method = MODELS[name]
     folder, flags = build().write(tmp_path), ["--batch-invariant", "--kernel", kernel]
-    with Server(folder, *flags, device=device) as server:
+    with Server(folder, *flags, *NO_DRAFTS, device=device) as server:
         cold = replies(server)
         assert replies(server) == cold
         assert replies(server, OTHERS) == cold

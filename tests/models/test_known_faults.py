@@ -94,7 +94,7 @@ def test_mla_caches_only_the_latent(tmp_path, device):
     config = families.glm4_moe_lite(num_hidden_layers=47, num_attention_heads=4, n_routed_experts=4)
     (tmp_path / "config.json").write_text(json.dumps(config))
     flags = ["--load-format", "dummy", "--kv-cache-memory-bytes", 4096 * 47 * 576 * CACHE_VALUE_BYTES[device]]
-    with Server(tmp_path, *flags, device=device) as server:
+    with Server(tmp_path, *flags, "--spec-method", "none", device=device) as server:
         assert re.search(r"\b4,?096 tokens", server.log), server.log
 
 

@@ -56,16 +56,30 @@ static int any_size(Probe *probe, int most) {
     return MIN(most, size);
 }
 
-/* In the order that step.h gives: verifying entries, those of one row, and longer ones. */
+static int any_depth(Probe *probe, int most) {
+    return probe->plan.sizes.limits.varies_depth ? any_size(probe, most) : most;
+}
+
+static int any_mtp_drafts(Probe *probe) {
+    return gpu_plan_has_mtp(&probe->plan) ? any_depth(probe, probe->plan.sizes.limits.drafts) : 0;
+}
+
+/* In the order that step.h gives: verifying entries from the deepest on, those of one row, and longer ones.
+ */
 static Step random_step(Probe *probe) {
     const Limits *limits = &probe->plan.sizes.limits;
     Step step = {.entries = probe->entries,
                  .verifying_count = limits->drafts ? any_size(probe, limits->max_slots) : 0};
     int single_end = step.verifying_count + any_size(probe, limits->max_slots - step.verifying_count);
     int end = single_end + any_size(probe, MIN(limits->max_slots - single_end, 8));
+    int depth = any_depth(probe, limits->drafts), mtp_drafts = any_mtp_drafts(probe);
+    int spare_rows = limits_decode_rows(limits) - step.verifying_count;
     for (int left = limits->max_rows; step.entry_count < end && left > 0; step.entry_count++) {
         bool verifies = step.entry_count < step.verifying_count;
-        int rows = verifies ? limits->drafts + 1 : 1;
+        depth = MIN(depth, spare_rows);
+        int rows = verifies ? depth + 1 : 1;
+        spare_rows -= rows - 1;
+        if (!below(probe, 4)) depth = any_depth(probe, depth);
         if (step.entry_count >= single_end) rows = 2 + any_size(probe, left);
         rows = MIN(rows, MIN(left, limits->max_len));
         int samples = verifies || below(probe, 4);
@@ -74,24 +88,49 @@ static Step random_step(Probe *probe) {
                                                    .rows = rows,
                                                    .scored = verifies || !below(probe, 4) ? rows : samples,
                                                    .samples = samples,
-                                                   .mask = -1};
+                                                   .mask = -1,
+                                                   .mtp_drafts = mtp_drafts};
         left -= rows;
     }
     return step;
 }
 
-static StepClass graph_class_of(const Limits *limits, const Step *step) {
-    StepClass class = {.whole_rows = true};
-    while (next_graph_class(limits, &class) && !graph_class_holds(class, step)) continue;
-    return class;
+/* False if the step has no graph. */
+static bool find_graph_class(const Probe *probe, const Step *step, StepClass *class) {
+    const Limits *limits = &probe->plan.sizes.limits;
+    *class = (StepClass){.whole_rows = true};
+    while (next_graph_class(limits, gpu_plan_has_mtp(&probe->plan), class))
+        if (graph_class_holds(limits, *class, step)) return true;
+    return false;
+}
+
+/* The layers' graph also serves steps whose drafts from the MTP layer are not those of its class. */
+static bool check_other_sampling(Probe *probe, const Step *step, StepClass class, const TaskList *captured,
+                                 Error *error) {
+    class.mtp_drafts = any_mtp_drafts(probe);
+    if (!check_step(probe, step, class, true, error)) return false;
+    bool same = probe->list.first_sampling == captured->first_sampling;
+    for (size_t i = 0; same && i < captured->first_sampling; i++) {
+        const Task *own = &probe->list.tasks[i];
+        const Task *theirs = &captured->tasks[i];
+        same = own->kind == theirs->kind && own->stream == theirs->stream &&
+               own->launch.pdl == theirs->launch.pdl &&
+               memcmp(&own->launch.grid, &theirs->launch.grid, sizeof(Grid)) == 0 &&
+               (own->kind != TASK_ADD_LENGTHS ||
+                own->add_lengths.sample_rows == theirs->add_lengths.sample_rows);
+    }
+    return same ||
+           error_set(error, "the layers of %d sequences depend on their MTP drafts", step->entry_count);
 }
 
 /* A graph is captured without a step, so whatever the lengths, a step of its class must get the same tasks.
  */
 static bool check_graph_serves(Probe *probe, Error *error) {
     const Limits *limits = &probe->plan.sizes.limits;
-    int rows = limits->drafts + 1;
     Step step = {.entries = probe->entries, .entry_count = 1 + any_size(probe, limits->max_slots - 1)};
+    int rows = 1 + limits->drafts;
+    if (limits->varies_depth)
+        rows = step.entry_count <= GRAPH_DRAFTING_ENTRIES ? 1 + below(probe, GRAPH_DEPTH + 1) : 1;
     step.verifying_count = limits->drafts ? step.entry_count : 0;
     for (int i = 0; i < step.entry_count; i++)
         probe->entries[i] = (Entry){.slot = i,
@@ -100,7 +139,9 @@ static bool check_graph_serves(Probe *probe, Error *error) {
                                     .scored = rows,
                                     .samples = 1,
                                     .mask = -1};
-    StepClass class = graph_class_of(limits, &step);
+    StepClass class;
+    if (!find_graph_class(probe, &step, &class))
+        return error_set(error, "%d sequences of %d rows have no graph", step.entry_count, rows);
     TaskList captured = {0};
     GpuBatch batch = batch_write(&probe->plan.batch, &(Step){0}, class, probe->bytes);
     plan_step(&probe->plan, &batch, &captured);
@@ -113,6 +154,7 @@ static bool check_graph_serves(Probe *probe, Error *error) {
               (!attends || own->paged_attention.work == theirs->paged_attention.work)) ||
              error_set(error, "task %zu of %d sequences differs from their graph's", i, step.entry_count);
     }
+    ok = ok && check_other_sampling(probe, &step, class, &captured, error);
     free(captured.tasks);
     return ok;
 }
@@ -121,7 +163,7 @@ static bool check_steps(Probe *probe, int count, Error *error) {
     const Limits *limits = &probe->plan.sizes.limits;
     bool one_rank = probe->plan.model.program->ranks == 1;
     StepClass class = {0};
-    while (next_graph_class(limits, &class)) {
+    while (next_graph_class(limits, gpu_plan_has_mtp(&probe->plan), &class)) {
         class.whole_rows = one_rank || below(probe, 2);
         if (!check_step(probe, &(Step){0}, class, true, error)) return false;
     }
@@ -129,8 +171,8 @@ static bool check_steps(Probe *probe, int count, Error *error) {
         return error_set(error, "graphs end at %d sequences", class.entries);
     for (int i = 0; i < count; i++) {
         Step step = random_step(probe);
-        class = (StepClass){
-            .entries = step.entry_count, .drafts = limits->drafts, .whole_rows = one_rank || below(probe, 2)};
+        class = step_class_of(&step);
+        class.whole_rows = one_rank || below(probe, 2);
         if (!check_step(probe, &step, class, false, error)) return false;
         if (i % 8 == 0 && !check_graph_serves(probe, error)) return false;
     }
@@ -143,16 +185,18 @@ static bool plan_decoding(Probe *probe, int streams, Error *error) {
     const Limits *limits = &probe->plan.sizes.limits;
     Step step = {
         .entries = probe->entries, .entry_count = streams, .verifying_count = limits->drafts ? streams : 0};
-    int rows = limits->drafts + 1;
+    int rows = limits->varies_depth ? 1 : limits->drafts + 1;
     for (int i = 0; i < streams; i++)
         probe->entries[i] =
             (Entry){.slot = i, .position = 1024, .rows = rows, .scored = rows, .samples = 1, .mask = -1};
-    return check_step(probe, &step, graph_class_of(limits, &step), true, error);
+    StepClass class;
+    CHECK(find_graph_class(probe, &step, &class));
+    return check_step(probe, &step, class, true, error);
 }
 
 static bool plan_prefill(Probe *probe, int rows, Error *error) {
     probe->entries[0] = (Entry){.rows = rows, .scored = 1, .samples = 1, .mask = -1};
-    StepClass class = {.entries = 1, .drafts = probe->plan.sizes.limits.drafts, .whole_rows = true};
+    StepClass class = {.entries = 1, .whole_rows = true};
     return check_step(probe, &(Step){.entries = probe->entries, .entry_count = 1}, class, false, error);
 }
 

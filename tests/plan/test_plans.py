@@ -4,7 +4,7 @@ import collections
 
 import pytest
 from support.cases import CASES
-from support.drafting import speculate
+from support.drafting import AUTO, speculate
 
 CARDS = ["H100", "A100", "RTX 4090", "RTX PRO 6000", "GB10"]
 Task = collections.namedtuple("Task", "kernel blocks threads shared stream late", defaults=[None])
@@ -29,6 +29,10 @@ def test_every_family_is_sound_on_every_card(probe, any_model, card):
     ("model", "flags"),
     [
         ("flash", speculate("mtp", 3)),
+        ("flash", AUTO),
+        ("flash", ["-tp", 2, "--max-num-seqs", 5, "--max-num-batched-tokens", 300, *AUTO]),
+        ("glm-mix", ["-tp", 4, "--batch-invariant", "--max-num-batched-tokens", 512, *AUTO]),
+        ("command-a", AUTO),
         ("flash", ["-tp", 2, "--kv-cache-dtype", "fp8", *speculate("mtp", 1)]),
         ("flash", ["--batch-invariant", "--max-num-batched-tokens", 1024]),
         ("flash", ["--max-num-seqs", 3, "--max-num-batched-tokens", 300, *speculate("mtp", 2)]),

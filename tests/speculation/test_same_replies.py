@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import families
-from support.drafting import RING, Counts, predictable, silence, speculate
+from support.drafting import AUTO, NO_DRAFTS, RING, Counts, predictable, silence, speculate
 from support.logprobs import decoding_distance, generate
 from support.server import CACHE_VALUE_BYTES, Server
 
 METHODS = {
     "mtp": speculate("mtp", 3),
     "ngram": speculate("ngram", 5, prompt_lookup_min=1, prompt_lookup_max=3),
+    "auto": AUTO,
 }
 PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
 TEMPLATE = (
@@ -47,7 +48,10 @@ def servers(tmp_path_factory, checkpoint, device):
     with contextlib.ExitStack() as stack:
         yield {
             name: stack.enter_context(Server(folder, *PARSERS, "--max-model-len", 256, *flags, device=device))
-            for name, flags in {"off": tight[:2], **{name: f + tight for name, f in METHODS.items()}}.items()
+            for name, flags in {
+                "off": NO_DRAFTS + tight[:2],
+                **{name: f + tight for name, f in METHODS.items()},
+            }.items()
         }
 
 
@@ -109,7 +113,7 @@ def outcomes(server, requests):
 @pytest.mark.parametrize(
     ("family", "keys", "runs"),
     [
-        (families.glm4_moe, {"head_dim": 32}, [(2, "mtp"), (4, None), (2, "ngram")]),
+        (families.glm4_moe, {"head_dim": 32}, [(2, "mtp"), (4, None), (2, "ngram"), (2, "auto")]),
         (
             families.glm4_moe_lite,
             {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
@@ -126,7 +130,7 @@ def test_several_ranks_give_the_same_reply_and_drafts(tmp_path, family, keys, ru
     seeded = {"prompt": [RING[:9], RING[50:52]], "max_tokens": 60, "temperature": 1.5, "seed": 1}
 
     def run(ranks, method):
-        flags = ["-tp", ranks, *METHODS.get(method, [])]
+        flags = ["-tp", ranks, *METHODS.get(method, NO_DRAFTS)]
         with Server(folder, *PARSERS, "--max-num-batched-tokens", 64, *flags, device="plain") as server:
             server.complete(**seeded, ignore_eos=True)
             return method == "mtp" and vars(Counts.of(server)), outcomes(server, requests)
@@ -163,7 +167,7 @@ def test_preempted_sequences_give_the_same_reply(servers, method):
     assert not re.search(r"num_preemptions_total\{.*\} 0$", servers[method].get("/metrics").text, re.M)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["mtp", "ngram"])
 def test_sampling_is_unbiased(servers, checkpoint, method, device):
     """Tokens are binned by their exact rank. Favouring drafts would swell the first bin."""
     if device == "plain":
@@ -190,13 +194,13 @@ def test_sampling_is_unbiased(servers, checkpoint, method, device):
 
 def look_up(tokens, drafts=5, least=1, most=3):
     for size in range(most, least - 1, -1):
-        for end in range(size, len(tokens)):
+        for end in range(len(tokens) - 1, size - 1, -1):
             if tokens[end - size : end] == tokens[-size:]:
                 return (tokens[end:] * drafts)[:drafts]
     return []
 
 
-def test_lookup_copies_from_the_first_of_the_longest_matches(servers):
+def test_lookup_copies_from_the_last_of_the_longest_matches(servers):
     """A reply's tokens are the same under any limit, so a longer one shows what its last step accepted."""
     server, prompts = servers["ngram"], [list(b"abxcdycdefcdxh" * count + b"ab") for count in (1, 2, 5)]
     prompts += [RING[:3], [ord("a")]]

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 from support import families
 from support.actor import add_words
-from support.drafting import Counts, predictable, speculate
+from support.drafting import NO_DRAFTS, Counts, predictable, speculate
 from support.server import Server
 from support.tokenizer import TOKEN_COUNT, TURN_END
 
@@ -36,7 +36,7 @@ def chunks_of(response):
 def test_nothing_follows_a_stop_string(tmp_path):
     words = [*LEAD, " blue", " red", " green", " grey"]
     fields = {"stop": [" red"], "logprobs": 1, "return_token_ids": True, "temperature": 0}
-    with reciter(tmp_path, words) as off, reciter(tmp_path, words, *speculate("mtp", 3)) as on:
+    with reciter(tmp_path, words, *NO_DRAFTS) as off, reciter(tmp_path, words, *speculate("mtp", 3)) as on:
         for start, cue in enumerate(CUES):
             (found,), (wanted,) = (server.complete(cue, **fields)["choices"] for server in (on, off))
             assert found["text"] == "".join(words[start:-3]) and " green" not in json.dumps(found)

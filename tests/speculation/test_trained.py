@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.drafting import Counts, speculate
+from support.drafting import AUTO, Counts, estimated_gain, speculate
 from support.server import Server
 
 
@@ -35,3 +35,30 @@ def test_lookup_keeps_the_text_of_a_model_with_windows(shared, device):
     ) as server:
         write_the_greedy_texts(server, folder)
         assert 0 < Counts.of(server).acceptance < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("glm4-moe-lite", "mtp"),
+        ("glm4-moe-lite-w4g32", "mtp"),
+        ("cohere2", "ngram"),
+        ("cohere2-w4g128-asym", "ngram"),
+    ],
+)
+def test_the_default_comes_near_the_best_fixed_depth(shared, name, method):
+    folder = shared / "models" / name
+    greedy = json.loads((folder / "expected.json").read_text())["greedy"]
+
+    def gain(flags):
+        with Server(folder, *flags) as server:
+            for entry in greedy:
+                reply = server.complete(
+                    entry["prompt"], max_tokens=200, temperature=0, ignore_eos=True, return_token_ids=True
+                )
+                assert reply["choices"][0]["token_ids"][:72] == entry["tokens"]
+            return estimated_gain(server)
+
+    keys = {"prompt_lookup_min": 2, "prompt_lookup_max": 32}
+    fixed = [gain(speculate(method, depth, **keys)) for depth in (1, 2, 3, 6)]
+    assert gain(AUTO) > 0.95 * max(1, *fixed)

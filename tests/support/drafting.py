@@ -67,8 +67,20 @@ DRAFT_CASES = {
 }
 
 
+AUTO = ["--spec-method", "auto"]
+NO_DRAFTS = ["--spec-method", "none"]
+
+
 def speculate(method, drafts, **keys):
     return ["--speculative-config", json.dumps({"method": method, "num_speculative_tokens": drafts, **keys})]
+
+
+def estimated_gain(server):
+    """How many times as fast its decoding has been as without drafts, by the plan's costs."""
+    found = dict(
+        re.findall(r"^vllm:spec_decode_estimated_(\w+)_total\{.*\} (.+)$", server.get("/metrics").text, re.M)
+    )
+    return float(found["plain_seconds"]) / float(found["seconds"])
 
 
 class Counts:

@@ -216,7 +216,7 @@ def test_pages_serve_only_the_settings_that_made_them(serve, tmp_path):
         ["--load-format", "dummy", "--seed", 1],
         ["-tp", 2],
         ["-tp", 2, "-ep"],
-        speculate("mtp", 1),
+        ["--spec-method", "none"],
         [*speculate("mtp", 1), "--spec-model", checkpoint.write(tmp_path / "other")],
     ]
     for flags in changes:

@@ -18,8 +18,9 @@ typedef struct {
 typedef struct {
     const Row *rows;
     int count;
-    float *x;      /* [count][hidden], the residual stream */
-    float *normed; /* [count][hidden], the operation's input */
+    float *x;         /* [count][hidden], the residual stream */
+    float *normed;    /* [count][hidden], the operation's input */
+    bool only_stores; /* attention fills its cache, and leaves the residual stream alone */
 } Pass;
 
 typedef struct {

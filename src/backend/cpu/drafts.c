@@ -5,33 +5,57 @@
 
 enum { EH_PROJ, ATTENTION, EXPERTS, HEAD, DRAFT_LAYERS };
 
-void drafts_look_up(Slot *slot, const Limits *limits) {
-    int32_t *history = slot->history;
-    int length = slot->length, best = 0, best_end = 0;
-    for (int end = 1; end < length && best < limits->ngram_max; end++) {
-        int alike = 0, most = MIN(end, limits->ngram_max);
-        while (alike < most && history[end - 1 - alike] == history[length - 1 - alike]) alike++;
-        if (alike > best) {
-            best = alike;
-            best_end = end;
-        }
+static Match find_match(const Slot *slot, const Limits *limits) {
+    const DraftRules *rules = &limits->draft_rules;
+    Match match = {0};
+    for (int end = slot->length - 1; end > 0 && match.length < rules->ngram_max; end--) {
+        int length = match_length(slot->history, end, slot->length, rules->ngram_max);
+        if (length > match.length) match = (Match){.end = end, .length = length};
     }
-    /* A copy that reaches the end of the history goes on into its own drafts. */
-    for (int j = 0; j < limits->drafts; j++)
-        history[length + j] = best < limits->ngram_min ? NO_DRAFT : history[best_end + j];
+    match.drafts = match_drafts(rules, match.length, limits->drafts);
+    return match;
 }
 
-/* Moves to the front the rows that lie from `least` to `most` positions before their slot's newest token. */
-static void keep_rows(const Context *context, Pass *step, Row *rows, int least, int most) {
+Drafts drafts_look_up(Slot *slot, const Limits *limits) {
+    Match match = slot->mtp_drafts < limits->drafts ? find_match(slot, limits) : (Match){0};
+    Drafts drafts = {.match_length = match.length};
+    int32_t *own = slot->history + slot->length;
+    bool agrees = true;
+    for (int j = 0; j < limits->drafts; j++) {
+        int32_t offered = match_draft(match, slot->history, slot->length, j);
+        if (j < slot->mtp_drafts)
+            agrees &= offered == own[j];
+        else
+            own[j] = agrees ? offered : NO_DRAFT;
+        drafts.tokens[j] = own[j];
+        drafts.looked_up[j] = offered;
+    }
+    return drafts;
+}
+
+/* Moves to the front the rows that were accepted or, with `draft` from 0, that lead to that draft. */
+enum { ACCEPTED_ROWS = -1 };
+
+static void keep_rows(const Context *context, Pass *step, Row *rows, int draft) {
     size_t hidden = context->program->hidden;
     int kept = 0;
     for (int r = 0; r < step->count; r++) {
-        int before = context->slots.slots[rows[r].slot].length - 1 - rows[r].position;
-        if (before < least || before > most) continue;
+        const Slot *slot = &context->slots.slots[rows[r].slot];
+        int past_last = rows[r].position - (slot->length - 2);
+        if (draft == ACCEPTED_ROWS ? past_last > 0 : past_last != draft || draft >= slot->mtp_drafts)
+            continue;
         if (kept < r) memcpy(step->x + kept * hidden, step->x + r * hidden, hidden * sizeof(float));
         rows[kept++] = rows[r];
     }
     step->count = kept;
+}
+
+/* The state is that of the head that last read it, after its norm. */
+static void join_states(const Context *context, const Layer *eh_proj, const Layer *head, const Pass *step) {
+    int hidden = context->program->hidden;
+    for (float *x = step->x; x < step->x + (size_t)step->count * hidden; x += hidden)
+        norm_apply(&head->op->norm, x, hidden, x);
+    layer_run(context, eh_proj, step);
 }
 
 void drafts_predict(const Context *context, const Layers *layers, Pass step, Row *rows, TapFunction *tap,
@@ -39,15 +63,17 @@ void drafts_predict(const Context *context, const Layers *layers, Pass step, Row
     const Program *program = context->program;
     const Layer *layer = layers->drafts;
     CHECK(program->draft_op_count == DRAFT_LAYERS);
-    keep_rows(context, &step, rows, 1, INT32_MAX); /* the others were rejected */
-    for (int draft = 0; draft < context->slots.plan.limits.drafts; draft++) {
-        /* The state is that of the head that last read it, after its norm. */
-        const Norm *final_norm = draft == 0 ? &layers->head->op->norm : &layer[HEAD].op->norm;
-        for (float *x = step.x; x < step.x + (size_t)step.count * program->hidden; x += program->hidden)
-            norm_apply(final_norm, x, program->hidden, x);
-        layer_run(context, &layer[EH_PROJ], &step);
+
+    /* Most rows only have to fill the cache. Those that go on store the same values again. */
+    keep_rows(context, &step, rows, ACCEPTED_ROWS);
+    join_states(context, &layer[EH_PROJ], layers->head, &step);
+    Pass storing = step;
+    storing.only_stores = true;
+    layer_run(context, &layer[ATTENTION], &storing);
+    keep_rows(context, &step, rows, 0);
+    for (int draft = 0; step.count; draft++) {
+        if (draft > 0) join_states(context, &layer[EH_PROJ], &layer[HEAD], &step);
         layer_run(context, &layer[ATTENTION], &step);
-        if (draft == 0) keep_rows(context, &step, rows, 1, 1); /* the others only had to fill the cache */
         layer_run(context, &layer[EXPERTS], &step);
         for (int first = 0; first < step.count; first += HEAD_ROWS) {
             Pass part = pass_part(context, &step, first, HEAD_ROWS);
@@ -55,5 +81,6 @@ void drafts_predict(const Context *context, const Layers *layers, Pass step, Row
             if (tap) tap(tap_context, program->op_count + draft, floats_row(logits, 0), part.count);
         }
         for (int r = 0; r < step.count; r++) rows[r].position++;
+        keep_rows(context, &step, rows, draft + 1);
     }
 }

@@ -4,7 +4,8 @@
 
 #include "backend/cpu/layers.h"
 
-void drafts_look_up(Slot *slot, const Limits *limits);
+/* Completes the drafts that drafts_predict has begun, if any. */
+Drafts drafts_look_up(Slot *slot, const Limits *limits);
 
 /* `step` holds the main model's final stream, and `rows` is its list of rows. Both are used up. */
 void drafts_predict(const Context *context, const Layers *layers, Pass step, Row *rows, TapFunction *tap,

@@ -93,6 +93,7 @@ void gqa_run(const Context *context, const GqaLayer *layer, const Pass *pass) {
                         {.weights = layer->v, .bias = op->v.bias, .x = normed, .y = job.v}};
     gemms_run(context, inputs, COUNT_OF(inputs));
     for_each_row(context, rows, job.q.stride + 2 * job.k.stride, rotate_and_store, &job);
+    if (pass->only_stores) return;
     attention_run(context, &layer->attention, pass, job.q, attended);
     if (layer->gate) apply_gate(&job, normed);
     CpuGemm output = {.weights = layer->o, .bias = op->o.bias, .x = attended, .y = x, .accumulate = true};

@@ -17,7 +17,7 @@ struct Interpreter {
     ScoredRow *scored;
     TokenLogprob *scores;
     TopLogprob *top;
-    int32_t *drafts; /* for each entry */
+    Drafts *drafts; /* for each entry */
 };
 
 static void *take(uint8_t *memory, size_t *used, size_t bytes) {
@@ -39,7 +39,7 @@ static size_t lay_out_scratch(Interpreter *interpreter, const Limits *limits, ui
     interpreter->scored = take(memory, &used, rows * sizeof(ScoredRow));
     interpreter->scores = take(memory, &used, rows * sizeof(TokenLogprob));
     interpreter->top = take(memory, &used, rows * limits->max_top * sizeof(TopLogprob));
-    interpreter->drafts = take(memory, &used, sizeof(int32_t) * limits->max_slots * limits->drafts);
+    interpreter->drafts = take(memory, &used, limits->drafts ? limits->max_slots * sizeof(Drafts) : 0);
     return used;
 }
 
@@ -52,11 +52,22 @@ static size_t default_cache_bytes(const Program *program, const Plan *plan, size
                MIN(sequence_bytes + snapshot_bytes, spare_bytes / 10 * 9));
 }
 
+/* Only the ratio of the two rates matters. It was fitted on two cores of an AMD EPYC. */
+static StepTime step_time(const Context *context) {
+    DeviceSpeed speed = {.bytes_per_second = 60e9,
+                         .multiply_adds_per_second = 120e9,
+                         .link_bytes_per_second = 1e9,
+                         .cache_value_bytes = (int)cache_value_bytes(context)};
+    StepTime time = step_time_of(context->program, &speed);
+    time.skips_missing = true;
+    return time;
+}
+
 static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *plan, Error *error) {
     enum { MOST_PAGES = 1 << 18 }; /* of a default cache: the engine keeps a record for each */
     const Context *context = &interpreter->context;
     const Program *program = context->program;
-    *plan = (Plan){.limits = *limits, .page_tokens = PAGE_TOKENS};
+    *plan = (Plan){.limits = *limits, .page_tokens = PAGE_TOKENS, .time = step_time(context)};
     plan->page_bytes =
         cache_value_bytes(context) * PAGE_TOKENS * program->cache_layers * program->cache_width;
     plan->weight_bytes = layers_plan(&interpreter->layers, &interpreter->context);
@@ -155,7 +166,7 @@ static void check_entry(const Limits *limits, const Step *step, const Entry *ent
 /* A verifying entry at its true position, and without the rows that have no draft. */
 static Entry trim_verifying(const Slots *slots, Entry entry) {
     const Slot *slot = &slots->slots[entry.slot];
-    CHECK(entry.rows == slots->plan.limits.drafts + 1 && entry.position >= slot->length - 1);
+    CHECK(entry.rows <= slots->plan.limits.drafts + 1 && entry.position >= slot->length - 1);
     entry.position = slot->length - 1;
     while (slot->history[entry.position + entry.rows - 1] == NO_DRAFT) entry.rows--;
     entry.scored = entry.rows;
@@ -203,12 +214,21 @@ static void append_accepted(Slot *slot, TokenLogprob *scores, int rows) {
     }
 }
 
+static void force_drafts(const Limits *limits, const Slot *slot, TokenLogprob *scores, int rows) {
+    const int32_t *drafts = slot->history + slot->length;
+    for (int r = 0; limits->draft_rules.forces && r < MIN(rows, limits->drafts); r++)
+        scores[r].token = forced_token(&limits->draft_rules, r, slot->sampling.seed, slot->length + r,
+                                       scores[r].token, drafts[r]);
+}
+
 static void append_tokens(Interpreter *interpreter, const Step *step) {
     TokenLogprob *scores = interpreter->scores;
     for (int i = 0; i < step->entry_count; scores += step->entries[i++].scored) {
         const Entry *entry = &step->entries[i];
         Slot *slot = &interpreter->context.slots.slots[entry->slot];
+        slot->mtp_drafts = entry->samples ? entry->mtp_drafts : 0;
         if (i < step->verifying_count) {
+            force_drafts(&interpreter->context.slots.plan.limits, slot, scores, entry->rows);
             append_accepted(slot, scores, entry->rows);
             if (slot->verifies) layers_accept(&interpreter->context, &interpreter->layers, slot);
         } else if (entry->samples) {
@@ -222,15 +242,11 @@ static void make_drafts(Interpreter *interpreter, const Step *step, Pass all, Ta
                         void *tap_context) {
     const Context *context = &interpreter->context;
     const Limits *limits = &context->slots.plan.limits;
-    bool predicts = context->program->draft_op_count > 0;
-    if (predicts) drafts_predict(context, &interpreter->layers, all, interpreter->rows, tap, tap_context);
-    for (int i = 0; i < step->entry_count; i++) {
-        Slot *slot = &context->slots.slots[step->entries[i].slot];
-        if (!step->entries[i].samples) continue;
-        if (!predicts) drafts_look_up(slot, limits);
-        memcpy(interpreter->drafts + i * limits->drafts, slot->history + slot->length,
-               limits->drafts * sizeof(int32_t));
-    }
+    if (context->program->draft_op_count)
+        drafts_predict(context, &interpreter->layers, all, interpreter->rows, tap, tap_context);
+    for (int i = 0; i < step->entry_count; i++)
+        if (step->entries[i].samples)
+            interpreter->drafts[i] = drafts_look_up(&context->slots.slots[step->entries[i].slot], limits);
 }
 
 StepResult interpreter_run(Interpreter *interpreter, const Step *step, const uint32_t *masks,
@@ -239,7 +255,7 @@ StepResult interpreter_run(Interpreter *interpreter, const Step *step, const uin
     const Layer *layers = interpreter->layers.all, *head = interpreter->layers.head;
     slots_update(&context->slots, step);
     Counts counts = list_rows(interpreter, step, masks);
-    Pass all = {interpreter->rows, counts.rows, interpreter->x, interpreter->normed};
+    Pass all = {interpreter->rows, counts.rows, interpreter->x, interpreter->normed, .only_stores = false};
     for (int i = 0; layers + i < head && all.count > 0; i++) {
         layer_run(context, &layers[i], &all);
         if (tap) tap(tap_context, i, all.x, all.count);

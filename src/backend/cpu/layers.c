@@ -78,13 +78,14 @@ static void norm_row(void *argument, int r) {
     const Norm *norm = &job->layer->op->norm;
     norm_apply(norm, job->pass.x + r * hidden, (int)hidden, job->pass.normed + r * hidden);
     /* The stream itself is what the ranks sum, so only one of them carries its old value. */
-    if (job->context->program->rank > 0 && norm->kind != NORM_NONE)
+    if (job->context->program->rank > 0 && norm->kind != NORM_NONE && !job->pass.only_stores)
         memset(job->pass.x + r * hidden, 0, hidden * sizeof(float));
 }
 
 Pass pass_part(const Context *context, const Pass *pass, int first, int most) {
     size_t at = (size_t)first * context->program->hidden;
-    return (Pass){pass->rows + first, MIN(most, pass->count - first), pass->x + at, pass->normed + at};
+    return (Pass){pass->rows + first, MIN(most, pass->count - first), pass->x + at, pass->normed + at,
+                  pass->only_stores};
 }
 
 /* A pass ends before a slot that verifies, rather than among its rows. */
@@ -115,7 +116,7 @@ void layer_run(const Context *context, const Layer *layer, const Pass *step) {
         default: break;
         }
     }
-    if (layer->op->reduces)
+    if (layer->op->reduces && !step->only_stores)
         reducer_sum(context->reducer, step->x, (size_t)step->count * context->program->hidden);
 }
 

@@ -153,6 +153,7 @@ void mla_run(const Context *context, const MlaLayer *layer, const Pass *pass) {
     CpuGemm queries = {.weights = layer->q_b, .bias = op->q_b.bias, .x = job.low_rank, .y = job.queries};
     gemms_run(context, &queries, 1);
     for_each_row(context, rows, job.absorbed.stride, rotate_and_store, &job);
+    if (pass->only_stores) return;
     pool_run_ranges(context->pool, op->heads * CEIL_DIV(rows, ABSORB_ROWS), absorb, &job);
     attention_run(context, &layer->attention, pass, job.absorbed, attended);
     apply_value_halves(context, layer, attended, values);

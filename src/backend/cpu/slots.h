@@ -10,6 +10,7 @@ typedef struct {
     int32_t *history; /* [limits_positions + 1] */
     int32_t *tables;  /* [cache_groups][plan_table_pages] */
     int length;       /* of the history; any drafts follow */
+    int mtp_drafts;   /* as in its latest entry */
     int prompt_count, bias_count, ban_count, ban_until;
     TokenBias biases[MAX_BIASES];
     int32_t bans[MAX_BANS];

@@ -15,10 +15,10 @@ typedef struct {
     uint32_t *masks;
     TokenLogprob *scores;
     TopLogprob *top;
-    int32_t *drafts;
+    Drafts *drafts;
 
     GpuBatch batch;
-    const StepGraph *graph; /* or NULL */
+    cudaGraphExec_t sampling; /* or NULL, to launch the planned tasks */
     int mask_count;
     cudaEvent_t done;
 } Staging;
@@ -32,7 +32,7 @@ typedef struct {
     Sampling *samplings; /* by slot */
     GpuPlan plan;
     Graphs graphs;
-    TaskList tasks; /* of the latest step, unless it has a graph */
+    TaskList tasks; /* of the latest step, unless graphs hold all of it */
     Clock clock;    /* with sums for the steps without a graph, and then for each graph */
     bool profiling;
     Staging stagings[STEPS_IN_FLIGHT];
@@ -76,13 +76,13 @@ static bool open_stagings(CudaBackend *self, Error *error) {
     size_t rows = limits->max_rows;
     size_t bytes = input + masks * sizeof(uint32_t) +
                    rows * (sizeof(TokenLogprob) + limits->max_top * sizeof(TopLogprob)) +
-                   (size_t)limits->max_slots * limits->drafts * sizeof(int32_t);
+                   limits->max_slots * sizeof(Drafts);
     for (Staging *staging = self->stagings; staging < self->stagings + STEPS_IN_FLIGHT; staging++) {
         if (!cuda_check(cudaMallocHost((void **)&staging->input, bytes), error)) return false;
         staging->masks = (uint32_t *)(staging->input + input);
         staging->scores = (TokenLogprob *)(staging->masks + masks);
         staging->top = (TopLogprob *)(staging->scores + rows);
-        staging->drafts = (int32_t *)(staging->top + rows * limits->max_top);
+        staging->drafts = (Drafts *)(staging->top + rows * limits->max_top);
         cudaEventCreateWithFlags(&staging->done, cudaEventDisableTiming);
     }
     return true;
@@ -160,8 +160,8 @@ static void finish_step(CudaBackend *self, Staging *staging) {
     const GpuBatch *batch = &staging->batch;
     const GpuPlan *plan = &self->plan;
     Executor executor = executor_of(self);
-    if (staging->graph)
-        cudaGraphLaunch(staging->graph->sampling[batch->class.whole_rows], main_stream(self));
+    if (staging->sampling)
+        cudaGraphLaunch(staging->sampling, main_stream(self));
     else
         executor_run(&executor, &self->tasks, self->tasks.first_sampling, self->tasks.count);
 
@@ -170,8 +170,7 @@ static void finish_step(CudaBackend *self, Staging *staging) {
     if (batch->wants_top)
         copy_to_host(self, staging->top, plan->top, scores * plan->sizes.limits.max_top * sizeof(TopLogprob));
     if (batch->further.row_count)
-        copy_to_host(self, staging->drafts, plan->drafts,
-                     sizeof(int32_t) * batch->step.entry_count * batch->class.drafts);
+        copy_to_host(self, staging->drafts, plan->drafts, batch->step.entry_count * sizeof(Drafts));
     cudaEventRecord(staging->done, main_stream(self));
     if (self->failure == cudaSuccess) self->failure = cudaGetLastError();
 }
@@ -195,17 +194,27 @@ static void plan_and_run_layers(CudaBackend *self, const GpuBatch *batch) {
     executor_run(&executor, list, launched, list->first_sampling);
 }
 
+/* The layers' graph is running meanwhile. No kernel may overlap its end. */
+static void plan_sampling_after_graph(CudaBackend *self, const GpuBatch *batch) {
+    plan_step(&self->plan, batch, &self->tasks);
+    self->tasks.tasks[self->tasks.first_sampling].launch.pdl = false;
+}
+
 static void submit(Backend *backend, const Step *step) {
     CudaBackend *self = enter(backend);
     GpuPlan *plan = &self->plan;
     CHECK(self->submitted - self->awaited < STEPS_IN_FLIGHT);
     Staging *staging = &self->stagings[self->submitted++ % STEPS_IN_FLIGHT];
-    const StepGraph *graph = graphs_find(&self->graphs, step);
-    StepClass class = graph ? graph->class : (StepClass) {
-        .entries = step->entry_count, .drafts = plan->sizes.limits.drafts
-    };
+    const StepGraph *graph = graphs_find(&self->graphs, &plan->sizes.limits, step);
+    StepClass class = step_class_of(step);
     class.whole_rows = wants_whole_rows(self, step);
-    staging->graph = graph;
+    staging->sampling = NULL;
+    if (graph) {
+        class.entries = graph->class.entries;
+        class.context = graph->class.context;
+        if (class.mtp_drafts == graph->class.mtp_drafts)
+            staging->sampling = graph->sampling[class.whole_rows];
+    }
     staging->batch = batch_write(&plan->batch, step, class, staging->input);
     staging->mask_count = step->mask_count;
     cudaMemcpyAsync(plan->batch.device, staging->input, staging->batch.bytes, cudaMemcpyHostToDevice,
@@ -217,6 +226,7 @@ static void submit(Backend *backend, const Step *step) {
         cudaGraphLaunch(graph->layers, main_stream(self));
     else
         plan_and_run_layers(self, &staging->batch);
+    if (graph && !staging->sampling) plan_sampling_after_graph(self, &staging->batch);
     if (self->peers) self->peers->advance(self->peers);
     if (!step->mask_count) finish_step(self, staging);
 }

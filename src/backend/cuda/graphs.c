@@ -21,7 +21,8 @@ bool graphs_capture(Graphs *graphs, GpuPlan *plan, Executor executor, Error *err
     uint8_t *bytes = xmalloc(batch_max_bytes(&plan->batch));
     TaskList list = {0};
     bool ok = true;
-    for (StepClass class = {0}; ok && next_graph_class(&plan->sizes.limits, &class);) {
+    for (StepClass class = {0};
+         ok && next_graph_class(&plan->sizes.limits, gpu_plan_has_mtp(plan), &class);) {
         RESERVE(graphs->classes, graphs->capacity, graphs->count + 1);
         StepGraph *graph = &graphs->classes[graphs->count++];
         *graph = (StepGraph){.class = class};
@@ -33,9 +34,9 @@ bool graphs_capture(Graphs *graphs, GpuPlan *plan, Executor executor, Error *err
     return ok;
 }
 
-const StepGraph *graphs_find(const Graphs *graphs, const Step *step) {
+const StepGraph *graphs_find(const Graphs *graphs, const Limits *limits, const Step *step) {
     for (size_t i = 0; i < graphs->count; i++)
-        if (graph_class_holds(graphs->classes[i].class, step)) return &graphs->classes[i];
+        if (graph_class_holds(limits, graphs->classes[i].class, step)) return &graphs->classes[i];
     return NULL;
 }
 

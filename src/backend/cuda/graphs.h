@@ -8,7 +8,7 @@
 typedef struct {
     StepClass class;
     cudaGraphExec_t layers;
-    cudaGraphExec_t sampling[2]; /* by StepClass.whole_rows */
+    cudaGraphExec_t sampling[2]; /* by StepClass.whole_rows; only for the class's own mtp_drafts */
 } StepGraph;
 
 /* Zeroed, there are none. */
@@ -21,5 +21,5 @@ typedef struct {
 bool graphs_capture(Graphs *graphs, GpuPlan *plan, Executor executor, Error *error);
 
 /* NULL if there is none for this step. */
-const StepGraph *graphs_find(const Graphs *graphs, const Step *step);
+const StepGraph *graphs_find(const Graphs *graphs, const Limits *limits, const Step *step);
 void graphs_close(Graphs *graphs);

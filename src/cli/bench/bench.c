@@ -196,7 +196,10 @@ static bool report_cases(Runtime *runtime, Report *report, Error *error) {
 bool bench_run(const Flags *flags, Error *error) {
     Report report;
     if (!report_open(&report, flags, "bench", error)) return false;
-    LoadOptions options = {.no_prefix_cache = true, .measure_bandwidth = true, .always_draft = true};
+    LoadOptions options = {.no_prefix_cache = true,
+                           .measure_bandwidth = true,
+                           .drafts_only_if_given = true,
+                           .always_draft = true};
     for (const Case *shape = report.cases; shape < report.cases + report.count; shape++) {
         options.needed_len = MAX(options.needed_len, shape->input + shape->output);
         options.max_slots = MAX(options.max_slots, shape->streams);

@@ -18,7 +18,7 @@ typedef struct {
     WorkTimer timer;
     WorkList list;
     regex_t only;
-    bool drafts;
+    ServerDrafts drafts;
     FILE *csv; /* or NULL */
 } Suite;
 
@@ -31,7 +31,7 @@ static bool choose_work(Suite *suite, Error *error) {
     if (!is_named && !limit)
         return error_set(error, "%s/v1/models gives no max_model_len for the model; give --max-model-len",
                          suite->timer.client.url);
-    if (!is_named) work_add_defaults(list, suite->flags, suite->drafts);
+    if (!is_named) work_add_defaults(list, suite->flags, suite->drafts == DRAFTS_FIXED);
 
     size_t kept = 0;
     for (const Work *work = list->all; work < list->all + list->count; work++) {
@@ -62,7 +62,7 @@ static bool time_all(Suite *suite, Report *report, Error *error) {
     printf("%-40s %10s\n", "work", "value");
     for (size_t i = 0; i < suite->list.count; i++) {
         const Work *work = &suite->list.all[i];
-        if (suite->drafts && (work->kind == WORK_DECODE || work->kind == WORK_AGENTS))
+        if (suite->drafts != DRAFTS_NONE && (work->kind == WORK_DECODE || work->kind == WORK_AGENTS))
             log_warning("%s: the server drafts, and random prompts say nothing of real acceptance",
                         work->name);
         double value;

@@ -95,29 +95,37 @@ static bool complete(const WorkTimer *timer, Prompts prompts, int output, Outcom
 }
 
 /* Summed over its labels. A server without the counter, or without /metrics, has 0. */
-static double count_drafts(const WorkTimer *timer) {
-    static const char COUNTER[] = "vllm:spec_decode_num_drafts_total";
+static double read_metric(const WorkTimer *timer, const char *name) {
     Buffer page = {0};
     Error ignored;
     double sum = 0;
     char *rest = client_get_metrics(&timer->client, &page, &ignored) ? page.data : NULL;
     while (rest) {
         const char *line = strsep(&rest, "\n");
-        if (strncmp(line, COUNTER, strlen(COUNTER)) != 0) continue;
+        if (strncmp(line, name, strlen(name)) != 0) continue;
         const char *labels_end = strrchr(line, '}');
-        sum += strtod(labels_end ? labels_end + 1 : line + strlen(COUNTER), NULL);
+        sum += strtod(labels_end ? labels_end + 1 : line + strlen(name), NULL);
     }
     buffer_free(&page);
     return sum;
 }
 
-bool work_warm_up(WorkTimer *timer, bool *drafts, Error *error) {
+static bool depth_varies(const WorkTimer *timer) {
+    return read_metric(timer, "vllm:spec_decode_depth_varies") > 0;
+}
+
+/* Only at a fixed depth are they the steps. */
+static double count_drafts(const WorkTimer *timer) {
+    return depth_varies(timer) ? 0 : read_metric(timer, "vllm:spec_decode_num_drafts_total");
+}
+
+bool work_warm_up(WorkTimer *timer, ServerDrafts *drafts, Error *error) {
     /* The prompt has the same ids twice, so that a server which drafts from repeats has its chance. */
     uint64_t key = take_keys(timer, 1);
     Prompts prompt = {1, key, WARM_UP_INPUT / 2, key, WARM_UP_INPUT / 2};
     Outcome outcome;
     if (!complete(timer, prompt, WARM_UP_OUTPUT, &outcome, error)) return false;
-    *drafts = count_drafts(timer) > 0;
+    *drafts = depth_varies(timer) ? DRAFTS_VARYING : count_drafts(timer) > 0 ? DRAFTS_FIXED : DRAFTS_NONE;
     return true;
 }
 
@@ -130,7 +138,8 @@ static bool time_decoding(const WorkTimer *timer, const Work *work, Prompts prom
     if (!complete(timer, prompts, work->output + 1, outcome, error)) return false;
     double steps = counts_steps ? (count_drafts(timer) - drafts_before) / work->streams : work->output;
     if (steps <= 0)
-        return error_set(error, "/metrics counted no drafts; start the server with --speculative-config");
+        return error_set(error, "/metrics counted no drafts of a fixed depth; start the server with "
+                                "--speculative-config and num_speculative_tokens");
     if (!complete(timer, prompts, 1, &fixed, error)) return false;
     outcome->seconds = (outcome->seconds - fixed.seconds) / steps;
     return true;

@@ -10,8 +10,10 @@ typedef struct {
     uint64_t next_key; /* each prompt takes one, so no two begin alike */
 } WorkTimer;
 
-/* Sends a short request, and tells whether the server verified drafts for it. */
-bool work_warm_up(WorkTimer *timer, bool *drafts, Error *error);
+typedef enum { DRAFTS_NONE, DRAFTS_FIXED, DRAFTS_VARYING } ServerDrafts;
+
+/* Sends a short request, and tells from /metrics how the server drafts. */
+bool work_warm_up(WorkTimer *timer, ServerDrafts *drafts, Error *error);
 
 /* `value` is in the unit of the work's name. It is NaN if the work was too short to tell from noise. */
 bool work_time(WorkTimer *timer, const Work *work, double *value, Error *error);

@@ -37,7 +37,7 @@ typedef struct {
 
 static MtpState mtp_state(const Runtime *runtime) {
     static const MtpState unused[] = {
-        [MTP_NOT_IN_FAMILY] = {"none", "none in this family; --spec-method ngram drafts without one"},
+        [MTP_NOT_IN_FAMILY] = {"none", "none in this family; lookup drafts without one"},
         [MTP_STORED] = {"unused", "in the checkpoint, but unused; --spec-method mtp drafts with it"},
         [MTP_DROPPED] = {"dropped",
                          "not in the checkpoint; --spec-model takes it from another, such as the original"},

@@ -41,10 +41,10 @@ static bool report_on_matrices(Findings *findings, Error *error) {
 static bool inspect(Findings *findings, Runtime *runtime, Error *error) {
     const Flags *flags = runtime->flags;
     if (!device_open_for_planning(&runtime->device, flags, (size_t)flags_int(flags, "gpu-memory"),
-                                  runtime->place, error) ||
-        !report_on_matrices(findings, error))
+                                  runtime->place, error))
         return false;
     bool fits = runtime_plan(runtime, error);
+    if (!runtime->model || !report_on_matrices(findings, error)) return false;
     if (!runtime->plan.page_bytes) return false; /* the flags are wrong */
     describe_device(findings, flags);
     findings->misfit = fits ? NULL : error->message;

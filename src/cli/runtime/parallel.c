@@ -128,18 +128,22 @@ Ranks *parallel_join(Place place, const Flags *flags) {
     return ranks;
 }
 
+static json_t *spell_speculation(const Speculation *speculation) {
+    const char *bound = speculation->varies_depth ? "up to " : "";
+    if (!speculation->drafts) return json_string("none");
+    if (speculation->mtp)
+        return json_sprintf("mtp with %s%d tokens and %d head bits", bound, speculation->drafts,
+                            speculation->head_bits);
+    return json_sprintf("ngram with %s%d tokens and lookups of %d to %d", bound, speculation->drafts,
+                        speculation->rules.ngram_min, speculation->rules.ngram_max);
+}
+
 json_t *parallel_settings(const Flags *flags, const Speculation *speculation, const Backend *backend,
                           const ModelInfo *info) {
     json_t *settings = json_pack("{ss ss}", "version", NIBBLE_VERSION, "device", backend->kind);
     json_object_set_new(settings, "checkpoint",
                         json_sprintf("%s %016" PRIx64, info->family, info->fingerprint));
-    json_object_set_new(
-        settings, "--speculative-config",
-        !speculation->drafts ? json_string("unset")
-        : speculation->mtp
-            ? json_sprintf("mtp with %d tokens and %d head bits", speculation->drafts, speculation->head_bits)
-            : json_sprintf("ngram with %d tokens and lookups of %d to %d", speculation->drafts,
-                           speculation->ngram_min, speculation->ngram_max));
+    json_object_set_new(settings, "--speculative-config", spell_speculation(speculation));
     json_object_set_new(settings, "--batch-invariant", json_string(device_invariant(flags) ? "on" : "off"));
     for (size_t i = 0; i < COUNT_OF(SHARED_FLAGS); i++) {
         const json_t *value = flags_json(flags, SHARED_FLAGS[i]);

@@ -16,18 +16,32 @@
 #include "cli/runtime/tier_flags.h"
 #include "model/inventory.h"
 
+/* Whether a GPU drafts when no flag speaks of drafts. */
+static const bool GPU_DRAFTS_BY_DEFAULT = false;
+
+/* With --max-model-len auto, the MTP layer may take this share of the context. */
+static const double MTP_SHARE_OF_CONTEXT = 0.1;
+
 static void log_speculation(const Runtime *runtime) {
     const Speculation *speculation = &runtime->speculation;
     const Program *program = model_program(runtime->model);
+    if (!speculation->drafts) return;
+    Buffer line = {0};
+    buffer_printf(&line, "%s%d a step", speculation->varies_depth ? "up to " : "", speculation->drafts);
     if (speculation->mtp) {
         const Matrix *head = program->draft_ops[program->draft_op_count - 1].head.matrix;
-        log_info("Drafts: %d a step, from the MTP layer of %s and a head of %d bits", speculation->drafts,
-                 runtime->mtp_folder ? runtime->mtp_folder : runtime->folder, code_bits(head->format.code));
-        log_info("MTP formats: %s", model_info(runtime->model)->mtp_formats);
-    } else if (speculation->drafts) {
-        log_info("Drafts: %d a step, by looking up the last %d to %d tokens", speculation->drafts,
-                 speculation->ngram_min, speculation->ngram_max);
+        buffer_printf(&line, ", from the MTP layer of %s and a head of %d bits",
+                      runtime->mtp_folder ? runtime->mtp_folder : runtime->folder,
+                      code_bits(head->format.code));
     }
+    if (!speculation->mtp || speculation->varies_depth)
+        buffer_printf(&line, ", %sby looking up the last %d to %d tokens", speculation->mtp ? "and " : "",
+                      speculation->rules.ngram_min, speculation->rules.ngram_max);
+    log_info("Drafts: %s", line.data);
+    buffer_free(&line);
+    if (speculation->mtp) log_info("MTP formats: %s", model_info(runtime->model)->mtp_formats);
+    if (speculation->rules.forces)
+        log_warning("Acceptance is forced (synthetic_acceptance_rates): speeds are projections");
 }
 
 static bool find_mtp(Runtime *runtime, Error *error) {
@@ -54,7 +68,8 @@ static bool check_quantization(const Flags *flags, const ModelInfo *info, Error 
                      method);
 }
 
-static bool open_model(Runtime *runtime, Error *error) {
+/* In place of any that is open. */
+static bool read_model(Runtime *runtime, Error *error) {
     const Flags *flags = runtime->flags;
     json_t *overrides = flags_json(flags, "hf-overrides");
     char *overrides_text = overrides ? json_dumps(overrides, JSON_COMPACT) : NULL;
@@ -68,19 +83,36 @@ static bool open_model(Runtime *runtime, Error *error) {
         .hf_overrides = overrides_text,
         .evict_pages = runtime->device.gpu && runtime->device.card.unified_memory,
         .mtp = runtime->speculation.mtp,
+        .mtp_if_present = runtime->speculation.gives_way,
         .mtp_folder = runtime->mtp_folder,
         .draft_head_bits = runtime->speculation.head_bits,
         .shard = {runtime->place.rank, runtime->place.ranks, flags_bool(flags, "enable-expert-parallel")},
         .fingerprint = runtime->place.ranks > 1 || tier_flags_want_disk(flags),
     };
+    model_close(runtime->model);
     runtime->model = model_open(&options, error);
     free(overrides_text);
-    if (!runtime->model || !check_quantization(flags, model_info(runtime->model), error)) return false;
+    if (runtime->model) runtime->speculation.mtp = model_program(runtime->model)->draft_op_count > 0;
+    return runtime->model != NULL;
+}
+
+static bool drop_mtp(Runtime *runtime, Error *error) {
+    if (!runtime->speculation.mtp) return true;
+    runtime->speculation.mtp = false;
+    return read_model(runtime, error);
+}
+
+static bool open_model(Runtime *runtime, Error *error) {
+    if (!read_model(runtime, error)) {
+        Error cause = *error;
+        if (!runtime->speculation.gives_way || !drop_mtp(runtime, error)) return false;
+        log_warning("Drafting by lookup alone: %s", cause.message);
+    }
+    if (!check_quantization(runtime->flags, model_info(runtime->model), error)) return false;
 
     const ModelInfo *info = model_info(runtime->model);
     log_info("Model: %s from %s", info->family, runtime->folder);
     log_info("Formats: %s", info->formats);
-    log_speculation(runtime);
     if (runtime->dummy && !runtime->no_download)
         log_warning("The weights are synthetic (--load-format dummy): replies mean nothing");
     return true;
@@ -132,26 +164,30 @@ bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
     if (!parallel_check_devices(runtime->place, backend->device_count, flags, error)) return false;
     log_info("nibble %s on %s", NIBBLE_VERSION, backend->device);
     runtime_lap(runtime, "device");
-    return tier_flags_check(runtime, error) && open_checkpoint(runtime, error);
+    if (!tier_flags_check(runtime, error) || !open_checkpoint(runtime, error)) return false;
+    if (runtime->place.ranks > 1)
+        runtime->rank_settings =
+            parallel_settings(flags, &runtime->speculation, backend, model_info(runtime->model));
+    return true;
 }
 
-static void link_ranks(Runtime *runtime) {
+/* Returns whether rank 0 keeps the MTP layer. */
+static bool link_ranks(Runtime *runtime) {
     Backend *backend = runtime->device.backend;
     Place place = runtime->place;
     log_info("This is rank %d of %d, with %d on each machine; sizes below are one rank's", place.rank,
              place.ranks, place.local_ranks);
     if (!runtime->ranks) runtime->ranks = parallel_join(place, runtime->flags);
-    json_t *settings =
-        parallel_settings(runtime->flags, &runtime->speculation, backend, model_info(runtime->model));
-    ranks_link(runtime->ranks, backend, settings, model_program(runtime->model)->hidden);
-    json_decref(settings);
+    ranks_link(runtime->ranks, backend, runtime->rank_settings, model_program(runtime->model)->hidden);
+    bool mtp = ranks_decide(runtime->ranks, runtime->speculation.mtp);
     runtime_lap(runtime, "ranks");
+    return mtp;
 }
 
 bool runtime_follow(const Flags *flags, Error *error) {
     Runtime runtime;
     bool ok = runtime_open(&runtime, flags, error);
-    if (ok) link_ranks(&runtime);
+    if (ok && !link_ranks(&runtime)) ok = drop_mtp(&runtime, error);
     ok = ok && tier_flags_apply(&runtime, error);
     if (ok) {
         ranks_follow(runtime.ranks, runtime.device.backend,
@@ -189,29 +225,86 @@ static void shorten_to_fit(Runtime *runtime) {
     limits->max_len = longest;
 }
 
-static bool plan_for_gpu(Runtime *runtime, const LoadOptions *options, const Limits *limits, Error *error) {
+static bool may_shorten(const Runtime *runtime, const LoadOptions *options) {
+    return !options->needed_len && flags_int(runtime->flags, "max-model-len") == -1;
+}
+
+/* On a GPU, the plan may get lower limits. */
+static bool plan_to_fit(Runtime *runtime, const LoadOptions *options, const Limits *limits, Error *error) {
     const Flags *flags = runtime->flags;
-    FitOptions fit = {.program = model_program(runtime->model),
+    const Program *program = model_program(runtime->model);
+    FitOptions fit = {.program = program,
                       .gpu = &runtime->device.card,
                       .may_lower_slots = !flags_given(flags, "max-num-seqs") && !options->max_slots,
                       .may_lower_rows = !flags_given(flags, "max-num-batched-tokens"),
-                      .may_shorten = !options->needed_len && flags_int(flags, "max-model-len") == -1};
-    return fit_to_gpu(&fit, *limits, &runtime->plan, error);
+                      .may_shorten = may_shorten(runtime, options)};
+    if (runtime->device.gpu) return fit_to_gpu(&fit, *limits, &runtime->plan, error);
+    Backend *cpu = runtime->device.backend;
+    if (!cpu->plan(cpu, program, limits, &runtime->plan, error)) return false;
+    return (fit.may_shorten && engine_capacity(&runtime->plan, program).longest >= 2) ||
+           engine_fits(&runtime->plan, program, error);
+}
+
+/* It takes its weights from the cache, and its part of each token's. */
+static bool mtp_shortens_much(const Runtime *runtime) {
+    const Plan *plan = &runtime->plan;
+    const Program *program = model_program(runtime->model);
+    if (engine_capacity(plan, program).longest >= plan->limits.max_len) return false;
+    WeightSizes sizes = program_weight_sizes(program->draft_ops, program->draft_op_count);
+    double weights = plan->limits.cache_bytes ? 0 : (double)(sizes.dense_bytes + sizes.routed_bytes);
+    double cache = (double)plan->page_bytes * plan->page_count;
+    return weights / cache + 1.0 / (program->cache_groups * program->cache_layers) > MTP_SHARE_OF_CONTEXT;
+}
+
+static bool plan_drafts(Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
+    sizing_set_drafts(&runtime->speculation, options, limits);
+    return plan_to_fit(runtime, options, limits, error);
+}
+
+/* Lookup takes a little scratch. If the context does not fit without it either, the advice allows for it. */
+static bool fits_without_drafts(Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
+    Speculation lookup = runtime->speculation;
+    runtime->speculation = (Speculation){0};
+    if (plan_drafts(runtime, options, limits, &(Error){0})) {
+        log_warning("Not drafting, to make room. With drafts, %s", error->message);
+        return true;
+    }
+    runtime->speculation = lookup;
+    return plan_drafts(runtime, options, limits, error);
+}
+
+/* Plans with all the drafts that leave room for the context. *fits is false if it does not fit even so. */
+static bool settle_drafts(Runtime *runtime, const LoadOptions *options, Limits *limits, bool *fits,
+                          Error *error) {
+    Speculation *speculation = &runtime->speculation;
+    bool is_default = !options->drafts_only_if_given && (!runtime->device.gpu || GPU_DRAFTS_BY_DEFAULT);
+    if (!speculation->given && !is_default) {
+        if (!drop_mtp(runtime, error)) return false;
+        *speculation = (Speculation){0};
+    }
+    if (!sizing_choose(runtime, options, limits, error)) return false;
+    *fits = plan_to_fit(runtime, options, limits, error);
+    if (speculation->gives_way && speculation->mtp && (!*fits || mtp_shortens_much(runtime))) {
+        Error cause = *fits ? (Error){"--max-model-len auto would find a much shorter context"} : *error;
+        if (!drop_mtp(runtime, error)) return false;
+        *fits = plan_drafts(runtime, options, limits, error);
+        if (*fits)
+            log_warning("Drafting by lookup alone, to make room. With the MTP layer, %s", cause.message);
+    }
+    if (speculation->gives_way && !*fits) *fits = fits_without_drafts(runtime, options, limits, error);
+    if (*fits) log_speculation(runtime);
+    return true;
 }
 
 bool runtime_plan(Runtime *runtime, Error *error) {
-    const Program *program = model_program(runtime->model);
     LoadOptions options = {.max_top = (int)flags_int(runtime->flags, "max-logprobs")};
-    Backend *cpu = runtime->device.backend;
     Limits limits;
-    if (!sizing_choose(runtime, &options, &limits, error)) return false;
-    bool planned = runtime->device.gpu ? plan_for_gpu(runtime, &options, &limits, error)
-                                       : cpu->plan(cpu, program, &limits, &runtime->plan, error);
-    if (!runtime->plan.page_count) return false;
+    bool fits;
+    if (!settle_drafts(runtime, &options, &limits, &fits, error) || !runtime->plan.page_count) return false;
     shorten_to_fit(runtime);
-    planned = planned && tier_flags_plan(runtime, error);
+    fits = fits && tier_flags_plan(runtime, error);
     log_plan(runtime);
-    return planned && engine_fits(&runtime->plan, program, error);
+    return fits;
 }
 
 bool runtime_open_model(Runtime *runtime, const Flags *flags, Error *error) {
@@ -246,13 +339,14 @@ static double guess_row_seconds(const Runtime *runtime) {
 
 bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     const Flags *flags = runtime->flags;
-    const Program *program = model_program(runtime->model);
     Limits limits;
-    if (!sizing_choose(runtime, options, &limits, error)) return false;
-    if (runtime->device.gpu) {
-        if (!plan_for_gpu(runtime, options, &limits, error)) return false;
-        limits = runtime->plan.limits;
-    }
+    bool fits;
+    if (!settle_drafts(runtime, options, &limits, &fits, error)) return false;
+
+    /* A CPU's plan counts on all ranks being on this machine, so loading has the last word. */
+    if (runtime->device.gpu && !fits) return false;
+    if (runtime->device.gpu) limits = runtime->plan.limits;
+    const Program *program = model_program(runtime->model);
     slow_paths_warn(program, &runtime->device);
     runtime_lap(runtime, "plan");
     if (runtime->place.ranks > 1) link_ranks(runtime);
@@ -301,6 +395,7 @@ void runtime_close(Runtime *runtime, const Error *failure) {
     runtime_stop_engine(runtime);
     if (runtime->device.backend) runtime->device.backend->close(runtime->device.backend);
     ranks_close(runtime->ranks);
+    json_decref(runtime->rank_settings);
     model_close(runtime->model);
     free(runtime->folder);
     free(runtime->mtp_folder);

@@ -1,6 +1,6 @@
 /* What `serve` and `bench` start: a model on a device, behind an engine. In two steps, so that a caller can
- * fail on its own cheap checks before the weights load. `inspect` and `check` open only the model. Main
- * thread only. */
+ * fail on its own cheap checks before the weights load. The second may open the model again, without its MTP
+ * layer. `inspect` and `check` open only the model. Main thread only. */
 #pragma once
 
 #include "base/buffer.h"
@@ -14,6 +14,8 @@ typedef struct {
     Ranks *ranks;  /* once they have joined, if there are several */
     Device device; /* from runtime_load on, its back end stands for all ranks */
     Speculation speculation;
+    json_t *rank_settings; /* with several ranks: what all must have alike, as it was before any drafts gave
+                              way */
     char *folder, *mtp_folder;
     Model *model;
     Plan plan; /* from runtime_load on, like the engine */
@@ -31,7 +33,9 @@ typedef struct {
     int max_top;
     bool no_prefix_cache, by_priority;
     bool measure_bandwidth;
-    bool always_draft; /* lookup makes drafts even where nothing repeats, so that a step has its full cost */
+    bool drafts_only_if_given; /* by a flag */
+    bool always_draft; /* at a fixed depth, lookup drafts even where nothing repeats, so that a step has its
+                          full cost */
 } LoadOptions;
 
 /* Opens the device, finds or downloads the checkpoint and checks its tensors. Close it on failure too. */

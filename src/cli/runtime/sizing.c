@@ -31,7 +31,8 @@ static bool choose_length(const Runtime *runtime, const LoadOptions *options, Li
 static bool choose_batch(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
     bool gpu = runtime->device.gpu;
     int slots = (int)flags_int(runtime->flags, "max-num-seqs");
-    int rows = (int)flags_int(runtime->flags, "max-num-batched-tokens"), rows_each = limits->drafts + 1;
+    int rows = (int)flags_int(runtime->flags, "max-num-batched-tokens"),
+        rows_each = limits->varies_depth ? 1 : limits->drafts + 1;
     if (rows && rows < rows_each)
         return error_set(error,
                          "--max-num-batched-tokens is %d, but a token and its drafts need %d; raise it", rows,
@@ -50,6 +51,19 @@ bool sizing_wants_fp8_cache(const Flags *flags) {
     return flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
 }
 
+void sizing_set_drafts(const Speculation *speculation, const LoadOptions *options, Limits *limits) {
+    DraftRules *rules = &limits->draft_rules;
+    limits->drafts = speculation->drafts;
+    limits->varies_depth = speculation->varies_depth;
+    *rules = speculation->rules;
+    if (options->always_draft && !speculation->varies_depth) rules->ngram_min = 0;
+    if (!speculation->rules.forces) return;
+
+    /* The rates are those of one source of drafts, which always has some. */
+    rules->by_length = false;
+    rules->ngram_min = speculation->mtp ? rules->ngram_max + 1 : 0;
+}
+
 bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
     const Flags *flags = runtime->flags;
     *limits = (Limits){.max_top = MIN(options->max_top, model_program(runtime->model)->vocab),
@@ -57,8 +71,6 @@ bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *l
                        .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
     limits->fp8_cache = sizing_wants_fp8_cache(flags);
     if (!choose_length(runtime, options, limits, error)) return false;
-    limits->drafts = runtime->speculation.drafts;
-    limits->ngram_min = options->always_draft ? 0 : runtime->speculation.ngram_min;
-    limits->ngram_max = runtime->speculation.ngram_max;
+    sizing_set_drafts(&runtime->speculation, options, limits);
     return choose_batch(runtime, options, limits, error);
 }

@@ -7,3 +7,6 @@
 bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error);
 
 bool sizing_wants_fp8_cache(const Flags *flags);
+
+/* The part of that which concerns drafts. */
+void sizing_set_drafts(const Speculation *speculation, const LoadOptions *options, Limits *limits);

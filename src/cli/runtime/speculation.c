@@ -2,11 +2,12 @@
 
 #include <string.h>
 
-#include "backend/step.h"
 #include "base/log.h"
+#include "base/memory.h"
 #include "checkpoint/config.h"
 
-enum { USUAL_MTP_DRAFTS = 1, USUAL_NGRAM_DRAFTS = 3, USUAL_NGRAM = 5 };
+/* A fixed depth pays for every match, so it takes vLLM's longer ones. */
+enum { FIXED_DEPTH_NGRAM = 5, LEAST_NGRAM = 2 };
 
 #define NGRAM_NAMES "ngram", "[ngram]", "ngram_gpu"
 #define MTP_NAMES "mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "deepseek_mtp"
@@ -39,8 +40,9 @@ static bool is_idle(const char *key, const json_t *value) {
 }
 
 static void check_keys(Config config) {
-    const char *const *known = CHOICES("method", "num_speculative_tokens", "model", "revision",
-                                       "draft_head_bits", "prompt_lookup_min", "prompt_lookup_max");
+    const char *const *known =
+        CHOICES("method", "num_speculative_tokens", "model", "revision", "draft_head_bits",
+                "prompt_lookup_min", "prompt_lookup_max", "synthetic_acceptance_rates");
     const char *key;
     const json_t *value;
     json_object_foreach((json_t *)config.object, key, value) {
@@ -48,7 +50,8 @@ static void check_keys(Config config) {
             config_fail(
                 config,
                 "the key \"%.100s\" is not supported; expected method, num_speculative_tokens, model, "
-                "revision, draft_head_bits, prompt_lookup_min or prompt_lookup_max",
+                "revision, draft_head_bits, prompt_lookup_min, prompt_lookup_max or "
+                "synthetic_acceptance_rates",
                 key);
     }
 }
@@ -74,31 +77,64 @@ static void read_mtp(Speculation *speculation, Config config, const char *model)
 }
 
 /* As in vLLM, a size that is left out equals the other. */
-static void read_ngram(Speculation *speculation, Config config, const char *model) {
-    if (model)
-        config_fail(config, "\"model\" is %.200s, but the method ngram uses none; leave it out", model);
+static void read_lookup(Speculation *speculation, Config config) {
+    DraftRules *rules = &speculation->rules;
     int least = config_int(config, "prompt_lookup_min", 0, 1, MAX_NGRAM);
-    speculation->ngram_max =
-        config_int(config, "prompt_lookup_max", least ? least : USUAL_NGRAM, least ? least : 1, MAX_NGRAM);
-    speculation->ngram_min = least ? least : speculation->ngram_max;
+    int most = config_int(config, "prompt_lookup_max", least, MAX(least, 1), MAX_NGRAM);
+    rules->by_length = speculation->varies_depth;
+    if (most) {
+        rules->ngram_min = least ? least : most;
+        rules->ngram_max = most;
+    } else {
+        rules->ngram_min = speculation->varies_depth ? LEAST_NGRAM : FIXED_DEPTH_NGRAM;
+        rules->ngram_max = speculation->varies_depth ? MAX_NGRAM : FIXED_DEPTH_NGRAM;
+    }
+}
+
+/* Each rate is the chance that a draft and all before it are accepted. After the last, they go on falling by
+ * the same factor. */
+static void read_rates(Speculation *speculation, Config config) {
+    const json_t *rates = config_array(config, "synthetic_acceptance_rates");
+    float *forced = speculation->rules.forced;
+    speculation->rules.forces = json_array_size(rates) > 0;
+    double before = 1;
+    for (int i = 0; speculation->rules.forces && i < MAX_DRAFTS; i++) {
+        const json_t *given = json_array_get(rates, i);
+        double rate = given ? json_number_value(given) : before * forced[i - 1];
+        if (given && (!json_is_number(given) || rate < 0 || rate > before))
+            config_fail(
+                config,
+                "\"synthetic_acceptance_rates\" must fall from at most 1 to at least 0, as in [0.8, 0.6]");
+        forced[i] = before > 0 ? (float)(rate / before) : 0;
+        before = rate;
+    }
 }
 
 static void read_settings(Speculation *speculation, Config config) {
     check_keys(config);
-    const char *model = config_string(config, "model", NULL), *implied = "mtp";
+    const char *model = config_string(config, "model", NULL), *implied = speculation->given ? "mtp" : "auto";
     if (model && is_among(model, CHOICES(NGRAM_NAMES))) {
         implied = model;
         model = NULL;
     }
     const char *method = config_string(config, "method", implied);
     if (strcmp(method, "none") == 0) return;
-    speculation->mtp = is_among(method, CHOICES(MTP_NAMES));
+    bool is_auto = strcmp(method, "auto") == 0;
+    speculation->gives_way = is_auto && !model;
+    speculation->mtp = is_auto || is_among(method, CHOICES(MTP_NAMES));
     if (!speculation->mtp && !is_among(method, CHOICES(NGRAM_NAMES)))
-        config_fail(config, "the method \"%.100s\" is not supported; use mtp for GLM, or ngram for any model",
-                    method);
-    speculation->drafts = config_int(config, "num_speculative_tokens",
-                                     speculation->mtp ? USUAL_MTP_DRAFTS : USUAL_NGRAM_DRAFTS, 1, MAX_DRAFTS);
-    (speculation->mtp ? read_mtp : read_ngram)(speculation, config, model);
+        config_fail(
+            config,
+            "the method \"%.100s\" is not supported; use mtp for GLM, ngram for any model, auto or none",
+            method);
+    speculation->varies_depth = !config_find(config, "num_speculative_tokens");
+    speculation->drafts = config_int(config, "num_speculative_tokens", MAX_DRAFTS, 1, MAX_DRAFTS);
+    if (speculation->mtp)
+        read_mtp(speculation, config, model);
+    else if (model)
+        config_fail(config, "\"model\" is %.200s, but the method ngram uses none; leave it out", model);
+    if (!speculation->mtp || is_auto || speculation->varies_depth) read_lookup(speculation, config);
+    read_rates(speculation, config);
 }
 
 bool speculation_read(Speculation *speculation, const Flags *flags, Error *error) {
@@ -110,7 +146,11 @@ bool speculation_read(Speculation *speculation, const Flags *flags, Error *error
     add_short_form(config, flags, "spec-method", "method");
     add_short_form(config, flags, "spec-tokens", "num_speculative_tokens");
     add_short_form(config, flags, "spec-model", "model");
-    if (json_object_size(settings)) read_settings(speculation, config);
+    speculation->given = json_object_size(settings) > 0;
+    read_settings(speculation, config);
+    if (speculation->rules.forces && !flags_is(flags, "load-format", "dummy"))
+        config_fail(config,
+                    "\"synthetic_acceptance_rates\" makes replies wrong, so it needs --load-format dummy");
     json_decref(settings);
     return config_ok(config);
 }

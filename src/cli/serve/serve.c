@@ -20,9 +20,6 @@
 
 enum { STATS_SECONDS = 10 };
 
-/* Roughly: multiply-adds a second in prefill, over the bytes a second that memory delivers. */
-enum { GPU_MULTIPLY_ADDS_PER_BYTE = 100, CPU_MULTIPLY_ADDS_PER_BYTE = 4 };
-
 typedef struct {
     const Flags *flags;
     Listener *listener;
@@ -192,11 +189,9 @@ static bool run_server(Serve *serve, Error *error) {
     server->max_logprobs = serve->runtime.plan.limits.max_top;
     server->page_tokens = serve->runtime.plan.page_tokens;
     server->page_count = serve->runtime.plan.page_count;
-    server->program = model_program(serve->runtime.model);
-    server->multiply_adds_per_byte =
-        serve->runtime.device.gpu ? GPU_MULTIPLY_ADDS_PER_BYTE : CPU_MULTIPLY_ADDS_PER_BYTE;
     server->stats_seconds = flags_bool(flags, "disable-log-stats") ? 0 : STATS_SECONDS;
     server->drafts = serve->runtime.plan.limits.drafts;
+    server->varies_depth = serve->runtime.plan.limits.varies_depth;
     server->tokenizer = serve->tokenizer;
     server->chat_template = serve->chat;
     server->exclude_tools_when_none = flags_bool(flags, "exclude-tools-when-tool-choice-none");

@@ -37,15 +37,14 @@ static const Case CASES[] = {
 typedef struct {
     enum { ALIKE, LISTED, INVARIANT, LONG_CHUNK } splits;
     TileKind kind;
-    int drafts;
 } Path;
 
 static const Path PATHS[] = {
     {.splits = ALIKE, .kind = TILES_DECODE},
     {.splits = LISTED, .kind = TILES_DECODE},
-    {.splits = ALIKE, .kind = TILES_VERIFY, .drafts = 1},
-    {.splits = LISTED, .kind = TILES_VERIFY, .drafts = 2},
-    {.splits = ALIKE, .kind = TILES_VERIFY, .drafts = MAX_DRAFTS},
+    {.splits = ALIKE, .kind = TILES_VERIFY},
+    {.splits = LISTED, .kind = TILES_VERIFY + 1},
+    {.splits = ALIKE, .kind = TILES_VERIFY + MAX_DRAFTS - 1},
     {.splits = LISTED, .kind = TILES_PREFILL},
     {.splits = INVARIANT, .kind = TILES_VERIFY},
     {.splits = LONG_CHUNK},
@@ -185,8 +184,8 @@ static bool run(const Problem *problem, GpuOptions options, Path path, Bf16 *out
     Error error;
     options.invariant = path.splits == INVARIANT;
     assert_true(cuda_device_open(&device, &(CudaOptions){.gpu = options}, &error));
-    AttentionKind kind = choose_attention(&device.gpu, problem->shape, 0,
-                                          &(Limits){.fp8_cache = problem->test.fp8, .drafts = path.drafts});
+    AttentionKind kind =
+        choose_attention(&device.gpu, problem->shape, 0, &(Limits){.fp8_cache = problem->test.fp8});
     AttentionOp attention = problem->attention;
     attention.kind = &kind;
     bool runs = path.splits != LONG_CHUNK || has_contiguous_attention(&device.gpu, kind.shape.key_dim);

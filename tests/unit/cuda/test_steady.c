@@ -10,12 +10,21 @@
 #include "cuda/gpu.h"
 #include "model/model.h"
 
-enum { LAYERS = 4, PROMPT = 5, PAGES = 4, MOST_STREAMS = 20, ROUNDS = 8, PATIENCE_SECONDS = 10 };
+enum {
+    LAYERS = 4,
+    PROMPT = 5,
+    PAGES = 4,
+    MOST_STREAMS = 20,
+    WARM_ROUNDS = 4,
+    ROUNDS = 11,
+    PATIENCE_SECONDS = 10
+};
 
 typedef struct {
     const char *family;
     int streams, drafts;
     int layer_kernels, other_kernels; /* the plan for a step */
+    bool varies_depth;                /* the plan is then a bound */
 } Case;
 
 static struct {
@@ -98,7 +107,7 @@ static void prefill(Backend *backend, int streams) {
     for (int i = 0; i < streams; i++) {
         Sampling sampling = {.seed = i, .temperature = 1, .top_p = 0.9F, .repetition_penalty = 1.1F};
         admissions[i] = (Admission){sampling, i, .token_count = PROMPT, .prompt_count = PROMPT};
-        entries[i] = (Entry){i, 0, PROMPT, 1, 1, 0, -1};
+        entries[i] = (Entry){i, 0, PROMPT, 1, 1, 0, .mask = -1};
     }
     for (int i = 0; i < streams * PAGES; i++) pages[i] = (PageUpdate){i / PAGES, 0, i % PAGES, i};
     backend->submit(backend, &(Step){.admissions = admissions,
@@ -112,14 +121,35 @@ static void prefill(Backend *backend, int streams) {
     await_step(backend);
 }
 
+/* Among them are steps with both graphs, with only the layers', and with none. */
+static int depth_of(const Case *test, int index, int stream) {
+    static const int DEPTHS[] = {0, 0, 1, 3, 3, 7, 2, 5};
+    if (!test->varies_depth) return test->drafts;
+    int depth = DEPTHS[index % COUNT_OF(DEPTHS)];
+    return depth > 3 ? MAX(0, depth - stream) : depth;
+}
+
+static int mtp_drafts_of(const Case *test, int index) {
+    return strcmp(test->family, "cohere2") != 0 ? MIN(depth_of(test, index + 1, 0), 3) : 0;
+}
+
 /* Every other step has masks, logprobs and a new page. */
 static void decode(Backend *backend, const Case *test, int index) {
     static uint32_t masks[MOST_STREAMS * 32];
     memset(masks, 0xFF, sizeof masks);
-    int rows = test->drafts + 1, more = index % 2;
+    int rows = depth_of(test, index, 0) + 1, more = index % 2;
     Entry entries[MOST_STREAMS];
-    for (int i = 0; i < test->streams; i++)
-        entries[i] = (Entry){i, PROMPT + index * rows, rows, rows, 1, more ? 2 : -1, more ? 0 : -1};
+    for (int i = 0; i < test->streams; i++) {
+        int own = depth_of(test, index, i) + 1;
+        entries[i] = (Entry){i,
+                             PROMPT + index * (test->drafts + 1),
+                             own,
+                             own,
+                             1,
+                             more ? 2 : -1,
+                             more ? 0 : -1,
+                             .mtp_drafts = mtp_drafts_of(test, index)};
+    }
     backend->submit(backend, &(Step){.pages = &(PageUpdate){0, 0, PAGES - 1, PAGES - 1},
                                      .page_count = more,
                                      .entries = entries,
@@ -153,8 +183,14 @@ static void check_case(Scratch *scratch, const Case *test) {
     seen.device_bytes = 0;
     Model *model = open_model(scratch, test);
     Backend *backend = cuda_backend_open(&(CudaOptions){0}, &(Gpu){0}, &scratch->error);
-    Limits limits = {256,           MOST_STREAMS, 256, 2, .cache_bytes = 64 << 20, .drafts = test->drafts,
-                     .ngram_max = 3};
+    Limits limits = {256,
+                     MOST_STREAMS,
+                     256,
+                     2,
+                     .cache_bytes = 64 << 20,
+                     .drafts = test->drafts,
+                     .varies_depth = test->varies_depth,
+                     .draft_rules.ngram_max = 3};
     Plan plan;
     if (!backend || !backend->load(backend, model_program(model), &limits, &plan, &scratch->error)) {
         fail_msg("%s", scratch->error.message);
@@ -163,9 +199,11 @@ static void check_case(Scratch *scratch, const Case *test) {
     assert_int_equal(seen.device_bytes,
                      plan.weight_bytes + plan.scratch_bytes + (plan.page_count + 1) * plan.page_bytes);
     prefill(backend, test->streams);
-    for (int i = 0; i < STEPS_IN_FLIGHT; i++) decode(backend, test, i), await_step(backend);
 
-    for (int round = 1; round < ROUNDS; round++) {
+    /* The driver may wait for the GPU when it loads a kernel, at its first launch. */
+    for (int i = 0; i < WARM_ROUNDS * STEPS_IN_FLIGHT; i++) decode(backend, test, i), await_step(backend);
+
+    for (int round = WARM_ROUNDS; round < ROUNDS; round++) {
         Gate gate = {.gave_up = false};
         sem_init(&gate.open, 0, 0);
         seen.allocations = seen.kernels = 0;
@@ -185,9 +223,12 @@ static void check_case(Scratch *scratch, const Case *test) {
 
 static void decoding_is_steady(void **state) {
     static const Case cases[] = {
-        {"glm4_moe_lite", 1, 0, 10, 7},  {"glm4_moe_lite", 20, 0, 17, 8}, {"glm4_moe", 1, 0, 8, 7},
-        {"glm4_moe", 20, 0, 13, 8},      {"cohere2", 1, 0, 8, 7},         {"cohere2", 20, 0, 8, 7},
-        {"glm4_moe_lite", 1, 1, 10, 28}, {"glm4_moe", 1, 3, 11, 59},      {"cohere2", 1, 3, 8, 10},
+        {"glm4_moe_lite", 1, 0, 10, 7, false},  {"glm4_moe_lite", 20, 0, 17, 8, false},
+        {"glm4_moe", 1, 0, 8, 7, false},        {"glm4_moe", 20, 0, 13, 8, false},
+        {"cohere2", 1, 0, 8, 7, false},         {"cohere2", 20, 0, 8, 7, false},
+        {"glm4_moe_lite", 1, 1, 10, 29, false}, {"glm4_moe", 1, 3, 11, 60, false},
+        {"cohere2", 1, 3, 8, 10, false},        {"glm4_moe_lite", 1, 7, 20, 90, true},
+        {"glm4_moe", 3, 7, 20, 90, true},       {"cohere2", 20, 7, 12, 20, true},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) check_case(*state, &cases[i]);
 }

@@ -111,7 +111,7 @@ static void write_rows(Fake *fake, const Entry *entry) {
     CHECK(slot->last_step != fake->submitted);
     slot->last_step = fake->submitted;
     CHECK(entry->rows > 0 && entry->scored <= entry->rows && entry->scored >= entry->samples);
-    int length = slot->length + (slot->has_drafts ? fake->plan.limits.drafts : 0);
+    int length = slot->length + (slot->has_drafts ? entry->rows - 1 : 0);
     CHECK(entry->samples ? end == length : end < length);
     CHECK(entry->top <= fake->plan.limits.max_top);
     for (int group = 0; group < fake->program.cache_groups; group++)
@@ -156,23 +156,39 @@ static int draw_tokens(Fake *fake, const Entry *entry, bool verifies, const uint
     }
 }
 
-static void make_drafts(Fake *fake, const Entry *entry, int accepted_end, int32_t *drafts) {
+/* Drafts are right by a chance that changes with the seed and every so many positions. */
+static int32_t guess(const Fake *fake, const FakeSlot *slot, int position, uint64_t source) {
+    static const int SPELLS[] = {0, 6, 7, 8};
+    int right_of_8 =
+        SPELLS[mix64(slot->admission.sampling.seed + position / 32 + 8 * source) % COUNT_OF(SPELLS)];
+    if (fake->chance_of_8) right_of_8 = fake->chance_of_8(position);
+    int32_t token = draw(slot, position, NULL);
+    return (int)(mix64(slot->states[position - 1] + source) % 8) < right_of_8 ? token
+                                                                              : (token + 1) % FAKE_VOCAB;
+}
+
+/* The history is random, so lookup's drafts are made up too, beside a match of any length. */
+static void make_drafts(Fake *fake, const Entry *entry, int accepted_end, Drafts *drafts) {
     FakeSlot *slot = slot_at(fake, entry->slot);
     int count = fake->plan.limits.drafts;
-    bool predicts = fake->program.draft_op_count > 0, none = false;
-    for (int group = 0; predicts && group < fake->program.cache_groups; group++) {
+    for (int group = 0; fake->program.draft_op_count && group < fake->program.cache_groups; group++) {
         for (int at = entry->position; at < accepted_end; at++)
             cell_at(fake, slot, group, at)->next = slot->history[at + 1];
         for (int j = 1; entry->samples && j < count; j++)
             *cell_at(fake, slot, group, slot->length - 2 + j) = (FakeCell){.next = NO_DRAFT};
     }
     slot->has_drafts = entry->samples && count;
-    for (int j = 0; slot->has_drafts && j < count; j++) {
+    if (!slot->has_drafts) return;
+
+    uint64_t luck = mix64(slot->states[slot->length - 1]);
+    *drafts = (Drafts){0};
+    if (!fake->chance_of_8) drafts->match_length = (int)(luck % (MAX_NGRAM + 1));
+    int offered = fake->chance_of_8 ? 0 : (int)((luck >> 8) % (2 * MAX_DRAFTS));
+    for (int j = 0; j < count; j++) {
         int position = slot->length + j;
-        uint64_t luck = mix64(slot->states[position - 1]) % 8;
-        none |= !predicts && luck == 0;
-        drafts[j] = none ? NO_DRAFT : luck == 1 ? position % FAKE_VOCAB : draw(slot, position, NULL);
-        put(fake, slot, position, drafts[j]);
+        drafts->looked_up[j] = j < offered ? guess(fake, slot, position, 0) : NO_DRAFT;
+        drafts->tokens[j] = j < entry->mtp_drafts ? guess(fake, slot, position, 1) : drafts->looked_up[j];
+        put(fake, slot, position, drafts->tokens[j]);
     }
 }
 
@@ -194,7 +210,7 @@ static void score_rows(Fake *fake, const uint32_t *masks) {
             for (int place = 0; place < entry->top; place++)
                 top[count * FAKE_MAX_TOP + place] = fake_alternative(slot->states[row], place);
         }
-        make_drafts(fake, entry, accepted_end, (int32_t *)result->drafts + i * fake->plan.limits.drafts);
+        make_drafts(fake, entry, accepted_end, (Drafts *)result->drafts + i);
     }
     result->score_count = count;
 }
@@ -206,10 +222,12 @@ static Entry take_entry(Fake *fake, const Step *step, int index, int rows) {
     CHECK(slot->has_drafts == (index < step->verifying_count));
     CHECK(entry.mask < 0 || entry.mask + (slot->has_drafts ? entry.rows : 1) <= step->mask_count);
     if (!slot->has_drafts) {
-        CHECK(entry.rows > 1 || rows == index + step->verifying_count * fake->plan.limits.drafts);
+        CHECK(entry.rows > 1 || index == step->verifying_count || step->entries[index - 1].rows == 1);
         return entry;
     }
-    CHECK(entry.rows == fake->plan.limits.drafts + 1 && entry.scored == entry.rows && entry.samples);
+    CHECK(rows + entry.rows <= limits_decode_rows(&fake->plan.limits));
+    fake->depths[entry.rows - 1]++;
+    fake->mtp_depths[entry.mtp_drafts]++;
     CHECK(entry.position >= slot->length - 1);
     entry.position = slot->length - 1;
     return entry;
@@ -303,6 +321,6 @@ Fake *fake_open(const Plan *plan, const int *windows, int groups) {
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         fake->results[i] = (StepResult){.scores = xcalloc(limits->max_rows, sizeof(TokenLogprob)),
                                         .top = xcalloc(limits->max_rows, FAKE_MAX_TOP * sizeof(TopLogprob)),
-                                        .drafts = xcalloc(limits->max_slots, MAX_DRAFTS * sizeof(int32_t))};
+                                        .drafts = xcalloc(limits->max_slots, sizeof(Drafts))};
     return fake;
 }

@@ -1,6 +1,6 @@
 /* A back end whose cache holds, for each position, a hash of the history up to it. Every row checks all that
  * it may see, so a wrong, stale or overwritten page aborts, as does any breach of backend.h and step.h.
- * Its drafts are mostly right. With draft operations, a position also keeps the token after it. With
+ * Its drafts are right in spells. With draft operations, a position also keeps the token after it. With
  * Plan.snapshot_pages, every entry also checks the recurrent state that it starts from. */
 #pragma once
 
@@ -34,12 +34,15 @@ typedef struct {
     Plan plan;
     Program program;
     uint64_t failing_step; /* whose wait fails, from 1; 0 for none */
+    int (*chance_of_8)(
+        int position); /* or NULL: that a draft of the MTP layer is right; lookup then has none */
 
     uint64_t submitted, waited, rows_run;
     uint64_t overlaps; /* steps submitted while another was in flight */
     Entry *entries;    /* of the newest step, at their true positions */
     int entry_count, verifying_count;
-    uint64_t accepted; /* drafts */
+    uint64_t accepted;                                           /* drafts */
+    uint64_t depths[MAX_DRAFTS + 1], mtp_depths[MAX_DRAFTS + 1]; /* verifying entries, by those */
 
     FakeSlot *slots;
     FakeCell *cells; /* [page_count][page_tokens] */

@@ -27,12 +27,26 @@ static FakeTiers *random_tiers(Fake *fake, uint64_t *random, FakeDisk **disk) {
     return tiers;
 }
 
+/* From a device on which rows are nearly free to one on which few drafts pay. */
+static StepTime random_time(uint64_t *random) {
+    StepTime time = {.model = {.dense.reading = 1, .record = {1e-3, 1e-4}, .layers = {1}}};
+    time.model.dense.row = 1.0 / (1 << below(random, 8));
+    time.mtp.dense.reading = 0.01 * below(random, 6);
+    time.skips_missing = below(random, 2);
+    time.graph_entries = below(random, 4);
+    time.graph_depth = below(random, 4);
+    time.ungraphed_extra = 0.1 * below(random, 3);
+    return time;
+}
+
 static Rig *random_rig(uint64_t *random, FakeDisk **disk) {
     Plan plan = {.page_tokens = 1 + below(random, 8)};
     plan.limits.max_len = 2 + below(random, 100);
     plan.limits.max_slots = 1 + below(random, 8);
     plan.limits.drafts = below(random, 2) ? 0 : 1 + below(random, MAX_DRAFTS);
+    plan.limits.varies_depth = plan.limits.drafts && below(random, 3);
     plan.limits.max_rows = limits_decode_rows(&plan.limits) + below(random, 24);
+    plan.time = random_time(random);
     Program program = {.cache_groups = 1 + below(random, 3)};
     program.draft_op_count = plan.limits.drafts ? below(random, 2) : 0;
     for (int group = 0; group < program.cache_groups; group++)
@@ -111,6 +125,7 @@ static void run_traffic(Rig *rig, uint64_t *random, bool cancels) {
 static void every_sequence_gets_what_it_would_alone(void **state) {
     (void)state;
     uint64_t preemptions = 0, hits = 0, overlaps = 0, accepted = 0, rejected = 0;
+    uint64_t depths[MAX_DRAFTS + 1] = {0}, mtp_depths[MAX_DRAFTS + 1] = {0};
     TierStats tiers[TIER_COUNT] = {0};
     uint64_t recurrent_hits[TIER_COUNT] = {0};
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
@@ -131,6 +146,10 @@ static void every_sequence_gets_what_it_would_alone(void **state) {
         assert_true(stats.drafts.accepted <= rig->fake->accepted);
         accepted += stats.drafts.accepted;
         rejected += stats.drafts.drafted - stats.drafts.accepted;
+        for (int depth = 0; rig->fake->plan.limits.varies_depth && depth <= MAX_DRAFTS; depth++) {
+            depths[depth] += rig->fake->depths[depth];
+            mtp_depths[depth] += rig->fake->mtp_depths[depth];
+        }
         preemptions += stats.preemptions;
         hits += stats.prefix_hits;
         overlaps += rig->fake->overlaps;
@@ -149,6 +168,8 @@ static void every_sequence_gets_what_it_would_alone(void **state) {
     assert_true(preemptions > SEEDS / 2 && hits > 50 * SEEDS && overlaps > 100 * SEEDS);
     assert_true(accepted > 50 * SEEDS && rejected > 50 * SEEDS && late_masks > SEEDS);
     for (Tier tier = TIER_DEVICE; tier < TIER_COUNT; tier++) assert_true(recurrent_hits[tier] > SEEDS);
+    for (int depth = 0; depth <= MAX_DRAFTS; depth++)
+        assert_true(depths[depth] > 10 && (depth > MOST_CHOSEN_MTP_DRAFTS || mtp_depths[depth] > 10));
     for (const TierStats *tier = tiers + TIER_HOST; tier < tiers + TIER_COUNT; tier++)
         assert_true(tier->hit_tokens > 5 * SEEDS && tier->failed_loads > SEEDS / 10 &&
                     tier->failed_saves > SEEDS / 10);

@@ -84,6 +84,7 @@ void plan_gqa(Pass *pass, const GpuLayer *layer) {
                                .key_factor = 1 / gqa->k_scale,
                                .value_factor = 1 / gqa->v_scale};
     task->launch.grid.x = CEIL_DIV(store_kv_warps(&task->store_kv), STORE_WARPS);
+    if (pass->only_stores) return;
 
     pass_enter(pass, PART_ATTEND);
     attention.out = planner_buffer(planner, BUFFER_ATTENTION_OUT, pass->count, layer->gqa.o.k);
@@ -190,6 +191,7 @@ void plan_mla(Pass *pass, const GpuLayer *layer) {
     attention.q_stride = mla->heads * attention.cache.record_values;
     attention.q = rows.absorbed = planner_buffer(planner, BUFFER_Q_ABSORBED, paged_rows, attention.q_stride);
     absorb_and_store(pass, layer, &rows, attention.cache);
+    if (pass->only_stores) return;
 
     /* Paged rows attend to the latents and then apply kv_b's value half. Long chunks expand the latents
      * instead, and overwrite whatever that GEMM made of their rows. */

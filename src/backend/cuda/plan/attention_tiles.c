@@ -20,12 +20,12 @@ static PagedTileId deepest(const Gpu *gpu, PagedTileId deep, PagedTileId shallow
 static PagedTileId choose_mma_tile(const Gpu *gpu, const AttentionShape *shape, TileKind kind) {
     if (shape->latent) {
         if (kind == TILES_PREFILL) return PAGED_LATENT_64;
-        if (kind == TILES_VERIFY) return deepest(gpu, PAGED_LATENT_40_DEEP, PAGED_LATENT_40);
+        if (kind != TILES_DECODE) return deepest(gpu, PAGED_LATENT_40_DEEP, PAGED_LATENT_40);
         return deepest(gpu, PAGED_LATENT_24_DEEP, PAGED_LATENT_24);
     }
     if (shape->key_dim > 128) return kind == TILES_DECODE ? PAGED_HEAD_256_16 : PAGED_HEAD_256_64;
     if (kind == TILES_PREFILL) return PAGED_HEAD_128_128;
-    if (kind == TILES_VERIFY) return PAGED_HEAD_128_64;
+    if (kind != TILES_DECODE) return PAGED_HEAD_128_64;
     return deepest(gpu, PAGED_HEAD_128_16_DEEP, PAGED_HEAD_128_16);
 }
 
@@ -39,7 +39,7 @@ static bool suits(PagedTileId id, const AttentionShape *shape) {
 static PagedTileId choose_tile(const Gpu *gpu, const AttentionShape *shape, const Limits *limits,
                                TileKind kind) {
     PagedTileId mma = choose_mma_tile(gpu, shape, kind);
-    int queries = (kind == TILES_VERIFY ? limits->drafts + 1 : 1) * shape->heads / shape->kv_heads;
+    int queries = (1 + (int)kind - TILES_DECODE) * shape->heads / shape->kv_heads;
     if (kind == TILES_PREFILL) queries = INT32_MAX;
     if (gpu->invariant || queries <= PAGED_TILES[mma].queries) return mma;
     bool wgmma = gpu->wgmma && !limits->fp8_cache;

@@ -6,8 +6,10 @@
 
 #include "backend/backend.h"
 
-/* By use: for one token, for a token with its drafts, and for a chunk of a prompt. */
-typedef enum { TILES_DECODE, TILES_VERIFY, TILES_PREFILL, TILE_KINDS } TileKind;
+/* By use: for one token, for a token with each number of drafts, and for a chunk of a prompt. */
+typedef enum { TILES_DECODE, TILES_VERIFY, TILES_PREFILL = TILES_VERIFY + MAX_DRAFTS, TILE_KINDS } TileKind;
+
+static inline TileKind tile_kind_of_depth(int drafts) { return (TileKind)(TILES_DECODE + drafts); }
 
 typedef struct {
     PagedTileId id;

@@ -28,7 +28,7 @@ static void *append(Writer *writer, const void *data, size_t bytes) {
 
 /* A verifying entry's position counts from the slot's length, which the GPU adds. */
 static Entry entry_at(const Writer *writer, int index) {
-    int rows = writer->class.drafts + 1;
+    int rows = writer->class.depth + 1;
     Entry entry = {
         .slot = writer->layout->plan->limits.max_slots, .rows = rows, .scored = rows, .top = -1, .mask = -1};
     if (index < writer->step->entry_count) entry = writer->step->entries[index];
@@ -87,7 +87,7 @@ static TileKind tile_kind(const Writer *writer, int rows, bool verifying) {
     if (!verifying) return rows == 1 ? TILES_DECODE : TILES_PREFILL;
     bool brief = writer->class.context && writer->class.context * writer->class.entries <= BRIEF_CONTEXTS;
     bool fits = rows * queries_per_row(layout) <= tile_queries(layout, TILES_DECODE);
-    return fits || brief ? TILES_DECODE : TILES_VERIFY;
+    return fits || brief ? TILES_DECODE : tile_kind_of_depth(writer->class.depth);
 }
 
 /* The order of a step's entries keeps each kind of tile together. */
@@ -234,12 +234,15 @@ static void write_further_rows(Writer *writer, GpuBatch *batch) {
         row_end += entry.rows;
         sample_end += entry.scored;
         if (!entry.samples && !padding) continue;
+        batch->chunk_samples |= e >= writer->verifying && entry.rows > 1;
         Drafter drafter = {.slot = entry.slot,
                            .entry = e,
                            .row = row_end - samples,
                            .sample = sample_end - samples,
                            .samples = samples,
-                           .padding = padding};
+                           .padding = padding,
+                           .verifies = e < writer->verifying && !padding,
+                           .mtp_drafts = entry.mtp_drafts};
         append(writer, &drafter, sizeof drafter);
         further->row_count++;
     }
@@ -253,9 +256,18 @@ static void write_further_rows(Writer *writer, GpuBatch *batch) {
                           tile_kind(writer, 1, false));
 }
 
+StepClass step_class_of(const Step *step) {
+    StepClass class = {.entries = step->entry_count,
+                       .depth = step->verifying_count ? step->entries[0].rows - 1 : 0};
+    for (const Entry *entry = step->entries; entry < step->entries + step->entry_count; entry++)
+        if (entry->samples) class.mtp_drafts = MAX(class.mtp_drafts, entry->mtp_drafts);
+    return class;
+}
+
 GpuBatch batch_write(const BatchLayout *layout, const Step *step, StepClass class, uint8_t *host) {
     Writer writer = {.layout = layout, .step = step, .class = class, .host = host};
-    if (class.drafts) writer.verifying = step->verifying_count + class.entries - step->entry_count;
+    bool drafts = layout->plan->limits.drafts > 0;
+    if (drafts) writer.verifying = step->verifying_count + class.entries - step->entry_count;
     GpuBatch batch = {.class = class,
                       .step = {.entries = step->entries, .entry_count = step->entry_count},
                       .admission_count = step->admission_count,
@@ -263,7 +275,7 @@ GpuBatch batch_write(const BatchLayout *layout, const Step *step, StepClass clas
     write_rows(&writer, &batch.step);
     write_tiles(&writer, &batch);
     write_sample_rows(&writer, &batch);
-    if (class.drafts) write_further_rows(&writer, &batch);
+    if (drafts) write_further_rows(&writer, &batch);
     write_all_splits(&writer, &batch.step);
     write_all_splits(&writer, &batch.further);
 

@@ -10,7 +10,9 @@
 typedef struct {
     int entries;     /* those beyond the step's own are padding, and decode in the spare slot */
     int context;     /* no entry reaches past so many positions; 0 for any number */
-    int drafts;      /* that each verifying entry runs, and that each sampling entry makes */
+    int depth;       /* of the deepest verifying entry; in a graph, of all, and of the padding */
+    int mtp_drafts;  /* the most that an entry asks for. All that sample make so many. No layer depends on it
+                      */
     bool whole_rows; /* sampling needs all of a row's logits on every rank; always so with one rank */
 } StepClass;
 
@@ -54,6 +56,8 @@ typedef struct {
     int score_count; /* of those, the ones that are not padding */
     bool wants_top;
 
+    bool chunk_samples; /* some entry of several rows, that does not verify */
+
     BatchRows further; /* for the drafts after the first: a row for each entry that samples */
     const Drafter *drafters;
 
@@ -74,6 +78,9 @@ typedef struct {
 
 size_t batch_max_tiles(const BatchLayout *layout);
 size_t batch_max_bytes(const BatchLayout *layout);
+
+/* The step's own class, without padding or a bound on the context. It leaves whole_rows false. */
+StepClass step_class_of(const Step *step);
 
 /* Only a step of entries that decode may have padding. The batch points to the step's entries. */
 GpuBatch batch_write(const BatchLayout *layout, const Step *step, StepClass class, uint8_t *host);

@@ -11,6 +11,7 @@ typedef struct {
     const GpuBatch *batch;
     const BatchRows *rows;
     int count;
+    bool only_stores; /* attention fills the KV cache, and goes no further */
 
     View residual;
     View sums; /* where operations add their results: the residual stream itself, with one rank */

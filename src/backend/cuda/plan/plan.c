@@ -32,15 +32,16 @@ static void place_state(GpuPlan *plan, const Program *program) {
     plan->masks = allocator_take(allocator, decode_rows * mask_words(program->vocab) * sizeof(uint32_t));
     plan->scores = allocator_take(allocator, rows * sizeof(TokenLogprob));
     plan->top = allocator_take(allocator, rows * limits->max_top * sizeof(TopLogprob));
-    plan->drafts = allocator_take(allocator, (size_t)limits->max_slots * limits->drafts * sizeof(int32_t));
+    plan->drafts = allocator_take(allocator, limits->drafts ? limits->max_slots * sizeof(Drafts) : 0);
     if (program->ranks > 1) {
         plan->partial_sums = (View){.id = BUFFER_PARTIAL_SUMS, .elements = rows * program->hidden};
         plan->partial_sums.data = allocator_take(allocator, plan->partial_sums.elements * sizeof(float));
     }
     for (int stream = 0; stream < (plan->model.has_experts ? STREAM_COUNT : 1); stream++)
         plan->workspaces.split_k[stream] = allocator_take(allocator, SPLIT_K_FLOATS * sizeof(float));
+    size_t usual_rows = limits->varies_depth ? (size_t)limits->max_slots : decode_rows;
     plan->rows_sampled_at_once =
-        (int)MIN(rows, MIN(MAX(decode_rows, LEAST_SAMPLED_AT_ONCE), MOST_SAMPLED_AT_ONCE));
+        (int)MIN(rows, MIN(MAX(usual_rows, LEAST_SAMPLED_AT_ONCE), MOST_SAMPLED_AT_ONCE));
 }
 
 /* Plans steps only to learn what scratch they need. */
@@ -51,12 +52,19 @@ typedef struct {
     Entry *entries;
 } Probe;
 
-static void probe_class(Probe *probe, const Step *step, StepClass class) {
+static void probe_sampling(Probe *probe, const Step *step, StepClass class) {
     for (int whole = probe->plan->model.program->ranks == 1; whole < 2; whole++) {
         class.whole_rows = whole;
         GpuBatch batch = batch_write(&probe->plan->batch, step, class, probe->batch);
         plan_step(probe->plan, &batch, &probe->tasks);
     }
+}
+
+/* Drafts after the second need what the second does. */
+static void probe_class(Probe *probe, const Step *step, StepClass class) {
+    const Limits *limits = &probe->plan->sizes.limits;
+    class.mtp_drafts = gpu_plan_has_mtp(probe->plan) ? MIN(limits->drafts, 2) : 0;
+    probe_sampling(probe, step, class);
 }
 
 /* A chunk of a prompt and then single rows, as late as they can start below the position `end`: `count`
@@ -73,7 +81,7 @@ static void probe_entries_below(Probe *probe, int rows, int count, int end) {
                                     .mask = -1};
     }
     probe_class(probe, &(Step){.entries = probe->entries, .entry_count = count},
-                (StepClass){.entries = count, .drafts = limits->drafts});
+                (StepClass){.entries = count});
 }
 
 /* The chunk both in the pages and as a long one, where its position decides that. */
@@ -102,10 +110,35 @@ static void measure_scratch(GpuPlan *plan) {
         if (many > 2) probe_entries(&probe, rows, many);
         if (rows == limits->max_rows) break;
     }
-    for (StepClass class = {0}; next_graph_class(limits, &class);) probe_class(&probe, &(Step){0}, class);
+    for (StepClass class = {0}; next_graph_class(limits, gpu_plan_has_mtp(plan), &class);)
+        probe_class(&probe, &(Step){0}, class);
     free(probe.tasks.tasks);
     free(probe.batch);
     free(probe.entries);
+}
+
+/* Multiply-adds a second that an SM reaches in prefill. Those of the H100 were measured, with either kind of
+ * kernel. The smaller cards' follow from their data sheets, at the low end. */
+static double sm_multiply_adds(const Gpu *gpu) {
+    return gpu->wgmma ? 2.5e12 : gpu_has_small_sms(gpu) ? 0.5e12 : 1.3e12;
+}
+
+/* Fitted to an H100. The link is taken to be PCIe. */
+static StepTime step_time(const GpuPlanOptions *options) {
+    static const double READ_EFFICIENCY = 0.865, OP_LAUNCH_SECONDS = 30e-6, OP_GAP_SECONDS = 3e-6;
+    const Gpu *gpu = options->gpu;
+    DeviceSpeed speed = {.bytes_per_second = READ_EFFICIENCY * gpu->bandwidth,
+                         .multiply_adds_per_second = gpu->sms * sm_multiply_adds(gpu),
+                         .op_seconds = 10e-6,
+                         .link_bytes_per_second = 20e9,
+                         .cache_value_bytes = cache_value_bytes(options->limits)};
+    StepTime time = step_time_of(options->program, &speed);
+    if (!options->limits->varies_depth) return time;
+    time.graph_entries = GRAPH_DRAFTING_ENTRIES;
+    time.graph_depth = GRAPH_DEPTH;
+    time.ungraphed_extra = options->program->op_count * OP_GAP_SECONDS;
+    time.ungraphed_least = options->program->op_count * OP_LAUNCH_SECONDS;
+    return time;
 }
 
 bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Error *error) {
@@ -115,7 +148,8 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
                       .taps = options->taps,
                       .sizes = {.limits = *options->limits,
                                 .page_tokens = KV_PAGE_TOKENS,
-                                .page_bytes = page_values * cache_value_bytes(options->limits)},
+                                .page_bytes = page_values * cache_value_bytes(options->limits),
+                                .time = step_time(options)},
                       .allocator.block = block,
                       .uploads.allocator = &plan->allocator};
     if (!gpu_model_lower(&plan->model, program, options->gpu, options->limits, &plan->uploads, error))

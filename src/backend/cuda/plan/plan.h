@@ -29,7 +29,7 @@ typedef struct {
     uint32_t *masks;
     TokenLogprob *scores;
     TopLogprob *top;
-    int32_t *drafts;
+    Drafts *drafts;
     View partial_sums; /* with several ranks */
     uint8_t *cache;    /* the caller sets it, and the guard among the workspaces */
     Workspaces workspaces;
@@ -45,5 +45,9 @@ void gpu_plan_close(GpuPlan *plan);
 
 /* Only the sizes. */
 bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, Error *error);
+
+static inline bool gpu_plan_has_mtp(const GpuPlan *plan) {
+    return plan->sizes.limits.drafts && plan->model.program->draft_op_count;
+}
 
 static inline int cache_value_bytes(const Limits *limits) { return limits->fp8_cache ? 1 : sizeof(Bf16); }

@@ -85,7 +85,7 @@ static void add_sampler(const Pass *pass, const Logits *logits, int first) {
                        .end_token = logits->end_token,
                        .masks = plan->masks,
                        .slots = plan->slots,
-                       .appends = !pass->batch->class.drafts,
+                       .appends = !limits->drafts,
                        .adjusted = task_writes(task, adjusted, adjusted.elements),
                        .summaries = task_writes(task, summaries, summaries.elements),
                        .scores = plan->scores + first,
@@ -121,9 +121,8 @@ static Drafting bind_drafting(Task *task, const Pass *pass) {
     const GpuPlan *plan = pass->plan;
     task->reads |= BUFFER_BIT(BUFFER_BATCH) | BUFFER_BIT(BUFFER_SEQUENCES);
     return (Drafting){.slots = plan->slots,
-                      .drafts = pass->batch->class.drafts,
-                      .ngram_min = plan->sizes.limits.ngram_min,
-                      .ngram_max = plan->sizes.limits.ngram_max,
+                      .drafts = plan->sizes.limits.drafts,
+                      .rules = plan->sizes.limits.draft_rules,
                       .drafters = pass->batch->drafters,
                       .scores = plan->scores,
                       .out = plan->drafts};

@@ -44,7 +44,7 @@ static void add_operation(Pass *pass, const GpuLayer *layer) {
     case OP_MOE: plan_moe(pass, layer); break;
     default: CHECK(false);
     }
-    if (layer->op->reduces) pass_all_reduce(pass);
+    if (layer->op->reduces && !pass->only_stores) pass_all_reduce(pass);
 }
 
 /* Adds the program's operations up to `end`, or up to the head. */
@@ -100,7 +100,22 @@ static Pass keep_last_rows(Pass *all, View last_rows) {
     return few;
 }
 
-/* Every row fills the MTP layer's KV cache, but only those that drafts start from go on to its experts. */
+/* Every row fills the MTP layer's KV cache. Chunks of prompts need not attend, unless a draft starts from
+ * one. Their rows of the residual stream then mean nothing, and are not read again. */
+static void add_first_mtp_attention(Pass *all, const GpuLayer *attention) {
+    const GpuBatch *batch = all->batch;
+    BatchRows rows = batch->step;
+    if (!batch->chunk_samples) {
+        rows.lists[TILES_PREFILL].count = 0;
+        rows.entry_count = 0;
+    }
+    all->rows = &rows;
+    all->only_stores = !batch->class.mtp_drafts;
+    add_operation(all, attention);
+    all->rows = &batch->step;
+}
+
+/* Only the rows that drafts start from go on to the layer's experts. */
 static void add_mtp_drafts(Pass *all, View last_rows) {
     const GpuLayer *main_head = &all->plan->model.layers[all->program->op_count - 1];
     const GpuLayer *eh_proj = main_head + 1;
@@ -108,11 +123,11 @@ static void add_mtp_drafts(Pass *all, View last_rows) {
     const GpuLayer *experts = attention + 1;
     const GpuLayer *head = experts + 1;
     add_eh_proj(all, eh_proj, main_head->norm);
-    add_operation(all, attention);
-    if (!all->batch->further.row_count) return;
+    add_first_mtp_attention(all, attention);
+    if (!all->batch->class.mtp_drafts) return;
 
     Pass few = keep_last_rows(all, last_rows);
-    for (int i = 0; i < all->batch->class.drafts; i++) {
+    for (int i = 0; i < all->batch->class.mtp_drafts; i++) {
         if (i > 0) {
             add_eh_proj(&few, eh_proj, head->norm);
             add_operation(&few, attention);
@@ -127,10 +142,8 @@ static void add_drafts(Pass *pass) {
     bool any = pass->batch->further.row_count > 0;
     pass_enter(pass, PART_DRAFT);
     View last_rows = any ? plan_accept_drafts(pass) : (View){0};
-    if (pass->program->draft_op_count)
-        add_mtp_drafts(pass, last_rows);
-    else if (any)
-        plan_look_up_drafts(pass);
+    if (pass->program->draft_op_count) add_mtp_drafts(pass, last_rows);
+    if (any) plan_look_up_drafts(pass);
 }
 
 /* False if the step has no rows, and so no tasks. */
@@ -158,7 +171,7 @@ void plan_rest_of_step(StepPlanner *step) {
     pass_flush(pass);
     list->first_sampling = list->count;
     plan_sampling(pass, &step->plan->model.layers[pass->program->op_count - 1]);
-    if (pass->batch->class.drafts) add_drafts(pass);
+    if (step->plan->sizes.limits.drafts) add_drafts(pass);
     planner_finish(&step->planner, &step->plan->workspaces);
 }
 

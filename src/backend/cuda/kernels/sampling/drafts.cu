@@ -1,7 +1,6 @@
 #include "backend/cuda/kernels/sampling/drafts.h"
 
 #include "backend/cuda/kernels/sampling/argmax.cuh"
-#include "backend/noise.h"
 
 /* The spare slot is never admitted, and counts as one token long. */
 DEVICE int length_of(const GpuSlots &s, int slot) { return max(1, s.slots[slot].length); }
@@ -23,13 +22,18 @@ static __global__ void add_lengths(const AddLengths p) {
 void launch_add_lengths(const Launch *launch, const AddLengths *p) { launch_kernel<add_lengths>(launch, *p); }
 
 /* A warp for each drafter, and a lane for each of its samples. */
-static __global__ void accept_drafts(const Drafting p) {
+static __global__ void accept_drafts(const __grid_constant__ Drafting p) {
     pdl_launch_and_wait();
     Drafter own = p.drafters[blockIdx.x];
     int lane = threadIdx.x;
     int length = length_of(p.slots, own.slot);
     int32_t *history_entry = history_of(p.slots, own.slot) + length + lane;
     int token = lane < own.samples ? p.scores[own.sample + lane].token : 0;
+    if (p.rules.forces && own.verifies && lane < min(own.samples, p.drafts)) {
+        uint64_t seed = p.slots.slots[own.slot].rules.sampling.seed;
+        token = forced_token(&p.rules, lane, seed, length + lane, token, *history_entry);
+        p.scores[own.sample + lane].token = token;
+    }
 
     /* Samples count up to and including the first that differs from its draft. */
     bool stops = own.padding || lane >= own.samples - 1 || token != *history_entry;
@@ -52,29 +56,59 @@ void launch_accept_drafts(const Launch *launch, const Drafting *p) {
     launch_kernel<accept_drafts>(launch, *p);
 }
 
-static __global__ void __launch_bounds__(1024) look_up_drafts(const Drafting p) {
+/* The longest match among this thread's ends, and the latest of those: its length, and then its end. Few ends
+ * match even in their last token, so the time goes to fetching that, which is done for several at once. */
+DEVICE uint64_t find_own_match(const int32_t *history, int length, int most) {
+    enum { AT_ONCE = 8 };
+    int threads = blockDim.x;
+    int last = history[length - 1];
+    int best_length = 0;
+    int best_end = 0;
+    for (int top = length - 1 - (int)threadIdx.x; top > 0 && best_length < most; top -= AT_ONCE * threads) {
+        int tokens[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            int end = top - i * threads;
+            tokens[i] = end > 0 ? history[end - 1] : NO_DRAFT;
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            int end = top - i * threads;
+            int alike = tokens[i] == last ? match_length(history, end, length, most) : 0;
+            if (alike <= best_length) continue;
+            best_length = alike;
+            best_end = end;
+        }
+    }
+    return (uint64_t)best_length << 32 | (uint32_t)best_end;
+}
+
+static __global__ void __launch_bounds__(1024) look_up_drafts(const __grid_constant__ Drafting p) {
     pdl_launch_and_wait();
     Drafter own = p.drafters[blockIdx.x];
+    if (own.padding) return;
     int32_t *history = history_of(p.slots, own.slot);
     int length = length_of(p.slots, own.slot);
-    int j = threadIdx.x;
-
-    /* Find the longest earlier match of the history's end; on a tie, the earliest. */
-    uint64_t best = 0;
-    for (int end = threadIdx.x; end < length; end += blockDim.x) {
-        int matched = 0;
-        while (matched < min(p.ngram_max, end) && history[end - 1 - matched] == history[length - 1 - matched])
-            matched++;
-        best = Max()(best, candidate(matched, end));
+    Match match = {};
+    if (own.mtp_drafts < p.drafts) {
+        uint64_t best = block_argmax(find_own_match(history, length, p.rules.ngram_max));
+        match.end = (int32_t)(uint32_t)best;
+        match.length = (int32_t)(best >> 32);
+        match.drafts = match_drafts(&p.rules, match.length, p.drafts);
     }
-    best = block_argmax(best);
 
-    /* The drafts are what followed it, repeated if that is too short. */
+    /* The first warp has a lane for each draft. */
+    int j = threadIdx.x;
+    if (j >= WARP_THREADS) return;
+    int offered = match_draft(match, history, length, j);
+    int draft = j < own.mtp_drafts ? history[length + j] : offered;
+    bool agrees = __all_sync(ALL_LANES, draft == offered);
     if (j >= p.drafts) return;
-    int end = token_of(best);
-    int draft = from_ordered_bits(best >> 32) < p.ngram_min ? NO_DRAFT : history[end + j % (length - end)];
+    if (j >= own.mtp_drafts && !agrees) draft = NO_DRAFT;
     history[length + j] = draft;
-    p.out[own.entry * p.drafts + j] = draft;
+    p.out[own.entry].tokens[j] = draft;
+    p.out[own.entry].looked_up[j] = offered;
+    if (j == 0) p.out[own.entry].match_length = match.length;
 }
 
 void launch_look_up_drafts(const Launch *launch, const Drafting *p) {
@@ -113,7 +147,6 @@ static __global__ void sample_drafts(const DraftSampler sample) {
     if (threadIdx.x) return;
     sample.rows[i].position = position - 1;
     history_of(p.slots, own.slot)[position] = draft;
-    p.out[own.entry * p.drafts + index] = draft;
 }
 
 void launch_summarize_draft_logits(const Launch *launch, const DraftSampler *p) {

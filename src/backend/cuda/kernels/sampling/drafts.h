@@ -5,6 +5,7 @@
 #include "backend/cuda/kernels/sampling/sample.h"
 
 C_BEGIN
+#include "backend/drafting.h"
 
 /* The positions of a step's verifying entries count from their slots' lengths, which only the GPU knows. This
  * makes them absolute, with a thread for each row and tile. */
@@ -23,21 +24,24 @@ typedef struct {
     int32_t slot, entry;
     int32_t row, sample, samples; /* `row` and `sample` are the step's numbers for the first */
     int32_t padding;              /* 1: it changes nothing that lasts */
+    int32_t verifies;             /* 1: its slot has drafts */
+    int32_t mtp_drafts;           /* as in Entry */
 } Drafter;
 
 typedef struct {
     GpuSlots slots;
-    int drafts, ngram_min, ngram_max;
+    int drafts; /* k */
+    DraftRules rules;
     const Drafter *drafters;
     TokenLogprob *scores; /* the step's */
     int32_t *last_rows;   /* from launch_accept_drafts: each drafter's last accepted row */
-    int32_t *out;         /* [entry][drafts] */
+    Drafts *out;          /* by entry */
 } Drafting;
 
 /* Appends the accepted tokens, and marks the others' scores. A block of one warp for each drafter. */
 void launch_accept_drafts(const Launch *launch, const Drafting *drafting);
 
-/* A block for each drafter. */
+/* Completes the drafts that the MTP layer has begun, if any, and reports them. A block for each drafter. */
 void launch_look_up_drafts(const Launch *launch, const Drafting *drafting);
 
 /* Draft number `index`, from 0, of the drafters from `first` on. */

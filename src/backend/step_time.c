@@ -1,0 +1,84 @@
+#include "backend/step_time.h"
+
+#include <math.h>
+
+#include "base/memory.h"
+
+/* Fitted to GLM-4.7-Flash and Command A on an H100. An operation's latency grows by the first with each
+ * doubling of its rows, and attention reaches the second share of the matrices' rate of arithmetic. */
+static const double LATENCY_GROWTH = 0.26;
+static const double ATTENTION_EFFICIENCY = 0.7;
+
+static ReadTime read_time(const DeviceSpeed *speed, double bytes, double multiply_adds) {
+    return (ReadTime){bytes / speed->bytes_per_second, multiply_adds / speed->multiply_adds_per_second};
+}
+
+static void add_attention(PassTime *pass, const Program *program, const Op *op, const DeviceSpeed *speed) {
+    int group = (op->kind == OP_GQA ? op->gqa.cache : op->mla.cache).group;
+    int multiply_adds = op->kind == OP_GQA ? op->gqa.heads * 2 * op->gqa.head_dim
+                                           : op->mla.heads * (2 * op->mla.latent_dim + op->mla.rope.dims);
+    pass->layers[group]++;
+    pass->windows[group] = program->windows[group];
+    pass->record = read_time(speed, program->cache_width * speed->cache_value_bytes,
+                             multiply_adds / ATTENTION_EFFICIENCY);
+}
+
+static PassTime pass_time_of(const Program *program, const Op *ops, int count, const DeviceSpeed *speed) {
+    PassTime pass = {.latency = count * speed->op_seconds};
+    WeightSizes sizes = program_weight_sizes(ops, count);
+    for (const Op *op = ops; op < ops + count; op++) {
+        if (op->kind == OP_GQA || op->kind == OP_MLA) add_attention(&pass, program, op, speed);
+        if (op->kind == OP_MOE) pass.expert_share = (double)op->moe.top_k / op->moe.expert_count;
+        if (!op->reduces) continue;
+        pass.latency += speed->op_seconds;
+        pass.link_row += 4.0 * program->hidden / speed->link_bytes_per_second; /* 16 bits, there and back */
+    }
+    pass.dense = read_time(speed, (double)sizes.dense_bytes, (double)sizes.dense_weights);
+    pass.experts =
+        read_time(speed, (double)sizes.routed_bytes, (double)sizes.routed_weights * pass.expert_share);
+    return pass;
+}
+
+StepTime step_time_of(const Program *program, const DeviceSpeed *speed) {
+    StepTime time = {.model = pass_time_of(program, program->ops, program->op_count, speed)};
+    if (program->draft_op_count)
+        time.mtp = pass_time_of(program, program->draft_ops, program->draft_op_count, speed);
+    return time;
+}
+
+static double overlapped(double reading, double arithmetic) {
+    return sqrt(reading * reading + arithmetic * arithmetic);
+}
+
+/* Rows choose their experts independently. */
+double pass_matrix_seconds(const PassTime *pass, double rows) {
+    double chosen = 1 - pow(1 - pass->expert_share, rows);
+    return pass->latency * (1 + LATENCY_GROWTH * log2(rows)) + rows * pass->link_row +
+           overlapped(pass->dense.reading, rows * pass->dense.row) +
+           overlapped(chosen * pass->experts.reading, rows * pass->experts.row);
+}
+
+double pass_records(const PassTime *pass, int context) {
+    double records = 0;
+    for (int group = 0; group < MAX_CACHE_GROUPS; group++) {
+        int window = pass->windows[group];
+        records += (double)pass->layers[group] * (window ? MIN(window, context) : context);
+    }
+    return records;
+}
+
+/* Here the two overlap better: this is their 4-norm. */
+double pass_record_seconds(const PassTime *pass, double rows) {
+    double reading = pass->record.reading, arithmetic = rows * pass->record.row;
+    return sqrt(overlapped(reading * reading, arithmetic * arithmetic));
+}
+
+double pass_seconds(const PassTime *pass, int entries, double records) {
+    return pass_matrix_seconds(pass, entries) + records * pass_record_seconds(pass, 1);
+}
+
+double step_launched_seconds(const StepTime *time, double seconds, int entries, int drafts, int depth) {
+    bool has_graph =
+        entries <= time->graph_entries && depth <= time->graph_depth && drafts == entries * depth;
+    return has_graph || !drafts ? seconds : MAX(seconds + time->ungraphed_extra, time->ungraphed_least);
+}

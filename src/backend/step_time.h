@@ -1,0 +1,56 @@
+/* An estimate of the time that a decoding step takes, from the program's sizes and the device's nominal
+ * speed. It reads no clock, so whatever is decided by it is decided alike in every run. Any thread. */
+#pragma once
+
+#include "model/program.h"
+
+typedef struct {
+    double bytes_per_second, multiply_adds_per_second;
+    double op_seconds;            /* the latency of an operation on one row */
+    double link_bytes_per_second; /* between ranks */
+    int cache_value_bytes;
+} DeviceSpeed;
+
+/* Seconds to read some data once, and to multiply it with one row. The two overlap. */
+typedef struct {
+    double reading, row;
+} ReadTime;
+
+/* Of the model's operations, or of the draft operations. */
+typedef struct {
+    double latency;
+    double link_row; /* seconds that the ranks' sums take for each row */
+    ReadTime dense;
+    ReadTime experts;    /* reading is of all routed ones */
+    double expert_share; /* of those, that one row chooses */
+    ReadTime record;     /* what one layer keeps of one position */
+    int layers[MAX_CACHE_GROUPS], windows[MAX_CACHE_GROUPS];
+} PassTime;
+
+typedef struct {
+    PassTime model, mtp;
+    bool skips_missing; /* the row of a NO_DRAFT costs nothing */
+
+    /* A step with drafts has a graph if it has at most so many entries, all of one depth up to graph_depth.
+     * Any other takes `ungraphed_extra` seconds more, and at least `ungraphed_least`, to launch its kernels.
+     */
+    int graph_entries, graph_depth;
+    double ungraphed_extra, ungraphed_least;
+} StepTime;
+
+/* Fills in the two passes, and zeros the rest. */
+StepTime step_time_of(const Program *program, const DeviceSpeed *speed);
+
+/* All but attention, for the rows of a whole step. */
+double pass_matrix_seconds(const PassTime *pass, double rows);
+
+/* The records that a sequence's attention reads, and the seconds for each. */
+double pass_records(const PassTime *pass, int context);
+double pass_record_seconds(const PassTime *pass, double rows);
+
+/* A whole pass of one row for each entry, which read so many records between them. */
+double pass_seconds(const PassTime *pass, int entries, double records);
+
+/* The time of a step whose kernels take `seconds`. It has `drafts` in all, and none is deeper than `depth`.
+ */
+double step_launched_seconds(const StepTime *time, double seconds, int entries, int drafts, int depth);
