@@ -163,6 +163,16 @@ def test_the_published_tensors_are_the_ones_that_are_read(shared):
     assert found == {(name, tuple(json.loads(shape))) for name, _, shape, _ in rows if "visual" not in name}
 
 
+def test_a_line_written_for_vllm_starts_and_refuses_images(guessable):
+    flags = ["--reasoning-parser", "qwen3", "--enable-auto-tool-choice", "--tool-call-parser", "qwen3_coder"]
+    flags += ["--language-model-only", "--mm-encoder-tp-mode", "data", *speculate("qwen3_next_mtp", 2)]
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+    with Server(guessable, *flags) as server:
+        assert "from the MTP layer" in server.log
+        refusal = server.post("/v1/chat/completions", {"messages": [{"role": "user", "content": [image]}]})
+        assert refusal.status_code == 400 and "image" in refusal.text
+
+
 def test_a_gpu_is_refused(guessable):
     log = refused_start(guessable, "--dry-run", "--gpu", "H100", device=None)
     assert "runs only with --device cpu" in log and "recurrent layers" in log

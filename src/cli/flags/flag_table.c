@@ -45,7 +45,7 @@ static const Flag DEVICE_FLAGS[] = {
 static const Flag SPECULATION_FLAGS[] = {
     {"speculative-config", FLAG_JSON, .help = "method, num_speculative_tokens, model and more",
      .alias = "sc"},
-    {"spec-method", FLAG_TEXT, .help = "auto (the default), mtp (GLM), ngram (any model) or none"},
+    {"spec-method", FLAG_TEXT, .help = "auto (the default), mtp (GLM, Qwen3.5), ngram (any model) or none"},
     {"spec-tokens", FLAG_INT, .help = "a fixed number of drafts in a step"},
     {"spec-model", FLAG_TEXT, .help = "another checkpoint to take the MTP layer from"},
     {0},

@@ -10,7 +10,7 @@
 enum { FIXED_DEPTH_NGRAM = 5, LEAST_NGRAM = 2 };
 
 #define NGRAM_NAMES "ngram", "[ngram]", "ngram_gpu"
-#define MTP_NAMES "mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "deepseek_mtp"
+#define MTP_NAMES "mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "deepseek_mtp", "qwen3_5_mtp", "qwen3_next_mtp"
 
 static bool is_among(const char *text, const char *const *names) {
     while (*names && strcmp(*names, text) != 0) names++;
@@ -123,10 +123,10 @@ static void read_settings(Speculation *speculation, Config config) {
     speculation->gives_way = is_auto && !model;
     speculation->mtp = is_auto || is_among(method, CHOICES(MTP_NAMES));
     if (!speculation->mtp && !is_among(method, CHOICES(NGRAM_NAMES)))
-        config_fail(
-            config,
-            "the method \"%.100s\" is not supported; use mtp for GLM, ngram for any model, auto or none",
-            method);
+        config_fail(config,
+                    "the method \"%.100s\" is not supported; use mtp for GLM or Qwen3.5, ngram for any "
+                    "model, auto or none",
+                    method);
     speculation->varies_depth = !config_find(config, "num_speculative_tokens");
     speculation->drafts = config_int(config, "num_speculative_tokens", MAX_DRAFTS, 1, MAX_DRAFTS);
     if (speculation->mtp)
