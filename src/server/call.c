@@ -43,6 +43,7 @@ struct Call {
     int in_engine;   /* sequences whose last event has not come */
     int choices_ended;
     size_t body_bytes;
+    const char *route;
     RequestTimes times;
 
     atomic_bool abandoned; /* a compiler reads it, and stops */
@@ -75,12 +76,14 @@ static void free_if_over(Call *call) {
     free(call);
 }
 
-/* Comes once, just before the exchange ends in any way. */
-static void account(Call *call) {
-    if (!call->generating) return;
+/* Comes once, just before the exchange ends in any way. The status is 0 if the client left. */
+static void account(Call *call, int status) {
     const Reply *reply = &call->reply;
-    Summary summary = summary_make(reply->choices, reply->choice_count, &call->times, clock_seconds());
-    for (int i = 0; i < reply->choice_count; i++) request_log_output(&reply->choices[i], reply->id);
+    int count = call->generating ? reply->choice_count : 0;
+    Summary summary = summary_make(reply->choices, count, &call->times, clock_seconds());
+    if (call->handler->format) activity_add_request(call->calls->activity, call->route, status, &summary);
+    if (!count) return;
+    for (int i = 0; i < count; i++) request_log_output(&reply->choices[i], reply->id);
     Buffer *note = exchange_log_note(call->exchange);
     buffer_printf(note, "%s, ", request_log_id(reply->id).text);
     summary_describe(&summary, note);
@@ -94,7 +97,7 @@ static void abandon(Call *call) {
 }
 
 static void on_leave(void *context) {
-    account(context);
+    account(context, 0);
     abandon(context);
     free_if_over(context);
 }
@@ -129,7 +132,7 @@ static void stream_overflow(Call *call, const Refusal *failure) {
 
 static void fail(Call *call, const Refusal *failure) {
     if (!call->exchange) return;
-    account(call);
+    account(call, failure->status);
     if (call->streaming)
         end_stream(call, failure);
     else if (failure->overflow.context && call->request.stream && call->handler->format->write_overflow)
@@ -149,7 +152,7 @@ static void send_reply(void *context) {
     Call *call = context;
     call->with_worker = false;
     if (call->exchange) {
-        account(call);
+        account(call, 200);
         exchange_reply(call->exchange, 200, &call->out);
     }
     call->exchange = NULL;
@@ -171,6 +174,15 @@ static bool is_due(const Call *call, const Choice *choice) {
     return unsent && (!choice->sent.anything || unsent >= (size_t)choice->request->server->stream_interval);
 }
 
+static void time_token(Call *call, const Choice *choice, const Event *event, double now) {
+    RequestTimes *times = &call->times;
+    activity_add_token(call->calls->activity, choice, event, now);
+    times->last_token = now;
+    if (times->first_token > 0) return;
+    times->first_token = event->timings.first_token;
+    activity_add_first_token(call->calls->activity, times->first_token - times->arrived, now);
+}
+
 static void advance(Call *call, const Ticket *ticket, const Event *event, double now) {
     Choice *choice = ticket->choice;
     if (event->kind == EVENT_FINISH && event->reason == FINISH_ERROR) {
@@ -180,10 +192,7 @@ static void advance(Call *call, const Ticket *ticket, const Event *event, double
         return;
     }
     choice_take(choice, event);
-    if (event->kind == EVENT_TOKEN) {
-        if (call->times.first_token == 0) call->times.first_token = event->timings.first_token;
-        call->times.last_token = now;
-    }
+    if (event->kind == EVENT_TOKEN) time_token(call, choice, event, now);
     if (choice->ending == ENDING_STOP_STRING) engine_cancel(call->calls->server->engine, ticket->id);
     if (call->streaming && is_due(call, choice)) {
         call->handler->format->write_delta(&call->reply, choice, &call->out);
@@ -193,7 +202,7 @@ static void advance(Call *call, const Ticket *ticket, const Event *event, double
     }
     if (!choice->ending || ++call->choices_ended < call->reply.choice_count) return;
     if (call->streaming) {
-        account(call);
+        account(call, 200);
         end_stream(call, NULL);
     } else {
         hand_to_worker(call, call->calls->workers, write_reply, send_reply);
@@ -370,10 +379,13 @@ static bool admit(const Calls *calls, Exchange *exchange, const Handler *handler
     return false;
 }
 
-void calls_start(Calls *calls, Exchange *exchange, const Handler *handler) {
+void calls_start(Calls *calls, Exchange *exchange, const char *route, const Handler *handler) {
+    RequestTimes times = {.arrived = clock_seconds()};
     Buffer body;
     Refusal refusal = {0};
     if (!admit(calls, exchange, handler, &body, &refusal)) {
+        Summary summary = summary_make(NULL, 0, &times, times.arrived);
+        if (handler->format) activity_add_request(calls->activity, route, refusal.status, &summary);
         exchange_refuse(exchange, &refusal);
         return;
     }
@@ -381,7 +393,8 @@ void calls_start(Calls *calls, Exchange *exchange, const Handler *handler) {
     *call = (Call){.calls = calls,
                    .exchange = exchange,
                    .body_bytes = body.size,
-                   .times.arrived = clock_seconds(),
+                   .route = route,
+                   .times = times,
                    .handler = handler,
                    .exchange_id = xstrdup(exchange_id(exchange)),
                    .id_is_given = exchange_id_is_given(exchange),

@@ -8,6 +8,7 @@
 #include "server/format.h"
 #include "server/http/http.h"
 #include "server/metrics.h"
+#include "server/page/activity.h"
 #include "server/workers.h"
 
 /* One of the two is set. */
@@ -24,6 +25,7 @@ typedef struct {
     GrammarCompiler *compiler; /* NULL without a tokenizer or an end token */
     TokenCache *token_cache;   /* NULL without a tokenizer or the prefix cache */
     Metrics *metrics;
+    Activity *activity;
     LIST_HEAD(, Call) open;
     int count;
     size_t body_bytes;     /* of the open calls */
@@ -32,8 +34,8 @@ typedef struct {
     uint64_t seeds_given;
 } Calls;
 
-/* Takes the exchange, and answers it now or later. */
-void calls_start(Calls *calls, Exchange *exchange, const Handler *handler);
+/* Takes the exchange, and answers it now or later. `route` is a constant. */
+void calls_start(Calls *calls, Exchange *exchange, const char *route, const Handler *handler);
 
 /* Passes the engine's waiting events to their calls. */
 void calls_take_events(Calls *calls);

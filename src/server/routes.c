@@ -4,12 +4,15 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/words.h"
 #include "server/access.h"
 #include "server/cache_reset.h"
 #include "server/formats/messages.h"
 #include "server/formats/responses.h"
 #include "server/formats/tokenize.h"
 #include "server/models.h"
+#include "server/page/page.h"
+#include "server/page/stats.h"
 
 typedef struct {
     const char *path;
@@ -20,6 +23,7 @@ typedef struct {
     void (*start)(Calls *calls, Exchange *exchange); /* for one without a body that answers later */
     Handler handler;                                 /* for one with a body */
     bool keyless;                                    /* for probes and scrapers, which have no key */
+    bool unlogged;                                   /* if it succeeds, since the page asks every second */
     const char *content_type;                        /* of a report, if it is not JSON */
     RefusalWriter *write_refusal;                    /* if its errors are not vLLM's */
 } Route;
@@ -65,6 +69,12 @@ static bool report_metrics(const Calls *calls, JsonWriter *json, Refusal *refusa
     return true;
 }
 
+static bool report_stats(const Calls *calls, JsonWriter *json, Refusal *refusal) {
+    (void)refusal;
+    stats_write(calls->server, calls->activity, json);
+    return true;
+}
+
 static const Route routes[] = {
     {"/v1/chat/completions", "POST", .handler.format = &chat_format},
     {"/v1/completions", "POST", .handler.format = &completions_format},
@@ -83,6 +93,7 @@ static const Route routes[] = {
      .content_type = "text/plain; version=0.0.4; charset=utf-8"},
     {"/version", "GET, HEAD", .report = report_version},
     {"/load", "GET, HEAD", .report = report_load},
+    {"/stats", "GET, HEAD", .report = report_stats, .unlogged = true},
     {"/reset_prefix_cache", "POST", .start = cache_reset_start},
 };
 
@@ -99,7 +110,13 @@ static const Route *find_route(const char *path) {
 static const char *path_below_root(const char *root, const char *path) {
     size_t size = root ? strlen(root) : 0;
     if (size && root[size - 1] == '/') size--;
-    return size && strncmp(path, root, size) == 0 && find_route(path + size) ? path + size : path;
+    if (!size || strncmp(path, root, size) != 0) return path;
+    return find_route(path + size) || (page_has(path + size) && !find_route(path)) ? path + size : path;
+}
+
+/* Any other method gets the 404 that names the right route, as a client with a wrong URL needs. */
+static bool asks_for_page(const Exchange *exchange, const char *path) {
+    return is_listed("GET HEAD", " ", exchange_method(exchange)) && page_has(path);
 }
 
 static bool admit(const AccessOptions *access, const Route *route, Exchange *exchange, Refusal *refusal) {
@@ -113,16 +130,22 @@ static bool admit(const AccessOptions *access, const Route *route, Exchange *exc
     return refuse(refusal, 405, NULL, "%s takes %s, not %s.", route->path, route->methods, method);
 }
 
+/* A name with %00 stays as it was sent, since decoding would cut it short. The caller frees the result. */
+static char *decode_name(const char *sent) {
+    return strstr(sent, "%00") ? xstrdup(sent) : evhttp_uridecode(sent, 0, NULL);
+}
+
 static void report(const Calls *calls, const Route *route, const char *path, Exchange *exchange) {
     Refusal refusal = {0};
     Buffer out = {0};
     if (route->content_type) exchange_add_header(exchange, "Content-Type", route->content_type);
     JsonWriter json = {.out = &out};
-    char *name = route->report_named ? evhttp_uridecode(path + strlen(route->path), 0, NULL) : NULL;
+    char *name = route->report_named ? decode_name(path + strlen(route->path)) : NULL;
     CHECK(name || route->report);
     bool ok = name ? route->report_named(calls->server, name, &json, &refusal)
                    : route->report(calls, &json, &refusal);
     free(name);
+    if (ok && route->unlogged) exchange_omit_from_log(exchange);
     if (ok)
         exchange_reply(exchange, 200, &out);
     else
@@ -132,6 +155,10 @@ static void report(const Calls *calls, const Route *route, const char *path, Exc
 void routes_dispatch(Calls *calls, Exchange *exchange, const Refusal *stopping) {
     const AccessOptions *access = &calls->server->access;
     const char *path = path_below_root(access->root_path, exchange_path(exchange));
+    if (!stopping->status && asks_for_page(exchange, path)) {
+        page_send(exchange, path);
+        return;
+    }
     const Route *route = find_route(path);
     if (route && route->write_refusal) exchange_choose_refusal_writer(exchange, route->write_refusal);
     if (!access_apply_cors(access, exchange)) return;
@@ -144,5 +171,5 @@ void routes_dispatch(Calls *calls, Exchange *exchange, const Refusal *stopping) 
     else if (route->start)
         route->start(calls, exchange);
     else
-        calls_start(calls, exchange, &route->handler);
+        calls_start(calls, exchange, route->path, &route->handler);
 }

@@ -185,6 +185,7 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
         .keep_alive_seconds = options->keep_alive_seconds,
     };
     server.calls.metrics = metrics_new();
+    server.calls.activity = activity_new();
     server.calls.workers = workers_open(server.base, error);
     server.calls.compilers = server.calls.workers ? workers_open(server.base, error) : NULL;
     if (options->tokenizer && options->eos_count)
@@ -201,6 +202,7 @@ bool server_run(Listener *listener, const ServerOptions *options, Error *error) 
     grammar_compiler_close(server.calls.compiler);
     token_cache_close(server.calls.token_cache);
     free(server.calls.metrics);
+    free(server.calls.activity);
     event_base_free(server.base);
     if (server.hang.message[0]) return error_set(error, "%s", server.hang.message);
     const char *failure = engine_stats(options->engine).failure;

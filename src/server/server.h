@@ -24,6 +24,16 @@ typedef struct {
     int64_t max_length; /* of each text, in characters or token ids */
 } RequestLogOptions;
 
+/* What the page tells of the model and its device. Bytes are one rank's. */
+typedef struct {
+    const char *family, *formats, *device;
+    int ranks;
+    size_t weight_bytes, scratch_bytes;
+    size_t gpu_bytes; /* 0 on a CPU */
+    int64_t cache_tokens;
+    bool drafts_by_mtp;
+} Deployment;
+
 /* Everything is borrowed until server_run returns. */
 typedef struct {
     Engine *engine;
@@ -75,6 +85,7 @@ typedef struct {
     double grace_seconds; /* that SIGTERM leaves to open requests */
     int step_seconds; /* without a step while sequences wait, after which the device counts as hung; or 0 */
 
+    Deployment deployment;
     double stats_seconds; /* between the log's lines on the load; 0 for none */
 
     /* Reported in /metrics and in those lines. The cache of tokens follows the KV cache's settings. */

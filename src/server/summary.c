@@ -19,7 +19,8 @@ Summary summary_make(const Choice *choices, int count, const RequestTimes *times
                        .output = -1,
                        .first_token_seconds = -1,
                        .tokens_per_second = -1,
-                       .seconds = now - times->arrived};
+                       .seconds = now - times->arrived,
+                       .ended_at = now};
     if (!count) return summary;
     Usage usage = choices_usage(choices, count);
     int64_t decoded = usage.output; /* a choice's first token comes from its prompt's step */

@@ -12,6 +12,7 @@ typedef struct {
 typedef struct {
     int64_t prompt, cached, output; /* tokens, as in the reply's usage */
     double first_token_seconds, tokens_per_second, seconds;
+    double ended_at;
     char finish_reasons[32]; /* each that some choice has, once */
 } Summary;
 

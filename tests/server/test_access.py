@@ -244,6 +244,20 @@ def test_one_model_by_its_name(guarded, tiny_model):
     assert absent.status_code == 404 and "does not exist" in absent.json()["error"]["message"]
 
 
+def test_a_models_name_may_be_encoded_or_not(tiny_model):
+    names = ["org/model-4bit", "org/a+b c:é", "100%/sure?", "org"]
+    with (
+        Server(tiny_model, "--served-model-name", *names) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", **STRICT) as client,
+    ):
+        assert [client.models.retrieve(name).id for name in names] == names
+        with pytest.raises(openai.NotFoundError):
+            client.models.retrieve("org/model")
+        for sent in "org/model-4bit", "org%2Fmodel-4bit", "org%2fmodel-4bit":
+            assert server.get(f"/v1/models/{sent}").json()["id"] == names[0]
+        assert server.get("/v1/models/org%00/absent").status_code == 404
+
+
 def test_tokenizer_info_needs_its_flag(guarded, reciter):
     info = guarded.get("/tokenizer_info", headers={"X-Api-Key": "sesame"}).json()
     assert (info["eos_token"], info["chat_template"]) == ("<|im_end|>", CHAT_TEMPLATE)

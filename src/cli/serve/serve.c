@@ -149,6 +149,7 @@ static bool describe_tokenizer(Serve *serve, Error *error) {
 
 static void log_example(const Serve *serve) {
     if (flags_given(serve->flags, "uds")) return;
+    log_info("Watch it and chat at %s/", serve->listener->url);
     const char *route = "completions", *input = "\"prompt\": [1, 2, 3]";
     if (serve->tokenizer) input = "\"prompt\": \"San Francisco is a\"";
     if (serve->chat && chat_template_origin(serve->chat)) {
@@ -180,6 +181,19 @@ static RequestLogOptions choose_request_log(const Flags *flags) {
     return log;
 }
 
+static Deployment describe_deployment(const Runtime *runtime) {
+    const ModelInfo *info = model_info(runtime->model);
+    return (Deployment){.family = info->family,
+                        .formats = info->formats,
+                        .device = runtime->device.backend->device,
+                        .ranks = runtime->place.ranks,
+                        .weight_bytes = runtime->plan.weight_bytes,
+                        .scratch_bytes = runtime->plan.scratch_bytes,
+                        .gpu_bytes = runtime->device.gpu ? runtime->device.card.total_bytes : 0,
+                        .cache_tokens = engine_capacity(&runtime->plan, model_program(runtime->model)).tokens,
+                        .drafts_by_mtp = runtime->speculation.mtp};
+}
+
 static bool run_server(Serve *serve, Error *error) {
     const Flags *flags = serve->flags;
     ServerOptions *server = &serve->server;
@@ -207,6 +221,7 @@ static bool run_server(Serve *serve, Error *error) {
     server->request_id_headers = flags_bool(flags, "enable-request-id-headers");
     server->no_access_log = flags_bool(flags, "disable-uvicorn-access-log");
     server->unlogged_paths = flags_text(flags, "disable-access-log-for-endpoints");
+    server->deployment = describe_deployment(&serve->runtime);
     server->log = choose_request_log(flags);
     server->keep_alive_seconds = (int)flags_int(flags, "sse-keep-alive-interval");
     if (serve->runtime.ranks) server->alarm_fd = ranks_alarm(serve->runtime.ranks, &server->alarm);

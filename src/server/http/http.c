@@ -42,6 +42,7 @@ struct Exchange {
     void (*on_silence)(void *context);
     RefusalWriter *write_refusal;
     Buffer note;
+    bool unlogged;
 };
 
 static int socket_of(const Exchange *exchange) {
@@ -99,6 +100,8 @@ bool exchange_take_body(Exchange *exchange, Buffer *body) {
 
 Buffer *exchange_log_note(Exchange *exchange) { return &exchange->note; }
 
+void exchange_omit_from_log(Exchange *exchange) { exchange->unlogged = true; }
+
 static void add_to_note(Exchange *exchange, const char *text, size_t size) {
     if (exchange->note.size) buffer_puts(&exchange->note, "; ");
     buffer_append(&exchange->note, text, size);
@@ -113,7 +116,9 @@ static void note_refusal(Exchange *exchange, const Refusal *refusal) {
 /* A status of 0 is for an exchange that was not answered to its end. */
 static void log_access(const Exchange *exchange, int status) {
     const HttpServerOptions *options = &exchange->http->options;
-    if (!options->access_log || is_listed(options->unlogged_paths, ", ", exchange_path(exchange))) return;
+    if (!options->access_log || exchange->unlogged ||
+        is_listed(options->unlogged_paths, ", ", exchange_path(exchange)))
+        return;
     char *address, outcome[16] = "cancelled";
     ev_uint16_t port;
     evhttp_connection_get_peer(exchange->connection, &address, &port);

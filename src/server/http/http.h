@@ -55,6 +55,7 @@ void exchange_watch(Exchange *exchange, void (*on_leave)(void *context), void *c
 
 /* An exchange gets one line in the log, when it ends. The line has this note, and any refusal's reason. */
 Buffer *exchange_log_note(Exchange *exchange);
+void exchange_omit_from_log(Exchange *exchange);
 
 void exchange_add_header(Exchange *exchange, const char *name, const char *value);
 
