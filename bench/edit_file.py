@@ -1,6 +1,6 @@
-"""Times a real model that edits a file, with prompt lookup and without, and prints a table.
+"""Times a real model that edits a file and writes prose, with drafts and without, and prints a table.
 
-    PYTHONPATH=tests python bench/edit_file.py [--model MODEL] [--drafts 3,7] [FLAGS OF nibble serve]
+    PYTHONPATH=tests python bench/edit_file.py [--model MODEL] [--drafts auto,3,7] [FLAGS OF nibble serve]
 
 It downloads the model if need be. Decoding is greedy. The servers take turns, and their best rounds count.
 """
@@ -10,7 +10,7 @@ import contextlib
 import json
 import time
 
-from support.drafting import Counts, speculate
+from support.drafting import AUTO, NO_DRAFTS, Counts, speculate
 from support.server import Server
 
 FILE = '''import csv
@@ -63,16 +63,16 @@ def reply(server: Server, task: str) -> tuple[list[int], float]:
     return [token for _, tokens in chunks for token in tokens], speed
 
 
-def report(servers: dict[int, Server], name: str, rounds: int) -> None:
-    before = {drafts: Counts.of(server) for drafts, server in servers.items() if drafts}
+def report(servers: dict[str, Server], name: str, rounds: int) -> None:
+    before = {drafts: Counts.of(server) for drafts, server in servers.items() if drafts != "none"}
     runs = [{drafts: reply(server, TASKS[name]) for drafts, server in servers.items()} for _ in range(rounds)]
     speeds = {drafts: max(run[drafts][1] for run in runs) for drafts in servers}
     for drafts, server in servers.items():
-        counts = Counts.of(server) - before[drafts] if drafts else Counts()
+        counts = Counts.of(server) - before[drafts] if drafts in before else Counts()
         accepted = f"{counts.acceptance:.0%}" if counts.drafted else ""
         tokens = runs[0][drafts][0]
-        same = "yes" if tokens == runs[0][0][0] else "no"
-        gain = speeds[drafts] / speeds[0]
+        same = "yes" if tokens == runs[0]["none"][0] else "no"
+        gain = speeds[drafts] / speeds["none"]
         print(
             f"| {name} | {drafts} | {len(tokens)} | {same} | {accepted} | {speeds[drafts]:.0f} | {gain:.2f} |"
         )
@@ -80,14 +80,16 @@ def report(servers: dict[int, Server], name: str, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--drafts", default="3,7", help="numbers of draft tokens to try")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--drafts", default="auto", help="auto, and fixed depths to try")
     parser.add_argument("--rounds", type=int, default=3)
     options, flags = parser.parse_known_args()
     with contextlib.ExitStack() as stack:
         servers = {}
-        for drafts in [0, *map(int, options.drafts.split(","))]:
-            lookup = speculate("ngram", drafts, prompt_lookup_min=2, prompt_lookup_max=5) if drafts else []
+        for drafts in ["none", *options.drafts.split(",")]:
+            lookup = {"none": NO_DRAFTS, "auto": AUTO}.get(drafts) or speculate(
+                "ngram", int(drafts), prompt_lookup_min=2, prompt_lookup_max=5
+            )
             server = Server(options.model, *lookup, *flags, env={"HF_HUB_OFFLINE": ""}, timeout=600)
             servers[drafts] = stack.enter_context(server)
         print("| Task | Drafts | Tokens | Same reply | Accepted | Tokens/s | Gain |\n" + "|---" * 7 + "|")
