@@ -55,8 +55,8 @@ def measure(case: Case, flags: list[str]) -> Iterator[str]:
         table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     for row in table.partition("prefill tok/s")[2].splitlines()[1:]:
         context, _, streams, prefill, decode, _, tokens = row.split()
-        step = tokens if case.rates else ""
-        yield f"| {case.model} | {case.rates or 'no drafts'} | {context} | {streams} | {prefill} | {decode} | {step} |"
+        cells = [case.model, case.rates or "no drafts", context, streams, prefill, decode]
+        yield f"| {' | '.join(cells)} | {tokens if case.rates else ''} |"
 
 
 def main() -> None:

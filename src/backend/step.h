@@ -127,7 +127,17 @@ typedef struct {
     int admission_count, page_count, entry_count, word_count, copy_count, state_copy_count;
     int verifying_count; /* of the entries */
     int mask_count;      /* at most limits_decode_rows() */
+    int head_cut; /* the draft operations choose among the first head_tokens() only; 0 with several ranks */
 } Step;
+
+/* A tokenizer gives its commonest tokens the lowest ids, so a draft may save time by reading only the first
+ * half or quarter of the head. */
+enum { HEAD_CUTS = 3, HEAD_TOKEN_UNIT = 64 };
+
+PORTABLE int head_tokens(int vocab, int cut) {
+    int tokens = ((vocab >> cut) + HEAD_TOKEN_UNIT - 1) / HEAD_TOKEN_UNIT * HEAD_TOKEN_UNIT;
+    return tokens > 0 && tokens < vocab ? tokens : vocab;
+}
 
 /* Logprobs are raw: the log-softmax of the model's logits, before any of Sampling. If a logit of the row is
  * NaN or infinite, the token is NOT_FINITE, and a row that samples appends token 0. */

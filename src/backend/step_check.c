@@ -66,6 +66,7 @@ bool step_is_in_bounds(const Step *step, const Plan *plan, const Program *progra
         !within(step->entry_count, 0, limits->max_slots) ||
         !within(step->word_count, 0, plan_max_words(plan)) || !within(step->copy_count, 0, MAX_COPIES) ||
         !within(step->state_copy_count, 0, plan_max_state_copies(plan)) ||
+        !within(step->head_cut, 0, program->ranks > 1 ? 0 : HEAD_CUTS - 1) ||
         !within(step->verifying_count, 0, step->entry_count) ||
         !within(step->mask_count, 0, limits_decode_rows(limits)))
         return false;

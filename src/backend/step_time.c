@@ -41,8 +41,11 @@ static PassTime pass_time_of(const Program *program, const Op *ops, int count, c
 
 StepTime step_time_of(const Program *program, const DeviceSpeed *speed) {
     StepTime time = {.model = pass_time_of(program, program->ops, program->op_count, speed)};
-    if (program->draft_op_count)
-        time.mtp = pass_time_of(program, program->draft_ops, program->draft_op_count, speed);
+    if (!program->draft_op_count) return time;
+    time.mtp = pass_time_of(program, program->draft_ops, program->draft_op_count, speed);
+    WeightSizes head = program_weight_sizes(program->draft_ops + program->draft_op_count - 1, 1);
+    if (program->ranks <= 1)
+        time.mtp_head = read_time(speed, (double)head.dense_bytes, (double)head.dense_weights);
     return time;
 }
 
@@ -75,6 +78,13 @@ double pass_record_seconds(const PassTime *pass, double rows) {
 
 double pass_seconds(const PassTime *pass, int entries, double records) {
     return pass_matrix_seconds(pass, entries) + records * pass_record_seconds(pass, 1);
+}
+
+double step_cut_seconds(const StepTime *time, int entries, int cut) {
+    ReadTime whole = time->mtp.dense, head = time->mtp_head;
+    double saved = 1 - 1.0 / (1 << cut);
+    return overlapped(whole.reading, entries * whole.row) -
+           overlapped(whole.reading - saved * head.reading, entries * (whole.row - saved * head.row));
 }
 
 double step_launched_seconds(const StepTime *time, double seconds, int entries, int drafts, int depth) {

@@ -29,6 +29,7 @@ typedef struct {
 
 typedef struct {
     PassTime model, mtp;
+    ReadTime mtp_head;  /* the part of mtp.dense that Step.head_cut shortens; zeros if it may not */
     bool skips_missing; /* the row of a NO_DRAFT costs nothing */
 
     /* A step with drafts has a graph if it has at most so many entries, all of one depth up to graph_depth.
@@ -50,6 +51,9 @@ double pass_record_seconds(const PassTime *pass, double rows);
 
 /* A whole pass of one row for each entry, which read so many records between them. */
 double pass_seconds(const PassTime *pass, int entries, double records);
+
+/* What a cut of the head saves each pass of the draft operations. */
+double step_cut_seconds(const StepTime *time, int entries, int cut);
 
 /* The time of a step whose kernels take `seconds`. It has `drafts` in all, and none is deeper than `depth`.
  */

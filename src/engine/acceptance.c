@@ -6,6 +6,8 @@
  * so each counts for more. */
 static const float KEPT_BY_MTP = 1 - 1.0F / 48, KEPT_BY_PROBE = 0.75F;
 static const float KEPT_BY_STEP = 1 - 1.0F / 16, KEPT_BY_TOKEN = 1 - 1.0F / 64;
+static const float KEPT_BY_RARITY = 1 - 1.0F / 128;
+enum { FIRST_TOKENS_SEEN = 128 }; /* of the prompt */
 
 /* A sequence starts as if it had seen a few trials with these results. By the class of the match: up to 1
  * token, then up to 3, 7, 15 and 31, and more. */
@@ -37,11 +39,19 @@ static float rate_with_guess(Tally tally, float guess) {
     return (tally.hits + GUESS_TRIALS * guess) / (tally.trials + GUESS_TRIALS);
 }
 
-Acceptance acceptance_at_first(int length) {
+void acceptance_see(Acceptance *acceptance, const int32_t *tokens, int token_count, int vocab) {
+    for (int cut = 0; cut < HEAD_CUTS; cut++)
+        for (int i = 0; i < token_count; i++)
+            count(&acceptance->common[cut], tokens[i] < head_tokens(vocab, cut), KEPT_BY_RARITY);
+}
+
+Acceptance acceptance_at_first(const int32_t *prompt, int length, int vocab) {
     Acceptance acceptance = {.mtp = {FIRST_MTP}, .length = length};
     for (int i = 0; i < MATCH_CLASSES; i++)
         acceptance.lookup[i] = (LookupTallies){.offers = {FIRST_TRIALS * FIRST_OFFERS[i], FIRST_TRIALS},
                                                .begins = {FIRST_TRIALS * FIRST_BEGINS[i], FIRST_TRIALS}};
+    int seen = MIN(length, FIRST_TOKENS_SEEN);
+    acceptance_see(&acceptance, prompt + length - seen, seen, vocab);
     return acceptance;
 }
 
@@ -77,11 +87,10 @@ static void judge_lookup(LookupTallies *tallies, const int32_t *drafts, const in
 
 void acceptance_judge(Acceptance *acceptance, const Drafts *drafts, int mtp_drafts, int depth,
                       const int32_t *tokens, int known) {
-    CHECK(known > 0 && known <= MAX_DRAFTS);
+    CHECK(known > 0 && known <= MAX_DRAFTS && mtp_drafts <= known);
     if (mtp_drafts) acceptance->probes = depth ? 0 : acceptance->probes + 1;
     if (mtp_drafts)
-        judge_mtp(acceptance, drafts->tokens, tokens, MIN(known, mtp_drafts),
-                  depth ? KEPT_BY_MTP : KEPT_BY_PROBE);
+        judge_mtp(acceptance, drafts->tokens, tokens, mtp_drafts, depth ? KEPT_BY_MTP : KEPT_BY_PROBE);
     judge_lookup(&acceptance->lookup[acceptance->earlier_match_class], drafts->looked_up, tokens, known);
 }
 
@@ -105,6 +114,10 @@ Chances acceptance_of_lookup(const Acceptance *acceptance) {
 
 float acceptance_offer_chance(const Acceptance *acceptance) {
     return rate(acceptance->lookup[acceptance->match_class].offers);
+}
+
+float acceptance_common_chance(const Acceptance *acceptance, int cut) {
+    return rate(acceptance->common[cut]);
 }
 
 /* Both must be right as far as the MTP layer goes. Text that is easy for one tends to be easy for the other.

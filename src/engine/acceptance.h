@@ -25,6 +25,7 @@ typedef struct {
     Tally mtp[MOST_CHOSEN_MTP_DRAFTS]; /* each was right, given that those before it were */
     int mtp_misses;                    /* of the first draft, in a row */
     int probes;                        /* entries in a row that left those drafts unverified */
+    Tally common[HEAD_CUTS];           /* a token lay within the head's cut */
     LookupTallies lookup[MATCH_CLASSES];
     int match_class, earlier_match_class; /* of the newest drafts, and of those before */
     int length;                           /* of the history that the newest follow */
@@ -35,12 +36,16 @@ typedef struct {
     float of[MAX_DRAFTS];
 } Chances;
 
-Acceptance acceptance_at_first(int length);
+Acceptance acceptance_at_first(const int32_t *prompt, int length, int vocab);
+
+/* Takes note of how common the sequence's new tokens are. */
+void acceptance_see(Acceptance *acceptance, const int32_t *tokens, int token_count, int vocab);
 
 /* Takes note of new drafts, which follow `length` tokens. */
 void acceptance_expect(Acceptance *acceptance, const Drafts *drafts, int length);
 
-/* Holds those drafts against the tokens that came in their first `known` places, from an entry of `depth`. */
+/* Holds those drafts against the tokens that came in their first `known` places, from an entry of `depth`.
+ * The first `mtp_drafts` count for the MTP layer. */
 void acceptance_judge(Acceptance *acceptance, const Drafts *drafts, int mtp_drafts, int depth,
                       const int32_t *tokens, int known);
 
@@ -48,6 +53,9 @@ void acceptance_judge(Acceptance *acceptance, const Drafts *drafts, int mtp_draf
 Chances acceptance_of_mtp(const Acceptance *acceptance);
 Chances acceptance_of_lookup(const Acceptance *acceptance);
 float acceptance_offer_chance(const Acceptance *acceptance);
+
+/* That a token lies within a cut of the head. Chances of the MTP layer are those with the whole head. */
+float acceptance_common_chance(const Acceptance *acceptance, int cut);
 
 /* With so many drafts from the MTP layer, which lookup extends. */
 Chances chances_joined(const Chances *mtp, int mtp_drafts, const Chances *lookup);

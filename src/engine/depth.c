@@ -2,36 +2,11 @@
 
 #include "base/memory.h"
 
-/* Less likely drafts are not considered, and drafts must promise this factor over a step without any. */
-static const float LEAST_CHANCE = 0.02F;
-static const double LEAST_GAIN = 1.01;
-
 /* A sequence that does without the MTP layer has it make one draft now and then, to see if it would be right.
  * The wait doubles with each miss or, if the layer was dropped for its cost rather than its misses, with each
  * probe. There are none while lookup does well. */
 enum { LEAST_PROBE_WAIT = 4, PROBE_DOUBLINGS = 4 };
 static const float GOOD_CHANCE = 0.6F;
-
-struct Candidate {
-    Sequence *sequence;
-    const Acceptance *acceptance;
-    Chances mtp, lookup;
-    int limit;                   /* of its depth */
-    double records, mtp_records; /* that its attention reads */
-
-    /* For the choice being tried. */
-    int mtp_drafts;
-    Chances chances;
-    int depth, best_depth;
-    double rows;  /* that the device is expected to run */
-    double worth; /* of its next draft: tokens for each second that it adds; 0 if it may have no more */
-};
-
-/* Sums over the candidates. */
-typedef struct {
-    double tokens, rows, attention_seconds;
-    int drafts, depth;
-} Totals;
 
 void depth_init(DepthChooser *chooser, const Layout *layout) {
     *chooser = (DepthChooser){.layout = layout,
@@ -39,116 +14,6 @@ void depth_init(DepthChooser *chooser, const Layout *layout) {
 }
 
 void depth_free(DepthChooser *chooser) { free(chooser->candidates); }
-
-/* ---- The depths, for given drafts from the MTP layer ---- */
-
-/* The chance that the device runs the row of the candidate's next draft. */
-static double next_row(const StepTime *time, const Candidate *candidate) {
-    bool is_certain = !time->skips_missing || candidate->depth < candidate->mtp_drafts;
-    return is_certain ? 1 : acceptance_offer_chance(candidate->acceptance);
-}
-
-static double added_attention_seconds(const StepTime *time, const Candidate *candidate, double rows) {
-    return candidate->records * (pass_record_seconds(&time->model, candidate->rows + rows) -
-                                 pass_record_seconds(&time->model, candidate->rows));
-}
-
-static void set_worth(const StepTime *time, Candidate *candidate, double row_seconds) {
-    candidate->worth = 0;
-    if (candidate->depth == candidate->limit || candidate->chances.of[candidate->depth] < LEAST_CHANCE)
-        return;
-    double rows = next_row(time, candidate);
-    candidate->worth = candidate->chances.of[candidate->depth] /
-                       (rows * row_seconds + added_attention_seconds(time, candidate, rows));
-}
-
-static void deepen(const StepTime *time, Candidate *candidate, Totals *totals) {
-    double rows = next_row(time, candidate);
-    totals->tokens += candidate->chances.of[candidate->depth];
-    totals->attention_seconds += added_attention_seconds(time, candidate, rows);
-    totals->rows += rows;
-    totals->drafts++;
-    candidate->rows += rows;
-    candidate->depth++;
-    totals->depth = MAX(totals->depth, candidate->depth);
-}
-
-static Totals reset_depths(const DepthChooser *chooser) {
-    double record_seconds = pass_record_seconds(&chooser->layout->plan.time.model, 1);
-    Totals totals = {.tokens = chooser->count, .rows = chooser->count};
-    for (Candidate *candidate = chooser->candidates; candidate < chooser->candidates + chooser->count;
-         candidate++) {
-        candidate->depth = 0;
-        candidate->rows = 1;
-        totals.attention_seconds += candidate->records * record_seconds;
-    }
-    return totals;
-}
-
-typedef struct {
-    const DepthChooser *chooser;
-    double mtp_seconds; /* that the step spends on drafts for the next */
-    double best_rate;   /* in tokens a second */
-} Search;
-
-static void keep_if_best(Search *search, Totals totals) {
-    const DepthChooser *chooser = search->chooser;
-    const StepTime *time = &chooser->layout->plan.time;
-    double seconds =
-        pass_matrix_seconds(&time->model, totals.rows) + totals.attention_seconds + search->mtp_seconds;
-    seconds = step_launched_seconds(time, seconds, chooser->count, totals.drafts, totals.depth);
-    double rate = totals.tokens / seconds / (totals.drafts ? LEAST_GAIN : 1);
-    if (rate <= search->best_rate) return;
-    search->best_rate = rate;
-    for (int i = 0; i < chooser->count; i++) chooser->candidates[i].best_depth = chooser->candidates[i].depth;
-}
-
-/* Adds drafts in the order of their worth. It goes on past a loss, since later rows share the experts that
- * the first ones have to read. */
-static void try_worthiest_first(Search *search) {
-    const DepthChooser *chooser = search->chooser;
-    const StepTime *time = &chooser->layout->plan.time;
-    Candidate *first = chooser->candidates, *end = first + chooser->count;
-    Totals totals = reset_depths(chooser);
-    keep_if_best(search, totals);
-    double row_seconds =
-        pass_matrix_seconds(&time->model, totals.rows + 1) - pass_matrix_seconds(&time->model, totals.rows);
-    for (Candidate *candidate = first; candidate < end; candidate++) set_worth(time, candidate, row_seconds);
-    while (totals.drafts < chooser->spare_rows) {
-        Candidate *best = first;
-        for (Candidate *candidate = first; candidate < end; candidate++)
-            if (candidate->worth > best->worth) best = candidate;
-        if (best->worth <= 0) return;
-        deepen(time, best, &totals);
-        set_worth(time, best, row_seconds);
-        keep_if_best(search, totals);
-    }
-}
-
-/* Equal depths may be faster, for having a graph. */
-static void try_graphs(Search *search) {
-    const DepthChooser *chooser = search->chooser;
-    const StepTime *time = &chooser->layout->plan.time;
-    if (chooser->count > time->graph_entries) return;
-    Totals totals = reset_depths(chooser);
-    while (totals.depth < time->graph_depth && totals.drafts + chooser->count <= chooser->spare_rows) {
-        for (int i = 0; i < chooser->count; i++) {
-            if (chooser->candidates[i].depth == chooser->candidates[i].limit) return;
-            deepen(time, &chooser->candidates[i], &totals);
-        }
-        keep_if_best(search, totals);
-    }
-}
-
-/* Sets each candidate's best_depth, and returns the tokens a second that those promise. */
-static double find_depths(const DepthChooser *chooser, double mtp_seconds) {
-    Search search = {.chooser = chooser, .mtp_seconds = mtp_seconds};
-    try_worthiest_first(&search);
-    try_graphs(&search);
-    return search.best_rate;
-}
-
-/* ---- The drafts from the MTP layer ---- */
 
 static void assume_mtp_drafts(Candidate *candidate, int count) {
     candidate->mtp_drafts = count;
@@ -216,7 +81,38 @@ static double choose_mtp_drafts(const DepthChooser *chooser) {
     return offered * draft_seconds;
 }
 
-/* ---- A step ---- */
+/* The tokens that the next step would lose to a cut of the head, if it is as deep as this one. */
+static double lost_to_cut(const Candidate *candidate, int cut) {
+    int mtp_drafts = candidate->sequence->drafting.next_mtp_drafts;
+    Chances chances = chances_joined(&candidate->mtp, mtp_drafts, &candidate->lookup);
+    double lost = 0, all_common = 1;
+    for (int j = 0; j < MAX(mtp_drafts, candidate->best_depth); j++) {
+        if (j < mtp_drafts) all_common *= acceptance_common_chance(candidate->acceptance, cut);
+        lost += chances.of[j] * (1 - all_common);
+    }
+    return lost;
+}
+
+/* `rate` is the tokens that a second is worth. Forced drafts would only confirm whatever cut they were made
+ * with. */
+static int choose_head_cut(const DepthChooser *chooser, double rate) {
+    const Plan *plan = &chooser->layout->plan;
+    int best = 0;
+    double best_gain = 0;
+    for (int cut = 1; cut < HEAD_CUTS && !plan->limits.draft_rules.forces; cut++) {
+        int passes = 0;
+        double lost = 0;
+        for (int i = 0; i < chooser->count; i++) {
+            passes = MAX(passes, chooser->candidates[i].sequence->drafting.next_mtp_drafts);
+            lost += lost_to_cut(&chooser->candidates[i], cut);
+        }
+        double gain = rate * passes * step_cut_seconds(&plan->time, chooser->count, cut) - lost;
+        if (gain <= best_gain) continue;
+        best = cut;
+        best_gain = gain;
+    }
+    return best;
+}
 
 /* A constraint works out its masks ahead of the choice, one for each draft that may be verified. */
 int depth_limit(const Layout *layout, const Sequence *sequence) {
@@ -250,7 +146,7 @@ static Candidate candidate_of(const Layout *layout, Sequence *sequence) {
 /* Prompts in the same step are left out of account: the time that drafts add is taken from them too. With a
  * depth that varies, a prompt's last chunk makes no draft with the MTP layer, and so need not attend there.
  */
-void depth_choose(DepthChooser *chooser, const SequenceQueue *running) {
+int depth_choose(DepthChooser *chooser, const SequenceQueue *running) {
     const Layout *layout = chooser->layout;
     bool varies = layout->plan.limits.varies_depth;
     chooser->count = 0;
@@ -262,13 +158,14 @@ void depth_choose(DepthChooser *chooser, const SequenceQueue *running) {
         sequence->rows = 1 + layout->drafts;
         if (varies) chooser->candidates[chooser->count++] = candidate_of(layout, sequence);
     }
-    if (!chooser->count) return;
+    if (!chooser->count) return 0;
 
     Candidate *first = chooser->candidates, *end = first + chooser->count;
     double mtp_seconds = layout->has_mtp ? choose_mtp_drafts(chooser) : 0;
     for (Candidate *candidate = first; candidate < end; candidate++)
         assume_mtp_drafts(candidate, candidate->sequence->drafting.mtp_drafts);
-    find_depths(chooser, mtp_seconds);
+    double rate = find_depths(chooser, mtp_seconds);
     for (Candidate *candidate = first; candidate < end; candidate++)
         candidate->sequence->rows = 1 + candidate->best_depth;
+    return mtp_seconds > 0 ? choose_head_cut(chooser, rate) : 0;
 }

@@ -3,22 +3,15 @@
  * own past, so a sequence that runs alone gets the same steps every time. On the engine's thread. */
 #pragma once
 
+#include "engine/depth_search.h"
 #include "engine/sequence_queue.h"
-
-typedef struct Candidate Candidate;
-
-typedef struct {
-    const Layout *layout;
-    Candidate *candidates; /* [max_slots]: the sequences that verify in this step */
-    int count;
-    int spare_rows; /* for their drafts */
-} DepthChooser;
 
 void depth_init(DepthChooser *chooser, const Layout *layout);
 void depth_free(DepthChooser *chooser);
 
-/* Sets `next_mtp_drafts` of every sequence, and `rows` of those that are about to verify. */
-void depth_choose(DepthChooser *chooser, const SequenceQueue *running);
+/* Sets `next_mtp_drafts` of every sequence, and `rows` of those that are about to verify. Returns the step's
+ * head_cut. */
+int depth_choose(DepthChooser *chooser, const SequenceQueue *running);
 
 /* The deepest that the sequence's next verifying entry may be. */
 int depth_limit(const Layout *layout, const Sequence *sequence);

@@ -15,10 +15,12 @@ void draft_gain_add(DraftGain *gain, const StepTime *time, const Entry *entry, i
     gain->mtp_records += pass_records(&time->mtp, entry->position);
 }
 
-void draft_gain_report(const DraftGain *gain, const StepTime *time, DraftStats *stats) {
+void draft_gain_report(const DraftGain *gain, const StepTime *time, int head_cut, DraftStats *stats) {
     if (!gain->entries) return;
+    double draft_seconds = pass_seconds(&time->mtp, gain->entries, gain->mtp_records) -
+                           step_cut_seconds(time, gain->entries, head_cut);
     double seconds = pass_matrix_seconds(&time->model, gain->rows) + gain->attention_seconds +
-                     gain->mtp_drafts * pass_seconds(&time->mtp, gain->entries, gain->mtp_records);
+                     gain->mtp_drafts * draft_seconds;
     stats->steps++;
     stats->seconds += step_launched_seconds(time, seconds, gain->entries, gain->drafts, gain->depth);
     stats->plain_seconds +=

@@ -14,4 +14,4 @@ typedef struct {
 void draft_gain_add(DraftGain *gain, const StepTime *time, const Entry *entry, int drafts, int accepted);
 
 /* Adds the step, and the plan's estimate of its time with drafts and without. */
-void draft_gain_report(const DraftGain *gain, const StepTime *time, DraftStats *stats);
+void draft_gain_report(const DraftGain *gain, const StepTime *time, int head_cut, DraftStats *stats);

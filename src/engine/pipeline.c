@@ -159,18 +159,29 @@ static void report_verified(Pipeline *pipeline, Sequence *sequence, const Entry 
     }
 }
 
+/* A token that the head's cut left out says nothing of the MTP layer. */
+static void judge_drafts(const Layout *layout, Sequence *sequence, int depth) {
+    SequenceDrafts *own = &sequence->drafting;
+    const int32_t *tokens = sequence->tokens + own->latest.length;
+    int known = MIN(sequence->token_count - own->latest.length, layout->drafts);
+    int by_mtp = 0;
+    while (by_mtp < MIN(known, own->from_mtp) && tokens[by_mtp] < head_tokens(layout->vocab, own->head_cut))
+        by_mtp++;
+    acceptance_judge(&own->latest, &own->drafts, by_mtp, depth, tokens, known);
+    acceptance_see(&own->latest, tokens, known, layout->vocab);
+}
+
 /* Judges the drafts that the entry found, and puts its own in their place. */
-static void replace_drafts(const Layout *layout, Sequence *sequence, const Entry *entry, bool verified,
+static void replace_drafts(const Layout *layout, Sequence *sequence, const Step *step, int index,
                            const Drafts *drafts) {
+    const Entry *entry = &step->entries[index];
     SequenceDrafts *own = &sequence->drafting;
     own->earlier = own->latest;
-    int before = own->latest.length;
-    if (verified)
-        acceptance_judge(&own->latest, &own->drafts, own->from_mtp, entry->rows - 1,
-                         sequence->tokens + before, MIN(sequence->token_count - before, layout->drafts));
+    if (index < step->verifying_count) judge_drafts(layout, sequence, entry->rows - 1);
     acceptance_expect(&own->latest, drafts, sequence->token_count);
     own->drafts = *drafts;
     own->from_mtp = entry->mtp_drafts;
+    own->head_cut = step->head_cut;
 
     int most = sequence->samples_in_flight ? own->depth : depth_limit(layout, sequence);
     for (own->count = 0; own->count < most && drafts->tokens[own->count] != NO_DRAFT; own->count++)
@@ -180,9 +191,7 @@ static void replace_drafts(const Layout *layout, Sequence *sequence, const Entry
 static void take_drafts(const Layout *layout, Sequence *sequence, const Batch *batch,
                         const StepResult *result, int index) {
     CHECK(result->drafts || !layout->drafts);
-    if (layout->drafts)
-        replace_drafts(layout, sequence, &batch->entries[index], index < batch->step.verifying_count,
-                       &result->drafts[index]);
+    if (layout->drafts) replace_drafts(layout, sequence, &batch->step, index, &result->drafts[index]);
     Constraint *constraint = sequence->options.constraint;
     if (constraint)
         constraint->expect(constraint, sequence->drafting.drafts.tokens, sequence->drafting.count);
@@ -224,7 +233,7 @@ static void retire(Pipeline *pipeline) {
         at += entry->scored;
         free_if_done(sequence);
     }
-    draft_gain_report(&gain, &pipeline->layout->plan.time, &pipeline->stats.drafts);
+    draft_gain_report(&gain, &pipeline->layout->plan.time, batch->step.head_cut, &pipeline->stats.drafts);
     pipeline->oldest = (pipeline->oldest + 1) % STEPS_IN_FLIGHT;
     pipeline->in_flight--;
 }

@@ -164,11 +164,12 @@ bool scheduler_next(Scheduler *scheduler, Batch *batch) {
     const SequenceQueue *running = &scheduler->running;
     check_loads(scheduler);
     admit(scheduler);
-    depth_choose(&scheduler->depths, running);
+    int head_cut = depth_choose(&scheduler->depths, running);
     budget_share_rows(scheduler->layout, running, scheduler->scratch);
 
     /* In order of precedence, so that a victim never has a part in this step. */
     batch_clear(batch);
+    batch->step.head_cut = head_cut;
     scheduler->sat_out = false;
     for (int i = 0; i < running->count; i++) {
         Sequence *sequence = running->items[i];

@@ -71,7 +71,8 @@ Sequence *sequence_new(const Layout *layout, const SequenceOptions *options, Err
         .refused_spare = -1,
         .slot = NO_SLOT,
     };
-    sequence->drafting.latest = sequence->drafting.earlier = acceptance_at_first(options->prompt_count);
+    sequence->drafting.latest = sequence->drafting.earlier =
+        acceptance_at_first(options->prompt, options->prompt_count, layout->vocab);
     SequenceOptions *own = &sequence->options;
     own->max_tokens = MIN(own->max_tokens, layout->plan.limits.max_len - own->prompt_count);
     own->min_tokens = MIN(own->min_tokens, own->max_tokens);

@@ -35,6 +35,7 @@ typedef struct {
     Drafts drafts;              /* that follow the sequence's tokens */
     int count;                  /* of those, the ones that exist and that the next entry may verify */
     int from_mtp;               /* of those */
+    int head_cut;               /* with which the MTP layer made them */
     Acceptance latest, earlier; /* the second is as of the result before */
 
     /* Of the newest entry that was submitted. */

@@ -64,12 +64,17 @@ static int any_mtp_drafts(Probe *probe) {
     return gpu_plan_has_mtp(&probe->plan) ? any_depth(probe, probe->plan.sizes.limits.drafts) : 0;
 }
 
+static int any_head_cut(Probe *probe) {
+    return probe->plan.model.program->ranks == 1 ? below(probe, HEAD_CUTS) : 0;
+}
+
 /* In the order that step.h gives: verifying entries from the deepest on, those of one row, and longer ones.
  */
 static Step random_step(Probe *probe) {
     const Limits *limits = &probe->plan.sizes.limits;
     Step step = {.entries = probe->entries,
                  .verifying_count = limits->drafts ? any_size(probe, limits->max_slots) : 0};
+    step.head_cut = any_head_cut(probe);
     int single_end = step.verifying_count + any_size(probe, limits->max_slots - step.verifying_count);
     int end = single_end + any_size(probe, MIN(limits->max_slots - single_end, 8));
     int depth = any_depth(probe, limits->drafts), mtp_drafts = any_mtp_drafts(probe);
@@ -108,6 +113,7 @@ static bool find_graph_class(const Probe *probe, const Step *step, StepClass *cl
 static bool check_other_sampling(Probe *probe, const Step *step, StepClass class, const TaskList *captured,
                                  Error *error) {
     class.mtp_drafts = any_mtp_drafts(probe);
+    class.head_cut = any_head_cut(probe);
     if (!check_step(probe, step, class, true, error)) return false;
     bool same = probe->list.first_sampling == captured->first_sampling;
     for (size_t i = 0; same && i < captured->first_sampling; i++) {

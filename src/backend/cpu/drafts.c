@@ -58,8 +58,8 @@ static void join_states(const Context *context, const Layer *eh_proj, const Laye
     layer_run(context, eh_proj, step);
 }
 
-void drafts_predict(const Context *context, const Layers *layers, Pass step, Row *rows, TapFunction *tap,
-                    void *tap_context) {
+void drafts_predict(const Context *context, const Layers *layers, Pass step, Row *rows, int head_cut,
+                    TapFunction *tap, void *tap_context) {
     const Program *program = context->program;
     const Layer *layer = layers->drafts;
     CHECK(program->draft_op_count == DRAFT_LAYERS);
@@ -77,7 +77,7 @@ void drafts_predict(const Context *context, const Layers *layers, Pass step, Row
         layer_run(context, &layer[EXPERTS], &step);
         for (int first = 0; first < step.count; first += HEAD_ROWS) {
             Pass part = pass_part(context, &step, first, HEAD_ROWS);
-            Floats logits = head_draft(context, &layer[HEAD].head, &layer[HEAD].op->norm, &part);
+            Floats logits = head_draft(context, &layer[HEAD].head, &layer[HEAD].op->norm, &part, head_cut);
             if (tap) tap(tap_context, program->op_count + draft, floats_row(logits, 0), part.count);
         }
         for (int r = 0; r < step.count; r++) rows[r].position++;

@@ -8,5 +8,5 @@
 Drafts drafts_look_up(Slot *slot, const Limits *limits);
 
 /* `step` holds the main model's final stream, and `rows` is its list of rows. Both are used up. */
-void drafts_predict(const Context *context, const Layers *layers, Pass step, Row *rows, TapFunction *tap,
-                    void *tap_context);
+void drafts_predict(const Context *context, const Layers *layers, Pass step, Row *rows, int head_cut,
+                    TapFunction *tap, void *tap_context);

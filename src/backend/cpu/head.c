@@ -169,12 +169,16 @@ static void draft_row(void *argument, int index, int worker) {
     slot->history[row.position + 2] =
         !is_whole(job, index)
             ? sampler_elect(nominees_of(job, index), context->program->ranks, slot, row.position + 2)
-            : sampler_draft(context->kernels, scaled_logits(job, index), context->program->vocab, slot,
+            : sampler_draft(context->kernels, scaled_logits(job, index), job->layer->matrix->rows, slot,
                             row.position + 2, worker_memory(context, worker));
 }
 
-Floats head_draft(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *pass) {
-    Job job = {.context = context, .layer = layer, .step = pass};
+Floats head_draft(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *pass,
+                  int cut) {
+    Packed common = *layer->matrix;
+    common.rows = head_tokens(common.rows, cut);
+    common.panels = CEIL_DIV(common.rows, PANEL_ROWS);
+    Job job = {.context = context, .layer = &(HeadLayer){layer->op, &common}, .step = pass};
     project(&job, norm, pass->count);
     pool_run(context->pool, pass->count, draft_row, &job);
     return job.logits;

@@ -243,7 +243,8 @@ static void make_drafts(Interpreter *interpreter, const Step *step, Pass all, Ta
     const Context *context = &interpreter->context;
     const Limits *limits = &context->slots.plan.limits;
     if (context->program->draft_op_count)
-        drafts_predict(context, &interpreter->layers, all, interpreter->rows, tap, tap_context);
+        drafts_predict(context, &interpreter->layers, all, interpreter->rows, step->head_cut, tap,
+                       tap_context);
     for (int i = 0; i < step->entry_count; i++)
         if (step->entries[i].samples)
             interpreter->drafts[i] = drafts_look_up(&context->slots.slots[step->entries[i].slot], limits);

@@ -102,5 +102,7 @@ void head_run(const Context *context, const HeadLayer *layer, const Norm *norm, 
               const ScoredRow *scored, int count, TokenLogprob *scores, TopLogprob *top);
 
 /* For up to HEAD_ROWS rows of the draft operations, not yet normed: writes each one's draft to its history,
- * two positions on. Returns the logits, which hold until the next operation; other ranks' are -inf. */
-Floats head_draft(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *pass);
+ * two positions on. Returns the logits, which hold until the next operation; other ranks' are -inf, and
+ * those past the cut mean nothing. */
+Floats head_draft(const Context *context, const HeadLayer *layer, const Norm *norm, const Pass *pass,
+                  int cut);

@@ -212,7 +212,7 @@ static void submit(Backend *backend, const Step *step) {
     if (graph) {
         class.entries = graph->class.entries;
         class.context = graph->class.context;
-        if (class.mtp_drafts == graph->class.mtp_drafts)
+        if (class.mtp_drafts == graph->class.mtp_drafts && !class.head_cut)
             staging->sampling = graph->sampling[class.whole_rows];
     }
     staging->batch = batch_write(&plan->batch, step, class, staging->input);

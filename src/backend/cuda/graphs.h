@@ -8,7 +8,8 @@
 typedef struct {
     StepClass class;
     cudaGraphExec_t layers;
-    cudaGraphExec_t sampling[2]; /* by StepClass.whole_rows; only for the class's own mtp_drafts */
+    cudaGraphExec_t
+        sampling[2]; /* by StepClass.whole_rows; for the class's own mtp_drafts and the whole head */
 } StepGraph;
 
 /* Zeroed, there are none. */

@@ -155,7 +155,8 @@ static void decode(Backend *backend, const Case *test, int index) {
                                      .entries = entries,
                                      .entry_count = test->streams,
                                      .verifying_count = test->drafts ? test->streams : 0,
-                                     .mask_count = more * rows});
+                                     .mask_count = more * rows,
+                                     .head_cut = test->varies_depth ? index % HEAD_CUTS : 0});
     if (more) backend->supply_masks(backend, masks);
 }
 

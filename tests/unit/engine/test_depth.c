@@ -65,7 +65,7 @@ static void a_sequence_that_stopped_finds_out_when_drafts_pay_again(void **state
     Rig *rig = open_rig(only_late, 0, TIME);
     DraftStats stats = run(rig, 1, TOKENS);
     assert_in_range(stats.drafted - stats.accepted, 1, 30);
-    assert_true(stats.accepted > TOKENS / 2 * 0.75);
+    assert_true(stats.accepted > 0.75 * TOKENS / 2);
     rig_close(rig);
 }
 

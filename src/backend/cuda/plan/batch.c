@@ -258,6 +258,7 @@ static void write_further_rows(Writer *writer, GpuBatch *batch) {
 
 StepClass step_class_of(const Step *step) {
     StepClass class = {.entries = step->entry_count,
+                       .head_cut = step->head_cut,
                        .depth = step->verifying_count ? step->entries[0].rows - 1 : 0};
     for (const Entry *entry = step->entries; entry < step->entries + step->entry_count; entry++)
         if (entry->samples) class.mtp_drafts = MAX(class.mtp_drafts, entry->mtp_drafts);

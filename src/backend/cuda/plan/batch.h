@@ -13,6 +13,7 @@ typedef struct {
     int depth;       /* of the deepest verifying entry; in a graph, of all, and of the padding */
     int mtp_drafts;  /* the most that an entry asks for. All that sample make so many. No layer depends on it
                       */
+    int head_cut;    /* as in Step. No layer depends on it */
     bool whole_rows; /* sampling needs all of a row's logits on every rank; always so with one rank */
 } StepClass;
 

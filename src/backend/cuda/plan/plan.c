@@ -141,6 +141,15 @@ static StepTime step_time(const GpuPlanOptions *options) {
     return time;
 }
 
+/* Tiles lie in the order of their rows, so a matrix begins with any shorter one. */
+static void cut_draft_heads(GpuPlan *plan, const Program *program) {
+    for (int cut = 0; program->draft_op_count && cut < HEAD_CUTS; cut++) {
+        GpuLayer *head = &plan->draft_heads[cut];
+        *head = plan->model.layers[program->op_count + program->draft_op_count - 1];
+        head->table.n = head_tokens(head->table.n, cut);
+    }
+}
+
 bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Error *error) {
     const Program *program = options->program;
     size_t page_values = (size_t)KV_PAGE_TOKENS * program->cache_layers * program->cache_width;
@@ -155,6 +164,7 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
     if (!gpu_model_lower(&plan->model, program, options->gpu, options->limits, &plan->uploads, error))
         return false;
     plan->sizes.weight_bytes = plan->allocator.used;
+    cut_draft_heads(plan, program);
     place_state(plan, program);
     measure_scratch(plan);
     scratch_place(&plan->scratch, &plan->allocator);

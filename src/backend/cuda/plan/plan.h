@@ -20,6 +20,7 @@ typedef struct {
     bool taps;
     Plan sizes; /* without page_count, which cache_size.h finds */
     GpuModel model;
+    GpuLayer draft_heads[HEAD_CUTS]; /* by Step.head_cut: the first rows of one matrix */
     Allocator allocator;
     Uploads uploads; /* that fill the weights */
 

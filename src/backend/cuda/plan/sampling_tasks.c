@@ -41,7 +41,8 @@ static Logits add_head(const Pass *pass, const GpuLayer *head, NormOp rows, bool
                    .scale = head->op->head.scale};
     if (program->ranks == 1 || !whole_rows) {
         logits.first_token = program->first_token;
-        logits.end_token = shard_first_token(program, program->rank + 1);
+        logits.end_token =
+            program->ranks == 1 ? head->table.n : shard_first_token(program, program->rank + 1);
         gemm.y = view_from(logits.values, program->first_token);
         gemm.y_stride = logits.stride;
         plan_gemm(planner, gemm);

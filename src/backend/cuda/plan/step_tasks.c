@@ -121,7 +121,7 @@ static void add_mtp_drafts(Pass *all, View last_rows) {
     const GpuLayer *eh_proj = main_head + 1;
     const GpuLayer *attention = eh_proj + 1;
     const GpuLayer *experts = attention + 1;
-    const GpuLayer *head = experts + 1;
+    const GpuLayer *head = &all->plan->draft_heads[all->batch->class.head_cut];
     add_eh_proj(all, eh_proj, main_head->norm);
     add_first_mtp_attention(all, attention);
     if (!all->batch->class.mtp_drafts) return;
