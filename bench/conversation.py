@@ -150,7 +150,14 @@ def main() -> None:
     parser.add_argument("--routes", nargs="+", choices=ROUTES, default=list(ROUTES))
     parser.add_argument("--runs", type=int, default=21)
     arguments, flags = parser.parse_known_args()
-    flags = ["--load-format=dummy", "--threads=1", "--tokenizer", arguments.tokenizer, *flags]
+    flags = [
+        "--load-format=dummy",
+        "--threads=1",
+        "--spec-method=none",
+        "--tokenizer",
+        arguments.tokenizer,
+        *flags,
+    ]
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(MODEL))
         with Server(folder, "--disable-uvicorn-access-log", *flags) as server:

@@ -28,7 +28,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     args, flags = parser.parse_known_args()
-    with Server(args.model, *flags, timeout=1200) as server, ThreadPoolExecutor(STREAMS) as pool:
+    with (
+        Server(args.model, "--spec-method=none", *flags, timeout=1200) as server,
+        ThreadPoolExecutor(STREAMS) as pool,
+    ):
 
         def complete(seed: int) -> int:
             prompt = random.Random(seed).choices(range(100, 1000), k=PROMPT)

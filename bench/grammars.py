@@ -205,7 +205,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = Checkpoint(families.llama(vocab_size=max(ids) + 1)).write(Path(folder))
         for name in sys.argv[2:] or measures:
-            with Server(model, *flags) as server:
+            with Server(model, *flags, "--spec-method", "none") as server:
                 measures[name](server)
 
 
