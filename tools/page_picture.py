@@ -1,18 +1,20 @@
 """Takes docs/page.png: the page of a server on the CPU, after a minute of chats with a real model.
 
-PYTHONPATH=tests .venv/bin/python tools/page_picture.py HuggingFaceTB/SmolLM2-360M-Instruct docs/page.png
+PYTHONPATH=tests .venv-real/bin/python tools/page_picture.py HuggingFaceTB/SmolLM2-135M-Instruct docs/page.png
 """
 
+import io
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from support.browser import Browser, Tab
 from support.server import ROOT, Server
 
-SECONDS = 50
+SECONDS = 45
 FLAGS = ["--quantize-on-load", 8, "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}']
 FLAGS += ["--max-model-len", 2048, "--kv-cache-memory-bytes", "96M", "--kv-offloading-size", 0.25]
 QUESTIONS = ["Repeat its first two sentences.", "What is it about?", "Name three terms that it uses."]
@@ -41,11 +43,16 @@ def main() -> None:
         until = time.monotonic() + SECONDS
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda part: converse(server, part, until), [pages[::2], pages[1::2]]))
-        for question in "Why is the sky blue? Be brief.", "Write a C function that swaps two ints.":
+        for question in (
+            "Why is the sky blue? Answer in one sentence.",
+            "Write a Python function that reverses a string.",
+        ):
             tab.enter("#message", question)
             tab.wait_for("#send")
         time.sleep(1.2)  # for the next refresh
-        Path(picture).write_bytes(tab.screenshot())
+        Image.open(io.BytesIO(tab.screenshot())).quantize(128, Image.Quantize.MAXCOVERAGE).save(
+            picture, optimize=True
+        )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ TEMPLATE = """{% for message in messages %}[{{ message.role }}]{{ message.conten
 {%- else %}[answer]<think>{% endif %}"""
 SCRIPTS = [
     ["[answer]<think>", "<b>Think</b>", " first.</think>", MARKUP, "\n  Köln 😀", None],
-    ["[terse]</think>", "No thoughts.", None],
+    ["[terse]</think>", "No thoughts.\n```html\n  <i>\n", "```\nDone.", None],
     ["[ponder]<think>", "On ", "and on. ", "On "],  # without end
 ]
 
@@ -100,7 +100,8 @@ def test_a_chat_shows_thinking_and_keeps_text_as_text(tab):
 
     tab.click("#think")
     tab.enter("#message", "Again")
-    tab.wait_for("#turns", "No thoughts.")
+    tab.wait_for("#turns", "Done.")
+    assert tab.texts("#turns pre") == ["  <i>"] and "`" not in tab.text("#turns")
     assert sent_messages(tab) == [("user", MARKUP), ("assistant", answer), ("user", "Again")]
     assert len(tab.texts("details")) == 1
 

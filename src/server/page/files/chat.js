@@ -1,7 +1,7 @@
 // The chat box. Its conversation lives only in this tab.
 
 import { streamChat } from "./api.js";
-import { byId, element } from "./dom.js";
+import { byId, element, fill } from "./dom.js";
 import * as spell from "./spell.js";
 
 let messages = [];
@@ -13,6 +13,11 @@ function followOutput(change) {
   const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
   change();
   if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
+}
+
+// Of Markdown only fenced code is set apart, as its indentation matters. The rest shows as it was written.
+function withCodeBlocks(text) {
+  return text.split(/\n{0,2}^ *```[^`\n]*$\n{0,2}/m).map((part, i) => (i % 2 ? element("pre", "", part) : part));
 }
 
 // An assistant's turn on the screen. Its thinking is open until the answer begins.
@@ -52,8 +57,8 @@ class Reply {
     const [thought, answer] = [this.reasoning.trim(), this.content.trim()];
     if (answer && !this.#answer.hasChildNodes()) this.#thinking.open = false;
     this.#thinking.hidden = !thought;
-    if (thought !== this.#thought.textContent) this.#thought.textContent = thought;
-    this.#answer.textContent = answer;
+    fill(this.#thought, thought);
+    fill(this.#answer, ...(answer ? withCodeBlocks(answer) : []));
   }
 }
 
