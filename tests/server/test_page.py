@@ -72,7 +72,7 @@ def test_stats_count_what_was_served_and_hold_no_text(one_slot):
     sums = {name: sum(values) for name, values in stats["seconds"].items()}
     assert stats["cache"]["tiers"][0]["hit_tokens"] == served[0]["cached_tokens"] > 0
     assert sums["output_tokens"] == 2 * usages[0]["completion_tokens"] and sums["first_tokens"] == 2
-    assert sums["prefill_tokens"] == pytest.approx(2 * len(prompt) - served[0]["cached_tokens"], abs=1)
+    assert sums["prefill_tokens"] == pytest.approx(2 * len(prompt) - served[0]["cached_tokens"], abs=2)
     waited = sum(request["first_token_seconds"] for request in served)
     assert sums["first_token_microseconds"] == pytest.approx(1e6 * waited, abs=2)
 

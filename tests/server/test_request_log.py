@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 
 import pytest
 from support.server import Server, refused_start
@@ -118,12 +119,11 @@ def test_requests_that_do_not_finish(one_slot):
         read_until(running, b"data: ")
         with connect(one_slot) as waiting:
             waiting.sendall(post_bytes(ENDLESS))
-            while 'waiting{engine="0"' not in "".join(re.findall(r".* 1\n", one_slot.get("/metrics").text)):
-                pass
+            assert any(one_slot.get("/stats").json()["waiting"] for _ in range(10_000))
         wait_for_load(one_slot, 1)
         left = r"cancelled: cmpl-\w+, 1 tokens in, 0 out; [\d.]+ s in all; the client left$"
         assert re.search(left, last_request(one_slot))
-        one_slot.process.send_signal(2)
+        one_slot.process.send_signal(signal.SIGINT)
         one_slot.process.wait(60)
     assert re.search(r"503: cmpl-.* tokens/s, .*; The server is shutting down.$", last_request(one_slot))
 
