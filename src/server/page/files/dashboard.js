@@ -90,7 +90,8 @@ function showDrafts(drafts) {
     Accepted: spell.percent(drafts.accepted / drafts.drafted),
     "Estimated gain": spell.factor(drafts.plain_seconds / drafts.seconds),
   });
-  const columns = drafts.accepted_at.map((accepted, i) => {
+  // Steps choose their own depth, so most never reach the last positions.
+  const columns = drafts.accepted_at.filter((accepted, i) => accepted || i === 0).map((accepted, i) => {
     const level = element("div");
     const column = element("div", "bar", level);
     const share = accepted / (drafts.with_drafts || 1);
