@@ -8,29 +8,24 @@ as a model of one layer. Every draft is computed from the whole text, without a 
 
 import argparse
 import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from support.cases import fingerprint
 from support.drafting import DRAFT_CASES, PROMPT, RECORDED_DEPTH, RECORDED_DRAFTS, TEXT, WATCHED_TOKENS
-from support.families import is_recurrent, mtp_names, stem
+from support.families import is_glm5_next, is_qwen3_5, layer_shapes, mtp_names, stem
+from support.oracle import load_model
 
 
-def load(checkpoint: Any, tensors: dict[str, Any], dtype: torch.dtype) -> Any:
-    with tempfile.TemporaryDirectory() as scratch:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.write(Path(scratch), tensors=tensors),
-            dtype=dtype,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            output_loading_info=True,
-        )
-    if report["missing_keys"]:
-        raise SystemExit(f"transformers does not read this checkpoint as it was meant: {report}")
-    return model
+def make_one_stream(config: dict[str, Any], tensors: dict[str, Any], layer: str) -> None:
+    """GLM-5.3-Flash's MTP layer is the ordinary block, as is a layer whose one stream has weights of 1."""
+    config |= {"layer_types": ["indexed_attention"], "hc_mult": 1, "hc_eps": 0.0}
+    for half in ("attn", "ffn"):
+        tensors[f"{layer}hc_{half}_fn"] = np.zeros((3, config["hidden_size"]), np.float32)
+        tensors[f"{layer}hc_{half}_scale"] = np.zeros(3, np.float32)
+        tensors[f"{layer}hc_{half}_base"] = np.array([30, 0, 0], np.float32)
 
 
 class Reference:
@@ -38,15 +33,16 @@ class Reference:
         checkpoint = DRAFT_CASES[name]()
         checkpoint.config.pop("quantization_config", None)
         tensors = checkpoint.dequantized()
-        self.main = load(checkpoint, tensors, dtype)
+        self.main = load_model(checkpoint, tensors, dtype)
         self.eps = checkpoint.config["rms_norm_eps"]
         prefix, *names = mtp_names(checkpoint.config)
         self.join, self.embedding_norm, self.state_norm, self.head_norm = (
             torch.from_numpy(tensors[key]).to(dtype) for key in names
         )
-        self.norm_offset = is_recurrent(checkpoint.config)
+        self.norm_offset = is_qwen3_5(checkpoint.config)
+        parts = [name for name, _ in layer_shapes(checkpoint.config, checkpoint.config["num_hidden_layers"])]
 
-        if is_recurrent(checkpoint.config):
+        if is_qwen3_5(checkpoint.config):
             checkpoint.config |= {"num_hidden_layers": 1, "full_attention_interval": 1}
         else:
             checkpoint.config |= {
@@ -56,12 +52,12 @@ class Reference:
             }
         first = f"{stem(checkpoint.config)}layers.0."
         alone = {key: value for key, value in tensors.items() if ".layers." not in key}
-        alone |= {
-            key.replace(prefix, first): value for key, value in tensors.items() if key.startswith(prefix)
-        }
-        self.layer = load(checkpoint, alone, dtype).model
+        alone |= {first + name: tensors[prefix + name] for name in parts}
+        if is_glm5_next(checkpoint.config):
+            make_one_stream(checkpoint.config, alone, first)
+        self.layer = load_model(checkpoint, alone, dtype).get_decoder()
         self.layer.norm = torch.nn.Identity()
-        self.states = self.main.model(torch.tensor([TEXT])).last_hidden_state[0]
+        self.states = self.main.get_decoder()(torch.tensor([TEXT])).last_hidden_state[0]
 
     def norm(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.rms_norm(x, x.shape[-1:], weight + self.norm_offset, self.eps)
@@ -70,7 +66,7 @@ class Reference:
         """Of each draft after TEXT[:length]. Drafts are the best tokens, unless they are `given`."""
         tokens, states, rows = TEXT[1:length], self.states[: length - 1], []
         for depth in range(RECORDED_DEPTH):
-            embedded = self.main.model.embed_tokens(torch.tensor(tokens))
+            embedded = self.main.get_input_embeddings()(torch.tensor(tokens))
             joined = torch.cat(
                 [self.norm(embedded, self.embedding_norm), self.norm(states, self.state_norm)], -1
             )

@@ -9,8 +9,6 @@ as the yardstick for the tests' tolerances.
 
 import argparse
 import json
-import tempfile
-from pathlib import Path
 
 import torch
 import transformers
@@ -20,6 +18,7 @@ from compressed_tensors.quantization import QuantizationArgs, dequantize
 from support.cases import CASES, RECORDED, fingerprint
 from support.logprobs import distance
 from support.minifloats import Fp8, Minifloats, Mxfp8
+from support.oracle import load_model
 
 
 def decode(matrix: Minifloats) -> torch.Tensor:
@@ -48,18 +47,7 @@ def decode(matrix: Minifloats) -> torch.Tensor:
     return dequantize(values, scales, args=args, dtype=torch.float32, global_scale=whole)
 
 
-def score(folder: Path, tokens: list[int], dtype: torch.dtype) -> torch.Tensor:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=dtype,
-        attn_implementation="eager",
-        experts_implementation="eager",
-        output_loading_info=True,
-    )
-    mtp_layer = f"model.layers.{model.config.num_hidden_layers}."
-    unread = [name for name in report["unexpected_keys"] if not name.startswith((mtp_layer, "mtp."))]
-    if unread or report["missing_keys"]:
-        raise SystemExit(f"transformers does not read this checkpoint as it was meant: {report}")
+def score(model: torch.nn.Module, tokens: list[int]) -> torch.Tensor:
     ids = torch.tensor(tokens)
     with torch.no_grad():
         logits = model(ids[None], use_cache=False).logits[0, :-1]
@@ -75,9 +63,9 @@ def record(name: str) -> None:
             theirs = decode(matrix)
             torch.testing.assert_close(torch.from_numpy(tensors[key]), theirs, rtol=1e-6, atol=0)
             tensors[key] = theirs.numpy()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = checkpoint.write(Path(scratch), tensors=tensors)
-        exact, rounded = (score(folder, tokens, dtype) for dtype in (torch.float32, torch.bfloat16))
+    exact, rounded = (
+        score(load_model(checkpoint, tensors, dtype), tokens) for dtype in (torch.float32, torch.bfloat16)
+    )
     if CASES[name].repeats:
         exact, rounded = exact[-100:], rounded[-100:]
     recording = {

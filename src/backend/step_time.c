@@ -18,7 +18,9 @@ static void add_attention(PassTime *pass, const Program *program, const Op *op, 
     int multiply_adds = op->kind == OP_GQA ? op->gqa.heads * 2 * op->gqa.head_dim
                                            : op->mla.heads * (2 * op->mla.latent_dim + op->mla.rope.dims);
     pass->layers[group]++;
-    pass->windows[group] = program->windows[group];
+    /* Sparse attention counts as a window. Its indexer costs less than that up to some 100,000 tokens. */
+    const Indexer *indexer = op->kind == OP_MLA ? op->mla.indexer : NULL;
+    pass->windows[group] = indexer ? indexer->top_blocks * indexer->block_tokens : program->windows[group];
     pass->record = read_time(speed, program->cache_width * speed->cache_value_bytes,
                              multiply_adds / ATTENTION_EFFICIENCY);
 }

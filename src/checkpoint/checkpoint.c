@@ -221,6 +221,15 @@ static const Tensor *need_tensor(const Checkpoint *checkpoint, const char *name)
     return tensor && tensor_is_sole(tensor, checkpoint->config.error) ? tensor : NULL;
 }
 
+const Matrix *checkpoint_parameter(Checkpoint *checkpoint, const char *name, int rows, int cols) {
+    MatrixSpec spec = {rows, cols, ROLE_ROUTER, 0};
+    Module module;
+    if (!describe_module(checkpoint, name, spec, &module)) return NULL;
+    if (!checkpoint->tensors) return open_dummy(checkpoint, &module, spec);
+    const Tensor *tensor = need_tensor(checkpoint, name);
+    return tensor ? hand_out(checkpoint, open_stored(&module, plain_open, tensor), spec.role) : NULL;
+}
+
 const Matrix *checkpoint_slice(Checkpoint *checkpoint, const char *name, int stacks, int parts_each,
                                int index, MatrixSpec spec) {
     Module module;

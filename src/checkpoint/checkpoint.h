@@ -30,6 +30,9 @@ void checkpoint_close(Checkpoint *checkpoint); /* NULL is allowed */
 /* `name` is the module's, without the tensor's suffix, such as "lm_head". */
 const Matrix *checkpoint_matrix(Checkpoint *checkpoint, const char *name, MatrixSpec spec);
 
+/* An unquantized matrix whose tensor has just that name, without ".weight". */
+const Matrix *checkpoint_parameter(Checkpoint *checkpoint, const char *name, int rows, int cols);
+
 /* Part `index` of an unquantized tensor [stacks, parts_each * rows, cols], counting through all stacks. */
 const Matrix *checkpoint_slice(Checkpoint *checkpoint, const char *name, int stacks, int parts_each,
                                int index, MatrixSpec spec);

@@ -1,5 +1,7 @@
 #include "checkpoint/recipe.h"
 
+#include <stdio.h>
+
 #include "checkpoint/formats.h"
 
 static const WeightFormat *named_format(Config config) {
@@ -66,13 +68,24 @@ Recipe *recipe_open(Config model, const char *folder) {
     return NULL;
 }
 
+/* GLM-5.3-Flash's settings list what they leave alone by the names of a model without a vision tower. */
+static bool is_excluded_as_text_model(Recipe *recipe, const char *module, Role role) {
+    static const char STEM[] = "model.language_model.";
+    if (strncmp(module, STEM, strlen(STEM)) != 0) return false;
+    char name[256];
+    snprintf(name, sizeof name, "model.%s", module + strlen(STEM));
+    const Scheme *scheme = rules_match(recipe->rules, name, role);
+    return scheme && !scheme->method;
+}
+
 Scheme recipe_scheme(Recipe *recipe, const char *module, Role role) {
     if (role == ROLE_ROUTER || (role == ROLE_HEAD && !recipe->packs_head) ||
         (role == ROLE_EMBEDDING && !recipe->packs_embedding) ||
         (role == ROLE_LINEAR && recipe->only && !rules_match(recipe->only, module, role)))
         return PLAIN_SCHEME;
     const Scheme *scheme = rules_match(recipe->rules, module, role);
-    return scheme ? *scheme : recipe->usual;
+    if (scheme) return *scheme;
+    return is_excluded_as_text_model(recipe, module, role) ? PLAIN_SCHEME : recipe->usual;
 }
 
 void recipe_close(Recipe *recipe) {

@@ -98,8 +98,9 @@ static void print_layer_title(const Program *program, int layer) {
     else
         printf("MTP layer");
     const char *first = ops[0].kind == OP_DELTA ? "delta rule"
-                        : ops[0].kind == OP_MLA ? "latent attention"
-                                                : "grouped attention";
+                        : ops[0].kind == OP_GQA ? "grouped attention"
+                        : ops[0].mla.indexer    ? "sparse latent attention"
+                                                : "latent attention";
     printf(", %s%s, %s\n", program_window(program, ops) ? "windowed " : "", first,
            ops[1].kind == OP_MOE ? "experts" : "dense MLP");
     fflush(stdout);

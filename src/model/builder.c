@@ -106,11 +106,17 @@ Norm open_norm(Builder *builder, Name module, int size) {
 }
 
 Mlp open_mlp(Builder *builder, Name module, int width, bool bias) {
-    Mlp mlp;
+    Mlp mlp = {.limit = builder->mlp_limit};
     mlp.gate = open_linear(builder, child(module, "gate_proj"), width, builder->hidden, bias);
     mlp.up = open_linear(builder, child(module, "up_proj"), width, builder->hidden, bias);
     mlp.down = open_output(builder, child(module, "down_proj"), width, bias);
     return mlp;
+}
+
+const float *open_decay_rates(Builder *builder, Name tensor, int heads) {
+    float *rates = checkpoint_vector(builder->checkpoint, tensor.text, heads, 0, 1);
+    for (int head = 0; rates && head < heads; head++) rates[head] = expf(rates[head]);
+    return rates;
 }
 
 /* transformers can save a layer's experts as two stacked tensors, each expert's gate rows before its up rows.
@@ -119,7 +125,7 @@ static Mlp open_stacked_expert(Builder *builder, int layer, int expert, int coun
     Name both = layer_name(builder, layer, "mlp.experts.gate_up_proj"),
          down = layer_name(builder, layer, "mlp.experts.down_proj");
     MatrixSpec in = {width, builder->hidden, ROLE_LINEAR, 0}, out = {builder->hidden, width, ROLE_LINEAR, 0};
-    Mlp mlp = {0};
+    Mlp mlp = {.limit = builder->mlp_limit};
     mlp.gate.matrix = checkpoint_slice(builder->checkpoint, both.text, count, 2, 2 * expert, in);
     mlp.up.matrix = checkpoint_slice(builder->checkpoint, both.text, count, 2, 2 * expert + 1, in);
     mlp.down.matrix = checkpoint_slice(builder->checkpoint, down.text, count, 1, expert, out);

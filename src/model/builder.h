@@ -27,6 +27,7 @@ typedef struct {
     NormKind norm_kind;
     float norm_eps;
     float norm_offset; /* added to a norm's stored weights */
+    float mlp_limit;   /* of every Mlp */
     Op *ops;           /* [2 * layers + 2 + DRAFT_OPS] */
     int op_count;
     bool warned_of_scale;
@@ -57,6 +58,9 @@ const Matrix *open_gating(Builder *builder, Name module, int rows); /* a small o
 Norm open_norm(Builder *builder, Name module, int size);
 Norm open_head_norm(Builder *builder, Name module, float logit_scale);
 Mlp open_mlp(Builder *builder, Name module, int width, bool bias);
+
+/* The exponentials of a stored vector, which holds a delta rule's A_log. */
+const float *open_decay_rates(Builder *builder, Name tensor, int heads);
 
 /* `key` may also be spelled num_local_experts. */
 int read_expert_count(Config config, const char *key);

@@ -58,7 +58,7 @@ void deal_cache_groups(Program *program, Op *ops, const int *windows) {
             program->cache_width = 2 * op->gqa.kv_heads * op->gqa.head_dim;
         } else {
             op->mla.cache = slice;
-            program->cache_width = op->mla.latent_dim + op->mla.rope.dims;
+            program->cache_width = mla_cache_width(&op->mla);
         }
     }
 }

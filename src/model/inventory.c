@@ -99,8 +99,30 @@ static void add_moe(Taker *taker, const Moe *moe) {
     if (moe->shared_gate) add_gemm(taker, "shared weight", moe->shared_gate);
 }
 
+static void add_delta(Taker *taker, const Delta *delta) {
+    if (delta->qkv) {
+        add_neighbours(taker, (Named[]){{"delta qkv", delta->qkv}, {"gate", delta->gate}}, 2);
+        add_neighbours(taker, (Named[]){{"delta decay", delta->decay}, {"beta", delta->beta}}, 2);
+    } else {
+        add_neighbours(taker, (Named[]){{"delta q", delta->q}, {"k", delta->k}, {"v", delta->v}}, 3);
+        add_gemm(taker, "delta gate", delta->gate);
+        add_gemm(taker, "delta decay", delta->decay);
+        add_gemm(taker, "delta beta", delta->beta);
+    }
+    if (delta->gate_down) add_gemm(taker, "delta gate down", delta->gate_down);
+    if (delta->decay_down) add_gemm(taker, "delta decay down", delta->decay_down);
+    add_gemm(taker, "delta o", delta->o);
+}
+
+static void add_indexer(Taker *taker, const Indexer *indexer) {
+    add_gemm(taker, "index q", indexer->q);
+    add_neighbours(taker, (Named[]){{"index k", indexer->k}, {"gate", indexer->gate}}, 2);
+    add_gemm(taker, "index weights", indexer->head_weights);
+}
+
 static void add_op(Taker *taker, const Program *program, const Op *op) {
     const Op *main_head = &program->ops[program->op_count - 1];
+    if (op->mixer) add_gemm(taker, "stream mixer", op->mixer->matrix);
     switch (op->kind) {
     case OP_EMBED: add(taker, "embedding", kind_of(op->embed, USE_LOOKUP)); break;
     case OP_GQA:
@@ -109,16 +131,13 @@ static void add_op(Taker *taker, const Program *program, const Op *op) {
         if (op->gqa.gate.matrix) add_gemm(taker, "o gate", op->gqa.gate.matrix);
         add_gemm(taker, "o", op->gqa.o.matrix);
         break;
-    case OP_DELTA:
-        add_neighbours(taker, (Named[]){{"delta qkv", op->delta.qkv}, {"gate", op->delta.gate}}, 2);
-        add_neighbours(taker, (Named[]){{"delta decay", op->delta.decay}, {"beta", op->delta.beta}}, 2);
-        add_gemm(taker, "delta o", op->delta.o);
-        break;
+    case OP_DELTA: add_delta(taker, &op->delta); break;
     case OP_MLA:
         add_neighbours(taker, (Named[]){{"q_a", op->mla.q_a.matrix}, {"kv_a", op->mla.kv_a.matrix}}, 2);
         add_gemm(taker, "q_b", op->mla.q_b.matrix);
         add_gemm(taker, "kv_b", op->mla.kv_b);
         add_gemm(taker, "o", op->mla.o.matrix);
+        if (op->mla.indexer) add_indexer(taker, op->mla.indexer);
         break;
     case OP_MLP: add_mlp(taker, &op->mlp, false); break;
     case OP_MOE: add_moe(taker, &op->moe); break;

@@ -35,6 +35,15 @@ static void fix_choice(Moe *moe, Arena *arena) {
     moe->choice_bias = bias;
 }
 
+/* All blocks tie, so the first ones are chosen. */
+static const Indexer *fix_blocks(const Indexer *whole, int window, Arena *arena) {
+    Indexer *indexer = ARENA_NEW(arena, Indexer, 1);
+    *indexer = *whole;
+    indexer->top_blocks = MIN(whole->top_blocks, CEIL_DIV(window, whole->block_tokens));
+    indexer->score_scale = 0;
+    return indexer;
+}
+
 Program program_one_layer(const Program *whole, OneLayerOptions options, Arena *arena) {
     const Op *layer = program_layer(whole, options.layer);
     Op *ops = ARENA_NEW(arena, Op, ONE_LAYER_OPS);
@@ -50,6 +59,8 @@ Program program_one_layer(const Program *whole, OneLayerOptions options, Arena *
     if (ops[2].kind == OP_MOE) keep_held_experts(&ops[2].moe, arena);
     if (options.for_comparison && ops[2].kind == OP_MOE) fix_choice(&ops[2].moe, arena);
     if (options.for_comparison && ops[2].kind == OP_MLP) narrow_mlp(&ops[2].mlp, arena);
+    if (options.for_comparison && ops[1].kind == OP_MLA && ops[1].mla.indexer)
+        ops[1].mla.indexer = fix_blocks(ops[1].mla.indexer, options.window, arena);
 
     Program program = {
         .hidden = whole->hidden, .vocab = tokens.count, .ranks = 1, .ops = ops, .op_count = ONE_LAYER_OPS};

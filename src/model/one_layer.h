@@ -10,8 +10,8 @@ enum { ONE_LAYER_VOCAB = 256, ONE_LAYER_OPS = 4 };
 typedef struct {
     int layer;  /* as program_layer counts */
     int window; /* cuts a longer one, so that a short sequence reaches its edge */
-    /* For comparing two devices. It narrows a wide dense MLP, and fixes the choice of experts, which rounding
-     * could otherwise tip. */
+    /* For comparing two devices. It narrows a wide dense MLP, and fixes the choice of experts and of blocks,
+     * which rounding could otherwise tip. */
     bool for_comparison;
 } OneLayerOptions;
 

@@ -17,26 +17,41 @@ static size_t routed_size(const Op *op, Measure *size) {
     return total;
 }
 
-static size_t dense_size(const Op *op, Measure *size) {
+static size_t size_or_zero(const Matrix *matrix, Measure *size) { return matrix ? size(matrix) : 0; }
+
+static size_t delta_size(const Delta *delta, Measure *size) {
+    size_t inputs = delta->qkv ? size(delta->qkv) : size(delta->q) + size(delta->k) + size(delta->v);
+    return inputs + size(delta->gate) + size(delta->decay) + size(delta->beta) + size(delta->o) +
+           size_or_zero(delta->decay_down, size) + size_or_zero(delta->gate_down, size);
+}
+
+static size_t indexer_size(const Indexer *indexer, Measure *size) {
+    return indexer ? size(indexer->q) + size(indexer->k) + size(indexer->gate) + size(indexer->head_weights)
+                   : 0;
+}
+
+static size_t own_size(const Op *op, Measure *size) {
     switch (op->kind) {
     case OP_EMBED: return size(op->embed) / (size_t)op->embed->rows;
     case OP_GQA:
         return size(op->gqa.q.matrix) + size(op->gqa.k.matrix) + size(op->gqa.v.matrix) +
-               size(op->gqa.o.matrix) + (op->gqa.gate.matrix ? size(op->gqa.gate.matrix) : 0);
-    case OP_DELTA:
-        return size(op->delta.qkv) + size(op->delta.gate) + size(op->delta.decay) + size(op->delta.beta) +
-               size(op->delta.o);
+               size(op->gqa.o.matrix) + size_or_zero(op->gqa.gate.matrix, size);
+    case OP_DELTA: return delta_size(&op->delta, size);
     case OP_MLA:
         return size(op->mla.q_a.matrix) + size(op->mla.q_b.matrix) + size(op->mla.kv_a.matrix) +
-               size(op->mla.kv_b) + size(op->mla.o.matrix);
+               size(op->mla.kv_b) + size(op->mla.o.matrix) + indexer_size(op->mla.indexer, size);
     case OP_MLP: return mlp_size(&op->mlp, size);
     case OP_MOE:
         return size(op->moe.router) + (op->moe.shared ? mlp_size(op->moe.shared, size) : 0) +
-               (op->moe.shared_gate ? size(op->moe.shared_gate) : 0);
+               size_or_zero(op->moe.shared_gate, size);
     case OP_HEAD: return size(op->head.matrix);
     case OP_EH_PROJ: return size(op->eh_proj.matrix);
     }
     return 0;
+}
+
+static size_t dense_size(const Op *op, Measure *size) {
+    return own_size(op, size) + (op->mixer ? size(op->mixer->matrix) : 0);
 }
 
 WeightSizes program_weight_sizes(const Op *ops, int count) {

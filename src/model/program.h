@@ -61,6 +61,34 @@ typedef struct {
     float k_scale, v_scale;
 } Gqa;
 
+enum { MAX_BLOCK_TOKENS = 16 }; /* which every page holds a multiple of */
+
+/* Pooled sparse attention. Every `block_tokens` positions form a block, which has one pooled key once it is
+ * complete. A query attends to the `top_blocks` complete blocks of the highest score, the lower one winning a
+ * tie, and to the unfinished block. For token j of a block, and a softmax over j for each channel:
+ *
+ *     pooled = sum over j of softmax(gate n_j + gate_bias[j]) * (k_norm(k n_j) + k_bias)
+ *     score = score_scale * sum over heads of (head_weights n) * relu(q latent_query . pooled)
+ *
+ * Every rank has all of it. An FP8 cache holds the pooled keys unscaled. */
+typedef struct {
+    const Matrix *q;            /* [heads * dim], of q_a's normed output */
+    const Matrix *k, *gate;     /* [dim, hidden] */
+    const Matrix *head_weights; /* [heads, hidden] */
+    Norm k_norm;
+    const float *k_bias, *gate_bias; /* [dim] and [block_tokens][dim] */
+    int heads, dim;
+    int block_tokens, top_blocks; /* the first divides both dim and MAX_BLOCK_TOKENS */
+    float score_scale;
+} Indexer;
+
+/* How many positions the query at `position` attends to. */
+static inline int indexer_visible(const Indexer *indexer, int position) {
+    int count = position + 1, blocks = count / indexer->block_tokens;
+    return blocks <= indexer->top_blocks ? count
+                                         : count - (blocks - indexer->top_blocks) * indexer->block_tokens;
+}
+
 /* Latent attention. Per head, q_b gives `nope_dim` values and then rope.dims. kv_a gives the latent and then
  * the rotary key that all heads share. Per head, kv_b holds `nope_dim` key rows and then `value_dim` value
  * rows. */
@@ -71,11 +99,19 @@ typedef struct {
     int heads, latent_dim, nope_dim, value_dim;
     float score_scale;
     Rope rope;
-    CacheSlice cache; /* a token keeps latent_dim + rope.dims values */
-    float kv_scale;   /* of both the latent and the rotary key */
+    CacheSlice cache;       /* a token keeps mla_cache_width values */
+    float kv_scale;         /* of both the latent and the rotary key */
+    const Indexer *indexer; /* or NULL, to attend to everything */
 } Mla;
 
+/* The latent, the rotary key, and a share of a pooled key. */
+static inline int mla_cache_width(const Mla *mla) {
+    return mla->latent_dim + mla->rope.dims +
+           (mla->indexer ? mla->indexer->dim / mla->indexer->block_tokens : 0);
+}
+
 enum { DELTA_VALUE_UNIT = 16 }; /* value_dim is a multiple of it */
+enum { MAX_TAPS = 16 };
 
 /* The gated delta rule, which keeps a recurrent state instead of a cache. qkv gives all q, all k, and all v.
  * Each of those channels passes through its causal convolution and a SiLU. Then q and k are divided, by head,
@@ -93,7 +129,18 @@ typedef struct {
     Norm o_norm;                          /* over value_dim */
     int key_heads, value_heads, key_dim, value_dim, taps;
     size_t state_at; /* where its delta_state_values lie among Program.state_values */
+
+    /* Variants of the rule. Each is off if it is zero. */
+    const Matrix *q, *k, *v;              /* instead of qkv, which is then NULL */
+    const Matrix *decay_down, *gate_down; /* decay and gate read their results instead of n */
+    bool channel_decays;                  /* decay and decay_bias have an entry for each row of every S */
+    float decay_bound; /* negative: S *= exp(decay_bound * sigmoid(decay_rate * (decay n + decay_bias))) */
+    bool sigmoid_gate; /* instead of the last SiLU */
 } Delta;
+
+static inline int delta_decays_per_head(const Delta *delta) {
+    return delta->channel_decays ? delta->key_dim : 1;
+}
 
 static inline int delta_channels(const Delta *delta) {
     return 2 * delta->key_heads * delta->key_dim + delta->value_heads * delta->value_dim;
@@ -108,6 +155,7 @@ static inline size_t delta_state_values(const Delta *delta) {
 /* x += down(silu(gate n) * up n) */
 typedef struct {
     Linear gate, up, down;
+    float limit; /* unless it is 0, gate n is at most this, and so is the magnitude of up n */
 } Mlp;
 
 typedef enum { ROUTE_SIGMOID, ROUTE_SOFTMAX } RouteKind;
@@ -145,6 +193,24 @@ typedef struct {
     Norm embed_norm;
 } EhProj;
 
+enum { MAX_STREAMS = 8 };
+
+/* Hyper-connections: the residual is `streams` vectors X_i, each the embedding at first, and x is their mean.
+ * An operation f then reads its norm of sum_i pre_i X_i, and its result goes to all of them. With m = matrix
+ * times all streams, as one vector of unit RMS, whose three parts have a scale each and then get the bias:
+ *
+ *     pre = sigmoid(m_pre) + eps        post = 2 sigmoid(m_post)        M = softmax of m_mix's rows + eps
+ *     X_j = post_j f + sum_i M_ij X_i
+ *
+ * Before that, M is divided `rounds` times by its columns' sums + eps, and between those by its rows'. The
+ * ranks sum f before it enters the streams. */
+typedef struct {
+    const Matrix *matrix;       /* [streams * (2 + streams), streams * hidden] */
+    const float *scales, *bias; /* [3], and one for each row */
+    int streams, rounds;
+    float eps, norm_eps;
+} StreamMixer;
+
 typedef enum { OP_EMBED, OP_GQA, OP_MLA, OP_MLP, OP_MOE, OP_HEAD, OP_EH_PROJ, OP_DELTA } OpKind;
 
 typedef struct {
@@ -161,6 +227,7 @@ typedef struct {
         EhProj eh_proj;
     };
     bool reduces; /* never with one rank, on a head, or before the second half of a parallel block */
+    const StreamMixer *mixer; /* in every layer of Program.ops, or in none; never in a draft operation */
 } Op;
 
 typedef struct {
@@ -189,6 +256,11 @@ typedef struct {
     size_t state_values; /* the recurrent state of one sequence, in FP32 values; the draft operations have
                             none */
 } Program;
+
+/* Of its hyper-connections; 0 if it has none. */
+static inline int program_streams(const Program *program) {
+    return program->ops[1].mixer ? program->ops[1].mixer->streams : 0;
+}
 
 /* The token's row in this rank's embedding and heads, or -1. */
 static inline int program_token_row(const Program *program, int token) {

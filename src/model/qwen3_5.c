@@ -3,7 +3,7 @@
 #include "model/families.h"
 #include "model/rope.h"
 
-enum { USUAL_HEAD_DIM = 256, MAX_TAPS = 16 };
+enum { USUAL_HEAD_DIM = 256 };
 static const float DUMMY_DECAY_BIAS = -3;
 
 static Delta read_delta(Config config) {
@@ -23,14 +23,6 @@ static Delta read_delta(Config config) {
     return delta;
 }
 
-static const float *open_decay_rates(Builder *builder, int layer, int heads) {
-    const float *logs = checkpoint_vector(builder->checkpoint,
-                                          layer_name(builder, layer, "linear_attn.A_log").text, heads, 0, 1);
-    float *rates = ARENA_NEW(builder->arena, float, heads);
-    for (int head = 0; logs && head < heads; head++) rates[head] = expf(logs[head]);
-    return rates;
-}
-
 static Op open_delta(Builder *builder, int layer, Delta shape) {
     Delta delta = shape;
     int hidden = builder->hidden, heads = delta.value_heads, values = heads * delta.value_dim;
@@ -46,7 +38,7 @@ static Op open_delta(Builder *builder, int layer, Delta shape) {
     delta.conv =
         checkpoint_filters(builder->checkpoint, layer_name(builder, layer, "linear_attn.conv1d.weight").text,
                            delta_channels(&delta), delta.taps);
-    delta.decay_rate = open_decay_rates(builder, layer, heads);
+    delta.decay_rate = open_decay_rates(builder, layer_name(builder, layer, "linear_attn.A_log"), heads);
     delta.decay_bias =
         checkpoint_vector(builder->checkpoint, layer_name(builder, layer, "linear_attn.dt_bias").text, heads,
                           DUMMY_DECAY_BIAS, 1);

@@ -142,19 +142,26 @@ static void cut_delta(const Cutter *cutter, Delta *delta) {
     Picks key_heads = share_of(cutter->shard, delta->key_heads, 1),
           heads = share_of(cutter->shard, delta->value_heads, 1);
     Picks values = scaled(heads, delta->value_dim);
-    Picks channels = delta_channels_of(cutter, delta, scaled(key_heads, delta->key_dim), values);
+    Picks keys = scaled(key_heads, delta->key_dim), decays = scaled(heads, delta_decays_per_head(delta));
+    Picks channels = delta_channels_of(cutter, delta, keys, values);
     float *conv = ARENA_NEW(arena, float, (size_t)delta->taps *channels.count);
     for (int tap = 0; tap < delta->taps; tap++)
         for (int i = 0; i < channels.count; i++)
             conv[tap * channels.count + i] = delta->conv[tap * delta_channels(delta) + pick(channels, i)];
     delta->conv = conv;
-    delta->qkv = arena_keep(arena, slice_rows(delta->qkv, channels));
+    if (delta->qkv) {
+        delta->qkv = arena_keep(arena, slice_rows(delta->qkv, channels));
+    } else {
+        delta->q = arena_keep(arena, slice_rows(delta->q, keys));
+        delta->k = arena_keep(arena, slice_rows(delta->k, keys));
+        delta->v = arena_keep(arena, slice_rows(delta->v, values));
+    }
     delta->gate = arena_keep(arena, slice_rows(delta->gate, values));
-    delta->decay = arena_keep(arena, slice_rows(delta->decay, heads));
+    delta->decay = arena_keep(arena, slice_rows(delta->decay, decays));
     delta->beta = arena_keep(arena, slice_rows(delta->beta, heads));
     delta->o = arena_keep(arena, slice_inputs(delta->o, values));
     delta->decay_rate += heads.first;
-    delta->decay_bias += heads.first;
+    delta->decay_bias += decays.first;
     delta->key_heads = key_heads.count;
     delta->value_heads = heads.count;
 }
@@ -167,7 +174,7 @@ static const Mlp *cut_mlps(const Cutter *cutter, const Mlp *wholes, int count) {
          * together. */
         inner.list = wholes[i].down.matrix->order;
         parts[i] = (Mlp){cut_rows(cutter, wholes[i].gate, inner), cut_rows(cutter, wholes[i].up, inner),
-                         cut_inputs(cutter, wholes[i].down, inner)};
+                         cut_inputs(cutter, wholes[i].down, inner), wholes[i].limit};
     }
     return parts;
 }

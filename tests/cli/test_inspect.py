@@ -21,6 +21,19 @@ def inspect(nibble):
     return run
 
 
+def test_exclusions_may_leave_the_language_model_out_of_their_names(inspect, tmp_path):
+    settings = {
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["model.layers.1.self_attn.kv_b_proj"],
+    }
+    config = families.as_stored(families.glm5_next(quantization_config=settings))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = inspect(tmp_path, "--device", "cpu", "--load-format", "dummy")
+    formats = {kind["role"]: kind["format"] for kind in found["matrices"]}
+    assert formats["kv_b"] == formats["stream mixer"] == "BF16" and "FP8" in formats["q_b"]
+
+
 def test_one_entry_of_model_optimizer_names_all_of_a_layers_experts(inspect, tmp_path):
     layers = {f"model.language_model.layers.{i}.mlp.experts": {"quant_algo": "NVFP4"} for i in range(3)}
     settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}

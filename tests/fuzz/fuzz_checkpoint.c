@@ -65,28 +65,42 @@ static void read_mlp(const Mlp *mlp) {
     read_matrix(mlp->down.matrix);
 }
 
+static void read_indexer(const Indexer *indexer) {
+    read_matrix(indexer->q);
+    read_matrix(indexer->k);
+    read_matrix(indexer->gate);
+    read_matrix(indexer->head_weights);
+}
+
 static void read_op(const Op *op) {
+    if (op->mixer) read_matrix(op->mixer->matrix);
     switch (op->kind) {
     case OP_EMBED: read_matrix(op->embed); break;
     case OP_HEAD: read_matrix(op->head.matrix); break;
     case OP_EH_PROJ: read_matrix(op->eh_proj.matrix); break;
     case OP_MLP: read_mlp(&op->mlp); break;
     case OP_GQA:
-        read_mlp(&(Mlp){op->gqa.q, op->gqa.k, op->gqa.v});
+        read_mlp(&(Mlp){op->gqa.q, op->gqa.k, op->gqa.v, 0});
         read_matrix(op->gqa.o.matrix);
         read_matrix(op->gqa.gate.matrix);
         break;
     case OP_DELTA:
         read_matrix(op->delta.qkv);
+        read_matrix(op->delta.q);
+        read_matrix(op->delta.k);
+        read_matrix(op->delta.v);
+        read_matrix(op->delta.decay_down);
+        read_matrix(op->delta.gate_down);
         read_matrix(op->delta.gate);
         read_matrix(op->delta.decay);
         read_matrix(op->delta.beta);
         read_matrix(op->delta.o);
         break;
     case OP_MLA:
-        read_mlp(&(Mlp){op->mla.q_a, op->mla.q_b, op->mla.kv_a});
+        read_mlp(&(Mlp){op->mla.q_a, op->mla.q_b, op->mla.kv_a, 0});
         read_matrix(op->mla.kv_b);
         read_matrix(op->mla.o.matrix);
+        if (op->mla.indexer) read_indexer(op->mla.indexer);
         break;
     case OP_MOE:
         read_matrix(op->moe.router);

@@ -59,6 +59,9 @@ def checkpoint():
         families.cohere2(**SMALL),
         families.cohere2_moe(**SMALL, num_experts=2, num_experts_per_tok=1, num_shared_experts=1),
         families.qwen3_5_moe(**experts, num_experts=2, num_nextn_predict_layers=1, linear_value_head_dim=16),
+        families.glm5_next(
+            **experts, n_routed_experts=2, num_nextn_predict_layers=1, layer_types=["linear_attention"]
+        ),
     ):
         more = {
             "generation_config.json": {"temperature": 0.5, "top_k": 3, "eos_token_id": [1, 2]},

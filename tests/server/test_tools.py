@@ -333,6 +333,7 @@ def test_missing_flags_are_named(model):
     "template, flags",
     [
         ("GLM-4.7-Flash/chat_template.jinja", "glm47 --reasoning-parser glm45"),
+        ("GLM-5.3-Flash/chat_template.jinja", "glm47 --reasoning-parser glm45"),
         ("GLM-4.5/chat_template.jinja", "glm45 --reasoning-parser glm45"),
         ("Qwen3-8B/chat_template.jinja", "hermes --reasoning-parser qwen3"),
         ("Qwen3.8-27B/chat_template.jinja", "qwen3_coder --reasoning-parser qwen3"),

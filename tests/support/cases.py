@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from support.families import (
     cohere2_moe,
     glm4_moe,
     glm4_moe_lite,
+    glm5_next,
     llama,
     qwen2,
     qwen3,
@@ -329,10 +331,61 @@ ONE_TOKEN = case(
     repeats=True,
 )
 
+
+def glm5_fp8_layout(name):
+    """As published: the recurrent layers, kv_b_proj and the indexer keep 16 bits."""
+    return BF16 if re.search(r"layers\.[02]\.self_attn|kv_b_proj|indexer", name) else None
+
+
+def glm5_nvfp4_layout(name):
+    return BF16 if re.search("self_attn|shared_experts", name) else None
+
+
+# These run only on the CPU. All of them go far past their sparse budgets.
+GLM5_NEXT = {
+    "glm5_next": case(glm5_next(num_nextn_predict_layers=1)),
+    "glm5_next-fp8": case(glm5_next(), Fp8("block"), glm5_fp8_layout),
+    "glm5_next-nvfp4": case(glm5_next(), Nvfp4("modelopt"), glm5_nvfp4_layout),
+    "glm5_next-other-sizes": case(
+        glm5_next(
+            layer_types=["indexed_attention", "linear_attention", "full_attention"],
+            linear_attn_config={"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 2},
+            index_kpool=16,
+            index_topk=32,
+            hc_mult=3,
+            hc_eps=0.05,
+            hc_sinkhorn_iters=2,
+            rms_norm_eps=0.05,
+        ),
+        Gptq(symmetric=False, reordered=True),
+        lambda name: BF16 if "weights_proj" in name else None,
+    ),
+    # The chosen tokens fill more than one of the CPU's spans, and the blocks several of its tasks.
+    "glm5_next-long": case(glm5_next(index_topk=640), length=1400),
+}
+# Attention comes first, where all tokens are alike, so that it does not matter how blocks tie.
+GLM5_ONE_TOKEN = case(
+    glm5_next(
+        num_hidden_layers=2,
+        layer_types=["deepseek_sparse_attention", "linear_attention"],
+        mlp_layer_types=["dense", "dense"],
+        first_k_dense_replace=2,
+        linear_attn_config={"num_heads": 1, "head_dim": 32, "short_conv_kernel_size": 4},
+        num_attention_heads=1,
+        num_key_value_heads=1,
+        index_n_heads=1,
+        max_position_embeddings=16384,
+    ),
+    length=16000,
+    repeats=True,
+)
+
 CASES = (
     FAMILIES
     | FORMATS
     | LATENT_FORMATS
     | RECURRENT
+    | GLM5_NEXT
+    | {"glm5_next-one-token": GLM5_ONE_TOKEN}
     | {"qwen3_5-one-token": ONE_TOKEN, "fixed-router": Case(fixed_router)}
 )

@@ -10,7 +10,7 @@ import zlib
 
 import numpy as np
 
-from support.families import as_stored, is_recurrent, is_tied, model_shapes, stem
+from support.families import as_stored, is_qwen3_5, is_tied, model_shapes, stem
 from support.formats import BF16, Floats, Plain, centred
 from support.safetensors_file import write_safetensors
 from support.tokenizer import CHAT_TEMPLATE, write_tokenizer
@@ -53,16 +53,18 @@ class Checkpoint:
     def _mean(self, name):
         if name.endswith("dt_bias"):
             return DECAY_BIAS
-        if "norm" not in name:
+        if ".hc_" in name and name.endswith("scale"):
+            return 1.0
+        if "norm" not in name or name.endswith("k_norm.bias"):
             return 0.0
-        adds_one = is_recurrent(self.config) and "linear_attn.norm" not in name
+        adds_one = is_qwen3_5(self.config) and "linear_attn.norm" not in name
         return (QUERY_GAIN if "q_norm" in name else 1.0) - adds_one
 
     def _deviation(self, name, columns):
         """Matrices keep the size of their input, so that every branch counts in the result."""
         if name == (f"{stem(self.config)}embed_tokens.weight" if is_tied(self.config) else "lm_head.weight"):
             return LOGIT_DEVIATION / self.config.get("logit_scale", 1) / columns**0.5
-        if "embed_tokens" in name:
+        if "embed_tokens" in name or name.endswith("_ape"):
             return 1.0
         if "q_proj" in name or "q_b_proj" in name:
             return QUERY_GAIN / columns**0.5

@@ -64,6 +64,7 @@ DRAFT_CASES = {
     "lite-bf16-fp8": lambda: predictable(families.glm4_moe_lite, BF16, in_mtp(Fp8("channel"))),
     "qwen3_5": lambda: predictable(families.qwen3_5),
     "qwen3_5_moe": lambda: predictable(families.qwen3_5_moe, Gptq()),
+    "glm5_next": lambda: predictable(families.glm5_next),
 }
 
 

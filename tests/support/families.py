@@ -137,14 +137,48 @@ qwen3_5_moe = _family(
     num_experts_per_tok=4,
     **QWEN3_5,
 )
+glm5_next = _family(
+    "glm5_next",
+    "Glm5NextForConditionalGeneration",
+    **GLM_EXPERTS,
+    num_hidden_layers=3,
+    layer_types=["linear_attention", "deepseek_sparse_attention", "linear_attention"],
+    mlp_layer_types=["dense", "sparse", "sparse"],
+    linear_attn_config={
+        "num_heads": 4,
+        "head_dim": 48,
+        "short_conv_kernel_size": 4,
+        "gate_lower_bound": -4.0,
+    },
+    num_key_value_heads=4,
+    head_dim=0,
+    rope_theta=ABSENT,
+    q_lora_rank=128,
+    kv_lora_rank=128,
+    qk_rope_head_dim=0,
+    qk_nope_head_dim=64,
+    v_head_dim=64,
+    index_n_heads=16,  # with few, scores often tie at 0, and transformers' choice among them is unspecified
+    index_head_dim=32,
+    index_topk=24,
+    index_kpool=4,
+    swiglu_limit=1.0,  # which small weights reach
+    hc_mult=4,
+    hc_eps=1e-6,
+    hc_sinkhorn_iters=20,
+)
 
 
-def is_recurrent(config):
+def is_glm5_next(config):
+    return config.get("model_type") in ("glm5_next", "glm5_next_text")
+
+
+def is_qwen3_5(config):
     return config.get("model_type") in ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def has_vision_tower(config):
-    return is_recurrent(config) and not config["model_type"].endswith("_text")
+    return (is_qwen3_5(config) or is_glm5_next(config)) and not config["model_type"].endswith("_text")
 
 
 def stem(config):
@@ -164,11 +198,11 @@ def as_stored(config):
 
 def mtp_names(config):
     """Of the MTP layer: its decoder layer's prefix, the matrix that joins its inputs, and its three norms."""
-    if is_recurrent(config):
+    if is_qwen3_5(config):
         return "mtp.layers.0.", *(
             f"mtp.{m}.weight" for m in ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
         )
-    layer = f"model.layers.{config['num_hidden_layers']}."
+    layer = f"{stem(config)}layers.{config['num_hidden_layers']}."
     return layer, *(f"{layer}{m}.weight" for m in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))
 
 
@@ -205,7 +239,7 @@ def _grouped_attention(config):
     family, hidden, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
     size = config.get("head_dim", hidden // heads)
     bias = family == "qwen2" or config.get("attention_bias", False)
-    yield from _linear("q_proj", heads * size * (2 if is_recurrent(config) else 1), hidden, bias)
+    yield from _linear("q_proj", heads * size * (2 if is_qwen3_5(config) else 1), hidden, bias)
     yield from _linear("k_proj", config["num_key_value_heads"] * size, hidden, bias)
     yield from _linear("v_proj", config["num_key_value_heads"] * size, hidden, bias)
     yield from _linear("o_proj", hidden, heads * size, bias and family not in ("qwen2", "glm4_moe"))
@@ -268,14 +302,55 @@ def _qwen3_5_layer(config, layer):
     yield "mlp.shared_expert_gate.weight", (1, hidden)
 
 
+def _glm_delta_rule(config):
+    hidden, linear = config["hidden_size"], config["linear_attn_config"]
+    heads, size = linear["num_heads"], linear["head_dim"]
+    for part in "qkv":
+        yield from _linear(f"{part}_proj", heads * size, hidden)
+        yield f"{part}_conv1d.weight", (heads * size, 1, linear["short_conv_kernel_size"])
+    for part in "fg":
+        yield from _linear(f"{part}_a_proj", size, hidden)
+        yield from _linear(f"{part}_b_proj", heads * size, size)
+    yield from _linear("b_proj", heads, hidden)
+    yield "A_log", (heads,)
+    yield "dt_bias", (heads * size,)
+    yield "o_norm.weight", (size,)
+    yield from _linear("o_proj", hidden, heads * size)
+
+
+def _sparse_attention(config):
+    hidden, heads, size = config["hidden_size"], config["index_n_heads"], config["index_head_dim"]
+    yield from _latent_attention(config)
+    yield from _linear("indexer.wq_b", heads * size, config["q_lora_rank"])
+    yield from _linear("indexer.wk", size, hidden)
+    yield from _linear("indexer.weights_proj", heads, hidden)
+    yield "indexer.k_norm.weight", (size,)
+    yield "indexer.k_norm.bias", (size,)
+    yield "indexer.index_kpool_compress_gate", (size, hidden)
+    yield "indexer.index_kpool_compress_ape", (config["index_kpool"], size)
+
+
+def _stream_mixers(config):
+    streams = config["hc_mult"]
+    for half in ("attn", "ffn"):
+        yield f"hc_{half}_fn", (streams * (2 + streams), streams * config["hidden_size"])
+        yield f"hc_{half}_base", (streams * (2 + streams),)
+        yield f"hc_{half}_scale", (3,)
+
+
 def layer_shapes(config, layer):
     """(name within the layer, shape) of its unquantized tensors."""
     family, hidden = config["model_type"], config["hidden_size"]
     yield "input_layernorm.weight", (hidden,)
-    if is_recurrent(config):
+    if is_qwen3_5(config):
         yield from _qwen3_5_layer(config, layer)
         return
     attention = _latent_attention if family == "glm4_moe_lite" else _grouped_attention
+    if is_glm5_next(config):
+        is_mtp = layer == config["num_hidden_layers"]
+        recurs = not is_mtp and config["layer_types"][layer] == "linear_attention"
+        attention = _glm_delta_rule if recurs else _sparse_attention
+        yield from () if is_mtp else _stream_mixers(config)
     yield from ((f"self_attn.{name}", shape) for name, shape in attention(config))
     if family == "cohere2_moe":
         yield from _cohere_experts(config, layer)
@@ -308,7 +383,7 @@ def model_shapes(config):
         prefix, join, *norms = mtp_names(config)
         yield from ((prefix + name, shape) for name, shape in layer_shapes(config, layers))
         yield from ((norm, (hidden,)) for norm in norms)
-        if not is_recurrent(config):
+        if config["model_type"].startswith("glm4"):
             yield from ((f"{prefix}{copy}.weight", table) for copy in ("embed_tokens", "shared_head.head"))
         yield join, (hidden, 2 * hidden)
     yield f"{stem(config)}norm.weight", (hidden,)

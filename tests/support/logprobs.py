@@ -32,6 +32,15 @@ def generate(server, prompts, count, **fields):
     return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
 
+def sampled_reply(server, prompt, count, seed):
+    """The tokens with their logprobs, and how many of the prompt's were cached."""
+    fields = {"ignore_eos": True, "logprobs": 0, "return_token_ids": True, "temperature": 0.3}
+    answer = server.complete(prompt, max_tokens=count, seed=seed, **fields)
+    choice = answer["choices"][0]
+    cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+    return (choice["token_ids"], choice["logprobs"]["token_logprobs"]), cached
+
+
 def decoding_distance(server, prompts, count, scorer=None):
     """How far the logprobs of sampled continuations lie from those that scoring the same tokens gives.
 

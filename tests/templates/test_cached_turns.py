@@ -12,7 +12,7 @@ SIZES = {"num_hidden_layers": 2, "max_position_embeddings": 8192}
 def cached_in_a_tool_loop(folder):
     """Every fifth turn ends in words, and the user asks again."""
     messages, cached = [{"role": "user", "content": "Fix the build."}], []
-    with Server(folder, "--enable-auto-tool-choice", "--tool-call-parser", "qwen3_coder") as server:
+    with Server(folder, "--enable-auto-tool-choice", "--tool-call-parser", "auto") as server:
         for turn in range(15):
             usage = server.chat(messages, tools=TOOLS, max_tokens=1)["usage"]
             cached.append(usage["prompt_tokens_details"]["cached_tokens"])
@@ -26,13 +26,14 @@ def cached_in_a_tool_loop(folder):
     return cached
 
 
-@pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3.6", "Qwen3.8"])
+@pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3.6", "Qwen3.8", "GLM-5.3"])
 def test_recurrent_state_costs_a_turn_two_pages_at_most(read_published, tmp_path, family):
+    hybrid = families.glm5_next if family.startswith("GLM") else families.qwen3_5
     usual, recurrent = (
         cached_in_a_tool_loop(
             Checkpoint(config).write(tmp_path / config["model_type"], chat_template=read_published(family))
         )
-        for config in (families.llama(**SIZES), families.qwen3_5(**SIZES))
+        for config in (families.llama(**SIZES), hybrid(**SIZES))
     )
     assert min(usual[1:]) > 0
     assert max(a - b for a, b in zip(usual, recurrent, strict=True)) <= 32, (usual, recurrent)

@@ -54,8 +54,9 @@ def test_hits_are_exact(tmp_path, folder, fast_device, case):
 
 
 @pytest.mark.parametrize("flags", [[], ["-tp", 2, *FP8, *speculate("mtp", 3)]], ids=["alone", "with-all"])
-def test_snapshots_of_recurrent_state_come_back_too(tmp_path, folder, flags):
-    model = Checkpoint(families.qwen3_5(num_nextn_predict_layers=1)).write(tmp_path / "model")
+@pytest.mark.parametrize("family", ["qwen3_5", "glm5_next"])
+def test_snapshots_of_recurrent_state_and_pooled_keys_come_back_too(tmp_path, folder, family, flags):
+    model = Checkpoint(getattr(families, family)(num_nextn_predict_layers=1)).write(tmp_path / "model")
     check_both_tiers(lambda *more: Server(model, *SMALL_CACHE, "--kv-cache-dir", folder, *flags, *more))
 
 

@@ -3,12 +3,16 @@
  * merged in order. When there are too few tiles for the threads, a task is a run of spans.
  *
  * Spans and chunks start at fixed positions, so a query sums in the same order however the work is divided.
+ *
+ * A row that an indexer has chosen blocks for is alone in its tiles. Those count positions among the chosen
+ * ones, and gather each chunk's vectors.
  */
 #include "backend/cpu/attention.h"
 
 #include <math.h>
 
 #include "backend/cpu/fp8_cache.h"
+#include "backend/cpu/indexer.h"
 #include "base/memory.h"
 
 enum {
@@ -28,7 +32,8 @@ enum { PEAK, TOTAL, SOFTMAX_EXTRA = 16 };
 /* A thread's scratch memory. Query q is row q / heads and head q % heads of the tile. */
 typedef struct {
     float scores[TILE_QUERIES][CHUNK];
-    float vectors[]; /* the queries [TILE_QUERIES][key_dim], two softmaxes for each, and widened pages */
+    float vectors[]; /* the queries [TILE_QUERIES][key_dim], two softmaxes for each, widened pages and
+                        gathered ones */
 } ThreadScratch;
 
 typedef struct {
@@ -45,7 +50,8 @@ typedef struct {
 typedef struct {
     const Row *rows;
     int first_row, row_count, first_head, heads, kv_head;
-    int first, end; /* the positions that it reads; the first starts a page */
+    int first, end;    /* the positions that it reads; the first starts a page */
+    const int *blocks; /* that its row attends to, or NULL for all */
     Floats queries;
 } Tile;
 
@@ -55,9 +61,14 @@ static size_t query_floats(const Attention *attention) {
     return TILE_QUERIES * (attention->key_dim + 2 * softmax_floats(attention));
 }
 
+static size_t widened_floats(const Context *context, const Attention *attention) {
+    return context->fp8_cache ? CHUNK * attention->key_dim : 0;
+}
+
 void attention_plan(Context *context, const Attention *attention) {
-    size_t widened = context->fp8_cache ? CHUNK * attention->key_dim : 0;
-    need_worker_bytes(context, sizeof(ThreadScratch) + sizeof(float) * (query_floats(attention) + widened));
+    size_t copies =
+        widened_floats(context, attention) + (attention->indexer ? CHUNK * attention->key_dim : 0);
+    need_worker_bytes(context, sizeof(ThreadScratch) + sizeof(float) * (query_floats(attention) + copies));
     need_work_bytes(context, ATTENTION_BUFFER, SPANS_BYTES);
 }
 
@@ -100,6 +111,12 @@ static int first_visible(const Job *job, int position) {
     return window > 0 ? MAX(position - window + 1, 0) : 0;
 }
 
+static int end_visible(const Job *job, int position) {
+    return job->attention->indexer ? indexer_visible(job->attention->indexer, position) : position + 1;
+}
+
+static bool is_sparse(const Job *job, int position) { return end_visible(job, position) <= position; }
+
 static int spans_between(int first, int end) { return (end - 1) / SPAN - first / SPAN + 1; }
 
 static Tile tile_at(const Job *job, int index) {
@@ -114,7 +131,9 @@ static Tile tile_at(const Job *job, int index) {
                  .kv_head = head_tile / job->head_tiles};
     tile.first_head = tile.kv_head * sharing + skipped;
     tile.first = first_visible(job, tile.rows->position) / PAGE_TOKENS * PAGE_TOKENS;
-    tile.end = tile.rows[tile.row_count - 1].position + 1;
+    tile.end = end_visible(job, tile.rows[tile.row_count - 1].position);
+    if (is_sparse(job, tile.rows->position))
+        tile.blocks = indexer_blocks(job->context, job->attention->indexer, first_row);
     tile.queries = (Floats){NULL, job->attention->key_dim, tile.row_count * tile.heads};
     return tile;
 }
@@ -141,6 +160,23 @@ static void locate(const Job *job, const Tile *tile, int first, int plane, const
     for (int i = 0; i < CHUNK_PAGES; i++)
         pages[i] = plane_at(job->context, job->attention, tile->rows->slot,
                             MIN(first + i * PAGE_TOKENS, tile->end - 1), plane + tile->kv_head);
+}
+
+/* Copies a chunk of a tile's chosen vectors into pages of the thread's own. */
+static void gather(const Job *job, const Tile *tile, int first, int end, ThreadScratch *local,
+                   const void *pages[CHUNK_PAGES]) {
+    const Attention *attention = job->attention;
+    int block_tokens = attention->indexer->block_tokens;
+    size_t bytes = cache_value_bytes(job->context) * attention->key_dim;
+    uint8_t *copy =
+        (uint8_t *)(local->vectors + query_floats(attention) + widened_floats(job->context, attention));
+    for (int i = first; i < end; i += block_tokens) {
+        int position = tile->blocks[i / block_tokens] * block_tokens;
+        const uint8_t *page = plane_at(job->context, attention, tile->rows->slot, position, 0);
+        memcpy(copy + (i - first) * bytes, page + position % PAGE_TOKENS * bytes,
+               MIN(block_tokens, end - i) * bytes);
+    }
+    for (int i = 0; i < CHUNK_PAGES; i++) pages[i] = copy + i * PAGE_TOKENS * bytes;
 }
 
 /* Turns a query's scores from `low` to `high` into weights, and the rest of `count` into zeros. */
@@ -177,9 +213,14 @@ static void attend_chunk(const Job *job, const Tile *tile, int first, int end, T
     const Kernels *kernels = job->context->kernels;
     const Attention *attention = job->attention;
     const void *keys[CHUNK_PAGES], *values[CHUNK_PAGES], *next_keys[CHUNK_PAGES];
-    locate(job, tile, first, 0, keys);
-    locate(job, tile, first, attention->value_plane, values);
-    locate(job, tile, end, 0, next_keys);
+    if (tile->blocks) {
+        gather(job, tile, first, end, local, keys);
+        for (int i = 0; i < CHUNK_PAGES; i++) values[i] = next_keys[i] = keys[i];
+    } else {
+        locate(job, tile, first, 0, keys);
+        locate(job, tile, first, attention->value_plane, values);
+        locate(job, tile, end, 0, next_keys);
+    }
     Floats scores = {local->scores[0], CHUNK, tile->queries.rows};
     int count = end - first, key_dim = attention->key_dim;
     widen_pages(job, count, local, keys);
@@ -277,13 +318,14 @@ static int make_tiles(Job *job, int threads) {
     const Row *rows = job->pass->rows;
     int count = job->pass->count, kv_heads = job->attention->kv_heads,
         sharing = job->attention->heads / kv_heads;
-    int spans = spans_between(first_visible(job, rows->position), rows->position + 1);
+    int spans = spans_between(first_visible(job, rows->position), end_visible(job, rows->position));
     int splits = MAX(CEIL_DIV(sharing, TILE_QUERIES), CEIL_DIV(threads, count * kv_heads * spans));
     job->tile_heads = CEIL_DIV(sharing, splits);
     job->head_tiles = CEIL_DIV(sharing, job->tile_heads);
     int tile_rows = TILE_QUERIES / job->tile_heads;
     for (int r = 0; r < count; r++)
-        if (r == 0 || rows[r].slot != rows[r - 1].slot || r - job->starts[job->row_tiles - 1] == tile_rows)
+        if (r == 0 || rows[r].slot != rows[r - 1].slot || r - job->starts[job->row_tiles - 1] == tile_rows ||
+            is_sparse(job, rows[r].position))
             job->starts[job->row_tiles++] = r;
     job->starts[job->row_tiles] = count;
     for (int index = 0; index < job->row_tiles; index++) {

@@ -14,6 +14,7 @@ typedef struct {
     int value_plane;
     float score_scale;
     float k_scale, v_scale; /* of an FP8 cache; equal if keys and values share a plane */
+    const Indexer *indexer; /* or NULL; only with one plane, and indexer_choose must have run on the pass */
 } Attention;
 
 void attention_plan(Context *context, const Attention *attention);

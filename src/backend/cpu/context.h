@@ -7,8 +7,17 @@
 #include "backend/cpu/weights.h"
 
 /* An operation takes a step's rows PASS_ROWS at a time, which bounds its scratch memory. */
-enum { PASS_ROWS = 512, WORK_BUFFERS = 7 };
-enum { ATTENTION_BUFFER = WORK_BUFFERS - 2, GEMM_BUFFER }; /* the others are the operation's to name */
+enum { PASS_ROWS = 512, WORK_BUFFERS = 11 };
+
+/* The buffers before these are the operation's to name. */
+enum {
+    INDEX_INPUTS = WORK_BUFFERS - 6,
+    INDEX_QUERIES,
+    INDEX_SCORES,
+    INDEX_CHOICES,
+    ATTENTION_BUFFER,
+    GEMM_BUFFER
+};
 
 typedef struct {
     int slot, position;
@@ -20,6 +29,7 @@ typedef struct {
     int count;
     float *x;         /* [count][hidden], the residual stream */
     float *normed;    /* [count][hidden], the operation's input */
+    float *streams;   /* [count][streams_width], for operations with a mixer */
     bool only_stores; /* attention fills its cache, and leaves the residual stream alone */
 } Pass;
 
@@ -30,6 +40,7 @@ typedef struct {
     Reducer *reducer; /* NULL with one rank */
     Weights weights;
     Slots slots;
+    Limits limits;
     int pass_rows;
     bool fp8_cache;
 
@@ -58,6 +69,10 @@ static inline void need_worker_bytes(Context *context, size_t bytes) {
 
 static inline Floats work_floats(const Context *context, int buffer, size_t width, int rows) {
     return (Floats){context->work[buffer], width, rows};
+}
+
+static inline Floats columns_from(Floats floats, int first) {
+    return (Floats){floats.data + first, floats.stride, floats.rows};
 }
 
 static inline void *worker_memory(const Context *context, int worker) {

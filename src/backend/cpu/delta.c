@@ -9,7 +9,7 @@
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
 
-enum { INPUTS, CONVOLVED, GATES }; /* the work buffers */
+enum { INPUTS, CONVOLVED, GATES, DECAY_INPUTS, GATE_INPUTS }; /* the work buffers */
 enum { BLOCK_CHANNELS = 256 };
 
 static const float UNIT_EPS = 1e-6F;
@@ -32,12 +32,23 @@ typedef struct {
     Floats gates; /* which the heads' outputs replace; without data if those are not wanted */
 } Job;
 
-static int input_width(const Delta *op) { return delta_channels(op) + 2 * op->value_heads; }
+static int decay_width(const Delta *op) { return op->value_heads * delta_decays_per_head(op); }
+static int input_width(const Delta *op) { return delta_channels(op) + decay_width(op) + op->value_heads; }
+
+/* NULL for no matrix. */
+static const Packed *plan_down(Context *context, const Matrix *matrix, int buffer) {
+    if (!matrix) return NULL;
+    need_work(context, buffer, matrix->rows);
+    return weights_add(&context->weights, matrix);
+}
 
 DeltaLayer delta_plan(Context *context, const Delta *op) {
     DeltaLayer layer = {.op = op, .kept_at = context->slots.kept_width};
     context->slots.kept_width += input_width(op);
-    layer.qkv = weights_add(&context->weights, op->qkv);
+    const Matrix *qkv[] = {op->qkv ? op->qkv : op->q, op->k, op->v};
+    for (int i = 0; i < QKV_PARTS && qkv[i]; i++) layer.qkv[i] = weights_add(&context->weights, qkv[i]);
+    layer.decay_down = plan_down(context, op->decay_down, DECAY_INPUTS);
+    layer.gate_down = plan_down(context, op->gate_down, GATE_INPUTS);
     layer.decay = weights_add(&context->weights, op->decay);
     layer.beta = weights_add(&context->weights, op->beta);
     layer.gate = weights_add(&context->weights, op->gate);
@@ -99,11 +110,18 @@ static void scale_to_length(const float *x, int count, float length, float *out)
     for (int i = 0; i < count; i++) out[i] = x[i] * factor;
 }
 
-static float decay_of(const Delta *op, int head, float projected) {
-    float x = projected + op->decay_bias[head];
-    float softplus = fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
-    float log_decay = -op->decay_rate[head] * softplus;
+static float decay_of(const Delta *op, float rate, float x) {
+    float log_decay = op->decay_bound < 0 ? op->decay_bound * sigmoid(rate * x)
+                                          : -rate * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
     return log_decay < LEAST_LOG_DECAY ? 0 : expf(log_decay);
+}
+
+/* One for each row of the head's state. */
+static void head_decays(const Delta *op, int head, const float *projected, float *decays) {
+    int count = delta_decays_per_head(op);
+    for (int i = 0, at = head * count; i < count; i++, at++)
+        decays[i] = decay_of(op, op->decay_rate[head], projected[at] + op->decay_bias[at]);
+    for (int i = count; i < op->key_dim; i++) decays[i] = decays[0];
 }
 
 static void step_head(const Job *job, const Run *run, int r, int head, float *state) {
@@ -111,19 +129,25 @@ static void step_head(const Job *job, const Run *run, int r, int head, float *st
     const Kernels *kernels = job->context->kernels;
     int keys_width = op->key_heads * op->key_dim, key_head = head / (op->value_heads / op->key_heads);
     const float *convolved = floats_row(job->convolved, run->first_row + r);
-    const float *decays = floats_row(run->inputs, r) + delta_channels(op), *betas = decays + op->value_heads;
-    float q[MAX_HEAD_DIM], k[MAX_HEAD_DIM], out[MAX_HEAD_DIM];
+    const float *projected = floats_row(run->inputs, r) + delta_channels(op),
+                *betas = projected + decay_width(op);
+    float q[MAX_HEAD_DIM], k[MAX_HEAD_DIM], decays[MAX_HEAD_DIM], out[MAX_HEAD_DIM];
+    head_decays(op, head, projected, decays);
     scale_to_length(convolved + key_head * op->key_dim, op->key_dim, 1 / sqrtf((float)op->key_dim), q);
     scale_to_length(convolved + keys_width + key_head * op->key_dim, op->key_dim, 1, k);
     DeltaToken token = {.q = q,
                         .k = k,
                         .v = convolved + 2 * keys_width + head * op->value_dim,
-                        .decay = decay_of(op, head, decays[head]),
+                        .decays = decays,
                         .beta = sigmoid(betas[head])};
     kernels->delta_rule((Floats){state, op->value_dim, op->key_dim}, &token, out);
     if (!job->gates.data) return;
     norm_apply(&op->o_norm, out, op->value_dim, out);
-    kernels->swiglu(floats_row(job->gates, run->first_row + r) + head * op->value_dim, out, op->value_dim);
+    float *gates = floats_row(job->gates, run->first_row + r) + head * op->value_dim;
+    if (op->sigmoid_gate)
+        for (int i = 0; i < op->value_dim; i++) gates[i] = sigmoid(gates[i]) * out[i];
+    else
+        kernels->swiglu(gates, out, op->value_dim);
 }
 
 static void scan_head(void *argument, int index, int worker) {
@@ -166,8 +190,32 @@ static int list_runs(const Context *context, const DeltaLayer *layer, const Pass
     return count;
 }
 
-static Floats columns_from(Floats floats, int first) {
-    return (Floats){floats.data + first, floats.stride, floats.rows};
+/* Returns `normed` itself if there is no matrix. */
+static Floats project_down(const Context *context, const Packed *matrix, Floats normed, int buffer) {
+    if (!matrix) return normed;
+    Floats result = work_floats(context, buffer, matrix->rows, normed.rows);
+    gemms_run(context, &(CpuGemm){.weights = matrix, .x = normed, .y = result}, 1);
+    return result;
+}
+
+static void project(const Context *context, const DeltaLayer *layer, Floats normed, Floats inputs,
+                    Floats gates) {
+    CpuGemm gemms[QKV_PARTS + 3];
+    int count = 0, column = 0;
+    for (; count < QKV_PARTS && layer->qkv[count]; count++) {
+        gemms[count] =
+            (CpuGemm){.weights = layer->qkv[count], .x = normed, .y = columns_from(inputs, column)};
+        column += layer->qkv[count]->rows;
+    }
+    gemms[count++] = (CpuGemm){.weights = layer->gate,
+                               .x = project_down(context, layer->gate_down, normed, GATE_INPUTS),
+                               .y = gates};
+    gemms[count++] = (CpuGemm){.weights = layer->decay,
+                               .x = project_down(context, layer->decay_down, normed, DECAY_INPUTS),
+                               .y = columns_from(inputs, column)};
+    gemms[count++] = (CpuGemm){
+        .weights = layer->beta, .x = normed, .y = columns_from(inputs, column + layer->decay->rows)};
+    gemms_run(context, gemms, count);
 }
 
 void delta_run(const Context *context, const DeltaLayer *layer, const Pass *pass) {
@@ -178,12 +226,7 @@ void delta_run(const Context *context, const DeltaLayer *layer, const Pass *pass
     Run runs[PASS_ROWS];
     Job job = {context, op, runs, work_floats(context, CONVOLVED, channels, rows),
                work_floats(context, GATES, layer->gate->rows, rows)};
-    CpuGemm projections[] = {
-        {.weights = layer->qkv, .x = normed, .y = inputs},
-        {.weights = layer->gate, .x = normed, .y = job.gates},
-        {.weights = layer->decay, .x = normed, .y = columns_from(inputs, channels)},
-        {.weights = layer->beta, .x = normed, .y = columns_from(inputs, channels + op->value_heads)}};
-    gemms_run(context, projections, COUNT_OF(projections));
+    project(context, layer, normed, inputs, job.gates);
     advance(&job, list_runs(context, layer, pass, inputs, runs));
     gemms_run(context, &(CpuGemm){.weights = layer->o, .x = job.gates, .y = x, .accumulate = true}, 1);
 }

@@ -117,8 +117,17 @@ static void multiply_panel(const Task *task, const Packed *weights, const float 
         for (int n = 0; n < count; n++) sums[r][n] += bias[column + n];
 }
 
-static void combine(const Task *task, float *restrict sums, const float *restrict seconds) {
+/* A NaN stays one. */
+static void clamp(float *restrict gates, float *restrict ups, int count, float limit) {
+    for (int i = 0; i < count; i++) {
+        gates[i] = gates[i] > limit ? limit : gates[i];
+        ups[i] = ups[i] > limit ? limit : ups[i] < -limit ? -limit : ups[i];
+    }
+}
+
+static void combine(const Task *task, float *restrict sums, float *restrict seconds) {
     int count = task->rows * PANEL_ROWS;
+    if (task->gemm->limit > 0) clamp(sums, seconds, count, task->gemm->limit);
     if (task->gemm->up)
         task->job->context->kernels->swiglu(sums, seconds, count);
     else

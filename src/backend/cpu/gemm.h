@@ -14,6 +14,7 @@ typedef struct {
     /* If not NULL, y = silu(W x + bias) * (up x + up_bias) instead. */
     const Packed *up;
     const float *up_bias;
+    float limit; /* of the two, as in Mlp */
     /* Inputs that are rounded to 8 bits get a second pass for what that lost. Not with `up`. */
     bool precise;
 

@@ -13,7 +13,7 @@ struct Interpreter {
 
     /* For each row of a step. */
     Row *rows;
-    float *x, *normed;
+    float *x, *normed, *streams;
     ScoredRow *scored;
     TokenLogprob *scores;
     TopLogprob *top;
@@ -35,6 +35,7 @@ static size_t lay_out_scratch(Interpreter *interpreter, const Limits *limits, ui
     for (int i = 0; i < WORK_BUFFERS; i++) context->work[i] = take(memory, &used, context->work_bytes[i]);
     interpreter->x = take(memory, &used, rows * row_bytes);
     interpreter->normed = take(memory, &used, rows * row_bytes);
+    interpreter->streams = take(memory, &used, rows * streams_width(context->program) * sizeof(float));
     interpreter->rows = take(memory, &used, rows * sizeof(Row));
     interpreter->scored = take(memory, &used, rows * sizeof(ScoredRow));
     interpreter->scores = take(memory, &used, rows * sizeof(TokenLogprob));
@@ -112,6 +113,7 @@ static Interpreter *interpreter_new(const Program *program, const Limits *limits
                                      .kernels = kernels,
                                      .pool = pool,
                                      .reducer = reducer,
+                                     .limits = *limits,
                                      .pass_rows = MIN(PASS_ROWS, limits->max_rows),
                                      .fp8_cache = limits->fp8_cache};
     return interpreter;
@@ -256,7 +258,8 @@ StepResult interpreter_run(Interpreter *interpreter, const Step *step, const uin
     const Layer *layers = interpreter->layers.all, *head = interpreter->layers.head;
     slots_update(&context->slots, step);
     Counts counts = list_rows(interpreter, step, masks);
-    Pass all = {interpreter->rows, counts.rows, interpreter->x, interpreter->normed, .only_stores = false};
+    Pass all = {interpreter->rows,   counts.rows,          interpreter->x,
+                interpreter->normed, interpreter->streams, .only_stores = false};
     for (int i = 0; layers + i < head && all.count > 0; i++) {
         layer_run(context, &layers[i], &all);
         if (tap) tap(tap_context, i, all.x, all.count);

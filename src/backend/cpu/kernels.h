@@ -35,7 +35,8 @@ static inline size_t input_bytes(int cols) { return (size_t)(cols + BLOCK_COLS -
 /* One token's part in one head of the delta rule. */
 typedef struct {
     const float *q, *k, *v;
-    float decay, beta;
+    const float *decays; /* one for each value of k */
+    float beta;
 } DeltaToken;
 
 typedef struct {
@@ -66,8 +67,8 @@ typedef struct {
     /* gate = silu(gate) * up */
     void (*swiglu)(float *gate, const float *up, int count);
 
-    /* S = decay * S; S += k (beta * (v - S^T k))^T; out = S^T q. The state S has a row for each value of k,
-     * and a stride that is the length of v, a multiple of 16. */
+    /* S = diag(decays) S; S += k (beta * (v - S^T k))^T; out = S^T q. The state S has a row for each value of
+     * k, and a stride that is the length of v, a multiple of 16. */
     void (*delta_rule)(Floats state, const DeltaToken *token, float *out);
 } Kernels;
 

@@ -18,6 +18,7 @@ size_t layers_plan(Layers *layers, Context *context) {
         bool drafts = i >= program->op_count;
         const Op *op = layer->op = drafts ? &program->draft_ops[i - program->op_count] : &program->ops[i];
         const Packed *embedding = layers->all[0].embed;
+        if (op->mixer) layer->mixer = mixer_plan(context, op->mixer);
         switch (op->kind) {
         case OP_EMBED: layer->embed = weights_add(&context->weights, op->embed); break;
         case OP_GQA: layer->gqa = gqa_plan(context, &op->gqa); break;
@@ -77,14 +78,20 @@ static void norm_row(void *argument, int r) {
     size_t hidden = job->context->program->hidden;
     const Norm *norm = &job->layer->op->norm;
     norm_apply(norm, job->pass.x + r * hidden, (int)hidden, job->pass.normed + r * hidden);
-    /* The stream itself is what the ranks sum, so only one of them carries its old value. */
-    if (job->context->program->rank > 0 && norm->kind != NORM_NONE && !job->pass.only_stores)
+    /* The stream itself is what the ranks sum, so only one of them carries its old value. A mixer wants the
+     * operation's result alone. */
+    bool carries = job->context->program->rank == 0 && !job->layer->op->mixer;
+    if (!carries && norm->kind != NORM_NONE && !job->pass.only_stores)
         memset(job->pass.x + r * hidden, 0, hidden * sizeof(float));
 }
 
 Pass pass_part(const Context *context, const Pass *pass, int first, int most) {
     size_t at = (size_t)first * context->program->hidden;
-    return (Pass){pass->rows + first, MIN(most, pass->count - first), pass->x + at, pass->normed + at,
+    return (Pass){pass->rows + first,
+                  MIN(most, pass->count - first),
+                  pass->x + at,
+                  pass->normed + at,
+                  pass->streams + first * streams_width(context->program),
                   pass->only_stores};
 }
 
@@ -104,6 +111,7 @@ void layer_run(const Context *context, const Layer *layer, const Pass *step) {
         rows = pass_length(context, step, first);
         Job job = {context, layer, pass_part(context, step, first, rows)};
         const Pass *pass = &job.pass;
+        if (layer->op->mixer) mixer_read(context, &layer->mixer, pass);
         for_each_row(context, pass->count, context->program->hidden, kind == OP_EMBED ? embed_row : norm_row,
                      &job);
         switch (kind) {
@@ -118,6 +126,8 @@ void layer_run(const Context *context, const Layer *layer, const Pass *step) {
     }
     if (layer->op->reduces && !step->only_stores)
         reducer_sum(context->reducer, step->x, (size_t)step->count * context->program->hidden);
+    if (layer->op->mixer) mixer_write(context, step);
+    if (kind == OP_EMBED) streams_start(context, step);
 }
 
 void layers_accept(const Context *context, const Layers *layers, Slot *slot) {

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "backend/cpu/ops.h"
+#include "backend/cpu/streams.h"
 
 typedef struct {
     const Op *op;
+    MixerLayer mixer; /* if the operation has one */
     union {
         const Packed *embed;
         GqaLayer gqa;

@@ -26,7 +26,8 @@ MlaLayer mla_plan(Context *context, const Mla *op) {
                                     .value_dim = op->latent_dim,
                                     .score_scale = op->score_scale,
                                     .k_scale = op->kv_scale,
-                                    .v_scale = op->kv_scale}};
+                                    .v_scale = op->kv_scale,
+                                    .indexer = op->indexer}};
     layer.q_a = weights_add(&context->weights, op->q_a.matrix);
     layer.kv_a = weights_add(&context->weights, op->kv_a.matrix);
     layer.q_b = weights_add(&context->weights, op->q_b.matrix);
@@ -34,6 +35,7 @@ MlaLayer mla_plan(Context *context, const Mla *op) {
         layer.value_halves[h] = weights_add_rows(
             &context->weights, op->kv_b, h * (op->nope_dim + op->value_dim) + op->nope_dim, op->value_dim);
     layer.o = weights_add(&context->weights, op->o.matrix);
+    if (op->indexer) layer.indexer = indexer_plan(context, op);
     need_work(context, LOW_RANK, layer.q_a->rows);
     need_work(context, QUERIES, layer.q_b->rows);
     need_work(context, LATENTS, layer.kv_a->rows);
@@ -153,7 +155,9 @@ void mla_run(const Context *context, const MlaLayer *layer, const Pass *pass) {
     CpuGemm queries = {.weights = layer->q_b, .bias = op->q_b.bias, .x = job.low_rank, .y = job.queries};
     gemms_run(context, &queries, 1);
     for_each_row(context, rows, job.absorbed.stride, rotate_and_store, &job);
+    if (op->indexer) indexer_store(context, &layer->indexer, pass);
     if (pass->only_stores) return;
+    if (op->indexer) indexer_choose(context, &layer->indexer, pass, job.low_rank);
     pool_run_ranges(context->pool, op->heads * CEIL_DIV(rows, ABSORB_ROWS), absorb, &job);
     attention_run(context, &layer->attention, pass, job.absorbed, attended);
     apply_value_halves(context, layer, attended, values);

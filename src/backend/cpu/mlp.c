@@ -19,6 +19,7 @@ CpuGemm mlp_activation(const MlpLayer *layer, Floats x, Floats y) {
                      .bias = op->gate.bias,
                      .up = layer->up,
                      .up_bias = op->up.bias,
+                     .limit = op->limit,
                      .x = x,
                      .y = y};
 }

@@ -4,6 +4,7 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/gemm.h"
+#include "backend/cpu/indexer.h"
 
 typedef struct {
     const Gqa *op;
@@ -23,6 +24,7 @@ typedef struct {
     uint8_t *key_halves;    /* [heads][nope_dim][latent_dim] stored values */
     const void **key_pages; /* for each head, every PAGE_TOKENS-th row of its half */
     Attention attention;
+    IndexerLayer indexer; /* if the operation has one */
 } MlaLayer;
 
 MlaLayer mla_plan(Context *context, const Mla *op);
@@ -31,10 +33,14 @@ void mla_load(const Context *context, MlaLayer *layer); /* reads the key halves 
 void mla_run(const Context *context, const MlaLayer *layer, const Pass *pass);
 void mla_close(MlaLayer *layer);
 
+enum { QKV_PARTS = 3 };
+
 typedef struct {
     const Delta *op;
-    const Packed *qkv, *decay, *beta, *gate, *o;
-    size_t kept_at; /* in a row of Slot.kept_inputs */
+    const Packed *qkv[QKV_PARTS]; /* one matrix and NULLs, or three */
+    const Packed *decay, *beta, *gate, *o;
+    const Packed *decay_down, *gate_down; /* or NULL */
+    size_t kept_at;                       /* in a row of Slot.kept_inputs */
 } DeltaLayer;
 
 DeltaLayer delta_plan(Context *context, const Delta *op);

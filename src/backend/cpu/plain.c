@@ -96,7 +96,7 @@ static void delta_rule(Floats state, const DeltaToken *token, float *out) {
     for (size_t j = 0; j < state.stride; j++) {
         float recalled = 0;
         for (int i = 0; i < state.rows; i++)
-            recalled += (floats_row(state, i)[j] *= token->decay) * token->k[i];
+            recalled += (floats_row(state, i)[j] *= token->decays[i]) * token->k[i];
         float change = token->beta * (token->v[j] - recalled);
         out[j] = 0;
         for (int i = 0; i < state.rows; i++)

@@ -7,7 +7,7 @@
 /* Whole cache lines, so that every state is aligned alike. */
 static size_t slot_state_values(const Slots *slots, const Program *program, const Limits *limits) {
     size_t kept_rows = limits->drafts ? limits->drafts + 1 : 0;
-    return ROUND_UP(program->state_values + kept_rows * slots->kept_width, 16);
+    return ROUND_UP(program->state_values + slots->recent_values + kept_rows * slots->kept_width, 16);
 }
 
 size_t slots_state_bytes(const Slots *slots, const Program *program, const Limits *limits) {
@@ -33,7 +33,8 @@ bool slots_open(Slots *slots, const Program *program, const Plan *plan, Error *e
         slots->slots[i].history = (int32_t *)slots->lists.data + i * slot_words;
         slots->slots[i].tables = slots->slots[i].history + history_words;
         slots->slots[i].state = (float *)slots->states.data + i * slot_state_values(slots, program, limits);
-        slots->slots[i].kept_inputs = slots->slots[i].state + program->state_values;
+        slots->slots[i].recent_keys = slots->slots[i].state + program->state_values;
+        slots->slots[i].kept_inputs = slots->slots[i].recent_keys + slots->recent_values;
     }
     return true;
 }

@@ -17,6 +17,7 @@ typedef struct {
 
     float *state;       /* [Program.state_values] */
     float *kept_inputs; /* [drafts + 1][kept_width]: what the rows that verify would give the state */
+    float *recent_keys; /* [recent_values]: what the indexers keep of the latest positions */
 
     /* In the step that is running. */
     int position;          /* of its first row */
@@ -34,7 +35,7 @@ typedef struct {
     Region lists;       /* the histories and tables */
     Region pages;
     size_t state_values;
-    size_t kept_width; /* the recurrent layers add theirs as they are planned */
+    size_t kept_width, recent_values; /* the layers add theirs as they are planned */
     Region states;
 } Slots;
 

@@ -412,13 +412,20 @@ void runtime_log_laps(const Runtime *runtime) {
     log_info("Started in %.2f s: %s", runtime->lap_at - runtime->started_at, buffer_text(&runtime->laps));
 }
 
+/* Sparse attention reads all pooled keys, but only the chosen latents. */
+static size_t values_read(const Program *program, const Op *op, int context) {
+    if (op->kind != OP_GQA && op->kind != OP_MLA) return 0;
+    int window = program_window(program, op);
+    size_t values = (size_t)(window ? MIN(window, context) : context) * program->cache_width;
+    if (op->kind != OP_MLA || !op->mla.indexer) return values;
+    return values - (size_t)(context - indexer_visible(op->mla.indexer, context - 1)) * op->mla.latent_dim;
+}
+
 size_t runtime_cache_bytes(const Runtime *runtime, int context) {
     const Program *program = model_program(runtime->model);
-    size_t positions = program->draft_op_count ? (size_t)context : 0; /* the MTP layer has no window */
-    for (const Op *op = program->ops; op < program->ops + program->op_count; op++) {
-        if (op->kind != OP_GQA && op->kind != OP_MLA) continue;
-        int window = program_window(program, op);
-        positions += (size_t)(window ? MIN(window, context) : context);
-    }
-    return positions * runtime->plan.page_bytes / (size_t)(runtime->plan.page_tokens * program->cache_layers);
+    size_t values = 0;
+    for (int layer = 0; layer < program_layers(program); layer++)
+        values += values_read(program, program_layer(program, layer), context);
+    size_t page_values = (size_t)runtime->plan.page_tokens * program->cache_layers * program->cache_width;
+    return values * (runtime->plan.page_bytes / page_values);
 }

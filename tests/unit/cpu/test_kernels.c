@@ -238,19 +238,20 @@ static void the_delta_rule_matches_doubles(void **state) {
     (void)state;
     enum { KEYS = 7, VALUES = 80 };
     float before[KEYS][VALUES], after[KEYS][VALUES], q[KEYS], k[KEYS], v[VALUES], out[VALUES];
+    const float decays[KEYS] = {0.75F, 1, 0, 0.5F, 0.9F, 0.1F, 0.3F};
     dummy_vector("state", 0, 0, 1, KEYS * VALUES, (float *)before);
     dummy_vector("q", 0, 0, 1, KEYS, q);
     dummy_vector("k", 0, 0, 1, KEYS, k);
     dummy_vector("v", 0, 0, 1, VALUES, v);
     for (int n = 0; tested_at(n); n++) {
         memcpy(after, before, sizeof after);
-        tested_at(n)->delta_rule((Floats){(float *)after, VALUES, KEYS}, &(DeltaToken){q, k, v, 0.75F, 0.25F},
-                                 out);
+        tested_at(n)->delta_rule((Floats){(float *)after, VALUES, KEYS},
+                                 &(DeltaToken){q, k, v, decays, 0.25F}, out);
         for (int j = 0; j < VALUES; j++) {
             double recalled = 0, sum = 0;
-            for (int i = 0; i < KEYS; i++) recalled += 0.75 * before[i][j] * k[i];
+            for (int i = 0; i < KEYS; i++) recalled += (double)decays[i] * before[i][j] * k[i];
             for (int i = 0; i < KEYS; i++) {
-                double expected = 0.75 * before[i][j] + k[i] * 0.25 * (v[j] - recalled);
+                double expected = (double)decays[i] * before[i][j] + k[i] * 0.25 * (v[j] - recalled);
                 assert_near(after[i][j], expected, 1e-5);
                 sum += expected * q[i];
             }

@@ -7,18 +7,18 @@
 enum { DELTA_REGISTERS = 4 };
 
 SPECIALIZED void delta_columns(int registers, Floats state, int first, const DeltaToken *token, float *out) {
-    Reals changes[DELTA_REGISTERS], outs[DELTA_REGISTERS], decay = splat(token->decay);
+    Reals changes[DELTA_REGISTERS], outs[DELTA_REGISTERS];
     for (int j = 0; j < registers; j++) changes[j] = outs[j] = splat(0);
     for (int i = 0; i < state.rows; i++) {
         const float *row = floats_row(state, i) + first;
-        for (int j = 0; j < registers; j++)
-            changes[j] = fused(load(row + j * LANES), splat(token->k[i]), changes[j]);
+        Reals decayed_k = splat(token->k[i] * token->decays[i]);
+        for (int j = 0; j < registers; j++) changes[j] = fused(load(row + j * LANES), decayed_k, changes[j]);
     }
     for (int j = 0; j < registers; j++)
-        changes[j] = fused(-decay, changes[j], load(token->v + first + j * LANES)) * token->beta;
+        changes[j] = (load(token->v + first + j * LANES) - changes[j]) * token->beta;
     for (int i = 0; i < state.rows; i++) {
         float *row = floats_row(state, i) + first;
-        Reals k = splat(token->k[i]), q = splat(token->q[i]);
+        Reals k = splat(token->k[i]), q = splat(token->q[i]), decay = splat(token->decays[i]);
         for (int j = 0; j < registers; j++) {
             Reals updated = fused(k, changes[j], decay * load(row + j * LANES));
             save(row + j * LANES, updated);

@@ -67,7 +67,7 @@ static void make_weights(GemmCase *test, Uploads *uploads) {
     for (int i = 0; i < shape->experts; i++)
         test->mlps[i] = (Mlp){random_linear(shape, "gate", i, shape->n, shape->k),
                               random_linear(shape, "up", i, shape->n, shape->k),
-                              random_linear(shape, "down", i, shape->k, shape->n)};
+                              random_linear(shape, "down", i, shape->k, shape->n), .limit = 0};
     do {
         GpuMlp *copy = &test->weights[test->copies++];
         if (shape->experts)

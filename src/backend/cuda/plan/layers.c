@@ -2,6 +2,7 @@
 
 #include "backend/cuda/kernels/attention/contiguous.h"
 #include "backend/cuda/kernels/rows/norm.h"
+#include "backend/cuda/plan/missing_kernels.h"
 
 typedef struct {
     GpuModel *model;
@@ -172,6 +173,7 @@ bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, co
     Lowering lowering = {.model = model, .gpu = gpu, .limits = limits, .uploads = uploads, .error = error};
     bool ok = program->hidden <= MAX_HIDDEN ||
               error_set(error, "its hidden size is %d, and the limit is %d", program->hidden, MAX_HIDDEN);
+    ok = ok && gpu_has_kernels(program, error);
     for (int i = 0; ok && i < count; i++) {
         const Op *op = i < program->op_count ? &program->ops[i] : &program->draft_ops[i - program->op_count];
         GpuLayer *layer = &model->layers[i];

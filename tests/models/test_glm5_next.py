@@ -1,0 +1,210 @@
+"""GLM-5.3-Flash: sparse attention, a decay for each key channel, four streams and clamped MLPs."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from support import families
+from support.cases import CASES, GLM5_NEXT
+from support.checkpoint import Checkpoint
+from support.drafting import NO_DRAFTS, RING, Counts, predictable, speculate
+from support.logprobs import decoding_distance, distance, generate, sampled_reply
+from support.server import Server, refused_start
+from support.tiers import metric
+
+PAGE = 16
+COLD = ["--no-enable-prefix-caching", *NO_DRAFTS]
+FP8 = ["--kv-cache-dtype", "fp8"]
+
+
+@pytest.mark.parametrize("path", ["plain", "cpu"])
+@pytest.mark.parametrize("name", GLM5_NEXT)
+def test_it_gives_the_logprobs_of_transformers(recorded, name, path):
+    """Chunks of 37 end at every offset in a block."""
+    model = recorded(name)
+    with Server(model.folder, "--max-num-batched-tokens", 37, device=path) as server:
+        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance(path)
+        assert decoding_distance(server, [model.tokens[i : 14 * i + 1] for i in range(5)], 12) < 1e-4
+
+
+def test_rows_have_the_same_bits_however_the_work_is_divided(recorded):
+    model = recorded("glm5_next-long")
+    with Server(model.folder, "--threads", 1) as server:
+        whole = server.score(model.tokens)
+    with Server(model.folder, "--threads", 3, "--max-num-batched-tokens", 3) as server:
+        assert server.score(model.tokens) == whole
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("glm5_next-fp8", "-tp 2"), ("glm5_next-nvfp4", "-tp 4 -ep"), ("glm5_next-other-sizes", "-tp 4")],
+)
+def test_ranks_give_them_too(recorded, name, flags):
+    model = recorded(name)
+    with Server(model.folder, *flags.split(), device="plain") as server:
+        assert distance(server.score(model.tokens), model.logprobs) < 0.001
+
+
+def test_an_fp8_cache_stays_near(recorded):
+    model = recorded("glm5_next")
+    with Server(model.folder, *FP8) as server:
+        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance("cpu")
+
+
+def test_one_token_repeated_does_not_drift(recorded):
+    model = recorded("glm5_next-one-token")
+    with Server(model.folder) as server:
+        found = server.score(model.tokens)[-len(model.logprobs) :]
+        assert distance(found, model.logprobs) < model.tolerance("cpu")
+
+
+def test_it_is_dense_up_to_the_budget_and_its_unfinished_block(recorded):
+    model, last_dense = recorded("glm5_next"), families.glm5_next()["index_topk"] + 3
+    with Server(model.folder) as server:
+        sparse = server.score(model.tokens)
+    with Server(model.folder, "--hf-overrides", '{"index_topk": 2048}') as server:
+        dense = server.score(model.tokens)
+    assert sparse[:last_dense] == dense[:last_dense] and sparse[last_dense] != dense[last_dense]
+    assert distance(dense, model.logprobs) > model.tolerance("cpu")
+
+
+def test_the_lower_block_wins_a_tie(tmp_path):
+    """In one layer whose scores are all 0, only the first blocks and the unfinished one can matter."""
+    checkpoint = Checkpoint(families.glm5_next(num_hidden_layers=1, layer_types=["full_attention"]))
+    checkpoint.weights["model.language_model.layers.0.self_attn.indexer.weights_proj.weight"].values[:] = 0
+    with Server(checkpoint.write(tmp_path)) as server:
+        assert server.score(RING[:103])[-2:] == server.score(RING[:24] + RING[100:103])[-2:]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"swiglu_limit": 10}, {"hc_sinkhorn_iters": 1}, {"index_topk": 28}],
+    ids=lambda keys: next(iter(keys)),
+)
+def test_the_recording_depends_on(recorded, keys):
+    model = recorded("glm5_next")
+    with Server(model.folder, "--hf-overrides", json.dumps(keys), device="plain") as server:
+        assert distance(server.score(model.tokens), model.logprobs) > 10 * model.tolerance("plain")
+
+
+def test_a_text_model_alone_with_stacked_experts_and_flat_keys(recorded, tmp_path):
+    model, checkpoint = recorded("glm5_next"), CASES["glm5_next"].build()
+    del checkpoint.config["linear_attn_config"]
+    checkpoint.config |= {
+        "model_type": "glm5_next_text",
+        "linear_num_heads": 4,
+        "linear_head_dim": 48,
+        "linear_lower_bound": -4,
+    }
+    apart = {name.replace("language_model.", ""): values for name, values in checkpoint.dequantized().items()}
+    tensors = {name: values for name, values in apart.items() if "layers.1.mlp.experts" not in name}
+    experts = "model.layers.1.mlp.experts"
+    gate, up, down = (
+        np.stack([apart[f"{experts}.{e}.{part}_proj.weight"] for e in range(8)])
+        for part in ("gate", "up", "down")
+    )
+    tensors |= {f"{experts}.gate_up_proj": np.concatenate([gate, up], 1), f"{experts}.down_proj": down}
+    with Server(checkpoint.write(tmp_path, tensors=tensors), device="plain") as server:
+        assert distance(server.score(model.tokens), model.logprobs) < 0.001
+
+
+@pytest.fixture(scope="module")
+def guessable(tmp_path_factory):
+    return predictable(families.glm5_next).write(tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.parametrize(
+    ("method", "drafts", "flags"),
+    [("mtp", 5, []), ("ngram", 15, []), ("mtp", 1, ["-tp", 2, *FP8]), ("ngram", 6, ["-tp", 4])],
+)
+def test_turns_with_drafts_equal_cold_runs(guessable, method, drafts, flags):
+    """Drafts are rejected at every offset in a block and in a page, and each turn starts from a hit."""
+    with (
+        Server(guessable, "--threads", 1, *flags, *COLD) as cold,
+        Server(guessable, "--threads", 1, *flags, *speculate(method, drafts)) as server,
+    ):
+        history = [token for i, token in enumerate(RING) if i % 7]  # lookup copies these gaps
+        for turn in range(3 if flags else PAGE):
+            known = len(history)
+            history = history + RING[turn : turn + 3]
+            found, cached = sampled_reply(server, history, 30, turn)
+            assert found == sampled_reply(cold, history, 30, turn)[0]
+            # Two steps of deep drafts can pass two pages' ends, and take a snapshot only at the first.
+            lag = (known - 1) // PAGE - cached // PAGE if turn else cached
+            assert 0 <= lag <= (2 * (drafts + 1) > PAGE)
+            history += found[0]
+        assert 0.1 < Counts.of(server).acceptance < 0.95
+
+
+@pytest.mark.parametrize("host", [0, 0.05])
+def test_preempted_sequences_equal_cold_runs(guessable, host):
+    prompts = [RING[9 * i : 10 * i + 30] for i in range(6)]
+    with Server(guessable, *COLD) as cold:
+        expected = generate(cold, prompts, 200, seed=1, temperature=0.3)
+    flags = ["--kv-cache-memory-bytes", "900K", "--max-model-len", 256, "--kv-offloading-size", host]
+    with Server(guessable, *flags, *speculate("mtp", 3)) as server:
+        assert generate(server, prompts, 200, seed=1, temperature=0.3) == expected
+        assert metric(server, "num_preemptions_total") > 0
+
+
+def test_more_rows_verify_than_a_pass_takes(guessable):
+    prompts = [RING[i : i + 27 + i % 4] for i in range(200)]
+    with Server(guessable, *COLD) as cold:
+        expected = generate(cold, prompts, 8, temperature=0)
+    with Server(guessable, "--max-num-seqs", 200, *speculate("mtp", 2)) as server:
+        assert generate(server, prompts, 8, temperature=0) == expected
+
+
+def test_the_published_tensors_are_the_ones_that_are_read(shared):
+    """The generated checkpoints, which nibble reads, take their names and shapes from `model_shapes`."""
+    folder = shared / "reference" / "real" / "GLM-5.3-Flash"
+    stored = json.loads((folder / "config.reconstructed.json").read_text())
+    config = stored["text_config"] | {"model_type": stored["model_type"]}
+    rows = [line.split("\t") for line in (folder / "tensors.reconstructed.tsv").read_text().splitlines()[2:]]
+    published = [
+        (name, json.loads(shape)) for name, _, shape, _ in rows if not re.search("visual|scale_inv", name)
+    ]
+    found, expected = (
+        {(re.sub(r"\.\d+\.", ".N.", name), tuple(shape)) for name, shape in shapes}
+        for shapes in (families.model_shapes(config), published)
+    )
+    assert found == expected
+
+
+def test_a_gpu_names_all_that_it_lacks(guessable):
+    log = refused_start(guessable, "--dry-run", "--gpu", "H100", device=None)
+    assert "runs only with --device cpu" in log
+    lacks = [
+        "residual streams",
+        "sparse attention",
+        "without a rotary key",
+        "clamped MLPs",
+        "for each key channel",
+    ]
+    lacks += ["bounded decays", "low-rank gates", "sigmoid", "separate q, k and v"]
+    assert [name for name in lacks if name not in log] == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"index_kpool": 3}, '"index_kpool" is 3, expected a divisor of 16'),
+        ({"index_topk": 26}, '"index_topk"'),
+        ({"index_kpool": 8}, r"index_kpool_compress_ape.*\[8, 32\]"),
+        ({"index_kpool_always_select_tail": False}, "index_kpool_always_select_tail"),
+        ({"indexer_types": ["full", "shared", "full"]}, '"shared" for layer 1'),
+        ({"layer_types": ["linear_attention", "sliding_attention"]}, "sliding_attention for layer 1"),
+        ({"qk_rope_head_dim": 64}, "qk_rope_head_dim"),
+        ({"hc_mult": 2}, r"hc_attn_fn.*\[8, 256\]"),
+        ({"linear_attn_config": {"head_dim": 24}}, "multiple of 16"),
+        ({"linear_attn_config": {"safe_gate": False}}, "safe_gate"),
+        ({"linear_attn_config": None, "linear_lower_bound": None}, "linear_lower_bound"),
+    ],
+)
+def test_what_cannot_work_stops_the_start(recorded, tmp_path, keys, message):
+    for file in recorded("glm5_next").folder.iterdir():
+        if file.name != "config.json":
+            (tmp_path / file.name).symlink_to(file)
+    (tmp_path / "config.json").write_text(json.dumps(families.as_stored(families.glm5_next(**keys))))
+    assert re.search(message, refused_start(tmp_path))
