@@ -7,6 +7,7 @@ typedef enum {
     PART_QKV,
     PART_STORE,
     PART_ATTEND,
+    PART_RECUR, /* the gated delta rule */
     PART_OUTPUT,
     PART_MLP,
     PART_ROUTER,

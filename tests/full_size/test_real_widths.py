@@ -12,7 +12,14 @@ from support.server import BINARY, Server
 
 DUMMY = ["--load-format", "dummy", "--max-model-len", "1024", "--max-num-seqs", "16"]
 # Both sides round, the CPU to 8 bits, and that tips more routing choices the more experts there are.
-TOLERANCES = {"flash": 0.08, "glm": 0.15, "command-a": 0.03, "north": 0.15}
+TOLERANCES = {
+    "flash": 0.08,
+    "glm": 0.15,
+    "command-a": 0.03,
+    "north": 0.15,
+    "qwen-27b": 0.05,
+    "qwen-35b": 0.15,
+}
 
 pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.parametrize("model", TOLERANCES)]
 

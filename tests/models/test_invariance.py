@@ -18,6 +18,7 @@ MODELS = {
         "mtp",
     ),
     "grouped": (lambda: Checkpoint(families.glm4_moe(num_nextn_predict_layers=1), Gptq()), "mtp"),
+    "recurrent": (lambda: Checkpoint(families.qwen3_5_moe(num_nextn_predict_layers=1), Gptq()), "mtp"),
     "windowed": (lambda: CASES["cohere2"].build(), "ngram"),
 }
 

@@ -1,4 +1,5 @@
-"""Models with recurrent state. The CPU goes token by token, so all paths must give a cold run's bits."""
+"""Models with recurrent state. The CPU goes token by token, and so does a GPU under --batch-invariant, so
+all paths must give a cold run's bits."""
 
 import json
 import re
@@ -8,7 +9,7 @@ import pytest
 from support import families
 from support.cases import CASES, RECURRENT
 from support.checkpoint import Checkpoint
-from support.drafting import RING, Counts, predictable, speculate
+from support.drafting import AUTO, NO_DRAFTS, RING, Counts, predictable, speculate
 from support.logprobs import decoding_distance, distance, generate
 from support.server import Server, refused_start
 from support.tiers import metric, tokens
@@ -17,13 +18,15 @@ PAGE = 16
 COLD = ["--no-enable-prefix-caching", *speculate("none", 1)]
 
 
-@pytest.mark.parametrize("path", ["plain", "cpu"])
 @pytest.mark.parametrize("name", RECURRENT)
-def test_it_gives_the_logprobs_of_transformers(recorded, name, path):
+def test_it_gives_the_logprobs_of_transformers(recorded, name, device):
     model = recorded(name)
-    with Server(model.folder, "--max-num-batched-tokens", 37, device=path) as server:
-        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance(path)
-        assert decoding_distance(server, [model.tokens[i : 2 * i + 1] for i in range(5)], 12) < 1e-4
+    with Server(model.folder, "--max-num-batched-tokens", 37, device=device) as server:
+        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance(device)
+        for streams in 1, 3, 5, 11:
+            prompts = [model.tokens[i : 2 * i + 1] for i in range(streams)]
+            found = decoding_distance(server, prompts, 12)
+            assert found < (model.tolerance(device) if device == "cuda" else 1e-4), f"{streams} streams"
 
 
 @pytest.mark.parametrize("flags", ["-tp 2", "-tp 4", "-tp 4 -ep"])
@@ -50,13 +53,13 @@ def test_stacked_experts_are_read_and_the_vision_tower_is_not(recorded, tmp_path
         assert distance(server.score(model.tokens), model.logprobs) < model.tolerance("cpu")
 
 
-def test_one_token_repeated_does_not_drift(recorded):
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+def test_one_token_repeated_does_not_drift(recorded, device):
     """Its keys are all parallel, which an unstable form of the rule does not survive."""
     model = recorded("qwen3_5-one-token")
-    with Server(model.folder) as server:
-        assert distance(server.score(model.tokens)[-len(model.logprobs) :], model.logprobs) < model.tolerance(
-            "cpu"
-        )
+    with Server(model.folder, device=device) as server:
+        found = server.score(model.tokens)[-len(model.logprobs) :]
+    assert distance(found, model.logprobs) < model.tolerance(device)
 
 
 def reverse_the_taps(name, values):
@@ -173,9 +176,52 @@ def test_a_line_written_for_vllm_starts_and_refuses_images(guessable):
         assert refusal.status_code == 400 and "image" in refusal.text
 
 
-def test_a_gpu_is_refused(guessable):
-    log = refused_start(guessable, "--dry-run", "--gpu", "H100", device=None)
-    assert "runs only with --device cpu" in log and "recurrent layers" in log
+on_a_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
+GPU_PAGE = 64
+
+
+@on_a_gpu
+@pytest.mark.parametrize("drafts", [speculate("mtp", 5), AUTO, NO_DRAFTS], ids=["mtp", "auto", "none"])
+def test_turns_on_a_gpu_equal_cold_runs(guessable, drafts, device):
+    """Every reply passes the end of a page, so each turn starts from a snapshot among drafts."""
+    with (
+        Server(guessable, "--batch-invariant", *COLD, device=device) as cold,
+        Server(guessable, "--batch-invariant", *drafts, device=device) as server,
+    ):
+        history = [token for i, token in enumerate(RING) if i % 7][:100]
+        for turn in range(12):
+            known = len(history)
+            history = history + RING[turn : turn + 3]
+            found, cached = reply(server, history, 66, turn)
+            assert found == reply(cold, history, 66, turn)[0]
+            assert cached == ((known - 1) // GPU_PAGE * GPU_PAGE if turn else 0)
+            history += found[0]
+
+
+@on_a_gpu
+def test_hits_and_drafts_on_a_gpu_agree_with_the_cpu(recorded, device):
+    """Without --batch-invariant, so prompts take the tensor cores and leave their snapshots there."""
+    model = recorded("qwen3_5")
+    prompts = [tokens("shared", 150) + tokens(i, 10 * i) for i in range(6)]
+    flags = ["--kv-cache-memory-bytes", "8M", "--max-model-len", 512, *speculate("mtp", 3)]
+    with Server(model.folder, *flags, device=device) as server, Server(model.folder, *COLD) as cpu:
+        assert decoding_distance(server, prompts, 200, scorer=cpu) < model.tolerance(device)
+        assert decoding_distance(server, prompts[-1:] * 2, 20, scorer=cpu) < model.tolerance(device)
+        assert metric(server, "prefix_cache_hits_total") > 0
+
+
+def test_larger_heads_than_a_gpu_takes_are_refused_there(guessable):
+    flags = [
+        "--dry-run",
+        "--gpu",
+        "H100",
+        "--load-format",
+        "dummy",
+        "--hf-overrides.linear_key_head_dim",
+        256,
+    ]
+    log = refused_start(guessable, *flags, device=None)
+    assert "runs only with --device cpu" in log and "keys of 256" in log
 
 
 @pytest.mark.parametrize(

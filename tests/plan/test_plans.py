@@ -40,6 +40,8 @@ def test_every_family_is_sound_on_every_card(probe, any_model, card):
         ("glm-mix", ["-tp", 4, "-ep", *speculate("ngram", 7)]),
         ("glm-mix", ["-tp", 4, "--batch-invariant", "--max-num-batched-tokens", 512]),
         ("command-a", ["-tp", 2, *speculate("ngram", 3)]),
+        ("qwen-27b", AUTO),
+        ("qwen-35b", ["-tp", 2, "-ep", "--batch-invariant", *speculate("mtp", 3)]),
         ("north", ["-tp", 2, "-ep", *speculate("ngram", 3)]),
     ],
 )
@@ -47,7 +49,7 @@ def test_options_are_sound(probe, full_size_folder, model, flags, card):
     assert int(probe(full_size_folder(model), card, "check 60", *flags)) > 10_000
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("qwen3_5")])
+@pytest.mark.parametrize("name", CASES)
 def test_every_format_is_sound(probe, tmp_path, name):
     folder = CASES[name].build().write(tmp_path)
     for card in "H100", "RTX 4090":

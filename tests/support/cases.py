@@ -307,7 +307,6 @@ LATENT_FORMATS = {
     ),
 }
 
-# These run only on the CPU.
 RECURRENT = {
     "qwen3_5": case(qwen3_5(num_nextn_predict_layers=1)),
     "qwen3_5-text-tied-yarn": case(

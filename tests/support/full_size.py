@@ -115,6 +115,56 @@ def north(layers=49):
     )
 
 
+def qwen3_5_sizes(layers):
+    return {
+        "vocab_size": 248320,
+        "num_hidden_layers": layers,
+        "num_nextn_predict_layers": 1,
+        "full_attention_interval": min(4, layers),
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "bos_token_id": 248044,
+        "eos_token_id": 248044,
+    }
+
+
+def qwen_27b(layers=64):
+    """Qwen3.8-27B in GPTQ, with a 16-bit MTP layer."""
+    return families.qwen3_5(
+        **qwen3_5_sizes(layers),
+        hidden_size=5120,
+        intermediate_size=17408,
+        num_attention_heads=24,
+        num_key_value_heads=4,
+        linear_num_value_heads=48,
+        quantization_config=Gptq(group=128).config() | {"dynamic": {"-:.*mtp.*": {}}},
+    )
+
+
+def qwen_35b(layers=40):
+    """Qwen3.6-35B-A3B as in nvidia's NVFP4: the experts and the head have 4 bits, and the mixers FP8."""
+    config = families.qwen3_5_moe(
+        **qwen3_5_sizes(layers),
+        hidden_size=2048,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+        num_experts=256,
+        num_experts_per_tok=8,
+        num_attention_heads=16,
+        num_key_value_heads=2,
+        linear_num_value_heads=32,
+    )
+    mixers = [f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj")]
+    mixers += [f"self_attn.{name}_proj" for name in "qkvo"]
+    wider = {f"model.layers.{i}.{name}": {"quant_algo": "FP8"} for i in range(layers) for name in mixers}
+    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["mtp*"]}
+    return config | {"quantization_config": settings | {"quantized_layers": wider}}
+
+
 MODELS = {
     "flash": flash,
     "glm": glm,
@@ -122,4 +172,6 @@ MODELS = {
     "glm-quarter": glm_quarter,
     "command-a": command_a,
     "north": north,
+    "qwen-27b": qwen_27b,
+    "qwen-35b": qwen_35b,
 }

@@ -16,6 +16,10 @@ CASES = {
     "latent-fp8": (families.glm4_moe_lite(), FP8),
     "lookup-fp8": (families.glm4_moe(), [*speculate("ngram", 2), *FP8]),
     "windows": (families.cohere2(sliding_window=100), []),
+    "recurrent": (
+        families.qwen3_5(num_nextn_predict_layers=1, linear_num_key_heads=1, linear_num_value_heads=2),
+        speculate("mtp", 3),
+    ),
     # Nine windowed layers and one other leave a group that fills only part of a page.
     "ragged-groups": (families.cohere2(num_hidden_layers=10, sliding_window_pattern=10), FP8),
 }

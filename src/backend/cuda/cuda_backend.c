@@ -108,7 +108,7 @@ static bool take_memory(CudaBackend *self, const Program *program, const Limits 
     if (!device_read_free_bytes(device, error) || !gpu_plan_sizes(&options, &sizes, error) ||
         !gpu_size_cache(&sizes, program->cache_groups, &device->gpu, error))
         return false;
-    size_t fixed_bytes = sizes.weight_bytes + sizes.scratch_bytes;
+    size_t fixed_bytes = sizes.weight_bytes + sizes.state_bytes + sizes.scratch_bytes;
     size_t cache_bytes = (sizes.page_count + 1) * sizes.page_bytes;
     void *block = device_alloc(device, fixed_bytes);
     void *cache = device_alloc(device, cache_bytes);

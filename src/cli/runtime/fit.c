@@ -9,6 +9,10 @@
 static const double MAX_SCRATCH_SHARE = 1.0 / 7;
 enum { LEAST_SLOTS = 16, LEAST_ROWS = 2048 };
 
+/* The same for recurrent state, of which each slot has as much as thousands of tokens take of the cache. */
+static const double MAX_STATE_SHARE = 1.0 / 5;
+enum { LEAST_RECURRENT_SLOTS = 4 };
+
 /* More would leave the driver and the display too little. */
 static const double MAX_ADVISED_SHARE = 0.97;
 
@@ -20,10 +24,24 @@ static bool plan_sizes(const FitOptions *options, const Limits *limits, Plan *pl
         &(GpuPlanOptions){.program = options->program, .gpu = options->gpu, .limits = limits}, plan, error);
 }
 
+static bool state_is_modest(const Gpu *gpu, const Plan *plan) {
+    double left = (double)gpu_budget_bytes(gpu, &plan->limits) - (double)plan->weight_bytes -
+                  (double)plan->limits.cache_bytes;
+    return !plan->state_bytes || (double)plan->state_bytes <= MAX_STATE_SHARE * left;
+}
+
+/* Halves the slots. False if they are as few as they may be. */
+static bool lower_recurrent_slots(const FitOptions *options, Limits *limits) {
+    if (!options->may_lower_slots || limits->max_slots <= LEAST_RECURRENT_SLOTS) return false;
+    limits->max_slots = MAX(LEAST_RECURRENT_SLOTS, limits->max_slots / 2);
+    return true;
+}
+
 static bool scratch_is_modest(const Gpu *gpu, const Plan *plan) {
     const Limits *limits = &plan->limits;
     double left = (double)gpu_budget_bytes(gpu, limits) - (double)plan->weight_bytes;
-    if (limits->cache_bytes) return (double)(plan->scratch_bytes + limits->cache_bytes) <= left;
+    if (limits->cache_bytes)
+        return (double)(plan->scratch_bytes + plan->state_bytes + limits->cache_bytes) <= left;
     return (double)plan->scratch_bytes <= MAX_SCRATCH_SHARE * left;
 }
 
@@ -85,10 +103,13 @@ static void advise_on_settings(Advice *advice) {
         try_change(advice, changed, "--gpu-memory-utilization 0.97");
 
     changed = advice->limits;
-    changed.max_slots = LEAST_SLOTS;
+    changed.max_slots = advice->options->program->state_values ? LEAST_RECURRENT_SLOTS : LEAST_SLOTS;
     changed.max_rows = LEAST_ROWS;
-    if (advice->limits.max_slots > LEAST_SLOTS || advice->limits.max_rows > LEAST_ROWS)
-        try_change(advice, changed, "--max-num-seqs 16 --max-num-batched-tokens 2048");
+    char flags[64];
+    snprintf(flags, sizeof flags, "--max-num-seqs %d --max-num-batched-tokens %d", changed.max_slots,
+             LEAST_ROWS);
+    if (advice->limits.max_slots > changed.max_slots || advice->limits.max_rows > LEAST_ROWS)
+        try_change(advice, changed, flags);
 
     changed = advice->limits;
     changed.fp8_cache = true;
@@ -133,7 +154,8 @@ bool fit_to_gpu(const FitOptions *options, Limits limits, Plan *plan, Error *err
     *plan = (Plan){0};
     do {
         if (!plan_sizes(options, &limits, plan, error)) return false;
-    } while (!suits(options, *plan) && lower_limits(options, &limits));
+    } while ((!state_is_modest(options->gpu, plan) && lower_recurrent_slots(options, &limits)) ||
+             (!suits(options, *plan) && lower_limits(options, &limits)));
 
     const Program *program = options->program;
     if (gpu_size_cache(plan, program->cache_groups, options->gpu, error)) {

@@ -197,8 +197,8 @@ static void check_case(Scratch *scratch, const Case *test) {
         fail_msg("%s", scratch->error.message);
         return;
     }
-    assert_int_equal(seen.device_bytes,
-                     plan.weight_bytes + plan.scratch_bytes + (plan.page_count + 1) * plan.page_bytes);
+    assert_int_equal(seen.device_bytes, plan.weight_bytes + plan.state_bytes + plan.scratch_bytes +
+                                            (plan.page_count + 1) * plan.page_bytes);
     prefill(backend, test->streams);
 
     /* The driver may wait for the GPU when it loads a kernel, at its first launch. */

@@ -65,7 +65,7 @@ void plan_gqa(Pass *pass, const GpuLayer *layer) {
 
     pass_enter(pass, PART_QKV);
     GemmInput input = pass_input(pass, layer, true);
-    attention.q_stride = all_heads * gqa->head_dim;
+    attention.q_stride = (all_heads + (gqa->gate.matrix ? gqa->heads : 0)) * gqa->head_dim;
     attention.q = planner_buffer(planner, BUFFER_QKV, pass->count, attention.q_stride);
     plan_projection(planner, &layer->gqa.qkv, (GemmOp){.input = input, .y = attention.q});
 
@@ -73,6 +73,7 @@ void plan_gqa(Pass *pass, const GpuLayer *layer) {
     Task *task = planner_add(planner, TASK_STORE_KV, (Launch){.threads = STORE_WARPS * WARP_THREADS});
     task->store_kv = (StoreKv){.qkv = task_updates(task, attention.q, attention.q.elements),
                                .count = pass->count,
+                               .stride = attention.q_stride,
                                .heads = gqa->heads,
                                .kv_heads = gqa->kv_heads,
                                .head_dim = gqa->head_dim,
@@ -90,6 +91,13 @@ void plan_gqa(Pass *pass, const GpuLayer *layer) {
     attention.out = planner_buffer(planner, BUFFER_ATTENTION_OUT, pass->count, layer->gqa.o.k);
     attend_in_pages(pass, &attention);
     attend_long_chunks(pass, &attention, NULL);
+    if (gqa->gate.matrix)
+        plan_sigmoid_gate(planner,
+                          (GateOp){.x = attention.out,
+                                   .rows = pass->count,
+                                   .width = gqa->heads * gqa->head_dim,
+                                   .gates = view_from(attention.q, (size_t)all_heads * gqa->head_dim),
+                                   .gate_stride = attention.q_stride});
 
     pass_enter(pass, PART_OUTPUT);
     pass_output(pass, &layer->gqa.o, attention.out, cache_scale(pass, gqa->v_scale));

@@ -59,8 +59,11 @@ size_t batch_max_bytes(const BatchLayout *layout) {
     size_t split_bytes = 0; /* of each list, in a step and for its further drafts */
     for (TileKind kind = 0; kind < TILE_KINDS; kind++)
         split_bytes += 2 * group_bytes * (MAX_SPLIT_WAVES + 2) * layout->attention->tiles[kind].wave;
-    return split_bytes + plan->limits.max_rows * (row_bytes + sizeof(SampleRow) + sizeof(int32_t)) +
-           plan->limits.max_slots * (row_bytes + sizeof(Drafter) + sizeof(Admission)) +
+    size_t chunks = plan->limits.max_rows / DELTA_CHUNK + 2 * (size_t)plan->limits.max_slots;
+    return split_bytes + chunks * sizeof(DeltaChunk) +
+           plan->limits.max_rows * (row_bytes + sizeof(SampleRow) + sizeof(int32_t)) +
+           plan->limits.max_slots *
+               (row_bytes + sizeof(Drafter) + sizeof(Admission) + sizeof(DeltaRun) + sizeof(StateCopy)) +
            plan_max_page_updates(plan) * sizeof(PageUpdate) + plan_max_words(plan) * sizeof(int32_t) +
            _Alignof(Admission);
 }
@@ -79,6 +82,23 @@ static void write_rows(Writer *writer, BatchRows *rows) {
         if (is_paged(writer, entry)) rows->paged_rows = rows->row_count;
     }
     CHECK(rows->row_count <= writer->layout->plan->limits.max_rows);
+}
+
+static void write_runs(Writer *writer, GpuBatch *batch) {
+    batch->runs = next_address(writer);
+    for (int i = 0, row = 0; i < writer->class.entries; i++) {
+        Entry entry = entry_at(writer, i);
+        bool verifying = i < writer->verifying;
+        DeltaRun run = {.slot = i < writer->step->entry_count ? entry.slot : -1,
+                        .row = row,
+                        .rows = entry.rows,
+                        .defers = verifying && entry.rows > 1};
+        append(writer, &run, sizeof run);
+        row += entry.rows;
+        batch->deferring_runs += run.defers;
+        bool chunked = !verifying && entry.rows > 1 && !writer->layout->gpu->invariant;
+        if (batch->chunk_runs || chunked) batch->chunk_runs++;
+    }
 }
 
 static TileKind tile_kind(const Writer *writer, int rows, bool verifying) {
@@ -256,6 +276,40 @@ static void write_further_rows(Writer *writer, GpuBatch *batch) {
                           tile_kind(writer, 1, false));
 }
 
+/* After the words, which hold the snapshots' pages. */
+static void write_state_copies(Writer *writer, GpuBatch *batch) {
+    const Step *step = writer->step;
+    batch->restores = next_address(writer);
+    for (const StateCopy *copy = step->state_copies; copy < step->state_copies + step->state_copy_count;
+         copy++) {
+        if (copy->position == RESTORE) {
+            append(writer, copy, sizeof *copy);
+            batch->restore_count++;
+            continue;
+        }
+        DeltaRun *runs = on_host(writer, batch->runs);
+        for (DeltaRun *run = runs; run < runs + step->entry_count; run++) {
+            if (run->slot != copy->slot) continue;
+            run->snapshot_position = copy->position;
+            run->snapshot_pages = batch->words + copy->pages_at;
+        }
+    }
+}
+
+/* After the runs know their snapshots. */
+static void write_chunks(Writer *writer, GpuBatch *batch) {
+    int first_run = writer->class.entries - batch->chunk_runs;
+    batch->chunks = next_address(writer);
+    for (int i = 0; i < batch->chunk_runs; i++) {
+        const DeltaRun *run = on_host(writer, batch->runs + first_run + i);
+        int snapshot_rows = run->snapshot_position - writer->step->entries[first_run + i].position;
+        for (int first = 0, end; first < run->rows; first = end, batch->chunk_count++) {
+            end = delta_tile_end(first, DELTA_CHUNK, run->rows, snapshot_rows);
+            append(writer, &(DeltaChunk){.run = i, .first = first, .rows = end - first}, sizeof(DeltaChunk));
+        }
+    }
+}
+
 StepClass step_class_of(const Step *step) {
     StepClass class = {.entries = step->entry_count,
                        .head_cut = step->head_cut,
@@ -274,6 +328,7 @@ GpuBatch batch_write(const BatchLayout *layout, const Step *step, StepClass clas
                       .admission_count = step->admission_count,
                       .page_update_count = step->page_count};
     write_rows(&writer, &batch.step);
+    if (layout->plan->snapshot_pages) write_runs(&writer, &batch);
     write_tiles(&writer, &batch);
     write_sample_rows(&writer, &batch);
     if (drafts) write_further_rows(&writer, &batch);
@@ -284,6 +339,8 @@ GpuBatch batch_write(const BatchLayout *layout, const Step *step, StepClass clas
     batch.admissions = append(&writer, step->admissions, step->admission_count * sizeof(Admission));
     batch.page_updates = append(&writer, step->pages, step->page_count * sizeof(PageUpdate));
     batch.words = append(&writer, step->words, step->word_count * sizeof(int32_t));
+    if (step->state_copy_count) write_state_copies(&writer, &batch);
+    write_chunks(&writer, &batch);
     batch.bytes = writer.bytes;
     return batch;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/cuda/kernels/delta/delta_rule.h"
 #include "backend/cuda/kernels/sampling/drafts.h"
 #include "backend/cuda/plan/attention_tiles.h"
 #include "backend/cuda/plan/kv_splits.h"
@@ -51,6 +52,12 @@ typedef struct {
     int verifying_rows,
         verifying_tiles; /* they come first, and their positions count from the slots' lengths */
 
+    /* With recurrent state, a run for each entry. The first defer, and the last take the tensor cores. */
+    const DeltaRun *runs;
+    int deferring_runs, chunk_runs;
+    const DeltaChunk *chunks; /* of those last runs, which they count from the first of */
+    int chunk_count;
+
     SampleRow *sample_rows;
     const int32_t *sampled; /* sample_rows[i] is for the row sampled[i] */
     int sample_count;
@@ -65,7 +72,8 @@ typedef struct {
     const Admission *admissions;
     const PageUpdate *page_updates;
     const int32_t *words;
-    int admission_count, page_update_count;
+    const StateCopy *restores;
+    int admission_count, page_update_count, restore_count;
 } GpuBatch;
 
 typedef struct {

@@ -8,6 +8,7 @@ typedef enum {
     BUFFER_SEQUENCES, /* the slots' settings, lengths, histories and token states */
     BUFFER_PAGE_TABLES,
     BUFFER_KV_CACHE,
+    BUFFER_RECURRENT_STATE, /* with the inputs that rows with drafts keep */
     BUFFER_BATCH,
     BUFFER_MASKS,
     BUFFER_RESULTS,      /* scores, alternatives and drafts, for the host */
@@ -32,6 +33,9 @@ typedef enum {
     BUFFER_CONTEXT_KV,
     BUFFER_EXPANDED_KV,
     BUFFER_LSE,
+    BUFFER_DELTA_LOGITS,
+    BUFFER_DELTA_ACTIVATED,
+    BUFFER_DELTA_CHUNK_ROWS,
     BUFFER_ATTENTION_OUT,
 
     BUFFER_MLP_ACTIVATIONS,

@@ -1,5 +1,7 @@
 #include "backend/cuda/plan/cache_size.h"
 
+#include <stdio.h>
+
 #include "base/machine.h"
 
 /* Left free for the graphs, the upload's buffers, and the kernels' code, which the driver loads at first use.
@@ -47,9 +49,11 @@ bool gpu_size_cache(Plan *plan, int cache_groups, const Gpu *gpu, Error *error) 
         return error_set(error, "--kv-cache-memory-bytes is %zu, but one page of the cache takes %zu bytes",
                          limits->cache_bytes, plan->page_bytes);
 
-    size_t left = less(gpu_budget_bytes(gpu, limits), plan->weight_bytes + plan->scratch_bytes);
+    size_t left =
+        less(gpu_budget_bytes(gpu, limits), plan->weight_bytes + plan->state_bytes + plan->scratch_bytes);
     size_t wanted = limits->cache_bytes ? limits->cache_bytes : less(left, plan->page_bytes);
-    size_t useful = (size_t)limits->max_slots * cache_groups * plan_table_pages(plan);
+    size_t useful =
+        (size_t)limits->max_slots * (cache_groups * plan_table_pages(plan) + 2 * plan->snapshot_pages);
     size_t pages = MAX(1, MIN(wanted / plan->page_bytes, MAX(useful, PREFIX_PAGES)));
     size_t cache = (pages + 1) * plan->page_bytes;
     if (cache <= left) {
@@ -57,11 +61,15 @@ bool gpu_size_cache(Plan *plan, int cache_groups, const Gpu *gpu, Error *error) 
         return true;
     }
     size_t allowed = allowed_bytes(gpu, limits);
+    char state[80] = "";
+    if (plan->state_bytes)
+        snprintf(state, sizeof state, "the recurrent state of %d sequences %.1f GiB, ", limits->max_slots,
+                 gib(plan->state_bytes));
     return error_set(
         error,
-        "the weights take %.1f GiB, scratch %.1f GiB and the cache %s%.1f GiB, but only %.1f GiB "
+        "the weights take %.1f GiB, %sscratch %.1f GiB and the cache %s%.1f GiB, but only %.1f GiB "
         "of the %s's %.1f GiB %s",
-        gib(plan->weight_bytes), gib(plan->scratch_bytes + DRIVER_BYTES),
+        gib(plan->weight_bytes), state, gib(plan->scratch_bytes + DRIVER_BYTES),
         limits->cache_bytes ? "" : "at least ", gib(cache), gib(allowed), gpu->name, gib(gpu->total_bytes),
         allowed < usable_bytes(gpu) ? "may be used" : "are free");
 }

@@ -244,6 +244,8 @@ void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown share
     }
     moe.activations = (Bf16 *)task_reads(task, buffers.activations, pairs * moe.inner);
     if (shared.down) moe.shared_activations = task_reads(task, shared.activations, tokens * moe.inner);
+    if (shared.down && shared.gate.elements)
+        moe.shared_gate = task_reads(task, shared.gate, (tokens - 1) * moe.route.logit_stride + 1);
     moe.residual = task_updates(task, residual, tokens * moe.hidden);
     task->direct_down = (DirectDown){.moe = moe, .grid = grid, .repeats_top_k = buffers.repeats_top_k};
 }

@@ -27,6 +27,7 @@ bool runs_experts_directly(const Gpu *gpu, const GpuMlp *experts, int tokens, in
 typedef struct {
     const GpuMatrix *down; /* or NULL */
     View activations;
+    View gate; /* in the logits; without elements if it has none */
 } SharedDown;
 
 void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown shared, View residual);

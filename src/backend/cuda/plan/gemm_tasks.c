@@ -255,9 +255,20 @@ void plan_gate_up(Planner *planner, const GpuMlp *mlp, GemmOp op) {
     plan_gemm(planner, op);
 }
 
+static Task *add_stream_gemv_pair(Planner *planner, const GemmOp ops[2], const Tiling tilings[2]) {
+    Task *task = planner_add(planner, TASK_STREAM_GEMV_PAIR, (Launch){0});
+    for (int i = 0; i < 2; i++) {
+        StreamGemv *part = &task->stream_gemv_pair.parts[i];
+        *part =
+            shape_stream_gemv(planner->gpu, task, bind_buffers(task, describe(&ops[i]), &ops[i]), tilings[i]);
+        part->grid.first_output = i ? task->stream_gemv_pair.parts[0].grid.row_blocks : 0;
+        CHECK(ops[i].input.rows <= GEMV_TOKENS && !ops[i].matrix->orders);
+    }
+    return task;
+}
+
 void plan_gemv_pair(Planner *planner, GemmOp first, GemmOp second) {
     const Gpu *gpu = planner->gpu;
-    const GemmOp ops[] = {first, second};
     int blocks = CEIL_DIV(first.matrix->n, STRIP_ROWS) + CEIL_DIV(second.matrix->n, STRIP_ROWS);
     /* Few, long rows fill the GPU only with split-K. */
     int col_blocks = CEIL_DIV(first.matrix->k, TILE_COLS);
@@ -271,12 +282,28 @@ void plan_gemv_pair(Planner *planner, GemmOp first, GemmOp second) {
                      .rows = STRIP_ROWS,
                      .deep_ring = deep,
                      .splits = splits};
-    Task *task = planner_add(planner, TASK_STREAM_GEMV_PAIR, (Launch){0});
-    for (size_t i = 0; i < COUNT_OF(ops); i++) {
-        StreamGemv *part = &task->stream_gemv_pair.parts[i];
-        *part = shape_stream_gemv(gpu, task, bind_buffers(task, describe(&ops[i]), &ops[i]), tiling);
-        part->grid.first_output = i ? task->stream_gemv_pair.parts[0].grid.row_blocks : 0;
-        CHECK(ops[i].input.rows <= GEMV_TOKENS && !ops[i].matrix->orders);
-    }
+    Task *task = add_stream_gemv_pair(planner, (GemmOp[]){first, second}, (Tiling[]){tiling, tiling});
     limit_occupancy(gpu, &task->launch, 2);
+}
+
+static bool is_one_plain_matrix(const Projection *projection) {
+    return projection->count == 1 && !projection->parts[0].orders;
+}
+
+void plan_two_projections(Planner *planner, const Projection *small, GemmOp small_op, const Projection *large,
+                          GemmOp large_op) {
+    small_op.matrix = small->parts;
+    large_op.matrix = large->parts;
+    Gemm gemm = describe(&large_op);
+    Tiling tiling = choose_tiling(planner->gpu, &gemm, &planner->tilings);
+    if (tiling.kernel != GEMV_STREAM || tiling.splits > 1 || !is_one_plain_matrix(small) ||
+        !is_one_plain_matrix(large)) {
+        plan_projection(planner, small, small_op);
+        plan_projection(planner, large, large_op);
+        return;
+    }
+    /* The small one's blocks start first, and all of a block's warps share a strip. */
+    Tiling narrow = tiling;
+    narrow.rows = STRIP_ROWS;
+    add_stream_gemv_pair(planner, (GemmOp[]){small_op, large_op}, (Tiling[]){narrow, tiling});
 }

@@ -41,6 +41,10 @@ void plan_gate_up(Planner *planner, const GpuMlp *mlp, GemmOp op);
 /* Two GEMVs of one input in one launch, for up to GEMV_TOKENS rows and no column order. */
 void plan_gemv_pair(Planner *planner, GemmOp first, GemmOp second);
 
+/* Two projections of one input. Where it can, the small one rides in the large one's launch. */
+void plan_two_projections(Planner *planner, const Projection *small, GemmOp small_op, const Projection *large,
+                          GemmOp large_op);
+
 /* For a task whose launch includes a register GEMV: declares its buffers, and sets the launch to the GEMV's.
  */
 RegisterGemv bind_register_gemv(Task *task, GemmOp op);

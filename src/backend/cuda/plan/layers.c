@@ -1,5 +1,7 @@
 #include "backend/cuda/plan/layers.h"
 
+#include <string.h>
+
 #include "backend/cuda/kernels/attention/contiguous.h"
 #include "backend/cuda/kernels/rows/norm.h"
 #include "backend/cuda/plan/missing_kernels.h"
@@ -10,6 +12,7 @@ typedef struct {
     const Limits *limits;
     Uploads *uploads;
     const float *rope_sources[MAX_ROPES];
+    DeltaWeights *delta_weights; /* with room for every operation */
     Error *error;
 } Lowering;
 
@@ -27,13 +30,17 @@ static bool lower_rope(Lowering *lowering, Rope rope, int *index) {
     GpuModel *model = lowering->model;
     *index = 0;
     if (!rope.dims) return true;
-    for (; *index < model->rope_count; ++*index)
-        if (lowering->rope_sources[*index] == rope.frequencies && model->ropes[*index].scale == rope.scale)
+    size_t bytes = rope.dims / 2 * sizeof(float);
+    for (; *index < model->rope_count; ++*index) {
+        const Rope *known = &model->ropes[*index];
+        if (known->dims == rope.dims && known->scale == rope.scale &&
+            memcmp(lowering->rope_sources[*index], rope.frequencies, bytes) == 0)
             return true;
+    }
     if (*index == MAX_ROPES)
         return error_set(lowering->error, "it has more than %d rotary tables", MAX_ROPES);
     lowering->rope_sources[model->rope_count++] = rope.frequencies;
-    rope.frequencies = place_vector(lowering->uploads, rope.frequencies, rope.dims / 2 * sizeof(float));
+    rope.frequencies = place_vector(lowering->uploads, rope.frequencies, bytes);
     model->ropes[*index] = rope;
     return true;
 }
@@ -56,11 +63,11 @@ static bool set_attention(Lowering *lowering, AttentionShape shape, int head_dim
 }
 
 static bool lower_gqa(Lowering *lowering, const Gqa *gqa, GpuGqa *layer) {
-    if (gqa->gate.matrix) return error_set(lowering->error, "its gated attention has no GPU kernel yet");
     AttentionShape shape = {
         .heads = gqa->heads, .kv_heads = gqa->kv_heads, .key_dim = gqa->head_dim, .value_dim = gqa->head_dim};
     if (!set_attention(lowering, shape, gqa->head_dim)) return false;
-    layer->qkv = place_projection(lowering->uploads, (Linear[]){gqa->q, gqa->k, gqa->v}, 3);
+    layer->qkv = place_projection(lowering->uploads, (Linear[]){gqa->q, gqa->k, gqa->v, gqa->gate},
+                                  gqa->gate.matrix ? 4 : 3);
     layer->o = place_linear(lowering->uploads, gqa->o);
     layer->q_norm = lower_norm(lowering, gqa->q_norm, gqa->head_dim);
     layer->k_norm = lower_norm(lowering, gqa->k_norm, gqa->head_dim);
@@ -98,14 +105,67 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, GpuMla *layer) {
     return lower_rope(lowering, mla->rope, &layer->rope);
 }
 
-static bool lower_moe(Lowering *lowering, const Moe *moe, GpuMoe *layer) {
-    if (moe->shared_gate) return error_set(lowering->error, "its gated shared expert has no GPU kernel yet");
-    layer->router = lower_matrix(lowering, moe->router);
+/* Earlier taps that the model lacks are zeros. */
+static const float *place_convolution(Lowering *lowering, const Delta *delta) {
+    size_t channels = delta_channels(delta);
+    float *taps = xcalloc(DELTA_TAPS * channels, sizeof *taps);
+    memcpy(taps + (DELTA_TAPS - delta->taps) * channels, delta->conv, delta->taps * channels * sizeof *taps);
+    const float *placed = place_vector(lowering->uploads, taps, DELTA_TAPS * channels * sizeof *taps);
+    free(taps);
+    return placed;
+}
+
+static bool set_delta_shape(Lowering *lowering, const Delta *delta) {
+    GpuDeltas *deltas = &lowering->model->deltas;
+    DeltaShape shape = {.key_heads = delta->key_heads,
+                        .value_heads = delta->value_heads,
+                        .key_dim = delta->key_dim,
+                        .value_dim = delta->value_dim};
+    if (deltas->count && memcmp(&deltas->shape, &shape, sizeof shape) != 0)
+        return error_set(lowering->error, "its recurrent layers differ in shape");
+    if (shape.key_dim % 8 || shape.key_dim > DELTA_DIM || shape.value_dim > DELTA_DIM ||
+        delta->taps > DELTA_TAPS)
+        return error_set(lowering->error,
+                         "its recurrent layers have keys of %d, values of %d and %d taps, where multiples of "
+                         "8 up to %d, and up to %d taps, are needed",
+                         shape.key_dim, shape.value_dim, delta->taps, DELTA_DIM, DELTA_TAPS);
+    if ((deltas->count + 1) * (size_t)shape.value_heads * sizeof(DeltaHeadState) > INT32_MAX)
+        return error_set(lowering->error, "its recurrent state has more than 2 GiB for a sequence");
+    if (shape.value_heads % 2 && !gpu_can_fuse(delta->decay, delta->beta))
+        return error_set(
+            lowering->error,
+            "its in_proj_a and in_proj_b differ in format, and a rank has an odd number of their rows");
+    deltas->shape = shape;
+    return true;
+}
+
+static bool lower_delta(Lowering *lowering, const Delta *delta, GpuDelta *layer) {
+    if (!set_delta_shape(lowering, delta)) return false;
+    Uploads *uploads = lowering->uploads;
+    size_t head_bytes = delta->value_heads * sizeof(float);
+    layer->index = lowering->model->deltas.count++;
+    layer->inputs = place_projection(uploads, (Linear[]){{.matrix = delta->qkv}, {.matrix = delta->gate}}, 2);
+    layer->logits =
+        place_projection(uploads, (Linear[]){{.matrix = delta->decay}, {.matrix = delta->beta}}, 2);
+    layer->o = lower_matrix(lowering, delta->o);
+    layer->o_norm = lower_norm(lowering, delta->o_norm, delta->value_dim);
+    DeltaWeights *weights = &lowering->delta_weights[layer->index];
+    weights->conv = place_convolution(lowering, delta);
+    weights->decay_rate = place_vector(uploads, delta->decay_rate, head_bytes);
+    weights->decay_bias = place_vector(uploads, delta->decay_bias, head_bytes);
+    return true;
+}
+
+static void lower_moe(Lowering *lowering, const Moe *moe, GpuMoe *layer) {
+    Linear linears[] = {{.matrix = moe->router}, {.matrix = moe->shared_gate}};
+    Projection routers = place_projection(lowering->uploads, linears, moe->shared_gate ? 2 : 1);
+    layer->router = routers.parts[0];
+    layer->shared_gate = routers.parts[1];
+    layer->shared_gate_at = routers.count == 1 ? moe->expert_count : ROUND_UP(moe->expert_count, 2);
     layer->choice_bias = place_vector(lowering->uploads, moe->choice_bias, moe->expert_count * sizeof(float));
     layer->experts = place_mlp(lowering->uploads, moe->experts, moe_local_experts(moe));
     if (moe->shared) layer->shared = place_mlp(lowering->uploads, moe->shared, 0);
     lowering->model->has_experts = true;
-    return true;
 }
 
 static bool lower_eh_proj(Lowering *lowering, const Op *op, GpuEhProj *layer) {
@@ -139,11 +199,9 @@ static bool lower_op(Lowering *lowering, const Op *op, GpuLayer *layer) {
         break;
     case OP_GQA: return lower_gqa(lowering, &op->gqa, &layer->gqa);
     case OP_MLA: return lower_mla(lowering, &op->mla, &layer->mla);
-    case OP_DELTA:
-        return error_set(lowering->error,
-                         "its recurrent layers (the gated delta rule) have no GPU kernels yet");
+    case OP_DELTA: return lower_delta(lowering, &op->delta, &layer->delta);
     case OP_MLP: layer->mlp = place_mlp(lowering->uploads, &op->mlp, 0); break;
-    case OP_MOE: return lower_moe(lowering, &op->moe, &layer->moe);
+    case OP_MOE: lower_moe(lowering, &op->moe, &layer->moe); break;
     case OP_HEAD: layer->table = lower_head(lowering, layer); break;
     case OP_EH_PROJ: return lower_eh_proj(lowering, op, &layer->eh_proj);
     }
@@ -160,8 +218,9 @@ static bool permutes_input(const GpuLayer *layer) {
     switch (layer->op->kind) {
     case OP_GQA: return any_order(&layer->gqa.qkv);
     case OP_MLA: return any_order(&layer->mla.down);
+    case OP_DELTA: return any_order(&layer->delta.inputs) || any_order(&layer->delta.logits);
     case OP_MLP: return layer->mlp.gate.orders || layer->mlp.up.orders;
-    case OP_MOE: return layer->moe.router.orders;
+    case OP_MOE: return layer->moe.router.orders || layer->moe.shared_gate.orders;
     default: return false;
     }
 }
@@ -170,7 +229,12 @@ bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, co
                      Uploads *uploads, Error *error) {
     int count = program->op_count + program->draft_op_count;
     *model = (GpuModel){.program = program, .layers = xcalloc(count, sizeof(GpuLayer))};
-    Lowering lowering = {.model = model, .gpu = gpu, .limits = limits, .uploads = uploads, .error = error};
+    Lowering lowering = {.model = model,
+                         .gpu = gpu,
+                         .limits = limits,
+                         .uploads = uploads,
+                         .delta_weights = xcalloc(count, sizeof(DeltaWeights)),
+                         .error = error};
     bool ok = program->hidden <= MAX_HIDDEN ||
               error_set(error, "its hidden size is %d, and the limit is %d", program->hidden, MAX_HIDDEN);
     ok = ok && gpu_has_kernels(program, error);
@@ -181,5 +245,14 @@ bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, co
         layer->permutes_input = permutes_input(layer);
         if (i > 0) layer[-1].next_shares_input = op->norm.kind == NORM_NONE;
     }
+    if (model->deltas.count)
+        model->deltas.weights =
+            place_vector(uploads, lowering.delta_weights, model->deltas.count * sizeof(DeltaWeights));
+    free(lowering.delta_weights);
+
+    /* Batches have tiles even for a model that was cut down to its recurrent layers. */
+    if (ok && !model->attention.shape.heads)
+        ok = set_attention(&lowering,
+                           (AttentionShape){.heads = 1, .kv_heads = 1, .key_dim = 8, .value_dim = 8}, 0);
     return ok || error_wrap(error, "this model runs only with --device cpu");
 }

@@ -1,11 +1,12 @@
 /* A program lowered to the GPU: each operation with its matrices and vectors at their device addresses. */
 #pragma once
 
+#include "backend/cuda/kernels/delta/delta_rule.h"
 #include "backend/cuda/plan/attention_tiles.h"
 #include "backend/cuda/plan/weights.h"
 
 typedef struct {
-    Projection qkv;
+    Projection qkv; /* and then any gate */
     GpuMatrix o;
     Norm q_norm, k_norm;
     int rope; /* index into GpuModel.ropes */
@@ -22,7 +23,25 @@ typedef struct {
 } GpuMla;
 
 typedef struct {
-    GpuMatrix router;
+    Projection inputs; /* qkv, then the gate */
+    Projection logits; /* decay, then beta */
+    GpuMatrix o;
+    Norm o_norm;
+    int index; /* among the model's recurrent layers */
+} GpuDelta;
+
+/* What all recurrent layers share. */
+typedef struct {
+    DeltaShape shape;
+    int count;
+    const DeltaWeights *weights; /* on the GPU, by index */
+} GpuDeltas;
+
+/* A shared expert's gate is one more row of the router if their formats allow, and else a matrix of its own.
+ */
+typedef struct {
+    GpuMatrix router, shared_gate;
+    int shared_gate_at; /* among a token's logits */
     const float *choice_bias;
     GpuMlp experts, shared;
 } GpuMoe;
@@ -44,6 +63,7 @@ typedef struct {
         };
         GpuGqa gqa;
         GpuMla mla;
+        GpuDelta delta;
         GpuMlp mlp;
         GpuMoe moe;
         GpuEhProj eh_proj;
@@ -54,6 +74,7 @@ typedef struct {
     const Program *program;
     GpuLayer *layers;        /* the program's operations, and then its draft operations */
     AttentionKind attention; /* of every layer, since a program has one width of cache */
+    GpuDeltas deltas;
     Rope ropes[MAX_ROPES];
     int rope_count;
     bool has_experts;

@@ -15,15 +15,6 @@ void plan_mlp(Pass *pass, const GpuLayer *layer) {
     add_mlp(pass, &layer->mlp, pass_input(pass, layer, true));
 }
 
-/* It comes before the router, which does not depend on it, so that the scheduler can run them side by side.
- */
-static void add_shared_expert(const Pass *pass, const GpuLayer *layer, GemmInput input) {
-    if (!layer->op->moe.shared) return;
-    pass_enter(pass, PART_SHARED);
-    add_mlp(pass, &layer->moe.shared, input);
-    pass_enter(pass, PART_ROUTER);
-}
-
 /* Begins the logits, and gives the GEMM that writes them. */
 static GemmOp router_op(const Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
     int stride = experts->route.logit_stride;
@@ -35,11 +26,50 @@ static GemmOp router_op(const Pass *pass, const GpuLayer *layer, ExpertsOp *expe
                     .epilogue = EPILOGUE_F32};
 }
 
+static View shared_gate_logits(const GpuLayer *layer, const ExpertsOp *experts) {
+    return view_from(experts->logits, layer->moe.shared_gate_at);
+}
+
+/* After the router. A gate scales the activations, which are fewer than the results. */
+static void add_shared_down(const Pass *pass, const GpuLayer *layer, const ExpertsOp *experts,
+                            View activations) {
+    const GpuMatrix *down = &layer->moe.shared.down;
+    if (layer->op->moe.shared_gate)
+        plan_sigmoid_gate(pass->planner, (GateOp){.x = activations,
+                                                  .rows = pass->count,
+                                                  .width = down->k,
+                                                  .gates = shared_gate_logits(layer, experts),
+                                                  .gate_stride = experts->route.logit_stride});
+    pass_output(pass, down, activations, 1);
+}
+
+/* A shared expert that does not depend on the router comes first, so that the scheduler can run them side by
+ * side. */
+static void add_router_and_shared(const Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
+    const Moe *moe = &layer->op->moe;
+    const GpuMlp *shared = &layer->moe.shared;
+    pass_enter(pass, PART_SHARED);
+    if (moe->shared && !moe->shared_gate) add_mlp(pass, shared, experts->input);
+    pass_enter(pass, PART_ROUTER);
+    GemmOp router = router_op(pass, layer, experts);
+    plan_gemm(pass->planner, router);
+    if (!moe->shared_gate) return;
+
+    pass_enter(pass, PART_SHARED);
+    router.matrix = &layer->moe.shared_gate;
+    router.y = shared_gate_logits(layer, experts);
+    if (router.matrix->n) plan_gemm(pass->planner, router);
+    View activations = begin_activations(pass, shared);
+    plan_gate_up(pass->planner, shared, (GemmOp){.input = experts->input, .y = activations});
+    add_shared_down(pass, layer, experts, activations);
+    pass_enter(pass, PART_ROUTER);
+}
+
 /* Whether the shared expert's gate and up matrices can share the router's launch. */
 static bool pairs_with_router(const Pass *pass, const GpuLayer *layer) {
     const GpuMlp *shared = &layer->moe.shared;
     return layer->op->moe.shared && shared->fused && !mlp_permutes(shared) && !layer->moe.router.orders &&
-           uses_gemv(pass->planner->gpu) && pass->count <= GEMV_TOKENS;
+           !layer->moe.shared_gate.n && uses_gemv(pass->planner->gpu) && pass->count <= GEMV_TOKENS;
 }
 
 /* Returns the shared expert's activations. */
@@ -60,20 +90,18 @@ static void add_sorted_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts
     if (paired) {
         activations = add_router_and_shared_up(pass, layer, experts);
     } else {
-        add_shared_expert(pass, layer, experts->input);
-        plan_gemm(pass->planner, router_op(pass, layer, experts));
+        add_router_and_shared(pass, layer, experts);
     }
     ExpertRows rows = plan_routing(pass->planner, experts, &pass->pending);
     /* After the sort, it lets the routed experts learn their runs, and load their weights, early. */
-    if (paired) pass_output(pass, &layer->moe.shared.down, activations, 1);
+    if (paired) add_shared_down(pass, layer, experts, activations);
     pass_enter(pass, PART_EXPERTS);
     plan_sorted_experts(pass->planner, experts, &rows, &pass->pending);
 }
 
 static void add_direct_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
     experts->input = pass_input(pass, layer, !layer->op->moe.shared);
-    add_shared_expert(pass, layer, experts->input);
-    plan_gemm(pass->planner, router_op(pass, layer, experts));
+    add_router_and_shared(pass, layer, experts);
     pass_enter(pass, PART_EXPERTS);
     plan_direct_experts(pass->planner, experts, (SharedDown){0}, pass->sums);
 }
@@ -87,18 +115,19 @@ static void add_direct_moe_with_pair(Pass *pass, const GpuLayer *layer, ExpertsO
     View activations = add_router_and_shared_up(pass, layer, experts);
     if (!takes_down) {
         pass_enter(pass, PART_SHARED);
-        pass_output(pass, &shared->down, activations, 1);
+        add_shared_down(pass, layer, experts, activations);
     }
     pass_enter(pass, PART_EXPERTS);
-    plan_direct_experts(pass->planner, experts,
-                        (SharedDown){.down = takes_down ? &shared->down : NULL, .activations = activations},
-                        pass->sums);
+    SharedDown down = {.down = takes_down ? &shared->down : NULL, .activations = activations};
+    if (layer->op->moe.shared_gate) down.gate = shared_gate_logits(layer, experts);
+    plan_direct_experts(pass->planner, experts, down, pass->sums);
 }
 
 void plan_moe(Pass *pass, const GpuLayer *layer) {
     const Moe *moe = &layer->op->moe;
+    int logits = moe->shared_gate ? layer->moe.shared_gate_at + 1 : moe->expert_count;
     ExpertsOp experts = {.experts = &layer->moe.experts,
-                         .route = {.logit_stride = ROUND_UP(moe->expert_count, 2),
+                         .route = {.logit_stride = ROUND_UP(logits, 2),
                                    .choice_bias = layer->moe.choice_bias,
                                    .route = moe->route,
                                    .normalize = moe->normalize,

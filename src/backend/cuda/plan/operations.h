@@ -5,5 +5,9 @@
 
 void plan_gqa(Pass *pass, const GpuLayer *layer);
 void plan_mla(Pass *pass, const GpuLayer *layer);
+void plan_delta(Pass *pass, const GpuLayer *layer);
 void plan_mlp(Pass *pass, const GpuLayer *layer);
 void plan_moe(Pass *pass, const GpuLayer *layer);
+
+/* After the drafts are accepted: brings the recurrent state of their sequences up to date. */
+void plan_delta_replay(const Pass *pass, View last_rows);

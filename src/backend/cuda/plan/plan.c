@@ -19,6 +19,34 @@ static GpuSlots place_slots(Allocator *allocator, const Program *program, const 
     return slots;
 }
 
+static size_t recurrent_slot_bytes(const GpuPlan *plan) {
+    const GpuDeltas *deltas = &plan->model.deltas;
+    return (size_t)deltas->count * deltas->shape.value_heads * sizeof(DeltaHeadState);
+}
+
+DeltaStates gpu_plan_delta_states(const GpuPlan *plan) {
+    return (DeltaStates){.slots = plan->recurrent_state,
+                         .pages = plan->cache,
+                         .slot_bytes = (uint32_t)recurrent_slot_bytes(plan),
+                         .page_bytes = (uint32_t)plan->sizes.page_bytes};
+}
+
+static void place_recurrent_state(GpuPlan *plan) {
+    const GpuDeltas *deltas = &plan->model.deltas;
+    const Limits *limits = &plan->sizes.limits;
+    Allocator *allocator = &plan->allocator;
+    if (!deltas->count) return;
+    size_t before = allocator->used;
+    plan->recurrent_state = allocator_take(allocator, limits->max_slots * recurrent_slot_bytes(plan));
+    DeltaKept *kept = &plan->kept_inputs;
+    kept->rows = limits->drafts ? limits_decode_rows(limits) : 0;
+    size_t rows = (size_t)deltas->count * kept->rows;
+    kept->qkv = allocator_take(allocator, rows * delta_shape_channels(deltas->shape) * sizeof(Bf16));
+    kept->logits = allocator_take(allocator, rows * 2 * deltas->shape.value_heads * sizeof(float));
+    plan->sizes.state_bytes = allocator->used - before;
+    plan->sizes.snapshot_pages = (int)CEIL_DIV(recurrent_slot_bytes(plan), plan->sizes.page_bytes);
+}
+
 static void place_state(GpuPlan *plan, const Program *program) {
     const Limits *limits = &plan->sizes.limits;
     Allocator *allocator = &plan->allocator;
@@ -165,10 +193,11 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
         return false;
     plan->sizes.weight_bytes = plan->allocator.used;
     cut_draft_heads(plan, program);
+    place_recurrent_state(plan);
     place_state(plan, program);
     measure_scratch(plan);
     scratch_place(&plan->scratch, &plan->allocator);
-    plan->sizes.scratch_bytes = plan->allocator.used - plan->sizes.weight_bytes;
+    plan->sizes.scratch_bytes = plan->allocator.used - plan->sizes.weight_bytes - plan->sizes.state_bytes;
     return true;
 }
 

@@ -26,6 +26,8 @@ typedef struct {
 
     /* The state buffers. There is one slot more than the limits say, for the rows that pad a step. */
     GpuSlots slots;
+    uint8_t *recurrent_state; /* of all slots but the spare one */
+    DeltaKept kept_inputs;
     BatchLayout batch;
     uint32_t *masks;
     TokenLogprob *scores;
@@ -39,8 +41,8 @@ typedef struct {
     int rows_sampled_at_once;
 } GpuPlan;
 
-/* `block` is cleared device memory for the weights and the scratch, or NULL to learn how much that takes.
- * False if the kernels cannot run the program. Close it either way. */
+/* `block` is cleared device memory for the weights, the recurrent state and the scratch, or NULL to learn how
+ * much that takes. False if the kernels cannot run the program. Close it either way. */
 bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Error *error);
 void gpu_plan_close(GpuPlan *plan);
 
@@ -50,5 +52,7 @@ bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, Error *error);
 static inline bool gpu_plan_has_mtp(const GpuPlan *plan) {
     return plan->sizes.limits.drafts && plan->model.program->draft_op_count;
 }
+
+DeltaStates gpu_plan_delta_states(const GpuPlan *plan);
 
 static inline int cache_value_bytes(const Limits *limits) { return limits->fp8_cache ? 1 : sizeof(Bf16); }

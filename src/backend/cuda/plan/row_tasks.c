@@ -34,3 +34,16 @@ void plan_all_reduce(Planner *planner, NormOp op, Collective collective) {
     task->all_reduce = (AllReduce){.partial_sums = bind_rows(task, &op), .collective = collective};
     task->writes |= BUFFER_BIT(op.x.id);
 }
+
+void plan_sigmoid_gate(Planner *planner, GateOp op) {
+    bool by_row = buffer_type(op.gates.id) == ELEMENT_F32;
+    Task *task = planner_add(planner, TASK_SIGMOID_GATE, launch_for_each(op.rows * (op.width / 8), 256));
+    const void *gates =
+        task_reads(task, op.gates, (size_t)(op.rows - 1) * op.gate_stride + (by_row ? 1 : op.width));
+    task->sigmoid_gate = (SigmoidGate){.x = task_updates(task, op.x, (size_t)op.rows * op.width),
+                                       .rows = op.rows,
+                                       .width = op.width,
+                                       .gates = by_row ? NULL : gates,
+                                       .row_gates = by_row ? gates : NULL,
+                                       .gate_stride = op.gate_stride};
+}

@@ -17,3 +17,13 @@ void plan_norm(Planner *planner, NormOp op);
 
 /* The first part of an all-reduce: out = x + the pending add, and x becomes zeros. */
 void plan_all_reduce(Planner *planner, NormOp op, Collective collective);
+
+/* x *= sigmoid(gates). BF16 gates are one for each value, and FP32 ones are one for each row. */
+typedef struct {
+    View x;
+    int rows, width;
+    View gates;
+    int gate_stride;
+} GateOp;
+
+void plan_sigmoid_gate(Planner *planner, GateOp op);

@@ -19,6 +19,14 @@ void plan_updates(GpuPlan *plan, const GpuBatch *batch, TaskList *list) {
         task->update_pages = (UpdatePages){
             .slots = plan->slots, .updates = batch->page_updates, .count = batch->page_update_count};
     }
+    if (batch->restore_count) {
+        Grid grid = {.x = 4 * plan->gpu.sms, .y = batch->restore_count};
+        Task *task = planner_add(&planner, TASK_RESTORE_STATES, (Launch){.grid = grid, .threads = 512});
+        task->reads = BUFFER_BIT(BUFFER_BATCH) | BUFFER_BIT(BUFFER_KV_CACHE);
+        task->writes = BUFFER_BIT(BUFFER_RECURRENT_STATE);
+        task->restore_states = (RestoreStates){
+            .states = gpu_plan_delta_states(plan), .copies = batch->restores, .words = batch->words};
+    }
     planner_finish(&planner, &plan->workspaces);
 }
 
@@ -40,6 +48,7 @@ static void add_operation(Pass *pass, const GpuLayer *layer) {
     switch (layer->op->kind) {
     case OP_GQA: plan_gqa(pass, layer); break;
     case OP_MLA: plan_mla(pass, layer); break;
+    case OP_DELTA: plan_delta(pass, layer); break;
     case OP_MLP: plan_mlp(pass, layer); break;
     case OP_MOE: plan_moe(pass, layer); break;
     default: CHECK(false);
@@ -142,6 +151,7 @@ static void add_drafts(Pass *pass) {
     bool any = pass->batch->further.row_count > 0;
     pass_enter(pass, PART_DRAFT);
     View last_rows = any ? plan_accept_drafts(pass) : (View){0};
+    plan_delta_replay(pass, last_rows);
     if (pass->program->draft_op_count) add_mtp_drafts(pass, last_rows);
     if (any) plan_look_up_drafts(pass);
 }

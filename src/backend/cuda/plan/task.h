@@ -4,9 +4,11 @@
 
 #include "backend/cuda/kernels/attention/contiguous.h"
 #include "backend/cuda/kernels/attention/paged.h"
+#include "backend/cuda/kernels/delta/delta_rule.h"
 #include "backend/cuda/kernels/gemm/mma.h"
 #include "backend/cuda/kernels/gemm/wgmma.h"
 #include "backend/cuda/kernels/moe/direct.h"
+#include "backend/cuda/kernels/rows/gate.h"
 #include "backend/cuda/kernels/rows/gather.h"
 #include "backend/cuda/kernels/rows/norm.h"
 #include "backend/cuda/kernels/sampling/drafts.h"
@@ -18,12 +20,14 @@
 #define KERNEL_TASKS(ROW)                                                                                    \
     ROW(TASK_ADMIT, admit, Admit)                                                                            \
     ROW(TASK_UPDATE_PAGES, update_pages, UpdatePages)                                                        \
+    ROW(TASK_RESTORE_STATES, restore_states, RestoreStates)                                                  \
     ROW(TASK_ADD_LENGTHS, add_lengths, AddLengths)                                                           \
     ROW(TASK_ROW_METADATA, row_metadata, RowMetadata)                                                        \
     ROW(TASK_EMBED, embed, Embedding)                                                                        \
     ROW(TASK_NORM, norm, NormRows)                                                                           \
     ROW(TASK_PERMUTE_COLUMNS, permute_columns, PermuteColumns)                                               \
     ROW(TASK_GATHER_ROWS, gather_rows, GatherRows)                                                           \
+    ROW(TASK_SIGMOID_GATE, sigmoid_gate, SigmoidGate)                                                        \
     ROW(TASK_REGISTER_GEMV, register_gemv, RegisterGemv)                                                     \
     ROW(TASK_STREAM_GEMV, stream_gemv, StreamGemv)                                                           \
     ROW(TASK_STREAM_GEMV_PAIR, stream_gemv_pair, StreamGemvPair)                                             \
@@ -40,6 +44,10 @@
     ROW(TASK_CONTIGUOUS_MMA, contiguous_mma, ContiguousAttention)                                            \
     ROW(TASK_CONTIGUOUS_WGMMA, contiguous_wgmma, ContiguousAttention)                                        \
     ROW(TASK_CONTIGUOUS_MERGE, contiguous_merge, ContiguousAttention)                                        \
+    ROW(TASK_DELTA_STEP, delta_step, DeltaRule)                                                              \
+    ROW(TASK_DELTA_PREPARE_CHUNKS, delta_prepare_chunks, DeltaRule)                                          \
+    ROW(TASK_DELTA_SCAN_CHUNKS, delta_scan_chunks, DeltaRule)                                                \
+    ROW(TASK_DELTA_REPLAY, delta_replay, DeltaRule)                                                          \
     ROW(TASK_TOP_K, top_k, Route)                                                                            \
     ROW(TASK_SORT_PAIRS, sort_pairs, Route)                                                                  \
     ROW(TASK_DIRECT_UP, direct_up, DirectUp)                                                                 \

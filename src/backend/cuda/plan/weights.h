@@ -23,7 +23,7 @@ typedef struct {
 
 /* Matrices whose results lie side by side in a row. */
 typedef struct {
-    GpuMatrix parts[3];
+    GpuMatrix parts[4];
     int count;
 } Projection;
 

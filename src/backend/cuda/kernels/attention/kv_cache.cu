@@ -133,7 +133,7 @@ template <int PAIRS, int HEADS> static __global__ void store_kv(const StoreKv p)
     bool is_value = warp >= query_warps + key_warps;
     int first = HEADS * (is_query ? warp : warp - query_warps - is_value * key_warps); /* among its kind */
     int head = (is_query ? 0 : p.heads + is_value * p.kv_heads) + first;
-    Bf16 *values = p.qkv + ((size_t)row * (p.heads + 2 * p.kv_heads) + head) * p.head_dim;
+    Bf16 *values = p.qkv + (size_t)row * p.stride + head * p.head_dim;
     HeadRun<Bf16> from = {.values = values,
                           .width = p.head_dim,
                           .count = (is_query ? p.heads : p.kv_heads) - first,

@@ -32,8 +32,9 @@ SHAPE_FUNCTION int store_heads_per_warp(int rows) { return rows < 128 ? 1 : STOR
 
 /* For each row there are warps for the queries, the keys and the values. */
 typedef struct {
-    Bf16 *qkv; /* [count][heads + 2 * kv_heads][head_dim]; the queries are normed and rotated in place */
-    int count, heads, kv_heads, head_dim;
+    Bf16 *qkv; /* a row starts with [heads + 2 * kv_heads][head_dim]; the queries are normed and rotated in
+                  place */
+    int count, stride, heads, kv_heads, head_dim;
     Norm q_norm, k_norm;
     Rotation rotation;
     const int32_t *cache_indices; /* from RowMetadata */

@@ -124,7 +124,7 @@ DEVICE void run_score_warp(const PagedAttention &p, const BlockWork &work, const
         ring.mask_scores(p, stage, queries[0], scores);
         softmax.update(scores, p.score_scale * (float)M_LOG2E);
         uint32_t a[4];
-        probabilities_operand(scores, 0, a);
+        accumulators_operand(scores, 0, a);
         exchange.probabilities[stage % 2][query_tile][lane] = pack(a);
         if (lane % 4 == 0)
             exchange.rescale_factors[stage % 2][query_tile][lane / 4] = {softmax.rescale_factors[0],

@@ -131,7 +131,7 @@ template <typename S> DEVICE void compute_probabilities(const PagedAttention &p,
 #pragma unroll
         for (int i = 0; i < S::POSITIONS / 16; i++) {
             uint32_t a[4];
-            probabilities_operand(scores, i, a);
+            accumulators_operand(scores, i, a);
             stmatrix(operand_address(slot.address() + S::ROTARY_AT + row * 128, i), a);
         }
         if (lane % 4 == 0)

@@ -79,7 +79,7 @@ DEVICE void accumulate_values(uint32_t stage, const float (&probabilities)[S::QU
     for (int step = 0; step < S::POSITIONS / 16; step++) {
         uint32_t a[S::QUERY_TILES][4], b[4];
 #pragma unroll
-        for (int i = 0; i < S::QUERY_TILES; i++) probabilities_operand(probabilities[i], step, a[i]);
+        for (int i = 0; i < S::QUERY_TILES; i++) accumulators_operand(probabilities[i], step, a[i]);
 #pragma unroll
         for (int tile = 0; tile < S::VALUE_TILES; tile += 2) {
             load_values<S>(b, own_share, step, tile);

@@ -41,12 +41,3 @@ struct OnlineSoftmax {
         return __any_sync(ALL_LANES, rescale_factors[0] != 1 || rescale_factors[1] != 1);
     }
 };
-
-/* The probabilities of 16 positions from 16 * step on, as an mma's A operand. */
-template <int TILES>
-DEVICE void probabilities_operand(const float (&probabilities)[TILES][4], int step, uint32_t (&a)[4]) {
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        a[i] = to_bf16x2(probabilities[2 * step + i / 2][i % 2 * 2],
-                         probabilities[2 * step + i / 2][i % 2 * 2 + 1]);
-}

@@ -167,7 +167,7 @@ template <typename S> struct Consumer {
     /* Only while no wgmma reads the earlier ones. */
     __device__ __forceinline__ void pack_probabilities() {
 #pragma unroll
-        for (int i = 0; i < STEPS; i++) probabilities_operand(scores, i, probabilities[i]);
+        for (int i = 0; i < STEPS; i++) accumulators_operand(scores, i, probabilities[i]);
     }
 };
 #endif

@@ -64,6 +64,9 @@ DEVICE float rcp_approx(float value) {
     return result;
 }
 
+DEVICE float sigmoid(float value) { return rcp_approx(1 + exp2_approx(-(float)M_LOG2E * value)); }
+DEVICE float silu(float value) { return value * sigmoid(value); }
+
 /* Unsigned integers in the order of the floats; none is 0. */
 DEVICE uint32_t ordered_bits(float value) {
     uint32_t bits = __float_as_uint(value + 0.0F);
@@ -153,6 +156,14 @@ DEVICE void mma(float (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b
         "{%0, %1, %2, %3};"
         : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/* 16 columns of accumulators from 16 * step on, rounded to BF16, as another mma's A operand. */
+template <int TILES>
+DEVICE void accumulators_operand(const float (&acc)[TILES][4], int step, uint32_t (&a)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        a[i] = to_bf16x2(acc[2 * step + i / 2][i % 2 * 2], acc[2 * step + i / 2][i % 2 * 2 + 1]);
 }
 
 /* Four lanes hold a row of four neighbouring mma tiles, a pair of BF16 values of each. Lane t gets all of

@@ -4,8 +4,6 @@
 
 #include "backend/cuda/kernels/gemm/work.cuh"
 
-DEVICE float silu(float value) { return value * rcp_approx(1 + exp2_approx(-(float)M_LOG2E * value)); }
-
 /* Calls write(y, a, b) with a lane's results for its two rows of the matrix, token by token. */
 template <typename T, int TILES, typename Write>
 DEVICE void for_each_token(const Gemm &p, const TokenTile &tokens, int col, const float (&acc)[TILES][4],

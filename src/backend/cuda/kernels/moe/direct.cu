@@ -174,10 +174,13 @@ static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, 2)
     pdl_wait();
     if (!PER_LANE && input < p.route.top_k)
         weight = __ldcg(p.route.top_k_weights + token * p.route.top_k + input);
+    if (p.shared_gate && input == p.route.top_k)
+        weight = __ldcg(p.shared_gate + token * p.route.logit_stride);
     stage_values(x, from, begin * TILE_COLS + 8 * lane, 8 * 32, end * TILE_COLS, p.inner);
     __syncwarp(); /* every lane's columns are written */
+    if (p.shared_gate && input == p.route.top_k) weight = sigmoid(weight);
 
-    /* Main loop. */
+        /* Main loop. */
 #pragma unroll 1
     for (int i = 0; i < strips; i++) {
         float acc[4] = {};

@@ -30,6 +30,7 @@ typedef struct {
     /* The down matrix of a shared expert, and its input [tokens][inner]; or NULL. */
     TiledMatrix shared;
     const Bf16 *shared_activations;
+    const float *shared_gate; /* NULL, or among a token's logits the one whose sigmoid is its weight */
 } DirectMoe;
 
 /* The grid is (blocks, tokens). It triggers the next launch after its PDL wait, and after writing any top-k.
