@@ -13,6 +13,7 @@ def build_wheel(
 ) -> str:
     with tempfile.TemporaryDirectory() as folder:
         build, packed = Path(folder, "build"), Path(folder, "packed")
+        subprocess.run(["scripts/setup", "check"], check=True)  # It names what is missing, even make.
         subprocess.run(["make", "all", f"BUILD={build}"], check=True)
         environment = os.environ | {"PYTHON": sys.executable}
         subprocess.run(["scripts/package", build, packed, "wheel"], check=True, env=environment)

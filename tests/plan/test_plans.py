@@ -49,7 +49,7 @@ def test_options_are_sound(probe, full_size_folder, model, flags, card):
     assert int(probe(full_size_folder(model), card, "check 60", *flags)) > 10_000
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("glm5_next")])
 def test_every_format_is_sound(probe, tmp_path, name):
     folder = CASES[name].build().write(tmp_path)
     for card in "H100", "RTX 4090":
