@@ -51,6 +51,10 @@ static int find_foreign(const char *key) {
 void keys_lift_text_config(json_t *settings) {
     const char *key;
     json_t *value, *inner = json_incref(json_object_get(settings, "text_config"));
+    if (inner && json_is_word(json_object_get(settings, "model_type"), "cohere2_vision")) {
+        json_t *type = json_object_get(inner, "model_type");
+        json_object_set_new(settings, "model_type", type ? json_incref(type) : json_string("cohere2"));
+    }
     json_object_foreach(inner, key, value) {
         bool stays =
             strcmp(key, "model_type") == 0 || strcmp(key, "text_config") == 0 ||

@@ -4,7 +4,8 @@
 #include "model/families.h"
 
 /* A model with a vision tower keeps its text model's keys in "text_config". This moves them to the top, and
- * leaves that object empty. NULL is allowed. */
+ * leaves that object empty. A cohere2_vision may wrap either of two families, so it takes its text model's
+ * type. NULL is allowed. */
 void keys_lift_text_config(json_t *settings);
 
 /* Lays `overrides` over `settings`, without the stored keys that would outrank them. It refuses a key that

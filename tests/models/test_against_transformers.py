@@ -40,6 +40,23 @@ def test_quantizing_on_load_leaves_packed_matrices_alone(recorded, device):
         assert distance(server.score(model.tokens), model.logprobs) < 0.25
 
 
+@pytest.mark.parametrize("name", ["cohere2", "cohere2_moe-averaged"])
+def test_cohere_beside_a_vision_tower(recorded, name, tmp_path):
+    model, checkpoint = recorded(name), CASES[name].build()
+    settings = checkpoint.config.pop("quantization_config", None)
+    tensors = {
+        key.replace("model.", "model.language_model.", 1): t for key, t in checkpoint.tensors().items()
+    }
+    tensors["model.vision_tower.post_layernorm.weight"] = tensors["model.language_model.norm.weight"]
+    checkpoint.config = {
+        "model_type": "cohere2_vision",
+        "text_config": checkpoint.config,
+        "quantization_config": settings,
+    }
+    with Server(checkpoint.write(tmp_path, tensors=tensors), device="plain") as server:
+        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance("plain")
+
+
 def set_keys(**keys):
     return lambda checkpoint: checkpoint.config.update(keys)
 
