@@ -10,7 +10,9 @@
 enum { FIXED_DEPTH_NGRAM = 5, LEAST_NGRAM = 2 };
 
 #define NGRAM_NAMES "ngram", "[ngram]", "ngram_gpu"
-#define MTP_NAMES "mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "deepseek_mtp", "qwen3_5_mtp", "qwen3_next_mtp"
+#define MTP_NAMES                                                                                            \
+    "mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "glm5_next_mtp", "deepseek_mtp", "qwen3_5_mtp",              \
+        "qwen3_next_mtp"
 
 static bool is_among(const char *text, const char *const *names) {
     while (*names && strcmp(*names, text) != 0) names++;
