@@ -54,6 +54,32 @@ static int parts_of(const Cache *cache, const Snapshot *snapshot) {
     return snapshot->at ? cache->layout->snapshot_pages : 0;
 }
 
+static Stamp stamp_of_use(const Cache *cache, const Sequence *sequence, int index) {
+    return recency_stamp(sequence->in_memory, cache->recency.now, index);
+}
+
+/* A hit falls back on an earlier snapshot if the end of the history is evicted, so that must not go first,
+ * though nothing holds it. A dirty page passes its stamp on to host memory by itself. */
+static void keep_snapshot_in_memory(Cache *cache, const Sequence *sequence, int at) {
+    for (int part = 0; at && part < cache->layout->snapshot_pages; part++)
+        for (Tier tier = TIER_DEVICE; tier <= TIER_HOST && layout_tier_pages(cache->layout, tier); tier++) {
+            PagePool *pool = cache->tiers.pools[tier];
+            int page = pages_find(pool, snapshot_key(sequence, at, part));
+            if (page == NO_PAGE) continue;
+            pages_raise_stamp(pool, page, stamp_of_use(cache, sequence, at));
+            if (pages_state(pool, page)->dirty) break;
+        }
+}
+
+static void claim_periodic_snapshots(Cache *cache, const Sequence *sequence, int pages) {
+    int period = snapshot_period(cache->layout);
+    for (int at = period; cache->layout->snapshot_pages && at < pages; at += period) {
+        keep_snapshot_in_memory(cache, sequence, at);
+        for (int part = 0; part < cache->layout->snapshot_pages; part++)
+            keep_on_disk(cache, sequence, snapshot_key(sequence, at, part), at);
+    }
+}
+
 static void claim_hit(Cache *cache, const Sequence *sequence, int pages) {
     for (int i = 0; i < pages; i++)
         for (int group = 0; group < cache->layout->groups; group++)
@@ -61,6 +87,7 @@ static void claim_hit(Cache *cache, const Sequence *sequence, int pages) {
                 claim(cache, sequence, sequence_key(sequence, i, group), i);
     for (int part = 0; part < parts_of(cache, &sequence->snapshot); part++)
         claim(cache, sequence, snapshot_key(sequence, pages, part), pages);
+    claim_periodic_snapshots(cache, sequence, pages);
 }
 
 static void judge(Cache *cache, Sequence *sequence, const Hit *hit) {
@@ -199,13 +226,9 @@ static void publish(Cache *cache, const Sequence *sequence, int page, PageKey ke
     keep_on_disk(cache, sequence, key, index);
 }
 
-static void note_use(Cache *cache, const Sequence *sequence, int page, int index) {
-    pages_raise_stamp(cache->pool, page, recency_stamp(sequence->in_memory, cache->recency.now, index));
-}
-
 static void release(Cache *cache, const Sequence *sequence, int page, int index) {
     if (page == NO_PAGE) return;
-    note_use(cache, sequence, page, index);
+    pages_raise_stamp(cache->pool, page, stamp_of_use(cache, sequence, index));
     pages_release(cache->pool, page);
 }
 
@@ -232,20 +255,12 @@ static void replace_snapshot(Cache *cache, Sequence *sequence) {
     if (snapshot_lasts(cache->layout, sequence, sequence->snapshot.at)) publish_snapshot(cache, sequence);
 }
 
-/* A hit falls back on it if the end of the history is evicted, so it must not go before that. */
-static void note_use_of_snapshot(Cache *cache, const Sequence *sequence, int at) {
-    for (int part = 0; at && at <= sequence->published && part < cache->layout->snapshot_pages; part++) {
-        int page = pages_find(cache->pool, snapshot_key(sequence, at, part));
-        if (page != NO_PAGE) note_use(cache, sequence, page, at);
-    }
-}
-
 static void leave_snapshots(Cache *cache, Sequence *sequence) {
     publish_snapshot(cache, sequence);
     release_snapshot(cache, sequence, &sequence->next_snapshot);
     release_snapshot(cache, sequence, &sequence->snapshot);
-    note_use_of_snapshot(cache, sequence, snapshot_at_prompt_end(cache->layout, sequence));
-    note_use_of_snapshot(cache, sequence, snapshot_at_fork(sequence));
+    for (int at = 1; cache->layout->snapshot_pages && at <= sequence->published; at++)
+        if (snapshot_lasts(cache->layout, sequence, at)) keep_snapshot_in_memory(cache, sequence, at);
 }
 
 void cache_settle(Cache *cache, Sequence *sequence) {

@@ -7,13 +7,15 @@
 /* Of one page of the snapshot that follows `at` whole pages of the history. */
 PageKey snapshot_key(const Sequence *sequence, int at, int part);
 
-/* The two places, in whole pages, whose snapshots outlast later ones. 0 is none. */
+/* The places, in whole pages, whose snapshots outlast later ones: these two, of which 0 is none, and every
+ * multiple of the period. */
 int snapshot_at_prompt_end(const Layout *layout, const Sequence *sequence);
 int snapshot_at_fork(const Sequence *sequence);
+int snapshot_period(const Layout *layout);
 
 bool snapshot_lasts(const Layout *layout, const Sequence *sequence, int at);
 
-/* An entry takes one snapshot at most, so this lowers the sequence's `rows` if they pass both places. */
+/* An entry takes one snapshot at most, so this lowers the sequence's `rows` if they pass two such places. */
 void snapshot_limit_rows(const Layout *layout, Sequence *sequence);
 
 /* The place of a new snapshot that the sequence's `rows` may reach, or 0. */
