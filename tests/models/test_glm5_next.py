@@ -1,4 +1,7 @@
-"""GLM-5.3-Flash: sparse attention, a decay for each key channel, four streams and clamped MLPs."""
+"""GLM-5.3-Flash: sparse attention, a decay for each key channel, four streams and clamped MLPs.
+
+test_recurrent_state.py has its hits, drafts and preemption.
+"""
 
 import json
 import re
@@ -8,14 +11,9 @@ import pytest
 from support import families
 from support.cases import CASES, GLM5_NEXT
 from support.checkpoint import Checkpoint
-from support.drafting import NO_DRAFTS, RING, Counts, predictable, speculate
-from support.logprobs import decoding_distance, distance, generate, sampled_reply
+from support.drafting import RING
+from support.logprobs import decoding_distance, distance
 from support.server import Server, refused_start
-from support.tiers import metric
-
-PAGE = 16
-COLD = ["--no-enable-prefix-caching", *NO_DRAFTS]
-FP8 = ["--kv-cache-dtype", "fp8"]
 
 
 @pytest.mark.parametrize("path", ["plain", "cpu"])
@@ -48,7 +46,7 @@ def test_ranks_give_them_too(recorded, name, flags):
 
 def test_an_fp8_cache_stays_near(recorded):
     model = recorded("glm5_next")
-    with Server(model.folder, *FP8) as server:
+    with Server(model.folder, "--kv-cache-dtype", "fp8") as server:
         assert distance(server.score(model.tokens), model.logprobs) < model.tolerance("cpu")
 
 
@@ -109,53 +107,6 @@ def test_a_text_model_alone_with_stacked_experts_and_flat_keys(recorded, tmp_pat
         assert distance(server.score(model.tokens), model.logprobs) < 0.001
 
 
-@pytest.fixture(scope="module")
-def guessable(tmp_path_factory):
-    return predictable(families.glm5_next).write(tmp_path_factory.mktemp("model"))
-
-
-@pytest.mark.parametrize(
-    ("method", "drafts", "flags"),
-    [("mtp", 5, []), ("ngram", 15, []), ("mtp", 1, ["-tp", 2, *FP8]), ("ngram", 6, ["-tp", 4])],
-)
-def test_turns_with_drafts_equal_cold_runs(guessable, method, drafts, flags):
-    """Drafts are rejected at every offset in a block and in a page, and each turn starts from a hit."""
-    with (
-        Server(guessable, "--threads", 1, *flags, *COLD) as cold,
-        Server(guessable, "--threads", 1, *flags, *speculate(method, drafts)) as server,
-    ):
-        history = [token for i, token in enumerate(RING) if i % 7]  # lookup copies these gaps
-        for turn in range(3 if flags else PAGE):
-            known = len(history)
-            history = history + RING[turn : turn + 3]
-            found, cached = sampled_reply(server, history, 30, turn)
-            assert found == sampled_reply(cold, history, 30, turn)[0]
-            # Two steps of deep drafts can pass two pages' ends, and take a snapshot only at the first.
-            lag = (known - 1) // PAGE - cached // PAGE if turn else cached
-            assert 0 <= lag <= (2 * (drafts + 1) > PAGE)
-            history += found[0]
-        assert 0.1 < Counts.of(server).acceptance < 0.95
-
-
-@pytest.mark.parametrize("host", [0, 0.05])
-def test_preempted_sequences_equal_cold_runs(guessable, host):
-    prompts = [RING[9 * i : 10 * i + 30] for i in range(6)]
-    with Server(guessable, *COLD) as cold:
-        expected = generate(cold, prompts, 200, seed=1, temperature=0.3)
-    flags = ["--kv-cache-memory-bytes", "900K", "--max-model-len", 256, "--kv-offloading-size", host]
-    with Server(guessable, *flags, *speculate("mtp", 3)) as server:
-        assert generate(server, prompts, 200, seed=1, temperature=0.3) == expected
-        assert metric(server, "num_preemptions_total") > 0
-
-
-def test_more_rows_verify_than_a_pass_takes(guessable):
-    prompts = [RING[i : i + 27 + i % 4] for i in range(200)]
-    with Server(guessable, *COLD) as cold:
-        expected = generate(cold, prompts, 8, temperature=0)
-    with Server(guessable, "--max-num-seqs", 200, *speculate("mtp", 2)) as server:
-        assert generate(server, prompts, 8, temperature=0) == expected
-
-
 def test_the_published_tensors_are_the_ones_that_are_read(shared):
     """The generated checkpoints, which nibble reads, take their names and shapes from `model_shapes`."""
     folder = shared / "reference" / "real" / "GLM-5.3-Flash"
@@ -172,8 +123,8 @@ def test_the_published_tensors_are_the_ones_that_are_read(shared):
     assert found == expected
 
 
-def test_a_gpu_names_all_that_it_lacks(guessable):
-    log = refused_start(guessable, "--dry-run", "--gpu", "H100", device=None)
+def test_a_gpu_names_all_that_it_lacks(recorded):
+    log = refused_start(recorded("glm5_next").folder, "--dry-run", "--gpu", "H100", device=None)
     assert "runs only with --device cpu" in log
     lacks = [
         "residual streams",

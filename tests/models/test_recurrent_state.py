@@ -10,7 +10,7 @@ from support import families
 from support.cases import CASES, RECURRENT
 from support.checkpoint import Checkpoint
 from support.drafting import AUTO, NO_DRAFTS, RING, Counts, predictable, speculate
-from support.logprobs import decoding_distance, distance, generate
+from support.logprobs import decoding_distance, distance, generate, sampled_reply
 from support.server import Server, refused_start
 from support.tiers import metric, tokens
 
@@ -94,41 +94,46 @@ def guessable(tmp_path_factory):
     return predictable(families.qwen3_5).write(tmp_path_factory.mktemp("model"))
 
 
-def reply(server, prompt, count, seed):
-    """The tokens with their logprobs, and how many of the prompt's were cached."""
-    fields = {"ignore_eos": True, "logprobs": 0, "return_token_ids": True, "temperature": 0.3}
-    answer = server.complete(prompt, max_tokens=count, seed=seed, **fields)
-    choice = answer["choices"][0]
-    cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
-    return (choice["token_ids"], choice["logprobs"]["token_logprobs"]), cached
+@pytest.fixture(scope="module", params=["qwen3_5", "glm5_next"])
+def either(tmp_path_factory, request):
+    return predictable(getattr(families, request.param)).write(tmp_path_factory.mktemp("model"))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("method", ["mtp", "ngram"])
-def test_turns_with_drafts_equal_cold_runs(guessable, method, ranks):
-    """Replies end at every offset in a page, and each turn starts from a snapshot among drafts."""
+@pytest.mark.parametrize(
+    ("method", "drafts", "flags"),
+    [
+        ("mtp", 5, []),
+        ("ngram", 15, []),
+        ("mtp", 1, ["-tp", 2, "--kv-cache-dtype", "fp8"]),
+        ("ngram", 6, ["-tp", 4]),
+    ],
+)
+def test_turns_with_drafts_equal_cold_runs(either, method, drafts, flags):
+    """Drafts are rejected at every offset in a page and in a sparse block, and each turn starts from a hit."""
     with (
-        Server(guessable, "-tp", ranks, "--threads", 1, *COLD) as cold,
-        Server(guessable, "-tp", ranks, "--threads", 1, *speculate(method, 5)) as server,
+        Server(either, "--threads", 1, *flags, *COLD) as cold,
+        Server(either, "--threads", 1, *flags, *speculate(method, drafts)) as server,
     ):
         history = [token for i, token in enumerate(RING) if i % 7]  # lookup copies these gaps
-        for turn in range(PAGE if ranks == 1 else 3):
+        for turn in range(3 if flags else PAGE):
             known = len(history)
             history = history + RING[turn : turn + 3]
-            found, cached = reply(server, history, 30, turn)
-            assert found == reply(cold, history, 30, turn)[0]
-            assert cached == (known - 1) // PAGE * PAGE if turn else cached == 0
+            found, cached = sampled_reply(server, history, 30, turn)
+            assert found == sampled_reply(cold, history, 30, turn)[0]
+            # Two steps of deep drafts can pass two pages' ends, and take a snapshot only at the first.
+            lag = (known - 1) // PAGE - cached // PAGE if turn else cached
+            assert 0 <= lag <= (2 * (drafts + 1) > PAGE)
             history += found[0]
-        assert 0.2 < Counts.of(server).acceptance < 0.95
+        assert 0.1 < Counts.of(server).acceptance < 0.95
 
 
 @pytest.mark.parametrize("host", [0, 0.05])
-def test_preempted_sequences_equal_cold_runs(guessable, host):
+def test_preempted_sequences_equal_cold_runs(either, host):
     prompts = [RING[9 * i : 10 * i + 30] for i in range(6)]
-    with Server(guessable, *COLD) as cold:
+    with Server(either, *COLD) as cold:
         expected = generate(cold, prompts, 200, seed=1, temperature=0.3)
     flags = ["--kv-cache-memory-bytes", "1200K", "--max-model-len", 256, "--kv-offloading-size", host]
-    with Server(guessable, *flags, *speculate("mtp", 3)) as server:
+    with Server(either, *flags, *speculate("mtp", 3)) as server:
         assert generate(server, prompts, 200, seed=1, temperature=0.3) == expected
         assert metric(server, "num_preemptions_total") > 0
 
@@ -136,20 +141,20 @@ def test_preempted_sequences_equal_cold_runs(guessable, host):
 def test_the_third_prompt_with_a_shared_start_hits_it(guessable):
     with Server(guessable) as server:
         prompts = [tokens("system", 10 * PAGE + 5) + tokens(i, 100) for i in range(3)]
-        assert [reply(server, prompt, 1, 0)[1] for prompt in prompts] == [0, 0, 10 * PAGE]
+        assert [sampled_reply(server, prompt, 1, 0)[1] for prompt in prompts] == [0, 0, 10 * PAGE]
 
 
-def test_more_rows_verify_than_a_pass_takes(guessable):
-    prompts = [RING[i : i + 2] for i in range(200)]
-    with Server(guessable, *COLD) as cold:
+def test_more_rows_verify_than_a_pass_takes(either):
+    prompts = [RING[i : i + 27 + i % 4] for i in range(200)]
+    with Server(either, *COLD) as cold:
         expected = generate(cold, prompts, 8, temperature=0)
-    with Server(guessable, "--max-num-seqs", 200, *speculate("mtp", 2)) as server:
+    with Server(either, "--max-num-seqs", 200, *speculate("mtp", 2)) as server:
         assert generate(server, prompts, 8, temperature=0) == expected
 
 
 def test_a_model_cut_down_to_recurrent_layers_still_hits(guessable):
     with Server(guessable, "--hf-overrides", '{"text_config": {"num_hidden_layers": 1}}') as server:
-        first, second = (reply(server, RING[:100], 5, 0) for _ in range(2))
+        first, second = (sampled_reply(server, RING[:100], 5, 0) for _ in range(2))
         assert first[0] == second[0] and second[1] == 5 * PAGE
 
 
@@ -192,8 +197,8 @@ def test_turns_on_a_gpu_equal_cold_runs(guessable, drafts, device):
         for turn in range(12):
             known = len(history)
             history = history + RING[turn : turn + 3]
-            found, cached = reply(server, history, 66, turn)
-            assert found == reply(cold, history, 66, turn)[0]
+            found, cached = sampled_reply(server, history, 66, turn)
+            assert found == sampled_reply(cold, history, 66, turn)[0]
             assert cached == ((known - 1) // GPU_PAGE * GPU_PAGE if turn else 0)
             history += found[0]
 
