@@ -43,6 +43,7 @@ static const Matrix *open_part(Builder *builder, int layer, const char *name, in
 
 /* Those of q, k and v, side by side. */
 static const float *open_convolutions(Builder *builder, int layer, int width, int taps) {
+    if (!config_ok(builder->config)) return NULL;
     float *all = ARENA_NEW(builder->arena, float, (size_t)taps * 3 * width);
     for (int part = 0; part < 3; part++) {
         Name name = layer_name(builder, layer, "self_attn.%c_conv1d.weight", "qkv"[part]);
