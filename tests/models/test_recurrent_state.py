@@ -109,7 +109,7 @@ def either(tmp_path_factory, request):
     ],
 )
 def test_turns_with_drafts_equal_cold_runs(either, method, drafts, flags):
-    """Drafts are rejected at every offset in a page and in a sparse block, and each turn starts from a hit."""
+    """Drafts are rejected at every offset in a page and in a block, and each turn starts from a hit."""
     with (
         Server(either, "--threads", 1, *flags, *COLD) as cold,
         Server(either, "--threads", 1, *flags, *speculate(method, drafts)) as server,
