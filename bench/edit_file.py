@@ -9,9 +9,13 @@ import argparse
 import contextlib
 import json
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 from support.drafting import AUTO, NO_DRAFTS, Counts, speculate
 from support.server import Server
+
+Clock = Callable[[Server], float]
 
 FILE = '''import csv
 import sys
@@ -48,7 +52,12 @@ TASKS = {
 }
 
 
-def reply(server: Server, task: str) -> tuple[list[int], float]:
+def processor_seconds(server: Server) -> float:
+    threads = Path(f"/proc/{server.process.pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+def reply(server: Server, task: str, clock: Clock) -> tuple[list[int], float]:
     """The tokens, and their number a second after the first chunk."""
     body = {"messages": [{"role": "user", "content": task}], "temperature": 0, "max_tokens": 256}
     response = server.post(
@@ -58,14 +67,17 @@ def reply(server: Server, task: str) -> tuple[list[int], float]:
     chunks = []
     for line in response.iter_lines(chunk_size=None):
         if line.startswith(b"data: {") and (tokens := json.loads(line[6:])["choices"][0].get("token_ids")):
-            chunks.append((time.perf_counter(), tokens))
+            chunks.append((clock(server), tokens))
     speed = sum(len(tokens) for _, tokens in chunks[1:]) / (chunks[-1][0] - chunks[0][0])
     return [token for _, tokens in chunks for token in tokens], speed
 
 
-def report(servers: dict[str, Server], name: str, rounds: int) -> None:
+def report(servers: dict[str, Server], name: str, rounds: int, clock: Clock) -> None:
     before = {drafts: Counts.of(server) for drafts, server in servers.items() if drafts != "none"}
-    runs = [{drafts: reply(server, TASKS[name]) for drafts, server in servers.items()} for _ in range(rounds)]
+    runs = [
+        {drafts: reply(server, TASKS[name], clock) for drafts, server in servers.items()}
+        for _ in range(rounds)
+    ]
     speeds = {drafts: max(run[drafts][1] for run in runs) for drafts in servers}
     for drafts, server in servers.items():
         counts = Counts.of(server) - before[drafts] if drafts in before else Counts()
@@ -83,7 +95,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--drafts", default="auto", help="auto, and fixed depths to try")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; give --threads 1 too")
     options, flags = parser.parse_known_args()
+    clock: Clock = processor_seconds if options.cpu_time else lambda _: time.perf_counter()
     with contextlib.ExitStack() as stack:
         servers = {}
         for drafts in ["none", *options.drafts.split(",")]:
@@ -94,7 +108,7 @@ def main() -> None:
             servers[drafts] = stack.enter_context(server)
         print("| Task | Drafts | Tokens | Same reply | Accepted | Tokens/s | Gain |\n" + "|---" * 7 + "|")
         for name in TASKS:
-            report(servers, name, options.rounds)
+            report(servers, name, options.rounds, clock)
 
 
 if __name__ == "__main__":

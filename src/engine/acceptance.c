@@ -11,7 +11,7 @@ enum { FIRST_TOKENS_SEEN = 128 }; /* of the prompt */
 
 /* A sequence starts as if it had seen a few trials with these results. By the class of the match: up to 1
  * token, then up to 3, 7, 15 and 31, and more. */
-static const Tally FIRST_MTP = {.hits = 1.4F, .trials = 2};
+static const Tally FIRST_MTP = {.hits = 1.05F, .trials = 1.5F};
 static const float FIRST_TRIALS = 3;
 static const float FIRST_OFFERS[MATCH_CLASSES] = {0.2F, 0.4F, 0.6F, 0.7F, 0.85F, 0.9F};
 static const float FIRST_BEGINS[MATCH_CLASSES] = {0.05F, 0.15F, 0.35F, 0.55F, 0.7F, 0.8F};

@@ -134,7 +134,7 @@ def test_a_card_can_be_named(nibble, inspect, flash):
     assert kernels["o"]["2048"] == "mma"
     assert all(
         m["kernels"]["2048"] in ("wgmma", "lookup")
-        for m in inspect(flash, "--gpu", "nvidia h100")["matrices"]
+        for m in inspect(flash, "--gpu", "nvidia h100", "--spec-method", "none")["matrices"]
     )
     assert (
         inspect(flash, "--gpu", "rtx-pro-6000", "--gpu-memory", "48G")["cache_bytes"]
@@ -183,8 +183,9 @@ def test_the_state_of_the_mtp_layer(inspect, tiny_model, tmp_path):
     dropped = Checkpoint(families.glm4_moe(num_nextn_predict_layers=0)).write(tmp_path / "dropped")
     for state, model, *flags in [
         ("none", tiny_model),
-        ("unused", kept),
-        ("unused", kept, "--hf-overrides.num_hidden_layers", 1),
+        ("unused", kept, "--spec-method", "ngram"),
+        ("used", kept),
+        ("used", kept, "--hf-overrides.num_hidden_layers", 1),
         ("used", kept, "--spec-method", "mtp"),
         ("dropped", dropped),
         ("grafted", dropped, "--spec-model", kept),

@@ -66,7 +66,7 @@ def test_flash_answers_a_long_chat_alike_at_two_chunk_sizes(gpu, glm_tokenizer, 
         prompt, reply, decoded = ask_long_chat(server)
         in_large_chunks = server.score(prompt + reply)
     print(server.log)
-    assert "54144 bytes per token" in server.log
+    assert "55296 bytes per token" in server.log  # with the MTP layer
     with Server(tmp_path, *FLASH_FLAGS, "--max-num-batched-tokens", 1000, device=None, timeout=300) as server:
         ask_long_chat(server)
         in_small_chunks = server.score(prompt + reply)

@@ -4,7 +4,7 @@ import collections
 
 import pytest
 from support.cases import CASES
-from support.drafting import AUTO, speculate
+from support.drafting import AUTO, NO_DRAFTS, speculate
 
 CARDS = ["H100", "A100", "RTX 4090", "RTX PRO 6000", "GB10"]
 Task = collections.namedtuple("Task", "kernel blocks threads shared stream late", defaults=[None])
@@ -70,7 +70,7 @@ def test_a_planted_fault_is_found(probe, full_size_folder, fault, message):
 
 
 def test_one_stream_of_flash_takes_ten_kernels_a_layer(probe, full_size_folder):
-    tasks = tasks_of(probe(full_size_folder("flash"), "H100", "decode 1"))
+    tasks = tasks_of(probe(full_size_folder("flash"), "H100", "decode 1", *NO_DRAFTS))
     layer = second_layer(tasks, "direct_down")
     assert [task.kernel for task in layer] == [
         *("register_gemv", "register_gemv", "absorb_and_store", "paged_attention", "merge_splits"),

@@ -38,12 +38,15 @@ typedef struct {
 static MtpState mtp_state(const Runtime *runtime) {
     static const MtpState unused[] = {
         [MTP_NOT_IN_FAMILY] = {"none", "none in this family; lookup drafts without one"},
-        [MTP_STORED] = {"unused", "in the checkpoint, but unused; --spec-method mtp drafts with it"},
+        [MTP_STORED] = {"unused", "in the checkpoint, but unused; --spec-method mtp insists on it"},
         [MTP_DROPPED] = {"dropped",
                          "not in the checkpoint; --spec-model takes it from another, such as the original"},
         [MTP_UNKNOWN] = {"unknown", "unused; only the weights could tell whether the checkpoint has it"},
     };
     if (!runtime->speculation.mtp) return unused[model_info(runtime->model)->mtp];
+    if (runtime->speculation.gives_way && model_info(runtime->model)->mtp == MTP_UNKNOWN)
+        return (MtpState){"unknown",
+                          "counted in, as config.json has one; only the weights could tell for sure"};
     return runtime->mtp_folder ? (MtpState){"grafted", "in use, from --spec-model"}
                                : (MtpState){"used", "in use"};
 }

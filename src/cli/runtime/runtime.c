@@ -17,7 +17,7 @@
 #include "model/inventory.h"
 
 /* Whether a GPU drafts when no flag speaks of drafts. */
-static const bool GPU_DRAFTS_BY_DEFAULT = false;
+static const bool GPU_DRAFTS_BY_DEFAULT = true;
 
 /* With --max-model-len auto, the MTP layer may take this share of the context. */
 static const double MTP_SHARE_OF_CONTEXT = 0.1;

@@ -6,7 +6,7 @@
 
 /* Where the depth varies, only the shortest steps have graphs with drafts. The others outlast their launches
  * too, and a graph for each would slow start-up. */
-enum { GRAPH_DRAFTING_ENTRIES = 4, GRAPH_DEPTH = 3 };
+enum { GRAPH_DRAFTING_ENTRIES = 16, GRAPH_DEPTH = 3 };
 
 /* Start from zeros. False after the last, which holds max_slots entries. It leaves whole_rows alone, and sets
  * mtp_drafts as in a run of steps of one depth. */

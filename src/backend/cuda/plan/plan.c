@@ -153,7 +153,7 @@ static double sm_multiply_adds(const Gpu *gpu) {
 
 /* Fitted to an H100. The link is taken to be PCIe. */
 static StepTime step_time(const GpuPlanOptions *options) {
-    static const double READ_EFFICIENCY = 0.865, OP_LAUNCH_SECONDS = 30e-6, OP_GAP_SECONDS = 3e-6;
+    static const double READ_EFFICIENCY = 0.865, OP_LAUNCH_SECONDS = 30e-6, OP_GAP_SECONDS = 5e-6;
     const Gpu *gpu = options->gpu;
     DeviceSpeed speed = {.bytes_per_second = READ_EFFICIENCY * gpu->bandwidth,
                          .multiply_adds_per_second = gpu->sms * sm_multiply_adds(gpu),
