@@ -2,7 +2,7 @@
 
     python scripts/check_includes.py [ROOT]
 
-The layers are the table of folders in docs/architecture.md, so that the page cannot drift from the code.
+The layers are the table of folders in docs/dev/architecture.md, so that the page cannot drift from the code.
 """
 
 import graphlib
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-PAGE = "docs/architecture.md"
+PAGE = "docs/dev/architecture.md"
 ROW = re.compile(r"\| `([\w/]+)` \|[^|]*\|([^|]*)\|")
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')
 

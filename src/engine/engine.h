@@ -1,4 +1,4 @@
-/* Runs sequences on a back end: continuous batching, pages and the prefix cache (docs/engine.md).
+/* Runs sequences on a back end: continuous batching, pages and the prefix cache (docs/dev/engine.md).
  *
  * The engine has its own thread, which alone calls the back end between open and close, and never waits for a
  * client. Any thread may submit, cancel and read the stats; one thread at a time takes the events. */

@@ -44,7 +44,7 @@ def test_help_fits_a_screen_and_its_examples_parse(nibble, command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_manual_has_every_flag_of_the_help(nibble, command):
     flags = re.findall(r"^  (--[a-z-]+)", nibble(*command.split(), "--help=all").stdout, re.MULTILINE)
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     assert len(flags) > 3
     assert [flag for flag in flags if f"`{flag}`" not in manual] == []
 

@@ -1,4 +1,4 @@
-/* What the fuzz targets share (docs/testing.md). A target defines LLVMFuzzerTestOneInput, and aborts through
+/* What the fuzz targets share (docs/dev/testing.md). A target defines LLVMFuzzerTestOneInput, and aborts through
  * CHECK or a sanitizer when the code under test breaks its contract. */
 #pragma once
 

@@ -43,7 +43,7 @@ def test_a_wrong_include_is_named(tree, file, header, fault):
 
 
 def test_the_table_cannot_allow_a_cycle(tree):
-    page = tree / "docs" / "architecture.md"
+    page = tree / "docs" / "dev" / "architecture.md"
     page.write_text(page.read_text().replace("| nothing |", "| `server` |"))
     status, report = check(tree)
     assert status == 1 and "cycle" in report
