@@ -1,4 +1,4 @@
-# docs/install.md shows how to build and run it.
+# docs/getting-started.md shows how to build and run it.
 ARG CUDA=13.0.1
 
 FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build

@@ -3,7 +3,7 @@
     PYTHONPATH=tests python bench/cache_tiers.py [--parts PART...] [--folder DIR] [SERVE'S FLAGS]
 
 Needs a GPU of 48 GB, 128 GB of memory, and 16 GB on the disk of the folder.
-docs/cache-tiers.md describes the tiers.
+docs/operating.md describes the tiers.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python bench/conversation.py TOKENIZER [--tokens N...] [--routes NAME...] [SERVE'S FLAGS]
 
-TOKENIZER is a folder with a tokenizer and a chat template. docs/benchmarks.md gives the method.
+TOKENIZER is a folder with a tokenizer and a chat template. docs/performance.md gives the method.
 NIBBLE_BINARY names another binary.
 """
 

@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python bench/growth.py [FLAGS FOR THE SERVER]
 
-Prints the tables of docs/operating.md. Each figure comes from a new server with a tiny generated model and a
+docs/performance.md sums up its tables. Each figure comes from a new server with a tiny generated model and a
 cap on its memory. Time is the processor time of all its threads; memory is the rise of its resident peak.
 """
 

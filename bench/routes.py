@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python bench/routes.py [FLAGS FOR THE SERVER]
 
-Prints the tables of docs/operating.md. A figure is the processor time of all the server's threads but the
+docs/performance.md sums up its tables. A figure is the processor time of all the server's threads but the
 engine's, with a tiny generated model: the least of three runs, each on a new server.
 """
 

@@ -1,4 +1,4 @@
-"""Writes the sample of the KV cache's stored format from its description in docs/cache-tiers.md.
+"""Writes the sample of the KV cache's stored format from its description in docs/dev/engine.md.
 
     python tools/record_cache_sample.py
 

@@ -1,4 +1,4 @@
-/* Moving pages between the tiers of the KV cache (docs/cache-tiers.md). The engine decides what each page of
+/* Moving pages between the tiers of the KV cache (docs/dev/engine.md). The engine decides what each page of
  * each tier holds, and a back end only moves bytes. Every record is pointer-free. */
 #pragma once
 

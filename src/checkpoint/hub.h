@@ -1,6 +1,6 @@
 /* Turns the model argument of a command line into a local folder, downloading it if need be.
  * The cache has the layout and the locks of huggingface_hub, so each uses what the other fetched.
- * Reads the environment (see docs/hub.md) and blocks: call it at start-up, from one thread. */
+ * Reads the environment (see docs/getting-started.md) and blocks: call it at start-up, from one thread. */
 #pragma once
 
 #include "base/error.h"

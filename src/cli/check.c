@@ -1,4 +1,4 @@
-/* nibble check: holds this machine's kernels against the CPU's reference. docs/check.md gives the method. */
+/* nibble check: holds this machine's kernels against the CPU's reference (docs/dev/testing.md). */
 #include <stdio.h>
 #include <string.h>
 

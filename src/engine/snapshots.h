@@ -1,4 +1,4 @@
-/* Where a sequence with recurrent state takes its snapshots (docs/recurrent-state.md). It only decides:
+/* Where a sequence with recurrent state takes its snapshots (docs/dev/engine.md). It only decides:
  * cache.h holds their pages. On the engine's thread. */
 #pragma once
 

@@ -1,5 +1,5 @@
 /* The pages of the device, of host memory and of the disk, and the copies under way between them
- * (docs/cache-tiers.md). It knows no sequences, and no policy but which page gives way. On the engine's
+ * (docs/dev/engine.md). It knows no sequences, and no policy but which page gives way. On the engine's
  * thread.
  *
  * A copy holds its pages in the lower tiers, and the one that it writes there is busy. It does not hold its

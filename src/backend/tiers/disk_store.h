@@ -1,4 +1,4 @@
-/* One rank's pages on disk, in the format of docs/cache-tiers.md. Nothing that is read is trusted: a page
+/* One rank's pages on disk, in the format of docs/dev/engine.md. Nothing that is read is trusted: a page
  * counts only if its bytes, its key and the identity give the checksum in its record.
  *
  * Any thread may read a page that is not being written. One thread at a time calls the rest. */

@@ -1,4 +1,4 @@
-/* What `nibble inspect` has found, and its two forms on standard output. docs/inspect.md explains the
+/* What `nibble inspect` has found, and its two forms on standard output. docs/models.md explains the
  * figures. */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* What `nibble perplexity` says about scores. docs/evaluation.md defines the figures. */
+/* What `nibble perplexity` says about scores. docs/benchmarks.md defines the figures. */
 #pragma once
 
 #include "cli/perplexity/scores.h"

@@ -1,4 +1,4 @@
-/* What will make a model slower than it could be on its device. docs/inspect.md lists the cases. */
+/* What will make a model slower than it could be on its device. docs/models.md lists the cases. */
 #pragma once
 
 #include <jansson.h>

@@ -1,4 +1,4 @@
-/* The lower tiers of the KV cache, as the flags ask for them (docs/cache-tiers.md). Main thread only. */
+/* The lower tiers of the KV cache, as the flags ask for them (docs/operating.md). Main thread only. */
 #pragma once
 
 #include "cli/runtime/runtime.h"

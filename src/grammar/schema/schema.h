@@ -1,4 +1,4 @@
-/* JSON schemas as terms (docs/structured-output.md). Each text that a term allows fits its schema. */
+/* JSON schemas as terms (docs/tools.md). Each text that a term allows fits its schema. */
 #pragma once
 
 #include "base/json.h"

@@ -1,4 +1,4 @@
-/* Constrained output (docs/structured-output.md): a request's fields become the text of a grammar, that is
+/* Constrained output (docs/tools.md): a request's fields become the text of a grammar, that is
  * compiled, and each of its sequences gets a constraint. */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* The policies of docs/cache-tiers.md. */
+/* The policies of docs/dev/engine.md. */
 #include <string.h>
 
 #include "base/memory.h"

@@ -1,5 +1,5 @@
 /* Derives from the tasks' buffers all that lets them overlap: the side stream, and programmatic dependent
- * launch (PDL). docs/dev/kernels.md has the rules. */
+ * launch (PDL). docs/dev/plan.md has the rules. */
 #pragma once
 
 #include "backend/cuda/plan/gpu.h"

@@ -1,4 +1,4 @@
-/* The one layout of weights on the GPU; docs/kernels.md draws it.
+/* The one layout of weights on the GPU; docs/dev/kernels.md draws it.
  *
  * A matrix is [row block][column block] tiles of 64 x 128, padded with zeros. A tile holds its codes, then
  * its scales, then its zero points, so one linear copy brings all that is needed to dequantize it.
