@@ -30,6 +30,7 @@ def layers(run):
         ("mixed-latent-four-heads", ["-tp", 2]),
         ("kv_b-ct", ["-tp", 2]),  # the terms of some rows all but cancel
         ("mixed-glm4_moe", ["-tp", 2, "-ep"]),
+        ("qwen3_5_moe-mixed", []),
     ],
     ids=str,
 )

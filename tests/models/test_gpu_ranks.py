@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
         ("mixed-latent-four-heads", 4, []),
         ("glm4_moe_lite-as-flash", 2, ["-ep"]),
         ("qwen3_moe-respelled", 4, ["-ep"]),
+        ("qwen3_5_moe-mixed", 2, []),
     ],
 )
 def test_cuda_ranks_match_transformers(recorded, name, ranks, flags):

@@ -278,6 +278,9 @@ static void check_shape(void **state) {
     for (size_t i = 0; i < COUNT_OF(CASES); i++) check_case(*state, CASES[i]);
 }
 
+/* Small enough for racecheck. The rows leave room for few splits, so the kernels go round their rings. */
+static void check_short_lap(void **state) { check_case(*state, (Case){.position = 700, .rows = 130}); }
+
 static void check_longest_context(void **state) {
     (void)state;
     check_case(&(AttentionShape){.heads = 2, .kv_heads = 1, .key_dim = 256, .value_dim = 256}, LONGEST);
@@ -307,6 +310,8 @@ int main(int argc, char **argv) {
         {.name = "heads of 128", .test_func = check_shape, .initial_state = &usual},
         {.name = "heads of 256", .test_func = check_shape, .initial_state = &wide},
         {.name = "latents", .test_func = check_shape, .initial_state = &latent},
+        {.name = "short lap, heads of 128", .test_func = check_short_lap, .initial_state = &usual},
+        {.name = "short lap, latents", .test_func = check_short_lap, .initial_state = &latent},
         {.name = "202,752 positions", .test_func = check_longest_context},
         {.name = "all kernels ran", .test_func = check_all_kernels_ran},
     };

@@ -11,8 +11,8 @@ typedef struct {
     const Gpu *gpu;
     const Limits *limits;
     Uploads *uploads;
-    const float *rope_sources[MAX_ROPES];
-    DeltaWeights *delta_weights; /* with room for every operation */
+    float rope_frequencies[MAX_ROPES][MAX_HEAD_DIM / 2]; /* of the model's ropes */
+    DeltaWeights *delta_weights;                         /* with room for every operation */
     Error *error;
 } Lowering;
 
@@ -34,12 +34,12 @@ static bool lower_rope(Lowering *lowering, Rope rope, int *index) {
     for (; *index < model->rope_count; ++*index) {
         const Rope *known = &model->ropes[*index];
         if (known->dims == rope.dims && known->scale == rope.scale &&
-            memcmp(lowering->rope_sources[*index], rope.frequencies, bytes) == 0)
+            memcmp(lowering->rope_frequencies[*index], rope.frequencies, bytes) == 0)
             return true;
     }
     if (*index == MAX_ROPES)
         return error_set(lowering->error, "it has more than %d rotary tables", MAX_ROPES);
-    lowering->rope_sources[model->rope_count++] = rope.frequencies;
+    memcpy(lowering->rope_frequencies[model->rope_count++], rope.frequencies, bytes);
     rope.frequencies = place_vector(lowering->uploads, rope.frequencies, bytes);
     model->ropes[*index] = rope;
     return true;

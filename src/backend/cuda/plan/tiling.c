@@ -165,13 +165,15 @@ static int rows_for_one_wave(const Gpu *gpu, const Gemm *gemm) {
 /* Each warp costs a few hundred instructions before it starts, so it should get several KB of weights; and
  * about three blocks on an SM keep the memory busy. */
 static int warps_per_strip(const Gpu *gpu, const Gemm *gemm, int strips) {
-    enum { LEAST_WARP_KB = 3, AMPLE_WARP_KB = 12, BUSY_WARPS_PER_SM = 22 };
+    enum { LEAST_WARP_KB = 3, BUSY_WARPS_PER_SM = 22 };
+    /* The first is fitted to Qwen3.8-27B as a whole, and the second to matrices alone. */
+    int ample_warp_kb = gemm->norm.weight ? 10 : 12;
     int busy_warps = BUSY_WARPS_PER_SM * gpu->sms;
     int col_blocks = CEIL_DIV(gemm->k, TILE_COLS);
     int strip_kb = col_blocks * layout_strip_bytes(gemm->weights.code) / 1024;
     int warps = STREAM_GEMV_WARPS;
     while (warps > 1 && (warps > col_blocks || strip_kb < LEAST_WARP_KB * warps ||
-                         (strips * warps > busy_warps && strip_kb < AMPLE_WARP_KB * warps)))
+                         (strips * warps > busy_warps && strip_kb < ample_warp_kb * warps)))
         warps /= 2;
     return warps;
 }
