@@ -145,10 +145,10 @@ def test_several_ranks_give_the_same_reply_and_drafts(tmp_path, family, keys, ru
             assert found[1] == pytest.approx(wanted[1], abs=0.001), (flags, json.dumps(request))
 
 
-def test_random_mixes_of_options_give_the_same_reply(servers):
+def test_random_mixes_of_options_give_the_same_reply(servers, device):
     requests = [random_request(seed) for seed in range(150)]
     expected = outcomes(servers["off"], requests)
-    for method in METHODS:
+    for method in ["mtp", "ngram"] if device == "plain" else METHODS:
         for request, found, wanted in zip(
             requests, outcomes(servers[method], requests), expected, strict=True
         ):

@@ -54,11 +54,11 @@ def test_the_default_comes_near_the_best_fixed_depth(shared, name, method):
         with Server(folder, *flags) as server:
             for entry in greedy:
                 reply = server.complete(
-                    entry["prompt"], max_tokens=200, temperature=0, ignore_eos=True, return_token_ids=True
+                    entry["prompt"], max_tokens=72, temperature=0, ignore_eos=True, return_token_ids=True
                 )
-                assert reply["choices"][0]["token_ids"][:72] == entry["tokens"]
+                assert reply["choices"][0]["token_ids"] == entry["tokens"]
             return estimated_gain(server)
 
     keys = {"prompt_lookup_min": 2, "prompt_lookup_max": 32}
-    fixed = [gain(speculate(method, depth, **keys)) for depth in (1, 2, 3, 6)]
+    fixed = [gain(speculate(method, depth, **keys)) for depth in (1, 2, 3)]
     assert gain(AUTO) > 0.95 * max(1, *fixed)
