@@ -1,5 +1,5 @@
-/* What the fuzz targets share (docs/dev/testing.md). A target defines LLVMFuzzerTestOneInput, and aborts through
- * CHECK or a sanitizer when the code under test breaks its contract. */
+/* What the fuzz targets share (docs/dev/testing.md). A target defines LLVMFuzzerTestOneInput, and aborts
+ * through CHECK or a sanitizer when the code under test breaks its contract. */
 #pragma once
 
 #include <stdint.h>
