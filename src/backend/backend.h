@@ -104,11 +104,13 @@ struct Backend {
     /* These five matter only with several ranks (peers.h). */
     const char *kind; /* equal for two devices only if they compute the same bits */
     int device_count; /* how many ranks this machine has devices for; 0 for any number */
-    /* NULL, or an environment variable that selects a safer link when it is 1. If the link fails its test and
-     * the variable is not set, all ranks start again with it. */
+    /* NULL, or an environment variable that selects a safer link when it is 1. NULL too if the user has set
+     * it. If the link fails its test, all ranks start again with it. */
     const char *safer_link;
 
-    /* Links up with the other ranks. Once, before load. `peers` outlives the back end. */
+    /* Links up with the other ranks. Once, before load. `peers` outlives the back end. It returns
+     * the faults that no safer link would mend, such as a missing library, and gives others to peers->fail.
+     */
     bool (*connect)(Backend *backend, Peers *peers, Link *link, Error *error);
 
     /* To test and time the link: does `repeats` times in a row what a step does to sum over the ranks,

@@ -26,7 +26,8 @@ struct Peers {
     /* Optional, before each wait for the others. After a stall, the rank with the fewest calls is named. */
     void (*advance)(Peers *peers);
 
-    /* For a fault that cannot be returned. It ends all ranks, and so does not return either. */
+    /* For a fault that cannot be returned. It ends all ranks, and so does not return either. Any thread may
+     * call it. */
     void (*fail)(Peers *peers, const char *message);
 };
 

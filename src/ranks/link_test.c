@@ -16,7 +16,7 @@ static const char ADVICE[] =
 
 typedef struct {
     Team *team;
-    Place place;
+    Peers *peers;
     Backend *backend;
     float *values;
     bool retry; /* there is a safer link to fall back on */
@@ -27,10 +27,16 @@ static float term(Place place, int rank, int i) {
     return (float)(mix64((uint64_t)i * place.ranks + rank) & 3);
 }
 
-static bool check_sums(const Trial *trial, int count, Error *error) {
-    Place place = trial->place;
+static void reduce(const Trial *trial, int count, int repeats) {
+    Error error;
+    if (!trial->backend->reduce(trial->backend, trial->values, count, repeats, &error))
+        trial->peers->fail(trial->peers, error.message);
+}
+
+static void check_sums(const Trial *trial, int count) {
+    Place place = trial->peers->place;
     for (int i = 0; i < count; i++) trial->values[i] = term(place, place.rank, i);
-    if (!trial->backend->reduce(trial->backend, trial->values, count, 1, error)) return false;
+    reduce(trial, count, 1);
     bool right = true, all_right[MAX_RANKS];
     for (int i = 0; i < count; i++) {
         float sum = 0;
@@ -40,19 +46,19 @@ static bool check_sums(const Trial *trial, int count, Error *error) {
     team_exchange(trial->team, &right, sizeof right, all_right);
     for (int rank = 0; place.rank == 0 && rank < place.ranks; rank++) {
         if (all_right[rank]) continue;
-        error_format(error, "rank %d got wrong sums in the test of the link; %s", rank, ADVICE);
-        team_fail(trial->team, error->message, trial->retry);
+        Error verdict;
+        error_format(&verdict, "rank %d got wrong sums in the test of the link; %s", rank, ADVICE);
+        team_fail(trial->team, verdict.message, trial->retry);
     }
-    return true;
 }
 
-static bool try_size(const Trial *trial, int count, int repeats, double *seconds, Error *error) {
-    if (!check_sums(trial, count, error)) return false;
+/* Returns the seconds of one reduction. */
+static double try_size(const Trial *trial, int count, int repeats) {
+    check_sums(trial, count);
     memset(trial->values, 0, count * sizeof(float));
     double start = clock_seconds();
-    bool ok = trial->backend->reduce(trial->backend, trial->values, count, repeats, error);
-    *seconds = (clock_seconds() - start) / repeats;
-    return ok;
+    reduce(trial, count, repeats);
+    return (clock_seconds() - start) / repeats;
 }
 
 static bool has_rdma_devices(void) {
@@ -63,17 +69,15 @@ static bool has_rdma_devices(void) {
 }
 
 bool link_test(Team *team, Peers *peers, Backend *backend, int hidden, double seconds, Error *error) {
-    Trial trial = {team, peers->place, backend, xcalloc(MAX(hidden, LARGE_FLOATS), sizeof(float)),
-                   backend->safer_link && !getenv(backend->safer_link)};
+    Trial trial = {.team = team, .peers = peers, .backend = backend, .retry = backend->safer_link != NULL};
     team_time(team, (Activity){seconds, "the test of the link", ADVICE, trial.retry});
     Link link;
-    double small = 0, large = 0;
-    bool ok = backend->connect(backend, peers, &link, error) &&
-              try_size(&trial, hidden, SMALL_REPEATS, &small, error) &&
-              try_size(&trial, LARGE_FLOATS, LARGE_REPEATS, &large, error);
+    if (!backend->connect(backend, peers, &link, error)) return false;
+    trial.values = xcalloc(MAX(hidden, LARGE_FLOATS), sizeof(float));
+    double small = try_size(&trial, hidden, SMALL_REPEATS);
+    double large = try_size(&trial, LARGE_FLOATS, LARGE_REPEATS);
     team_time(team, (Activity){0});
     free(trial.values);
-    if (!ok) return false;
     log_info("Link: %s; a reduction takes %.0f us for one token, and %.0f us for %d values", link.transport,
              1e6 * small, 1e6 * large, LARGE_FLOATS);
     if (link.forgoes_rdma && has_rdma_devices())

@@ -5,5 +5,6 @@
 #include "backend/backend.h"
 #include "ranks/team.h"
 
-/* All ranks call it. `hidden` is the size of one token's reduction. Logs the transport and the times. */
+/* All ranks call it. `hidden` is the size of one token's reduction. Logs the transport and the times.
+ * False if Backend.connect returns so. Any other fault ends the ranks, or starts them again. */
 bool link_test(Team *team, Peers *peers, Backend *backend, int hidden, double seconds, Error *error);

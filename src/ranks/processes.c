@@ -17,10 +17,11 @@
 
 enum { LINK_FD = 3, KILL_SECONDS = 5, POLL_MICROSECONDS = 2000 };
 
-char **process_words(void) {
+/* Splits a file of /proc at its NULs. */
+static char **read_strings(const char *path) {
     Buffer line = {0};
     Error unused;
-    CHECK(buffer_read_file(&line, "/proc/self/cmdline", &unused));
+    CHECK(buffer_read_file(&line, path, &unused));
     size_t count = 0;
     for (size_t i = 0; i < line.size; i++) count += !line.data[i];
     char **words = xcalloc(1, (count + 1) * sizeof *words + line.size);
@@ -30,13 +31,15 @@ char **process_words(void) {
     return words;
 }
 
+char **process_words(void) { return read_strings("/proc/self/cmdline"); }
+
 /* getenv finds the first entry of a name, so these win. Other threads run, which rules out setenv. */
-static char **environment_with(char *const *settings, size_t count) {
-    size_t inherited = 0;
-    while (environ[inherited]) inherited++;
-    char **environment = xcalloc(count + inherited + 1, sizeof *environment);
+static char **environment_with(char *const *settings, size_t count, char *const *inherited) {
+    size_t inherited_count = 0;
+    while (inherited[inherited_count]) inherited_count++;
+    char **environment = xcalloc(count + inherited_count + 1, sizeof *environment);
     memcpy(environment, settings, count * sizeof *settings);
-    memcpy(environment + count, environ, inherited * sizeof *environ);
+    memcpy(environment + count, inherited, inherited_count * sizeof *inherited);
     return environment;
 }
 
@@ -49,7 +52,7 @@ pid_t child_start(int local_rank, int link, Error *error) {
     /* The parent has fetched the files, and the hub might by now name other ones. */
     char *settings[] = {xasprintf(RANK_VARIABLE "=%d", local_rank), "HF_HUB_OFFLINE=1"};
     char *path = machine_program_path(), **words = process_words();
-    char **environment = environment_with(settings, COUNT_OF(settings));
+    char **environment = environment_with(settings, COUNT_OF(settings), environ);
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     if (link >= 0) posix_spawn_file_actions_adddup2(&actions, link, LINK_FD);
@@ -93,10 +96,12 @@ void children_end(const pid_t *children, int count, double seconds) {
 
 void process_restart(const char *variable, Error *error) {
     char *setting = xasprintf("%s=1", variable), *path = machine_program_path();
-    char **words = process_words(), **environment = environment_with(&setting, 1);
+    char **words = process_words(), **original = read_strings("/proc/self/environ");
+    char **environment = environment_with(&setting, 1, original);
     execve(path, words, environment);
     error_format(error, "cannot start %s again: %s", path, strerror(errno));
     free(environment);
+    free(original);
     free(words);
     free(path);
     free(setting);

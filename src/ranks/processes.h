@@ -25,5 +25,6 @@ void child_joined(void);
  */
 void children_end(const pid_t *children, int count, double seconds);
 
-/* Replaces this process with a fresh start of it, with `variable` set to 1. Returns only on failure. */
+/* Replaces this process with a fresh start of it, in the environment that it was started in and with
+ * `variable` set to 1. Returns only on failure. */
 void process_restart(const char *variable, Error *error);

@@ -27,6 +27,7 @@ struct Ranks {
     /* The team's thread reads these too. */
     _Atomic pid_t children[MAX_RANKS];
     const char *_Atomic safer_link;
+    atomic_bool testing_link;
     atomic_int alarm_fd;
     Error verdict;
 };
@@ -62,11 +63,13 @@ static void on_verdict(void *context, const char *verdict, bool retry) {
     _exit(EXIT_FAILURE);
 }
 
-void ranks_abandon(Ranks *ranks, const Error *error) {
+__attribute__((noreturn)) static void fail_as_rank(Ranks *ranks, const char *message, bool retry) {
     Error verdict;
-    error_format(&verdict, "rank %d: %s", ranks->peers.place.rank, error->message);
-    team_fail(ranks->team, verdict.message, false);
+    error_format(&verdict, "rank %d: %s", ranks->peers.place.rank, message);
+    team_fail(ranks->team, verdict.message, retry);
 }
+
+void ranks_abandon(Ranks *ranks, const Error *error) { fail_as_rank(ranks, error->message, false); }
 
 static void exchange(Peers *peers, const void *own, size_t bytes, void *all) {
     team_exchange(((Ranks *)peers)->team, own, bytes, all);
@@ -75,9 +78,8 @@ static void exchange(Peers *peers, const void *own, size_t bytes, void *all) {
 static void advance(Peers *peers) { team_advance(((Ranks *)peers)->team); }
 
 static void fail(Peers *peers, const char *message) {
-    Error error;
-    error_format(&error, "%s", message);
-    ranks_abandon((Ranks *)peers, &error);
+    Ranks *ranks = (Ranks *)peers;
+    fail_as_rank(ranks, message, ranks->testing_link && ranks->safer_link);
 }
 
 static void add_process(Ranks *ranks, int rank, int fd, pid_t process) {
@@ -188,8 +190,10 @@ void ranks_link(Ranks *ranks, Backend *backend, const json_t *settings, int hidd
     ranks->safer_link = backend->safer_link;
     agree(ranks, settings);
     Error error;
+    ranks->testing_link = true;
     if (!link_test(ranks->team, &ranks->peers, backend, hidden, limit_up_to(ranks, LINK_SECONDS), &error))
         ranks_abandon(ranks, &error);
+    ranks->testing_link = false;
 }
 
 bool ranks_decide(Ranks *ranks, bool value) {

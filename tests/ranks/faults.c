@@ -15,6 +15,11 @@ static bool has_fault(const char *name) {
     return fault && strcmp(fault, name) == 0;
 }
 
+static bool has_link_fault(const char *name) {
+    const char *safer = getenv("SAFER_LINK");
+    return rank == 1 && has_fault(name) && !(safer && strcmp(safer, "1") == 0);
+}
+
 static void hang_if(bool condition) {
     if (condition)
         for (;;) pause();
@@ -22,15 +27,17 @@ static void hang_if(bool condition) {
 
 static bool connect_ranks(Backend *backend, Peers *peers, Link *link, Error *error) {
     rank = peers->place.rank;
+    if (getenv("SET_WHILE_CONNECTING")) return error_set(error, "a variable of the last start was kept");
+    if (has_fault("lost-writes")) setenv("SET_WHILE_CONNECTING", "1", 1);
+    if (has_link_fault("no-peer-access")) peers->fail(peers, "peer access is not supported");
     return sound.connect(backend, peers, link, error);
 }
 
 static bool reduce(Backend *backend, float *values, int count, int repeats, Error *error) {
-    const char *safer = getenv("SAFER_LINK");
-    bool faulty = rank == 1 && !(safer && strcmp(safer, "1") == 0);
-    hang_if(faulty && has_fault("lost-writes"));
+    hang_if(has_link_fault("lost-writes"));
+    if (has_link_fault("bad-address")) return error_set(error, "an illegal memory access");
     bool ok = sound.reduce(backend, values, count, repeats, error);
-    if (faulty && has_fault("wrong-sums")) values[count - 1]++;
+    if (has_link_fault("wrong-sums")) values[count - 1]++;
     return ok;
 }
 
@@ -67,7 +74,7 @@ Backend *__wrap_cpu_backend_open(const CpuOptions *options, Error *error) {
     Backend *backend = __real_cpu_backend_open(options, error);
     if (!backend) return NULL;
     sound = *backend;
-    backend->safer_link = "SAFER_LINK";
+    backend->safer_link = getenv("SAFER_LINK") ? NULL : "SAFER_LINK";
     backend->device_count = has_fault("three-devices") ? 3 : 0;
     backend->connect = connect_ranks, backend->reduce = reduce, backend->load = load,
     backend->wait = wait_for_step;

@@ -71,6 +71,8 @@ def test_a_signal_to_all_ranks_is_a_clean_stop(tiny_model, number):
     [
         ("lost-writes", "did not finish the test of the link within 3 s"),
         ("wrong-sums", "rank 1 got wrong sums"),
+        ("no-peer-access", "rank 1: peer access is not supported"),
+        ("bad-address", "rank 1: an illegal memory access"),
     ],
 )
 def test_a_link_that_fails_its_test_is_replaced_by_a_safer_one(tiny_model, fault, words):
@@ -79,10 +81,14 @@ def test_a_link_that_fails_its_test_is_replaced_by_a_safer_one(tiny_model, fault
         assert re.search(f"WARNING .*{words}.* Starting again with SAFER_LINK=1", server.log), server.log
 
 
-def test_the_users_choice_of_link_stands(tiny_model):
-    with Node(tiny_model, "-tp", 2, **faulty("wrong-sums", SAFER_LINK="0")) as node:
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("wrong-sums", "rank 1 got wrong sums.*IOMMU"), ("bad-address", "rank 1: an illegal")],
+)
+def test_the_users_choice_of_link_stands(tiny_model, fault, words):
+    with Node(tiny_model, "-tp", 2, **faulty(fault, SAFER_LINK="0")) as node:
         log = node.failure()
-    assert "rank 1 got wrong sums" in log and "IOMMU" in log and "Starting again" not in log
+    assert re.search(words, log) and "Starting again" not in log
 
 
 def test_a_rank_that_is_stuck_loading_is_named(tiny_model):
@@ -117,3 +123,4 @@ def test_a_missing_gloo_is_named(tiny_model):
         Node(tiny_model, *flags, "-r", 1, **faulty("")) as second,
     ):
         assert "install libgloo-dev" in first.failure() and "install libgloo-dev" in second.failure()
+        assert "Starting again" not in first.failure()

@@ -4,10 +4,13 @@
 #include <string.h>
 
 #include "backend/cuda/graphs.h"
+#include "backend/cuda/nccl_settings.h"
 #include "backend/cuda/page_copies.h"
 #include "backend/cuda/plan/cache_size.h"
 #include "backend/cuda/plan/step_tasks.h"
 #include "backend/cuda/upload.h"
+
+static const char SAFER_LINK[] = "NCCL_P2P_DISABLE";
 
 /* The pinned staging buffers of one step in flight. */
 typedef struct {
@@ -61,7 +64,7 @@ static Executor executor_of(const CudaBackend *self) {
 static bool connect_ranks(Backend *backend, Peers *peers, Link *link, Error *error) {
     CudaBackend *self = enter(backend);
     self->peers = peers;
-    self->nccl = nccl_open(peers, main_stream(self), link, error);
+    self->nccl = nccl_open(peers, self->device.gpu.compute_capability, main_stream(self), link, error);
     return self->nccl != NULL;
 }
 
@@ -344,7 +347,7 @@ Backend *cuda_backend_open(const CudaOptions *options, Gpu *gpu, Error *error) {
     self->backend = (Backend){.device = self->device.gpu.name,
                               .kind = self->kind,
                               .device_count = self->device.visible_gpus,
-                              .safer_link = "NCCL_P2P_DISABLE",
+                              .safer_link = nccl_variable_is_set(SAFER_LINK) ? NULL : SAFER_LINK,
                               .connect = connect_ranks,
                               .reduce = reduce,
                               .load = load,

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 #include <glob.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -9,6 +11,7 @@
 
 #include "backend/cuda/device.h"
 #include "backend/cuda/nccl_log.h"
+#include "backend/cuda/nccl_settings.h"
 #include "base/buffer.h"
 #include "base/half.h"
 #include "base/machine.h"
@@ -17,7 +20,9 @@
 /* What we use of NCCL's binary interface, so that building needs no header of it. */
 enum { NCCL_UINT8 = 1, NCCL_UINT64 = 5, NCCL_FLOAT = 7, NCCL_BF16 = 9 };
 enum { NCCL_SUM = 0, NCCL_MAX = 2 };
-enum { OLDEST_VERSION = 21800 };
+enum { NCCL_IN_PROGRESS = 7 };
+
+enum { WATCH_MICROSECONDS = 100 * 1000 };
 
 typedef struct {
     char bytes[128];
@@ -28,6 +33,7 @@ struct Nccl {
     int (*ncclGetUniqueId)(ncclUniqueId *id);
     int (*ncclCommInitRank)(void **comm, int ranks, ncclUniqueId id, int rank);
     int (*ncclCommAbort)(void *comm);
+    int (*ncclCommGetAsyncError)(void *comm, int *status);
     int (*ncclAllReduce)(const void *from, void *to, size_t count, int type, int op, void *comm,
                          cudaStream_t stream);
     int (*ncclAllGather)(const void *from, void *to, size_t count, int type, void *comm, cudaStream_t stream);
@@ -39,6 +45,8 @@ struct Nccl {
     cudaStream_t stream;
     Bf16 *trial; /* on the device, for nccl_try_sums */
     int trial_count;
+    pthread_t watchdog;
+    atomic_bool closing;
 };
 
 /* `pip install nibble[nccl]` puts NCCL beside the record of our own wheel, where the loader does not look. */
@@ -56,48 +64,70 @@ static void *open_nccl_of_wheel(void) {
     return library;
 }
 
-static bool open_library(Nccl *nccl, int *version, Error *error) {
-    static const char ADVICE[] = "install NCCL 2.18 or newer (NVIDIA's package libnccl2, or the wheel's "
-                                 "extra nccl), or name its folder "
-                                 "in LD_LIBRARY_PATH";
+/* As NCCL counts them. 2.25.1 is the first with kernels for Blackwell, but fails on the RTX cards. */
+static int oldest_version(int compute_capability) {
+    if (compute_capability >= 120) return 22602;
+    return compute_capability >= 100 ? 22501 : 21800;
+}
+
+static bool open_library(Nccl *nccl, int oldest, int *version, Error *error) {
+    char advice[160];
+    snprintf(advice, sizeof advice,
+             "install NCCL %d.%d.%d or newer (NVIDIA's package libnccl2, or the wheel's extra nccl), or name "
+             "its folder in LD_LIBRARY_PATH",
+             oldest / 10000, oldest / 100 % 100, oldest % 100);
     void *library = open_nccl_of_wheel();
     if (!library) library = dlopen("libnccl.so.2", RTLD_NOW);
-    if (!library) return error_set(error, "several GPUs need NCCL, but %s; %s", dlerror(), ADVICE);
+    if (!library) return error_set(error, "several GPUs need NCCL, but %s; %s", dlerror(), advice);
     bool whole = (nccl->ncclGetVersion = dlsym(library, "ncclGetVersion")) &&
                  (nccl->ncclGetUniqueId = dlsym(library, "ncclGetUniqueId")) &&
                  (nccl->ncclCommInitRank = dlsym(library, "ncclCommInitRank")) &&
                  (nccl->ncclCommAbort = dlsym(library, "ncclCommAbort")) &&
+                 (nccl->ncclCommGetAsyncError = dlsym(library, "ncclCommGetAsyncError")) &&
                  (nccl->ncclAllReduce = dlsym(library, "ncclAllReduce")) &&
                  (nccl->ncclAllGather = dlsym(library, "ncclAllGather")) &&
                  (nccl->ncclGetErrorString = dlsym(library, "ncclGetErrorString")) &&
                  (nccl->ncclGetLastError = dlsym(library, "ncclGetLastError"));
-    if (whole && nccl->ncclGetVersion(version) == 0 && *version >= OLDEST_VERSION) return true;
-    return error_set(error, "the libnccl.so.2 that was found is too old; %s", ADVICE);
-}
-
-static bool succeeded(const Nccl *nccl, int status, Error *error) {
-    return status == 0 || error_set(error, "NCCL failed with \"%s\": %s; NCCL_DEBUG=INFO makes it say more",
-                                    nccl->ncclGetErrorString(status), nccl->ncclGetLastError(nccl->comm));
+    if (whole && nccl->ncclGetVersion(version) == 0 && *version >= oldest) return true;
+    return error_set(error, "the libnccl.so.2 that was found is too old for this GPU; %s", advice);
 }
 
 static void insist(const Nccl *nccl, int status) {
+    if (status == 0) return;
     Error error;
-    if (!succeeded(nccl, status, &error)) nccl->peers->fail(nccl->peers, error.message);
+    error_format(&error, "NCCL failed with \"%s\": %s; NCCL_DEBUG=INFO makes it say more",
+                 nccl->ncclGetErrorString(status), nccl->ncclGetLastError(nccl->comm));
+    nccl->peers->fail(nccl->peers, error.message);
+}
+
+/* When the network fails under a collective, its kernel spins for good, and no call returns the error. */
+static void *watch(void *argument) {
+    const Nccl *nccl = argument;
+    while (!nccl->closing) {
+        int status = 0;
+        insist(nccl, nccl->ncclCommGetAsyncError(nccl->comm, &status));
+        if (status != NCCL_IN_PROGRESS) insist(nccl, status);
+        usleep(WATCH_MICROSECONDS);
+    }
+    return NULL;
 }
 
 /* NCCL connects the ranks only with the first collective. */
-static bool init_communicator(Nccl *nccl, Error *error) {
+static void init_communicator(Nccl *nccl) {
     Place place = nccl->peers->place;
     ncclUniqueId own = {0}, all[MAX_RANKS];
-    if (place.rank == 0 && !succeeded(nccl, nccl->ncclGetUniqueId(&own), error)) return false;
+    if (place.rank == 0) insist(nccl, nccl->ncclGetUniqueId(&own));
     nccl->peers->exchange(nccl->peers, &own, sizeof own, all);
-    return succeeded(nccl, nccl->ncclCommInitRank(&nccl->comm, place.ranks, all[0], place.rank), error) &&
-           nccl_try_sums(nccl, &(float){0}, 1, 1, error);
+    insist(nccl, nccl->ncclCommInitRank(&nccl->comm, place.ranks, all[0], place.rank));
+    CHECK(pthread_create(&nccl->watchdog, NULL, watch, nccl) == 0);
+    Error error;
+    if (!nccl_try_sums(nccl, &(float){0}, 1, 1, &error)) nccl->peers->fail(nccl->peers, error.message);
 }
 
 /* Only NCCL's log tells which transport it chose, so we take that, unless the user has asked for it. */
 static int divert_log(char *path, size_t size) {
-    int fd = getenv("NCCL_DEBUG") || getenv("NCCL_DEBUG_FILE") ? -1 : memfd_create("nccl-log", MFD_CLOEXEC);
+    if (nccl_variable_is_set("NCCL_DEBUG") || nccl_variable_is_set("NCCL_DEBUG_FILE")) return -1;
+    int fd = memfd_create("nccl-log", MFD_CLOEXEC);
     if (fd < 0) return -1;
     snprintf(path, size, "/proc/self/fd/%d", fd);
     setenv("NCCL_DEBUG", "INFO", 1);
@@ -105,19 +135,20 @@ static int divert_log(char *path, size_t size) {
     return fd;
 }
 
-Nccl *nccl_open(Peers *peers, cudaStream_t stream, Link *link, Error *error) {
+Nccl *nccl_open(Peers *peers, int compute_capability, cudaStream_t stream, Link *link, Error *error) {
     Nccl *nccl = xcalloc(1, sizeof *nccl);
     nccl->peers = peers;
     nccl->stream = stream;
-    if (peers->interface) {
+    if (peers->interface && !nccl_variable_is_set("NCCL_SOCKET_IFNAME")) {
         char *exactly = xasprintf("=%s", peers->interface);
-        setenv("NCCL_SOCKET_IFNAME", exactly, 0);
+        setenv("NCCL_SOCKET_IFNAME", exactly, 1);
         free(exactly);
     }
     char path[64];
     int version = 0;
     int log_fd = divert_log(path, sizeof path);
-    bool ok = open_library(nccl, &version, error) && init_communicator(nccl, error);
+    bool ok = open_library(nccl, oldest_version(compute_capability), &version, error);
+    if (ok) init_communicator(nccl);
     Buffer log = {0};
     if (log_fd >= 0) {
         buffer_read_file(&log, path, &(Error){0});
@@ -128,14 +159,16 @@ Nccl *nccl_open(Peers *peers, cudaStream_t stream, Link *link, Error *error) {
     *link = nccl_link_of(version, buffer_text(&log));
     buffer_free(&log);
     if (ok) return nccl;
-    nccl_close(nccl);
+    free(nccl);
     return NULL;
 }
 
 /* Aborting does not wait for the others, who may be gone. */
 void nccl_close(Nccl *nccl) {
     if (!nccl) return;
-    if (nccl->comm) nccl->ncclCommAbort(nccl->comm);
+    nccl->closing = true;
+    pthread_join(nccl->watchdog, NULL);
+    nccl->ncclCommAbort(nccl->comm);
     cudaFree(nccl->trial);
     free(nccl);
 }

@@ -1,5 +1,6 @@
 /* Collectives among the ranks' GPUs, through NCCL, which is opened at run time. They work in place on device
- * memory, and are queued on the GPU's stream, so a graph can capture them. A failure ends all ranks. */
+ * memory, and are queued on the GPU's stream, so a graph can capture them. A failure ends all ranks, also one
+ * that NCCL meets in the background. */
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -9,8 +10,8 @@
 
 typedef struct Nccl Nccl;
 
-/* Every rank calls it. NULL if the library is missing or cannot link them. */
-Nccl *nccl_open(Peers *peers, cudaStream_t stream, Link *link, Error *error);
+/* Every rank calls it. NULL if the library is missing, or too old for the GPU. */
+Nccl *nccl_open(Peers *peers, int compute_capability, cudaStream_t stream, Link *link, Error *error);
 
 /* Graphs that hold its collectives must be gone. Takes NULL. */
 void nccl_close(Nccl *nccl);
