@@ -12,6 +12,7 @@ from support.server import BINARY, ROOT
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
 CONFIGS = {
     "GLM-4.7-Flash-4bit": full_size.flash,
+    "Qwen3.8-27B-4bit": full_size.qwen_27b,
     "Command-A-4bit": full_size.command_a,
     "GLM-4.7-Int4-Int8": full_size.glm_mix,
 }
