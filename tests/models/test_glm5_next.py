@@ -130,7 +130,6 @@ def test_a_gpu_names_all_that_it_lacks(recorded):
         "residual streams",
         "sparse attention",
         "without a rotary key",
-        "clamped MLPs",
         "for each key channel",
     ]
     lacks += ["bounded decays", "low-rank gates", "sigmoid", "separate q, k and v"]

@@ -219,7 +219,8 @@ void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown share
                      .up = expert_set(&experts->gate),
                      .down = expert_set(&experts->down),
                      .hidden = experts->down.n,
-                     .inner = experts->down.k};
+                     .inner = experts->down.k,
+                     .limit = experts->limit};
     size_t tokens = moe.route.tokens;
     size_t pairs = tokens * moe.route.top_k;
     /* The second kernel may find the top-k again rather than wait for it to be written. In whole models on an

@@ -10,6 +10,7 @@ static Gemm describe(const GemmOp *op) {
                  .k = matrix->k,
                  .epilogue = op->epilogue,
                  .scale = op->scale == 0 ? 1 : op->scale,
+                 .limit = op->limit,
                  .bias = matrix->bias,
                  .heads = matrix->heads,
                  .x_head_step = op->x_head_step ? op->x_head_step : matrix->k - matrix->padding,
@@ -247,6 +248,7 @@ void plan_projection(Planner *planner, const Projection *projection, GemmOp op) 
 
 void plan_gate_up(Planner *planner, const GpuMlp *mlp, GemmOp op) {
     op.matrix = &mlp->gate;
+    op.limit = mlp->limit;
     op.epilogue = mlp->fused ? EPILOGUE_GLU : EPILOGUE_BF16;
     plan_gemm(planner, op);
     if (mlp->fused) return;

@@ -25,7 +25,7 @@ typedef struct {
     View y;
     int y_stride;
     Epilogue epilogue;
-    float scale;
+    float scale, limit;
     int x_head_step, y_head_step;
     const ExpertRows *experts; /* for a matrix of experts. y has a row for each pair */
     bool gathers;              /* x has a row for each token, not for each pair */

@@ -7,13 +7,6 @@ static bool has_mixer(const Op *op) { return op->mixer; }
 static bool has_indexer(const Op *op) { return op->kind == OP_MLA && op->mla.indexer; }
 static bool lacks_rotary_key(const Op *op) { return op->kind == OP_MLA && !op->mla.rope.dims; }
 
-static bool has_limit(const Op *op) {
-    if (op->kind != OP_MOE) return op->kind == OP_MLP && op->mlp.limit > 0;
-    bool any = op->moe.shared && op->moe.shared->limit > 0;
-    for (int e = 0; e < moe_local_experts(&op->moe); e++) any |= op->moe.experts[e].limit > 0;
-    return any;
-}
-
 static bool has_separate_inputs(const Op *op) { return op->kind == OP_DELTA && !op->delta.qkv; }
 static bool has_channel_decays(const Op *op) { return op->kind == OP_DELTA && op->delta.channel_decays; }
 static bool has_decay_bound(const Op *op) { return op->kind == OP_DELTA && op->delta.decay_bound < 0; }
@@ -30,7 +23,6 @@ static const struct {
     {has_mixer, "several residual streams"},
     {has_indexer, "sparse attention"},
     {lacks_rotary_key, "latent attention without a rotary key"},
-    {has_limit, "clamped MLPs"},
     {has_channel_decays, "a decay for each key channel"},
     {has_decay_bound, "bounded decays"},
     {has_low_rank_gates, "low-rank gates"},

@@ -76,10 +76,12 @@ static bool pairs_with_router(const Pass *pass, const GpuLayer *layer) {
 static View add_router_and_shared_up(const Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
     const GpuMlp *shared = &layer->moe.shared;
     View activations = begin_activations(pass, shared);
-    plan_gemv_pair(
-        pass->planner, router_op(pass, layer, experts),
-        (GemmOp){
-            .matrix = &shared->gate, .input = experts->input, .y = activations, .epilogue = EPILOGUE_GLU});
+    plan_gemv_pair(pass->planner, router_op(pass, layer, experts),
+                   (GemmOp){.matrix = &shared->gate,
+                            .input = experts->input,
+                            .y = activations,
+                            .epilogue = EPILOGUE_GLU,
+                            .limit = shared->limit});
     return activations;
 }
 

@@ -147,7 +147,7 @@ Projection place_projection(Uploads *uploads, const Linear *linears, int count) 
 
 GpuMlp place_mlp(Uploads *uploads, const Mlp *mlps, int experts) {
     Linear pairs[2 * MAX_EXPERTS], gates[MAX_EXPERTS], ups[MAX_EXPERTS], downs[MAX_EXPERTS];
-    GpuMlp mlp = {.fused = true};
+    GpuMlp mlp = {.fused = true, .limit = mlps->limit};
     for (int i = 0; i < MAX(experts, 1); i++) {
         pairs[2 * i] = gates[i] = mlps[i].gate;
         pairs[2 * i + 1] = ups[i] = mlps[i].up;

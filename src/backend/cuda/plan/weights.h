@@ -31,6 +31,7 @@ typedef struct {
 typedef struct {
     GpuMatrix gate, up, down;
     bool fused;
+    float limit; /* as in Mlp; experts share it */
 } GpuMlp;
 
 /* Rows first to first + rows - 1 of `matrix` become the rows to_first + i * to_step of `to`. */

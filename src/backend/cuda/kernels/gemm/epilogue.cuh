@@ -32,7 +32,7 @@ DEVICE void red_add(float *y, float a, float b) {
 #endif
 }
 
-/* Applies the scale, the bias and p.epilogue to one strip's accumulators, and writes them. */
+/* Applies the scale, the bias, the limit and p.epilogue to one strip's accumulators, and writes them. */
 template <int TILES>
 DEVICE void epilogue(const Gemm &p, const TokenTile &tokens, int strip, float (&acc)[TILES][4]) {
     int row = strip * STRIP_ROWS + threadIdx.x % 32 / 4 * 2;
@@ -42,6 +42,13 @@ DEVICE void epilogue(const Gemm &p, const TokenTile &tokens, int strip, float (&
 #pragma unroll
         for (int i = 0; i < 4 * TILES; i++)
             acc[i / 4][i % 4] = acc[i / 4][i % 4] * p.scale + (i % 4 < 2 ? bias.x : bias.y);
+    }
+    if (p.limit > 0) { /* a gate has no lower bound */
+        float2 least = {p.epilogue == EPILOGUE_GATED ? -p.limit : -INFINITY,
+                        p.epilogue == EPILOGUE_BF16 ? -INFINITY : -p.limit};
+#pragma unroll
+        for (int i = 0; i < 4 * TILES; i++)
+            acc[i / 4][i % 4] = fminf(fmaxf(acc[i / 4][i % 4], i % 4 < 2 ? least.x : least.y), p.limit);
     }
     if (p.epilogue == EPILOGUE_BF16)
         for_each_token<Bf16>(p, tokens, row, acc,

@@ -42,6 +42,7 @@ typedef struct {
     int x_stride, y_stride; /* in elements; y_stride is even */
     Epilogue epilogue;
     float scale;
+    float limit;       /* as in Mlp. With EPILOGUE_BF16 the results are gates */
     const float *bias; /* [n, rounded up to even], or NULL */
 
     /* Head h has its own matrix, right after that of h - 1, and its x and y start h steps into a row. */

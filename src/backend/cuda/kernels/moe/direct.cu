@@ -108,6 +108,10 @@ static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
         gate += partial.x;
         up += partial.y;
     }
+    if (p.limit > 0) {
+        gate = fminf(gate, p.limit);
+        up = fminf(fmaxf(up, -p.limit), p.limit);
+    }
     p.activations[((size_t)token * p.route.top_k + top_k_index) * p.inner + row] = to_bf16(silu(gate) * up);
 }
 

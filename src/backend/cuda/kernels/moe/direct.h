@@ -20,6 +20,7 @@ typedef struct {
     Route route;        /* of its outputs, only top_k_ids and top_k_weights are used */
     ExpertSet up, down; /* `up` has gate and up rows in turn; none has a column order */
     int hidden, inner;
+    float limit; /* as in Mlp */
 
     const Bf16 *x; /* [tokens][hidden], unless there is a norm */
     InputNorm norm;
