@@ -2,105 +2,7 @@
  * keep. Noise is costly, so many blocks first find the winner among all tokens. Usually it is kept, which one
  * pass confirms. If not, all that are kept are likelier than it, and the search repeats among those, in the
  * few slices whose winners fall out. Nothing is sorted, and nothing is read before the PDL waits. */
-#include <cfloat>
-
-#include "backend/cuda/kernels/sampling/argmax.cuh"
-#include "backend/cuda/kernels/sampling/sample.h"
-#include "backend/noise.h"
-
-/* The `best` of a slice with a logit that is not finite. It beats every token, on every rank. */
-constexpr uint64_t NOT_FINITE_BEST = UINT64_MAX;
-
-/* Applies the grammar's mask, bans, biases, penalties and the temperature. */
-DEVICE float adjust_logit(const Sampler &p, const SampleRow &sample_row, const TokenRules &rules,
-                          const float *biases, int token, float logit) {
-    const Sampling &s = rules.sampling;
-    uint32_t state =
-        rules.by_token ? p.slots.token_states[(size_t)sample_row.slot * p.slots.vocab + token] : 0;
-    const int32_t *next =
-        p.slots.history + (size_t)sample_row.slot * p.slots.history_stride + sample_row.position;
-#pragma unroll 1
-    for (int i = -sample_row.drafted; i < 0 && rules.by_token; i++)
-        state += next[i] == token ? TOKEN_ONE_USE : 0;
-    uint32_t uses = state / TOKEN_ONE_USE;
-    if (sample_row.mask >= 0) {
-        uint32_t allowed = p.masks[(size_t)sample_row.mask * CEIL_DIV(p.slots.vocab, 32) + token / 32];
-        if (!((allowed >> (token % 32)) & 1)) return -INFINITY;
-    }
-    if ((state & TOKEN_BANNED) && sample_row.position < rules.ban_until) return -INFINITY;
-    if (state & TOKEN_BIAS) logit += biases[(state & TOKEN_BIAS) - 1];
-    if (state >= TOKEN_IN_PROMPT)
-        logit = logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
-    if (uses) logit -= s.frequency_penalty * uses + s.presence_penalty;
-    return fminf(fmaxf(s.temperature > 0 ? logit / s.temperature : logit, -FLT_MAX), FLT_MAX);
-}
-
-/* An upper bound of gumbel_noise that needs no logarithm. The noise is below -ln(u), and u is at least the
- * power of two of its leading bit. */
-DEVICE float noise_bound(uint64_t key, int token) {
-    int zeros = __clz((int)(noise_bits(key, token) >> 32));
-    return zeros == 32 ? INFINITY : 0.7F * (float)(zeros + 1);
-}
-
-/* A thread takes the logits of a slice in batches, whose loads all start before any is used. */
-constexpr int SUMMARIZE_BATCH = 10;
-
-/* The thread's largest value so far, and the sum of exp(value - largest). */
-DEVICE void add_to_softmax(const float (&values)[SUMMARIZE_BATCH], float &largest, float &total) {
-    float old = largest;
-#pragma unroll
-    for (float value : values) largest = fmaxf(largest, value);
-    total *= __expf(old - largest);
-#pragma unroll
-    for (float value : values) total += __expf(value - largest);
-}
-
-/* Combines the summaries of a warp's lanes. */
-DEVICE SliceSummary merge_lanes(SliceSummary own) {
-    auto warp_max = [](float value) {
-        return from_ordered_bits(__reduce_max_sync(ALL_LANES, ordered_bits(value)));
-    };
-    SliceSummary all = {.best = warp_reduce(own.best, Max()),
-                        .raw_largest = warp_max(own.raw_largest),
-                        .largest = warp_max(own.largest)};
-    all.raw_total = warp_reduce(own.raw_total * __expf(own.raw_largest - all.raw_largest), Add());
-    all.total = warp_reduce(own.total * __expf(own.largest - all.largest), Add());
-    return all;
-}
-
-constexpr SliceSummary EMPTY_SUMMARY = {
-    .best = 0, .raw_largest = -FLT_MAX, .raw_total = 0, .largest = -FLT_MAX, .total = 0};
-
-/* The warp's best candidate among a batch, or `best` if that is better. The noise is worked out only for the
- * tokens whose bounds leave them a chance, from the highest bound down. */
-DEVICE uint64_t best_with_noise(const float (&values)[SUMMARIZE_BATCH], int first, uint64_t key,
-                                uint64_t best) {
-    float bounds[SUMMARIZE_BATCH];
-#pragma unroll
-    for (int i = 0; i < SUMMARIZE_BATCH; i++)
-        bounds[i] =
-            values[i] == -INFINITY ? -INFINITY : values[i] + noise_bound(key, first + i * SUMMARIZE_THREADS);
-    for (;;) {
-        int highest = 0;
-        float bound = bounds[0];
-        float value = values[0];
-#pragma unroll
-        for (int i = 1; i < SUMMARIZE_BATCH; i++) {
-            if (bounds[i] <= bound) continue;
-            highest = i;
-            bound = bounds[i];
-            value = values[i];
-        }
-        bool has_chance = bound > -INFINITY && ordered_bits(bound) >= best >> 32;
-        if (!__any_sync(ALL_LANES, has_chance)) return best;
-        int token = first + highest * SUMMARIZE_THREADS;
-        best = warp_reduce(
-            has_chance ? Max()(best, candidate(value + gumbel_noise(key, token), token)) : best, Max());
-#pragma unroll
-        for (int i = 0; i < SUMMARIZE_BATCH; i++)
-            if (i == highest) bounds[i] = -INFINITY;
-    }
-}
+#include "backend/cuda/kernels/sampling/summary.cuh"
 
 /* The grid is (slices, rows). */
 static __global__ void __launch_bounds__(SUMMARIZE_THREADS) summarize_logits(const Sampler p) {
@@ -161,26 +63,6 @@ static __global__ void __launch_bounds__(SUMMARIZE_THREADS) summarize_logits(con
     s = merge_lanes(threadIdx.x < SUMMARIZE_THREADS / 32 ? warp_summaries[threadIdx.x] : none);
     if (threadIdx.x == 0) p.summaries[blockIdx.y * VOCAB_SLICES + blockIdx.x] = s;
 }
-
-/* A row's summaries. Every warp has them all, two in each lane. */
-struct Slices {
-    static_assert(VOCAB_SLICES == 64);
-    SliceSummary own[2];
-
-    __device__ __forceinline__ explicit Slices(const SliceSummary *slices)
-        : own{slices[threadIdx.x % 32], slices[32 + threadIdx.x % 32]} {}
-
-    __device__ __forceinline__ SliceSummary merged() const {
-        SliceSummary both = {.best = Max()(own[0].best, own[1].best),
-                             .raw_largest = fmaxf(own[0].raw_largest, own[1].raw_largest),
-                             .largest = fmaxf(own[0].largest, own[1].largest)};
-        for (const SliceSummary &slice : own) {
-            both.raw_total += slice.raw_total * __expf(slice.raw_largest - both.raw_largest);
-            both.total += slice.total * __expf(slice.largest - both.largest);
-        }
-        return merge_lanes(both);
-    }
-};
 
 /* A row of logits, and the largest of each of its slices. A real model's likely tokens lie in few of them, so
  * a pass over those is short. */
