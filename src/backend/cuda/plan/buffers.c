@@ -1,6 +1,6 @@
 #include "backend/cuda/plan/buffers.h"
 
-_Static_assert(BUFFER_COUNT < 64, "a BufferSet has a bit for each buffer");
+_Static_assert(BUFFER_COUNT < 8 * sizeof(BufferSet), "a BufferSet has a bit for each buffer");
 
 static const struct {
     const char *name;

@@ -69,14 +69,15 @@ ElementType buffer_type(BufferId id);
 int buffer_element_bytes(BufferId id);
 
 /* A bit for each BufferId. */
-typedef uint64_t BufferSet;
+typedef unsigned __int128 BufferSet;
 
 #define BUFFER_BIT(id) ((BufferSet)1 << (id))
 #define SCRATCH_BUFFERS (BUFFER_BIT(BUFFER_COUNT) - BUFFER_BIT(FIRST_SCRATCH_BUFFER))
 
 /* Removes the lowest member of a set that is not empty. */
 static inline BufferId buffer_set_pop(BufferSet *set) {
-    BufferId id = (BufferId)__builtin_ctzll(*set);
+    uint64_t low = (uint64_t)*set;
+    BufferId id = (BufferId)(low ? __builtin_ctzll(low) : 64 + __builtin_ctzll((uint64_t)(*set >> 64)));
     *set &= *set - 1;
     return id;
 }
