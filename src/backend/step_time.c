@@ -9,6 +9,13 @@
 static const double LATENCY_GROWTH = 0.26;
 static const double ATTENTION_EFFICIENCY = 0.7;
 
+/* A row decays each value of a recurrent state, recalls from it, updates it and reads it out. */
+enum { STATE_MULTIPLY_ADDS = 4 };
+
+static double overlapped(double reading, double arithmetic) {
+    return sqrt(reading * reading + arithmetic * arithmetic);
+}
+
 static ReadTime read_time(const DeviceSpeed *speed, double bytes, double multiply_adds) {
     return (ReadTime){bytes / speed->bytes_per_second, multiply_adds / speed->multiply_adds_per_second};
 }
@@ -18,11 +25,16 @@ static void add_attention(PassTime *pass, const Program *program, const Op *op, 
     int multiply_adds = op->kind == OP_GQA ? op->gqa.heads * 2 * op->gqa.head_dim
                                            : op->mla.heads * (2 * op->mla.latent_dim + op->mla.rope.dims);
     pass->layers[group]++;
-    /* Sparse attention counts as a window. Its indexer costs less than that up to some 100,000 tokens. */
     const Indexer *indexer = op->kind == OP_MLA ? op->mla.indexer : NULL;
     pass->windows[group] = indexer ? indexer->top_blocks * indexer->block_tokens : program->windows[group];
     pass->record = read_time(speed, program->cache_width * speed->cache_value_bytes,
                              multiply_adds / ATTENTION_EFFICIENCY);
+    if (!indexer) return;
+    double values = (double)indexer->dim / indexer->block_tokens;
+    ReadTime key =
+        read_time(speed, values * speed->cache_value_bytes, indexer->heads * values / ATTENTION_EFFICIENCY);
+    pass->index_records =
+        overlapped(key.reading, key.row) / overlapped(pass->record.reading, pass->record.row);
 }
 
 static PassTime pass_time_of(const Program *program, const Op *ops, int count, const DeviceSpeed *speed) {
@@ -43,16 +55,15 @@ static PassTime pass_time_of(const Program *program, const Op *ops, int count, c
 
 StepTime step_time_of(const Program *program, const DeviceSpeed *speed) {
     StepTime time = {.model = pass_time_of(program, program->ops, program->op_count, speed)};
+    double values = (double)program->state_values;
+    time.model.state = (ReadTime){values * sizeof(float) / speed->bytes_per_second,
+                                  values * STATE_MULTIPLY_ADDS / speed->fp32_multiply_adds_per_second};
     if (!program->draft_op_count) return time;
     time.mtp = pass_time_of(program, program->draft_ops, program->draft_op_count, speed);
     WeightSizes head = program_weight_sizes(program->draft_ops + program->draft_op_count - 1, 1);
     if (program->ranks <= 1)
         time.mtp_head = read_time(speed, (double)head.dense_bytes, (double)head.dense_weights);
     return time;
-}
-
-static double overlapped(double reading, double arithmetic) {
-    return sqrt(reading * reading + arithmetic * arithmetic);
 }
 
 /* Rows choose their experts independently. */
@@ -67,19 +78,32 @@ double pass_records(const PassTime *pass, int context) {
     double records = 0;
     for (int group = 0; group < MAX_CACHE_GROUPS; group++) {
         int window = pass->windows[group];
-        records += (double)pass->layers[group] * (window ? MIN(window, context) : context);
+        double visible = window && context > window ? window + pass->index_records * context : context;
+        records += pass->layers[group] * visible;
     }
     return records;
 }
 
 /* Here the two overlap better: this is their 4-norm. */
-double pass_record_seconds(const PassTime *pass, double rows) {
-    double reading = pass->record.reading, arithmetic = rows * pass->record.row;
+static double record_seconds(const PassTime *pass, double rows) {
+    double reading = (pass->index_records > 0 ? rows : 1) * pass->record.reading,
+           arithmetic = rows * pass->record.row;
     return sqrt(overlapped(reading * reading, arithmetic * arithmetic));
 }
 
+/* One row reads the state and writes it. With drafts it is read once more, to run the accepted rows again. */
+static double state_seconds(const PassTime *pass, double rows) {
+    double replays = MIN(rows - 1, 1);
+    return overlapped((2 + replays) * pass->state.reading, (1 + replays) * rows * pass->state.row);
+}
+
+double pass_sequence_seconds(const PassTime *pass, double records, double rows) {
+    return records * record_seconds(pass, rows) + state_seconds(pass, rows);
+}
+
 double pass_seconds(const PassTime *pass, int entries, double records) {
-    return pass_matrix_seconds(pass, entries) + records * pass_record_seconds(pass, 1);
+    return pass_matrix_seconds(pass, entries) + records * record_seconds(pass, 1) +
+           entries * state_seconds(pass, 1);
 }
 
 double step_cut_seconds(const StepTime *time, int entries, int cut) {

@@ -6,8 +6,9 @@
 
 typedef struct {
     double bytes_per_second, multiply_adds_per_second;
-    double op_seconds;            /* the latency of an operation on one row */
-    double link_bytes_per_second; /* between ranks */
+    double fp32_multiply_adds_per_second; /* without tensor cores */
+    double op_seconds;                    /* the latency of an operation on one row */
+    double link_bytes_per_second;         /* between ranks */
     int cache_value_bytes;
 } DeviceSpeed;
 
@@ -25,6 +26,11 @@ typedef struct {
     double expert_share; /* of those, that one row chooses */
     ReadTime record;     /* what one layer keeps of one position */
     int layers[MAX_CACHE_GROUPS], windows[MAX_CACHE_GROUPS];
+    ReadTime state; /* all recurrent state of one sequence */
+
+    /* Unless it is 0, attention is sparse: the window is its budget, each row reads its own records, and
+     * scoring a position takes as long as so many of them. */
+    double index_records;
 } PassTime;
 
 typedef struct {
@@ -42,12 +48,14 @@ typedef struct {
 /* Fills in the two passes, and zeros the rest. */
 StepTime step_time_of(const Program *program, const DeviceSpeed *speed);
 
-/* All but attention, for the rows of a whole step. */
+/* All but attention and recurrent state, for the rows of a whole step. */
 double pass_matrix_seconds(const PassTime *pass, double rows);
 
-/* The records that a sequence's attention reads, and the seconds for each. */
+/* The records that a sequence's attention reads. */
 double pass_records(const PassTime *pass, int context);
-double pass_record_seconds(const PassTime *pass, double rows);
+
+/* The attention and recurrent state of a sequence with so many records and rows. */
+double pass_sequence_seconds(const PassTime *pass, double records, double rows);
 
 /* A whole pass of one row for each entry, which read so many records between them. */
 double pass_seconds(const PassTime *pass, int entries, double records);

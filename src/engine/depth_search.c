@@ -19,8 +19,8 @@ static double next_row(const StepTime *time, const Candidate *candidate) {
 }
 
 static double added_attention_seconds(const StepTime *time, const Candidate *candidate, double rows) {
-    return candidate->records * (pass_record_seconds(&time->model, candidate->rows + rows) -
-                                 pass_record_seconds(&time->model, candidate->rows));
+    return pass_sequence_seconds(&time->model, candidate->records, candidate->rows + rows) -
+           pass_sequence_seconds(&time->model, candidate->records, candidate->rows);
 }
 
 static void set_worth(const StepTime *time, Candidate *candidate, double row_seconds) {
@@ -44,13 +44,13 @@ static void deepen(const StepTime *time, Candidate *candidate, Totals *totals) {
 }
 
 static Totals reset_depths(const DepthChooser *chooser) {
-    double record_seconds = pass_record_seconds(&chooser->layout->plan.time.model, 1);
+    const PassTime *model = &chooser->layout->plan.time.model;
     Totals totals = {.tokens = chooser->count, .rows = chooser->count};
     for (Candidate *candidate = chooser->candidates; candidate < chooser->candidates + chooser->count;
          candidate++) {
         candidate->depth = 0;
         candidate->rows = 1;
-        totals.attention_seconds += candidate->records * record_seconds;
+        totals.attention_seconds += pass_sequence_seconds(model, candidate->records, 1);
     }
     return totals;
 }

@@ -10,7 +10,7 @@ void draft_gain_add(DraftGain *gain, const StepTime *time, const Entry *entry, i
     gain->depth = MAX(gain->depth, depth);
     gain->mtp_drafts = MAX(gain->mtp_drafts, entry->mtp_drafts);
     gain->rows += rows;
-    gain->attention_seconds += records * pass_record_seconds(&time->model, rows);
+    gain->attention_seconds += pass_sequence_seconds(&time->model, records, rows);
     gain->records += records;
     gain->mtp_records += pass_records(&time->mtp, entry->position);
 }

@@ -57,6 +57,7 @@ static size_t default_cache_bytes(const Program *program, const Plan *plan, size
 static StepTime step_time(const Context *context) {
     DeviceSpeed speed = {.bytes_per_second = 60e9,
                          .multiply_adds_per_second = 120e9,
+                         .fp32_multiply_adds_per_second = 40e9,
                          .link_bytes_per_second = 1e9,
                          .cache_value_bytes = (int)cache_value_bytes(context)};
     StepTime time = step_time_of(context->program, &speed);

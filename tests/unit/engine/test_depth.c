@@ -69,6 +69,13 @@ static void a_sequence_that_stopped_finds_out_when_drafts_pay_again(void **state
     rig_close(rig);
 }
 
+static double mean_depth(StepTime time) {
+    Rig *rig = open_rig(steady, 0, time);
+    DraftStats stats = run(rig, 1, TOKENS);
+    rig_close(rig);
+    return (double)stats.drafted / (double)stats.entries;
+}
+
 static void dear_attention_lowers_the_depth(void **state) {
     (void)state;
     chance = 6;
@@ -77,12 +84,24 @@ static void dear_attention_lowers_the_depth(void **state) {
         StepTime time = TIME;
         time.model.layers[0] = 1;
         time.model.record = (ReadTime){.row = dear ? 1e-3 : 0};
-        Rig *rig = open_rig(steady, 0, time);
-        DraftStats stats = run(rig, 1, TOKENS);
-        depths[dear] = (double)stats.drafted / (double)stats.entries;
-        rig_close(rig);
+        depths[dear] = mean_depth(time);
     }
     assert_true(depths[1] > 0.5 && depths[1] < depths[0] - 1);
+}
+
+static void recurrent_state_and_sparse_attention_make_drafts_dearer(void **state) {
+    (void)state;
+    chance = 6;
+    StepTime recurrent = TIME, dense = TIME;
+    recurrent.model.state = (ReadTime){.row = 0.5};
+    assert_true(mean_depth(recurrent) < mean_depth(TIME) - 1);
+
+    dense.model.layers[0] = 1;
+    dense.model.windows[0] = 100;
+    dense.model.record = (ReadTime){.reading = 0.01};
+    StepTime sparse = dense;
+    sparse.model.index_records = 1e-3;
+    assert_true(mean_depth(sparse) < mean_depth(dense) - 1);
 }
 
 static void a_request_gets_the_same_steps_whatever_came_before(void **state) {
@@ -106,6 +125,7 @@ int main(void) {
         cmocka_unit_test(a_batch_that_arithmetic_bounds_does_not_draft),
         cmocka_unit_test(a_sequence_that_stopped_finds_out_when_drafts_pay_again),
         cmocka_unit_test(dear_attention_lowers_the_depth),
+        cmocka_unit_test(recurrent_state_and_sparse_attention_make_drafts_dearer),
         cmocka_unit_test(a_request_gets_the_same_steps_whatever_came_before),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

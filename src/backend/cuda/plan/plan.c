@@ -157,6 +157,7 @@ static StepTime step_time(const GpuPlanOptions *options) {
     const Gpu *gpu = options->gpu;
     DeviceSpeed speed = {.bytes_per_second = READ_EFFICIENCY * gpu->bandwidth,
                          .multiply_adds_per_second = gpu->sms * sm_multiply_adds(gpu),
+                         .fp32_multiply_adds_per_second = gpu->sms * 0.12e12,
                          .op_seconds = 10e-6,
                          .link_bytes_per_second = 20e9,
                          .cache_value_bytes = cache_value_bytes(options->limits)};
