@@ -114,6 +114,7 @@ static bool check_other_sampling(Probe *probe, const Step *step, StepClass class
                                  Error *error) {
     class.mtp_drafts = any_mtp_drafts(probe);
     class.head_cut = any_head_cut(probe);
+    class.screened = gpu_plan_may_screen(&probe->plan, class) && below(probe, 2);
     if (!check_step(probe, step, class, true, error)) return false;
     bool same = probe->list.first_sampling == captured->first_sampling;
     for (size_t i = 0; same && i < captured->first_sampling; i++) {
@@ -171,6 +172,7 @@ static bool check_steps(Probe *probe, int count, Error *error) {
     StepClass class = {0};
     while (next_graph_class(limits, gpu_plan_has_mtp(&probe->plan), &class)) {
         class.whole_rows = one_rank || below(probe, 2);
+        class.screened = gpu_plan_may_screen(&probe->plan, class) && below(probe, 2);
         if (!check_step(probe, &(Step){0}, class, true, error)) return false;
     }
     if (class.entries != limits->max_slots)
@@ -179,6 +181,7 @@ static bool check_steps(Probe *probe, int count, Error *error) {
         Step step = random_step(probe);
         class = step_class_of(&step);
         class.whole_rows = one_rank || below(probe, 2);
+        class.screened = gpu_plan_may_screen(&probe->plan, class) && below(probe, 2);
         if (!check_step(probe, &step, class, false, error)) return false;
         if (i % 8 == 0 && !check_graph_serves(probe, error)) return false;
     }
@@ -197,6 +200,7 @@ static bool plan_decoding(Probe *probe, int streams, Error *error) {
             (Entry){.slot = i, .position = 1024, .rows = rows, .scored = rows, .samples = 1, .mask = -1};
     StepClass class;
     CHECK(find_graph_class(probe, &step, &class));
+    class.screened = gpu_plan_may_screen(&probe->plan, class);
     return check_step(probe, &step, class, true, error);
 }
 

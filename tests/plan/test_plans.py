@@ -77,7 +77,21 @@ def test_one_stream_of_flash_takes_ten_kernels_a_layer(probe, full_size_folder):
         *("register_gemv", "stream_gemv", "stream_gemv_pair", "direct_up", "direct_down"),
     ]
     assert [task.kernel for task in layer if task.late] == ["stream_gemv_pair"]
-    assert len(tasks) == 475
+    assert len(tasks) == 477
+
+
+@pytest.mark.parametrize(
+    ("model", "card", "flags", "screened"),
+    [
+        ("flash", "H100", NO_DRAFTS, True),
+        ("command-a", "RTX PRO 6000", ["-tp", 2], True),
+        ("flash", "H100", ["--batch-invariant"], False),
+        ("flash", "H100", ["--quantize-on-load", 8], False),
+        ("flash", "RTX 4090", NO_DRAFTS, False),
+    ],
+)
+def test_a_16_bit_head_is_screened_where_memory_is_ample(probe, full_size_folder, model, card, flags, screened):
+    assert ("refine_logits" in probe(full_size_folder(model), card, "decode 1", *flags)) == screened
 
 
 def test_the_shared_expert_runs_beside_the_router_until_either_fills_the_gpu(probe, full_size_folder):

@@ -144,11 +144,21 @@ static bool upload_and_capture(CudaBackend *self, Error *error) {
     return upload_finish(transfer, error) && captured;
 }
 
+static bool round_head(CudaBackend *self, Error *error) {
+    const HeadScreen *screen = &self->plan.screen;
+    if (!screen->rounded.n) return true;
+    Grid grid = {.x = CEIL_DIV(screen->rounded.n, TILE_ROWS), .y = 1, .z = 1};
+    launch_round_head(&(Launch){.grid = grid, .threads = ROUND_HEAD_THREADS, .stream = main_stream(self)},
+                      &screen->head);
+    return device_finish(&self->device, error);
+}
+
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
     CudaBackend *self = enter(backend);
     self->samplings = xcalloc(limits->max_slots, sizeof *self->samplings);
     bool ok = take_memory(self, program, limits, error) && open_stagings(self, error) &&
-              page_copies_open(&self->page_copies, error) && upload_and_capture(self, error);
+              page_copies_open(&self->page_copies, error) && upload_and_capture(self, error) &&
+              round_head(self, error);
     uploads_free(&self->plan.uploads);
     *plan = self->plan.sizes;
     return ok;
@@ -178,9 +188,7 @@ static void finish_step(CudaBackend *self, Staging *staging) {
     if (self->failure == cudaSuccess) self->failure = cudaGetLastError();
 }
 
-static bool wants_whole_rows(CudaBackend *self, const Step *step) {
-    for (const Admission *a = step->admissions; a < step->admissions + step->admission_count; a++)
-        self->samplings[a->slot] = a->sampling;
+static bool wants_whole_rows(const CudaBackend *self, const Step *step) {
     for (const Entry *entry = step->entries; entry < step->entries + step->entry_count; entry++)
         if (entry->scored && needs_whole_row(&self->samplings[entry->slot], entry->top)) return true;
     return !self->nccl;
@@ -210,13 +218,17 @@ static void submit(Backend *backend, const Step *step) {
     Staging *staging = &self->stagings[self->submitted++ % STEPS_IN_FLIGHT];
     const StepGraph *graph = graphs_find(&self->graphs, &plan->sizes.limits, step);
     StepClass class = step_class_of(step);
+    for (const Admission *a = step->admissions; a < step->admissions + step->admission_count; a++)
+        self->samplings[a->slot] = a->sampling;
     class.whole_rows = wants_whole_rows(self, step);
+    class.screened =
+        gpu_plan_may_screen(plan, graph ? graph->class : class) && head_screen_pays(step, self->samplings);
     staging->sampling = NULL;
     if (graph) {
         class.entries = graph->class.entries;
         class.context = graph->class.context;
         if (class.mtp_drafts == graph->class.mtp_drafts && !class.head_cut)
-            staging->sampling = graph->sampling[class.whole_rows];
+            staging->sampling = graph->sampling[class.whole_rows][class.screened];
     }
     staging->batch = batch_write(&plan->batch, step, class, staging->input);
     staging->mask_count = step->mask_count;

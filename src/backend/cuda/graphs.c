@@ -7,12 +7,15 @@
 static bool capture_class(StepGraph *graph, GpuPlan *plan, const Executor *executor, uint8_t *bytes,
                           TaskList *list, Error *error) {
     for (int whole = plan->model.program->ranks == 1; whole < 2; whole++) {
-        graph->class.whole_rows = whole;
-        GpuBatch batch = batch_write(&plan->batch, &(Step){0}, graph->class, bytes);
-        plan_step(plan, &batch, list);
-        if (!executor_capture(executor, list, list->first_sampling, list->count, &graph->sampling[whole],
-                              error))
-            return false;
+        for (int screened = 0; screened <= gpu_plan_may_screen(plan, graph->class); screened++) {
+            graph->class.whole_rows = whole;
+            graph->class.screened = screened;
+            GpuBatch batch = batch_write(&plan->batch, &(Step){0}, graph->class, bytes);
+            plan_step(plan, &batch, list);
+            if (!executor_capture(executor, list, list->first_sampling, list->count,
+                                  &graph->sampling[whole][screened], error))
+                return false;
+        }
     }
     return executor_capture(executor, list, 0, list->first_sampling, &graph->layers, error);
 }
@@ -45,7 +48,8 @@ void graphs_close(Graphs *graphs) {
         const StepGraph *graph = &graphs->classes[i];
         if (graph->layers) cudaGraphExecDestroy(graph->layers);
         for (int whole = 0; whole < 2; whole++)
-            if (graph->sampling[whole]) cudaGraphExecDestroy(graph->sampling[whole]);
+            for (int screened = 0; screened < 2; screened++)
+                if (graph->sampling[whole][screened]) cudaGraphExecDestroy(graph->sampling[whole][screened]);
     }
     free(graphs->classes);
     *graphs = (Graphs){0};

@@ -8,8 +8,9 @@
 typedef struct {
     StepClass class;
     cudaGraphExec_t layers;
-    cudaGraphExec_t
-        sampling[2]; /* by StepClass.whole_rows; for the class's own mtp_drafts and the whole head */
+
+    /* By StepClass.whole_rows and screened; for the class's own mtp_drafts and the whole head. */
+    cudaGraphExec_t sampling[2][2];
 } StepGraph;
 
 /* Zeroed, there are none. */

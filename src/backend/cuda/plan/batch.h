@@ -16,6 +16,7 @@ typedef struct {
                       */
     int head_cut;    /* as in Step. No layer depends on it */
     bool whole_rows; /* sampling needs all of a row's logits on every rank; always so with one rank */
+    bool screened;   /* its logits come from the head's INT8 copy first. No layer depends on it */
 } StepClass;
 
 /* From kv_splits.h. For tiles that decode, both lists are padded to lengths that depend only on the class. */

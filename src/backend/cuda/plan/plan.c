@@ -85,6 +85,9 @@ static void probe_sampling(Probe *probe, const Step *step, StepClass class) {
         class.whole_rows = whole;
         GpuBatch batch = batch_write(&probe->plan->batch, step, class, probe->batch);
         plan_step(probe->plan, &batch, &probe->tasks);
+        if (!gpu_plan_may_screen(probe->plan, class)) continue;
+        batch.class.screened = true;
+        plan_step(probe->plan, &batch, &probe->tasks);
     }
 }
 
@@ -194,11 +197,16 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
         return false;
     plan->sizes.weight_bytes = plan->allocator.used;
     cut_draft_heads(plan, program);
+    plan->screen = head_screen_describe(&plan->model, options->gpu);
     place_recurrent_state(plan);
     place_state(plan, program);
     measure_scratch(plan);
     scratch_place(&plan->scratch, &plan->allocator);
     plan->sizes.scratch_bytes = plan->allocator.used - plan->sizes.weight_bytes - plan->sizes.state_bytes;
+
+    size_t before = plan->allocator.used;
+    head_screen_place(&plan->screen, &plan->model, options->gpu, &plan->sizes, &plan->allocator);
+    plan->sizes.weight_bytes += plan->allocator.used - before;
     return true;
 }
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "backend/cuda/plan/batch.h"
-#include "backend/cuda/plan/layers.h"
+#include "backend/cuda/plan/head_screen.h"
 #include "backend/cuda/plan/planner.h"
 
 typedef struct {
@@ -21,6 +21,7 @@ typedef struct {
     Plan sizes; /* without page_count, which cache_size.h finds */
     GpuModel model;
     GpuLayer draft_heads[HEAD_CUTS]; /* by Step.head_cut: the first rows of one matrix */
+    HeadScreen screen;
     Allocator allocator;
     Uploads uploads; /* that fill the weights */
 
@@ -51,6 +52,10 @@ bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, Error *error);
 
 static inline bool gpu_plan_has_mtp(const GpuPlan *plan) {
     return plan->sizes.limits.drafts && plan->model.program->draft_op_count;
+}
+
+static inline bool gpu_plan_may_screen(const GpuPlan *plan, StepClass class) {
+    return plan->screen.rounded.n && class.entries <= MOST_SCREENED_ROWS;
 }
 
 DeltaStates gpu_plan_delta_states(const GpuPlan *plan);

@@ -24,8 +24,56 @@ static void concat_shards(const Pass *pass, View shards, int shard_stride, const
         task->concat_logits.first_tokens[rank] = shard_first_token(program, rank);
 }
 
+static View begin_summaries(const Pass *pass, int rows) {
+    return planner_buffer(pass->planner, BUFFER_SUMMARIES, rows, VOCAB_SLICES * sizeof(SliceSummary));
+}
+
+static int end_of_own_tokens(const Program *program, const GpuMatrix *head) {
+    return program->ranks == 1 ? head->n : shard_first_token(program, program->rank + 1);
+}
+
+static const BufferSet SAMPLING_RULES =
+    BUFFER_BIT(BUFFER_BATCH) | BUFFER_BIT(BUFFER_SEQUENCES) | BUFFER_BIT(BUFFER_MASKS);
+
+/* The head's GEMM. With `screened` rows it reads the INT8 copy, and the logits that matter are then replaced.
+ */
+static void add_logits(const Pass *pass, GemmOp gemm, const SampleRow *screened) {
+    const GpuPlan *plan = pass->plan;
+    if (screened) gemm.matrix = &plan->screen.rounded;
+    plan_gemm(pass->planner, gemm);
+    if (!screened) return;
+
+    int rows = gemm.input.rows;
+    size_t logit_count = (size_t)(rows - 1) * gemm.y_stride + gemm.matrix->n;
+    View upper_bounds = planner_buffer(pass->planner, BUFFER_ADJUSTED_LOGITS, rows, gemm.y_stride);
+    View lower_bounds = begin_summaries(pass, rows);
+    Launch launch = {.grid = {.x = VOCAB_SLICES, .y = rows}, .threads = SUMMARIZE_THREADS};
+    Task *task = planner_add(pass->planner, TASK_BOUND_SCORES, launch);
+    task->reads = SAMPLING_RULES;
+    Screen screen = {.sample_rows = screened,
+                     .masks = plan->masks,
+                     .slots = plan->slots,
+                     .head = plan->screen.head,
+                     .scale = gemm.scale,
+                     .first_token = pass->program->first_token,
+                     .tokens = end_of_own_tokens(pass->program, gemm.matrix) - pass->program->first_token,
+                     .x = task_reads(task, gemm.input.x, (size_t)rows * gemm.matrix->k),
+                     .logits = (float *)task_reads(task, gemm.y, logit_count),
+                     .stride = gemm.y_stride,
+                     .upper_bounds = task_writes(task, upper_bounds, upper_bounds.elements),
+                     .lower_bounds = task_writes(task, lower_bounds, lower_bounds.elements)};
+    task->bound_scores = screen;
+    BufferSet touched = task->reads | task->writes;
+
+    task = planner_add(pass->planner, TASK_REFINE_LOGITS, launch);
+    task->reads = touched;
+    task_updates(task, gemm.y, logit_count);
+    task->refine_logits = screen;
+}
+
 /* `rows` says which of the residual stream's rows to take. */
-static Logits add_head(const Pass *pass, const GpuLayer *head, NormOp rows, bool whole_rows) {
+static Logits add_head(const Pass *pass, const GpuLayer *head, NormOp rows, bool whole_rows,
+                       const SampleRow *screened) {
     Planner *planner = pass->planner;
     const Program *program = pass->program;
     rows.width = program->hidden;
@@ -41,11 +89,10 @@ static Logits add_head(const Pass *pass, const GpuLayer *head, NormOp rows, bool
                    .scale = head->op->head.scale};
     if (program->ranks == 1 || !whole_rows) {
         logits.first_token = program->first_token;
-        logits.end_token =
-            program->ranks == 1 ? head->table.n : shard_first_token(program, program->rank + 1);
+        logits.end_token = end_of_own_tokens(program, &head->table);
         gemm.y = view_from(logits.values, program->first_token);
         gemm.y_stride = logits.stride;
-        plan_gemm(planner, gemm);
+        add_logits(pass, gemm, screened);
         return logits;
     }
     logits.end_token = program->vocab;
@@ -53,15 +100,11 @@ static Logits add_head(const Pass *pass, const GpuLayer *head, NormOp rows, bool
     size_t shard_values = (size_t)logits.rows * gemm.y_stride;
     View shards = planner_buffer(planner, BUFFER_LOGIT_SHARDS, program->ranks, shard_values);
     gemm.y = view_from(shards, program->rank * shard_values);
-    plan_gemm(planner, gemm);
+    add_logits(pass, gemm, screened);
     pass_collective(pass, shards,
                     (Collective){.kind = COLLECTIVE_ALL_GATHER, .count = shard_values * sizeof(float)});
     concat_shards(pass, shards, gemm.y_stride, &logits);
     return logits;
-}
-
-static View begin_summaries(const Pass *pass, int rows) {
-    return planner_buffer(pass->planner, BUFFER_SUMMARIES, rows, VOCAB_SLICES * sizeof(SliceSummary));
 }
 
 /* Only each summary's `best` has a meaning afterwards. */
@@ -77,7 +120,7 @@ static void add_sampler(const Pass *pass, const Logits *logits, int first) {
     View summaries = begin_summaries(pass, logits->rows);
     Launch launch = {.grid = {.x = VOCAB_SLICES, .y = logits->rows}, .threads = SUMMARIZE_THREADS};
     Task *task = planner_add(pass->planner, TASK_SUMMARIZE_LOGITS, launch);
-    task->reads = BUFFER_BIT(BUFFER_BATCH) | BUFFER_BIT(BUFFER_SEQUENCES) | BUFFER_BIT(BUFFER_MASKS);
+    task->reads = SAMPLING_RULES;
     Sampler sampler = {.sample_rows = pass->batch->sample_rows + first,
                        .count = logits->rows,
                        .logits = task_reads(task, logits->values, logits->values.elements),
@@ -111,7 +154,8 @@ void plan_sampling(const Pass *pass, const GpuLayer *head) {
                        .rows = MIN(at_once, batch->sample_count - first),
                        .picked = batch->sampled + first};
         pass_enter(pass, PART_HEAD);
-        Logits logits = add_head(pass, head, rows, batch->class.whole_rows);
+        Logits logits = add_head(pass, head, rows, batch->class.whole_rows,
+                                 batch->class.screened ? batch->sample_rows + first : NULL);
         pass_enter(pass, PART_SAMPLE);
         add_sampler(pass, &logits, first);
     }
@@ -184,7 +228,7 @@ void plan_sample_drafts(const Pass *pass, const GpuLayer *head, int index) {
     for (int first = 0; first < pass->count; first += at_once) {
         NormOp rows = {.x = view_from(pass->residual, (size_t)first * program->hidden),
                        .rows = MIN(at_once, pass->count - first)};
-        Logits logits = add_head(pass, head, rows, false);
+        Logits logits = add_head(pass, head, rows, false, NULL);
         add_draft_sampler(pass, &logits, first, index);
         pass_tap(pass, logits.values,
                  (Tap){.op_index = program->op_count + index,

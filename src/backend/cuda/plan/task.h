@@ -12,6 +12,7 @@
 #include "backend/cuda/kernels/rows/gather.h"
 #include "backend/cuda/kernels/rows/norm.h"
 #include "backend/cuda/kernels/sampling/drafts.h"
+#include "backend/cuda/kernels/sampling/screen.h"
 #include "backend/cuda/plan/buffers.h"
 #include "backend/cuda/plan/weights.h"
 #include "backend/profile.h"
@@ -52,6 +53,8 @@
     ROW(TASK_SORT_PAIRS, sort_pairs, Route)                                                                  \
     ROW(TASK_DIRECT_UP, direct_up, DirectUp)                                                                 \
     ROW(TASK_DIRECT_DOWN, direct_down, DirectDown)                                                           \
+    ROW(TASK_BOUND_SCORES, bound_scores, Screen)                                                             \
+    ROW(TASK_REFINE_LOGITS, refine_logits, Screen)                                                           \
     ROW(TASK_CONCAT_LOGITS, concat_logits, ConcatLogits)                                                     \
     ROW(TASK_SUMMARIZE_LOGITS, summarize_logits, Sampler)                                                    \
     ROW(TASK_SAMPLE, sample, Sampler)                                                                        \

@@ -48,6 +48,15 @@ static size_t size_tiles(TiledMatrix *tiled, int n, int k) {
     return (size_t)CEIL_DIV(n, TILE_ROWS) * CEIL_DIV(k, TILE_COLS) * tiled->tile_bytes;
 }
 
+GpuMatrix describe_int8_copy(const GpuMatrix *matrix) {
+    GpuMatrix copy = {.n = matrix->n,
+                      .k = matrix->k,
+                      .tiled = {.code = CODE_INT8, .group_shift = __builtin_ctz(TILE_COLS)},
+                      .codes = 1U << CODE_INT8};
+    copy.bytes = size_tiles(&copy.tiled, copy.n, copy.k);
+    return copy;
+}
+
 /* Each expert's `count` linears, or the only `count`, which become one matrix. They share their column order.
  */
 typedef struct {

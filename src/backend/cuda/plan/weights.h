@@ -76,6 +76,9 @@ typedef struct {
 
 GpuMatrix place_heads(Uploads *uploads, const Matrix *matrix, HeadSlices slices);
 
+/* A symmetric INT8 matrix of the same shape, with a scale for each row of a tile. It lies nowhere yet. */
+GpuMatrix describe_int8_copy(const GpuMatrix *matrix);
+
 /* Whether two matrices with one input can be one GEMM. */
 bool gpu_can_fuse(const Matrix *a, const Matrix *b);
 

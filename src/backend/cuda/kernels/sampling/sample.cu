@@ -35,7 +35,8 @@ static __global__ void __launch_bounds__(SUMMARIZE_THREADS) summarize_logits(con
 #pragma unroll
         for (int i = 0; i < SUMMARIZE_BATCH; i++)
             if (token(i) < end)
-                values[i] = adjust_logit(p, sample_row, rules, slot.biases, token(i), values[i]);
+                values[i] =
+                    TokenAdjustment(p.slots, p.masks, sample_row, rules, slot.biases, token(i))(values[i]);
         if (needs_whole_row(&rules.sampling, -1)) {
             add_to_softmax(values, s.largest, s.total);
 #pragma unroll
@@ -51,7 +52,8 @@ static __global__ void __launch_bounds__(SUMMARIZE_THREADS) summarize_logits(con
                 plain =
                     Max()(plain, candidate(rules.sampling.temperature > 0 ? -INFINITY : values[i], token(i)));
         s.best = Max()(s.best, plain);
-        if (rules.sampling.temperature > 0) s.best = best_with_noise(values, token(0), key, s.best);
+        if (rules.sampling.temperature > 0)
+            s.best = best_with_noise(values, token(0), SUMMARIZE_THREADS, key, s.best);
     }
     if (!finite) s.best = NOT_FINITE_BEST;
 
@@ -74,15 +76,7 @@ struct Row {
     /* At most the k-th largest value. */
     __device__ __forceinline__ float bound_of_kth(int k) const {
         if (k > VOCAB_SLICES) return -INFINITY;
-        uint32_t keys[2] = {ordered_bits(largest[0]), ordered_bits(largest[1])};
-        uint32_t bound = 0;
-        for (int bit = 31; bit >= 12; bit--) {
-            uint32_t tried = bound | 1U << bit;
-            if (__popc(__ballot_sync(ALL_LANES, keys[0] >= tried)) +
-                    __popc(__ballot_sync(ALL_LANES, keys[1] >= tried)) >=
-                k)
-                bound = tried;
-        }
+        uint32_t bound = bound_of_kth_key({ordered_bits(largest[0]), ordered_bits(largest[1])}, k);
         /* An empty or wholly masked slice counts as -FLT_MAX, which it does not hold. */
         return bound > ordered_bits(-FLT_MAX) ? from_ordered_bits(bound) : -INFINITY;
     }

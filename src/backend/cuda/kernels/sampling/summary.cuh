@@ -10,29 +10,40 @@
 /* The `best` of a slice with a logit that is not finite. It beats every token, on every rank. */
 constexpr uint64_t NOT_FINITE_BEST = UINT64_MAX;
 
-/* Applies the grammar's mask, bans, biases, penalties and the temperature. */
-DEVICE float adjust_logit(const Sampler &p, const SampleRow &sample_row, const TokenRules &rules,
-                          const float *biases, int token, float logit) {
-    const Sampling &s = rules.sampling;
-    uint32_t state =
-        rules.by_token ? p.slots.token_states[(size_t)sample_row.slot * p.slots.vocab + token] : 0;
-    const int32_t *next =
-        p.slots.history + (size_t)sample_row.slot * p.slots.history_stride + sample_row.position;
+/* What the grammar's mask, bans, biases, penalties and the temperature do to a token's logit. A larger logit
+ * never gives a smaller result. */
+struct TokenAdjustment {
+    const Sampling &sampling;
+    uint32_t state = 0;
+    float bias = 0;
+    bool allowed = true;
+
+    __device__ __forceinline__ TokenAdjustment(const GpuSlots &slots, const uint32_t *masks,
+                                               const SampleRow &row, const TokenRules &rules,
+                                               const float *biases, int token)
+        : sampling(rules.sampling) {
+        if (row.mask >= 0)
+            allowed = (masks[(size_t)row.mask * CEIL_DIV(slots.vocab, 32) + token / 32] >> (token % 32)) & 1;
+        if (!rules.by_token) return;
+        state = slots.token_states[(size_t)row.slot * slots.vocab + token];
+        const int32_t *next = slots.history + (size_t)row.slot * slots.history_stride + row.position;
 #pragma unroll 1
-    for (int i = -sample_row.drafted; i < 0 && rules.by_token; i++)
-        state += next[i] == token ? TOKEN_ONE_USE : 0;
-    uint32_t uses = state / TOKEN_ONE_USE;
-    if (sample_row.mask >= 0) {
-        uint32_t allowed = p.masks[(size_t)sample_row.mask * CEIL_DIV(p.slots.vocab, 32) + token / 32];
-        if (!((allowed >> (token % 32)) & 1)) return -INFINITY;
+        for (int i = -row.drafted; i < 0; i++) state += next[i] == token ? TOKEN_ONE_USE : 0;
+        if ((state & TOKEN_BANNED) && row.position < rules.ban_until) allowed = false;
+        if (state & TOKEN_BIAS) bias = biases[(state & TOKEN_BIAS) - 1];
     }
-    if ((state & TOKEN_BANNED) && sample_row.position < rules.ban_until) return -INFINITY;
-    if (state & TOKEN_BIAS) logit += biases[(state & TOKEN_BIAS) - 1];
-    if (state >= TOKEN_IN_PROMPT)
-        logit = logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
-    if (uses) logit -= s.frequency_penalty * uses + s.presence_penalty;
-    return fminf(fmaxf(s.temperature > 0 ? logit / s.temperature : logit, -FLT_MAX), FLT_MAX);
-}
+
+    __device__ __forceinline__ float operator()(float logit) const {
+        const Sampling &s = sampling;
+        uint32_t uses = state / TOKEN_ONE_USE;
+        if (!allowed) return -INFINITY;
+        if (state & TOKEN_BIAS) logit += bias;
+        if (state >= TOKEN_IN_PROMPT)
+            logit = logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
+        if (uses) logit -= s.frequency_penalty * uses + s.presence_penalty;
+        return fminf(fmaxf(s.temperature > 0 ? logit / s.temperature : logit, -FLT_MAX), FLT_MAX);
+    }
+};
 
 /* An upper bound of gumbel_noise that needs no logarithm. The noise is below -ln(u), and u is at least the
  * power of two of its leading bit. */
@@ -70,15 +81,14 @@ DEVICE SliceSummary merge_lanes(SliceSummary own) {
 constexpr SliceSummary EMPTY_SUMMARY = {
     .best = 0, .raw_largest = -FLT_MAX, .raw_total = 0, .largest = -FLT_MAX, .total = 0};
 
-/* The warp's best candidate among a batch, or `best` if that is better. The noise is worked out only for the
- * tokens whose bounds leave them a chance, from the highest bound down. */
-DEVICE uint64_t best_with_noise(const float (&values)[SUMMARIZE_BATCH], int first, uint64_t key,
+/* The warp's best candidate among a batch of tokens `step` apart, or `best` if that is better. The noise is
+ * worked out only for the tokens whose bounds leave them a chance, from the highest bound down. */
+DEVICE uint64_t best_with_noise(const float (&values)[SUMMARIZE_BATCH], int first, int step, uint64_t key,
                                 uint64_t best) {
     float bounds[SUMMARIZE_BATCH];
 #pragma unroll
     for (int i = 0; i < SUMMARIZE_BATCH; i++)
-        bounds[i] =
-            values[i] == -INFINITY ? -INFINITY : values[i] + noise_bound(key, first + i * SUMMARIZE_THREADS);
+        bounds[i] = values[i] == -INFINITY ? -INFINITY : values[i] + noise_bound(key, first + i * step);
     for (;;) {
         int highest = 0;
         float bound = bounds[0];
@@ -92,13 +102,26 @@ DEVICE uint64_t best_with_noise(const float (&values)[SUMMARIZE_BATCH], int firs
         }
         bool has_chance = bound > -INFINITY && ordered_bits(bound) >= best >> 32;
         if (!__any_sync(ALL_LANES, has_chance)) return best;
-        int token = first + highest * SUMMARIZE_THREADS;
+        int token = first + highest * step;
         best = warp_reduce(
             has_chance ? Max()(best, candidate(value + gumbel_noise(key, token), token)) : best, Max());
 #pragma unroll
         for (int i = 0; i < SUMMARIZE_BATCH; i++)
             if (i == highest) bounds[i] = -INFINITY;
     }
+}
+
+/* A little less than the k-th largest of a warp's keys, of which each lane has two. */
+DEVICE uint32_t bound_of_kth_key(uint2 keys, int k) {
+    uint32_t bound = 0;
+    for (int bit = 31; bit >= 12; bit--) {
+        uint32_t tried = bound | 1U << bit;
+        if (__popc(__ballot_sync(ALL_LANES, keys.x >= tried)) +
+                __popc(__ballot_sync(ALL_LANES, keys.y >= tried)) >=
+            k)
+            bound = tried;
+    }
+    return bound;
 }
 
 /* A row's summaries. Every warp has them all, two in each lane. */
