@@ -171,35 +171,20 @@ def serve_agents(setup: Setup, name: str, *flags: object) -> Iterator[Server]:
         yield server
 
 
-def agent_histories(setup: Setup, count: int) -> list[list[int]]:
-    return [tokens(f"agent {i}", setup.long // 2) for i in range(count)]
-
-
-def time_agents(setup: Setup) -> None:
-    histories = agent_histories(setup, AGENTS)
-    with serve_agents(setup, "host tier") as server:
-        show_prefill(server, histories, "host tier")
+def time_agents(setup: Setup, name: str, *flags: object) -> None:
+    histories = [tokens(f"agent {i}", setup.long // 2) for i in range(AGENTS)]
+    with serve_agents(setup, name, *flags) as server:
+        show_prefill(server, histories, name)
         before = hits(server)
         seconds = time_round(server, histories)
         found = hits(server) - before
         share = found.total() / sum(len(history) - REPLY_TOKENS for history in histories)
-        show(f"Round of {AGENTS} agents, host tier", seconds, "s", f"{share:.1%} cached: {dict(found)}")
-
-
-def time_baseline(setup: Setup) -> None:
-    """A round is projected from one miss and one hit, as if every agent that fits on the GPU did hit."""
-    first, second = agent_histories(setup, 2)
-    with serve_agents(setup, "no tiers", "--kv-offloading-size", 0) as server:
-        show_prefill(server, [first], "no tiers")
-        hit, miss = time_round(server, [first]), time_round(server, [second])
-    seconds = AGENTS_ON_GPU * hit + (AGENTS - AGENTS_ON_GPU) * miss
-    note = f"projected from a hit of {hit:.3f} s and a miss of {miss:.3f} s"
-    show(f"Round of {AGENTS} agents, no tiers", seconds, "s", note)
+        show(f"Round of {AGENTS} agents, {name}", seconds, "s", f"{share:.1%} cached: {dict(found)}")
 
 
 PARTS: dict[str, Callable[[Setup], None]] = {
-    "baseline": time_baseline,
-    "agents": time_agents,
+    "baseline": lambda setup: time_agents(setup, "no tiers", "--kv-offloading-size", 0),
+    "agents": lambda setup: time_agents(setup, "host tier"),
     "turns": time_turns,
 }
 
