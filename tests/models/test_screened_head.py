@@ -11,7 +11,7 @@ from support.drafting import NO_DRAFTS, speculate
 from support.server import Server, has_gpu
 
 VOCAB = 170_001  # more than a block takes in one batch, and no multiple of a tile
-SIZES = {"vocab_size": VOCAB, "hidden_size": 1024, "num_hidden_layers": 2}
+SIZES = {"vocab_size": VOCAB, "hidden_size": 2560, "num_hidden_layers": 2}
 MODELS = {
     "scaled and tied": (families.cohere2(**SIZES, logit_scale=0.25), NO_DRAFTS),
     "sharing the drafts' head": (families.glm4_moe_lite(**SIZES), speculate("mtp", 2)),
@@ -25,7 +25,7 @@ OPTIONS = {
     "penalties": {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": -0.05},
     "few allowed": {"temperature": 0.1, "top_k": 20, "logit_bias": dict.fromkeys(range(300, 340), 20)},
 }
-PROMPTS = [[5 + i, 900 * i, 77] for i in range(4)]
+PROMPTS = [[5 + i, 900 * i, 77] for i in range(3)]
 
 
 @pytest.fixture(scope="module", params=MODELS)

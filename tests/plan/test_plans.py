@@ -90,7 +90,9 @@ def test_one_stream_of_flash_takes_ten_kernels_a_layer(probe, full_size_folder):
         ("flash", "RTX 4090", NO_DRAFTS, False),
     ],
 )
-def test_a_16_bit_head_is_screened_where_memory_is_ample(probe, full_size_folder, model, card, flags, screened):
+def test_a_16_bit_head_is_screened_where_memory_is_ample(
+    probe, full_size_folder, model, card, flags, screened
+):
     assert ("refine_logits" in probe(full_size_folder(model), card, "decode 1", *flags)) == screened
 
 

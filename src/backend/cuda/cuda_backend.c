@@ -221,8 +221,8 @@ static void submit(Backend *backend, const Step *step) {
     for (const Admission *a = step->admissions; a < step->admissions + step->admission_count; a++)
         self->samplings[a->slot] = a->sampling;
     class.whole_rows = wants_whole_rows(self, step);
-    class.screened =
-        gpu_plan_may_screen(plan, graph ? graph->class : class) && head_screen_pays(step, self->samplings);
+    class.screened = gpu_plan_may_screen(plan, graph ? graph->class : class) &&
+                     head_screen_pays(&plan->screen, step, self->samplings);
     staging->sampling = NULL;
     if (graph) {
         class.entries = graph->class.entries;

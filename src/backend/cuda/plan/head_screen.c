@@ -5,6 +5,10 @@
 /* About twice what the two kernels take. */
 static const double LEAST_SAVED_SECONDS = 20e-6;
 
+/* A row of the head saves k bytes. On an H100, each of its logits costs the two kernels as much time as so
+ * many bytes. Beyond MOST_ROWS the GEMM is no longer bound by reading. */
+enum { BYTES_PER_LOGIT = 64, MOST_ROWS = 64 };
+
 /* The copy may take one part in so many of the memory that is left after one longest sequence. */
 enum { SPARE_MEMORY_PARTS = 8 };
 
@@ -17,7 +21,8 @@ HeadScreen head_screen_describe(const GpuModel *model, const Gpu *gpu) {
     GpuMatrix rounded = describe_int8_copy(exact);
     if ((double)(exact->bytes - rounded.bytes) / gpu->bandwidth < LEAST_SAVED_SECONDS) return (HeadScreen){0};
     return (HeadScreen){.head = {.exact = exact->tiled, .rounded = rounded.tiled, .k = exact->k},
-                        .rounded = rounded};
+                        .rounded = rounded,
+                        .most_rows = MIN(MOST_ROWS, exact->k / BYTES_PER_LOGIT)};
 }
 
 static bool can_spare(size_t bytes, const Program *program, const Gpu *gpu, const Plan *sizes) {
@@ -52,12 +57,12 @@ void head_screen_place(HeadScreen *screen, const GpuModel *model, const Gpu *gpu
     screen->head.errors = allocator_take(allocator, error_bytes);
 }
 
-bool head_screen_pays(const Step *step, const Sampling *samplings) {
+bool head_screen_pays(const HeadScreen *screen, const Step *step, const Sampling *samplings) {
     int rows = 0;
     for (const Entry *entry = step->entries; entry < step->entries + step->entry_count; entry++) {
         const Sampling *sampling = &samplings[entry->slot];
         if (entry->scored && !can_screen(sampling, entry->top)) return false;
         rows += entry->scored * (needs_whole_row(sampling, -1) ? TOP_K_ROWS : 1);
     }
-    return rows <= MOST_SCREENED_ROWS;
+    return rows <= screen->most_rows;
 }

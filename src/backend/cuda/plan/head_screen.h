@@ -8,6 +8,7 @@
 typedef struct {
     ScreenedHead head;
     GpuMatrix rounded; /* head.rounded, for the GEMM */
+    int most_rows;
 } HeadScreen;
 
 /* Zeros unless screening would pay. It takes no memory yet, but steps can be planned with it. */
@@ -18,7 +19,4 @@ void head_screen_place(HeadScreen *screen, const GpuModel *model, const Gpu *gpu
                        Allocator *allocator);
 
 /* Whether a step's rows can be screened, and are few enough. `samplings` is by slot. */
-bool head_screen_pays(const Step *step, const Sampling *samplings);
-
-/* With more rows, the passes over their logits would cost what the smaller GEMM saves. */
-enum { MOST_SCREENED_ROWS = 64 };
+bool head_screen_pays(const HeadScreen *screen, const Step *step, const Sampling *samplings);

@@ -55,7 +55,7 @@ static inline bool gpu_plan_has_mtp(const GpuPlan *plan) {
 }
 
 static inline bool gpu_plan_may_screen(const GpuPlan *plan, StepClass class) {
-    return plan->screen.rounded.n && class.entries <= MOST_SCREENED_ROWS;
+    return plan->screen.most_rows && class.entries <= plan->screen.most_rows;
 }
 
 DeltaStates gpu_plan_delta_states(const GpuPlan *plan);

@@ -7,9 +7,9 @@
 #include "backend/cuda/kernels/sampling/summary.cuh"
 #include "backend/cuda/kernels/weights/dequantize.cuh"
 
-/* Likely tokens are often neighbours. So that they spread over the blocks, the slices take turns at runs of 8
- * tokens, which is a sector of logits. */
-constexpr int RUN = 8;
+/* Likely tokens are often neighbours. So that they spread over the blocks, the slices take turns at runs of a
+ * warp's tokens. */
+constexpr int RUN = WARP_THREADS;
 constexpr int TOKEN_STEP = (int)VOCAB_SLICES * SUMMARIZE_THREADS; /* between a thread's tokens */
 
 DEVICE int first_own_token() {
