@@ -29,3 +29,10 @@ def shared():
 def tiny_model(tmp_path_factory):
     """The folder of a random two-layer Llama with a tokenizer, a chat template and 2,048 positions."""
     return Checkpoint(families.llama()).write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def fast_device(device):
+    if device == "plain":
+        pytest.skip("the reference path has the same logic as the other")
+    return device

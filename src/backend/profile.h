@@ -4,8 +4,10 @@
 typedef enum {
     PART_IDLE, /* from the end of one step to the start of the next, with their copies */
     PART_EMBED,
+    PART_STREAMS, /* mixing several residual streams */
     PART_QKV,
     PART_STORE,
+    PART_INDEX, /* choosing the blocks of sparse attention */
     PART_ATTEND,
     PART_RECUR, /* the gated delta rule */
     PART_OUTPUT,

@@ -38,8 +38,8 @@ def test_mixed_formats_pass(check, tmp_path, name, flags):
     assert layers(check(CASES[name].build().write(tmp_path), *flags))
 
 
-def test_sparse_attention_and_streams_are_checked_on_the_cpu(nibble, tmp_path):
-    run = nibble("check", CASES["glm5_next-fp8"].build().write(tmp_path), "--device", "cpu", "-tp", 2)
+def test_sparse_attention_and_streams_are_checked(check, tmp_path):
+    run = check(CASES["glm5_next-fp8"].build().write(tmp_path), "-tp", 2)
     assert layers(run) == ["layer 0, delta rule, dense MLP", "layer 1, sparse latent attention, experts"]
 
 

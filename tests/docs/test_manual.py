@@ -14,6 +14,7 @@ CONFIGS = {
     "GLM-4.7-Flash-4bit": full_size.flash,
     "Qwen3.8-27B-4bit": full_size.qwen_27b,
     "Command-A-4bit": full_size.command_a,
+    "GLM-5.3-Flash-NVFP4": full_size.glm5,
     "GLM-4.7-Int4-Int8": full_size.glm_mix,
 }
 

@@ -15,6 +15,7 @@ DUMMY = ["--load-format", "dummy", "--max-model-len", "1024", "--max-num-seqs", 
 TOLERANCES = {
     "flash": 0.08,
     "glm": 0.15,
+    "glm5-quarter": 0.15,
     "command-a": 0.03,
     "north": 0.15,
     "qwen-27b": 0.05,
@@ -29,11 +30,13 @@ def folder(model, config_folder):
     config = MODELS[model](2)
     if "sliding_window" in config:
         config["sliding_window"] = 48  # so that short prompts leave it
+    if "index_topk" in config:
+        config["index_topk"] = 64
     return config_folder(config)
 
 
 def test_cuda_agrees_with_the_cpu(model, folder):
-    tokens = random.Random(0).choices(range(150000), k=140)
+    tokens = random.Random(0).choices(range(min(150000, MODELS[model](2)["vocab_size"])), k=140)
     # Kernels are chosen by the number of rows: two chunks of prefill, then 1, 3 and 11 streams.
     batches = [
         ([tokens], 10),

@@ -16,14 +16,15 @@ from support.logprobs import decoding_distance, distance
 from support.server import Server, refused_start
 
 
-@pytest.mark.parametrize("path", ["plain", "cpu"])
 @pytest.mark.parametrize("name", GLM5_NEXT)
-def test_it_gives_the_logprobs_of_transformers(recorded, name, path):
+def test_it_gives_the_logprobs_of_transformers(recorded, name, device):
     """Chunks of 37 end at every offset in a block."""
     model = recorded(name)
-    with Server(model.folder, "--max-num-batched-tokens", 37, device=path) as server:
-        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance(path)
-        assert decoding_distance(server, [model.tokens[i : 14 * i + 1] for i in range(5)], 12) < 1e-4
+    with Server(model.folder, "--max-num-batched-tokens", 37, device=device) as server:
+        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance(device)
+        for first in 4, 0:
+            found = decoding_distance(server, [model.tokens[i : 14 * i + 1] for i in range(first, 5)], 12)
+            assert found < (model.tolerance(device) if device == "cuda" else 1e-4)
 
 
 def test_rows_have_the_same_bits_however_the_work_is_divided(recorded):
@@ -44,34 +45,34 @@ def test_ranks_give_them_too(recorded, name, flags):
         assert distance(server.score(model.tokens), model.logprobs) < 0.001
 
 
-def test_an_fp8_cache_stays_near(recorded):
+def test_an_fp8_cache_stays_near(recorded, fast_device):
     model = recorded("glm5_next")
-    with Server(model.folder, "--kv-cache-dtype", "fp8") as server:
-        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance("cpu")
+    with Server(model.folder, "--kv-cache-dtype", "fp8", device=fast_device) as server:
+        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance(fast_device)
 
 
-def test_one_token_repeated_does_not_drift(recorded):
+def test_one_token_repeated_does_not_drift(recorded, fast_device):
     model = recorded("glm5_next-one-token")
-    with Server(model.folder) as server:
+    with Server(model.folder, device=fast_device) as server:
         found = server.score(model.tokens)[-len(model.logprobs) :]
-        assert distance(found, model.logprobs) < model.tolerance("cpu")
+        assert distance(found, model.logprobs) < model.tolerance(fast_device)
 
 
-def test_it_is_dense_up_to_the_budget_and_its_unfinished_block(recorded):
+def test_it_is_dense_up_to_the_budget_and_its_unfinished_block(recorded, fast_device):
     model, last_dense = recorded("glm5_next"), families.glm5_next()["index_topk"] + 3
-    with Server(model.folder) as server:
+    with Server(model.folder, device=fast_device) as server:
         sparse = server.score(model.tokens)
-    with Server(model.folder, "--hf-overrides", '{"index_topk": 2048}') as server:
+    with Server(model.folder, "--hf-overrides", '{"index_topk": 2048}', device=fast_device) as server:
         dense = server.score(model.tokens)
     assert sparse[:last_dense] == dense[:last_dense] and sparse[last_dense] != dense[last_dense]
     assert distance(dense, model.logprobs) > model.tolerance("cpu")
 
 
-def test_the_lower_block_wins_a_tie(tmp_path):
+def test_the_lower_block_wins_a_tie(tmp_path, fast_device):
     """In one layer whose scores are all 0, only the first blocks and the unfinished one can matter."""
     checkpoint = Checkpoint(families.glm5_next(num_hidden_layers=1, layer_types=["full_attention"]))
     checkpoint.weights["model.language_model.layers.0.self_attn.indexer.weights_proj.weight"].values[:] = 0
-    with Server(checkpoint.write(tmp_path)) as server:
+    with Server(checkpoint.write(tmp_path), "--batch-invariant", device=fast_device) as server:
         assert server.score(RING[:103])[-2:] == server.score(RING[:24] + RING[100:103])[-2:]
 
 
@@ -123,17 +124,18 @@ def test_the_published_tensors_are_the_ones_that_are_read(shared):
     assert found == expected
 
 
-def test_a_gpu_names_all_that_it_lacks(recorded):
-    log = refused_start(recorded("glm5_next").folder, "--dry-run", "--gpu", "H100", device=None)
-    assert "runs only with --device cpu" in log
-    lacks = [
-        "residual streams",
-        "sparse attention",
-        "without a rotary key",
-        "for each key channel",
-    ]
-    lacks += ["bounded decays", "low-rank gates", "sigmoid", "separate q, k and v"]
-    assert [name for name in lacks if name not in log] == []
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"hc_mult": 5}, "5 residual streams"),
+        ({"index_head_dim": 256}, "16 heads of 256"),
+        ({"linear_attn_config": {"gate_lower_bound": -6}}, "bounded by -6"),
+    ],
+)
+def test_what_only_the_cpu_can_run_is_refused_on_a_gpu(tmp_path, keys, message):
+    (tmp_path / "config.json").write_text(json.dumps(families.glm5_next(**keys)))
+    log = refused_start(tmp_path, "--dry-run", "--gpu", "H100", "--load-format", "dummy", device=None)
+    assert "runs only with --device cpu" in log and message in log
 
 
 @pytest.mark.parametrize(

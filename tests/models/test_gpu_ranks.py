@@ -21,6 +21,8 @@ pytestmark = pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
         ("glm4_moe_lite-as-flash", 2, ["-ep"]),
         ("qwen3_moe-respelled", 4, ["-ep"]),
         ("qwen3_5_moe-mixed", 2, []),
+        ("glm5_next-fp8", 2, []),
+        ("glm5_next-nvfp4", 4, ["-ep"]),
     ],
 )
 def test_cuda_ranks_match_transformers(recorded, name, ranks, flags):

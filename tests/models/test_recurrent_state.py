@@ -127,13 +127,21 @@ def test_turns_with_drafts_equal_cold_runs(either, method, drafts, flags):
         assert 0.1 < Counts.of(server).acceptance < 0.95
 
 
-@pytest.mark.parametrize("host", [0, 0.05])
-def test_preempted_sequences_equal_cold_runs(either, host):
+@pytest.mark.parametrize(("host", "ranks"), [(0, 1), (0.05, 1), (0, 2), (0.05, 4)])
+def test_preempted_sequences_equal_cold_runs(either, host, ranks):
     prompts = [RING[9 * i : 10 * i + 30] for i in range(6)]
-    with Server(either, *COLD) as cold:
+    team = ["-tp", ranks, "--threads", 1]
+    with Server(either, *team, *COLD) as cold:
         expected = generate(cold, prompts, 200, seed=1, temperature=0.3)
-    flags = ["--kv-cache-memory-bytes", "1200K", "--max-model-len", 256, "--kv-offloading-size", host]
-    with Server(either, *flags, *speculate("mtp", 3)) as server:
+    flags = [
+        "--kv-cache-memory-bytes",
+        f"{400 + 800 // ranks}K",
+        "--max-model-len",
+        256,
+        "--kv-offloading-size",
+        host,
+    ]
+    with Server(either, *team, *flags, *speculate("mtp", 3)) as server:
         assert generate(server, prompts, 200, seed=1, temperature=0.3) == expected
         assert metric(server, "num_preemptions_total") > 0
 
@@ -187,11 +195,11 @@ GPU_PAGE = 64
 
 @on_a_gpu
 @pytest.mark.parametrize("drafts", [speculate("mtp", 5), AUTO, NO_DRAFTS], ids=["mtp", "auto", "none"])
-def test_turns_on_a_gpu_equal_cold_runs(guessable, drafts, device):
+def test_turns_on_a_gpu_equal_cold_runs(either, drafts, device):
     """Every reply passes the end of a page, so each turn starts from a snapshot among drafts."""
     with (
-        Server(guessable, "--batch-invariant", *COLD, device=device) as cold,
-        Server(guessable, "--batch-invariant", *drafts, device=device) as server,
+        Server(either, "--batch-invariant", *COLD, device=device) as cold,
+        Server(either, "--batch-invariant", *drafts, device=device) as server,
     ):
         history = [token for i, token in enumerate(RING) if i % 7][:100]
         for turn in range(12):
@@ -204,9 +212,21 @@ def test_turns_on_a_gpu_equal_cold_runs(guessable, drafts, device):
 
 
 @on_a_gpu
-def test_hits_and_drafts_on_a_gpu_agree_with_the_cpu(recorded, device):
+def test_preempted_sequences_on_a_gpu_equal_cold_runs(either, device):
+    prompts = [RING[i : 2 * i + 30] for i in range(24)]
+    with Server(either, "--batch-invariant", *COLD, device=device) as cold:
+        expected = generate(cold, prompts, 200, seed=1, temperature=0.3)
+    flags = ["--batch-invariant", "--kv-cache-memory-bytes", "20M", "--max-model-len", 256]
+    with Server(either, *flags, *speculate("mtp", 3), device=device) as server:
+        assert generate(server, prompts, 200, seed=1, temperature=0.3) == expected
+        assert metric(server, "num_preemptions_total") > 0
+
+
+@on_a_gpu
+@pytest.mark.parametrize("name", ["qwen3_5", "glm5_next"])
+def test_hits_and_drafts_on_a_gpu_agree_with_the_cpu(recorded, name, device):
     """Without --batch-invariant, so prompts take the tensor cores and leave their snapshots there."""
-    model = recorded("qwen3_5")
+    model = recorded(name)
     prompts = [tokens("shared", 150) + tokens(i, 10 * i) for i in range(6)]
     flags = ["--kv-cache-memory-bytes", "8M", "--max-model-len", 512, *speculate("mtp", 3)]
     with Server(model.folder, *flags, device=device) as server, Server(model.folder, *COLD) as cpu:

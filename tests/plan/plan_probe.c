@@ -257,7 +257,8 @@ static bool probe_model(Runtime *runtime, Error *error) {
     Probe probe = {.entries = xcalloc(limits->max_slots, sizeof(Entry))};
     /* Scratch starts a GiB into an address's low word, so that a count and its padding do not look like one.
      */
-    uintptr_t block = ((uintptr_t)0x7E57 << 48) + (1 << 30) - runtime->plan.weight_bytes;
+    uintptr_t block =
+        ((uintptr_t)0x7E57 << 48) + (1 << 30) - runtime->plan.weight_bytes - runtime->plan.state_bytes;
     bool ok = gpu_plan_open(&probe.plan, &options, (void *)block, error);
     if (ok) probe.bytes = xmalloc(batch_max_bytes(&probe.plan.batch));
     ok = ok && obey(&probe, error);

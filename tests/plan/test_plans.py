@@ -42,6 +42,8 @@ def test_every_family_is_sound_on_every_card(probe, any_model, card):
         ("command-a", ["-tp", 2, *speculate("ngram", 3)]),
         ("qwen-27b", AUTO),
         ("qwen-35b", ["-tp", 2, "-ep", "--batch-invariant", *speculate("mtp", 3)]),
+        ("glm5", ["-tp", 4, "--kv-cache-dtype", "fp8", *AUTO]),
+        ("glm5", ["-tp", 2, "-ep", "--batch-invariant", "--max-model-len", 2052, *speculate("mtp", 5)]),
         ("north", ["-tp", 2, "-ep", *speculate("ngram", 3)]),
     ],
 )
@@ -49,7 +51,7 @@ def test_options_are_sound(probe, full_size_folder, model, flags, card):
     assert int(probe(full_size_folder(model), card, "check 60", *flags)) > 10_000
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("glm5_next")])
+@pytest.mark.parametrize("name", CASES)
 def test_every_format_is_sound(probe, tmp_path, name):
     folder = CASES[name].build().write(tmp_path)
     for card in "H100", "RTX 4090":

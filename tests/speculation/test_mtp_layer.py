@@ -116,8 +116,6 @@ def rates(name, folder, device, drafts, *flags, **keys):
 
 @pytest.mark.parametrize("name", DRAFT_CASES)
 def test_draft_logits_are_the_references(written, name, device):
-    if device == "cuda" and name.startswith("glm5_next"):
-        pytest.skip("this family has no GPU kernels")
     assert logit_distance(name, written(name), device) < tolerance(name, device)
 
 

@@ -340,7 +340,7 @@ def glm5_nvfp4_layout(name):
     return BF16 if re.search("self_attn|shared_experts", name) else None
 
 
-# These run only on the CPU. All of them go far past their sparse budgets.
+# All of these go far past their sparse budgets.
 GLM5_NEXT = {
     "glm5_next": case(glm5_next(num_nextn_predict_layers=1)),
     "glm5_next-fp8": case(glm5_next(), Fp8("block"), glm5_fp8_layout),

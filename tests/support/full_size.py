@@ -165,11 +165,57 @@ def qwen_35b(layers=40):
     return config | {"quantization_config": settings | {"quantized_layers": wider}}
 
 
+def glm5(layers=45):
+    """GLM-5.3-Flash as in nvidia's NVFP4: routed experts and dense MLPs have 4 bits, and the rest 16."""
+    period, dense = min(4, layers), min(3, layers - 1)
+    kinds = ["linear_attention"] * (period - 1) + ["deepseek_sparse_attention"]
+    wider = ["lm_head", "*.self_attn.*", "*.shared_experts.*", "*.eh_proj"]
+    return families.glm5_next(
+        vocab_size=154880,
+        hidden_size=4096,
+        intermediate_size=12288,
+        moe_intermediate_size=2048,
+        n_routed_experts=288,
+        num_experts_per_tok=8,
+        routed_scaling_factor=2.5,
+        num_hidden_layers=layers,
+        num_nextn_predict_layers=1,
+        first_k_dense_replace=dense,
+        layer_types=[kinds[i % period] for i in range(layers)],
+        mlp_layer_types=["dense"] * dense + ["sparse"] * (layers - dense),
+        linear_attn_config={"num_heads": 64, "head_dim": 128},
+        num_attention_heads=64,
+        num_key_value_heads=64,
+        q_lora_rank=1536,
+        kv_lora_rank=512,
+        qk_nope_head_dim=256,
+        v_head_dim=256,
+        index_n_heads=32,
+        index_head_dim=128,
+        index_topk=2048,
+        swiglu_limit=10.0,
+        max_position_embeddings=1048576,
+        eos_token_id=[154820, 154827, 154829],
+        pad_token_id=154820,
+        quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": wider},
+    )
+
+
+def glm5_quarter(layers=45):
+    """What one of four ranks computes of it."""
+    widths = {"intermediate_size": 3072, "moe_intermediate_size": 512, "vocab_size": 38720}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 16}
+    recurrent = {"linear_attn_config": {"num_heads": 16, "head_dim": 128}}
+    return glm5(layers) | widths | heads | recurrent | {"eos_token_id": 1, "pad_token_id": 1}
+
+
 MODELS = {
     "flash": flash,
     "glm": glm,
     "glm-mix": glm_mix,
     "glm-quarter": glm_quarter,
+    "glm5": glm5,
+    "glm5-quarter": glm5_quarter,
     "command-a": command_a,
     "north": north,
     "qwen-27b": qwen_27b,

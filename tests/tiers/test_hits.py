@@ -25,13 +25,6 @@ CASES = {
 }
 
 
-@pytest.fixture
-def fast_device(device):
-    if device == "plain":
-        pytest.skip("the reference path has the same pages as the other")
-    return device
-
-
 def check_both_tiers(start):
     """`start` takes more flags, and gives a server with the same disk tier each time."""
     with start("--kv-offloading-size", 0.05) as server:
@@ -59,9 +52,14 @@ def test_hits_are_exact(tmp_path, folder, fast_device, case):
 
 @pytest.mark.parametrize("flags", [[], ["-tp", 2, *FP8, *speculate("mtp", 3)]], ids=["alone", "with-all"])
 @pytest.mark.parametrize("family", ["qwen3_5", "glm5_next"])
-def test_snapshots_of_recurrent_state_and_pooled_keys_come_back_too(tmp_path, folder, family, flags):
+def test_snapshots_of_recurrent_state_and_pooled_keys_come_back_too(
+    tmp_path, folder, family, flags, fast_device
+):
+    flags = [*SMALL_CACHE, *flags]
+    if fast_device == "cuda":  # one rank, and room for snapshots whose heads are padded
+        flags = ["--kv-cache-memory-bytes", "6M", *SMALL_CACHE[2:], *flags[6:]]
     model = Checkpoint(getattr(families, family)(num_nextn_predict_layers=1)).write(tmp_path / "model")
-    check_both_tiers(lambda *more: Server(model, *SMALL_CACHE, "--kv-cache-dir", folder, *flags, *more))
+    check_both_tiers(lambda *more: Server(model, "--kv-cache-dir", folder, *flags, *more, device=fast_device))
 
 
 def test_hits_are_exact_on_two_ranks(tmp_path, folder, fast_device):

@@ -5,10 +5,12 @@
 #include "base/memory.h"
 
 static const char *const NAMES[PART_COUNT] = {
-    [PART_IDLE] = "idle",       [PART_EMBED] = "embed",   [PART_QKV] = "qkv",       [PART_STORE] = "store",
-    [PART_ATTEND] = "attend",   [PART_OUTPUT] = "output", [PART_MLP] = "mlp",       [PART_ROUTER] = "router",
-    [PART_SHARED] = "shared",   [PART_HEAD] = "head",     [PART_SAMPLE] = "sample", [PART_DRAFT] = "draft",
-    [PART_EXPERTS] = "experts", [PART_RECUR] = "delta",
+    [PART_IDLE] = "idle",       [PART_EMBED] = "embed",   [PART_QKV] = "qkv",
+    [PART_STORE] = "store",     [PART_ATTEND] = "attend", [PART_OUTPUT] = "output",
+    [PART_MLP] = "mlp",         [PART_ROUTER] = "router", [PART_SHARED] = "shared",
+    [PART_HEAD] = "head",       [PART_SAMPLE] = "sample", [PART_DRAFT] = "draft",
+    [PART_EXPERTS] = "experts", [PART_RECUR] = "delta",   [PART_STREAMS] = "streams",
+    [PART_INDEX] = "index",
 };
 
 static void add_part(Report *report, Case shape, const char *phase, Part part, double seconds) {

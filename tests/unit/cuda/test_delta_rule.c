@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     Case test;
-    int channels, stride, out_width;
+    int channels, stride, logit_stride, out_width;
     Bf16 *qkv;
     float *logits, *conv, *rates, *biases, *norm;
     double *expected;
@@ -37,7 +37,8 @@ static float *random_floats(uint64_t seed, int count, float middle, float spread
     return values;
 }
 
-static double silu(double x) { return x / (1 + exp(-x)); }
+static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+static double silu(double x) { return x * sigmoid(x); }
 
 static void convolve(const Problem *problem, int row, int first, int count, double *out) {
     for (int i = 0; i < count; i++) {
@@ -56,6 +57,14 @@ static double sum_of_squares(const double *x, int count) {
     return sum;
 }
 
+static double decay_of(const Problem *problem, int head, int row, int channel) {
+    DeltaShape shape = problem->test.shape;
+    int at = shape.channel_decays ? head * shape.key_dim + channel : head;
+    double x = (double)problem->logits[row * problem->logit_stride + at] + problem->biases[at];
+    double rate = problem->rates[head];
+    return exp(shape.channel_decays ? shape.decay_bound * sigmoid(rate * x) : -rate * log1p(exp(x)));
+}
+
 static void step_in_doubles(Problem *problem, int head, int row, double state[DELTA_DIM][DELTA_DIM]) {
     DeltaShape shape = problem->test.shape;
     int keys = shape.key_heads * shape.key_dim;
@@ -66,42 +75,44 @@ static void step_in_doubles(Problem *problem, int head, int row, double state[DE
     convolve(problem, row, 2 * keys + head * shape.value_dim, shape.value_dim, v);
     double q_factor = 1 / sqrt((sum_of_squares(q, shape.key_dim) + 1e-6) * shape.key_dim);
     double k_factor = 1 / sqrt(sum_of_squares(k, shape.key_dim) + 1e-6);
-    const float *logits = problem->logits + row * 2 * shape.value_heads + head;
-    double decay = exp(-problem->rates[head] * log1p(exp((double)logits[0] + problem->biases[head])));
-    double beta = 1 / (1 + exp(-(double)logits[shape.value_heads]));
+    double beta = sigmoid(problem->logits[row * problem->logit_stride + delta_shape_decays(shape) + head]);
+    double decays[DELTA_DIM];
+    for (int i = 0; i < shape.key_dim; i++) decays[i] = decay_of(problem, head, row, i);
 
     double *out = problem->expected + row * problem->out_width + head * shape.value_dim;
     for (int j = 0; j < shape.value_dim; j++) {
         double delta = v[j];
-        for (int i = 0; i < shape.key_dim; i++) delta -= decay * state[i][j] * k[i] * k_factor;
+        for (int i = 0; i < shape.key_dim; i++) delta -= decays[i] * state[i][j] * k[i] * k_factor;
         for (int i = 0; i < shape.key_dim; i++) {
-            state[i][j] = decay * state[i][j] + k[i] * k_factor * beta * delta;
+            state[i][j] = decays[i] * state[i][j] + k[i] * k_factor * beta * delta;
             out[j] += state[i][j] * q[i] * q_factor;
         }
     }
     double factor = 1 / sqrt(sum_of_squares(out, shape.value_dim) / shape.value_dim + 1e-6);
     const Bf16 *gates = problem->qkv + row * problem->stride + problem->channels + head * shape.value_dim;
     for (int j = 0; j < shape.value_dim; j++)
-        out[j] *= factor * problem->norm[j] * silu(bf16_to_float(gates[j]));
+        out[j] *= factor * problem->norm[j] * (shape.sigmoid_gate ? sigmoid : silu)(bf16_to_float(gates[j]));
 }
 
-/* Heads range from a long memory to none. */
+/* Heads range from a long memory to none, and so do channels, some of which stay at the bound. */
 static void make_inputs(Problem *problem) {
     DeltaShape shape = problem->test.shape;
     problem->channels = delta_shape_channels(shape);
     problem->out_width = shape.value_heads * shape.value_dim;
     problem->stride = problem->channels + problem->out_width;
+    problem->logit_stride = delta_shape_logit_stride(shape);
     problem->qkv = xcalloc((size_t)ROWS * problem->stride, sizeof(Bf16));
     for (int i = 0; i < ROWS * problem->stride; i++)
         problem->qkv[i] = bf16_from_float(2 * uniform(problem->test.repeats ? i % problem->stride : i));
-    problem->logits = random_floats(1, ROWS * 2 * shape.value_heads, 0, 3);
+    problem->logits = random_floats(1, ROWS * problem->logit_stride, 0, 3);
     problem->conv = random_floats(2, DELTA_TAPS * problem->channels, 0, 1);
-    problem->biases = random_floats(3, shape.value_heads, 0, 1);
+    problem->biases = random_floats(3, delta_shape_decays(shape), 0, shape.channel_decays ? 12 : 1);
     problem->norm = random_floats(4, shape.value_dim, 1, 0.5F);
     problem->rates = xcalloc(shape.value_heads, sizeof(float));
     problem->expected = xcalloc((size_t)ROWS * problem->out_width, sizeof(double));
     for (int head = 0; head < shape.value_heads; head++) {
-        problem->rates[head] = 0.001F * powf(10, (float)head);
+        problem->rates[head] =
+            shape.channel_decays ? powf(3, (float)head - 1) : 0.001F * powf(10, (float)head);
         double(*state)[DELTA_DIM] = xcalloc(DELTA_DIM, sizeof *state);
         for (int row = 0; row < ROWS; row++) step_in_doubles(problem, head, row, state);
         free(state);
@@ -119,10 +130,11 @@ static void upload(Problem *problem) {
     CudaDevice *device = &problem->device;
     DeltaShape shape = problem->test.shape;
     size_t head_bytes = shape.value_heads * sizeof(float);
+    size_t logit_bytes = sizeof(float) * ROWS * problem->logit_stride;
     DeltaWeights layer = {
         .conv = copy_to_gpu(device, problem->conv, sizeof(float) * DELTA_TAPS * problem->channels),
         .decay_rate = copy_to_gpu(device, problem->rates, head_bytes),
-        .decay_bias = copy_to_gpu(device, problem->biases, head_bytes)};
+        .decay_bias = copy_to_gpu(device, problem->biases, delta_shape_decays(shape) * sizeof(float))};
     BatchRow rows[ROWS];
     for (int row = 0; row < ROWS; row++) rows[row] = (BatchRow){.position = row};
     uint32_t slot_bytes = sizeof(DeltaHeadState) * LAYERS * shape.value_heads;
@@ -138,16 +150,16 @@ static void upload(Problem *problem) {
                    .slot_bytes = slot_bytes,
                    .page_bytes = PAGE_BYTES},
         .kept = {.qkv = alloc_nans(device, sizeof(Bf16) * LAYERS * ROWS * problem->channels),
-                 .logits = alloc_nans(device, 2 * head_bytes * LAYERS * ROWS),
+                 .logits = alloc_nans(device, LAYERS * logit_bytes),
                  .rows = ROWS},
         .weights = copy_to_gpu(device, (DeltaWeights[LAYERS]){[LAYER] = layer}, LAYERS * sizeof layer),
         .first_layer = LAYER,
         .rows = copy_to_gpu(device, rows, sizeof rows),
         .qkv = copy_to_gpu(device, problem->qkv, sizeof(Bf16) * ROWS * problem->stride),
         .qkv_stride = problem->stride,
-        .logits = copy_to_gpu(device, problem->logits, 2 * head_bytes * ROWS),
+        .gate_at = problem->channels,
         .out_norm = {NORM_RMS, copy_to_gpu(device, problem->norm, shape.value_dim * sizeof(float)), 1e-6F},
-        .activated = alloc_nans(device, sizeof(Bf16) * ROWS * problem->channels),
+        .activated = alloc_nans(device, sizeof(Bf16) * ROWS * delta_shape_activated(shape)),
         .chunk_rows = alloc_nans(device, sizeof(DeltaChunkRow) * ROWS * shape.value_heads),
         .out = alloc_nans(device, sizeof(Bf16) * ROWS * problem->out_width)};
 }
@@ -198,6 +210,8 @@ static void run_chunks(Problem *problem, DeltaRule rule, DeltaRun run) {
  * rows. */
 static void run_rows(Problem *problem, DeltaRun run, bool chunks, int accepted) {
     DeltaRule rule = problem->rule;
+    rule.logits =
+        copy_to_gpu(&problem->device, problem->logits, sizeof(float) * ROWS * problem->logit_stride);
     run.snapshot_position = SNAPSHOT_AT;
     run.snapshot_pages = problem->pages;
     rule.runs = copy_to_gpu(&problem->device, &run, sizeof run);
@@ -296,6 +310,15 @@ int main(int argc, char **argv) {
     Case usual = {.shape = {.key_heads = 2, .value_heads = 6, .key_dim = 128, .value_dim = 128}};
     Case narrow = {.shape = {.key_heads = 3, .value_heads = 3, .key_dim = 24, .value_dim = 80}};
     Case parallel = {.shape = usual.shape, .repeats = true};
+    Case channels = {.shape = {.key_heads = 3,
+                               .value_heads = 3,
+                               .key_dim = 128,
+                               .value_dim = 128,
+                               .channel_decays = true,
+                               .sigmoid_gate = true,
+                               .decay_bound = DELTA_LEAST_BOUND}};
+    Case few_channels = channels;
+    few_channels.shape.key_dim = few_channels.shape.value_dim = 48;
     const struct CMUnitTest tests[] = {
         {"steps, usual heads", check_token_by_token, open_problem, close_problem, &usual},
         {"steps, narrow heads", check_token_by_token, open_problem, close_problem, &narrow},
@@ -303,6 +326,10 @@ int main(int argc, char **argv) {
         {"chunks, usual heads", check_chunks, open_problem, close_problem, &usual},
         {"chunks, narrow heads", check_chunks, open_problem, close_problem, &narrow},
         {"chunks, parallel keys", check_chunks, open_problem, close_problem, &parallel},
+        {"steps, channel decays", check_token_by_token, open_problem, close_problem, &channels},
+        {"steps, few channel decays", check_token_by_token, open_problem, close_problem, &few_channels},
+        {"chunks, channel decays", check_chunks, open_problem, close_problem, &channels},
+        {"chunks, few channel decays", check_chunks, open_problem, close_problem, &few_channels},
         {"padding", check_padding, open_problem, close_problem, &narrow},
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

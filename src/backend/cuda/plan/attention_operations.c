@@ -1,5 +1,6 @@
 #include "backend/cuda/plan/attention_tasks.h"
 #include "backend/cuda/plan/operations.h"
+#include "backend/cuda/plan/sparse_tasks.h"
 
 /* An FP8 cache holds each value over its scale. Attention is linear in the values, and its scores in the
  * keys, so those scales go into the output's GEMM and the softmax. */
@@ -15,7 +16,7 @@ static AttentionOp attention_over(const Pass *pass, CacheSlice slice, float scor
     CacheView cache = {
         .records = (uint8_t *)((uintptr_t)pass->plan->cache + slice.layer * layer_values * value_bytes),
         .page_step = program->cache_layers * layer_values,
-        .record_values = program->cache_width / shape->kv_heads,
+        .record_values = shape->latent ? shape->key_dim : program->cache_width / shape->kv_heads,
         .group = slice.group,
         .value_bytes = value_bytes};
     return (AttentionOp){.kind = &pass->plan->model.attention,
@@ -104,8 +105,9 @@ void plan_gqa(Pass *pass, const GpuLayer *layer) {
 }
 
 typedef struct {
-    View latents; /* a row is the query's latent, the KV latent and the rotary key */
+    View latents; /* a row is the query's latent, the KV latent, and the rotary key or the indexer's inputs */
     int latent_stride;
+    GemmInput q_latent; /* normed */
     View q, absorbed;
 } MlaRows;
 
@@ -113,16 +115,22 @@ static MlaRows project_latents(Pass *pass, const GpuLayer *layer, int record_val
     Planner *planner = pass->planner;
     const GpuMla *mla = &layer->mla;
     int q_latent_dim = mla->q_b.k;
-    GemmInput input = pass_input(pass, layer, true);
-    MlaRows rows = {.latent_stride = q_latent_dim + record_values};
+    const Indexer *indexer = layer->op->mla.indexer;
+    GemmInput input = pass_input(pass, layer, !indexer);
+    MlaRows rows = {.latent_stride =
+                        q_latent_dim + record_values + (indexer ? indexer_input_width(indexer) : 0)};
     rows.latents = planner_buffer(planner, BUFFER_LATENTS, pass->count, rows.latent_stride);
-    plan_projection(planner, &mla->down,
-                    (GemmOp){.input = input, .y = rows.latents, .epilogue = EPILOGUE_F32});
+    plan_projection(
+        planner, &mla->down,
+        (GemmOp){
+            .input = input, .y = rows.latents, .y_stride = rows.latent_stride, .epilogue = EPILOGUE_F32});
 
     input = (GemmInput){
         .x = rows.latents, .rows = pass->count, .stride = rows.latent_stride, .norm = mla->q_norm};
     if (mla->q_norm.kind != NORM_RMS || mla->q_b.orders ||
-        !can_fuse_norm(planner->gpu, pass->count, mla->q_b.n, q_latent_dim)) {
+        !can_fuse_norm(planner->gpu, pass->count, mla->q_b.n, q_latent_dim) ||
+        (indexer && (mla->indexer.q.orders ||
+                     !can_fuse_norm(planner->gpu, pass->count, mla->indexer.q.n, q_latent_dim)))) {
         input = (GemmInput){.x = planner_buffer(planner, BUFFER_Q_LATENT, pass->count, q_latent_dim),
                             .rows = pass->count};
         plan_norm(planner, (NormOp){.x = rows.latents,
@@ -134,6 +142,7 @@ static MlaRows project_latents(Pass *pass, const GpuLayer *layer, int record_val
     }
     rows.q = planner_buffer(planner, BUFFER_Q, pass->count, mla->q_b.n);
     plan_gemm(planner, (GemmOp){.matrix = &mla->q_b, .input = input, .y = rows.q});
+    rows.q_latent = input;
     return rows;
 }
 
@@ -155,7 +164,7 @@ static StoreLatent bind_store(Task *task, const Pass *pass, const GpuLayer *laye
                          .q = (Bf16 *)task_reads(task, rows->q, rows->q.elements),
                          .absorbed = task_writes(task, rows->absorbed, rows->absorbed.elements),
                          .absorbed_rows = pass->rows->paged_rows,
-                         .heads = mla->heads,
+                         .heads = mla->rope.dims ? mla->heads : 0,
                          .nope_dim = mla->nope_dim,
                          .rotates_q = long_chunks};
 }
@@ -199,6 +208,10 @@ void plan_mla(Pass *pass, const GpuLayer *layer) {
     attention.q_stride = mla->heads * attention.cache.record_values;
     attention.q = rows.absorbed = planner_buffer(planner, BUFFER_Q_ABSORBED, paged_rows, attention.q_stride);
     absorb_and_store(pass, layer, &rows, attention.cache);
+    IndexerInputs index = {.values = view_from(rows.latents, (size_t)layer->mla.q_b.k + mla->latent_dim),
+                           .stride = rows.latent_stride,
+                           .q_latent = rows.q_latent};
+    if (mla->indexer) plan_pool_keys(pass, layer, &attention, &index);
     if (pass->only_stores) return;
 
     /* Paged rows attend to the latents and then apply kv_b's value half. Long chunks expand the latents
@@ -206,7 +219,10 @@ void plan_mla(Pass *pass, const GpuLayer *layer) {
     pass_enter(pass, PART_ATTEND);
     attention.out =
         planner_buffer(planner, BUFFER_LATENT_OUT, paged_rows, (size_t)mla->heads * mla->latent_dim);
-    attend_in_pages(pass, &attention);
+    if (mla->indexer)
+        plan_sparse_attention(pass, layer, &attention, &index);
+    else
+        attend_in_pages(pass, &attention);
     View values = planner_buffer(planner, BUFFER_ATTENTION_OUT, pass->count, layer->mla.o.k);
     if (paged_rows)
         plan_gemm(planner, (GemmOp){.matrix = &layer->mla.values,

@@ -8,7 +8,7 @@ typedef enum {
     BUFFER_SEQUENCES, /* the slots' settings, lengths, histories and token states */
     BUFFER_PAGE_TABLES,
     BUFFER_KV_CACHE,
-    BUFFER_RECURRENT_STATE, /* with the inputs that rows with drafts keep */
+    BUFFER_RECURRENT_STATE, /* with the inputs that rows with drafts and unfinished blocks keep */
     BUFFER_BATCH,
     BUFFER_MASKS,
     BUFFER_RESULTS,      /* scores, alternatives and drafts, for the host */
@@ -19,6 +19,9 @@ typedef enum {
     BUFFER_CACHE_INDICES,
     BUFFER_COS_SIN,
     BUFFER_RESIDUAL,
+    BUFFER_STREAMS,
+    BUFFER_MIXER_SUMS,
+    BUFFER_MIXER_LOGITS,
     BUFFER_NORMED,
     BUFFER_PERMUTED,
     BUFFER_ALL_REDUCE,
@@ -33,6 +36,9 @@ typedef enum {
     BUFFER_CONTEXT_KV,
     BUFFER_EXPANDED_KV,
     BUFFER_LSE,
+    BUFFER_INDEX_Q,
+    BUFFER_BLOCK_SCORES,
+    BUFFER_CHOSEN_BLOCKS,
     BUFFER_DELTA_LOGITS,
     BUFFER_DELTA_ACTIVATED,
     BUFFER_DELTA_CHUNK_ROWS,

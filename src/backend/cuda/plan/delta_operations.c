@@ -23,7 +23,7 @@ static Launch delta_launch(const Pass *pass, int runs, int shared_bytes) {
 
 typedef struct {
     View qkv, logits, out;
-    int qkv_stride;
+    int qkv_stride, gate_at;
 } DeltaBuffers;
 
 static DeltaRule bind_layer(Task *task, const Pass *pass, const GpuDelta *delta, const DeltaBuffers *buffers,
@@ -33,7 +33,8 @@ static DeltaRule bind_layer(Task *task, const Pass *pass, const GpuDelta *delta,
     rule.first_layer = delta->index;
     rule.qkv = task_reads(task, buffers->qkv, buffers->qkv.elements);
     rule.qkv_stride = buffers->qkv_stride;
-    rule.logits = task_reads(task, buffers->logits, buffers->logits.elements);
+    rule.gate_at = buffers->gate_at;
+    rule.logits = (float *)task_reads(task, buffers->logits, buffers->logits.elements);
     rule.out_norm = delta->o_norm;
     rule.out = task_writes(task, buffers->out, buffers->out.elements);
     return rule;
@@ -44,7 +45,7 @@ static void add_chunks(const Pass *pass, const GpuDelta *delta, const DeltaBuffe
     const GpuBatch *batch = pass->batch;
     DeltaShape shape = pass->plan->model.deltas.shape;
     View activated =
-        planner_buffer(planner, BUFFER_DELTA_ACTIVATED, pass->count, delta_shape_channels(shape));
+        planner_buffer(planner, BUFFER_DELTA_ACTIVATED, pass->count, delta_shape_activated(shape));
     View chunk_rows = planner_buffer(planner, BUFFER_DELTA_CHUNK_ROWS, pass->count,
                                      shape.value_heads * sizeof(DeltaChunkRow));
 
@@ -53,6 +54,7 @@ static void add_chunks(const Pass *pass, const GpuDelta *delta, const DeltaBuffe
     DeltaRule *rule = &task->delta_prepare_chunks;
     *rule = bind_layer(task, pass, delta, buffers, first_run);
     rule->chunks = batch->chunks;
+    if (shape.channel_decays) task->writes |= BUFFER_BIT(buffers->logits.id);
     rule->activated = task_writes(task, activated, activated.elements);
     rule->chunk_rows = task_writes(task, chunk_rows, chunk_rows.elements);
 
@@ -64,19 +66,51 @@ static void add_chunks(const Pass *pass, const GpuDelta *delta, const DeltaBuffe
     rule->chunk_rows = (DeltaChunkRow *)task_reads(task, chunk_rows, chunk_rows.elements);
 }
 
-void plan_delta(Pass *pass, const GpuLayer *layer) {
+/* The second halves of the low-rank decays and gate. Their inputs lie between v and the gate. */
+static void project_up(const Pass *pass, const GpuDelta *delta, const DeltaBuffers *buffers) {
+    DeltaShape shape = pass->plan->model.deltas.shape;
+    GemmInput input = {.x = view_from(buffers->qkv, delta_shape_channels(shape)),
+                       .rows = pass->count,
+                       .stride = buffers->qkv_stride};
+    plan_gemm(pass->planner, (GemmOp){.matrix = &delta->decay_up,
+                                      .input = input,
+                                      .y = buffers->logits,
+                                      .y_stride = delta_shape_logit_stride(shape),
+                                      .epilogue = EPILOGUE_F32});
+    input.x = view_from(input.x, delta->decay_up.k);
+    plan_gemm(pass->planner, (GemmOp){.matrix = &delta->gate_up,
+                                      .input = input,
+                                      .y = view_from(buffers->qkv, buffers->gate_at),
+                                      .y_stride = buffers->qkv_stride});
+}
+
+static DeltaBuffers project_inputs(Pass *pass, const GpuLayer *layer) {
     Planner *planner = pass->planner;
     const GpuDelta *delta = &layer->delta;
     DeltaShape shape = pass->plan->model.deltas.shape;
-
-    pass_enter(pass, PART_QKV);
     GemmInput input = pass_input(pass, layer, true);
-    DeltaBuffers buffers = {.qkv_stride = delta_shape_channels(shape) + shape.value_heads * shape.value_dim};
-    buffers.logits = planner_buffer(planner, BUFFER_DELTA_LOGITS, pass->count, 2 * (size_t)shape.value_heads);
+    int logit_stride = delta_shape_logit_stride(shape);
+    DeltaBuffers buffers = {.gate_at = delta_shape_channels(shape) + delta->decay_up.k + delta->gate_up.k};
+    buffers.qkv_stride = buffers.gate_at + shape.value_heads * shape.value_dim;
+    buffers.logits = planner_buffer(planner, BUFFER_DELTA_LOGITS, pass->count, logit_stride);
     buffers.qkv = planner_buffer(planner, BUFFER_QKV, pass->count, buffers.qkv_stride);
     plan_two_projections(planner, &delta->logits,
-                         (GemmOp){.input = input, .y = buffers.logits, .epilogue = EPILOGUE_F32},
-                         &delta->inputs, (GemmOp){.input = input, .y = buffers.qkv});
+                         (GemmOp){.input = input,
+                                  .y = view_from(buffers.logits, delta->decay_up.n),
+                                  .y_stride = logit_stride,
+                                  .epilogue = EPILOGUE_F32},
+                         &delta->inputs,
+                         (GemmOp){.input = input, .y = buffers.qkv, .y_stride = buffers.qkv_stride});
+    if (shape.channel_decays) project_up(pass, delta, &buffers);
+    return buffers;
+}
+
+void plan_delta(Pass *pass, const GpuLayer *layer) {
+    Planner *planner = pass->planner;
+    const GpuDelta *delta = &layer->delta;
+
+    pass_enter(pass, PART_QKV);
+    DeltaBuffers buffers = project_inputs(pass, layer);
 
     pass_enter(pass, PART_RECUR);
     int step_runs = pass->batch->class.entries - pass->batch->chunk_runs;

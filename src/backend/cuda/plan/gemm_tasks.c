@@ -238,7 +238,9 @@ void plan_gemm(Planner *planner, GemmOp op) {
 }
 
 void plan_projection(Planner *planner, const Projection *projection, GemmOp op) {
-    for (int i = 0; i < projection->count; i++) op.y_stride += projection->parts[i].n;
+    int width = 0;
+    for (int i = 0; i < projection->count; i++) width += projection->parts[i].n;
+    if (!op.y_stride) op.y_stride = width;
     for (int i = 0; i < projection->count; i++) {
         op.matrix = &projection->parts[i];
         plan_gemm(planner, op);

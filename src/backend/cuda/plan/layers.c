@@ -4,7 +4,8 @@
 
 #include "backend/cuda/kernels/attention/contiguous.h"
 #include "backend/cuda/kernels/rows/norm.h"
-#include "backend/cuda/plan/missing_kernels.h"
+#include "backend/cuda/kernels/sparse/sparse.h"
+#include "backend/cuda/kernels/streams/streams.h"
 
 typedef struct {
     GpuModel *model;
@@ -74,6 +75,32 @@ static bool lower_gqa(Lowering *lowering, const Gqa *gqa, GpuGqa *layer) {
     return lower_rope(lowering, gqa->rope, &layer->rope);
 }
 
+static bool lower_indexer(Lowering *lowering, const Mla *mla, GpuIndexer *layer) {
+    const Indexer *indexer = mla->indexer;
+    if (indexer->dim % 16 || indexer->dim > INDEX_MAX_DIM || indexer->heads > INDEX_MAX_HEADS)
+        return error_set(lowering->error,
+                         "its indexer has %d heads of %d values, where up to %d heads of a multiple of 16 up "
+                         "to %d are needed",
+                         indexer->heads, indexer->dim, INDEX_MAX_HEADS, INDEX_MAX_DIM);
+    CHECK(!mla->rope.dims);
+    size_t key_bytes = indexer->dim * sizeof(float);
+    layer->q = lower_matrix(lowering, indexer->q);
+    layer->k_norm = lower_norm(lowering, indexer->k_norm, indexer->dim);
+    layer->k_bias = place_vector(lowering->uploads, indexer->k_bias, key_bytes);
+    layer->gate_bias = place_vector(lowering->uploads, indexer->gate_bias, indexer->block_tokens * key_bytes);
+    return true;
+}
+
+static Projection place_latent_inputs(Uploads *uploads, const Mla *mla) {
+    Indexer indexer = mla->indexer ? *mla->indexer : (Indexer){0};
+    Linear linears[] = {mla->q_a,
+                        mla->kv_a,
+                        {.matrix = indexer.k},
+                        {.matrix = indexer.gate},
+                        {.matrix = indexer.head_weights}};
+    return place_projection(uploads, linears, mla->indexer ? COUNT_OF(linears) : 2);
+}
+
 static bool lower_mla(Lowering *lowering, const Mla *mla, GpuMla *layer) {
     AttentionShape shape = {.latent = true,
                             .heads = mla->heads,
@@ -89,12 +116,15 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, GpuMla *layer) {
     if (mla->rope.dims > MAX_LATENT_ROTARY_DIM)
         return error_set(lowering->error, "its heads have %d rotary values, and the limit is %d",
                          mla->rope.dims, MAX_LATENT_ROTARY_DIM);
+    if (!mla->rope.dims && !mla->indexer)
+        return error_set(lowering->error, "its latent attention is dense, and has no rotary key");
+    if (mla->indexer && !lower_indexer(lowering, mla, &layer->indexer)) return false;
 
     Uploads *uploads = lowering->uploads;
     int step = mla->nope_dim + mla->value_dim;
     HeadSlices keys = {.heads = mla->heads, .step = step, .rows = mla->nope_dim, .transposed = true};
     HeadSlices values = {.heads = mla->heads, .first = mla->nope_dim, .step = step, .rows = mla->value_dim};
-    layer->down = place_projection(uploads, (Linear[]){mla->q_a, mla->kv_a}, 2);
+    layer->down = place_latent_inputs(uploads, mla);
     layer->q_b = place_linear(uploads, mla->q_b);
     layer->keys = place_heads(uploads, mla->kv_b, keys);
     layer->values = place_heads(uploads, mla->kv_b, values);
@@ -115,13 +145,27 @@ static const float *place_convolution(Lowering *lowering, const Delta *delta) {
     return placed;
 }
 
+/* The kernels take the rule with none of its variants, or with all. */
+static bool check_delta_variant(const Delta *delta, Error *error) {
+    bool all = delta->channel_decays;
+    CHECK(all == !delta->qkv && all == !!delta->decay_down && all == !!delta->gate_down &&
+          all == (delta->decay_bound < 0) && (!all || delta->key_heads == delta->value_heads));
+    return delta->decay_bound >= DELTA_LEAST_BOUND ||
+           error_set(error, "its log decays are bounded by %g, and the limit is %d", delta->decay_bound,
+                     DELTA_LEAST_BOUND);
+}
+
 static bool set_delta_shape(Lowering *lowering, const Delta *delta) {
     GpuDeltas *deltas = &lowering->model->deltas;
     DeltaShape shape = {.key_heads = delta->key_heads,
                         .value_heads = delta->value_heads,
                         .key_dim = delta->key_dim,
-                        .value_dim = delta->value_dim};
-    if (deltas->count && memcmp(&deltas->shape, &shape, sizeof shape) != 0)
+                        .value_dim = delta->value_dim,
+                        .channel_decays = delta->channel_decays,
+                        .sigmoid_gate = delta->sigmoid_gate,
+                        .decay_bound = delta->decay_bound};
+    if (deltas->count && (memcmp(&deltas->shape, &shape, offsetof(DeltaShape, decay_bound)) != 0 ||
+                          deltas->shape.decay_bound != shape.decay_bound))
         return error_set(lowering->error, "its recurrent layers differ in shape");
     if (shape.key_dim % 8 || shape.key_dim > DELTA_DIM || shape.value_dim > DELTA_DIM ||
         delta->taps > DELTA_TAPS)
@@ -131,7 +175,7 @@ static bool set_delta_shape(Lowering *lowering, const Delta *delta) {
                          shape.key_dim, shape.value_dim, delta->taps, DELTA_DIM, DELTA_TAPS);
     if ((deltas->count + 1) * (size_t)shape.value_heads * sizeof(DeltaHeadState) > INT32_MAX)
         return error_set(lowering->error, "its recurrent state has more than 2 GiB for a sequence");
-    if (shape.value_heads % 2 && !gpu_can_fuse(delta->decay, delta->beta))
+    if (!shape.channel_decays && shape.value_heads % 2 && !gpu_can_fuse(delta->decay, delta->beta))
         return error_set(
             lowering->error,
             "its in_proj_a and in_proj_b differ in format, and a rank has an odd number of their rows");
@@ -139,20 +183,38 @@ static bool set_delta_shape(Lowering *lowering, const Delta *delta) {
     return true;
 }
 
+static void place_delta_inputs(Lowering *lowering, const Delta *delta, GpuDelta *layer) {
+    Uploads *uploads = lowering->uploads;
+    if (!delta->channel_decays) {
+        layer->inputs =
+            place_projection(uploads, (Linear[]){{.matrix = delta->qkv}, {.matrix = delta->gate}}, 2);
+        layer->logits =
+            place_projection(uploads, (Linear[]){{.matrix = delta->decay}, {.matrix = delta->beta}}, 2);
+        return;
+    }
+    Linear inputs[] = {{.matrix = delta->q},
+                       {.matrix = delta->k},
+                       {.matrix = delta->v},
+                       {.matrix = delta->decay_down},
+                       {.matrix = delta->gate_down}};
+    layer->inputs = place_projection(uploads, inputs, COUNT_OF(inputs));
+    layer->logits = place_projection(uploads, &(Linear){.matrix = delta->beta}, 1);
+    layer->decay_up = lower_matrix(lowering, delta->decay);
+    layer->gate_up = lower_matrix(lowering, delta->gate);
+}
+
 static bool lower_delta(Lowering *lowering, const Delta *delta, GpuDelta *layer) {
-    if (!set_delta_shape(lowering, delta)) return false;
+    if (!check_delta_variant(delta, lowering->error) || !set_delta_shape(lowering, delta)) return false;
     Uploads *uploads = lowering->uploads;
     size_t head_bytes = delta->value_heads * sizeof(float);
     layer->index = lowering->model->deltas.count++;
-    layer->inputs = place_projection(uploads, (Linear[]){{.matrix = delta->qkv}, {.matrix = delta->gate}}, 2);
-    layer->logits =
-        place_projection(uploads, (Linear[]){{.matrix = delta->decay}, {.matrix = delta->beta}}, 2);
+    place_delta_inputs(lowering, delta, layer);
     layer->o = lower_matrix(lowering, delta->o);
     layer->o_norm = lower_norm(lowering, delta->o_norm, delta->value_dim);
     DeltaWeights *weights = &lowering->delta_weights[layer->index];
     weights->conv = place_convolution(lowering, delta);
     weights->decay_rate = place_vector(uploads, delta->decay_rate, head_bytes);
-    weights->decay_bias = place_vector(uploads, delta->decay_bias, head_bytes);
+    weights->decay_bias = place_vector(uploads, delta->decay_bias, head_bytes * delta_decays_per_head(delta));
     return true;
 }
 
@@ -188,10 +250,29 @@ static GpuMatrix lower_head(Lowering *lowering, const GpuLayer *head) {
     return lower_matrix(lowering, matrix);
 }
 
+static bool lower_mixer(Lowering *lowering, const Op *op, GpuMixer *layer) {
+    const StreamMixer *mixer = op->mixer;
+    int hidden = lowering->model->program->hidden;
+    if (mixer->streams > GPU_STREAMS || hidden > STREAMS_MAX_HIDDEN || hidden % STREAMS_HIDDEN_UNIT)
+        return error_set(
+            lowering->error,
+            "it has %d residual streams of %d values, where up to %d of a multiple of %d up to %d "
+            "are needed",
+            mixer->streams, hidden, GPU_STREAMS, STREAMS_HIDDEN_UNIT, STREAMS_MAX_HIDDEN);
+    layer->matrix = lower_matrix(lowering, mixer->matrix);
+    CHECK(layer->matrix.tiled.code == CODE_BF16 && op->norm.kind == NORM_RMS);
+    layer->rest = *mixer;
+    layer->rest.matrix = NULL;
+    layer->rest.scales = place_vector(lowering->uploads, mixer->scales, 3 * sizeof(float));
+    layer->rest.bias = place_vector(lowering->uploads, mixer->bias, mixer->matrix->rows * sizeof(float));
+    return true;
+}
+
 static bool lower_op(Lowering *lowering, const Op *op, GpuLayer *layer) {
     int hidden = lowering->model->program->hidden;
     layer->op = op;
     if (op->kind != OP_EMBED) layer->norm = lower_norm(lowering, op->norm, hidden);
+    if (op->mixer && !lower_mixer(lowering, op, &layer->mixer)) return false;
     switch (op->kind) {
     case OP_EMBED:
         layer->table = lower_matrix(lowering, op->embed);
@@ -237,7 +318,6 @@ bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, co
                          .error = error};
     bool ok = program->hidden <= MAX_HIDDEN ||
               error_set(error, "its hidden size is %d, and the limit is %d", program->hidden, MAX_HIDDEN);
-    ok = ok && gpu_has_kernels(program, error);
     for (int i = 0; ok && i < count; i++) {
         const Op *op = i < program->op_count ? &program->ops[i] : &program->draft_ops[i - program->op_count];
         GpuLayer *layer = &model->layers[i];

@@ -12,19 +12,31 @@ typedef struct {
     int rope; /* index into GpuModel.ropes */
 } GpuGqa;
 
+/* Its other matrices are part of GpuMla.down. */
+typedef struct {
+    GpuMatrix q;
+    Norm k_norm;
+    const float *k_bias, *gate_bias;
+    float *rings; /* as in PoolKeys; the plan places them */
+} GpuIndexer;
+
 /* kv_b's key half is absorbed into the queries and its value half applied to the results, so paged attention
  * runs on the latents themselves. */
 typedef struct {
-    Projection down; /* q_a, then kv_a */
+    Projection down; /* q_a, kv_a, and then any indexer's k, gate and head weights */
     GpuMatrix q_b, keys, values, o;
     GpuMatrix kv_b; /* whole, if there can be long chunks */
     Norm q_norm, kv_norm;
     int rope;
+    GpuIndexer indexer;
 } GpuMla;
 
+/* With channel decays, the gate and the decays are low-rank. The first halves of both then take the gate's
+ * place among the inputs, and the logits are only beta's. */
 typedef struct {
     Projection inputs; /* qkv, then the gate */
     Projection logits; /* decay, then beta */
+    GpuMatrix decay_up, gate_up;
     GpuMatrix o;
     Norm o_norm;
     int index; /* among the model's recurrent layers */
@@ -52,8 +64,14 @@ typedef struct {
 } GpuEhProj;
 
 typedef struct {
+    GpuMatrix matrix;
+    StreamMixer rest; /* without the matrix */
+} GpuMixer;
+
+typedef struct {
     const Op *op;
     Norm norm;
+    GpuMixer mixer;
     bool permutes_input;    /* a matrix that reads the normed input has a column order */
     bool next_shares_input; /* as in a parallel block */
     union {

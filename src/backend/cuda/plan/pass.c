@@ -1,5 +1,7 @@
 #include "backend/cuda/plan/pass.h"
 
+#include "backend/cuda/plan/stream_tasks.h"
+
 Pass pass_start(Planner *planner, const GpuPlan *plan, const GpuBatch *batch, const BatchRows *rows,
                 BufferId residual) {
     const Program *program = plan->model.program;
@@ -80,10 +82,17 @@ static void add_and_norm(Pass *pass, Norm norm) {
     pass->pending = (Pending){0};
 }
 
-void pass_flush(Pass *pass) { add_and_norm(pass, (Norm){0}); }
+void pass_flush(Pass *pass) {
+    if (pass->streams.open) plan_streams_mean(pass);
+    add_and_norm(pass, (Norm){0});
+}
 
 GemmInput pass_input(Pass *pass, const GpuLayer *layer, bool may_fuse) {
     const Op *op = layer->op;
+    if (op->mixer) {
+        plan_streams_input(pass, layer);
+        return (GemmInput){.x = pass->normed, .rows = pass->count};
+    }
     int matrix_rows = op->kind == OP_MLA ? op->mla.q_a.matrix->rows + op->mla.kv_a.matrix->rows : 0;
     bool fused = may_fuse && layer->norm.kind == NORM_RMS && !layer->next_shares_input &&
                  !layer->permutes_input &&

@@ -4,6 +4,12 @@
 #include "backend/cuda/plan/plan.h"
 #include "backend/cuda/plan/row_tasks.h"
 
+/* With several residual streams, an operation adds its result to `residual` as zeros. */
+typedef struct {
+    View values, logits;
+    const StreamMixer *open; /* that of the latest operation, until its result has entered the streams */
+} PassStreams;
+
 typedef struct {
     Planner *planner;
     const GpuPlan *plan;
@@ -17,6 +23,7 @@ typedef struct {
     View sums; /* where operations add their results: the residual stream itself, with one rank */
     Pending pending;
     View normed; /* the latest norm's result */
+    PassStreams streams;
 
     /* From pass_embed on. */
     View cache_indices;

@@ -1,6 +1,7 @@
 #include "backend/cuda/plan/plan.h"
 
 #include "backend/cuda/plan/graph_classes.h"
+#include "backend/cuda/plan/sparse_tasks.h"
 #include "backend/cuda/plan/step_tasks.h"
 
 /* Rows of logits are large, and a GEMM of so many already reads the head at little cost for each. */
@@ -42,7 +43,7 @@ static void place_recurrent_state(GpuPlan *plan) {
     kept->rows = limits->drafts ? limits_decode_rows(limits) : 0;
     size_t rows = (size_t)deltas->count * kept->rows;
     kept->qkv = allocator_take(allocator, rows * delta_shape_channels(deltas->shape) * sizeof(Bf16));
-    kept->logits = allocator_take(allocator, rows * 2 * deltas->shape.value_heads * sizeof(float));
+    kept->logits = allocator_take(allocator, rows * delta_shape_logit_stride(deltas->shape) * sizeof(float));
     plan->sizes.state_bytes = allocator->used - before;
     plan->sizes.snapshot_pages = (int)CEIL_DIV(recurrent_slot_bytes(plan), plan->sizes.page_bytes);
 }
@@ -199,6 +200,7 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
     cut_draft_heads(plan, program);
     plan->screen = head_screen_describe(&plan->model, options->gpu);
     place_recurrent_state(plan);
+    place_unfinished_blocks(plan);
     place_state(plan, program);
     measure_scratch(plan);
     scratch_place(&plan->scratch, &plan->allocator);

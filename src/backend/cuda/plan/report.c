@@ -57,14 +57,27 @@ static int count_mixed_layers(const TaskList *list) {
     return count;
 }
 
+/* From this position on, every indexer is in use. */
+static int first_sparse_position(const Program *program) {
+    int position = 0;
+    for (const Op *op = program->ops; op < program->ops + program->op_count; op++) {
+        const Indexer *indexer = op->kind == OP_MLA ? op->mla.indexer : NULL;
+        if (indexer) position = MAX(position, (indexer->top_blocks + 1) * indexer->block_tokens);
+    }
+    return position;
+}
+
 bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, Error *error) {
     *report = (GpuReport){.inventory = inventory_take(program, gpu_can_fuse)};
     report->kinds = xcalloc(report->inventory.count, sizeof *report->kinds);
     if (!gpu) return true;
 
     int max_tokens = REPORT_TOKENS[REPORT_SIZES - 1];
-    Limits limits = {
-        .max_len = max_tokens, .max_slots = 1, .max_rows = max_tokens, .drafts = program->draft_op_count > 0};
+    int position = first_sparse_position(program);
+    Limits limits = {.max_len = position + max_tokens,
+                     .max_slots = 1,
+                     .max_rows = max_tokens,
+                     .drafts = program->draft_op_count > 0};
     GpuPlan plan;
     bool ok = gpu_plan_open(&plan, &(GpuPlanOptions){.program = program, .gpu = gpu, .limits = &limits}, NULL,
                             error);
@@ -72,7 +85,7 @@ bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, 
     uint8_t *bytes = ok ? xmalloc(batch_max_bytes(&plan.batch)) : NULL;
     for (int size = 0; ok && size < REPORT_SIZES; size++) {
         int tokens = REPORT_TOKENS[size];
-        Entry entry = {.rows = tokens, .scored = tokens, .samples = 1, .mask = -1};
+        Entry entry = {.position = position, .rows = tokens, .scored = tokens, .samples = 1, .mask = -1};
         StepClass class = {.entries = 1, .mtp_drafts = limits.drafts, .whole_rows = true};
         GpuBatch batch = batch_write(&plan.batch, &(Step){.entries = &entry, .entry_count = 1}, class, bytes);
         plan_step(&plan, &batch, &list);

@@ -13,6 +13,7 @@ const char *task_name(TaskKind kind) {
 const char *task_kernel_label(const Task *task) {
     switch (task->kind) {
     case TASK_EMBED: return "lookup";
+    case TASK_UPDATE_STREAMS: return "streams";
     case TASK_REGISTER_GEMV:
     case TASK_ABSORB_AND_STORE: return "held";
     case TASK_STREAM_GEMV:

@@ -13,6 +13,8 @@
 #include "backend/cuda/kernels/rows/norm.h"
 #include "backend/cuda/kernels/sampling/drafts.h"
 #include "backend/cuda/kernels/sampling/screen.h"
+#include "backend/cuda/kernels/sparse/sparse.h"
+#include "backend/cuda/kernels/streams/streams.h"
 #include "backend/cuda/plan/buffers.h"
 #include "backend/cuda/plan/weights.h"
 #include "backend/profile.h"
@@ -26,6 +28,8 @@
     ROW(TASK_ROW_METADATA, row_metadata, RowMetadata)                                                        \
     ROW(TASK_EMBED, embed, Embedding)                                                                        \
     ROW(TASK_NORM, norm, NormRows)                                                                           \
+    ROW(TASK_UPDATE_STREAMS, update_streams, UpdateStreams)                                                  \
+    ROW(TASK_READ_STREAMS, read_streams, ReadStreams)                                                        \
     ROW(TASK_PERMUTE_COLUMNS, permute_columns, PermuteColumns)                                               \
     ROW(TASK_GATHER_ROWS, gather_rows, GatherRows)                                                           \
     ROW(TASK_SIGMOID_GATE, sigmoid_gate, SigmoidGate)                                                        \
@@ -45,6 +49,11 @@
     ROW(TASK_CONTIGUOUS_MMA, contiguous_mma, ContiguousAttention)                                            \
     ROW(TASK_CONTIGUOUS_WGMMA, contiguous_wgmma, ContiguousAttention)                                        \
     ROW(TASK_CONTIGUOUS_MERGE, contiguous_merge, ContiguousAttention)                                        \
+    ROW(TASK_POOL_KEYS, pool_keys, PoolKeys)                                                                 \
+    ROW(TASK_SCORE_BLOCKS, score_blocks, ScoreBlocks)                                                        \
+    ROW(TASK_CHOOSE_BLOCKS, choose_blocks, ChooseBlocks)                                                     \
+    ROW(TASK_SPARSE_ATTENTION, sparse_attention, SparseAttention)                                            \
+    ROW(TASK_SPARSE_MERGE, sparse_merge, SparseAttention)                                                    \
     ROW(TASK_DELTA_STEP, delta_step, DeltaRule)                                                              \
     ROW(TASK_DELTA_PREPARE_CHUNKS, delta_prepare_chunks, DeltaRule)                                          \
     ROW(TASK_DELTA_SCAN_CHUNKS, delta_scan_chunks, DeltaRule)                                                \

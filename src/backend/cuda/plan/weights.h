@@ -23,7 +23,7 @@ typedef struct {
 
 /* Matrices whose results lie side by side in a row. */
 typedef struct {
-    GpuMatrix parts[4];
+    GpuMatrix parts[5];
     int count;
 } Projection;
 

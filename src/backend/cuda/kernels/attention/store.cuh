@@ -129,8 +129,8 @@ template <int HEADS> DEVICE void store_latent_block(const StoreLatent &p, int bl
     int item = (block * blockDim.x + threadIdx.x) / 32;
     int row = item / (query_warps + 2);
     int warp = item % (query_warps + 2);
-    if (row >= p.count) return pdl_wait();
     int dims = p.rotation.dims;
+    if (row >= p.count || (!dims && warp <= query_warps)) return pdl_wait();
 
     /* The last two warps: the latent is only normed, and the rotary key only rotated. */
     if (warp >= query_warps) {

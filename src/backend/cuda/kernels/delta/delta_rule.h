@@ -20,10 +20,31 @@ typedef struct __attribute__((aligned(16))) {
 typedef struct {
     int key_heads, value_heads;
     int key_dim, value_dim; /* multiples of 8 */
+
+    /* As in Delta. Channel decays need a key head for each value head, and a bound. */
+    int channel_decays, sigmoid_gate;
+    float decay_bound;
 } DeltaShape;
+
+/* With channel decays, half a chunk at this bound must stay within the range of a float; see chunk.cuh. */
+enum { DELTA_LEAST_BOUND = -5 };
 
 SHAPE_FUNCTION int delta_shape_channels(DeltaShape shape) {
     return 2 * shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim;
+}
+
+/* A row of logits has those of the decays, and then of each value head's beta. */
+SHAPE_FUNCTION int delta_shape_decays(DeltaShape shape) {
+    return shape.value_heads * (shape.channel_decays ? shape.key_dim : 1);
+}
+
+SHAPE_FUNCTION int delta_shape_logit_stride(DeltaShape shape) {
+    return delta_shape_decays(shape) + ROUND_UP(shape.value_heads, shape.channel_decays ? 4 : 1);
+}
+
+/* A row of DeltaRule.activated. With channel decays, the keys come a second time. */
+SHAPE_FUNCTION int delta_shape_activated(DeltaShape shape) {
+    return delta_shape_channels(shape) + (shape.channel_decays ? shape.key_heads * shape.key_dim : 0);
 }
 
 /* A snapshot is a slot's bytes, laid end to end over some pages of the KV cache. */
@@ -34,8 +55,9 @@ typedef struct {
 } DeltaStates;
 
 typedef struct {
-    const float *conv;                    /* [DELTA_TAPS][channels] */
-    const float *decay_rate, *decay_bias; /* [value_heads] */
+    const float *conv;       /* [DELTA_TAPS][channels] */
+    const float *decay_rate; /* [value_heads] */
+    const float *decay_bias; /* one for each decay */
 } DeltaWeights;
 
 /* The rows of one entry. */
@@ -68,7 +90,7 @@ typedef struct __attribute__((aligned(16))) {
 /* What deferring runs keep of each layer. They are a step's first rows. */
 typedef struct {
     Bf16 *qkv;     /* [layer][rows][channels] */
-    float *logits; /* [layer][rows][2 * value_heads] */
+    float *logits; /* [layer][rows][logit stride] */
     int rows;
 } DeltaKept;
 
@@ -83,9 +105,9 @@ typedef struct {
     const DeltaRun *runs;
     const BatchRow *rows;
 
-    const Bf16 *qkv; /* [row]: all q, all k, all v, and then the gate */
-    int qkv_stride;
-    const float *logits; /* [row]: of each value head's decay, and then of each one's beta */
+    const Bf16 *qkv; /* [row]: all q, all k, all v, and from `gate_at` on the gate */
+    int qkv_stride, gate_at;
+    float *logits; /* [row]. A chunk replaces its first row's channel decays; see chunk.cuh */
     Norm out_norm;
     Bf16 *out; /* [row][value_heads][value_dim] */
 
@@ -93,14 +115,14 @@ typedef struct {
 
     /* Only for chunks. The last two go from the first kernel to the second. */
     const DeltaChunk *chunks;
-    Bf16 *activated;           /* [row][channels]: q, k and v */
+    Bf16 *activated;           /* [row]: q, k and v */
     DeltaChunkRow *chunk_rows; /* [row][value_heads] */
 } DeltaRule;
 
 enum {
-    DELTA_STEP_SHARED_BYTES = 21 * 1024,
-    DELTA_PREPARE_SHARED_BYTES = 31 * 1024,
-    DELTA_SCAN_SHARED_BYTES = 96 * 1024
+    DELTA_STEP_SHARED_BYTES = 26 * 1024,
+    DELTA_PREPARE_SHARED_BYTES = 44 * 1024,
+    DELTA_SCAN_SHARED_BYTES = 97 * 1024
 };
 
 /* Token by token in FP32, so that the bits do not depend on how rows are cut into steps. */

@@ -25,6 +25,14 @@ DEVICE float4 scaled(float4 x, float factor) {
     return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
 }
 
+DEVICE float4 scaled(float4 x, float4 factors) {
+    return {x.x * factors.x, x.y * factors.y, x.z * factors.z, x.w * factors.w};
+}
+
+DEVICE float4 exp2_approx(float4 x) {
+    return {exp2_approx(x.x), exp2_approx(x.y), exp2_approx(x.z), exp2_approx(x.w)};
+}
+
 DEVICE float warp_sum_of_squares(float4 x) {
     return warp_reduce(fmaf(x.x, x.x, fmaf(x.y, x.y, fmaf(x.z, x.z, x.w * x.w))), Add());
 }
@@ -37,18 +45,18 @@ struct HeadBlock {
     int layer, warp, lane;
     int query_channel, value_channel; /* the head's first, in a row of inputs */
     const Bf16 *qkv;                  /* these two start at the run's first row */
-    const float *logits;
-    int qkv_stride;
+    float *logits;
+    int qkv_stride, logit_stride;
 
     __device__ __forceinline__ HeadBlock(const DeltaRule &rule, int run_index)
         : p(rule), run(rule.runs[run_index]), position(rule.rows[run.row].position),
           layer(rule.first_layer + blockIdx.z), warp(warp_uniform(threadIdx.x / 32)), lane(threadIdx.x % 32),
-          qkv_stride(rule.qkv_stride) {
+          qkv_stride(rule.qkv_stride), logit_stride(delta_shape_logit_stride(rule.shape)) {
         const DeltaShape &shape = p.shape;
         query_channel = warp_uniform(blockIdx.x / (shape.value_heads / shape.key_heads) * shape.key_dim);
         value_channel = 2 * shape.key_heads * shape.key_dim + blockIdx.x * shape.value_dim;
         qkv = p.qkv + (size_t)run.row * qkv_stride;
-        logits = p.logits + (size_t)run.row * 2 * shape.value_heads;
+        logits = p.logits + (size_t)run.row * logit_stride;
     }
 
     /* The value heads of a key head have the same q and k, so only the first writes them. */
@@ -64,12 +72,14 @@ struct HeadBlock {
         return part == DELTA_V ? value_channel : query_channel + part * p.shape.key_heads * p.shape.key_dim;
     }
 
-    __device__ __forceinline__ int first_gate_channel() const {
-        return value_channel + p.shape.value_heads * p.shape.value_dim;
-    }
-
     __device__ __forceinline__ bool has_channels(int part) const { return 4 * lane < width(part); }
     __device__ __forceinline__ int channel(int part) const { return first_channel(part) + 4 * lane; }
+
+    /* The lane's four of a row. */
+    __device__ __forceinline__ uint2 load_gates(int row) const {
+        const Bf16 *gates = qkv + (size_t)row * qkv_stride + p.gate_at + blockIdx.x * p.shape.value_dim;
+        return has_channels(DELTA_V) ? __ldcg((const uint2 *)gates + lane) : uint2{};
+    }
 
     /* After how many of the run's rows a snapshot is due, if that is from 1 to their number. */
     __device__ __forceinline__ int snapshot_rows() const {
@@ -164,8 +174,9 @@ struct HeadBlock {
         float4 x = ((const float4 *)row)[lane];
         x = scaled(x, rsqrtf(warp_sum_of_squares(x) * rcp_approx((float)p.shape.value_dim) + p.out_norm.eps));
         float4 gate = to_floats(gates);
-        return to_pairs({x.x * weight.x * silu(gate.x), x.y * weight.y * silu(gate.y),
-                         x.z * weight.z * silu(gate.z), x.w * weight.w * silu(gate.w)});
+        if (!p.shape.sigmoid_gate) weight = scaled(weight, gate);
+        return to_pairs(
+            scaled(scaled(x, weight), {sigmoid(gate.x), sigmoid(gate.y), sigmoid(gate.z), sigmoid(gate.w)}));
     }
 
     __device__ __forceinline__ void write_output(int row, uint2 pairs) const {

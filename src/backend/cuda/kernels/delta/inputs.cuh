@@ -7,7 +7,8 @@
 struct __align__(16) Convolution {
     float weights[DELTA_PARTS][DELTA_TAPS][DELTA_DIM];
     History history;
-    float decay_rate, decay_bias;
+    float decay_biases[DELTA_DIM]; /* only the first, without channel decays */
+    float decay_rate;
 
     /* The whole block calls it. It may come before the PDL wait. */
     __device__ __forceinline__ void load(const HeadBlock &head) {
@@ -19,26 +20,40 @@ struct __align__(16) Convolution {
             for (int part = 0; part < DELTA_PARTS; part++)
                 ((float4 *)weights[part][head.warp])[head.lane] =
                     head.has_channels(part) ? *(const float4 *)(tap + head.channel(part)) : float4{};
-        } else if (threadIdx.x == blockDim.x - 1) {
-            decay_rate = layer.decay_rate[blockIdx.x];
-            decay_bias = layer.decay_bias[blockIdx.x];
+        } else {
+            static_assert(32 * (DELTA_WARPS - DELTA_TAPS) == DELTA_DIM);
+            int i = threadIdx.x % DELTA_DIM;
+            int decays = head.p.shape.channel_decays ? head.p.shape.key_dim : 1;
+            decay_biases[i] = i < decays ? layer.decay_bias[blockIdx.x * decays + i] : 0;
+            if (i == 0) decay_rate = layer.decay_rate[blockIdx.x];
         }
         __syncthreads(); /* all of it is written */
     }
 };
 
-/* A warp's rows, after those that the convolution looks back on. Lane i has the logits of row i. */
-template <int ROWS> struct RowInputs {
+/* A warp's rows, after those that the convolution looks back on. Lane i has the logits of row i, but with
+ * channel decays each lane has four of every row's. */
+template <int ROWS, bool CHANNEL_DECAYS> struct RowInputs {
     uint2 channels[HISTORY_ROWS + ROWS][DELTA_PARTS];
     float decay_logit, beta_logit;
+    float4 channel_logits[ROWS];
 
     __device__ __forceinline__ void load(const HeadBlock &head, const Convolution &conv, int first) {
         head.load_channels(conv.history, first - HISTORY_ROWS, channels);
-        int heads = head.p.shape.value_heads;
-        int row = min(first + min(head.lane, ROWS - 1), head.run.rows - 1);
-        const float *logits = head.logits + (size_t)row * 2 * heads + blockIdx.x;
-        decay_logit = __ldcg(logits);
-        beta_logit = __ldcg(logits + heads);
+        auto logits = [&](int i) {
+            return head.logits + (size_t)min(first + i, head.run.rows - 1) * head.logit_stride;
+        };
+        const float *own = logits(min(head.lane, ROWS - 1)) + blockIdx.x;
+        beta_logit = __ldcg(own + delta_shape_decays(head.p.shape));
+        if constexpr (CHANNEL_DECAYS) {
+#pragma unroll
+            for (int i = 0; i < ROWS; i++)
+                channel_logits[i] = head.has_channels(DELTA_K)
+                                        ? __ldcg((const float4 *)(logits(i) + head.channel(DELTA_Q)))
+                                        : float4{};
+        } else {
+            decay_logit = __ldcg(own);
+        }
     }
 
     /* The lane's channels of a row's q, k or v. The whole warp calls it. */
@@ -62,8 +77,17 @@ template <int ROWS> struct RowInputs {
     /* The least is as good as no memory, and sums of such keep their precision. */
     __device__ __forceinline__ float log2_decay(const Convolution &conv) const {
         constexpr float LEAST_LOG_DECAY = -60;
-        float x = decay_logit + conv.decay_bias;
+        float x = decay_logit + conv.decay_biases[0];
         float softplus = fmaxf(x, 0) + log1pf(__expf(-fabsf(x)));
         return fmaxf(-conv.decay_rate * softplus, LEAST_LOG_DECAY) * (float)M_LOG2E;
+    }
+
+    __device__ __forceinline__ float4 log2_channel_decays(const HeadBlock &head, const Convolution &conv,
+                                                          int row) const {
+        float4 x = channel_logits[row];
+        float4 bias = ((const float4 *)conv.decay_biases)[head.lane];
+        float bound = head.p.shape.decay_bound * (float)M_LOG2E;
+        auto bounded = [&](float logit) { return bound * sigmoid(conv.decay_rate * logit); };
+        return {bounded(x.x + bias.x), bounded(x.y + bias.y), bounded(x.z + bias.z), bounded(x.w + bias.w)};
     }
 };

@@ -6,7 +6,7 @@ struct StepMemory {
     Convolution conv;
     OutputRow values[DELTA_WARPS];         /* which the outputs replace */
     float rows[2][DELTA_WARPS][DELTA_DIM]; /* by DELTA_Q and DELTA_K */
-    float decays[DELTA_WARPS];
+    float decays[DELTA_WARPS][DELTA_DIM];  /* only a row's first, without channel decays */
     float betas[DELTA_WARPS];
 };
 static_assert(sizeof(StepMemory) <= DELTA_STEP_SHARED_BYTES);
@@ -19,7 +19,7 @@ DEVICE Bf16 *kept_qkv(const HeadBlock &head) {
 
 DEVICE float *kept_logits(const HeadBlock &head) {
     const DeltaKept &kept = head.p.kept;
-    return kept.logits + ((size_t)head.layer * kept.rows + head.run.row) * 2 * head.p.shape.value_heads;
+    return kept.logits + ((size_t)head.layer * kept.rows + head.run.row) * head.logit_stride;
 }
 
 DEVICE void turn_into_replay(HeadBlock &head) {
@@ -30,39 +30,37 @@ DEVICE void turn_into_replay(HeadBlock &head) {
     head.run.defers = false;
 }
 
-DEVICE void keep_inputs(const HeadBlock &head, int row, const RowInputs<1> &inputs) {
-    int heads = head.p.shape.value_heads;
+template <bool CHANNEL_DECAYS>
+DEVICE void keep_inputs(const HeadBlock &head, int row, const RowInputs<1, CHANNEL_DECAYS> &inputs) {
     Bf16 *qkv = kept_qkv(head) + row * delta_shape_channels(head.p.shape);
 #pragma unroll
     for (int part = 0; part < DELTA_PARTS; part++)
         if (head.has_channels(part) && head.writes(part))
             *(uint2 *)(qkv + head.channel(part)) = inputs.channels[HISTORY_ROWS][part];
+    float *logits = kept_logits(head) + row * head.logit_stride;
+    if (CHANNEL_DECAYS && head.has_channels(DELTA_K))
+        *(float4 *)(logits + head.channel(DELTA_Q)) = inputs.channel_logits[0];
     if (head.lane) return;
-    float *logits = kept_logits(head) + row * 2 * heads + blockIdx.x;
-    logits[0] = inputs.decay_logit;
-    logits[heads] = inputs.beta_logit;
+    if (!CHANNEL_DECAYS) logits[blockIdx.x] = inputs.decay_logit;
+    logits[delta_shape_decays(head.p.shape) + blockIdx.x] = inputs.beta_logit;
 }
 
 /* The warp's row of the tile, which is the run's row `row`. Returns its gates. */
-DEVICE uint2 prepare_row(const HeadBlock &head, StepMemory &memory, int row) {
-    uint2 gates = {};
-    if (head.p.out && head.has_channels(DELTA_V))
-        gates = __ldcg((const uint2 *)(head.qkv + (size_t)row * head.qkv_stride + head.first_gate_channel()) +
-                       head.lane);
-    RowInputs<1> inputs;
+template <bool CHANNEL_DECAYS> DEVICE uint2 prepare_row(const HeadBlock &head, StepMemory &memory, int row) {
+    uint2 gates = head.p.out ? head.load_gates(row) : uint2{};
+    RowInputs<1, CHANNEL_DECAYS> inputs;
     inputs.load(head, memory.conv, row);
     if (head.run.defers) keep_inputs(head, row, inputs);
     float4 parts[DELTA_PARTS];
 #pragma unroll
     for (int part = 0; part < DELTA_PARTS; part++) parts[part] = inputs.activate(head, memory.conv, 0, part);
-    float decay = exp2_approx(inputs.log2_decay(memory.conv));
+    ((float4 *)memory.decays[head.warp])[head.lane] =
+        CHANNEL_DECAYS ? exp2_approx(inputs.log2_channel_decays(head, memory.conv, 0))
+                       : float4{exp2_approx(inputs.log2_decay(memory.conv))};
     ((float4 *)memory.rows[DELTA_Q][head.warp])[head.lane] = parts[DELTA_Q];
     ((float4 *)memory.rows[DELTA_K][head.warp])[head.lane] = parts[DELTA_K];
     ((float4 *)memory.values[head.warp])[head.lane] = parts[DELTA_V];
-    if (head.lane == 0) {
-        memory.decays[head.warp] = decay;
-        memory.betas[head.warp] = sigmoid(inputs.beta_logit);
-    }
+    if (head.lane == 0) memory.betas[head.warp] = sigmoid(inputs.beta_logit);
     return gates;
 }
 
@@ -75,13 +73,19 @@ DEVICE float2 multiply(const StateTiles &state, const float2 *x) {
     return {warp_reduce<4>(sums[0] + sums[1], Add()), warp_reduce<4>(sums[2] + sums[3], Add())};
 }
 
-DEVICE void update_state(StepMemory &memory, int row, StateTiles &state) {
+template <bool CHANNEL_DECAYS> DEVICE void update_state(StepMemory &memory, int row, StateTiles &state) {
     int lane = threadIdx.x % 32;
     auto q = (const float2 *)memory.rows[DELTA_Q][row] + lane % 4;
     auto k = (const float2 *)memory.rows[DELTA_K][row] + lane % 4;
     float *value = &memory.values[row][threadIdx.x / 32 * 16 + lane / 4];
-    float decay = memory.decays[row];
+    float decay = CHANNEL_DECAYS ? 1 : memory.decays[row][0];
     float beta = memory.betas[row];
+    if constexpr (CHANNEL_DECAYS) {
+        auto decays = (const float2 *)memory.decays[row] + lane % 4;
+#pragma unroll
+        for (int i = 0; i < 4 * STATE_TILES; i++)
+            state[i / 4][i % 4] *= i % 2 ? decays[i / 4 * 4].y : decays[i / 4 * 4].x;
+    }
 
     /* What the decayed state lacks of the value. */
     float2 recalled = multiply(state, k);
@@ -99,6 +103,7 @@ DEVICE void update_state(StepMemory &memory, int row, StateTiles &state) {
 }
 
 /* With two blocks on an SM, one's state moves while the other computes. */
+template <bool CHANNEL_DECAYS>
 static __global__ void __launch_bounds__(32 * DELTA_WARPS, 2)
     delta_step(const __grid_constant__ DeltaRule p) {
     extern __shared__ __align__(128) uint8_t shared[];
@@ -127,10 +132,10 @@ static __global__ void __launch_bounds__(32 * DELTA_WARPS, 2)
     for (int first = 0, end; first < run.rows; first = end) {
         end = delta_tile_end(first, DELTA_WARPS, run.rows, head.snapshot_rows());
         int own_row = first + head.warp;
-        uint2 gates = own_row < end ? prepare_row(head, memory, own_row) : uint2{};
+        uint2 gates = own_row < end ? prepare_row<CHANNEL_DECAYS>(head, memory, own_row) : uint2{};
         __syncthreads(); /* the tile is filled */
 #pragma unroll 1
-        for (int row = 0; row < end - first; row++) update_state(memory, row, state);
+        for (int row = 0; row < end - first; row++) update_state<CHANNEL_DECAYS>(memory, row, state);
         __syncthreads(); /* the outputs are written. Until the next barrier, only its own warp touches a row
                           */
         if (p.out && own_row < end)
@@ -143,7 +148,10 @@ static __global__ void __launch_bounds__(32 * DELTA_WARPS, 2)
     if (!run.defers) head.save_matrix<false>(state);
 }
 
-void launch_delta_step(const Launch *launch, const DeltaRule *p) { launch_kernel<delta_step>(launch, *p); }
+void launch_delta_step(const Launch *launch, const DeltaRule *p) {
+    with_index<2>(p->shape.channel_decays,
+                  [&](auto index) { launch_kernel<delta_step<index.value>>(launch, *p); });
+}
 
 /* The same machine code, so drafts leave the bits that plain decoding would. */
-void launch_delta_replay(const Launch *launch, const DeltaRule *p) { launch_kernel<delta_step>(launch, *p); }
+void launch_delta_replay(const Launch *launch, const DeltaRule *p) { launch_delta_step(launch, p); }
