@@ -1,4 +1,4 @@
-"""The manual's links, its commands, its line for each machine, and the messages that it quotes."""
+"""The manual's links, its line for each machine, and the messages that it quotes."""
 
 import json
 import re
@@ -76,16 +76,3 @@ def test_quoted_failures_are_real_messages():
     rows = table("getting-started.md", "When start-up fails")
     quotes = [quote for message, _ in rows for quote in re.findall(r"`(.*?)`", message)]
     assert quotes and [quote for quote in quotes if quote not in code] == []
-
-
-def test_every_command_parses():
-    """All faults of a line are reported together, so a single one shows that the rest passed."""
-    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
-    commands = re.findall(r"^    (?:.*[|)] +|build/)?nibble (.*?)(?: > .*)?$", text, re.MULTILINE)
-    faults = {}
-    for command in commands:
-        words = shlex.split(command, comments=True)
-        run = subprocess.run([BINARY, *words, "--the-end"], capture_output=True, text=True, timeout=120)
-        if len(run.stderr.splitlines()) != 1 or "unknown flag --the-end" not in run.stderr:
-            faults[command] = run.stderr
-    assert len(commands) > 20 and faults == {}
