@@ -101,7 +101,7 @@ struct Backend {
     TapFunction *tap;   /* NULL, or set before load */
     void *tap_context;
 
-    /* These five matter only with several ranks (peers.h). */
+    /* These six matter only with several ranks (peers.h). */
     const char *kind; /* equal for two devices only if they compute the same bits */
     int device_count; /* how many ranks this machine has devices for; 0 for any number */
     /* NULL, or an environment variable that selects a safer link when it is 1. NULL too if the user has set
@@ -116,6 +116,10 @@ struct Backend {
     /* To test and time the link: does `repeats` times in a row what a step does to sum over the ranks,
      * starting from the host's `values` and ending there. Between connect and load. */
     bool (*reduce)(Backend *backend, float *values, int count, int repeats, Error *error);
+
+    /* NULL if there is only one way to reduce. Tries and times the others, and chooses. Once, after `reduce`
+     * has proved the link. False only if the user has asked for a way that does not work. */
+    bool (*survey_link)(Backend *backend, LinkSurvey *survey, Error *error);
 
     /* NULL, or what load would settle on, found without reading weights. */
     bool (*plan)(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error);

@@ -8,6 +8,7 @@
 #include "backend/cuda/plan/weights.h"
 #include "base/clock.h"
 #include "cli/commands.h"
+#include "cli/runtime/parallel.h"
 #include "cli/runtime/runtime.h"
 #include "cli/runtime/sizing.h"
 
@@ -166,7 +167,55 @@ static bool name_device(Check *check, Error *error) {
                             "run on the plain path, which is the reference itself");
 }
 
+static bool survey_link(const Flags *flags, Ranks *ranks, Backend *backend, LinkSurvey *survey,
+                        Error *error) {
+    Runtime runtime;
+    bool ok = runtime_open_model(&runtime, flags, error);
+    if (ok) {
+        json_t *settings = parallel_settings(flags, &runtime.speculation, backend, model_info(runtime.model));
+        survey->hidden = model_program(runtime.model)->hidden;
+        ranks_link(ranks, backend, settings, survey);
+        json_decref(settings);
+    }
+    runtime_close(&runtime, NULL);
+    return ok;
+}
+
+/* Starts and joins the ranks as a server does. A link that cannot serve ends them all. */
+static bool check_link(const Flags *flags, Place place, Error *error) {
+    Ranks *ranks = place.local_rank > 0 ? parallel_join(place, flags) : NULL;
+    Device device;
+    if (!device_open(&device, flags, place, error)) {
+        if (ranks) ranks_abandon(ranks, error);
+        return false;
+    }
+    Backend *backend = device.backend;
+    if (backend->device_count && backend->device_count < place.local_ranks) {
+        printf("\nLinks: not tested, since this machine shows %d of the %d GPUs\n", backend->device_count,
+               place.local_ranks);
+        backend->close(backend);
+        return true;
+    }
+    if (!ranks) {
+        printf("\nLinks: known sums over %d ranks%s\n", place.ranks,
+               place.local_ranks < place.ranks ? "; run the same check on every machine" : "");
+        fflush(stdout);
+        ranks = parallel_join(place, flags);
+    }
+    LinkSurvey survey = {.thorough = true};
+    if (!survey_link(flags, ranks, backend, &survey, error)) ranks_abandon(ranks, error);
+    if (place.local_rank == 0) fputs(buffer_text(&survey.report), stdout);
+    buffer_free(&survey.report);
+    ranks_disband(ranks);
+    backend->close(backend);
+    ranks_close(ranks);
+    return true;
+}
+
 bool check_run(const Flags *flags, Error *error) {
+    Place place;
+    if (!parallel_place(&place, flags, error)) return false;
+    if (place.local_rank > 0) return check_link(flags, place, error);
     Check check = {.flags = flags, .fp8_cache = sizing_wants_fp8_cache(flags)};
     if (!name_device(&check, error)) return false;
     Runtime runtime;
@@ -176,6 +225,7 @@ bool check_run(const Flags *flags, Error *error) {
         check.inventory = inventory_take(check.program, gpu_can_fuse);
         ok = (!check.gpu || check_matrices(&check, error)) && check_layers(&check, error);
     }
+    ok = ok && (place.ranks == 1 || check_link(flags, place, error));
     if (ok && !check.wrong)
         printf("\nAll %d results are right. That took %.0f s.\n", check.compared,
                clock_seconds() - runtime.started_at);

@@ -68,22 +68,24 @@ static bool has_rdma_devices(void) {
     return found;
 }
 
-bool link_test(Team *team, Peers *peers, Backend *backend, int hidden, double seconds, Error *error) {
+bool link_test(Team *team, Peers *peers, Backend *backend, LinkSurvey *survey, double seconds, Error *error) {
     Trial trial = {.team = team, .peers = peers, .backend = backend, .retry = backend->safer_link != NULL};
     team_time(team, (Activity){seconds, "the test of the link", ADVICE, trial.retry});
     Link link;
     if (!backend->connect(backend, peers, &link, error)) return false;
-    trial.values = xcalloc(MAX(hidden, LARGE_FLOATS), sizeof(float));
-    double small = try_size(&trial, hidden, SMALL_REPEATS);
+    trial.values = xcalloc(MAX(survey->hidden, LARGE_FLOATS), sizeof(float));
+    double small = try_size(&trial, survey->hidden, SMALL_REPEATS);
     double large = try_size(&trial, LARGE_FLOATS, LARGE_REPEATS);
-    team_time(team, (Activity){0});
     free(trial.values);
-    log_info("Link: %s; a reduction takes %.0f us for one token, and %.0f us for %d values", link.transport,
-             1e6 * small, 1e6 * large, LARGE_FLOATS);
+    buffer_printf(&survey->report,
+                  "Link: %s; a reduction takes %.0f us for one token, and %.0f us for %d values\n",
+                  link.transport, 1e6 * small, 1e6 * large, LARGE_FLOATS);
     if (link.forgoes_rdma && has_rdma_devices())
         log_warning(
             "The link uses sockets, though this machine has RDMA devices, which are several times as fast; "
             "install libibverbs, pass /dev/infiniband into a container, and check NCCL_IB_DISABLE and "
             "NCCL_IB_HCA");
-    return true;
+    bool ok = !backend->survey_link || backend->survey_link(backend, survey, error);
+    team_time(team, (Activity){0});
+    return ok;
 }

@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "ranks/team.h"
 
-/* All ranks call it. `hidden` is the size of one token's reduction. Logs the transport and the times.
- * False if Backend.connect returns so. Any other fault ends the ranks, or starts them again. */
-bool link_test(Team *team, Peers *peers, Backend *backend, int hidden, double seconds, Error *error);
+/* All ranks call it. The survey's report gets the transport and the times.
+ * False if Backend.connect or survey_link returns so. Any other fault ends the ranks, or starts them again.
+ */
+bool link_test(Team *team, Peers *peers, Backend *backend, LinkSurvey *survey, double seconds, Error *error);

@@ -133,6 +133,7 @@ Ranks *ranks_join(const RanksOptions *options) {
     Ranks *ranks = xcalloc(1, sizeof *ranks);
     ranks->peers = (Peers){.place = place, .exchange = exchange, .advance = advance, .fail = fail};
     ranks->timeout_seconds = options->timeout_seconds;
+    ranks->peers.step_seconds = limit_or(ranks, STEP_SECONDS);
     ranks->alarm_fd = -1;
     ranks->team = team_open(
         &(TeamOptions){place.rank, place.ranks, limit_up_to(ranks, SILENCE_SECONDS), on_verdict, ranks});
@@ -186,12 +187,12 @@ static void agree(Ranks *ranks, const json_t *settings) {
     ranks->peers.interface = ranks->interface.text;
 }
 
-void ranks_link(Ranks *ranks, Backend *backend, const json_t *settings, int hidden) {
+void ranks_link(Ranks *ranks, Backend *backend, const json_t *settings, LinkSurvey *survey) {
     ranks->safer_link = backend->safer_link;
     agree(ranks, settings);
     Error error;
     ranks->testing_link = true;
-    if (!link_test(ranks->team, &ranks->peers, backend, hidden, limit_up_to(ranks, LINK_SECONDS), &error))
+    if (!link_test(ranks->team, &ranks->peers, backend, survey, limit_up_to(ranks, LINK_SECONDS), &error))
         ranks_abandon(ranks, &error);
     ranks->testing_link = false;
 }
@@ -203,13 +204,22 @@ bool ranks_decide(Ranks *ranks, bool value) {
 }
 
 Backend *ranks_lead(Ranks *ranks, Backend *backend) {
-    Patience patience = {limit_or(ranks, START_SECONDS), limit_or(ranks, STEP_SECONDS)};
+    Patience patience = {limit_or(ranks, START_SECONDS), ranks->peers.step_seconds};
     return mirror_lead(ranks->team, ranks->peers.place.ranks, backend, patience);
 }
 
 void ranks_follow(Ranks *ranks, Backend *backend, Holding holding) {
     Error error;
     if (!mirror_follow(ranks->team, backend, holding, &error)) ranks_abandon(ranks, &error);
+}
+
+void ranks_disband(Ranks *ranks) {
+    Buffer none = {0};
+    if (ranks->peers.place.rank == 0)
+        team_end(ranks->team);
+    else
+        team_receive(ranks->team, 0, &none);
+    buffer_free(&none);
 }
 
 int ranks_alarm(Ranks *ranks, const char **message) {

@@ -25,7 +25,7 @@ typedef struct Ranks Ranks;
 Ranks *ranks_join(const RanksOptions *options);
 
 /* Checks that all ranks have rank 0's `settings`, an object of strings, and links their back ends. */
-void ranks_link(Ranks *ranks, Backend *backend, const json_t *settings, int hidden);
+void ranks_link(Ranks *ranks, Backend *backend, const json_t *settings, LinkSurvey *survey);
 
 /* After that, and on all ranks: rank 0's value. */
 bool ranks_decide(Ranks *ranks, bool value);
@@ -34,6 +34,9 @@ bool ranks_decide(Ranks *ranks, bool value);
  */
 Backend *ranks_lead(Ranks *ranks, Backend *backend);
 void ranks_follow(Ranks *ranks, Backend *backend, Holding holding);
+
+/* Instead of those two, on all ranks, if no model is to run. */
+void ranks_disband(Ranks *ranks);
 
 /* For a server. After a fault, `message` holds the verdict, the descriptor is readable, and the process lives
  * on for a few seconds, to tell its clients. */

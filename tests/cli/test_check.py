@@ -72,3 +72,9 @@ def test_a_wrong_kernel_fails(nibble, tiny_model):
 def test_the_reference_is_not_compared_with_itself(nibble, tiny_model):
     run = nibble("check", tiny_model, *DEVICE_FLAGS["plain"])
     assert run.returncode == 1 and "nothing to compare" in run.stderr
+
+
+def test_the_link_between_ranks_is_tested_and_timed(nibble, tiny_model):
+    run = nibble("check", tiny_model, "--device", "cpu", "-tp", 2)
+    assert layers(run) and "Links: known sums over 2 ranks" in run.stdout
+    assert re.search(r"Link: shared memory; a reduction takes \d+ us", run.stdout)

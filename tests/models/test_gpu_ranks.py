@@ -1,12 +1,15 @@
-"""NCCL ranks that share one GPU give transformers' logprobs and one rank's replies."""
+"""Ranks that share one GPU give transformers' logprobs and one rank's replies."""
 
+import os
 import re
+import signal
+import subprocess
 
 import pytest
 from support.drafting import AUTO, DRAFT_CASES, PROMPT, Counts, speculate
 from support.logprobs import decoding_distance, distance
-from support.machines import PATIENCE, ranks_on_one_gpu
-from support.server import Server, has_gpu
+from support.machines import PATIENCE, ranks_on_one_gpu, sharing_one_gpu
+from support.server import BINARY, Server, has_gpu
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
 
@@ -73,3 +76,58 @@ def test_cuda_ranks_end_when_one_dies(tiny_model):
         server.others[0].process.kill()
         assert server.post("/v1/completions", {"prompt": [1, 2, 3], "max_tokens": 50}).status_code == 503
         assert server.process.wait(PATIENCE) == 1 and re.search("[Rr]ank 1", server.log)
+
+
+@pytest.mark.parametrize("name", ["mixed-glm4_moe", "glm4_moe_lite-as-flash", "cohere2-four-heads"])
+def test_cuda_imitated_ranks_match_transformers(recorded, name):
+    """Steps of these sizes take every kernel that can end an operation."""
+    model = recorded(name)
+    with (
+        Server(model.folder, "--imitate-ranks", 4, device="cuda") as server,
+        Server(model.folder, device="plain") as reference,
+    ):
+        assert distance(server.score(model.tokens), model.logprobs) < model.tolerance("cuda")
+        for count in 1, 2, 4, 12:
+            prompts = [model.tokens[: length + 1] for length in range(count)]
+            assert decoding_distance(server, prompts, 12, reference) < 2 * model.tolerance("cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "memory"),
+    [("lite-packed", 2, "peer"), ("lite-packed", 2, "host"), ("gptq-bf16", 4, "peer")],
+)
+def test_cuda_processes_fuse_reductions_at_changing_depths(tmp_path, name, ranks, memory):
+    folder = DRAFT_CASES[name]().write(tmp_path)
+    with Server(folder, *AUTO, device="cuda") as server:
+        expected = replies(server)
+    with ranks_on_one_gpu(folder, ranks, *AUTO, memory=memory) as server:
+        assert f"Reductions of up to 64 tokens go through {memory} memory" in server.log
+        assert replies(server) == expected
+        assert server.stop() == 0 and all(other.process.wait(PATIENCE) == 0 for other in server.others)
+
+
+def test_cuda_rank_that_stops_in_a_fused_reduction_is_named(tiny_model):
+    with ranks_on_one_gpu(tiny_model, 2, "--distributed-timeout-seconds", 10, memory="peer") as server:
+        server.complete([1, 2, 3], max_tokens=2)
+        server.others[0].process.send_signal(signal.SIGSTOP)
+        assert server.post("/v1/completions", {"prompt": [1, 2, 3], "max_tokens": 50}).status_code >= 500
+        assert server.process.wait(PATIENCE) == 1 and "gave up waiting for rank 1" in server.log, server.log
+
+
+def test_cuda_check_reports_on_every_way_to_reduce(tiny_model):
+    flags, envs = sharing_one_gpu(2)
+    checks = [
+        subprocess.Popen(
+            list(map(str, [BINARY, "check", tiny_model, *flags, "--node-rank", rank])),
+            env=os.environ | env,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank, env in enumerate(envs)
+    ]
+    for check in checks:
+        report = check.communicate(timeout=PATIENCE)[0]
+        print(report)
+        assert check.returncode == 0 and "WRONG" not in report
+        for way in "NCCL", "peer memory", "host memory":
+            assert re.search(rf"^  {way} +\d+\.\d", report, re.MULTILINE)

@@ -82,6 +82,7 @@ static BufferSet reads_before_wait(Task *task) {
     Gemm *gemms[2];
     bool told = task_gemms(task, gemms) ? gemms[0]->runs_ready
                                         : task->kind == TASK_DIRECT_UP && task->direct_up.moe.x_ready;
+    told |= task->kind == TASK_FUSED_ALL_REDUCE && task->fused_all_reduce.polls_sums;
     return task->early_reads | (told ? task->optional_reads : 0);
 }
 

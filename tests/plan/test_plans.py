@@ -33,6 +33,8 @@ def test_every_family_is_sound_on_every_card(probe, any_model, card):
         ("flash", ["-tp", 2, "--max-num-seqs", 5, "--max-num-batched-tokens", 300, *AUTO]),
         ("glm-mix", ["-tp", 4, "--batch-invariant", "--max-num-batched-tokens", 512, *AUTO]),
         ("command-a", AUTO),
+        ("glm-quarter", ["--imitate-ranks", 4, "--max-num-seqs", 70, *AUTO]),
+        ("flash", ["--imitate-ranks", 2, "--max-num-seqs", 8]),
         ("flash", ["-tp", 2, "--kv-cache-dtype", "fp8", *speculate("mtp", 1)]),
         ("flash", ["--batch-invariant", "--max-num-batched-tokens", 1024]),
         ("flash", ["--max-num-seqs", 3, "--max-num-batched-tokens", 300, *speculate("mtp", 2)]),

@@ -55,11 +55,17 @@ class Node(Process):
         return self.log
 
 
+def sharing_one_gpu(ranks):
+    """Flags, and each rank's environment. NCCL lets ranks share a GPU only if each seems to be a machine."""
+    flags = [*DEVICE_FLAGS["cuda"], "-tp", ranks, "--nnodes", ranks, "--master-port", free_port()]
+    return flags, [{"NCCL_HOSTID": f"machine-{rank}", "NCCL_IB_DISABLE": "1"} for rank in range(ranks)]
+
+
 @contextlib.contextmanager
-def ranks_on_one_gpu(model, ranks, *flags, timeout=120):
-    """A server whose ranks share the GPU. NCCL allows that only if each seems to be a machine of its own."""
-    flags = [*DEVICE_FLAGS["cuda"], "-tp", ranks, "--nnodes", ranks, "--master-port", free_port(), *flags]
-    envs = [{"NCCL_HOSTID": f"machine-{rank}", "NCCL_IB_DISABLE": "1"} for rank in range(ranks)]
+def ranks_on_one_gpu(model, ranks, *flags, memory=None, timeout=120):
+    """A server whose ranks share the GPU. They reduce through NCCL alone, unless `memory` is given."""
+    common, envs = sharing_one_gpu(ranks)
+    flags = [*common, f"--all-reduce-memory={memory}" if memory else "--disable-custom-all-reduce", *flags]
     with contextlib.ExitStack() as stack:
         others = [
             stack.enter_context(Node(model, *flags, "--node-rank", rank, env=envs[rank]))

@@ -1,12 +1,8 @@
 /* Each rank copies its values to shared memory, waits for the others, and adds up all copies in the ranks'
  * order. Two sets of copies take turns, so that no second wait is needed before the next sum. */
-#include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "backend/cpu/reducer.h"
 #include "base/memory.h"
@@ -50,26 +46,6 @@ static void close_shared(Reducer *reducer) {
     free(shared);
 }
 
-/* The memory has no name, which a crash would leave behind. The others open rank 0's descriptor. */
-static Board *map_board(Peers *peers, size_t bytes, int *fd, Error *error) {
-    char own[64] = "", paths[MAX_RANKS][sizeof own];
-    bool first = peers->place.rank == 0;
-    if (first) {
-        *fd = memfd_create("nibble-ranks", MFD_CLOEXEC);
-        if (*fd < 0 || ftruncate(*fd, (off_t)bytes) != 0) {
-            error_format(error, "cannot make shared memory for the ranks: %s", strerror(errno));
-            return NULL;
-        }
-        snprintf(own, sizeof own, "/proc/%d/fd/%d", getpid(), *fd);
-    }
-    peers->exchange(peers, own, sizeof own, paths);
-    if (!first) *fd = open(paths[0], O_RDWR | O_CLOEXEC);
-    void *board = *fd < 0 ? MAP_FAILED : mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
-    if (board != MAP_FAILED) return board;
-    error_format(error, "cannot map the ranks' shared memory, %s: %s", paths[0], strerror(errno));
-    return NULL;
-}
-
 static void start_barrier(pthread_barrier_t *barrier, int ranks) {
     pthread_barrierattr_t between_processes;
     pthread_barrierattr_init(&between_processes);
@@ -80,13 +56,10 @@ static void start_barrier(pthread_barrier_t *barrier, int ranks) {
 
 Reducer *shared_reducer_open(Peers *peers, Link *link, Error *error) {
     size_t bytes = sizeof(Board) + sizeof(float) * 2 * peers->place.ranks * PIECE_FLOATS;
-    int fd = -1;
-    Board *board = map_board(peers, bytes, &fd, error);
-    if (board && peers->place.rank == 0) start_barrier(&board->barrier, peers->place.ranks);
-    char all_ready[MAX_RANKS];
-    if (board) peers->exchange(peers, "", 1, all_ready);
-    if (fd >= 0) close(fd);
+    Board *board = peers_map_shared(peers, bytes, error);
     if (!board) return NULL;
+    if (peers->place.rank == 0) start_barrier(&board->barrier, peers->place.ranks);
+    peers_agree(peers, true, error); /* nobody uses the barrier before it is started */
     *link = (Link){.transport = "shared memory"};
     Shared *shared = xmalloc(sizeof *shared);
     *shared = (Shared){{peers, sum, close_shared}, board, bytes, 0};

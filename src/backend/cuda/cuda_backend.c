@@ -8,6 +8,7 @@
 #include "backend/cuda/page_copies.h"
 #include "backend/cuda/plan/cache_size.h"
 #include "backend/cuda/plan/step_tasks.h"
+#include "backend/cuda/reduction_choice.h"
 #include "backend/cuda/upload.h"
 
 static const char SAFER_LINK[] = "NCCL_P2P_DISABLE";
@@ -32,6 +33,9 @@ typedef struct {
     char kind[128];
     Peers *peers; /* these two are NULL with one rank */
     Nccl *nccl;
+    SlotHome wanted_slots;
+    SlotMemory slot_memory;
+    PeerSlots peer_slots;
     Sampling *samplings; /* by slot */
     GpuPlan plan;
     Graphs graphs;
@@ -72,6 +76,22 @@ static bool reduce(Backend *backend, float *values, int count, int repeats, Erro
     return nccl_try_sums(enter(backend)->nccl, values, count, repeats, error);
 }
 
+static bool peer_access_is_ruled_out(void) {
+    const char *value = getenv(SAFER_LINK);
+    return value ? strcmp(value, "0") != 0 : nccl_variable_is_set(SAFER_LINK);
+}
+
+static bool survey_link(Backend *backend, LinkSurvey *survey, Error *error) {
+    CudaBackend *self = enter(backend);
+    ReductionChoice choice = {.device = &self->device,
+                              .nccl = self->nccl,
+                              .peers = self->peers,
+                              .wanted = self->wanted_slots,
+                              .without_peer_access = peer_access_is_ruled_out(),
+                              .survey = survey};
+    return choose_reductions(&choice, &self->slot_memory, &self->peer_slots, error);
+}
+
 static bool open_stagings(CudaBackend *self, Error *error) {
     const Limits *limits = &self->plan.sizes.limits;
     size_t input = ROUND_UP(batch_max_bytes(&self->plan.batch), 16);
@@ -105,8 +125,11 @@ static void map_spare_page(CudaBackend *self) {
 /* Plans twice: to learn the sizes, and again in the memory that was taken for them. */
 static bool take_memory(CudaBackend *self, const Program *program, const Limits *limits, Error *error) {
     CudaDevice *device = &self->device;
-    GpuPlanOptions options = {
-        .program = program, .gpu = &device->gpu, .limits = limits, .taps = self->backend.tap != NULL};
+    GpuPlanOptions options = {.program = program,
+                              .gpu = &device->gpu,
+                              .limits = limits,
+                              .taps = self->backend.tap != NULL,
+                              .peer_slots = self->peer_slots};
     Plan sizes;
     if (!device_read_free_bytes(device, error) || !gpu_plan_sizes(&options, &sizes, error) ||
         !gpu_size_cache(&sizes, program->cache_groups, &device->gpu, error))
@@ -125,6 +148,7 @@ static bool take_memory(CudaBackend *self, const Program *program, const Limits 
     self->plan.sizes.page_count = sizes.page_count;
     self->plan.cache = cache;
     device_prepare_workspaces(device, &self->plan.workspaces);
+    device_prepare_sums(device, self->plan.partial_sums);
     map_spare_page(self);
     return true;
 }
@@ -334,6 +358,7 @@ static void close_backend(Backend *backend) {
     graphs_close(&self->graphs);
     page_copies_close(&self->page_copies);
     nccl_close(self->nccl);
+    slot_memory_close(&self->slot_memory, false);
     cuda_device_close(&self->device);
     for (Staging *staging = self->stagings; staging < self->stagings + STEPS_IN_FLIGHT; staging++) {
         cudaFreeHost(staging->input);
@@ -352,6 +377,7 @@ Backend *cuda_backend_open(const CudaOptions *options, Gpu *gpu, Error *error) {
         return NULL;
     }
     *gpu = self->device.gpu;
+    self->wanted_slots = options->slots;
     /* All that decides which kernels run. */
     snprintf(self->kind, sizeof self->kind, "sm_%d with %d SMs of %d KB, %zu MB of L2 and %.0f GB/s",
              gpu->compute_capability, gpu->sms, gpu->shared_per_sm >> 10, gpu->l2_bytes >> 20,
@@ -362,6 +388,7 @@ Backend *cuda_backend_open(const CudaOptions *options, Gpu *gpu, Error *error) {
                               .safer_link = nccl_variable_is_set(SAFER_LINK) ? NULL : SAFER_LINK,
                               .connect = connect_ranks,
                               .reduce = reduce,
+                              .survey_link = survey_link,
                               .load = load,
                               .submit = submit,
                               .supply_masks = supply_masks,

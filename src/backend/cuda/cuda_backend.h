@@ -5,8 +5,12 @@
 #include "backend/backend.h"
 #include "backend/cuda/plan/gpu.h"
 
+/* Where the slots of the fused all-reduce lie. */
+typedef enum { SLOTS_ANYWHERE, SLOTS_IN_PEERS, SLOTS_IN_HOST, SLOTS_NOWHERE } SlotHome;
+
 typedef struct {
     GpuOptions gpu;
+    SlotHome slots;
     int index; /* among the visible GPUs; past them it wraps around, which the caller must refuse */
 } CudaOptions;
 

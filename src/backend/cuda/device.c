@@ -15,8 +15,10 @@ bool cuda_check(cudaError_t status, Error *error) {
 
 bool device_check(const CudaDevice *device, cudaError_t status, Error *error) {
     if (cuda_check(status, error)) return true;
-    SpinFault fault = *(volatile uint32_t *)device->guard.fault;
+    uint32_t fault = *(volatile uint32_t *)device->guard.fault;
     if (fault == SPIN_FAULT_NONE) return false;
+    if (fault >= SPIN_FAULT_OF_RANK)
+        return error_wrap(error, "a reduction gave up waiting for rank %u", fault - SPIN_FAULT_OF_RANK);
     return error_wrap(error, "a kernel gave up waiting for %s",
                       fault == SPIN_FAULT_SPLIT_K ? "another block's split-K partial sums" : "an mbarrier");
 }
@@ -142,6 +144,17 @@ void device_prepare_workspaces(const CudaDevice *device, Workspaces *workspaces)
         cudaMemsetAsync(workspaces->split_k[i], 0xFF, SPLIT_K_FLOATS * sizeof(float),
                         device->streams[MAIN_STREAM]);
     workspaces->guard = device->guard;
+}
+
+void device_prepare_sums(const CudaDevice *device, View sums) {
+    size_t count = MIN(sums.elements, (size_t)SLOT_VALUES);
+    if (!count) return;
+    float *values = xmalloc(count * sizeof(float));
+    for (size_t i = 0; i < count; i++) values[i] = UNTOUCHED_SUM;
+    cudaMemcpyAsync(sums.data, values, count * sizeof(float), cudaMemcpyHostToDevice,
+                    device->streams[MAIN_STREAM]);
+    cudaStreamSynchronize(device->streams[MAIN_STREAM]);
+    free(values);
 }
 
 double device_bandwidth(const CudaDevice *device, const void *block, size_t bytes) {

@@ -37,6 +37,9 @@ Allocator device_allocator(CudaDevice *device);
 /* Fills the split-K workspaces as kernels expect them, and adds the guard. */
 void device_prepare_workspaces(const CudaDevice *device, Workspaces *workspaces);
 
+/* Empties as many of a rank's partial sums as the fused all-reduce may poll. */
+void device_prepare_sums(const CudaDevice *device, View sums);
+
 /* The bytes a second at which the GPU reads a block of its memory, at best. */
 double device_bandwidth(const CudaDevice *device, const void *block, size_t bytes);
 

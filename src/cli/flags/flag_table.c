@@ -64,6 +64,12 @@ static const Flag PARALLEL_FLAGS[] = {
     {"headless", FLAG_BOOL, .help = "no HTTP server; implied on every machine but 0"},
     {"distributed-timeout-seconds", FLAG_INT, .help = "for a rank to join (600) or finish a step (300)",
      RANGE(1, 86400)},
+    {"disable-custom-all-reduce", FLAG_BOOL, .help = "leave every reduction between GPUs to NCCL"},
+    {"all-reduce-memory", FLAG_TEXT, "auto",
+     .help = "peer or host: reduce few tokens there, even if NCCL is faster", .choices = "auto|peer|host"},
+    {"imitate-ranks", FLAG_TEXT,
+     .help = "for benchmarks: one GPU reduces few tokens with itself, as so many ranks", .choices = "2|4|8",
+     .only_whole = true},
     {0},
 };
 

@@ -104,7 +104,7 @@ const Flag NO_EFFECT_FLAGS[] = {
     VALUES("collect-detailed-traces"),
 
     /* Ranks are always nibble's own processes, and it deals out the experts. */
-    SWITCH("disable-custom-all-reduce"), SWITCH("enable-batch-sharded-sampling"),
+    SWITCH("enable-batch-sharded-sampling"),
     SWITCH("enable-ep-weight-filter"), SWITCH("enable-eplb"), SWITCH("enable-shm-tensor-arena"),
     SWITCH("numa-bind"), VALUE("all2all-backend"), VALUE("all2all-timeout-seconds"),
     {"api-server-count", FLAG_TEXT, .alias = "asc"}, VALUE("cpu-distributed-timeout-seconds"),

@@ -67,11 +67,25 @@ bool device_invariant(const Flags *flags) {
     return variable && *variable && strcmp(variable, "0") != 0;
 }
 
+static SlotHome wanted_slots(const Flags *flags) {
+    if (flags_bool(flags, "disable-custom-all-reduce")) return SLOTS_NOWHERE;
+    if (flags_is(flags, "all-reduce-memory", "peer")) return SLOTS_IN_PEERS;
+    return flags_is(flags, "all-reduce-memory", "host") ? SLOTS_IN_HOST : SLOTS_ANYWHERE;
+}
+
+static int imitated_ranks(const Flags *flags) {
+    const char *ranks = flags_text(flags, "imitate-ranks");
+    return ranks ? (int)strtol(ranks, NULL, 10) : 0;
+}
+
 CudaOptions device_gpu_options(const Flags *flags, int index) {
-    return (CudaOptions){.gpu = {.kernel = flags_text(flags, "kernel"),
+    bool parallel = flags_has(flags, "tensor-parallel-size");
+    return (CudaOptions){.gpu = {.imitated_ranks = parallel ? imitated_ranks(flags) : 0,
+                                 .kernel = flags_text(flags, "kernel"),
                                  .invariant = device_invariant(flags),
                                  .imitated_shared_bytes = (int)flags_int(flags, "imitate-shared-memory")},
-                         .index = index};
+                         .index = index,
+                         .slots = parallel ? wanted_slots(flags) : SLOTS_NOWHERE};
 }
 
 bool device_wants_gpu(const Flags *flags) {
@@ -82,6 +96,8 @@ bool device_open(Device *device, const Flags *flags, Place place, Error *error) 
     if (flags_has(flags, "gpu") && flags_given(flags, "gpu"))
         return error_set(error, "--gpu only names a card to plan for; add --dry-run, or choose among this "
                                 "machine's GPUs with --device-ids");
+    if (place.ranks > 1 && imitated_ranks(flags))
+        return error_set(error, "--imitate-ranks is for one rank; leave out --tensor-parallel-size");
     bool automatic = flags_is(flags, "device", "auto");
     device->gpu = device_wants_gpu(flags);
     if (!device->gpu) {

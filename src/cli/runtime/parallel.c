@@ -8,9 +8,16 @@
 #include "cli/runtime/device.h"
 #include "ranks/processes.h"
 
-static const char *const SHARED_FLAGS[] = {
-    "enable-expert-parallel", "quantize-on-load",       "kv-cache-dtype", "max-model-len",
-    "max-num-seqs",           "max-num-batched-tokens", "kernel",         "imitate-shared-memory"};
+static const char *const SHARED_FLAGS[] = {"enable-expert-parallel",
+                                           "quantize-on-load",
+                                           "kv-cache-dtype",
+                                           "max-model-len",
+                                           "max-num-seqs",
+                                           "max-num-batched-tokens",
+                                           "kernel",
+                                           "imitate-shared-memory",
+                                           "disable-custom-all-reduce",
+                                           "all-reduce-memory"};
 
 bool parallel_place(Place *place, const Flags *flags, Error *error) {
     int ranks = (int)flags_int(flags, "tensor-parallel-size"), nodes = (int)flags_int(flags, "nnodes");
@@ -33,6 +40,9 @@ bool parallel_place(Place *place, const Flags *flags, Error *error) {
                          "--master-addr is %s; give the address at which the others reach the machine "
                          "with --node-rank 0",
                          flags_text(flags, "master-addr"));
+    if (flags_bool(flags, "disable-custom-all-reduce") && !flags_is(flags, "all-reduce-memory", "auto"))
+        return error_set(error, "--all-reduce-memory is for the all-reduce that --disable-custom-all-reduce "
+                                "turns off; leave one of them out");
     int local_ranks = ranks / nodes, local_rank = process_local_rank();
     if (local_rank < 0 || local_rank >= local_ranks)
         return error_set(error,

@@ -178,7 +178,10 @@ static bool link_ranks(Runtime *runtime) {
     log_info("This is rank %d of %d, with %d on each machine; sizes below are one rank's", place.rank,
              place.ranks, place.local_ranks);
     if (!runtime->ranks) runtime->ranks = parallel_join(place, runtime->flags);
-    ranks_link(runtime->ranks, backend, runtime->rank_settings, model_program(runtime->model)->hidden);
+    LinkSurvey survey = {.hidden = model_program(runtime->model)->hidden};
+    ranks_link(runtime->ranks, backend, runtime->rank_settings, &survey);
+    for (char *rest = survey.report.data, *line; (line = strsep(&rest, "\n")) && *line;) log_info("%s", line);
+    buffer_free(&survey.report);
     bool mtp = ranks_decide(runtime->ranks, runtime->speculation.mtp);
     runtime_lap(runtime, "ranks");
     return mtp;

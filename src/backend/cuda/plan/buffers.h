@@ -12,7 +12,7 @@ typedef enum {
     BUFFER_BATCH,
     BUFFER_MASKS,
     BUFFER_RESULTS,      /* scores, alternatives and drafts, for the host */
-    BUFFER_PARTIAL_SUMS, /* this rank's part of the next all-reduce; zeros between operations */
+    BUFFER_PARTIAL_SUMS, /* this rank's part of the next all-reduce; UNTOUCHED_SUM between operations */
 
     /* Scratch, which shares memory by lifetime. */
     BUFFER_TOKENS,

@@ -121,6 +121,7 @@ bool gpu_configure(Gpu *gpu, const GpuOptions *options, Error *error) {
     gpu->wgmma = hopper && !imitated && !asks_for(options, "mma");
     gpu->only_wgmma = asks_for(options, "wgmma");
     gpu->invariant = options->invariant;
+    gpu->imitated_ranks = options->imitated_ranks;
     return true;
 }
 

@@ -15,16 +15,18 @@ typedef struct {
     bool unified_memory;            /* it shares the host's memory */
 
     /* Set by gpu_configure. */
-    bool pdl;        /* programmatic dependent launch: a kernel may start before its predecessor ends */
-    bool wgmma;      /* use Hopper's own kernels where they are faster */
-    bool only_wgmma; /* and where they are not */
-    bool invariant;  /* a row's sums are added in the same order, whatever other rows there are */
+    bool pdl;           /* programmatic dependent launch: a kernel may start before its predecessor ends */
+    bool wgmma;         /* use Hopper's own kernels where they are faster */
+    bool only_wgmma;    /* and where they are not */
+    bool invariant;     /* a row's sums are added in the same order, whatever other rows there are */
+    int imitated_ranks; /* few rows take the fused all-reduce through the GPU's own memory; or 0 */
 } Gpu;
 
 typedef struct {
     const char *kernel; /* "mma", "wgmma", or "auto" or NULL to choose by shape */
     bool invariant;
     int imitated_shared_bytes; /* act as a card without wgmma whose SMs have so much shared memory; or 0 */
+    int imitated_ranks;
 } GpuOptions;
 
 /* An idle card, by a name such as "RTX PRO 6000". Case, spaces and "NVIDIA GeForce" do not matter. The

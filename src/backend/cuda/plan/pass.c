@@ -2,6 +2,8 @@
 
 #include "backend/cuda/plan/stream_tasks.h"
 
+static bool fuses_all_reduce(const Pass *pass) { return pass->count <= pass->plan->peer_slots.max_rows; }
+
 Pass pass_start(Planner *planner, const GpuPlan *plan, const GpuBatch *batch, const BatchRows *rows,
                 BufferId residual) {
     const Program *program = plan->model.program;
@@ -12,7 +14,7 @@ Pass pass_start(Planner *planner, const GpuPlan *plan, const GpuBatch *batch, co
                  .rows = rows,
                  .count = rows->row_count};
     pass.residual = planner_buffer(planner, residual, pass.count, program->hidden);
-    pass.sums = program->ranks > 1 ? plan->partial_sums : pass.residual;
+    pass.sums = program->ranks > 1 || fuses_all_reduce(&pass) ? plan->partial_sums : pass.residual;
     return pass;
 }
 
@@ -110,9 +112,16 @@ void pass_output(const Pass *pass, const GpuMatrix *matrix, View x, float scale)
                                       .scale = scale});
 }
 
+static void add_fused_all_reduce(Pass *pass) {
+    NormOp op = rows_of(pass, pass->sums);
+    op.out = pass->residual;
+    plan_fused_all_reduce(pass->planner, op, &pass->plan->peer_slots);
+    pass->pending = (Pending){0};
+}
+
 /* The order in which NCCL adds depends on the size of the step. Where that must not show, every rank gathers
  * all the partial sums, and the next norm adds them in the order of the ranks. */
-void pass_all_reduce(Pass *pass) {
+static void add_nccl_all_reduce(Pass *pass) {
     const Program *program = pass->program;
     bool gathers = pass->planner->gpu->invariant;
     int terms = gathers ? program->ranks : 1;
@@ -125,6 +134,15 @@ void pass_all_reduce(Pass *pass) {
                                  .data = all.data,
                                  .count = gathers ? values * sizeof(Bf16) : values});
     pass->pending = (Pending){.add = {.values = all.data, .terms = terms}, .buffers = BUFFER_BIT(all.id)};
+}
+
+void pass_all_reduce(Pass *pass, const GpuLayer *layer) {
+    bool due = pass->program->ranks > 1 ? layer->op->reduces : !layer->next_shares_input;
+    if (!due || pass->only_stores) return;
+    if (fuses_all_reduce(pass))
+        add_fused_all_reduce(pass);
+    else if (pass->program->ranks > 1)
+        add_nccl_all_reduce(pass);
 }
 
 void pass_collective(const Pass *pass, View view, Collective collective) {

@@ -47,8 +47,9 @@ GemmInput pass_input(Pass *pass, const GpuLayer *layer, bool may_fuse);
 /* Ends an operation: adds the matrix times x to the sums. */
 void pass_output(const Pass *pass, const GpuMatrix *matrix, View x, float scale);
 
-/* Sums the ranks' results. Their addition to the residual stream is left pending. */
-void pass_all_reduce(Pass *pass);
+/* Sums the ranks' results, if that is due after the layer. Their addition to the residual stream may be left
+ * pending. */
+void pass_all_reduce(Pass *pass, const GpuLayer *layer);
 
 /* Completes the residual stream. */
 void pass_flush(Pass *pass);

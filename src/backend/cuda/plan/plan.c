@@ -48,6 +48,20 @@ static void place_recurrent_state(GpuPlan *plan) {
     plan->sizes.snapshot_pages = (int)CEIL_DIV(recurrent_slot_bytes(plan), plan->sizes.page_bytes);
 }
 
+/* The rank sends an equal share of its sums to each of the others' slots in its own inbox. */
+static PeerSlots place_imitated_slots(Allocator *allocator, int ranks, int hidden) {
+    enum { PATIENCE_MS = 60 * 1000 };
+    PeerSlots slots = {.ranks = ranks,
+                       .max_rows = fused_max_rows(hidden),
+                       .share = 1.0F / (float)ranks,
+                       .patience_ms = PATIENCE_MS};
+    slots.counts = allocator_take(allocator, PACK_COUNTS_BYTES);
+    slots.inbox = allocator_take(allocator, (size_t)ranks * RANK_SLOTS_BYTES);
+    for (size_t rank = 1; rank < (size_t)ranks; rank++)
+        slots.to[rank - 1] = (uint8_t *)((uintptr_t)slots.inbox + rank * RANK_SLOTS_BYTES);
+    return slots;
+}
+
 static void place_state(GpuPlan *plan, const Program *program) {
     const Limits *limits = &plan->sizes.limits;
     Allocator *allocator = &plan->allocator;
@@ -62,7 +76,9 @@ static void place_state(GpuPlan *plan, const Program *program) {
     plan->scores = allocator_take(allocator, rows * sizeof(TokenLogprob));
     plan->top = allocator_take(allocator, rows * limits->max_top * sizeof(TopLogprob));
     plan->drafts = allocator_take(allocator, limits->drafts ? limits->max_slots * sizeof(Drafts) : 0);
-    if (program->ranks > 1) {
+    if (plan->gpu.imitated_ranks)
+        plan->peer_slots = place_imitated_slots(allocator, plan->gpu.imitated_ranks, program->hidden);
+    if (program->ranks > 1 || plan->peer_slots.ranks) {
         plan->partial_sums = (View){.id = BUFFER_PARTIAL_SUMS, .elements = rows * program->hidden};
         plan->partial_sums.data = allocator_take(allocator, plan->partial_sums.elements * sizeof(float));
     }
@@ -188,6 +204,7 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
     size_t page_values = (size_t)KV_PAGE_TOKENS * program->cache_layers * program->cache_width;
     *plan = (GpuPlan){.gpu = *options->gpu,
                       .taps = options->taps,
+                      .peer_slots = options->peer_slots,
                       .sizes = {.limits = *options->limits,
                                 .page_tokens = KV_PAGE_TOKENS,
                                 .page_bytes = page_values * cache_value_bytes(options->limits),

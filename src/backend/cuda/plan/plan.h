@@ -12,6 +12,7 @@ typedef struct {
     const Gpu *gpu;
     const Limits *limits;
     bool taps; /* steps get the tasks for Backend.tap */
+    PeerSlots peer_slots;
 } GpuPlanOptions;
 
 /* It must not move once it is open. */
@@ -34,7 +35,8 @@ typedef struct {
     TokenLogprob *scores;
     TopLogprob *top;
     Drafts *drafts;
-    View partial_sums; /* with several ranks */
+    PeerSlots peer_slots;
+    View partial_sums; /* with several ranks, or slots */
     uint8_t *cache;    /* the caller sets it, and the guard among the workspaces */
     Workspaces workspaces;
 

@@ -35,6 +35,42 @@ void plan_all_reduce(Planner *planner, NormOp op, Collective collective) {
     task->writes |= BUFFER_BIT(op.x.id);
 }
 
+/* Whether the latest task is the only one that has added to the sums since they were emptied, and adds to
+ * each of them once. */
+static bool has_one_addend(const TaskList *list, BufferId sums) {
+    Task *task = &list->tasks[list->count - 1];
+    Gemm *gemms[2];
+    if (!(task->writes & BUFFER_BIT(sums)) ||
+        (task_gemms(task, gemms) != 1 && task->kind != TASK_DIRECT_DOWN))
+        return false;
+    while (task-- > list->tasks)
+        if (task->writes & BUFFER_BIT(sums))
+            return task->kind == TASK_FUSED_ALL_REDUCE || task->kind == TASK_ALL_REDUCE;
+    return true;
+}
+
+Task *plan_fused_all_reduce(Planner *planner, NormOp op, const PeerSlots *slots) {
+    int values = op.rows * op.width;
+    CHECK(values <= SLOT_VALUES && op.width % PACK_VALUES == 0);
+    CHECK(!op.pending.add.values || op.pending.add.rows);
+    bool may_poll = has_one_addend(planner->list, op.x.id) && !op.pending.add.values;
+    Task *task =
+        planner_add(planner, TASK_FUSED_ALL_REDUCE, launch_for_each(values / PACK_VALUES, FUSED_THREADS));
+    task->reads = op.pending.buffers;
+    task->optional_reads = may_poll ? BUFFER_BIT(op.out.id) : 0;
+    task->fused_all_reduce = (FusedAllReduce){.slots = *slots,
+                                              .sums = task_updates(task, op.x, values),
+                                              .residual = task_updates(task, op.out, values),
+                                              .rows = op.rows,
+                                              .hidden = op.width,
+                                              .pending = op.pending.add};
+    const char *variant = getenv("VARIANT");
+    task->fused_all_reduce.variant = variant ? atoi(variant) : 0;
+    if (task->fused_all_reduce.variant & 8)
+        task->launch = (Launch){.grid = {CEIL_DIV(values / PACK_VALUES, 32), 1, 1}, .threads = 32};
+    return task;
+}
+
 void plan_sigmoid_gate(Planner *planner, GateOp op) {
     bool by_row = buffer_type(op.gates.id) == ELEMENT_F32;
     Task *task = planner_add(planner, TASK_SIGMOID_GATE, launch_for_each(op.rows * (op.width / 8), 256));

@@ -79,6 +79,8 @@ static void allow_optional_reads(Task *task) {
     Gemm *gemms[2];
     if (task->kind == TASK_DIRECT_UP)
         task->direct_up.moe.x_ready = true;
+    else if (task->kind == TASK_FUSED_ALL_REDUCE)
+        task->fused_all_reduce.polls_sums = true;
     else if (task_gemms(task, gemms))
         gemms[0]->runs_ready = true;
 }
@@ -101,6 +103,10 @@ static void assign_triggers(TaskList *list, const Gpu *gpu) {
         Task *task = &list->tasks[i];
         task->launch.pdl = gpu->pdl && make_ready(&progress, task->early_reads, i);
         if (task->stream == MAIN_STREAM && !task->launch.pdl) progress.complete = i - 1;
+        /* It should start to poll only once the GEMM that it polls is at work. */
+        if (task->kind == TASK_FUSED_ALL_REDUCE && task->optional_reads && i > 0 &&
+            set_late_trigger(task - 1))
+            progress.complete = MAX(progress.complete, i - 2);
         if (task->optional_reads && make_ready(&progress, task->optional_reads, i))
             allow_optional_reads(task);
         if (always_triggers_late(task)) progress.complete = i - 1;
@@ -126,6 +132,7 @@ static void assign_workspaces(Task *task, const Workspaces *workspaces) {
         gemms[i]->split_k = workspaces->split_k[task->stream];
         gemms[i]->guard = workspaces->guard;
     }
+    if (task->kind == TASK_FUSED_ALL_REDUCE) task->fused_all_reduce.guard = workspaces->guard;
     if (task->kind == TASK_CONTIGUOUS_WGMMA) task->contiguous_wgmma.guard = workspaces->guard;
     if (task->kind == TASK_PAGED_LATENT_WGMMA || task->kind == TASK_PAGED_GQA_WGMMA)
         task->paged_attention.guard = workspaces->guard;

@@ -53,7 +53,7 @@ static void add_operation(Pass *pass, const GpuLayer *layer) {
     case OP_MOE: plan_moe(pass, layer); break;
     default: CHECK(false);
     }
-    if (layer->op->reduces && !pass->only_stores) pass_all_reduce(pass);
+    pass_all_reduce(pass, layer);
 }
 
 /* Adds the program's operations up to `end`, or up to the head. */

@@ -8,6 +8,7 @@
 #include "backend/cuda/kernels/gemm/mma.h"
 #include "backend/cuda/kernels/gemm/wgmma.h"
 #include "backend/cuda/kernels/moe/direct.h"
+#include "backend/cuda/kernels/ranks/all_reduce.h"
 #include "backend/cuda/kernels/rows/gate.h"
 #include "backend/cuda/kernels/rows/gather.h"
 #include "backend/cuda/kernels/rows/norm.h"
@@ -30,6 +31,8 @@
     ROW(TASK_NORM, norm, NormRows)                                                                           \
     ROW(TASK_UPDATE_STREAMS, update_streams, UpdateStreams)                                                  \
     ROW(TASK_READ_STREAMS, read_streams, ReadStreams)                                                        \
+    ROW(TASK_FUSED_ALL_REDUCE, fused_all_reduce, FusedAllReduce)                                             \
+    ROW(TASK_TRIAL_TERMS, trial_terms, TrialTerms)                                                           \
     ROW(TASK_PERMUTE_COLUMNS, permute_columns, PermuteColumns)                                               \
     ROW(TASK_GATHER_ROWS, gather_rows, GatherRows)                                                           \
     ROW(TASK_SIGMOID_GATE, sigmoid_gate, SigmoidGate)                                                        \

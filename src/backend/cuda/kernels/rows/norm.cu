@@ -1,4 +1,5 @@
 #include "backend/cuda/kernels/common/primitives.cuh"
+#include "backend/cuda/kernels/ranks/all_reduce.h"
 #include "backend/cuda/kernels/rows/norm.h"
 
 /* A pending residual add. With PendingAdd.rows, lane j of each warp has the row and the weight of term j. */
@@ -129,7 +130,7 @@ static __global__ void __launch_bounds__(1024) take_partial_sums(const NormRows 
 #pragma unroll
     for (int i = 0, at = threadIdx.x; i < VECTORS && at < p.hidden / 4; i++, at += blockDim.x) {
         out[at] = {to_bf16x2(x[i].x, x[i].y), to_bf16x2(x[i].z, x[i].w)};
-        residual_row[at] = {};
+        residual_row[at] = {UNTOUCHED_SUM, UNTOUCHED_SUM, UNTOUCHED_SUM, UNTOUCHED_SUM};
     }
 }
 

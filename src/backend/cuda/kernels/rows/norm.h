@@ -32,7 +32,7 @@ typedef struct {
 
 void launch_norm(const Launch *launch, const NormRows *norm);
 
-/* A rank's partial sums for an all-reduce: out = x + the pending add, without a norm. x is left as zeros. */
+/* A rank's partial sums for an all-reduce: out = x + the pending add, without a norm. x is left empty. */
 void launch_take_partial_sums(const Launch *launch, const NormRows *sums);
 
 /* The input of the MTP layer's eh_proj: out = concat(embed_norm(embedded), state_norm(final_norm(states))),
