@@ -53,7 +53,7 @@ typedef struct {
 typedef struct {
     Limits limits;
     int page_tokens, page_count;
-    size_t page_bytes; /* page_tokens * cache_layers * cache_width values */
+    size_t page_bytes; /* page_tokens * cache_layers * cache_width values, or a rank's share of them */
     size_t weight_bytes, scratch_bytes;
     size_t state_bytes; /* the recurrent state of all slots */
     int snapshot_pages; /* that one slot's takes; 0 without any */

@@ -27,8 +27,9 @@ static void add_attention(PassTime *pass, const Program *program, const Op *op, 
     pass->layers[group]++;
     const Indexer *indexer = op->kind == OP_MLA ? op->mla.indexer : NULL;
     pass->windows[group] = indexer ? indexer->top_blocks * indexer->block_tokens : program->windows[group];
-    pass->record = read_time(speed, program->cache_width * speed->cache_value_bytes,
-                             multiply_adds / ATTENTION_EFFICIENCY);
+    double held = 1.0 / share_ranks(program->cache_share);
+    pass->record = read_time(speed, held * program->cache_width * speed->cache_value_bytes,
+                             held * multiply_adds / ATTENTION_EFFICIENCY);
     if (!indexer) return;
     double values = (double)indexer->dim / indexer->block_tokens;
     ReadTime key =

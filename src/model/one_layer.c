@@ -3,6 +3,7 @@
 #include "checkpoint/slices.h"
 #include "model/cache_groups.h"
 #include "model/inventory.h"
+#include "model/shard.h"
 
 enum { NARROW_MLP = 2048 };
 
@@ -56,6 +57,8 @@ Program program_one_layer(const Program *whole, OneLayerOptions options, Arena *
     Picks tokens = {.count = MIN(ONE_LAYER_VOCAB, ops[0].embed->rows)};
     ops[0].embed = some_rows(ops[0].embed, tokens, arena);
     ops[3].head.matrix = some_rows(ops[3].head.matrix, tokens, arena);
+    if (whole->cache_share.shift)
+        shard_latent_heads(&ops[1].mla, (Shard){.rank = whole->rank, .ranks = whole->ranks}, arena);
     if (ops[2].kind == OP_MOE) keep_held_experts(&ops[2].moe, arena);
     if (options.for_comparison && ops[2].kind == OP_MOE) fix_choice(&ops[2].moe, arena);
     if (options.for_comparison && ops[2].kind == OP_MLP) narrow_mlp(&ops[2].mlp, arena);

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "checkpoint/matrix.h"
+#include "model/cache_share.h"
 
 enum { MAX_CACHE_GROUPS = 8, MAX_EXPERTS = 512, MAX_TOP_K = 16, MAX_HEAD_DIM = 256 };
 enum { MAX_RANKS = 64 };
@@ -252,6 +253,10 @@ typedef struct {
     int cache_width; /* values that one layer keeps for one token */
     int windows[MAX_CACHE_GROUPS];
     int group_layers[MAX_CACHE_GROUPS]; /* which take a page's first slices */
+
+    /* If the cache is split, every attention is an Mla without an indexer, and has all of the model's heads.
+     * The ranks merge their results by log-sum-exp, and each gives `o` its own run of the heads. */
+    CacheShare cache_share;
 
     size_t state_values; /* the recurrent state of one sequence, in FP32 values; the draft operations have
                             none */

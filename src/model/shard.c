@@ -77,6 +77,19 @@ static bool check_size(const Op *ops, int count, Shard shard, Error *error) {
     return false;
 }
 
+static bool check_split(const Op *ops, int count, Error *error) {
+    for (const Op *op = ops; op < ops + count; op++)
+        if (op->kind == OP_GQA || op->kind == OP_DELTA || (op->kind == OP_MLA && op->mla.indexer))
+            return error_set(
+                error,
+                "--decode-context-parallel-size is for dense latent attention, but this model has %s "
+                "layers; leave it out, and for a larger cache use --kv-cache-dtype fp8",
+                op->kind == OP_GQA   ? "grouped-query"
+                : op->kind == OP_MLA ? "sparse"
+                                     : "recurrent");
+    return true;
+}
+
 /* A rank's run of `total` things, cut at multiples of `unit`. No rank gets more than rank 0. */
 static Picks share_of(Shard shard, int total, int unit) {
     int units = CEIL_DIV(total, unit), each = units / shard.ranks, extra = units % shard.ranks;
@@ -86,7 +99,7 @@ static Picks share_of(Shard shard, int total, int unit) {
 
 int shard_first_token(const Program *program, int rank) {
     if (rank == program->ranks) return program->vocab;
-    return share_of((Shard){rank, program->ranks, false}, program->vocab, TOKEN_UNIT).first;
+    return share_of((Shard){.rank = rank, .ranks = program->ranks}, program->vocab, TOKEN_UNIT).first;
 }
 
 static Picks scaled(Picks heads, int values_each) {
@@ -118,13 +131,17 @@ static void cut_gqa(const Cutter *cutter, Gqa *gqa) {
     gqa->kv_heads = kv_heads.count;
 }
 
-static void cut_mla(const Cutter *cutter, Mla *mla) {
-    Picks heads = share_of(cutter->shard, mla->heads, 1);
-    mla->q_b = cut_rows(cutter, mla->q_b, scaled(heads, mla->nope_dim + mla->rope.dims));
-    mla->kv_b =
-        arena_keep(cutter->arena, slice_rows(mla->kv_b, scaled(heads, mla->nope_dim + mla->value_dim)));
-    mla->o = cut_inputs(cutter, mla->o, scaled(heads, mla->value_dim));
+void shard_latent_heads(Mla *mla, Shard shard, Arena *arena) {
+    Picks heads = share_of(shard, mla->heads, 1);
+    mla->q_b = cut_rows(&(Cutter){.arena = arena}, mla->q_b, scaled(heads, mla->nope_dim + mla->rope.dims));
+    mla->kv_b = arena_keep(arena, slice_rows(mla->kv_b, scaled(heads, mla->nope_dim + mla->value_dim)));
     mla->heads = heads.count;
+}
+
+/* With a split cache, computing every head's query costs less than gathering them. */
+static void cut_mla(const Cutter *cutter, Mla *mla) {
+    mla->o = cut_inputs(cutter, mla->o, scaled(share_of(cutter->shard, mla->heads, 1), mla->value_dim));
+    if (!cutter->shard.splits_cache) shard_latent_heads(mla, cutter->shard, cutter->arena);
 }
 
 /* The rank's part of q, of k and of v. */
@@ -206,7 +223,9 @@ bool shard_program(Program *program, Op *ops, Shard shard, Arena *arena, Error *
     program->ranks = MAX(shard.ranks, 1);
     if (shard.ranks <= 1) return true;
     int count = program->op_count + program->draft_op_count;
-    if (!check_size(ops, count, shard, error)) return false;
+    if (!check_size(ops, count, shard, error) || (shard.splits_cache && !check_split(ops, count, error)))
+        return false;
+    if (shard.splits_cache) program->cache_share = (CacheShare){__builtin_ctz(shard.ranks), shard.rank};
 
     Cutter cutter = {.shard = shard, .arena = arena, .tokens = share_of(shard, program->vocab, TOKEN_UNIT)};
     program->first_token = cutter.tokens.first;

@@ -25,13 +25,13 @@ CASES = {
 }
 
 
-def check_both_tiers(start):
+def check_both_tiers(start, page_tokens=64):
     """`start` takes more flags, and gives a server with the same disk tier each time."""
     with start("--kv-offloading-size", 0.05) as server:
         assert not ask(server, "a")[1]
         expected, found = ask(server, "a")
         cached = found["device"]
-        assert found == {"device": cached} and cached >= PROMPT_TOKENS - 64
+        assert found == {"device": cached} and cached >= PROMPT_TOKENS - page_tokens
         flood(server)
         assert ask(server, "a") == (expected, {"host": cached})
         wait_for_copies(server)
@@ -67,6 +67,15 @@ def test_hits_are_exact_on_two_ranks(tmp_path, folder, fast_device):
     flags = [*SMALL_CACHE, "--kv-cache-dir", folder]
     if fast_device == "cuda":
         check_both_tiers(lambda *more: ranks_on_one_gpu(model, 2, *flags, *more))
+    else:
+        check_both_tiers(lambda *more: Server(model, *flags, "-tp", 2, *more))
+
+
+def test_hits_are_exact_in_a_split_cache(tmp_path, folder, fast_device):
+    model = Checkpoint(families.glm4_moe_lite(num_nextn_predict_layers=1)).write(tmp_path / "model")
+    flags = [*SMALL_CACHE, "--kv-cache-dir", folder, "-dcp", 2, *speculate("mtp", 2)]
+    if fast_device == "cuda":
+        check_both_tiers(lambda *more: ranks_on_one_gpu(model, 2, *flags, *more), page_tokens=128)
     else:
         check_both_tiers(lambda *more: Server(model, *flags, "-tp", 2, *more))
 

@@ -41,6 +41,7 @@ typedef struct {
     const Attention *attention;
     const Pass *pass;
     Floats queries, out;
+    Floats lse;                 /* with a split cache */
     int tile_heads, head_tiles; /* the tiles that the heads of one KV head make */
     int row_tiles, starts[PASS_ROWS + 1];
     int spans, tile_queries; /* the most of any tile */
@@ -70,6 +71,14 @@ void attention_plan(Context *context, const Attention *attention) {
         widened_floats(context, attention) + (attention->indexer ? CHUNK * attention->key_dim : 0);
     need_worker_bytes(context, sizeof(ThreadScratch) + sizeof(float) * (query_floats(attention) + copies));
     need_work_bytes(context, ATTENTION_BUFFER, SPANS_BYTES);
+    if (context->program->cache_share.shift)
+        need_work(context, SHARES_LSE, (size_t)context->program->ranks * attention->heads);
+}
+
+/* [rows][heads]: the log-sum-exp of the scores of a rank's positions. */
+static Floats lse_of_rank(const Context *context, const Attention *attention, int rank, int rows) {
+    float *all = context->work[SHARES_LSE];
+    return (Floats){all + (size_t)rank * rows * attention->heads, attention->heads, rows};
 }
 
 static uint8_t *plane_at(const Context *context, const Attention *attention, int slot, int position,
@@ -85,8 +94,10 @@ static inline void store_column(uint8_t *to, const void *from, int count, size_t
 
 void attention_store(const Context *context, const Attention *attention, Row row, int plane, const float *x) {
     const Kernels *kernels = context->kernels;
-    uint8_t *page = plane_at(context, attention, row.slot, row.position, plane);
-    size_t offset = row.position % PAGE_TOKENS * cache_value_bytes(context);
+    if (!share_holds(context->program->cache_share, row.position)) return;
+    int record = share_last(context->program->cache_share, row.position);
+    uint8_t *page = plane_at(context, attention, row.slot, record, plane);
+    size_t offset = record % PAGE_TOKENS * cache_value_bytes(context);
     if (context->fp8_cache) {
         bool transposed = plane < attention->value_plane;
         fp8_store(x, transposed ? attention->k_scale : attention->v_scale, attention->key_dim,
@@ -112,10 +123,13 @@ static int first_visible(const Job *job, int position) {
 }
 
 static int end_visible(const Job *job, int position) {
-    return job->attention->indexer ? indexer_visible(job->attention->indexer, position) : position + 1;
+    if (job->attention->indexer) return indexer_visible(job->attention->indexer, position);
+    return share_last(job->context->program->cache_share, position) + 1;
 }
 
-static bool is_sparse(const Job *job, int position) { return end_visible(job, position) <= position; }
+static bool is_sparse(const Job *job, int position) {
+    return job->attention->indexer && end_visible(job, position) <= position;
+}
 
 static int spans_between(int first, int end) { return (end - 1) / SPAN - first / SPAN + 1; }
 
@@ -228,7 +242,8 @@ static void attend_chunk(const Job *job, const Tile *tile, int first, int end, T
         tile->queries, (Stored){keys, values, count, key_dim, key_dim}, scores);
     for (int r = 0; r < tile->row_count; r++) {
         int position = tile->rows[r].position;
-        int low = MAX(first_visible(job, position) - first, 0), high = MIN(position + 1 - first, count);
+        int low = MAX(first_visible(job, position) - first, 0);
+        int high = MIN(end_visible(job, position) - first, count);
         for (int q = r * tile->heads; q < (r + 1) * tile->heads; q++)
             soften(job, local->scores[q], low, high, count, floats_row(softmaxes, q));
     }
@@ -266,8 +281,10 @@ static void finish(const Job *job, const Tile *tile, Floats softmaxes) {
     int value_dim = job->attention->value_dim;
     float scale = job->context->fp8_cache ? job->attention->v_scale : 1;
     for (int q = 0; q < softmaxes.rows; q++) {
-        const float *sums = floats_row(softmaxes, q);
-        scale_into(head_of(tile, job->out, q, value_dim), sums, scale / sums[value_dim + TOTAL], value_dim);
+        const float *sums = floats_row(softmaxes, q), *state = sums + value_dim;
+        float factor = state[TOTAL] == 0 ? 0 : scale / state[TOTAL]; /* a rank may hold no position yet */
+        scale_into(head_of(tile, job->out, q, value_dim), sums, factor, value_dim);
+        if (job->lse.data) *head_of(tile, job->lse, q, 1) = state[PEAK] + logf(state[TOTAL]);
     }
 }
 
@@ -339,6 +356,8 @@ static int make_tiles(Job *job, int threads) {
 void attention_run(const Context *context, const Attention *attention, const Pass *pass, Floats queries,
                    Floats out) {
     Job job = {.context = context, .attention = attention, .pass = pass, .queries = queries, .out = out};
+    if (context->program->cache_share.shift)
+        job.lse = lse_of_rank(context, attention, context->program->rank, pass->count);
     int threads = pool_threads(context->pool), tiles = make_tiles(&job, threads);
     size_t tile_floats = softmax_floats(attention) * job.tile_queries * job.spans;
     if (job.spans == 1 || threads == 1 || tiles >= TILES_PER_THREAD * threads ||
@@ -349,4 +368,22 @@ void attention_run(const Context *context, const Attention *attention, const Pas
     job.runs = MIN(job.spans, CEIL_DIV(RUNS_PER_THREAD * threads, MAX(tiles, 1)));
     pool_run_ranges(context->pool, tiles * job.runs, run_spans, &job);
     for_each_row(context, tiles, tile_floats, merge_spans, &job);
+}
+
+/* Each rank weights its results by its share of the softmax, which leaves a plain sum. */
+void attention_merge_shares(const Context *context, const Attention *attention, Floats results, int width) {
+    int ranks = context->program->ranks, own = context->program->rank;
+    size_t queries = (size_t)results.rows * attention->heads;
+    float *lse = context->work[SHARES_LSE];
+    for (int rank = 0; rank < ranks; rank++)
+        if (rank != own) memset(lse + rank * queries, 0, queries * sizeof *lse);
+    reducer_sum(context->reducer, lse, ranks * queries);
+    for (size_t q = 0; q < queries; q++) {
+        float peak = -INFINITY, total = 0;
+        for (int rank = 0; rank < ranks; rank++) peak = MAX(peak, lse[rank * queries + q]);
+        for (int rank = 0; rank < ranks; rank++) total += expf(lse[rank * queries + q] - peak);
+        float *values = results.data + q * width;
+        scale_into(values, values, expf(lse[own * queries + q] - peak) / total, width);
+    }
+    reducer_sum(context->reducer, results.data, queries * width);
 }

@@ -22,6 +22,11 @@ void attention_plan(Context *context, const Attention *attention);
 /* Caches key_dim values of a row. */
 void attention_store(const Context *context, const Attention *attention, Row row, int plane, const float *x);
 
-/* Rows of `queries` are [heads][key_dim] and rows of `out` [heads][value_dim]. The pass is already stored. */
+/* Rows of `queries` are [heads][key_dim] and rows of `out` [heads][value_dim]. The pass is already stored.
+ * With a split cache, `out` is for the rank's own positions, until attention_merge_shares. */
 void attention_run(const Context *context, const Attention *attention, const Pass *pass, Floats queries,
                    Floats out);
+
+/* With a split cache, all ranks call it next. Rows of `results` are [heads][width]: any linear map of each
+ * head's `out`. They become those of attention over all positions. */
+void attention_merge_shares(const Context *context, const Attention *attention, Floats results, int width);

@@ -7,11 +7,12 @@
 #include "backend/cpu/weights.h"
 
 /* An operation takes a step's rows PASS_ROWS at a time, which bounds its scratch memory. */
-enum { PASS_ROWS = 512, WORK_BUFFERS = 11 };
+enum { PASS_ROWS = 512, WORK_BUFFERS = 12 };
 
 /* The buffers before these are the operation's to name. */
 enum {
-    INDEX_INPUTS = WORK_BUFFERS - 6,
+    SHARES_LSE = WORK_BUFFERS - 7,
+    INDEX_INPUTS,
     INDEX_QUERIES,
     INDEX_SCORES,
     INDEX_CHOICES,

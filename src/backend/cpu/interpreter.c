@@ -69,7 +69,9 @@ static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *pl
     enum { MOST_PAGES = 1 << 18 }; /* of a default cache: the engine keeps a record for each */
     const Context *context = &interpreter->context;
     const Program *program = context->program;
-    *plan = (Plan){.limits = *limits, .page_tokens = PAGE_TOKENS, .time = step_time(context)};
+    *plan = (Plan){.limits = *limits,
+                   .page_tokens = PAGE_TOKENS * share_ranks(program->cache_share),
+                   .time = step_time(context)};
     plan->page_bytes =
         cache_value_bytes(context) * PAGE_TOKENS * program->cache_layers * program->cache_width;
     plan->weight_bytes = layers_plan(&interpreter->layers, &interpreter->context);

@@ -161,6 +161,11 @@ void mla_run(const Context *context, const MlaLayer *layer, const Pass *pass) {
     pool_run_ranges(context->pool, op->heads * CEIL_DIV(rows, ABSORB_ROWS), absorb, &job);
     attention_run(context, &layer->attention, pass, job.absorbed, attended);
     apply_value_halves(context, layer, attended, values);
+    CacheShare share = context->program->cache_share;
+    if (share.shift) {
+        attention_merge_shares(context, &layer->attention, values, op->value_dim);
+        values = columns_from(values, share.rank * (op->heads >> share.shift) * op->value_dim);
+    }
     CpuGemm output = {.weights = layer->o, .bias = op->o.bias, .x = values, .y = x, .accumulate = true};
     gemms_run(context, &output, 1);
 }

@@ -51,7 +51,8 @@ void slots_update(Slots *slots, const Step *step);
 /* Writes values to their place in the slot's snapshot. `at` is as in Slot.state. Any thread. */
 void slots_write_snapshot(const Slots *slots, const Slot *slot, size_t at, const float *values, size_t count);
 
-/* A layer's share of the page that holds a position. What is in it is up to the operation. */
+/* A layer's share of the page that holds a position, or with a split cache the rank's record of that number.
+ * What is in it is up to the operation. */
 static inline uint8_t *slots_page(const Slots *slots, int slot, CacheSlice slice, int position) {
     const int32_t *table = slots->slots[slot].tables + slice.group * plan_table_pages(&slots->plan);
     return slots->pages.data + table[position / PAGE_TOKENS] * slots->plan.page_bytes +

@@ -12,6 +12,7 @@ static void run_collective(const Nccl *nccl, const Collective *collective) {
     case COLLECTIVE_SUM_BF16: nccl_all_reduce_bf16(nccl, collective->data, collective->count); break;
     case COLLECTIVE_MAX_U64: nccl_all_reduce_max(nccl, collective->data, collective->count); break;
     case COLLECTIVE_ALL_GATHER: nccl_all_gather(nccl, collective->data, collective->count); break;
+    case COLLECTIVE_ALL_TO_ALL: nccl_all_to_all(nccl, collective->data, collective->count); break;
     }
 }
 

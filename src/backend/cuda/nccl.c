@@ -37,6 +37,10 @@ struct Nccl {
     int (*ncclAllReduce)(const void *from, void *to, size_t count, int type, int op, void *comm,
                          cudaStream_t stream);
     int (*ncclAllGather)(const void *from, void *to, size_t count, int type, void *comm, cudaStream_t stream);
+    int (*ncclSend)(const void *from, size_t count, int type, int rank, void *comm, cudaStream_t stream);
+    int (*ncclRecv)(void *to, size_t count, int type, int rank, void *comm, cudaStream_t stream);
+    int (*ncclGroupStart)(void);
+    int (*ncclGroupEnd)(void);
     const char *(*ncclGetErrorString)(int status);
     const char *(*ncclGetLastError)(void *comm);
 
@@ -86,6 +90,10 @@ static bool open_library(Nccl *nccl, int oldest, int *version, Error *error) {
                  (nccl->ncclCommGetAsyncError = dlsym(library, "ncclCommGetAsyncError")) &&
                  (nccl->ncclAllReduce = dlsym(library, "ncclAllReduce")) &&
                  (nccl->ncclAllGather = dlsym(library, "ncclAllGather")) &&
+                 (nccl->ncclSend = dlsym(library, "ncclSend")) &&
+                 (nccl->ncclRecv = dlsym(library, "ncclRecv")) &&
+                 (nccl->ncclGroupStart = dlsym(library, "ncclGroupStart")) &&
+                 (nccl->ncclGroupEnd = dlsym(library, "ncclGroupEnd")) &&
                  (nccl->ncclGetErrorString = dlsym(library, "ncclGetErrorString")) &&
                  (nccl->ncclGetLastError = dlsym(library, "ncclGetLastError"));
     if (whole && nccl->ncclGetVersion(version) == 0 && *version >= oldest) return true;
@@ -192,6 +200,17 @@ void nccl_all_reduce_max(const Nccl *nccl, uint64_t *values, size_t count) {
 void nccl_all_gather(const Nccl *nccl, void *parts, size_t bytes) {
     const char *own = (char *)parts + nccl->peers->place.rank * bytes;
     insist(nccl, nccl->ncclAllGather(own, parts, bytes, NCCL_UINT8, nccl->comm, nccl->stream));
+}
+
+void nccl_all_to_all(const Nccl *nccl, void *parts, size_t bytes) {
+    int ranks = nccl->peers->place.ranks;
+    insist(nccl, nccl->ncclGroupStart());
+    for (int rank = 0; rank < ranks; rank++) {
+        char *part = (char *)parts + rank * bytes;
+        insist(nccl, nccl->ncclSend(part, bytes, NCCL_UINT8, rank, nccl->comm, nccl->stream));
+        insist(nccl, nccl->ncclRecv(part + ranks * bytes, bytes, NCCL_UINT8, rank, nccl->comm, nccl->stream));
+    }
+    insist(nccl, nccl->ncclGroupEnd());
 }
 
 bool nccl_try_sums(Nccl *nccl, float *values, int count, int repeats, Error *error) {

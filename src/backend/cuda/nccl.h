@@ -23,5 +23,8 @@ void nccl_all_reduce_max(const Nccl *nccl, uint64_t *values, size_t count);
 /* `parts` is [ranks][bytes], and each rank has filled its own. */
 void nccl_all_gather(const Nccl *nccl, void *parts, size_t bytes);
 
+/* `parts` is [2][ranks][bytes]: what goes to each rank, and then what comes from each. */
+void nccl_all_to_all(const Nccl *nccl, void *parts, size_t bytes);
+
 /* Backend.reduce, on the host's values. */
 bool nccl_try_sums(Nccl *nccl, float *values, int count, int repeats, Error *error);

@@ -9,7 +9,6 @@
 #define NO_PYTHON "nibble runs no Python, so "
 #define NO_SUCH_FIELD "leave it out; replies have no such field"
 #define MERGE_ADAPTERS "merge the adapter into the model, and serve that"
-#define LARGER_CACHE "for a larger cache, use --kv-cache-dtype fp8"
 #define SMALLER_WEIGHTS "use a smaller quantization, --quantize-on-load or a larger --tensor-parallel-size"
 
 // clang-format off
@@ -155,7 +154,6 @@ const Flag MISSING_FLAGS[] = {
     {"data-parallel-size", FLAG_INT, "1",
      "start a server for each replica, with its own --device-ids and --port, or raise --tensor-parallel-size",
      .alias = "dp"},
-    {"decode-context-parallel-size", FLAG_INT, "1", LARGER_CACHE, .alias = "dcp"},
     {"prefill-context-parallel-size", FLAG_INT, "1", "multiply --tensor-parallel-size by it instead",
      .alias = "pcp"},
 

@@ -8,16 +8,22 @@
 #include "cli/runtime/device.h"
 #include "ranks/processes.h"
 
-static const char *const SHARED_FLAGS[] = {"enable-expert-parallel",
-                                           "quantize-on-load",
-                                           "kv-cache-dtype",
-                                           "max-model-len",
-                                           "max-num-seqs",
-                                           "max-num-batched-tokens",
-                                           "kernel",
-                                           "imitate-shared-memory",
-                                           "disable-custom-all-reduce",
+static const char *const SHARED_FLAGS[] = {"enable-expert-parallel", "decode-context-parallel-size",
+                                           "quantize-on-load",       "kv-cache-dtype",
+                                           "max-model-len",          "max-num-seqs",
+                                           "max-num-batched-tokens", "kernel",
+                                           "imitate-shared-memory",  "disable-custom-all-reduce",
                                            "all-reduce-memory"};
+
+static bool check_split_cache(const Flags *flags, int ranks, Error *error) {
+    int size = (int)flags_int(flags, "decode-context-parallel-size");
+    return size == 1 || (size == ranks && !(size & (size - 1))) ||
+           error_set(
+               error,
+               "--decode-context-parallel-size is %d with --tensor-parallel-size %d, expected 1, or the "
+               "same power of two for both; correct one of them",
+               size, ranks);
+}
 
 bool parallel_place(Place *place, const Flags *flags, Error *error) {
     int ranks = (int)flags_int(flags, "tensor-parallel-size"), nodes = (int)flags_int(flags, "nnodes");
@@ -43,6 +49,7 @@ bool parallel_place(Place *place, const Flags *flags, Error *error) {
     if (flags_bool(flags, "disable-custom-all-reduce") && !flags_is(flags, "all-reduce-memory", "auto"))
         return error_set(error, "--all-reduce-memory is for the all-reduce that --disable-custom-all-reduce "
                                 "turns off; leave one of them out");
+    if (!check_split_cache(flags, ranks, error)) return false;
     int local_ranks = ranks / nodes, local_rank = process_local_rank();
     if (local_rank < 0 || local_rank >= local_ranks)
         return error_set(error,

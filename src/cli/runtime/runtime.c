@@ -86,7 +86,10 @@ static bool read_model(Runtime *runtime, Error *error) {
         .mtp_if_present = runtime->speculation.gives_way,
         .mtp_folder = runtime->mtp_folder,
         .draft_head_bits = runtime->speculation.head_bits,
-        .shard = {runtime->place.rank, runtime->place.ranks, flags_bool(flags, "enable-expert-parallel")},
+        .shard = {.rank = runtime->place.rank,
+                  .ranks = runtime->place.ranks,
+                  .whole_experts = flags_bool(flags, "enable-expert-parallel"),
+                  .splits_cache = flags_int(flags, "decode-context-parallel-size") > 1},
         .fingerprint = runtime->place.ranks > 1 || tier_flags_want_disk(flags),
     };
     model_close(runtime->model);
@@ -430,5 +433,5 @@ size_t runtime_cache_bytes(const Runtime *runtime, int context) {
     for (int layer = 0; layer < program_layers(program); layer++)
         values += values_read(program, program_layer(program, layer), context);
     size_t page_values = (size_t)runtime->plan.page_tokens * program->cache_layers * program->cache_width;
-    return values * (runtime->plan.page_bytes / page_values);
+    return values * runtime->plan.page_bytes / page_values;
 }

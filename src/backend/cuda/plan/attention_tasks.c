@@ -19,7 +19,7 @@ typedef struct {
 } PagedLaunch;
 
 static void add_merge(Planner *planner, PagedAttention attention, const PagedLaunch *paged, View partials,
-                      View out) {
+                      View out, View lse) {
     PagedTile tile = PAGED_TILES[attention.tile];
     int warps = (tile.queries * tile.value_dim / MERGE_VALUES) << merge_team_shift(paged->usual_splits);
     Launch launch = launch_for_each(warps * WARP_THREADS, MERGE_WARPS * WARP_THREADS);
@@ -34,6 +34,7 @@ static void add_merge(Planner *planner, PagedAttention attention, const PagedLau
     attention.work = paged->merges;
     task_reads(task, partials, partials.elements);
     attention.out = task_writes(task, out, out.elements);
+    if (lse.data) task_writes(task, lse, lse.elements);
     task->merge_splits = (MergeSplits){.attention = attention, .splits = paged->usual_splits};
 }
 
@@ -84,8 +85,9 @@ static void add_paged(Planner *planner, const AttentionOp *op, const PagedLaunch
         .cache = op->cache,
         .slots = op->slots,
         .out = task_writes(task, op->out, out.elements),
+        .lse = op->lse.data ? task_writes(task, op->lse, (size_t)rows * shape->heads) : NULL,
         .partials = task_writes(task, partials, partials.elements)};
-    if (paged->merge_count) add_merge(planner, task->paged_attention, paged, partials, out);
+    if (paged->merge_count) add_merge(planner, task->paged_attention, paged, partials, out, op->lse);
 }
 
 static void split_alike(PagedLaunch *paged, int tiles, int splits) {
@@ -110,7 +112,7 @@ void plan_paged_attention(Planner *planner, const AttentionOp *op, const TileLis
         return;
     }
     /* Splits without a stage would take the room in which the next kernels load their weights early. */
-    int positions = PAGED_TILES[paged.choice.id].positions;
+    int positions = PAGED_TILES[paged.choice.id].positions * share_ranks(op->kind->shape.share);
     int useful = context ? MIN(MAX_KV_SPLITS, CEIL_DIV(context, positions)) : MAX_KV_SPLITS;
     if (lists->work) {
         paged.work = lists->work;
@@ -145,7 +147,7 @@ static void split_last_wave(const Gpu *gpu, ContiguousAttention *attention) {
     enum { BLOCK_POSITIONS = 320, MAX_SPLITS = 8 };
     int tiles = attention->heads * CEIL_DIV(attention->rows, CONTIGUOUS_QUERIES);
     int left = tiles % gpu->sms;
-    int positions = MIN(attention->count, attention->position - attention->first);
+    int positions = MIN(attention->count, (attention->position >> attention->share.shift) - attention->first);
     int least_cost = positions;
     attention->splits = 1;
     for (int splits = 2; splits <= MAX_SPLITS && left && positions >= attention->rows; splits++) {
@@ -231,9 +233,12 @@ void plan_long_chunk(Planner *planner, const AttentionOp *op, LongChunk chunk) {
                                      .q_stride = op->q_stride,
                                      .rows = entry->rows,
                                      .position = entry->position,
+                                     .share = shape->share,
                                      .first = op->window ? MAX(0, entry->position - op->window + 1) : 0};
-    View lse = planner_buffer(planner, BUFFER_LSE, entry->rows, shape->heads);
-    for (int end = entry->position + entry->rows; attention.first < end; attention.first += attention.count) {
+    View lse = op->lse.data ? view_from(op->lse, (size_t)chunk.row * shape->heads)
+                            : planner_buffer(planner, BUFFER_LSE, entry->rows, shape->heads);
+    int end = share_last(shape->share, entry->position + entry->rows - 1) + 1;
+    for (; attention.first < end; attention.first += attention.count) {
         attention.count = MIN(chunk.segment_positions, end - attention.first);
         attend_to_segment(planner, op, chunk, attention, lse);
         attention.resumes = true;

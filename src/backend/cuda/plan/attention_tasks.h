@@ -12,6 +12,7 @@ typedef struct {
     GpuSlots slots;
     View q, out; /* a row for each of the step's */
     int q_stride;
+    View lse; /* with a split cache: [row][heads], for the ranks' merge */
 } AttentionOp;
 
 /* For tiles whose queries lie in the first `rows` rows. `context` is as in StepClass. On an invariant Gpu the

@@ -147,7 +147,8 @@ static int tile_stages(const Writer *writer, const QueryTile *tile, const Entry 
     int positions = entry->position + rows;
     if (window) positions = MIN(positions, window + tile->count / queries_per_row(layout));
     CHECK(!writer->class.context || positions <= writer->class.context);
-    return CEIL_DIV(positions, PAGED_TILES[layout->attention->tiles[kind].id].positions);
+    int records = CEIL_DIV(positions, share_ranks(layout->attention->shape.share));
+    return CEIL_DIV(records, PAGED_TILES[layout->attention->tiles[kind].id].positions);
 }
 
 /* Takes room for `count` records, and clears those that the caller has not already written. */

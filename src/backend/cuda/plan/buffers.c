@@ -37,6 +37,7 @@ static const struct {
     [BUFFER_INDEX_Q] = {"index_q", ELEMENT_BF16},
     [BUFFER_BLOCK_SCORES] = {"block_scores", ELEMENT_F32},
     [BUFFER_CHOSEN_BLOCKS] = {"chosen_blocks", ELEMENT_I32},
+    [BUFFER_ATTENTION_SHARES] = {"attention_shares", ELEMENT_BYTE},
     [BUFFER_DELTA_LOGITS] = {"delta_logits", ELEMENT_F32},
     [BUFFER_DELTA_ACTIVATED] = {"delta_activated", ELEMENT_BF16},
     [BUFFER_DELTA_CHUNK_ROWS] = {"delta_chunk_rows", ELEMENT_BYTE},

@@ -106,7 +106,8 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, GpuMla *layer) {
                             .heads = mla->heads,
                             .kv_heads = 1,
                             .key_dim = mla->latent_dim + mla->rope.dims,
-                            .value_dim = mla->latent_dim};
+                            .value_dim = mla->latent_dim,
+                            .share = lowering->model->program->cache_share};
     bool expands = mla->rope.dims == ROPE_KEY_DIM && mla->nope_dim + mla->rope.dims == mla->value_dim;
     if (!set_attention(lowering, shape, expands ? mla->value_dim : 0)) return false;
     if (mla->nope_dim % 8 || mla->value_dim % 8)

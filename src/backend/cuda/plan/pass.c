@@ -41,6 +41,8 @@ static View add_row_metadata(Pass *pass, int ahead) {
         (RowMetadata){.slots = pass->plan->slots,
                       .rows = pass->rows->rows,
                       .ahead = ahead,
+                      .share = pass->program->cache_share,
+                      .spare_page = pass->plan->sizes.page_count,
                       .rope_count = model->rope_count,
                       .tokens = task_writes(task, tokens, rows),
                       .cache_indices = task_writes(task, pass->cache_indices, rows * MAX_CACHE_GROUPS)};

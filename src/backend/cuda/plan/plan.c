@@ -206,7 +206,7 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
                       .taps = options->taps,
                       .peer_slots = options->peer_slots,
                       .sizes = {.limits = *options->limits,
-                                .page_tokens = KV_PAGE_TOKENS,
+                                .page_tokens = KV_PAGE_TOKENS * share_ranks(program->cache_share),
                                 .page_bytes = page_values * cache_value_bytes(options->limits),
                                 .time = step_time(options)},
                       .allocator.block = block,

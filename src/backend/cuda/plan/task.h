@@ -9,6 +9,7 @@
 #include "backend/cuda/kernels/gemm/wgmma.h"
 #include "backend/cuda/kernels/moe/direct.h"
 #include "backend/cuda/kernels/ranks/all_reduce.h"
+#include "backend/cuda/kernels/ranks/shares.h"
 #include "backend/cuda/kernels/rows/gate.h"
 #include "backend/cuda/kernels/rows/gather.h"
 #include "backend/cuda/kernels/rows/norm.h"
@@ -33,6 +34,8 @@
     ROW(TASK_READ_STREAMS, read_streams, ReadStreams)                                                        \
     ROW(TASK_FUSED_ALL_REDUCE, fused_all_reduce, FusedAllReduce)                                             \
     ROW(TASK_TRIAL_TERMS, trial_terms, TrialTerms)                                                           \
+    ROW(TASK_PACK_SHARES, pack_shares, AttentionShares)                                                      \
+    ROW(TASK_MERGE_SHARES, merge_shares, AttentionShares)                                                    \
     ROW(TASK_PERMUTE_COLUMNS, permute_columns, PermuteColumns)                                               \
     ROW(TASK_GATHER_ROWS, gather_rows, GatherRows)                                                           \
     ROW(TASK_SIGMOID_GATE, sigmoid_gate, SigmoidGate)                                                        \
@@ -81,9 +84,16 @@
 
 typedef enum { KERNEL_TASKS(TASK_KIND) TASK_ALL_REDUCE, TASK_COLLECTIVE, TASK_TAP, TASK_KINDS } TaskKind;
 
-/* In place. For COLLECTIVE_ALL_GATHER, `data` is [ranks][count] bytes, and each rank has filled its own. */
+/* In place. For COLLECTIVE_ALL_GATHER, `data` is [ranks][count] bytes, and each rank has filled its own. For
+ * COLLECTIVE_ALL_TO_ALL, it is two such arrays: what goes to each rank, and then what comes from each. */
 typedef struct {
-    enum { COLLECTIVE_SUM_F32, COLLECTIVE_SUM_BF16, COLLECTIVE_MAX_U64, COLLECTIVE_ALL_GATHER } kind;
+    enum {
+        COLLECTIVE_SUM_F32,
+        COLLECTIVE_SUM_BF16,
+        COLLECTIVE_MAX_U64,
+        COLLECTIVE_ALL_GATHER,
+        COLLECTIVE_ALL_TO_ALL
+    } kind;
     void *data;
     size_t count;
 } Collective;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/launch.h"
+#include "model/cache_share.h"
 
 C_BEGIN
 
@@ -19,6 +20,7 @@ typedef struct {
 
     const Bf16 *q; /* [rows][heads][dim] */
     int q_stride, rows, position;
+    CacheShare share; /* `first` and `count` are of the rank's records */
 
     const Bf16 *kv; /* [count][kv_heads]: a key, then a value */
     int first, count;

@@ -22,10 +22,15 @@ struct ContiguousTile : TilePlace {
 
     DEVICE int partial(const ContiguousAttention &p) { return (int)blockIdx.x - p.whole_tiles; }
 
+    /* The last key that a row sees, counted from the segment's start. */
+    DEVICE int last_key(const ContiguousAttention &p, int row) {
+        return share_last(p.share, p.position + row) - p.first;
+    }
+
     __device__ __forceinline__ ContiguousTile(const ContiguousAttention &p, int positions)
         : TilePlace(p, partial(p) < 0 ? blockIdx.x : p.whole_tiles + partial(p) % p.split_tiles) {
         begin = p.window ? max(0, p.position + row - p.window + 1 - p.first) : 0;
-        int end = min(p.count, p.position + min(row + CONTIGUOUS_QUERIES, p.rows) - p.first);
+        int end = min(p.count, last_key(p, min(row + CONTIGUOUS_QUERIES, p.rows) - 1) + 1);
         stages = CEIL_DIV(max(0, end - begin), positions);
         if (partial(p) < 0) return;
         int split = partial(p) / p.split_tiles;
@@ -45,15 +50,16 @@ struct ContiguousTile : TilePlace {
     __device__ __forceinline__ void mask(const ContiguousAttention &p, int stage, int team,
                                          float (&scores)[TILES][4]) const {
         int first = begin + stage * 8 * TILES;
-        int own = p.position - p.first + row + team * TEAM_ROWS; /* of the team's first row */
+        int own = last_key(p, row + team * TEAM_ROWS); /* of the team's first row */
         if (first + 8 * TILES > min(own + 1, p.count) || (p.window && first < own + TEAM_ROWS - p.window)) {
             /* From here on, the lane's first key and first row. */
             first += threadIdx.x % 4 * 2;
-            own = p.position - p.first + own_row();
+            own = last_key(p, own_row());
+            int eighth = last_key(p, own_row() + 8);
 #pragma unroll
             for (int i = 0; i < 4 * TILES; i++) {
                 int key = first + i / 4 * 8 + i % 2;
-                unsigned age = own + i % 4 / 2 * 8 - key;
+                unsigned age = (i % 4 / 2 ? eighth : own) - key;
                 if (age >= (p.window ? p.window : INT32_MAX) || key >= p.count)
                     scores[i / 4][i % 4] = -INFINITY;
             }

@@ -104,7 +104,8 @@ static __global__ void __launch_bounds__(32 * MERGE_WARPS, MERGE_BLOCKS_PER_SM)
         int dim = part % S::PARTS * MERGE_VALUES + 4 * lane;
         const PartialResult<S::VALUE> *partials =
             find_partial<S>(p, work.partial + member, blockIdx.y, part / S::PARTS);
-        Bf16 *out = Query(p, tile, blockIdx.y, part / S::PARTS).out(p) + dim;
+        Query query(p, tile, blockIdx.y, part / S::PARTS);
+        Bf16 *out = query.out(p) + dim;
         asm volatile("" : "+l"(partials), "+l"(out)); /* keeps their arithmetic before the wait */
         pdl_wait();
 
@@ -114,6 +115,8 @@ static __global__ void __launch_bounds__(32 * MERGE_WARPS, MERGE_BLOCKS_PER_SM)
         if (!member && first + (warp >> shift) < parts && dim < p.shape.value_dim)
             *(uint2 *)out = {to_bf16x2(merged.values[0] * factor, merged.values[1] * factor),
                              to_bf16x2(merged.values[2] * factor, merged.values[3] * factor)};
+        if (p.lse && !member && !dim && first + (warp >> shift) < parts)
+            *query.lse(p) = merged.max_lse + __log2f(merged.total);
         __syncthreads(); /* no warp still reads what its team passed */
     }
 }

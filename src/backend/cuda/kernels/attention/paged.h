@@ -20,6 +20,7 @@ typedef struct {
     bool latent; /* the value is the start of the key */
     int heads, kv_heads;
     int key_dim, value_dim;
+    CacheShare share; /* queries keep their positions, and all other positions number the rank's records */
 } AttentionShape;
 
 /* The work of a block, or of a cluster. The mma kernels pad smaller heads with zeros. */
@@ -138,7 +139,8 @@ typedef struct {
 
     CacheView cache;
     GpuSlots slots;
-    Bf16 *out;      /* [row][heads][value_dim]; the merge writes the rows of tiles with several splits */
+    Bf16 *out;  /* [row][heads][value_dim]; the merge writes the rows of tiles with several splits */
+    float *lse; /* NULL, or [row][heads]: the log-sum-exp, in base 2, of the scores that `out` stands for */
     void *partials; /* [partial][KV head][query] */
     SpinGuard guard;
 } PagedAttention;

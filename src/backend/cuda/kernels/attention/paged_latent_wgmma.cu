@@ -159,7 +159,7 @@ template <typename S> struct PageLoader {
     int page;      /* of the next stage, read a stage ahead */
 
     __device__ __forceinline__ PageLoader(const PagedAttention &p, const BlockWork &work)
-        : stages(p, work), first_new(work.tile.position), page(page_of(0)) {}
+        : stages(p, work), first_new(share_last(p.shape.share, work.tile.position)), page(page_of(0)) {}
 
     __device__ __forceinline__ int page_of(int stage) const {
         return read_page(stages.pages, stages.visible, stages.first_position(stage));

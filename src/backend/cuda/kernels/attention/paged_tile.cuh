@@ -42,7 +42,8 @@ template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
         page = page_of(0);
 #pragma unroll 1
         for (int stage = 0; stage < S::STAGES_AHEAD; stage++) {
-            if (stage < count && first_position(stage) + S::POSITIONS > tile.position) {
+            if (stage < count &&
+                first_position(stage) + S::POSITIONS > share_last(p.shape.share, tile.position)) {
                 if (threadIdx.x == 0)
                     prefetch_l2(first_record(p, stage),
                                 S::POSITIONS * p.cache.record_values * p.cache.value_bytes);

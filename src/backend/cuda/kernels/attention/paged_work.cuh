@@ -14,7 +14,7 @@ struct VisibleRange {
     __device__ __forceinline__ VisibleRange(const PagedAttention &p, const QueryTile &tile, int positions) {
         int group = p.shape.heads / p.shape.kv_heads;
         low = p.window ? max(0, tile.position + tile.first / group - p.window + 1) : 0;
-        high = tile.position + (tile.first + tile.count - 1) / group;
+        high = share_last(p.shape.share, tile.position + (tile.first + tile.count - 1) / group);
         first_stage = low / positions;
         stages = high / positions - first_stage + 1;
     }
@@ -36,7 +36,7 @@ struct Query {
         int group = p.shape.heads / p.shape.kv_heads;
         int in_line = tile.first + min(index, tile.count - 1);
         row = tile.row + in_line / group;
-        position = tile.position + in_line / group;
+        position = share_last(p.shape.share, tile.position + in_line / group);
         head = kv_head * group + in_line % group;
     }
 
@@ -51,6 +51,10 @@ struct Query {
 
     __device__ __forceinline__ Bf16 *out(const PagedAttention &p) const {
         return p.out + ((size_t)row * p.shape.heads + head) * p.shape.value_dim;
+    }
+
+    __device__ __forceinline__ float *lse(const PagedAttention &p) const {
+        return p.lse ? p.lse + row * p.shape.heads + head : nullptr;
     }
 };
 
@@ -109,7 +113,7 @@ DEVICE PartialResult<S::VALUE> *find_partial(const PagedAttention &p, int partia
 /* Where the results for one of a tile's queries go: the output, or with several splits a PartialResult. */
 struct QueryResult {
     Bf16 *values; /* NULL past the tile's last query */
-    float *lse;   /* NULL there too, and with one split */
+    float *lse;   /* NULL there too, and if nothing will merge them */
 
     __device__ __forceinline__ void write_lse(float running_max, float running_sum) const {
         if (lse) *lse = running_max + __log2f(running_sum);
@@ -138,7 +142,10 @@ struct QueryResult {
 template <typename S>
 DEVICE QueryResult find_result(const PagedAttention &p, const BlockWork &work, int index) {
     if (index >= work.tile.count) return {};
-    if (work.partial < 0) return {.values = Query(p, work.tile, work.kv_head, index).out(p), .lse = nullptr};
+    if (work.partial < 0) {
+        Query query(p, work.tile, work.kv_head, index);
+        return {.values = query.out(p), .lse = query.lse(p)};
+    }
     PartialResult<S::VALUE> *partial = find_partial<S>(p, work.partial, work.kv_head, index);
     return {.values = partial->values, .lse = &partial->lse};
 }

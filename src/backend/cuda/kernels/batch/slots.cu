@@ -67,9 +67,10 @@ static __global__ void row_metadata(const __grid_constant__ RowMetadata p) {
 
     /* Where its record goes in each group's KV cache. */
     if (i < s.groups) {
-        int page = s.pages[((size_t)row.slot * s.groups + i) * s.table_pages + row.position / KV_PAGE_TOKENS];
-        p.cache_indices[blockIdx.x * MAX_CACHE_GROUPS + i] =
-            page * KV_PAGE_TOKENS + row.position % KV_PAGE_TOKENS;
+        int record = row.position >> p.share.shift;
+        int page = s.pages[((size_t)row.slot * s.groups + i) * s.table_pages + record / KV_PAGE_TOKENS];
+        if (!share_holds(p.share, row.position)) page = p.spare_page;
+        p.cache_indices[blockIdx.x * MAX_CACHE_GROUPS + i] = page * KV_PAGE_TOKENS + record % KV_PAGE_TOKENS;
     }
 
     /* Its rotations. */

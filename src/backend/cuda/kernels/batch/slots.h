@@ -64,6 +64,8 @@ typedef struct {
     GpuSlots slots;
     const BatchRow *rows;
     int ahead; /* the tokens are those so many positions after the rows */
+    CacheShare share;
+    int spare_page; /* takes the records of other ranks' positions */
     int rope_count;
     Rope ropes[MAX_ROPES];
 
