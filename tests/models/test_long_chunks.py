@@ -4,9 +4,11 @@ import random
 
 import pytest
 from support.checkpoint import Checkpoint
+from support.drafting import speculate
 from support.families import cohere2, glm4_moe, glm4_moe_lite
 from support.formats import BF16, Gptq
-from support.logprobs import distance
+from support.logprobs import decoding_distance, distance
+from support.machines import ranks_on_one_gpu
 from support.server import Server, has_gpu
 
 # Every token takes every expert, so rounding cannot tip a router.
@@ -49,3 +51,22 @@ def test_cuda_agrees_with_the_cpu(model, tmp_path):
             distances = [distance(*pair) for pair in zip(score(server, batches), expected, strict=True)]
         print(model, chunk, family, distances)
         assert max(distances) < ROUNDING, (chunk, family, distances)
+
+
+@pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
+@pytest.mark.parametrize(
+    ("model", "flags"), [("gqa", []), ("windows", []), ("mla", []), ("mla", ["-dcp", 2])], ids=str
+)
+def test_cuda_ranks_overlap_halves(model, flags, tmp_path):
+    """The cuts fall in short and long chunks. Some steps also decode."""
+    folder = Checkpoint(*MODELS[model]).write(tmp_path)
+    batches = [BATCHES[0], [130, 140], [2500]]
+    with Server(folder, device="cpu") as server:
+        expected = score(server, batches)
+    flags = [*flags, "--max-num-batched-tokens", 1500, "--max-num-seqs", 8, *speculate("ngram", 2)]
+    with ranks_on_one_gpu(folder, 2, "--enable-dbo", "--dbo-prefill-token-threshold", 256, *flags) as server:
+        distances = [distance(*pair) for pair in zip(score(server, batches), expected, strict=True)]
+        prompts = [random.Random(length).choices(range(256), k=length) for length in (5, 1400, 1401, 700)]
+        with Server(folder, device="cpu") as reference:
+            distances.append(decoding_distance(server, prompts, 8, reference))
+    assert max(distances) < ROUNDING, distances

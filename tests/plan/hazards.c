@@ -92,6 +92,7 @@ typedef struct {
     BufferSet writing; /* by kernels that may still run when the next one on the main stream starts */
     BufferSet touched[STREAM_COUNT], written[STREAM_COUNT]; /* since the fork */
     bool forked;
+    BufferSet in_background; /* what NCCL may still be summing */
 } Simulation;
 
 static bool check_streams(Simulation *state, const GpuPlan *plan, Task *task, Error *error) {
@@ -116,6 +117,16 @@ static bool check_streams(Simulation *state, const GpuPlan *plan, Task *task, Er
         (aliases_of(state->aliases, state->written[MAIN_STREAM]) & state->touched[SIDE_STREAM]) |
         (aliases_of(state->aliases, state->written[SIDE_STREAM]) & state->touched[MAIN_STREAM]);
     return !raced || error_set(error, "the two streams race for %s", first_name(raced));
+}
+
+static bool check_background(Simulation *state, const Task *task, Error *error) {
+    BufferSet raced = (task->reads | task->writes) & state->in_background;
+    if (raced) return error_set(error, "it races with NCCL for %s", first_name(raced));
+    if (task->kind == TASK_COLLECTIVE && task->collective.kind == COLLECTIVE_AWAIT_BACKGROUND)
+        state->in_background = 0;
+    if (task->kind == TASK_ALL_REDUCE && task->all_reduce.collective.kind == COLLECTIVE_SUM_IN_BACKGROUND)
+        state->in_background = task->writes & ~BUFFER_BIT(BUFFER_PARTIAL_SUMS);
+    return true;
 }
 
 static bool check_early_reads(Simulation *state, Task *task, Error *error) {
@@ -154,8 +165,10 @@ bool check_tasks(const GpuPlan *plan, const TaskList *list, Error *error) {
                    error_set(error, "a fork crosses from one graph to the next")) &&
                   check_launch(&plan->gpu, task, error) && check_wave(&plan->gpu, task, error) &&
                   check_pointers(plan, task, error) && check_streams(&state, plan, task, error) &&
-                  check_early_reads(&state, task, error) && check_lifetimes(&state, task, error);
+                  check_background(&state, task, error) && check_early_reads(&state, task, error) &&
+                  check_lifetimes(&state, task, error);
         if (!ok) return error_wrap(error, "task %zu, %s", i, task_name(task->kind));
     }
+    if (state.in_background) return error_set(error, "nothing waits for NCCL's last sum");
     return !state.forked || error_set(error, "the side stream is never joined");
 }

@@ -33,6 +33,7 @@ def test_every_family_is_sound_on_every_card(probe, any_model, card):
         ("flash", ["-tp", 2, "--max-num-seqs", 5, "--max-num-batched-tokens", 300, *AUTO]),
         ("glm-mix", ["-tp", 4, "--batch-invariant", "--max-num-batched-tokens", 512, *AUTO]),
         ("command-a", AUTO),
+        ("glm-mix", ["-tp", 4, "--dbo-prefill-token-threshold", 256, "--max-num-seqs", 20, *AUTO]),
         ("flash", ["-tp", 2, "-dcp", 2, "--max-num-seqs", 40, *AUTO]),
         ("glm-quarter", ["--imitate-ranks", 4, "--max-num-seqs", 70, *AUTO]),
         ("flash", ["--imitate-ranks", 2, "--max-num-seqs", 8]),
@@ -122,3 +123,15 @@ def test_the_shared_expert_runs_beside_the_router_until_either_fills_the_gpu(pro
 def test_where_kernels_take_over(probe, full_size_folder, rows, kernel):
     before, after = (probe(full_size_folder("flash"), "H100", f"prefill {n}") for n in (rows - 1, rows))
     assert kernel in after and (rows == 4 or kernel not in before)
+
+
+def test_ranks_reduce_a_long_prompt_in_halves(probe, full_size_folder):
+    def reduced_rows(rows, *flags):
+        tasks = tasks_of(
+            probe(full_size_folder("glm-mix"), "H100", f"prefill {rows}", "-tp", 4, *NO_DRAFTS, *flags)
+        )
+        return [task.blocks for task in tasks if task.kernel == "all_reduce"]
+
+    assert reduced_rows(2100) == [1088, 1012] * 184
+    assert reduced_rows(2000) == [2000] * 184
+    assert reduced_rows(2100, "--no-enable-dbo") == [2100] * 184

@@ -33,7 +33,7 @@ typedef struct {
     char kind[128];
     Peers *peers; /* these two are NULL with one rank */
     Nccl *nccl;
-    SlotHome wanted_slots;
+    CudaOptions options;
     SlotMemory slot_memory;
     PeerSlots peer_slots;
     Sampling *samplings; /* by slot */
@@ -86,9 +86,11 @@ static bool survey_link(Backend *backend, LinkSurvey *survey, Error *error) {
     ReductionChoice choice = {.device = &self->device,
                               .nccl = self->nccl,
                               .peers = self->peers,
-                              .wanted = self->wanted_slots,
+                              .wanted = self->options.slots,
                               .without_peer_access = peer_access_is_ruled_out(),
                               .survey = survey};
+    if (self->device.gpu.halving_rows && !choose_halving(&choice, self->options.always_halves))
+        self->device.gpu.halving_rows = 0;
     return choose_reductions(&choice, &self->slot_memory, &self->peer_slots, error);
 }
 
@@ -377,7 +379,7 @@ Backend *cuda_backend_open(const CudaOptions *options, Gpu *gpu, Error *error) {
         return NULL;
     }
     *gpu = self->device.gpu;
-    self->wanted_slots = options->slots;
+    self->options = *options;
     /* All that decides which kernels run. */
     snprintf(self->kind, sizeof self->kind, "sm_%d with %d SMs of %d KB, %zu MB of L2 and %.0f GB/s",
              gpu->compute_capability, gpu->sms, gpu->shared_per_sm >> 10, gpu->l2_bytes >> 20,

@@ -11,7 +11,8 @@ typedef enum { SLOTS_ANYWHERE, SLOTS_IN_PEERS, SLOTS_IN_HOST, SLOTS_NOWHERE } Sl
 typedef struct {
     GpuOptions gpu;
     SlotHome slots;
-    int index; /* among the visible GPUs; past them it wraps around, which the caller must refuse */
+    bool always_halves; /* if not, a fast link turns GpuOptions.halving_rows off */
+    int index;          /* among the visible GPUs; past them it wraps around, which the caller must refuse */
 } CudaOptions;
 
 /* Also describes the GPU. Without a usable one: NULL, and a message that names what is needed. */

@@ -7,11 +7,16 @@ static Launch on_stream(const CudaDevice *device, Launch launch, StreamId stream
 }
 
 static void run_collective(const Nccl *nccl, const Collective *collective) {
+    if (!nccl) return; /* the ranks are imitated */
     switch (collective->kind) {
     case COLLECTIVE_SUM_F32: nccl_all_reduce_f32(nccl, collective->data, collective->count); break;
     case COLLECTIVE_SUM_BF16: nccl_all_reduce_bf16(nccl, collective->data, collective->count); break;
     case COLLECTIVE_MAX_U64: nccl_all_reduce_max(nccl, collective->data, collective->count); break;
     case COLLECTIVE_ALL_GATHER: nccl_all_gather(nccl, collective->data, collective->count); break;
+    case COLLECTIVE_SUM_IN_BACKGROUND:
+        nccl_all_reduce_in_background(nccl, collective->data, collective->count);
+        break;
+    case COLLECTIVE_AWAIT_BACKGROUND: nccl_await_background(nccl); break;
     case COLLECTIVE_ALL_TO_ALL: nccl_all_to_all(nccl, collective->data, collective->count); break;
     }
 }

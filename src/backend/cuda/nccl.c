@@ -13,6 +13,7 @@
 #include "backend/cuda/nccl_log.h"
 #include "backend/cuda/nccl_settings.h"
 #include "base/buffer.h"
+#include "base/clock.h"
 #include "base/half.h"
 #include "base/machine.h"
 #include "model/program.h"
@@ -46,8 +47,9 @@ struct Nccl {
 
     void *comm;
     Peers *peers;
-    cudaStream_t stream;
-    Bf16 *trial; /* on the device, for nccl_try_sums */
+    cudaStream_t stream, background;
+    cudaEvent_t terms_ready, sums_ready; /* around the latest all-reduce in the background */
+    Bf16 *trial;                         /* on the device, for nccl_try_sums */
     int trial_count;
     pthread_t watchdog;
     atomic_bool closing;
@@ -121,7 +123,17 @@ static void *watch(void *argument) {
 }
 
 /* NCCL connects the ranks only with the first collective. */
+/* Its kernels should get their SMs before the GEMM that becomes ready with them. */
+static void open_background(Nccl *nccl) {
+    int highest = 0;
+    cudaDeviceGetStreamPriorityRange(NULL, &highest);
+    cudaStreamCreateWithPriority(&nccl->background, cudaStreamNonBlocking, highest);
+    cudaEventCreateWithFlags(&nccl->terms_ready, cudaEventDisableTiming);
+    cudaEventCreateWithFlags(&nccl->sums_ready, cudaEventDisableTiming);
+}
+
 static void init_communicator(Nccl *nccl) {
+    open_background(nccl);
     Place place = nccl->peers->place;
     ncclUniqueId own = {0}, all[MAX_RANKS];
     if (place.rank == 0) insist(nccl, nccl->ncclGetUniqueId(&own));
@@ -177,6 +189,9 @@ void nccl_close(Nccl *nccl) {
     nccl->closing = true;
     pthread_join(nccl->watchdog, NULL);
     nccl->ncclCommAbort(nccl->comm);
+    cudaStreamDestroy(nccl->background);
+    cudaEventDestroy(nccl->terms_ready);
+    cudaEventDestroy(nccl->sums_ready);
     cudaFree(nccl->trial);
     free(nccl);
 }
@@ -196,6 +211,17 @@ void nccl_all_reduce_bf16(const Nccl *nccl, Bf16 *values, size_t count) {
 void nccl_all_reduce_max(const Nccl *nccl, uint64_t *values, size_t count) {
     all_reduce(nccl, values, count, NCCL_UINT64, NCCL_MAX);
 }
+
+void nccl_all_reduce_in_background(const Nccl *nccl, Bf16 *values, size_t count) {
+    cudaEventRecord(nccl->terms_ready, nccl->stream);
+    nccl_await_background(nccl);
+    cudaStreamWaitEvent(nccl->background, nccl->terms_ready, 0);
+    insist(nccl,
+           nccl->ncclAllReduce(values, values, count, NCCL_BF16, NCCL_SUM, nccl->comm, nccl->background));
+    cudaEventRecord(nccl->sums_ready, nccl->background);
+}
+
+void nccl_await_background(const Nccl *nccl) { cudaStreamWaitEvent(nccl->stream, nccl->sums_ready, 0); }
 
 void nccl_all_gather(const Nccl *nccl, void *parts, size_t bytes) {
     const char *own = (char *)parts + nccl->peers->place.rank * bytes;
@@ -230,4 +256,21 @@ bool nccl_try_sums(Nccl *nccl, float *values, int count, int repeats, Error *err
     for (int i = 0; i < count; i++) values[i] = bf16_to_float(narrow[i]);
     free(narrow);
     return ok;
+}
+
+/* The first of the two also sets up NCCL's buffers for this size. */
+double nccl_time_sum(const Nccl *nccl, size_t count) {
+    Error error;
+    Bf16 *values = NULL;
+    double start = 0;
+    bool ok = cuda_check(cudaMalloc((void **)&values, count * sizeof *values), &error);
+    for (int round = 0; ok && round < 2; round++) {
+        start = clock_seconds();
+        nccl_all_reduce_bf16(nccl, values, count);
+        ok = cuda_check(cudaStreamSynchronize(nccl->stream), &error);
+    }
+    double seconds = clock_seconds() - start;
+    if (!ok) nccl->peers->fail(nccl->peers, error.message);
+    cudaFree(values);
+    return seconds;
 }

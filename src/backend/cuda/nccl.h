@@ -20,6 +20,11 @@ void nccl_all_reduce_f32(const Nccl *nccl, float *values, size_t count);
 void nccl_all_reduce_bf16(const Nccl *nccl, Bf16 *values, size_t count);
 void nccl_all_reduce_max(const Nccl *nccl, uint64_t *values, size_t count);
 
+/* A BF16 all-reduce on a stream of its own, which starts once the GPU's stream has come this far. That goes
+ * on as soon as the previous such all-reduce has ended. No graph can capture these two. */
+void nccl_all_reduce_in_background(const Nccl *nccl, Bf16 *values, size_t count);
+void nccl_await_background(const Nccl *nccl);
+
 /* `parts` is [ranks][bytes], and each rank has filled its own. */
 void nccl_all_gather(const Nccl *nccl, void *parts, size_t bytes);
 
@@ -28,3 +33,6 @@ void nccl_all_to_all(const Nccl *nccl, void *parts, size_t bytes);
 
 /* Backend.reduce, on the host's values. */
 bool nccl_try_sums(Nccl *nccl, float *values, int count, int repeats, Error *error);
+
+/* The seconds of one BF16 all-reduce. */
+double nccl_time_sum(const Nccl *nccl, size_t count);

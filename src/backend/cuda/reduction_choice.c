@@ -206,3 +206,19 @@ bool choose_reductions(const ReductionChoice *choice, SlotMemory *memory, PeerSl
                   slots->max_rows, HOME_NAMES[memory->home]);
     return true;
 }
+
+/* The limit lies between what PCIe and NVLink deliver. Above it, reductions take less of a prompt's time than
+ * the halves' smaller GEMMs would add. */
+bool choose_halving(const ReductionChoice *choice, bool forced) {
+    static const double FAST_BYTES_PER_SECOND = 80e9;
+    enum { VALUES = 8 << 20 };
+    double own = nccl_time_sum(choice->nccl, VALUES), all[MAX_RANKS], slowest = 0;
+    choice->peers->exchange(choice->peers, &own, sizeof own, all);
+    for (int rank = 0; rank < choice->peers->place.ranks; rank++) slowest = MAX(slowest, all[rank]);
+    double speed = VALUES * sizeof(Bf16) / slowest;
+    bool halves = forced || speed < FAST_BYTES_PER_SECOND;
+    buffer_printf(&choice->survey->report,
+                  "NCCL reduces %.1f GB/s of a long prompt, so that %s overlap with its arithmetic\n",
+                  speed / 1e9, halves ? "may" : "need not");
+    return halves;
+}

@@ -20,3 +20,7 @@ typedef struct {
  * ranks. False only if a home that was asked for by name cannot be used. A failure of the GPU ends all ranks.
  */
 bool choose_reductions(const ReductionChoice *choice, SlotMemory *memory, PeerSlots *slots, Error *error);
+
+/* Whether long steps should run in halves (plan/halves.h), which pays unless the link is fast. All ranks call
+ * it, and come to the same choice. */
+bool choose_halving(const ReductionChoice *choice, bool forced);

@@ -70,6 +70,11 @@ static const Flag PARALLEL_FLAGS[] = {
     {"disable-custom-all-reduce", FLAG_BOOL, .help = "leave every reduction between GPUs to NCCL"},
     {"all-reduce-memory", FLAG_TEXT, "auto",
      .help = "peer or host: reduce few tokens there, even if NCCL is faster", .choices = "auto|peer|host"},
+    {"enable-dbo", FLAG_BOOL,
+     .help = "on GPUs, reduce half of a prompt's chunk while the other half computes; by default if the link "
+             "is slow"},
+    {"dbo-prefill-token-threshold", FLAG_INT, "2048", .help = "the fewest tokens of a step for that",
+     RANGE(0, INT32_MAX)},
     {"imitate-ranks", FLAG_TEXT,
      .help = "for benchmarks: one GPU reduces few tokens with itself, as so many ranks", .choices = "2|4|8",
      .only_whole = true},

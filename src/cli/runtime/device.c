@@ -79,13 +79,18 @@ static int imitated_ranks(const Flags *flags) {
 }
 
 CudaOptions device_gpu_options(const Flags *flags, int index) {
-    bool parallel = flags_has(flags, "tensor-parallel-size");
-    return (CudaOptions){.gpu = {.imitated_ranks = parallel ? imitated_ranks(flags) : 0,
-                                 .kernel = flags_text(flags, "kernel"),
-                                 .invariant = device_invariant(flags),
-                                 .imitated_shared_bytes = (int)flags_int(flags, "imitate-shared-memory")},
-                         .index = index,
-                         .slots = parallel ? wanted_slots(flags) : SLOTS_NOWHERE};
+    CudaOptions options = {.gpu = {.kernel = flags_text(flags, "kernel"),
+                                   .invariant = device_invariant(flags),
+                                   .imitated_shared_bytes = (int)flags_int(flags, "imitate-shared-memory")},
+                           .index = index};
+    if (!flags_has(flags, "tensor-parallel-size")) return options;
+    options.slots = wanted_slots(flags);
+    options.gpu.imitated_ranks = imitated_ranks(flags);
+    options.always_halves = flags_bool(flags, "enable-dbo");
+    if (options.always_halves || !flags_given(flags, "enable-dbo"))
+        options.gpu.halving_rows =
+            MAX(LEAST_HALVED_ROWS, (int)flags_int(flags, "dbo-prefill-token-threshold"));
+    return options;
 }
 
 bool device_wants_gpu(const Flags *flags) {

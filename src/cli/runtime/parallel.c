@@ -8,12 +8,19 @@
 #include "cli/runtime/device.h"
 #include "ranks/processes.h"
 
-static const char *const SHARED_FLAGS[] = {"enable-expert-parallel", "decode-context-parallel-size",
-                                           "quantize-on-load",       "kv-cache-dtype",
-                                           "max-model-len",          "max-num-seqs",
-                                           "max-num-batched-tokens", "kernel",
-                                           "imitate-shared-memory",  "disable-custom-all-reduce",
-                                           "all-reduce-memory"};
+static const char *const SHARED_FLAGS[] = {"enable-expert-parallel",
+                                           "decode-context-parallel-size",
+                                           "quantize-on-load",
+                                           "kv-cache-dtype",
+                                           "max-model-len",
+                                           "max-num-seqs",
+                                           "max-num-batched-tokens",
+                                           "kernel",
+                                           "imitate-shared-memory",
+                                           "disable-custom-all-reduce",
+                                           "all-reduce-memory",
+                                           "enable-dbo",
+                                           "dbo-prefill-token-threshold"};
 
 static bool check_split_cache(const Flags *flags, int ranks, Error *error) {
     int size = (int)flags_int(flags, "decode-context-parallel-size");

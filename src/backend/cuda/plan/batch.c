@@ -59,6 +59,10 @@ size_t batch_max_bytes(const BatchLayout *layout) {
     size_t split_bytes = 0; /* of each list, in a step and for its further drafts */
     for (TileKind kind = 0; kind < TILE_KINDS; kind++)
         split_bytes += 2 * group_bytes * (MAX_SPLIT_WAVES + 2) * layout->attention->tiles[kind].wave;
+    if (layout->half_entries) { /* their lists are no longer than the step's own */
+        split_bytes *= 2;
+        row_bytes *= 2;
+    }
     size_t chunks = plan->limits.max_rows / DELTA_CHUNK + 2 * (size_t)plan->limits.max_slots;
     return split_bytes + chunks * sizeof(DeltaChunk) +
            plan->limits.max_rows * (row_bytes + sizeof(SampleRow) + sizeof(int32_t)) +
@@ -217,6 +221,44 @@ static void write_tiles(Writer *writer, GpuBatch *batch) {
     }
 }
 
+/* The rows from `first` up to `end`. The tiles of rows that decode are the step's own. */
+static BatchRows write_half(Writer *writer, const BatchRows *whole, int first, int end, Entry *entries) {
+    const Step *step = writer->step;
+    BatchRows half = {.entries = entries, .rows = whole->rows + first, .row_count = end - first};
+    if (!first) memcpy(half.lists, whole->lists, TILES_PREFILL * sizeof(TileList));
+    for (int i = 0, row = 0; i < step->entry_count; row += step->entries[i++].rows) {
+        Entry entry = step->entries[i];
+        bool chunk = i >= writer->verifying && entry.rows > 1;
+        int from = MAX(row, first), to = MIN(row + entry.rows, end);
+        if (from >= to) continue;
+        entry.position += from - row;
+        entry.rows = to - from;
+        entries[half.entry_count++] = entry;
+        if (!is_paged(writer, entry)) continue;
+        half.paged_rows = to - first;
+        if (chunk) write_entry_tiles(writer, &half, entry, from - first, TILES_PREFILL);
+    }
+    writer->step = &(Step){.entries = entries, .entry_count = half.entry_count};
+    write_splits(writer, &half.lists[TILES_PREFILL], TILES_PREFILL);
+    writer->step = step;
+    return half;
+}
+
+/* Only if the second half has nothing but chunks of prompts. */
+static void write_halves(Writer *writer, GpuBatch *batch) {
+    Entry *entries = writer->layout->half_entries;
+    int rows = batch->step.row_count, cut = first_half_rows(rows);
+    if (!entries || rows < writer->layout->gpu->halving_rows ||
+        writer->class.entries > writer->step->entry_count)
+        return;
+    for (int i = 0, end = 0; i < writer->step->entry_count; i++) {
+        end += writer->step->entries[i].rows;
+        if (end > cut && (i < writer->verifying || writer->step->entries[i].rows == 1)) return;
+    }
+    batch->halves[0] = write_half(writer, &batch->step, 0, cut, entries);
+    batch->halves[1] = write_half(writer, &batch->step, cut, rows, entries + batch->halves[0].entry_count);
+}
+
 static void write_sample_rows(Writer *writer, GpuBatch *batch) {
     batch->sample_rows = next_address(writer);
     for (int e = 0; e < writer->class.entries; e++) {
@@ -335,6 +377,7 @@ GpuBatch batch_write(const BatchLayout *layout, const Step *step, StepClass clas
     if (drafts) write_further_rows(&writer, &batch);
     write_all_splits(&writer, &batch.step);
     write_all_splits(&writer, &batch.further);
+    write_halves(&writer, &batch);
 
     writer.bytes = ROUND_UP(writer.bytes, _Alignof(Admission));
     batch.admissions = append(&writer, step->admissions, step->admission_count * sizeof(Admission));

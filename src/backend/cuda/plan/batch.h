@@ -67,6 +67,8 @@ typedef struct {
 
     bool chunk_samples; /* some entry of several rows, that does not verify */
 
+    BatchRows halves[2]; /* the step's rows again, if they run in halves (halves.h) */
+
     BatchRows further; /* for the drafts after the first: a row for each entry that samples */
     const Drafter *drafters;
 
@@ -84,7 +86,12 @@ typedef struct {
     const Plan *plan;
     uint8_t *device;     /* where batches lie on the GPU */
     TileLength *lengths; /* on the host, to work in: room for batch_max_tiles */
+    Entry *half_entries; /* on the host, for the latest batch: room for one more than the slots. NULL for no
+                            halves */
 } BatchLayout;
+
+/* A whole number of the GEMMs' usual tiles. The second half is no larger. */
+static inline int first_half_rows(int rows) { return ROUND_UP(CEIL_DIV(rows, 2), 64); }
 
 size_t batch_max_tiles(const BatchLayout *layout);
 size_t batch_max_bytes(const BatchLayout *layout);

@@ -14,6 +14,8 @@ static const struct {
     [BUFFER_MASKS] = {"masks", ELEMENT_I32},
     [BUFFER_RESULTS] = {"results", ELEMENT_BYTE},
     [BUFFER_PARTIAL_SUMS] = {"partial_sums", ELEMENT_F32},
+    [BUFFER_FIRST_HALF_SUMS] = {"first_half_sums", ELEMENT_BF16},
+    [BUFFER_SECOND_HALF_SUMS] = {"second_half_sums", ELEMENT_BF16},
     [BUFFER_TOKENS] = {"tokens", ELEMENT_I32},
     [BUFFER_CACHE_INDICES] = {"cache_indices", ELEMENT_I32},
     [BUFFER_COS_SIN] = {"cos_sin", ELEMENT_F32},

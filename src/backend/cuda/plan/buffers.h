@@ -13,6 +13,8 @@ typedef enum {
     BUFFER_MASKS,
     BUFFER_RESULTS,      /* scores, alternatives and drafts, for the host */
     BUFFER_PARTIAL_SUMS, /* this rank's part of the next all-reduce; UNTOUCHED_SUM between operations */
+    BUFFER_FIRST_HALF_SUMS,
+    BUFFER_SECOND_HALF_SUMS, /* what is all-reduced in the background (halves.h) */
 
     /* Scratch, which shares memory by lifetime. */
     BUFFER_TOKENS,

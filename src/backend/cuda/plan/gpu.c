@@ -122,6 +122,7 @@ bool gpu_configure(Gpu *gpu, const GpuOptions *options, Error *error) {
     gpu->only_wgmma = asks_for(options, "wgmma");
     gpu->invariant = options->invariant;
     gpu->imitated_ranks = options->imitated_ranks;
+    gpu->halving_rows = gpu->invariant ? 0 : options->halving_rows;
     return true;
 }
 

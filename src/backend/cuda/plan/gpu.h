@@ -20,13 +20,16 @@ typedef struct {
     bool only_wgmma;    /* and where they are not */
     bool invariant;     /* a row's sums are added in the same order, whatever other rows there are */
     int imitated_ranks; /* few rows take the fused all-reduce through the GPU's own memory; or 0 */
+    int halving_rows;   /* with several ranks, steps of so many rows may run in halves (halves.h); or 0 */
 } Gpu;
+
+enum { LEAST_HALVED_ROWS = 256 };
 
 typedef struct {
     const char *kernel; /* "mma", "wgmma", or "auto" or NULL to choose by shape */
     bool invariant;
     int imitated_shared_bytes; /* act as a card without wgmma whose SMs have so much shared memory; or 0 */
-    int imitated_ranks;
+    int imitated_ranks, halving_rows;
 } GpuOptions;
 
 /* An idle card, by a name such as "RTX PRO 6000". Case, spaces and "NVIDIA GeForce" do not matter. The

@@ -138,10 +138,25 @@ static void add_nccl_all_reduce(Pass *pass) {
     pass->pending = (Pending){.add = {.values = all.data, .terms = terms}, .buffers = BUFFER_BIT(all.id)};
 }
 
+static void add_background_all_reduce(Pass *pass) {
+    NormOp op = rows_of(pass, pass->sums);
+    op.out = pass->background_sums;
+    plan_all_reduce(pass->planner, op,
+                    (Collective){.kind = COLLECTIVE_SUM_IN_BACKGROUND,
+                                 .data = op.out.data,
+                                 .count = (size_t)op.rows * op.width});
+    pass->pending = (Pending){.add = {.values = op.out.data, .terms = 1}, .buffers = BUFFER_BIT(op.out.id)};
+}
+
+bool pass_reduces(const Pass *pass, const GpuLayer *layer) {
+    return pass->program->ranks > 1 ? layer->op->reduces : !layer->next_shares_input;
+}
+
 void pass_all_reduce(Pass *pass, const GpuLayer *layer) {
-    bool due = pass->program->ranks > 1 ? layer->op->reduces : !layer->next_shares_input;
-    if (!due || pass->only_stores) return;
-    if (fuses_all_reduce(pass))
+    if (!pass_reduces(pass, layer) || pass->only_stores) return;
+    if (pass->background_sums.elements)
+        add_background_all_reduce(pass);
+    else if (fuses_all_reduce(pass))
         add_fused_all_reduce(pass);
     else if (pass->program->ranks > 1)
         add_nccl_all_reduce(pass);

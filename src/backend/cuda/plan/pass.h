@@ -20,7 +20,8 @@ typedef struct {
     bool only_stores; /* attention fills the KV cache, and goes no further */
 
     View residual;
-    View sums; /* where operations add their results: the residual stream itself, with one rank */
+    View sums;            /* where operations add their results: the residual stream itself, with one rank */
+    View background_sums; /* only for one of two halves (halves.h) */
     Pending pending;
     View normed; /* the latest norm's result */
     PassStreams streams;
@@ -46,6 +47,9 @@ GemmInput pass_input(Pass *pass, const GpuLayer *layer, bool may_fuse);
 
 /* Ends an operation: adds the matrix times x to the sums. */
 void pass_output(const Pass *pass, const GpuMatrix *matrix, View x, float scale);
+
+/* Whether the ranks, real or imitated, sum their results after the layer. */
+bool pass_reduces(const Pass *pass, const GpuLayer *layer);
 
 /* Sums the ranks' results, if that is due after the layer. Their addition to the residual stream may be left
  * pending. */

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/plan/graph_classes.h"
 #include "backend/cuda/plan/sparse_tasks.h"
+#include "backend/cuda/plan/halves.h"
 #include "backend/cuda/plan/step_tasks.h"
 
 /* Rows of logits are large, and a GEMM of so many already reads the head at little cost for each. */
@@ -71,6 +72,7 @@ static void place_state(GpuPlan *plan, const Program *program) {
     plan->batch = (BatchLayout){
         .gpu = &plan->gpu, .program = program, .attention = &plan->model.attention, .plan = &plan->sizes};
     plan->batch.lengths = xcalloc(batch_max_tiles(&plan->batch), sizeof(TileLength));
+    place_halves(plan);
     plan->batch.device = allocator_take(allocator, batch_max_bytes(&plan->batch));
     plan->masks = allocator_take(allocator, decode_rows * mask_words(program->vocab) * sizeof(uint32_t));
     plan->scores = allocator_take(allocator, rows * sizeof(TokenLogprob));
@@ -102,6 +104,10 @@ static void probe_sampling(Probe *probe, const Step *step, StepClass class) {
         class.whole_rows = whole;
         GpuBatch batch = batch_write(&probe->plan->batch, step, class, probe->batch);
         plan_step(probe->plan, &batch, &probe->tasks);
+        if (batch.halves[0].row_count) { /* other steps of this size cannot be halved */
+            batch.halves[0].row_count = 0;
+            plan_step(probe->plan, &batch, &probe->tasks);
+        }
         if (!gpu_plan_may_screen(probe->plan, class)) continue;
         batch.class.screened = true;
         plan_step(probe->plan, &batch, &probe->tasks);
@@ -235,6 +241,8 @@ void gpu_plan_close(GpuPlan *plan) {
     plan->model.layers = NULL;
     free(plan->batch.lengths);
     plan->batch.lengths = NULL;
+    free(plan->batch.half_entries);
+    plan->batch.half_entries = NULL;
 }
 
 bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, Error *error) {

@@ -37,7 +37,9 @@ typedef struct {
     Drafts *drafts;
     PeerSlots peer_slots;
     View partial_sums; /* with several ranks, or slots */
-    uint8_t *cache;    /* the caller sets it, and the guard among the workspaces */
+    View half_sums[2];
+    Gpu beside_link; /* with halves: the GPU, less the SMs that are left to NCCL */
+    uint8_t *cache;  /* the caller sets it, and the guard among the workspaces */
     Workspaces workspaces;
 
     ScratchLayout scratch;

@@ -95,13 +95,18 @@ static void note_writes(Progress *progress, long index) {
     }
 }
 
+/* The second half reads the first one's keys early, as if an earlier step had stored them. */
+static bool ends_half(const Task *task) {
+    return task->kind == TASK_ALL_REDUCE && task->all_reduce.collective.kind == COLLECTIVE_SUM_IN_BACKGROUND;
+}
+
 static void assign_triggers(TaskList *list, const Gpu *gpu) {
     /* Task -1 stands for all that came before the list. */
     Progress progress = {.tasks = list->tasks, .complete = -2};
     for (BufferId id = 0; id < BUFFER_COUNT; id++) progress.last_write[id] = -1;
     for (long i = 0; i < (long)list->count; i++) {
         Task *task = &list->tasks[i];
-        task->launch.pdl = gpu->pdl && make_ready(&progress, task->early_reads, i);
+        task->launch.pdl = gpu->pdl && !ends_half(task) && make_ready(&progress, task->early_reads, i);
         if (task->stream == MAIN_STREAM && !task->launch.pdl) progress.complete = i - 1;
         /* It should start to poll only once the GEMM that it polls is at work. */
         if (task->kind == TASK_FUSED_ALL_REDUCE && task->optional_reads && i > 0 &&

@@ -1,5 +1,6 @@
 #include "backend/cuda/plan/step_tasks.h"
 
+#include "backend/cuda/plan/halves.h"
 #include "backend/cuda/plan/operations.h"
 #include "backend/cuda/plan/sampling_tasks.h"
 
@@ -56,10 +57,29 @@ static void add_operation(Pass *pass, const GpuLayer *layer) {
     pass_all_reduce(pass, layer);
 }
 
+/* Each half in turn goes as far as its next all-reduce. */
+static void add_layers_in_halves(StepPlanner *step, int end) {
+    Pass *pass = &step->pass;
+    const GpuLayer *layers = pass->plan->model.layers;
+    if (step->next_op == 0) {
+        pass_embed(pass, 0, pass->residual);
+        halves_split(pass, step->halves);
+        step->next_op++;
+    }
+    while (step->next_op < end) {
+        int first = step->next_op;
+        while (!pass_reduces(pass, &layers[step->next_op++])) continue;
+        for (int half = 0; half < 2; half++)
+            for (int i = first; i < step->next_op; i++) add_operation(&step->halves[half], &layers[i]);
+        if (step->next_op == pass->program->op_count - 1) halves_join(step->halves);
+    }
+}
+
 /* Adds the program's operations up to `end`, or up to the head. */
 static void add_layers(StepPlanner *step, int end) {
     Pass *pass = &step->pass;
     const Program *program = pass->program;
+    if (pass->batch->halves[0].row_count) add_layers_in_halves(step, MIN(end, program->op_count - 1));
     for (; step->next_op < MIN(end, program->op_count - 1); step->next_op++) {
         int i = step->next_op;
         if (i == 0)

@@ -16,7 +16,7 @@ void plan_step(GpuPlan *plan, const GpuBatch *batch, TaskList *list);
 typedef struct {
     GpuPlan *plan;
     Planner planner;
-    Pass pass;
+    Pass pass, halves[2];
     int next_op;
 } StepPlanner;
 

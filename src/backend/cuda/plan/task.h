@@ -92,7 +92,10 @@ typedef struct {
         COLLECTIVE_SUM_BF16,
         COLLECTIVE_MAX_U64,
         COLLECTIVE_ALL_GATHER,
-        COLLECTIVE_ALL_TO_ALL
+        COLLECTIVE_ALL_TO_ALL,
+        /* Later tasks wait only for the previous one of this kind, or for this one after the next kind. */
+        COLLECTIVE_SUM_IN_BACKGROUND,
+        COLLECTIVE_AWAIT_BACKGROUND,
     } kind;
     void *data;
     size_t count;
