@@ -10,6 +10,7 @@ from support.cases import CASES, FAMILIES, FORMATS
 from support.checkpoint import Checkpoint
 from support.formats import Awq, CompressedTensors, Gptq
 from support.logprobs import distance, generate
+from support.machines import ranks_on_one_gpu
 from support.server import Server
 
 
@@ -59,6 +60,34 @@ def test_the_fast_path(recorded, name):
     model = recorded(name)
     with Server(model.folder, "-tp", 4) as server:
         assert distance(server.score(model.tokens), model.logprobs) < model.tolerance("cpu")
+
+
+def test_shortlists_draw_what_whole_rows_do(recorded, device):
+    """Logprobs make the ranks gather whole rows."""
+    model = recorded("kv_b-gptq")
+    settings = [
+        {"top_p": 0.7},
+        {"top_k": 5},
+        {"min_p": 0.3},
+        {"top_k": 64, "top_p": 0.5, "min_p": 0.01, "presence_penalty": 1, "repetition_penalty": 1.2},
+        {"top_k": 1, "logit_bias": {"3": 100, "200": 100}},
+        {"top_k": 20, "top_p": 0.9, "allowed_token_ids": [5, 6, 7]},
+    ]
+    prompts = [model.tokens[:length] for length in range(1, 17)]
+    flags = ["--batch-invariant", "--no-enable-prefix-caching"]
+    with (
+        ranks_on_one_gpu(model.folder, 2, *flags)
+        if device == "cuda"
+        else Server(model.folder, "-tp", 2, *flags, device=device)
+    ) as server:
+        for seed, fields in enumerate(settings):
+            reply = server.complete(
+                prompts, max_tokens=6, seed=seed, ignore_eos=True, return_token_ids=True, **fields
+            )
+            drawn = [
+                choice["token_ids"] for choice in sorted(reply["choices"], key=lambda choice: choice["index"])
+            ]
+            assert drawn == [ids for ids, _ in generate(server, prompts, 6, seed=seed, **fields)], fields
 
 
 def test_rounding_on_load_and_an_fp8_cache(recorded, alone):

@@ -81,7 +81,9 @@ def test_whole_rows_of_logits_are_sent_only_for_requests_that_need_them(start, t
 
     for fields in ({"temperature": 0, "top_p": 0.5}, {"temperature": 1, "repetition_penalty": 2}):
         assert bytes_per_token(**fields) < vocab / 4
-    for fields in ({"top_p": 0.5}, {"temperature": 0, "logprobs": 1}):
+    for fields in ({"top_p": 0.5}, {"top_k": 64, "top_p": 0.95, "min_p": 0.1}):
+        assert bytes_per_token(**fields) < vocab / 2
+    for fields in ({"top_k": 65}, {"temperature": 0, "logprobs": 1}):
         assert bytes_per_token(**fields) > 2 * vocab
 
 

@@ -1,15 +1,16 @@
 /* The head: logits for a few rows at a time, and sampling. Ranks each hold a part of the vocabulary, and
- * exchange either whole rows or only their nominees (sampler.h). */
+ * exchange their nominees (sampler.h), their shortlists (shortlists.h) or whole rows. */
 #include <float.h>
 #include <math.h>
 
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/ops.h"
 #include "backend/cpu/sampler.h"
+#include "backend/cpu/shortlists.h"
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
 
-enum { LOGITS, INPUTS, NOMINEES }; /* the work buffers */
+enum { LOGITS, INPUTS, NOMINEES, SHORTLISTS, MASSES }; /* the work buffers */
 
 typedef struct {
     const Context *context;
@@ -25,6 +26,8 @@ HeadLayer head_plan(Context *context, const Head *op, const Packed *known) {
     const Program *program = context->program;
     CHECK(program->ranks > 1 || op->matrix->rows == program->vocab);
     need_work_bytes(context, NOMINEES, sizeof(Nominee) * HEAD_ROWS * program->ranks);
+    need_work_bytes(context, SHORTLISTS, sizeof(Shortlist) * HEAD_ROWS * (program->ranks + 1));
+    need_work_bytes(context, MASSES, sizeof(Masses) * HEAD_ROWS);
     need_work_bytes(context, LOGITS, sizeof(float) * HEAD_ROWS * program->vocab);
     need_work_bytes(context, INPUTS, sizeof(float) * HEAD_ROWS * program->hidden);
     need_worker_bytes(context, sampler_scratch_bytes(program->vocab));
@@ -42,7 +45,29 @@ static const Slot *slot_of(const Job *job, int index) {
 /* Whether the row is sampled from all of its logits, rather than elected among the ranks' nominees. */
 static bool is_whole(const Job *job, int index) {
     if (!job->context->reducer) return true;
-    return job->scored && needs_whole_row(&slot_of(job, index)->sampling, job->scored[index].top);
+    return job->scored && needs_every_logit(&slot_of(job, index)->sampling, job->scored[index].top);
+}
+
+static bool is_shortlisted(const Job *job, int index) {
+    return !is_whole(job, index) && job->scored && job->scored[index].samples &&
+           needs_whole_row(&slot_of(job, index)->sampling, -1);
+}
+
+/* A row has one for each rank. After all rows' come the merged ones. */
+static Shortlist *shortlists_of(const Job *job, int index) {
+    return (Shortlist *)job->context->work[SHORTLISTS] + index * job->context->program->ranks;
+}
+
+static Shortlist *merged_shortlist(const Job *job, int index) {
+    return shortlists_of(job, HEAD_ROWS) + index;
+}
+
+static Masses *masses_of(const Job *job, int index) { return (Masses *)job->context->work[MASSES] + index; }
+
+static OwnLogits own_logits(const Job *job, int index) {
+    int first = job->context->program->first_token;
+    return (OwnLogits){floats_row(job->logits, index) + first, first, job->layer->matrix->rows,
+                       &slot_of(job, index)->sampling};
 }
 
 static Nominee *nominees_of(const Job *job, int index) {
@@ -68,6 +93,29 @@ static bool all_finite(const float *values, int count) {
     return !faults;
 }
 
+/* Leaves the row's logits adjusted. */
+static void offer_shortlist(const Job *job, int index, int worker) {
+    const Program *program = job->context->program;
+    Shortlist *list = shortlists_of(job, index) + program->rank;
+    OwnLogits own = own_logits(job, index);
+    int position = row_of(job, index).position + 1;
+    if (!all_finite(scaled_logits(job, index) + own.first, own.count)) {
+        list->count = NAN;
+        return;
+    }
+    sampler_adjust(floats_row(job->logits, index), program->vocab, slot_of(job, index), position,
+                   job->scored[index].mask, worker_memory(job->context, worker));
+    shortlist_make(own, position, list);
+}
+
+static void weigh_row(void *argument, int index, int worker) {
+    (void)worker;
+    const Job *job = argument;
+    if (is_shortlisted(job, index))
+        shortlist_weigh(own_logits(job, index), shortlists_of(job, index), job->context->program->ranks,
+                        merged_shortlist(job, index), masses_of(job, index));
+}
+
 /* Leaves zeros wherever other ranks have something to add. */
 static void offer_row(void *argument, int index, int worker) {
     const Job *job = argument;
@@ -78,7 +126,10 @@ static void offer_row(void *argument, int index, int worker) {
     for (int i = 0; i < program->first_token; i++) logits[i] = filler;
     for (int i = program->first_token + job->layer->matrix->rows; i < program->vocab; i++) logits[i] = filler;
     Nominee *nominees = memset(nominees_of(job, index), 0, program->ranks * sizeof(Nominee));
-    if (whole) return;
+    memset(shortlists_of(job, index), 0, program->ranks * sizeof(Shortlist));
+    *masses_of(job, index) = (Masses){0};
+    if (is_shortlisted(job, index)) offer_shortlist(job, index, worker);
+    if (whole || is_shortlisted(job, index)) return;
     nominees[program->rank] =
         sampler_nominate(context->kernels, scaled_logits(job, index), program->vocab, slot_of(job, index),
                          row_of(job, index).position + 1 + drafts, drafts ? NULL : job->scored[index].mask,
@@ -95,6 +146,15 @@ static bool any_rank_has_no_number(const Job *job, int index) {
     return found;
 }
 
+static void share_shortlists(Job *job) {
+    const Context *context = job->context;
+    size_t rows = job->logits.rows;
+    reducer_sum(context->reducer, context->work[SHORTLISTS],
+                sizeof(Shortlist) / sizeof(float) * rows * context->program->ranks);
+    pool_run(context->pool, job->logits.rows, weigh_row, job);
+    reducer_sum(context->reducer, context->work[MASSES], sizeof(Masses) / sizeof(float) * rows);
+}
+
 static void share_logits(Job *job) {
     const Context *context = job->context;
     int rows = job->logits.rows, whole_rows = 0;
@@ -105,7 +165,10 @@ static void share_logits(Job *job) {
         whole_rows += end - first;
     }
     size_t floats = sizeof(Nominee) / sizeof(float) * rows * context->program->ranks;
-    if (whole_rows < rows) reducer_sum(context->reducer, context->work[NOMINEES], floats);
+    int shortlisted_rows = 0;
+    for (int index = 0; index < rows; index++) shortlisted_rows += is_shortlisted(job, index);
+    if (shortlisted_rows) share_shortlists(job);
+    if (whole_rows + shortlisted_rows < rows) reducer_sum(context->reducer, context->work[NOMINEES], floats);
 }
 
 static void project(Job *job, const Norm *norm, int rows) {
@@ -129,6 +192,14 @@ static void score_row(void *argument, int index, int worker) {
     const ScoredRow *scored = &job->scored[index];
     const Slot *slot = slot_of(job, index);
     int vocab = context->program->vocab, next = row_of(job, index).position + 1;
+    if (is_shortlisted(job, index)) {
+        const Shortlist *list = merged_shortlist(job, index);
+        job->scores[scored->score] =
+            (TokenLogprob){.token = isnan(list->count) ? NOT_FINITE
+                                                       : shortlist_winner(list, masses_of(job, index),
+                                                                          slot->sampling.top_p)};
+        return;
+    }
     if (!is_whole(job, index)) {
         int token = scored->samples
                         ? sampler_elect(nominees_of(job, index), context->program->ranks, slot, next)

@@ -44,6 +44,12 @@ static void adjust(float *logits, int vocab, const Slot *slot, int position, con
         for (int i = 0; i < slot->ban_count; i++) logits[slot->bans[i]] = -INFINITY;
 }
 
+void sampler_adjust(float *logits, int vocab, const Slot *slot, int position, const uint32_t *mask,
+                    void *scratch) {
+    adjust(logits, vocab, slot, position, mask);
+    penalize(logits, slot, position, scratch);
+}
+
 static uint32_t float_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
@@ -173,8 +179,7 @@ static int choose(const Kernels *kernels, Candidates candidates, int vocab, cons
 int sampler_sample(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
                    const uint32_t *mask, void *scratch) {
     Candidates candidates = start_candidates(logits, vocab, scratch);
-    adjust(candidates.gaps, vocab, slot, position, mask);
-    penalize(candidates.gaps, slot, position, candidates.tokens);
+    sampler_adjust(candidates.gaps, vocab, slot, position, mask, candidates.tokens);
     return choose(kernels, candidates, vocab, &slot->sampling, position);
 }
 
@@ -191,10 +196,7 @@ int sampler_draft(const Kernels *kernels, const float *logits, int vocab, const 
 Nominee sampler_nominate(const Kernels *kernels, const float *logits, int vocab, const Slot *slot,
                          int position, const uint32_t *mask, bool drafts, void *scratch) {
     Candidates candidates = start_candidates(logits, vocab, scratch);
-    if (!drafts) {
-        adjust(candidates.gaps, vocab, slot, position, mask);
-        penalize(candidates.gaps, slot, position, candidates.tokens);
-    }
+    if (!drafts) sampler_adjust(candidates.gaps, vocab, slot, position, mask, candidates.tokens);
     /* Choosing overwrites the logits, and only top-p needs the weights. */
     const float *adjusted = memcpy(candidates.weights, candidates.gaps, vocab * sizeof *logits);
     Sampling bare = bare_sampling(slot);

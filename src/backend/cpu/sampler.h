@@ -11,6 +11,10 @@ size_t sampler_scratch_bytes(int vocab);
 int sampler_sample(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
                    const uint32_t *mask, void *scratch);
 
+/* In place: the mask, the biases, the bans and the penalties. */
+void sampler_adjust(float *logits, int vocab, const Slot *slot, int position, const uint32_t *mask,
+                    void *scratch);
+
 /* The same token under no setting but the seed and the temperature. */
 int sampler_draft(const Kernels *kernels, const float *logits, int vocab, const Slot *slot, int position,
                   void *scratch);
