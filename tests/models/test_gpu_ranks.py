@@ -106,6 +106,14 @@ def test_cuda_processes_fuse_reductions_at_changing_depths(tmp_path, name, ranks
         assert server.stop() == 0 and all(other.process.wait(PATIENCE) == 0 for other in server.others)
 
 
+def test_cuda_fused_sums_have_the_bits_of_gathered_ones(recorded):
+    """The short prompt takes the fused all-reduce, and the long one goes through NCCL."""
+    model = recorded("mixed-glm4_moe")
+    flags = ["--batch-invariant", "--no-enable-prefix-caching"]
+    with ranks_on_one_gpu(model.folder, 2, *flags, memory="host") as server:
+        assert server.score(model.tokens[:30]) == server.score((model.tokens * 4)[:100])[:29]
+
+
 def test_cuda_rank_that_stops_in_a_fused_reduction_is_named(tiny_model):
     with ranks_on_one_gpu(tiny_model, 2, "--distributed-timeout-seconds", 10, memory="peer") as server:
         server.complete([1, 2, 3], max_tokens=2)
