@@ -114,12 +114,14 @@ def test_cuda_fused_sums_have_the_bits_of_gathered_ones(recorded):
         assert server.score(model.tokens[:30]) == server.score((model.tokens * 4)[:100])[:29]
 
 
-def test_cuda_rank_that_stops_in_a_fused_reduction_is_named(tiny_model):
+def test_cuda_rank_that_stops_among_fused_reductions_is_named(tiny_model):
+    """By the waiting kernel or by the heartbeats, whichever comes first."""
+    body = {"prompt": [1, 2, 3], "max_tokens": 2000, "ignore_eos": True, "stream": True}
     with ranks_on_one_gpu(tiny_model, 2, "--distributed-timeout-seconds", 10, memory="peer") as server:
-        server.complete([1, 2, 3], max_tokens=2)
+        events = (line for line in server.post("/v1/completions", body, stream=True).iter_lines() if line)
+        assert b"choices" in next(events)
         server.others[0].process.send_signal(signal.SIGSTOP)
-        assert server.post("/v1/completions", {"prompt": [1, 2, 3], "max_tokens": 50}).status_code >= 500
-        assert server.process.wait(PATIENCE) == 1 and "gave up waiting for rank 1" in server.log, server.log
+        assert b"rank 1" in list(events)[-2] and server.process.wait(PATIENCE) == 1
 
 
 def test_cuda_check_reports_on_every_way_to_reduce(tiny_model):

@@ -65,7 +65,8 @@ def sharing_one_gpu(ranks):
 def ranks_on_one_gpu(model, ranks, *flags, memory=None, timeout=120):
     """A server whose ranks share the GPU. They reduce through NCCL alone, unless `memory` is given."""
     common, envs = sharing_one_gpu(ranks)
-    flags = [*common, f"--all-reduce-memory={memory}" if memory else "--disable-custom-all-reduce", *flags]
+    way = f"--all-reduce-memory={memory}" if memory else "--disable-custom-all-reduce"
+    flags = [*common, way, "--no-enable-dbo", "--max-num-seqs", 16, *flags]  # these start sooner
     with contextlib.ExitStack() as stack:
         others = [
             stack.enter_context(Node(model, *flags, "--node-rank", rank, env=envs[rank]))

@@ -218,7 +218,7 @@ bool choose_halving(const ReductionChoice *choice, bool forced) {
     double speed = VALUES * sizeof(Bf16) / slowest;
     bool halves = forced || speed < FAST_BYTES_PER_SECOND;
     buffer_printf(&choice->survey->report,
-                  "NCCL reduces %.1f GB/s of a long prompt, so that %s overlap with its arithmetic\n",
-                  speed / 1e9, halves ? "may" : "need not");
+                  "NCCL reduces %.1f GB/s of a long prompt, so its steps run %s\n",
+                  speed / 1e9, halves ? "in halves if the model allows" : "whole");
     return halves;
 }

@@ -1,17 +1,21 @@
 #include "backend/cuda/plan/row_tasks.h"
 
+static PendingAdd bind_pending(Task *task, const Pending *pending) {
+    task->reads |= pending->buffers;
+    task->early_reads = pending->buffers & (BUFFER_BIT(BUFFER_SORTED_ROWS) | BUFFER_BIT(BUFFER_TOP_K_WEIGHTS));
+    return pending->add;
+}
+
 static NormRows bind_rows(Task *task, const NormOp *op) {
-    task->reads |= op->pending.buffers | (op->picked ? BUFFER_BIT(BUFFER_BATCH) : 0);
+    if (op->picked) task->reads |= BUFFER_BIT(BUFFER_BATCH);
     CHECK(!op->picked || !op->pending.add.values);
-    task->early_reads =
-        op->pending.buffers & (BUFFER_BIT(BUFFER_SORTED_ROWS) | BUFFER_BIT(BUFFER_TOP_K_WEIGHTS));
     size_t inputs = (size_t)(op->rows - 1) * (op->stride ? op->stride : op->width) + op->width;
     return (NormRows){.x = (float *)task_reads(task, op->x, inputs),
                       .count = op->rows,
                       .hidden = op->width,
                       .stride = op->stride,
                       .rows = op->picked,
-                      .pending = op->pending.add,
+                      .pending = bind_pending(task, &op->pending),
                       .norm = op->norm,
                       .out = op->out.data ? task_writes(task, op->out, (size_t)op->rows * op->width) : NULL};
 }
@@ -56,18 +60,13 @@ Task *plan_fused_all_reduce(Planner *planner, NormOp op, const PeerSlots *slots)
     bool may_poll = has_one_addend(planner->list, op.x.id) && !op.pending.add.values;
     Task *task =
         planner_add(planner, TASK_FUSED_ALL_REDUCE, launch_for_each(values / PACK_VALUES, FUSED_THREADS));
-    task->reads = op.pending.buffers;
     task->optional_reads = may_poll ? BUFFER_BIT(op.out.id) : 0;
     task->fused_all_reduce = (FusedAllReduce){.slots = *slots,
                                               .sums = task_updates(task, op.x, values),
                                               .residual = task_updates(task, op.out, values),
                                               .rows = op.rows,
                                               .hidden = op.width,
-                                              .pending = op.pending.add};
-    const char *variant = getenv("VARIANT");
-    task->fused_all_reduce.variant = variant ? atoi(variant) : 0;
-    if (task->fused_all_reduce.variant & 8)
-        task->launch = (Launch){.grid = {CEIL_DIV(values / PACK_VALUES, 32), 1, 1}, .threads = 32};
+                                              .pending = bind_pending(task, &op.pending)};
     return task;
 }
 

@@ -40,7 +40,7 @@ DEVICE void add_bf16(Pack &pack, float factor, uint4 pairs) {
 }
 
 /* False if they did not all appear in time. The PDL wait then settles it, also for a sum that is truly -0. */
-DEVICE bool poll_sums(const float *from, Pack &sums, int variant) {
+DEVICE bool poll_sums(const float *from, Pack &sums) {
 #pragma unroll 1
     for (uint32_t polls = 0; polls < MANY_POLLS; polls++) {
         sums = load_pack(from);
@@ -48,35 +48,44 @@ DEVICE bool poll_sums(const float *from, Pack &sums, int variant) {
 #pragma unroll
         for (float value : sums.values) complete &= __float_as_uint(value) != __float_as_uint(UNTOUCHED_SUM);
         if (complete) return true;
-        if (variant & 2) __nanosleep(100);
     }
     return false;
 }
 
-/* The results of sorted experts, in the same order as a norm adds them. */
-DEVICE void add_pending(const FusedAllReduce &p, int first_value, Pack &sums) {
-    constexpr int BATCH = 8;
-    int row = first_value / p.hidden;
-    const Bf16 *column = p.pending.values + first_value % p.hidden;
-#pragma unroll 1
-    for (int first = 0; first < p.pending.terms; first += BATCH) {
-        int sources[BATCH];
-        float weights[BATCH];
-        uint4 values[BATCH];
+/* The pending results of sorted experts. Their rows and weights are known before the PDL wait. */
+struct ExpertTerms {
+    int sources[MAX_TOP_K];
+    float weights[MAX_TOP_K];
+
+    __device__ __forceinline__ ExpertTerms(const FusedAllReduce &p, int first_value) {
+        if (!p.pending.values) return;
+        int first = first_value / p.hidden * p.pending.terms;
 #pragma unroll
-        for (int j = 0; j < BATCH; j++) {
-            bool exists = first + j < p.pending.terms;
-            sources[j] = exists ? __ldcg(p.pending.rows + row * p.pending.terms + first + j) : -1;
-            weights[j] = exists ? __ldcg(p.pending.weights + row * p.pending.terms + first + j) : 0;
+        for (int j = 0; j < MAX_TOP_K; j++) {
+            sources[j] = j < p.pending.terms ? __ldcg(p.pending.rows + first + j) : -1;
+            weights[j] = j < p.pending.terms ? __ldcg(p.pending.weights + first + j) : 0;
         }
-#pragma unroll
-        for (int j = 0; j < BATCH; j++)
-            values[j] =
-                sources[j] < 0 ? uint4{} : __ldcg((const uint4 *)(column + (size_t)sources[j] * p.hidden));
-#pragma unroll
-        for (int j = 0; j < BATCH; j++) add_bf16(sums, weights[j], values[j]);
     }
-}
+
+    /* In the same order as a norm adds them. The loads of a batch all start before any is used. */
+    __device__ __forceinline__ void add(const FusedAllReduce &p, int first_value, Pack &sums) const {
+        constexpr int BATCH = 8;
+        if (!p.pending.values) return;
+        const Bf16 *column = p.pending.values + first_value % p.hidden;
+#pragma unroll
+        for (int first = 0; first < MAX_TOP_K; first += BATCH) {
+            if (first >= p.pending.terms) break;
+            uint4 values[BATCH];
+#pragma unroll
+            for (int j = 0; j < BATCH; j++) {
+                int source = sources[first + j];
+                values[j] = source < 0 ? uint4{} : __ldcg((const uint4 *)(column + (size_t)source * p.hidden));
+            }
+#pragma unroll
+            for (int j = 0; j < BATCH; j++) add_bf16(sums, weights[first + j], values[j]);
+        }
+    }
+};
 
 DEVICE uint4 encode(const Pack &sums, float scale, uint32_t tag) {
     uint32_t words[PACK_VALUES / 2];
@@ -144,22 +153,22 @@ DEVICE bool receive(const FusedAllReduce &p, int at, uint32_t tag, uint32_t miss
 template <int RANKS>
 static __global__ void __launch_bounds__(FUSED_THREADS)
     fused_all_reduce(const __grid_constant__ FusedAllReduce p) {
-    if (!(p.variant & 4)) pdl_launch_dependents();
+    pdl_launch_dependents();
     int pack = blockIdx.x * blockDim.x + threadIdx.x;
     int first = pack * PACK_VALUES;
     if (first >= p.rows * p.hidden) return;
-    bool polls = p.polls_sums && !(p.variant & 1);
-    if (!polls) pdl_wait();
+    ExpertTerms experts(p, first);
+    if (!p.polls_sums) pdl_wait();
 
     /* The slots' zeros stand for the reductions numbered 0 and 1. */
     uint32_t count = __ldcg(p.slots.counts + pack);
     Pack residual = load_pack(p.residual + first);
     Pack sums;
-    if (!polls || !poll_sums(p.sums + first, sums, p.variant)) {
+    if (!p.polls_sums || !poll_sums(p.sums + first, sums)) {
         pdl_wait();
         sums = load_pack(p.sums + first);
     }
-    if (p.pending.values) add_pending(p, first, sums);
+    experts.add(p, first, sums);
     uint32_t number = count + 2;
     uint32_t tag = (number & 2) << 13 | (number & 4) << 28;
     int at = number % 2 * SLOT_PACKS + pack;
@@ -173,7 +182,6 @@ static __global__ void __launch_bounds__(FUSED_THREADS)
                 "st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"((uint4 *)p.slots.to[i] + at),
                 "r"(own.x), "r"(own.y), "r"(own.z), "r"(own.w)
                 : "memory");
-    if (p.variant & 4) pdl_launch_dependents();
 
     /* Receive and add. */
     uint4 terms[RANKS];

@@ -58,7 +58,6 @@ typedef struct {
      * before its PDL wait. */
     bool polls_sums;
     SpinGuard guard;
-    int variant;
 } FusedAllReduce;
 
 void launch_fused_all_reduce(const Launch *launch, const FusedAllReduce *reduce);
