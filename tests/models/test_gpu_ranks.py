@@ -40,7 +40,7 @@ def test_cuda_ranks_match_transformers(recorded, name, ranks, flags):
 
 
 def replies(server):
-    """The first two compare the ranks' winners only; the last gathers whole rows of logits."""
+    """The first two compare the ranks' winners only; the last their shortlists."""
     fields = {"max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
     draws = [
         {"temperature": 0},

@@ -62,23 +62,23 @@ def test_the_fast_path(recorded, name):
         assert distance(server.score(model.tokens), model.logprobs) < model.tolerance("cpu")
 
 
-def test_shortlists_draw_what_whole_rows_do(recorded, device):
-    """Logprobs make the ranks gather whole rows."""
-    model = recorded("kv_b-gptq")
+def test_shortlists_draw_what_whole_rows_do(tmp_path, device):
+    """Logprobs make the ranks gather whole rows. Each rank has more tokens than a GPU's block takes."""
+    folder = Checkpoint(families.llama(vocab_size=20010, num_hidden_layers=1)).write(tmp_path)
     settings = [
         {"top_p": 0.7},
         {"top_k": 5},
         {"min_p": 0.3},
         {"top_k": 64, "top_p": 0.5, "min_p": 0.01, "presence_penalty": 1, "repetition_penalty": 1.2},
-        {"top_k": 1, "logit_bias": {"3": 100, "200": 100}},
+        {"top_k": 1, "logit_bias": {"3": 100, "20000": 100}},
         {"top_k": 20, "top_p": 0.9, "allowed_token_ids": [5, 6, 7]},
     ]
-    prompts = [model.tokens[:length] for length in range(1, 17)]
+    prompts = [list(range(length)) for length in range(1, 17)]
     flags = ["--batch-invariant", "--no-enable-prefix-caching"]
     with (
-        ranks_on_one_gpu(model.folder, 2, *flags)
+        ranks_on_one_gpu(folder, 2, *flags)
         if device == "cuda"
-        else Server(model.folder, "-tp", 2, *flags, device=device)
+        else Server(folder, "-tp", 2, *flags, device=device)
     ) as server:
         for seed, fields in enumerate(settings):
             reply = server.complete(

@@ -68,6 +68,11 @@ static int any_head_cut(Probe *probe) {
     return probe->plan.model.program->ranks == 1 ? below(probe, HEAD_CUTS) : 0;
 }
 
+static LogitSharing any_sharing(Probe *probe) {
+    LogitSharing sharing = below(probe, SHARINGS);
+    return MAX(sharing, least_sharing(probe->plan.model.program));
+}
+
 /* In the order that step.h gives: verifying entries from the deepest on, those of one row, and longer ones.
  */
 static Step random_step(Probe *probe) {
@@ -103,7 +108,7 @@ static Step random_step(Probe *probe) {
 /* False if the step has no graph. */
 static bool find_graph_class(const Probe *probe, const Step *step, StepClass *class) {
     const Limits *limits = &probe->plan.sizes.limits;
-    *class = (StepClass){.whole_rows = true};
+    *class = (StepClass){.sharing = SHARE_WHOLE_ROWS};
     while (next_graph_class(limits, gpu_plan_has_mtp(&probe->plan), class))
         if (graph_class_holds(limits, *class, step)) return true;
     return false;
@@ -168,10 +173,9 @@ static bool check_graph_serves(Probe *probe, Error *error) {
 
 static bool check_steps(Probe *probe, int count, Error *error) {
     const Limits *limits = &probe->plan.sizes.limits;
-    bool one_rank = probe->plan.model.program->ranks == 1;
     StepClass class = {0};
     while (next_graph_class(limits, gpu_plan_has_mtp(&probe->plan), &class)) {
-        class.whole_rows = one_rank || below(probe, 2);
+        class.sharing = any_sharing(probe);
         class.screened = gpu_plan_may_screen(&probe->plan, class) && below(probe, 2);
         if (!check_step(probe, &(Step){0}, class, true, error)) return false;
     }
@@ -180,7 +184,7 @@ static bool check_steps(Probe *probe, int count, Error *error) {
     for (int i = 0; i < count; i++) {
         Step step = random_step(probe);
         class = step_class_of(&step);
-        class.whole_rows = one_rank || below(probe, 2);
+        class.sharing = any_sharing(probe);
         class.screened = gpu_plan_may_screen(&probe->plan, class) && below(probe, 2);
         if (!check_step(probe, &step, class, false, error)) return false;
         if (i % 8 == 0 && !check_graph_serves(probe, error)) return false;
@@ -206,7 +210,7 @@ static bool plan_decoding(Probe *probe, int streams, Error *error) {
 
 static bool plan_prefill(Probe *probe, int rows, Error *error) {
     probe->entries[0] = (Entry){.rows = rows, .scored = 1, .samples = 1, .mask = -1};
-    StepClass class = {.entries = 1, .whole_rows = true};
+    StepClass class = {.entries = 1, .sharing = SHARE_WHOLE_ROWS};
     return check_step(probe, &(Step){.entries = probe->entries, .entry_count = 1}, class, false, error);
 }
 

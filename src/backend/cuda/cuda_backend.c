@@ -214,10 +214,15 @@ static void finish_step(CudaBackend *self, Staging *staging) {
     if (self->failure == cudaSuccess) self->failure = cudaGetLastError();
 }
 
-static bool wants_whole_rows(const CudaBackend *self, const Step *step) {
-    for (const Entry *entry = step->entries; entry < step->entries + step->entry_count; entry++)
-        if (entry->scored && needs_whole_row(&self->samplings[entry->slot], entry->top)) return true;
-    return !self->nccl;
+static LogitSharing wanted_sharing(const CudaBackend *self, const Step *step) {
+    LogitSharing sharing = least_sharing(self->plan.model.program);
+    for (const Entry *entry = step->entries; entry < step->entries + step->entry_count; entry++) {
+        const Sampling *sampling = &self->samplings[entry->slot];
+        if (!entry->scored || !needs_whole_row(sampling, entry->top)) continue;
+        if (needs_every_logit(sampling, entry->top)) return SHARE_WHOLE_ROWS;
+        sharing = MAX(sharing, SHARE_SHORTLISTS);
+    }
+    return sharing;
 }
 
 static void plan_and_run_layers(CudaBackend *self, const GpuBatch *batch) {
@@ -246,7 +251,7 @@ static void submit(Backend *backend, const Step *step) {
     StepClass class = step_class_of(step);
     for (const Admission *a = step->admissions; a < step->admissions + step->admission_count; a++)
         self->samplings[a->slot] = a->sampling;
-    class.whole_rows = wants_whole_rows(self, step);
+    class.sharing = wanted_sharing(self, step);
     class.screened = gpu_plan_may_screen(plan, graph ? graph->class : class) &&
                      head_screen_pays(&plan->screen, step, self->samplings);
     staging->sampling = NULL;
@@ -254,7 +259,7 @@ static void submit(Backend *backend, const Step *step) {
         class.entries = graph->class.entries;
         class.context = graph->class.context;
         if (class.mtp_drafts == graph->class.mtp_drafts && !class.head_cut)
-            staging->sampling = graph->sampling[class.whole_rows][class.screened];
+            staging->sampling = graph->sampling[class.sharing][class.screened];
     }
     staging->batch = batch_write(&plan->batch, step, class, staging->input);
     staging->mask_count = step->mask_count;

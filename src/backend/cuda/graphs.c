@@ -6,14 +6,14 @@
 /* A step that is all padding has the same tasks as any other of its class. */
 static bool capture_class(StepGraph *graph, GpuPlan *plan, const Executor *executor, uint8_t *bytes,
                           TaskList *list, Error *error) {
-    for (int whole = plan->model.program->ranks == 1; whole < 2; whole++) {
+    for (LogitSharing sharing = least_sharing(plan->model.program); sharing < SHARINGS; sharing++) {
         for (int screened = 0; screened <= gpu_plan_may_screen(plan, graph->class); screened++) {
-            graph->class.whole_rows = whole;
+            graph->class.sharing = sharing;
             graph->class.screened = screened;
             GpuBatch batch = batch_write(&plan->batch, &(Step){0}, graph->class, bytes);
             plan_step(plan, &batch, list);
             if (!executor_capture(executor, list, list->first_sampling, list->count,
-                                  &graph->sampling[whole][screened], error))
+                                  &graph->sampling[sharing][screened], error))
                 return false;
         }
     }
@@ -47,9 +47,9 @@ void graphs_close(Graphs *graphs) {
     for (size_t i = 0; i < graphs->count; i++) {
         const StepGraph *graph = &graphs->classes[i];
         if (graph->layers) cudaGraphExecDestroy(graph->layers);
-        for (int whole = 0; whole < 2; whole++)
+        for (LogitSharing sharing = 0; sharing < SHARINGS; sharing++)
             for (int screened = 0; screened < 2; screened++)
-                if (graph->sampling[whole][screened]) cudaGraphExecDestroy(graph->sampling[whole][screened]);
+                if (graph->sampling[sharing][screened]) cudaGraphExecDestroy(graph->sampling[sharing][screened]);
     }
     free(graphs->classes);
     *graphs = (Graphs){0};

@@ -9,8 +9,8 @@ typedef struct {
     StepClass class;
     cudaGraphExec_t layers;
 
-    /* By StepClass.whole_rows and screened; for the class's own mtp_drafts and the whole head. */
-    cudaGraphExec_t sampling[2][2];
+    /* By StepClass.sharing and screened; for the class's own mtp_drafts and the whole head. */
+    cudaGraphExec_t sampling[SHARINGS][2];
 } StepGraph;
 
 /* Zeroed, there are none. */

@@ -7,6 +7,14 @@
 #include "backend/cuda/plan/attention_tiles.h"
 #include "backend/cuda/plan/kv_splits.h"
 
+/* What ranks exchange of a row's logits, to sample from them. Each serves all rows that an earlier one does. */
+typedef enum { SHARE_WINNERS, SHARE_SHORTLISTS, SHARE_WHOLE_ROWS, SHARINGS } LogitSharing;
+
+/* One rank always has whole rows. */
+static inline LogitSharing least_sharing(const Program *program) {
+    return program->ranks == 1 ? SHARE_WHOLE_ROWS : SHARE_WINNERS;
+}
+
 /* All that a decoding step's tasks depend on, so that one CUDA graph can serve every step of a class. */
 typedef struct {
     int entries;     /* those beyond the step's own are padding, and decode in the spare slot */
@@ -15,7 +23,7 @@ typedef struct {
     int mtp_drafts;  /* the most that an entry asks for. All that sample make so many. No layer depends on it
                       */
     int head_cut;    /* as in Step. No layer depends on it */
-    bool whole_rows; /* sampling needs all of a row's logits on every rank; always so with one rank */
+    LogitSharing sharing; /* No layer depends on it */
     bool screened;   /* its logits come from the head's INT8 copy first. No layer depends on it */
 } StepClass;
 
@@ -96,7 +104,7 @@ static inline int first_half_rows(int rows) { return ROUND_UP(CEIL_DIV(rows, 2),
 size_t batch_max_tiles(const BatchLayout *layout);
 size_t batch_max_bytes(const BatchLayout *layout);
 
-/* The step's own class, without padding or a bound on the context. It leaves whole_rows false. */
+/* The step's own class, without padding or a bound on the context. It leaves `sharing` at zero. */
 StepClass step_class_of(const Step *step);
 
 /* Only a step of entries that decode may have padding. The batch points to the step's entries. */

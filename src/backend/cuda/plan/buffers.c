@@ -58,6 +58,8 @@ static const struct {
     [BUFFER_LOGIT_SHARDS] = {"logit_shards", ELEMENT_F32},
     [BUFFER_ADJUSTED_LOGITS] = {"adjusted_logits", ELEMENT_F32},
     [BUFFER_SUMMARIES] = {"summaries", ELEMENT_BYTE},
+    [BUFFER_SHORTLISTS] = {"shortlists", ELEMENT_BYTE},
+    [BUFFER_MASSES] = {"masses", ELEMENT_BYTE},
     [BUFFER_LAST_ROWS] = {"last_rows", ELEMENT_I32},
     [BUFFER_EMBEDDED] = {"embedded", ELEMENT_F32},
     [BUFFER_EH_PROJ_IN] = {"eh_proj_in", ELEMENT_BF16},

@@ -8,7 +8,7 @@
  * too, and a graph for each would slow start-up. */
 enum { GRAPH_DRAFTING_ENTRIES = 16, GRAPH_DEPTH = 3 };
 
-/* Start from zeros. False after the last, which holds max_slots entries. It leaves whole_rows alone, and sets
+/* Start from zeros. False after the last, which holds max_slots entries. It leaves `sharing` alone, and sets
  * mtp_drafts as in a run of steps of one depth. */
 bool next_graph_class(const Limits *limits, bool has_mtp, StepClass *class);
 

@@ -86,7 +86,7 @@ bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, 
     for (int size = 0; ok && size < REPORT_SIZES; size++) {
         int tokens = REPORT_TOKENS[size];
         Entry entry = {.position = position, .rows = tokens, .scored = tokens, .samples = 1, .mask = -1};
-        StepClass class = {.entries = 1, .mtp_drafts = limits.drafts, .whole_rows = true};
+        StepClass class = {.entries = 1, .mtp_drafts = limits.drafts, .sharing = SHARE_WHOLE_ROWS};
         GpuBatch batch = batch_write(&plan.batch, &(Step){.entries = &entry, .entry_count = 1}, class, bytes);
         plan_step(&plan, &batch, &list);
         for (size_t i = 0; i < report->inventory.count; i++)

@@ -113,15 +113,12 @@ static void all_reduce_winners(const Pass *pass, View summaries) {
                     (Collective){.kind = COLLECTIVE_MAX_U64, .count = summaries.elements / sizeof(uint64_t)});
 }
 
-static void add_sampler(const Pass *pass, const Logits *logits, int first) {
+/* For the first kernel of a sampler, without its summaries. */
+static Sampler bind_sampler(Task *task, const Pass *pass, const Logits *logits, View adjusted, int first) {
     const GpuPlan *plan = pass->plan;
     const Limits *limits = &plan->sizes.limits;
-    View adjusted = planner_buffer(pass->planner, BUFFER_ADJUSTED_LOGITS, logits->rows, logits->stride);
-    View summaries = begin_summaries(pass, logits->rows);
-    Launch launch = {.grid = {.x = VOCAB_SLICES, .y = logits->rows}, .threads = SUMMARIZE_THREADS};
-    Task *task = planner_add(pass->planner, TASK_SUMMARIZE_LOGITS, launch);
     task->reads = SAMPLING_RULES;
-    Sampler sampler = {.sample_rows = pass->batch->sample_rows + first,
+    return (Sampler){.sample_rows = pass->batch->sample_rows + first,
                        .count = logits->rows,
                        .logits = task_reads(task, logits->values, logits->values.elements),
                        .stride = logits->stride,
@@ -131,13 +128,57 @@ static void add_sampler(const Pass *pass, const Logits *logits, int first) {
                        .slots = plan->slots,
                        .appends = !limits->drafts,
                        .adjusted = task_writes(task, adjusted, adjusted.elements),
-                       .summaries = task_writes(task, summaries, summaries.elements),
                        .scores = plan->scores + first,
                        .top = plan->top + (size_t)first * limits->max_top,
                        .max_top = limits->max_top};
+}
+
+/* Of each rank. None has more tokens than the first. */
+static int shortlist_segments(const Program *program) { return CEIL_DIV(shard_first_token(program, 1), SEGMENT_TOKENS); }
+
+static void add_shortlist_sampler(const Pass *pass, const Logits *logits, int first) {
+    Planner *planner = pass->planner;
+    const Program *program = pass->program;
+    int segments = shortlist_segments(program);
+    size_t own = (size_t)logits->rows * segments, all = own * program->ranks;
+    View adjusted = planner_buffer(planner, BUFFER_ADJUSTED_LOGITS, logits->rows, logits->stride);
+    View lists = planner_buffer(planner, BUFFER_SHORTLISTS, all + logits->rows, sizeof(Shortlist));
+    Launch launch = {.grid = {.x = segments, .y = logits->rows}, .threads = SHORTLIST_THREADS};
+    Task *task = planner_add(planner, TASK_MAKE_SHORTLISTS, launch);
+    ShortlistSampler sampler = {.sampler = bind_sampler(task, pass, logits, adjusted, first),
+                                .rank = program->rank,
+                                .ranks = program->ranks,
+                                .segments = segments,
+                                .lists = task_writes(task, lists, lists.elements)};
+    sampler.merged = sampler.lists + all;
+    task->make_shortlists = sampler;
+    BufferSet touched = task->reads | task->writes;
+    pass_collective(pass, lists, (Collective){.kind = COLLECTIVE_ALL_GATHER, .count = own * sizeof(Shortlist)});
+
+    View masses = planner_buffer(planner, BUFFER_MASSES, all, sizeof(Masses));
+    task = planner_add(planner, TASK_WEIGH_CONTENDERS, launch);
+    task->reads = touched;
+    task->writes = BUFFER_BIT(lists.id);
+    sampler.masses = task_writes(task, masses, masses.elements);
+    task->weigh_contenders = sampler;
+    pass_collective(pass, masses, (Collective){.kind = COLLECTIVE_ALL_GATHER, .count = own * sizeof(Masses)});
+
+    task = planner_add(planner, TASK_ELECT_CONTENDER, (Launch){.grid.x = logits->rows, .threads = 2 * WARP_THREADS});
+    task->reads = touched | BUFFER_BIT(masses.id);
+    task->writes = BUFFER_BIT(BUFFER_SEQUENCES) | BUFFER_BIT(BUFFER_RESULTS);
+    task->elect_contender = sampler;
+}
+
+static void add_sampler(const Pass *pass, const Logits *logits, int first) {
+    View adjusted = planner_buffer(pass->planner, BUFFER_ADJUSTED_LOGITS, logits->rows, logits->stride);
+    View summaries = begin_summaries(pass, logits->rows);
+    Launch launch = {.grid = {.x = VOCAB_SLICES, .y = logits->rows}, .threads = SUMMARIZE_THREADS};
+    Task *task = planner_add(pass->planner, TASK_SUMMARIZE_LOGITS, launch);
+    Sampler sampler = bind_sampler(task, pass, logits, adjusted, first);
+    sampler.summaries = task_writes(task, summaries, summaries.elements);
     task->summarize_logits = sampler;
     BufferSet touched = task->reads | task->writes;
-    if (!pass->batch->class.whole_rows) all_reduce_winners(pass, summaries);
+    if (pass->batch->class.sharing == SHARE_WINNERS) all_reduce_winners(pass, summaries);
 
     task =
         planner_add(pass->planner, TASK_SAMPLE, (Launch){.grid.x = logits->rows, .threads = SAMPLE_THREADS});
@@ -149,15 +190,18 @@ static void add_sampler(const Pass *pass, const Logits *logits, int first) {
 void plan_sampling(const Pass *pass, const GpuLayer *head) {
     const GpuBatch *batch = pass->batch;
     int at_once = pass->plan->rows_sampled_at_once;
+    LogitSharing sharing = batch->class.sharing;
+    if (sharing == SHARE_SHORTLISTS && pass->program->ranks * shortlist_segments(pass->program) > MAX_SEGMENTS)
+        sharing = SHARE_WHOLE_ROWS;
     for (int first = 0; first < batch->sample_count; first += at_once) {
         NormOp rows = {.x = pass->residual,
                        .rows = MIN(at_once, batch->sample_count - first),
                        .picked = batch->sampled + first};
         pass_enter(pass, PART_HEAD);
-        Logits logits = add_head(pass, head, rows, batch->class.whole_rows,
+        Logits logits = add_head(pass, head, rows, sharing == SHARE_WHOLE_ROWS,
                                  batch->class.screened ? batch->sample_rows + first : NULL);
         pass_enter(pass, PART_SAMPLE);
-        add_sampler(pass, &logits, first);
+        (sharing == SHARE_SHORTLISTS ? add_shortlist_sampler : add_sampler)(pass, &logits, first);
     }
 }
 

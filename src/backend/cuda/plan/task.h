@@ -17,6 +17,7 @@
 #include "backend/cuda/kernels/sampling/screen.h"
 #include "backend/cuda/kernels/sparse/sparse.h"
 #include "backend/cuda/kernels/streams/streams.h"
+#include "backend/cuda/kernels/sampling/shortlists.h"
 #include "backend/cuda/plan/buffers.h"
 #include "backend/cuda/plan/weights.h"
 #include "backend/profile.h"
@@ -73,6 +74,9 @@
     ROW(TASK_CONCAT_LOGITS, concat_logits, ConcatLogits)                                                     \
     ROW(TASK_SUMMARIZE_LOGITS, summarize_logits, Sampler)                                                    \
     ROW(TASK_SAMPLE, sample, Sampler)                                                                        \
+    ROW(TASK_MAKE_SHORTLISTS, make_shortlists, ShortlistSampler) \
+    ROW(TASK_WEIGH_CONTENDERS, weigh_contenders, ShortlistSampler) \
+    ROW(TASK_ELECT_CONTENDER, elect_contender, ShortlistSampler) \
     ROW(TASK_ACCEPT_DRAFTS, accept_drafts, Drafting)                                                         \
     ROW(TASK_LOOK_UP_DRAFTS, look_up_drafts, Drafting)                                                       \
     ROW(TASK_EH_PROJ_INPUT, eh_proj_input, EhProjInput)                                                      \

@@ -218,12 +218,10 @@ static __global__ void __launch_bounds__(SAMPLE_THREADS) sample(const Sampler p)
     int vocab = p.slots.vocab;
     Slices slices(p.summaries + blockIdx.x * VOCAB_SLICES);
     SliceSummary summary = slices.merged();
-    int32_t *history_entry =
-        p.slots.history + (size_t)sample_row.slot * p.slots.history_stride + sample_row.position;
     if (summary.best == NOT_FINITE_BEST) {
         if (threadIdx.x) return;
         p.scores[blockIdx.x] = {.token = NOT_FINITE};
-        if (sample_row.samples && p.appends) *history_entry = 0; /* the step in flight needs some token */
+        if (sample_row.samples) append_token(p, sample_row, NOT_FINITE);
         return;
     }
 
@@ -236,12 +234,9 @@ static __global__ void __launch_bounds__(SAMPLE_THREADS) sample(const Sampler p)
                         .largest = {slices.own[0].largest, slices.own[1].largest}};
         score.token =
             sample_token(adjusted, sampling, summary, slices, noise_key(sampling.seed, sample_row.position));
-        if (threadIdx.x == 0 && p.appends) {
-            *history_entry = score.token;
-            p.slots.token_states[(size_t)sample_row.slot * vocab + score.token] += TOKEN_ONE_USE;
-        }
+        if (threadIdx.x == 0) append_token(p, sample_row, score.token);
     } else {
-        score.token = *history_entry;
+        score.token = *history_entry(p, sample_row);
     }
 
     /* Its rank and logprob, and the top logprobs, all from the raw logits. */

@@ -45,6 +45,17 @@ struct TokenAdjustment {
     }
 };
 
+DEVICE int32_t *history_entry(const Sampler &p, const SampleRow &row) {
+    return p.slots.history + (size_t)row.slot * p.slots.history_stride + row.position;
+}
+
+/* One thread calls it for a row that samples. After NOT_FINITE, the step in flight still needs some token. */
+DEVICE void append_token(const Sampler &p, const SampleRow &row, int token) {
+    if (!p.appends) return;
+    *history_entry(p, row) = max(token, 0);
+    if (token >= 0) p.slots.token_states[(size_t)row.slot * p.slots.vocab + token] += TOKEN_ONE_USE;
+}
+
 /* An upper bound of gumbel_noise that needs no logarithm. The noise is below -ln(u), and u is at least the
  * power of two of its leading bit. */
 DEVICE float noise_bound(uint64_t key, int token) {
