@@ -33,6 +33,7 @@ def test_every_family_is_sound_on_every_card(probe, any_model, card):
         ("flash", ["-tp", 2, "--max-num-seqs", 5, "--max-num-batched-tokens", 300, *AUTO]),
         ("glm-mix", ["-tp", 4, "--batch-invariant", "--max-num-batched-tokens", 512, *AUTO]),
         ("command-a", AUTO),
+        ("glm5", ["-tp", 4, "--imitate-ranks", 4, "--max-num-seqs", 8, *AUTO]),
         ("glm-mix", ["-tp", 4, "--dbo-prefill-token-threshold", 256, "--max-num-seqs", 20, *AUTO]),
         ("flash", ["-tp", 2, "-dcp", 2, "--max-num-seqs", 40, *AUTO]),
         ("glm-quarter", ["--imitate-ranks", 4, "--max-num-seqs", 70, *AUTO]),

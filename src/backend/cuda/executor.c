@@ -6,8 +6,23 @@ static Launch on_stream(const CudaDevice *device, Launch launch, StreamId stream
     return launch;
 }
 
-static void run_collective(const Nccl *nccl, const Collective *collective) {
-    if (!nccl) return; /* the ranks are imitated */
+/* The first rank stands in for all: it receives what it has sent. */
+static void imitate_collective(const CudaDevice *device, const Collective *collective) {
+    uint8_t *parts = collective->data;
+    size_t bytes = collective->count, ranks = device->gpu.imitated_ranks;
+    cudaStream_t stream = device->streams[MAIN_STREAM];
+    if (collective->kind == COLLECTIVE_ALL_TO_ALL)
+        cudaMemcpyAsync(parts + ranks * bytes, parts, ranks * bytes, cudaMemcpyDeviceToDevice, stream);
+    for (size_t rank = 1; collective->kind == COLLECTIVE_ALL_GATHER && rank < ranks; rank++)
+        cudaMemcpyAsync(parts + rank * bytes, parts, bytes, cudaMemcpyDeviceToDevice, stream);
+}
+
+static void run_collective(const Executor *executor, const Collective *collective) {
+    const Nccl *nccl = executor->nccl;
+    if (!nccl) {
+        imitate_collective(executor->device, collective);
+        return;
+    }
     switch (collective->kind) {
     case COLLECTIVE_SUM_F32: nccl_all_reduce_f32(nccl, collective->data, collective->count); break;
     case COLLECTIVE_SUM_BF16: nccl_all_reduce_bf16(nccl, collective->data, collective->count); break;
@@ -40,9 +55,9 @@ static void run_task(const Executor *executor, const Task *task) {
         KERNEL_TASKS(LAUNCH_KERNEL)
     case TASK_ALL_REDUCE:
         launch_take_partial_sums(&launch, &task->all_reduce.partial_sums);
-        run_collective(executor->nccl, &task->all_reduce.collective);
+        run_collective(executor, &task->all_reduce.collective);
         break;
-    case TASK_COLLECTIVE: run_collective(executor->nccl, &task->collective); break;
+    case TASK_COLLECTIVE: run_collective(executor, &task->collective); break;
     case TASK_TAP: run_tap(executor, &task->tap, launch.stream); break;
     case TASK_KINDS: CHECK(false);
     }

@@ -49,7 +49,8 @@ void graphs_close(Graphs *graphs) {
         if (graph->layers) cudaGraphExecDestroy(graph->layers);
         for (LogitSharing sharing = 0; sharing < SHARINGS; sharing++)
             for (int screened = 0; screened < 2; screened++)
-                if (graph->sampling[sharing][screened]) cudaGraphExecDestroy(graph->sampling[sharing][screened]);
+                if (graph->sampling[sharing][screened])
+                    cudaGraphExecDestroy(graph->sampling[sharing][screened]);
     }
     free(graphs->classes);
     *graphs = (Graphs){0};

@@ -217,8 +217,7 @@ bool choose_halving(const ReductionChoice *choice, bool forced) {
     for (int rank = 0; rank < choice->peers->place.ranks; rank++) slowest = MAX(slowest, all[rank]);
     double speed = VALUES * sizeof(Bf16) / slowest;
     bool halves = forced || speed < FAST_BYTES_PER_SECOND;
-    buffer_printf(&choice->survey->report,
-                  "NCCL reduces %.1f GB/s of a long prompt, so its steps run %s\n",
+    buffer_printf(&choice->survey->report, "NCCL reduces %.1f GB/s of a long prompt, so its steps run %s\n",
                   speed / 1e9, halves ? "in halves if the model allows" : "whole");
     return halves;
 }

@@ -76,7 +76,7 @@ static const Flag PARALLEL_FLAGS[] = {
     {"dbo-prefill-token-threshold", FLAG_INT, "2048", .help = "the fewest tokens of a step for that",
      RANGE(0, INT32_MAX)},
     {"imitate-ranks", FLAG_TEXT,
-     .help = "for benchmarks: one GPU reduces few tokens with itself, as so many ranks", .choices = "2|4|8",
+     .help = "for benchmarks: one GPU reduces with itself, as one of so many ranks", .choices = "2|4|8",
      .only_whole = true},
     {0},
 };

@@ -101,10 +101,10 @@ bool device_open(Device *device, const Flags *flags, Place place, Error *error) 
     if (flags_has(flags, "gpu") && flags_given(flags, "gpu"))
         return error_set(error, "--gpu only names a card to plan for; add --dry-run, or choose among this "
                                 "machine's GPUs with --device-ids");
-    if (place.ranks > 1 && imitated_ranks(flags))
-        return error_set(error, "--imitate-ranks is for one rank; leave out --tensor-parallel-size");
     bool automatic = flags_is(flags, "device", "auto");
     device->gpu = device_wants_gpu(flags);
+    if (!device->gpu && flags_has(flags, "imitate-ranks") && imitated_ranks(flags))
+        return error_set(error, "--imitate-ranks needs a GPU; leave it out");
     if (!device->gpu) {
         /* The order in which Gloo adds more than two terms depends on the size of the step. */
         if (device_invariant(flags) && place.ranks > MAX(2, place.local_ranks))

@@ -57,6 +57,15 @@ bool parallel_place(Place *place, const Flags *flags, Error *error) {
         return error_set(error, "--all-reduce-memory is for the all-reduce that --disable-custom-all-reduce "
                                 "turns off; leave one of them out");
     if (!check_split_cache(flags, ranks, error)) return false;
+    const char *imitated = flags_text(flags, "imitate-ranks");
+    if (imitated && ranks > 1) { /* the first rank's share runs alone */
+        *place = (Place){.ranks = 1, .local_ranks = 1};
+        return (strtol(imitated, NULL, 10) == ranks && nodes == 1) ||
+               error_set(error,
+                         "--imitate-ranks is %s, expected --tensor-parallel-size %d on one machine; correct "
+                         "one of them",
+                         imitated, ranks);
+    }
     int local_ranks = ranks / nodes, local_rank = process_local_rank();
     if (local_rank < 0 || local_rank >= local_ranks)
         return error_set(error,

@@ -87,7 +87,7 @@ static bool read_model(Runtime *runtime, Error *error) {
         .mtp_folder = runtime->mtp_folder,
         .draft_head_bits = runtime->speculation.head_bits,
         .shard = {.rank = runtime->place.rank,
-                  .ranks = runtime->place.ranks,
+                  .ranks = (int)flags_int(flags, "tensor-parallel-size"),
                   .whole_experts = flags_bool(flags, "enable-expert-parallel"),
                   .splits_cache = flags_int(flags, "decode-context-parallel-size") > 1},
         .fingerprint = runtime->place.ranks > 1 || tier_flags_want_disk(flags),

@@ -7,7 +7,8 @@
 #include "backend/cuda/plan/attention_tiles.h"
 #include "backend/cuda/plan/kv_splits.h"
 
-/* What ranks exchange of a row's logits, to sample from them. Each serves all rows that an earlier one does. */
+/* What ranks exchange of a row's logits, to sample from them. Each serves all rows that an earlier one does.
+ */
 typedef enum { SHARE_WINNERS, SHARE_SHORTLISTS, SHARE_WHOLE_ROWS, SHARINGS } LogitSharing;
 
 /* One rank always has whole rows. */
@@ -17,14 +18,14 @@ static inline LogitSharing least_sharing(const Program *program) {
 
 /* All that a decoding step's tasks depend on, so that one CUDA graph can serve every step of a class. */
 typedef struct {
-    int entries;     /* those beyond the step's own are padding, and decode in the spare slot */
-    int context;     /* no entry reaches past so many positions; 0 for any number */
-    int depth;       /* of the deepest verifying entry; in a graph, of all, and of the padding */
-    int mtp_drafts;  /* the most that an entry asks for. All that sample make so many. No layer depends on it
-                      */
-    int head_cut;    /* as in Step. No layer depends on it */
+    int entries;    /* those beyond the step's own are padding, and decode in the spare slot */
+    int context;    /* no entry reaches past so many positions; 0 for any number */
+    int depth;      /* of the deepest verifying entry; in a graph, of all, and of the padding */
+    int mtp_drafts; /* the most that an entry asks for. All that sample make so many. No layer depends on it
+                     */
+    int head_cut;   /* as in Step. No layer depends on it */
     LogitSharing sharing; /* No layer depends on it */
-    bool screened;   /* its logits come from the head's INT8 copy first. No layer depends on it */
+    bool screened;        /* its logits come from the head's INT8 copy first. No layer depends on it */
 } StepClass;
 
 /* From kv_splits.h. For tiles that decode, both lists are padded to lengths that depend only on the class. */

@@ -100,7 +100,8 @@ typedef struct {
 } Probe;
 
 static void probe_sampling(Probe *probe, const Step *step, StepClass class) {
-    for (class.sharing = least_sharing(probe->plan->model.program); class.sharing < SHARINGS; class.sharing++) {
+    for (class.sharing = least_sharing(probe->plan->model.program); class.sharing < SHARINGS;
+         class.sharing++) {
         GpuBatch batch = batch_write(&probe->plan->batch, step, class, probe->batch);
         plan_step(probe->plan, &batch, &probe->tasks);
         if (batch.halves[0].row_count) { /* other steps of this size cannot be halved */

@@ -2,7 +2,8 @@
 
 static PendingAdd bind_pending(Task *task, const Pending *pending) {
     task->reads |= pending->buffers;
-    task->early_reads = pending->buffers & (BUFFER_BIT(BUFFER_SORTED_ROWS) | BUFFER_BIT(BUFFER_TOP_K_WEIGHTS));
+    task->early_reads =
+        pending->buffers & (BUFFER_BIT(BUFFER_SORTED_ROWS) | BUFFER_BIT(BUFFER_TOP_K_WEIGHTS));
     return pending->add;
 }
 

@@ -119,22 +119,24 @@ static Sampler bind_sampler(Task *task, const Pass *pass, const Logits *logits, 
     const Limits *limits = &plan->sizes.limits;
     task->reads = SAMPLING_RULES;
     return (Sampler){.sample_rows = pass->batch->sample_rows + first,
-                       .count = logits->rows,
-                       .logits = task_reads(task, logits->values, logits->values.elements),
-                       .stride = logits->stride,
-                       .first_token = logits->first_token,
-                       .end_token = logits->end_token,
-                       .masks = plan->masks,
-                       .slots = plan->slots,
-                       .appends = !limits->drafts,
-                       .adjusted = task_writes(task, adjusted, adjusted.elements),
-                       .scores = plan->scores + first,
-                       .top = plan->top + (size_t)first * limits->max_top,
-                       .max_top = limits->max_top};
+                     .count = logits->rows,
+                     .logits = task_reads(task, logits->values, logits->values.elements),
+                     .stride = logits->stride,
+                     .first_token = logits->first_token,
+                     .end_token = logits->end_token,
+                     .masks = plan->masks,
+                     .slots = plan->slots,
+                     .appends = !limits->drafts,
+                     .adjusted = task_writes(task, adjusted, adjusted.elements),
+                     .scores = plan->scores + first,
+                     .top = plan->top + (size_t)first * limits->max_top,
+                     .max_top = limits->max_top};
 }
 
 /* Of each rank. None has more tokens than the first. */
-static int shortlist_segments(const Program *program) { return CEIL_DIV(shard_first_token(program, 1), SEGMENT_TOKENS); }
+static int shortlist_segments(const Program *program) {
+    return CEIL_DIV(shard_first_token(program, 1), SEGMENT_TOKENS);
+}
 
 static void add_shortlist_sampler(const Pass *pass, const Logits *logits, int first) {
     Planner *planner = pass->planner;
@@ -153,7 +155,8 @@ static void add_shortlist_sampler(const Pass *pass, const Logits *logits, int fi
     sampler.merged = sampler.lists + all;
     task->make_shortlists = sampler;
     BufferSet touched = task->reads | task->writes;
-    pass_collective(pass, lists, (Collective){.kind = COLLECTIVE_ALL_GATHER, .count = own * sizeof(Shortlist)});
+    pass_collective(pass, lists,
+                    (Collective){.kind = COLLECTIVE_ALL_GATHER, .count = own * sizeof(Shortlist)});
 
     View masses = planner_buffer(planner, BUFFER_MASSES, all, sizeof(Masses));
     task = planner_add(planner, TASK_WEIGH_CONTENDERS, launch);
@@ -163,7 +166,8 @@ static void add_shortlist_sampler(const Pass *pass, const Logits *logits, int fi
     task->weigh_contenders = sampler;
     pass_collective(pass, masses, (Collective){.kind = COLLECTIVE_ALL_GATHER, .count = own * sizeof(Masses)});
 
-    task = planner_add(planner, TASK_ELECT_CONTENDER, (Launch){.grid.x = logits->rows, .threads = 2 * WARP_THREADS});
+    task = planner_add(planner, TASK_ELECT_CONTENDER,
+                       (Launch){.grid.x = logits->rows, .threads = 2 * WARP_THREADS});
     task->reads = touched | BUFFER_BIT(masses.id);
     task->writes = BUFFER_BIT(BUFFER_SEQUENCES) | BUFFER_BIT(BUFFER_RESULTS);
     task->elect_contender = sampler;
@@ -191,7 +195,8 @@ void plan_sampling(const Pass *pass, const GpuLayer *head) {
     const GpuBatch *batch = pass->batch;
     int at_once = pass->plan->rows_sampled_at_once;
     LogitSharing sharing = batch->class.sharing;
-    if (sharing == SHARE_SHORTLISTS && pass->program->ranks * shortlist_segments(pass->program) > MAX_SEGMENTS)
+    if (sharing == SHARE_SHORTLISTS &&
+        pass->program->ranks * shortlist_segments(pass->program) > MAX_SEGMENTS)
         sharing = SHARE_WHOLE_ROWS;
     for (int first = 0; first < batch->sample_count; first += at_once) {
         NormOp rows = {.x = pass->residual,

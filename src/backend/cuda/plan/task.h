@@ -74,9 +74,9 @@
     ROW(TASK_CONCAT_LOGITS, concat_logits, ConcatLogits)                                                     \
     ROW(TASK_SUMMARIZE_LOGITS, summarize_logits, Sampler)                                                    \
     ROW(TASK_SAMPLE, sample, Sampler)                                                                        \
-    ROW(TASK_MAKE_SHORTLISTS, make_shortlists, ShortlistSampler) \
-    ROW(TASK_WEIGH_CONTENDERS, weigh_contenders, ShortlistSampler) \
-    ROW(TASK_ELECT_CONTENDER, elect_contender, ShortlistSampler) \
+    ROW(TASK_MAKE_SHORTLISTS, make_shortlists, ShortlistSampler)                                             \
+    ROW(TASK_WEIGH_CONTENDERS, weigh_contenders, ShortlistSampler)                                           \
+    ROW(TASK_ELECT_CONTENDER, elect_contender, ShortlistSampler)                                             \
     ROW(TASK_ACCEPT_DRAFTS, accept_drafts, Drafting)                                                         \
     ROW(TASK_LOOK_UP_DRAFTS, look_up_drafts, Drafting)                                                       \
     ROW(TASK_EH_PROJ_INPUT, eh_proj_input, EhProjInput)                                                      \

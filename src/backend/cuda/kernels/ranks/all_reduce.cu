@@ -79,7 +79,8 @@ struct ExpertTerms {
 #pragma unroll
             for (int j = 0; j < BATCH; j++) {
                 int source = sources[first + j];
-                values[j] = source < 0 ? uint4{} : __ldcg((const uint4 *)(column + (size_t)source * p.hidden));
+                values[j] =
+                    source < 0 ? uint4{} : __ldcg((const uint4 *)(column + (size_t)source * p.hidden));
             }
 #pragma unroll
             for (int j = 0; j < BATCH; j++) add_bf16(sums, weights[first + j], values[j]);

@@ -87,7 +87,8 @@ static __global__ void __launch_bounds__(SHORTLIST_THREADS) make_shortlists(cons
     bool finite = true;
 #pragma unroll
     for (int i = 0; i < OWN; i++)
-        logits[i] = own_token(s, i) < s.end_token ? s.logits[(size_t)blockIdx.y * s.stride + own_token(s, i)] : NAN;
+        logits[i] =
+            own_token(s, i) < s.end_token ? s.logits[(size_t)blockIdx.y * s.stride + own_token(s, i)] : NAN;
 #pragma unroll
     for (int i = 0; i < OWN; i++) {
         int token = own_token(s, i);
@@ -114,7 +115,9 @@ static __global__ void __launch_bounds__(SHORTLIST_THREADS) make_shortlists(cons
     if (threadIdx.x >= listed && threadIdx.x < top_k) list->top_logits[threadIdx.x] = kth;
 }
 
-void launch_make_shortlists(const Launch *launch, const ShortlistSampler *p) { launch_kernel<make_shortlists>(launch, *p); }
+void launch_make_shortlists(const Launch *launch, const ShortlistSampler *p) {
+    launch_kernel<make_shortlists>(launch, *p);
+}
 
 /* Every block merges the row's shortlists for itself. */
 static __global__ void __launch_bounds__(SHORTLIST_THREADS) weigh_contenders(const ShortlistSampler p) {
@@ -136,7 +139,8 @@ static __global__ void __launch_bounds__(SHORTLIST_THREADS) weigh_contenders(con
         logits[i] = NAN;
         own[i] = {.logit = NAN};
         if (segment >= p.ranks * p.segments) continue;
-        const Shortlist &list = p.lists[segment_index(p, blockIdx.y, segment / p.segments, segment % p.segments)];
+        const Shortlist &list =
+            p.lists[segment_index(p, blockIdx.y, segment / p.segments, segment % p.segments)];
         finite &= !isnan(list.count);
         if (place < list.count) own[i] = list.contenders[place];
         if (place < top_k) logits[i] = list.top_logits[place];
@@ -152,10 +156,11 @@ static __global__ void __launch_bounds__(SHORTLIST_THREADS) weigh_contenders(con
     if (blockIdx.x == 0) write_contenders(p.merged + blockIdx.y, contenders, count, finite);
     if (sampling.top_p >= 1) return;
 
-    /* The masses of the segment's tokens. */
+        /* The masses of the segment's tokens. */
 #pragma unroll
     for (int i = 0; i < OWN; i++)
-        logits[i] = own_token(s, i) < s.end_token ? s.adjusted[(size_t)blockIdx.y * s.stride + own_token(s, i)] : NAN;
+        logits[i] =
+            own_token(s, i) < s.end_token ? s.adjusted[(size_t)blockIdx.y * s.stride + own_token(s, i)] : NAN;
     Masses *masses = p.masses + segment_index(p, blockIdx.y, p.rank, blockIdx.x);
 #pragma unroll 1
     for (int j = -1; j < count; j++) {
@@ -168,7 +173,9 @@ static __global__ void __launch_bounds__(SHORTLIST_THREADS) weigh_contenders(con
     }
 }
 
-void launch_weigh_contenders(const Launch *launch, const ShortlistSampler *p) { launch_kernel<weigh_contenders>(launch, *p); }
+void launch_weigh_contenders(const Launch *launch, const ShortlistSampler *p) {
+    launch_kernel<weigh_contenders>(launch, *p);
+}
 
 static __global__ void elect_contender(const ShortlistSampler p) {
     __shared__ Masses masses;
@@ -180,7 +187,8 @@ static __global__ void elect_contender(const ShortlistSampler p) {
         float sum = 0;
 #pragma unroll 8
         for (int i = 0; i < p.ranks * p.segments; i++)
-            sum += ((const float *)(p.masses + segment_index(p, blockIdx.x, i / p.segments, i % p.segments)))[threadIdx.x];
+            sum += ((const float *)(p.masses + segment_index(p, blockIdx.x, i / p.segments,
+                                                             i % p.segments)))[threadIdx.x];
         ((float *)&masses)[threadIdx.x] = sum;
     }
     __syncthreads(); /* they are added up */
@@ -197,4 +205,6 @@ static __global__ void elect_contender(const ShortlistSampler p) {
     s.scores[blockIdx.x] = {.token = token};
 }
 
-void launch_elect_contender(const Launch *launch, const ShortlistSampler *p) { launch_kernel<elect_contender>(launch, *p); }
+void launch_elect_contender(const Launch *launch, const ShortlistSampler *p) {
+    launch_kernel<elect_contender>(launch, *p);
+}

@@ -1,5 +1,5 @@
-/* The two rounds of backend/shortlist.h. Here each segment of a rank's tokens has a block, and a shortlist and
- * masses of its own, which the ranks all-gather. */
+/* The two rounds of backend/shortlist.h. Here each segment of a rank's tokens has a block, and a shortlist
+ * and masses of its own, which the ranks all-gather. */
 #pragma once
 
 #include "backend/cuda/kernels/sampling/sample.h"
@@ -8,7 +8,11 @@ C_BEGIN
 #include "backend/shortlist.h"
 
 /* One block also takes the shortlists of all ranks' segments. */
-enum { SHORTLIST_THREADS = 1024, SEGMENT_TOKENS = 8 * 1024, MAX_SEGMENTS = SEGMENT_TOKENS / (int)MAX_SHORTLIST_TOP_K };
+enum {
+    SHORTLIST_THREADS = 1024,
+    SEGMENT_TOKENS = 8 * 1024,
+    MAX_SEGMENTS = SEGMENT_TOKENS / (int)MAX_SHORTLIST_TOP_K
+};
 
 typedef struct {
     Sampler sampler; /* without summaries */
