@@ -78,7 +78,9 @@ def test_cuda_ranks_end_when_one_dies(tiny_model):
         assert server.process.wait(PATIENCE) == 1 and re.search("[Rr]ank 1", server.log)
 
 
-@pytest.mark.parametrize("name", ["mixed-glm4_moe", "glm4_moe_lite-as-flash", "cohere2-four-heads", "glm5_next-fp8"])
+@pytest.mark.parametrize(
+    "name", ["mixed-glm4_moe", "glm4_moe_lite-as-flash", "cohere2-four-heads", "glm5_next-fp8"]
+)
 def test_cuda_imitated_ranks_match_transformers(recorded, name):
     """Steps of these sizes take every kernel that can end an operation."""
     model = recorded(name)

@@ -68,6 +68,8 @@ static Executor executor_of(const CudaBackend *self) {
 static bool connect_ranks(Backend *backend, Peers *peers, Link *link, Error *error) {
     CudaBackend *self = enter(backend);
     self->peers = peers;
+    /* A kernel that has started early waits for as long as the reduction before it waits for a late rank. */
+    device_extend_spins(&self->device, peers->step_seconds);
     self->nccl = nccl_open(peers, self->device.gpu.compute_capability, main_stream(self), link, error);
     return self->nccl != NULL;
 }

@@ -113,6 +113,10 @@ void cuda_device_close(CudaDevice *device) {
     for (int i = 0; i < STREAM_COUNT; i++) cudaStreamDestroy(device->streams[i]);
 }
 
+void device_extend_spins(CudaDevice *device, double seconds) {
+    device->guard.limit += (uint32_t)(MIN(seconds, LONGEST_SPIN_SECONDS) * 1e9 / 0x1p32);
+}
+
 bool device_read_free_bytes(CudaDevice *device, Error *error) {
     size_t reported = 0;
     if (!cuda_check(cudaMemGetInfo(&reported, &device->gpu.total_bytes), error)) return false;

@@ -25,6 +25,10 @@ typedef struct {
 bool cuda_device_open(CudaDevice *device, const CudaOptions *options, Error *error);
 void cuda_device_close(CudaDevice *device);
 
+/* Lets every spin-wait last longer than so many seconds, up to the most that kernels can count. */
+enum { LONGEST_SPIN_SECONDS = 2000 };
+void device_extend_spins(CudaDevice *device, double seconds);
+
 /* Sets gpu.free_bytes to what is free now. */
 bool device_read_free_bytes(CudaDevice *device, Error *error);
 

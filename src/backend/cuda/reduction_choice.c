@@ -1,6 +1,7 @@
 #include "backend/cuda/reduction_choice.h"
 
 #include "backend/cuda/reduction_trial.h"
+#include "base/clock.h"
 
 enum { SIZES = 7 }; /* the powers of two up to MAX_FUSED_ROWS */
 enum { TRIAL_PATIENCE_MS = 5000, LOAD_BYTES = 16 << 20, LOAD_COPIES = 64 };
@@ -132,6 +133,15 @@ static void time_pairs(const ReductionChoice *choice, const SlotMemory *memory) 
         }
 }
 
+/* A load lasts for about one trial, so a thorough survey runs many. */
+static bool sums_are_right(const ReductionChoice *choice, TrialOptions check, Error *trouble) {
+    double end = clock_seconds() + (choice->survey->thorough ? THOROUGH_CHECK_SECONDS : 0);
+    do {
+        if (run_trial(choice, check, true, CHECK_SECONDS, trouble) == 0) return false;
+    } while (peers_agree(choice->peers, clock_seconds() < end, &(Error){0}));
+    return true;
+}
+
 /* Leaves the memory open if it works. */
 static bool try_home(const ReductionChoice *choice, SlotHome home, SlotMemory *memory, Timings *timings,
                      Error *trouble) {
@@ -146,8 +156,7 @@ static bool try_home(const ReductionChoice *choice, SlotHome home, SlotMemory *m
     TrialOptions check = {.slots = slot_memory_start(memory, choice->device, all_ranks(choice)),
                           .rows = max_rows(choice),
                           .varied = true};
-    double seconds = survey->thorough ? THOROUGH_CHECK_SECONDS : CHECK_SECONDS;
-    bool right = run_trial(choice, check, true, seconds, trouble) > 0 &&
+    bool right = sums_are_right(choice, check, trouble) &&
                  time_sizes(choice, HOME_NAMES[home], check.slots, timings, trouble);
     if (!right) buffer_printf(&survey->report, "  %-28s WRONG: %s\n", HOME_NAMES[home], trouble->message);
     if (survey->thorough && choice->peers->place.ranks > 2) time_pairs(choice, memory);
@@ -201,7 +210,7 @@ bool choose_reductions(const ReductionChoice *choice, SlotMemory *memory, PeerSl
     *slots = slot_memory_start(memory, choice->device, all_ranks(choice));
     slots->max_rows = named ? max_rows(choice) : rows_won(&best, &nccl);
     /* A little less than rank 0 allows a step, since the kernel can tell better whom it waits for. */
-    slots->patience_ms = (uint32_t)(900 * choice->peers->step_seconds);
+    slots->patience_ms = (uint32_t)(900 * MIN(choice->peers->step_seconds, LONGEST_SPIN_SECONDS));
     buffer_printf(report, "Reductions of up to %d tokens go through %s, and larger ones through NCCL\n",
                   slots->max_rows, HOME_NAMES[memory->home]);
     return true;

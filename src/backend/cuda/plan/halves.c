@@ -4,7 +4,8 @@
 static bool may_halve(const GpuPlan *plan) {
     int least = plan->gpu.halving_rows;
     return (plan->model.program->ranks > 1 || plan->gpu.imitated_ranks) && least &&
-           least <= plan->sizes.limits.max_rows && !plan->model.deltas.count && !program_streams(plan->model.program) && !plan->taps;
+           least <= plan->sizes.limits.max_rows && !plan->model.deltas.count &&
+           !program_streams(plan->model.program) && !plan->taps;
 }
 
 void place_halves(GpuPlan *plan) {

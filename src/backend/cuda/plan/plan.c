@@ -1,8 +1,8 @@
 #include "backend/cuda/plan/plan.h"
 
 #include "backend/cuda/plan/graph_classes.h"
-#include "backend/cuda/plan/sparse_tasks.h"
 #include "backend/cuda/plan/halves.h"
+#include "backend/cuda/plan/sparse_tasks.h"
 #include "backend/cuda/plan/step_tasks.h"
 
 /* Rows of logits are large, and a GEMM of so many already reads the head at little cost for each. */
