@@ -2,6 +2,7 @@
  * After load, a step takes no more of the device's memory, and steady decoding allocates nothing. */
 #pragma once
 
+#include "backend/cache_type.h"
 #include "backend/drafting.h"
 #include "backend/peers.h"
 #include "backend/profile.h"
@@ -20,8 +21,8 @@ typedef struct {
     int max_top;         /* alternatives with a TokenLogprob */
     double memory_share; /* of a GPU's total memory, for everything */
     size_t cache_bytes;  /* overrides memory_share; 0 leaves the size to the back end */
-    bool fp8_cache; /* values are kept as E4M3 over their layer's scale, rounded to the nearest, up to 448 */
-    int drafts;     /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
+    CacheType cache_type;
+    int drafts;        /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
     bool varies_depth; /* if not, every verifying entry has depth k, and mtp_drafts is k if it can be */
     DraftRules draft_rules;
 } Limits;
@@ -53,7 +54,7 @@ typedef struct {
 typedef struct {
     Limits limits;
     int page_tokens, page_count;
-    size_t page_bytes; /* page_tokens * cache_layers * cache_width values, or a rank's share of them */
+    size_t page_bytes; /* page_tokens * cache_layers * cache_token_bytes(), or a rank's share of them */
     size_t weight_bytes, scratch_bytes;
     size_t state_bytes; /* the recurrent state of all slots */
     int snapshot_pages; /* that one slot's takes; 0 without any */

@@ -25,7 +25,7 @@ typedef struct {
     float *before; /* the residual stream at the last tap */
 } Runner;
 
-static bool load(Runner *runner, bool fp8_cache, Error *error) {
+static bool load(Runner *runner, CacheType cache_type, Error *error) {
     enum { WIDEST_VALUE = sizeof(float) };
     size_t positions = 2 * (size_t)(PROMPT + SLOTS * (LONGEST - PROMPT));
     Limits limits = {.max_len = LONGEST,
@@ -34,7 +34,7 @@ static bool load(Runner *runner, bool fp8_cache, Error *error) {
                      .max_top = runner->program->vocab,
                      .memory_share = 1,
                      .cache_bytes = positions * runner->program->cache_width * WIDEST_VALUE,
-                     .fp8_cache = fp8_cache};
+                     .cache_type = cache_type};
     if (!runner->backend->load(runner->backend, runner->program, &limits, &runner->plan, error)) return false;
     CHECK((LONGEST - PROMPT) % runner->plan.page_tokens == 0);
     return true;
@@ -128,15 +128,15 @@ static bool run_step(const Runner *runner, int number, double *seconds, Error *e
     return ok;
 }
 
-bool conformance_record(Backend *backend, const Program *one_layer, bool fp8_cache, Recording *recording,
-                        Error *error) {
+bool conformance_record(Backend *backend, const Program *one_layer, CacheType cache_type,
+                        Recording *recording, Error *error) {
     Runner runner = {backend, one_layer, .recording = recording,
                      .before = xcalloc((size_t)PROMPT * one_layer->hidden, sizeof(float))};
     *recording = (Recording){0};
     backend->tap = tap;
     backend->tap_context = &runner;
     double unused;
-    bool ok = load(&runner, fp8_cache, error);
+    bool ok = load(&runner, cache_type, error);
     for (; ok && runner.workload < WORKLOADS; runner.workload++)
         for (int i = 0; ok && i < WORKLOAD[runner.workload].steps; i++)
             ok = run_step(&runner, i, &unused, error);
@@ -145,11 +145,11 @@ bool conformance_record(Backend *backend, const Program *one_layer, bool fp8_cac
 }
 
 /* The best of several runs, as the first also loads the kernels. A slow device runs fewer. */
-bool conformance_time(Backend *backend, const Program *one_layer, bool fp8_cache,
+bool conformance_time(Backend *backend, const Program *one_layer, CacheType cache_type,
                       double step_seconds[WORKLOADS], Error *error) {
     enum { MOST_RUNS = 20 };
     Runner runner = {backend, one_layer, .recording = NULL};
-    if (!load(&runner, fp8_cache, error)) return false;
+    if (!load(&runner, cache_type, error)) return false;
     for (; runner.workload < WORKLOADS; runner.workload++) {
         double best = INFINITY, seconds = 0, end = clock_seconds() + 1;
         for (int i = 0; i < MOST_RUNS && clock_seconds() < end; i++) {

@@ -28,9 +28,9 @@ typedef struct {
 } Recording;
 
 /* Both load `one_layer` into a fresh back end, which is then only fit for closing. */
-bool conformance_record(Backend *backend, const Program *one_layer, bool fp8_cache, Recording *recording,
-                        Error *error);
-bool conformance_time(Backend *backend, const Program *one_layer, bool fp8_cache,
+bool conformance_record(Backend *backend, const Program *one_layer, CacheType cache_type,
+                        Recording *recording, Error *error);
+bool conformance_time(Backend *backend, const Program *one_layer, CacheType cache_type,
                       double step_seconds[WORKLOADS], Error *error);
 
 /* The root mean square, over the rows, of a row's error divided by its size, or by the usual size if its

@@ -20,7 +20,8 @@ typedef struct {
     const Flags *flags;
     const Program *program;
     Inventory inventory;
-    bool gpu, fp8_cache;
+    bool gpu;
+    CacheType cache_type;
     int compared, wrong;
 } Check;
 
@@ -79,7 +80,7 @@ static bool record(const Check *check, bool reference, const Program *one_layer,
     CpuOptions plain = {.threads = (int)flags_int(check->flags, "threads"), .isa = "plain"};
     Backend *backend = reference ? cpu_backend_open(&plain, error) : open_device(check, &(Device){0}, error);
     if (!backend) return false;
-    bool ok = conformance_record(backend, one_layer, check->fp8_cache, recording, error);
+    bool ok = conformance_record(backend, one_layer, check->cache_type, recording, error);
     backend->close(backend);
     return ok;
 }
@@ -87,7 +88,7 @@ static bool record(const Check *check, bool reference, const Program *one_layer,
 static bool time_steps(const Check *check, const Program *one_layer, double *seconds, Error *error) {
     Backend *backend = open_device(check, &(Device){0}, error);
     if (!backend) return false;
-    bool ok = conformance_time(backend, one_layer, check->fp8_cache, seconds, error);
+    bool ok = conformance_time(backend, one_layer, check->cache_type, seconds, error);
     backend->close(backend);
     return ok;
 }
@@ -123,7 +124,7 @@ static bool check_layer(Check *check, int layer, Error *error) {
         printf("  %14s", WORKLOAD[workload].name);
         for (Stage stage = 0; stage < STAGES; stage++) {
             double distance = recording_error(&found, &expected, workload, stage);
-            right &= distance < (check->fp8_cache ? FP8_CACHE_TOLERANCE : TOLERANCE);
+            right &= distance < (check->cache_type == CACHE_FP8 ? FP8_CACHE_TOLERANCE : TOLERANCE);
             printf(" %10.4f", distance);
         }
         printf(" %12.0f  %s\n", 1e6 * seconds[workload], verdict(check, right));
@@ -216,7 +217,7 @@ bool check_run(const Flags *flags, Error *error) {
     Place place;
     if (!parallel_place(&place, flags, error)) return false;
     if (place.local_rank > 0) return check_link(flags, place, error);
-    Check check = {.flags = flags, .fp8_cache = sizing_wants_fp8_cache(flags)};
+    Check check = {.flags = flags, .cache_type = sizing_cache_type(flags)};
     if (!name_device(&check, error)) return false;
     Runtime runtime;
     bool ok = runtime_open_model(&runtime, flags, error);

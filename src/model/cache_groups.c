@@ -26,6 +26,7 @@ static void place_states(Program *program, Op *ops) {
 static void deal_without_attention(Program *program) {
     program->cache_groups = program->cache_layers = program->group_layers[0] = 1;
     program->cache_width = program->hidden;
+    program->cache_heads = 0;
 }
 
 void deal_cache_groups(Program *program, Op *ops, const int *windows) {
@@ -56,9 +57,11 @@ void deal_cache_groups(Program *program, Op *ops, const int *windows) {
         if (op->kind == OP_GQA) {
             op->gqa.cache = slice;
             program->cache_width = 2 * op->gqa.kv_heads * op->gqa.head_dim;
+            program->cache_heads = op->gqa.kv_heads;
         } else {
             op->mla.cache = slice;
             program->cache_width = mla_cache_width(&op->mla);
+            program->cache_heads = 1;
         }
     }
 }

@@ -251,6 +251,7 @@ typedef struct {
      * of equal pages serves them all. A window of w shows positions p - w + 1 to p; 0 shows everything. */
     int cache_groups, cache_layers;
     int cache_width; /* values that one layer keeps for one token */
+    int cache_heads; /* the KV heads that they belong to; 1 for latents */
     int windows[MAX_CACHE_GROUPS];
     int group_layers[MAX_CACHE_GROUPS]; /* which take a page's first slices */
 

@@ -263,7 +263,7 @@ static void write_engine(Page *page, const ServerOptions *server) {
                   "vllm:cache_config_info{%s,block_size=\"%d\",num_gpu_blocks=\"%d\",cache_dtype=\"%s\","
                   "enable_prefix_caching=\"%s\"} 1\n",
                   page->labels.data, server->page_tokens, server->page_count,
-                  server->fp8_cache ? "fp8" : "auto", server->no_prefix_cache ? "False" : "True");
+                  cache_type_name(server->cache_type), server->no_prefix_cache ? "False" : "True");
 }
 
 void metrics_write(const Metrics *metrics, const ServerOptions *server, Buffer *out) {

@@ -90,7 +90,8 @@ typedef struct {
 
     /* Reported in /metrics and in those lines. The cache of tokens follows the KV cache's settings. */
     int page_tokens, page_count, drafts;
-    bool varies_depth, no_prefix_cache, fp8_cache;
+    bool varies_depth, no_prefix_cache;
+    CacheType cache_type;
 } ServerOptions;
 
 /* Logs "Listening on <url>" and serves until a signal or a failure (docs/operating.md). It returns once the

@@ -29,6 +29,7 @@ def layers(run):
         ("mixed-fp8-nvfp4", ["--kv-cache-dtype", "fp8"]),
         ("mixed-latent-four-heads", ["-tp", 2]),
         ("mixed-latent-four-heads", ["-tp", 2, "-dcp", 2]),
+        ("mixed-latent-four-heads", ["-tp", 2, "-dcp", 2, "--kv-cache-dtype", "int8_per_token_head"]),
         ("kv_b-ct", ["-tp", 2]),  # the terms of some rows all but cancel
         ("mixed-glm4_moe", ["-tp", 2, "-ep"]),
         ("qwen3_5_moe-mixed", []),

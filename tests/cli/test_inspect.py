@@ -99,6 +99,11 @@ def test_the_ceiling_follows_from_the_shapes(inspect, command_a):
     assert found["weight_bytes"] == pytest.approx(weights, rel=2e-4)  # the norms too
     assert found["ceiling"] == pytest.approx(1792e9 / weights, rel=1e-4)
     assert found["ceiling_at_longest"] == pytest.approx(1792e9 / (weights + cache), rel=1e-4)
+    share = (2 * 128 + 4) / (2 * 128 * 2)  # of a head's bytes, with its two scales
+    assert found["int8_cache_tokens"] == pytest.approx(found["cache_tokens"] / share, abs=1)
+    assert found["int8_ceiling_gain"] == pytest.approx(
+        (weights + cache) / (weights + share * cache), rel=1e-4
+    )
 
 
 def test_the_longest_context_is_the_edge(nibble, inspect, command_a):

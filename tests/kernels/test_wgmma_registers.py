@@ -66,7 +66,14 @@ def test_a_load_at_the_top_of_a_loop_is_found(pending, expected):
 
 
 @pytest.fixture(
-    scope="module", params=["wgmma.cu", "contiguous_wgmma.cu", "paged_gqa_wgmma.cu", "paged_latent_wgmma.cu"]
+    scope="module",
+    params=[
+        "wgmma.cu",
+        "contiguous_wgmma.cu",
+        "paged_gqa_wgmma.cu",
+        "paged_latent_wgmma.cu",
+        "paged_latent_codes.cu",
+    ],
 )
 def kernels(request):
     """The machine code of each kernel, by name."""

@@ -11,7 +11,7 @@
 
 #include <math.h>
 
-#include "backend/cpu/fp8_cache.h"
+#include "backend/cpu/cache_codes.h"
 #include "backend/cpu/indexer.h"
 #include "base/memory.h"
 
@@ -32,8 +32,7 @@ enum { PEAK, TOTAL, SOFTMAX_EXTRA = 16 };
 /* A thread's scratch memory. Query q is row q / heads and head q % heads of the tile. */
 typedef struct {
     float scores[TILE_QUERIES][CHUNK];
-    float vectors[]; /* the queries [TILE_QUERIES][key_dim], two softmaxes for each, widened pages and
-                        gathered ones */
+    float vectors[]; /* the queries [TILE_QUERIES][key_dim], two softmaxes for each, and gathered pages */
 } ThreadScratch;
 
 typedef struct {
@@ -62,13 +61,8 @@ static size_t query_floats(const Attention *attention) {
     return TILE_QUERIES * (attention->key_dim + 2 * softmax_floats(attention));
 }
 
-static size_t widened_floats(const Context *context, const Attention *attention) {
-    return context->fp8_cache ? CHUNK * attention->key_dim : 0;
-}
-
 void attention_plan(Context *context, const Attention *attention) {
-    size_t copies =
-        widened_floats(context, attention) + (attention->indexer ? CHUNK * attention->key_dim : 0);
+    size_t copies = has_8_bit_cache(context) || attention->indexer ? CHUNK * attention->key_dim : 0;
     need_worker_bytes(context, sizeof(ThreadScratch) + sizeof(float) * (query_floats(attention) + copies));
     need_work_bytes(context, ATTENTION_BUFFER, SPANS_BYTES);
     if (context->program->cache_share.shift)
@@ -87,6 +81,37 @@ static uint8_t *plane_at(const Context *context, const Attention *attention, int
            cache_value_bytes(context) * plane * PAGE_TOKENS * attention->key_dim;
 }
 
+static uint16_t *scale_at(const Context *context, const Attention *attention, int slot, int position,
+                          int plane) {
+    uint8_t *page = slots_page(&context->slots, slot, attention->cache, position);
+    return (uint16_t *)(page + (size_t)PAGE_TOKENS * context->program->cache_width) + plane * PAGE_TOKENS +
+           position % PAGE_TOKENS;
+}
+
+static float fp8_scale(const Context *context, float scale) {
+    return context->limits.cache_type == CACHE_FP8 ? scale : 1;
+}
+
+void attention_transform(const Context *context, float *x, int count) {
+    if (context->limits.cache_type == CACHE_INT8) hadamard_transform(x, count);
+}
+
+static void store_codes(const Context *context, const Attention *attention, Row row, int plane,
+                        const float *x) {
+    bool transposed = plane < attention->value_plane;
+    int step = transposed ? PAGE_TOKENS : 1;
+    uint8_t *codes = plane_at(context, attention, row.slot, row.position, plane) +
+                     (size_t)(row.position % PAGE_TOKENS) * (transposed ? 1 : attention->key_dim);
+    if (context->limits.cache_type == CACHE_FP8) {
+        fp8_store(x, transposed ? attention->k_scale : attention->v_scale, attention->key_dim, codes, step);
+        return;
+    }
+    uint16_t *scale = scale_at(context, attention, row.slot, row.position, plane);
+    int first = attention->value_dim, rotary = attention->key_dim - first;
+    scale[0] = int8_store(x, first, codes, step);
+    if (rotary) scale[PAGE_TOKENS] = int8_store(x + first, rotary, codes + first, step);
+}
+
 static inline void store_column(uint8_t *to, const void *from, int count, size_t value_bytes) {
     for (int d = 0; d < count; d++)
         memcpy(to + d * PAGE_TOKENS * value_bytes, (const uint8_t *)from + d * value_bytes, value_bytes);
@@ -96,14 +121,12 @@ void attention_store(const Context *context, const Attention *attention, Row row
     const Kernels *kernels = context->kernels;
     if (!share_holds(context->program->cache_share, row.position)) return;
     int record = share_last(context->program->cache_share, row.position);
-    uint8_t *page = plane_at(context, attention, row.slot, record, plane);
-    size_t offset = record % PAGE_TOKENS * cache_value_bytes(context);
-    if (context->fp8_cache) {
-        bool transposed = plane < attention->value_plane;
-        fp8_store(x, transposed ? attention->k_scale : attention->v_scale, attention->key_dim,
-                  page + offset * (transposed ? 1 : attention->key_dim), transposed ? PAGE_TOKENS : 1);
+    if (has_8_bit_cache(context)) {
+        store_codes(context, attention, (Row){row.slot, record}, plane, x);
         return;
     }
+    uint8_t *page = plane_at(context, attention, row.slot, record, plane);
+    size_t offset = record % PAGE_TOKENS * cache_value_bytes(context);
     if (plane >= attention->value_plane) {
         kernels->store(x, attention->key_dim, page + offset * attention->key_dim);
         return;
@@ -163,7 +186,7 @@ static void scale_into(float *out, const float *x, float scale, int count) {
 
 static void load_queries(const Job *job, Tile *tile, ThreadScratch *local) {
     int key_dim = job->attention->key_dim;
-    float scale = job->attention->score_scale * (job->context->fp8_cache ? job->attention->k_scale : 1);
+    float scale = job->attention->score_scale * fp8_scale(job->context, job->attention->k_scale);
     tile->queries.data = local->vectors;
     for (int q = 0; q < tile->queries.rows; q++)
         scale_into(floats_row(tile->queries, q), head_of(tile, job->queries, q, key_dim), scale, key_dim);
@@ -176,20 +199,43 @@ static void locate(const Job *job, const Tile *tile, int first, int plane, const
                             MIN(first + i * PAGE_TOKENS, tile->end - 1), plane + tile->kv_head);
 }
 
-/* Copies a chunk of a tile's chosen vectors into pages of the thread's own. */
-static void gather(const Job *job, const Tile *tile, int first, int end, ThreadScratch *local,
+/* Copies `count` vectors of a page's plane, from `position` on, in the kernels' own type. A transposed plane
+ * is copied whole. */
+static void copy_vectors(const Job *job, int slot, int position, int plane, int count, uint8_t *out) {
+    const Context *context = job->context;
+    const Attention *attention = job->attention;
+    const Kernels *kernels = context->kernels;
+    size_t dim = attention->key_dim, bytes = kernels->value_bytes;
+    bool transposed = plane < attention->value_plane;
+    int values = (transposed ? PAGE_TOKENS : count) * attention->key_dim;
+    const uint8_t *from = plane_at(context, attention, slot, position, plane) +
+                          position % PAGE_TOKENS * dim * cache_value_bytes(context);
+    if (context->limits.cache_type == CACHE_WIDE) memcpy(out, from, values * bytes);
+    if (context->limits.cache_type == CACHE_FP8) fp8_widen(kernels, from, values, out);
+    if (context->limits.cache_type != CACHE_INT8) return;
+
+    const uint16_t *scales = scale_at(context, attention, slot, position, plane);
+    for (int at = 0; transposed && at < values; at += PAGE_TOKENS)
+        int8_widen(kernels, from + at, PAGE_TOKENS, scales, 1, out + at * bytes);
+    int first = attention->value_dim, rotary = attention->key_dim - first;
+    for (int i = 0; !transposed && i < count; i++, from += dim, out += dim * bytes) {
+        int8_widen(kernels, from, first, scales + i, 0, out);
+        if (rotary)
+            int8_widen(kernels, from + first, rotary, scales + PAGE_TOKENS + i, 0, out + first * bytes);
+    }
+}
+
+/* Copies a chunk's vectors into pages of the thread's own: those that an indexer chose, or those of an 8-bit
+ * cache, which the kernels cannot read. */
+static void gather(const Job *job, const Tile *tile, int first, int end, int plane, ThreadScratch *local,
                    const void *pages[CHUNK_PAGES]) {
     const Attention *attention = job->attention;
-    int block_tokens = attention->indexer->block_tokens;
-    size_t bytes = cache_value_bytes(job->context) * attention->key_dim;
-    uint8_t *copy =
-        (uint8_t *)(local->vectors + query_floats(attention) + widened_floats(job->context, attention));
-    for (int i = first; i < end; i += block_tokens) {
-        int position = tile->blocks[i / block_tokens] * block_tokens;
-        const uint8_t *page = plane_at(job->context, attention, tile->rows->slot, position, 0);
-        memcpy(copy + (i - first) * bytes, page + position % PAGE_TOKENS * bytes,
-               MIN(block_tokens, end - i) * bytes);
-    }
+    int run = tile->blocks ? attention->indexer->block_tokens : PAGE_TOKENS;
+    size_t bytes = job->context->kernels->value_bytes * attention->key_dim;
+    uint8_t *copy = (uint8_t *)(local->vectors + query_floats(attention));
+    for (int i = first; i < end; i += run)
+        copy_vectors(job, tile->rows->slot, tile->blocks ? tile->blocks[i / run] * run : i,
+                     plane + tile->kv_head, MIN(run, end - i), copy + (i - first) * bytes);
     for (int i = 0; i < CHUNK_PAGES; i++) pages[i] = copy + i * PAGE_TOKENS * bytes;
 }
 
@@ -212,23 +258,14 @@ static void soften(const Job *job, float *scores, int low, int high, int count, 
     state[TOTAL] += kernels->exp_sum(scores + low, high - low, state[PEAK], scores + low);
 }
 
-/* The kernels read an FP8 cache from a copy of the chunk in their own type. */
-static void widen_pages(const Job *job, int count, ThreadScratch *local, const void *pages[CHUNK_PAGES]) {
-    int values = PAGE_TOKENS * job->attention->key_dim;
-    for (int i = 0; job->context->fp8_cache && i < CEIL_DIV(count, PAGE_TOKENS); i++) {
-        float *copy = local->vectors + query_floats(job->attention) + (size_t)i * values;
-        fp8_widen(job->context->kernels, pages[i], values, copy);
-        pages[i] = copy;
-    }
-}
-
 static void attend_chunk(const Job *job, const Tile *tile, int first, int end, ThreadScratch *local,
                          Floats softmaxes) {
     const Kernels *kernels = job->context->kernels;
     const Attention *attention = job->attention;
     const void *keys[CHUNK_PAGES], *values[CHUNK_PAGES], *next_keys[CHUNK_PAGES];
-    if (tile->blocks) {
-        gather(job, tile, first, end, local, keys);
+    bool gathers = tile->blocks || has_8_bit_cache(job->context);
+    if (gathers) {
+        gather(job, tile, first, end, 0, local, keys);
         for (int i = 0; i < CHUNK_PAGES; i++) values[i] = next_keys[i] = keys[i];
     } else {
         locate(job, tile, first, 0, keys);
@@ -237,7 +274,6 @@ static void attend_chunk(const Job *job, const Tile *tile, int first, int end, T
     }
     Floats scores = {local->scores[0], CHUNK, tile->queries.rows};
     int count = end - first, key_dim = attention->key_dim;
-    widen_pages(job, count, local, keys);
     (attention->value_plane > 0 ? kernels->dots_across : kernels->dots)(
         tile->queries, (Stored){keys, values, count, key_dim, key_dim}, scores);
     for (int r = 0; r < tile->row_count; r++) {
@@ -247,7 +283,8 @@ static void attend_chunk(const Job *job, const Tile *tile, int first, int end, T
         for (int q = r * tile->heads; q < (r + 1) * tile->heads; q++)
             soften(job, local->scores[q], low, high, count, floats_row(softmaxes, q));
     }
-    widen_pages(job, count, local, values);
+    if (gathers && attention->value_plane)
+        gather(job, tile, first, end, attention->value_plane, local, values);
     kernels->mix(scores, (Stored){values, next_keys, count, attention->value_dim, key_dim}, softmaxes);
 }
 
@@ -279,7 +316,7 @@ static void merge(Floats into, Floats from, int value_dim) {
 
 static void finish(const Job *job, const Tile *tile, Floats softmaxes) {
     int value_dim = job->attention->value_dim;
-    float scale = job->context->fp8_cache ? job->attention->v_scale : 1;
+    float scale = fp8_scale(job->context, job->attention->v_scale);
     for (int q = 0; q < softmaxes.rows; q++) {
         const float *sums = floats_row(softmaxes, q), *state = sums + value_dim;
         float factor = state[TOTAL] == 0 ? 0 : scale / state[TOTAL]; /* a rank may hold no position yet */

@@ -2,7 +2,8 @@
  *
  * A layer's share of a page is a number of planes [PAGE_TOKENS][key_dim]. KV head h has its keys in plane h
  * and its values at the start of the vectors of plane value_plane + h. Planes that hold only keys are
- * transposed. */
+ * transposed. An INT8 cache ends with [PAGE_TOKENS] scales for each plane, and a latent's plane has a second
+ * such row for its rotary keys. */
 #pragma once
 
 #include "backend/cpu/context.h"
@@ -18,6 +19,9 @@ typedef struct {
 } Attention;
 
 void attention_plan(Context *context, const Attention *attention);
+
+/* Each rotated key and query, or rotary end of one, goes through this. */
+void attention_transform(const Context *context, float *x, int count);
 
 /* Caches key_dim values of a row. */
 void attention_store(const Context *context, const Attention *attention, Row row, int plane, const float *x);

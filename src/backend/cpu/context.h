@@ -43,7 +43,6 @@ typedef struct {
     Slots slots;
     Limits limits;
     int pass_rows;
-    bool fp8_cache;
 
     /* Only GEMM_BUFFER outlives an operation. Operations state their needs before memory is reserved. */
     size_t work_bytes[WORK_BUFFERS], worker_bytes;
@@ -51,8 +50,12 @@ typedef struct {
     uint8_t *workers; /* [threads][worker_bytes] */
 } Context;
 
+static inline bool has_8_bit_cache(const Context *context) {
+    return context->limits.cache_type != CACHE_WIDE;
+}
+
 static inline size_t cache_value_bytes(const Context *context) {
-    return context->fp8_cache ? 1 : context->kernels->value_bytes;
+    return has_8_bit_cache(context) ? 1 : context->kernels->value_bytes;
 }
 
 static inline void need_work_bytes(Context *context, int buffer, size_t bytes) {

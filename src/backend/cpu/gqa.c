@@ -50,11 +50,13 @@ static void rotate_and_store(void *argument, int r) {
         float *q = floats_row(job->q, r) + h * op->head_dim;
         norm_apply(&op->q_norm, q, op->head_dim, q);
         rope_apply(&op->rope, &turns, q);
+        attention_transform(job->context, q, op->head_dim);
     }
     for (int h = 0; h < op->kv_heads; h++) {
         float *k = floats_row(job->k, r) + h * op->head_dim, *v = floats_row(job->v, r) + h * op->head_dim;
         norm_apply(&op->k_norm, k, op->head_dim, k);
         rope_apply(&op->rope, &turns, k);
+        attention_transform(job->context, k, op->head_dim);
         attention_store(job->context, attention, row, h, k);
         attention_store(job->context, attention, row, attention->value_plane + h, v);
     }

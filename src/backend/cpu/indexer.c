@@ -1,6 +1,6 @@
 #include "backend/cpu/indexer.h"
 
-#include "backend/cpu/fp8_cache.h"
+#include "backend/cpu/cache_codes.h"
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/vector.h"
 #include "base/memory.h"
@@ -116,7 +116,7 @@ static void pool_block(void *argument, int r) {
         pooled[c] = sum / total;
     }
     uint8_t *stored = pooled_key(job, row.slot, row.position / count);
-    if (job->context->fp8_cache)
+    if (has_8_bit_cache(job->context))
         fp8_store(pooled, 1, dim, stored, 1);
     else
         job->context->kernels->store(pooled, dim, stored);
@@ -145,7 +145,7 @@ static Stored gather_keys(const Job *job, int slot, int first, int count, uint8_
     for (int i = 0; i < count; i += page_blocks) {
         const uint8_t *stored = pooled_key(job, slot, first + i);
         int keys = MIN(page_blocks, count - i);
-        if (job->context->fp8_cache)
+        if (has_8_bit_cache(job->context))
             fp8_widen(kernels, stored, keys * dim, copy + i * key_bytes);
         else
             memcpy(copy + i * key_bytes, stored, keys * key_bytes);

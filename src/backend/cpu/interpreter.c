@@ -53,6 +53,10 @@ static size_t default_cache_bytes(const Program *program, const Plan *plan, size
                MIN(sequence_bytes + snapshot_bytes, spare_bytes / 10 * 9));
 }
 
+static size_t token_bytes(const Context *context) {
+    return cache_token_bytes(context->program, context->limits.cache_type, context->kernels->value_bytes);
+}
+
 /* Only the ratio of the two rates matters. It was fitted on two cores of an AMD EPYC. */
 static StepTime step_time(const Context *context) {
     DeviceSpeed speed = {.bytes_per_second = 60e9,
@@ -72,8 +76,7 @@ static bool plan_memory(Interpreter *interpreter, const Limits *limits, Plan *pl
     *plan = (Plan){.limits = *limits,
                    .page_tokens = PAGE_TOKENS * share_ranks(program->cache_share),
                    .time = step_time(context)};
-    plan->page_bytes =
-        cache_value_bytes(context) * PAGE_TOKENS * program->cache_layers * program->cache_width;
+    plan->page_bytes = token_bytes(context) * PAGE_TOKENS * program->cache_layers;
     plan->weight_bytes = layers_plan(&interpreter->layers, &interpreter->context);
     plan->scratch_bytes = lay_out_scratch(interpreter, limits, NULL);
     plan->state_bytes = slots_state_bytes(&context->slots, program, limits);
@@ -117,8 +120,7 @@ static Interpreter *interpreter_new(const Program *program, const Limits *limits
                                      .pool = pool,
                                      .reducer = reducer,
                                      .limits = *limits,
-                                     .pass_rows = MIN(PASS_ROWS, limits->max_rows),
-                                     .fp8_cache = limits->fp8_cache};
+                                     .pass_rows = MIN(PASS_ROWS, limits->max_rows)};
     return interpreter;
 }
 

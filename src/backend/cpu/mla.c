@@ -100,6 +100,7 @@ static void rotate_and_store(void *argument, int r) {
     rope_turns(&op->rope, row.position, &turns);
     float *latent = floats_row(job->latents, r);
     rope_apply(&op->rope, &turns, latent + op->latent_dim);
+    attention_transform(job->context, latent + op->latent_dim, op->rope.dims);
     attention_store(job->context, &job->layer->attention, row, 0, latent);
     for (int h = 0; h < op->heads; h++) {
         const float *query = floats_row(job->queries, r) + h * (op->nope_dim + op->rope.dims);
@@ -107,6 +108,7 @@ static void rotate_and_store(void *argument, int r) {
         memset(absorbed, 0, op->latent_dim * sizeof(float));
         memcpy(absorbed + op->latent_dim, query + op->nope_dim, op->rope.dims * sizeof(float));
         rope_apply(&op->rope, &turns, absorbed + op->latent_dim);
+        attention_transform(job->context, absorbed + op->latent_dim, op->rope.dims);
     }
 }
 

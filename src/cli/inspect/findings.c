@@ -81,6 +81,23 @@ static void print_ceiling(const Findings *findings, const Figures *figures) {
            findings->bandwidth > 0 ? "" : "; name your card with --gpu, or give --gpu-bandwidth");
 }
 
+/* What an INT8 cache would make of a 16-bit one. */
+typedef struct {
+    int64_t cache_tokens;
+    double ceiling_gain; /* at the longest context that fits now */
+} NarrowCache;
+
+static NarrowCache narrow_cache(const Runtime *runtime, const Figures *figures) {
+    const Plan *plan = &runtime->plan;
+    const Program *program = model_program(runtime->model);
+    if (plan->limits.cache_type != CACHE_WIDE || !figures->longest) return (NarrowCache){0};
+    size_t page_bytes = cache_token_bytes(program, CACHE_INT8, 0) * plan->page_tokens * program->cache_layers;
+    double share = (double)page_bytes / (double)plan->page_bytes;
+    double weights = (double)figures->read_bytes[0], all = (double)figures->read_bytes[1];
+    return (NarrowCache){.cache_tokens = (int64_t)((double)figures->cache_tokens / share),
+                         .ceiling_gain = all / (weights + (all - weights) * share)};
+}
+
 static void print_tier(const Runtime *runtime, Tier tier, const char *label, const char *flag) {
     if (tier_bytes(runtime, tier))
         printf("%-9s %" PRId64 " tokens in up to %s\n", label, tier_tokens(runtime, tier),
@@ -114,6 +131,11 @@ void findings_print(const Findings *findings) {
     print_tier(runtime, TIER_DISK, "Disk:", "--kv-cache-dir");
     printf("Context:  %d of the model's %d tokens fit\n", figures.longest, info->max_len);
     print_ceiling(findings, &figures);
+    NarrowCache narrow = narrow_cache(runtime, &figures);
+    if (narrow.cache_tokens)
+        printf("8 bits:   --kv-cache-dtype %s would hold about %" PRId64
+               " tokens,\n          and raise the ceiling at that context by %.0f%%\n",
+               cache_type_name(CACHE_INT8), narrow.cache_tokens, 100 * (narrow.ceiling_gain - 1));
     json_t *slow = slow_paths_find(&findings->report, &runtime->device);
     for (size_t i = 0; i < json_array_size(slow); i++)
         printf("Slow:     %s\n", json_string_value(json_array_get(slow, i)));
@@ -179,6 +201,9 @@ void findings_print_json(const Findings *findings) {
     write_if_known(&json, "ceiling", findings->bandwidth / (double)figures.read_bytes[0]);
     write_if_known(&json, "ceiling_at_longest",
                    figures.longest ? findings->bandwidth / (double)figures.read_bytes[1] : 0);
+    NarrowCache narrow = narrow_cache(runtime, &figures);
+    write_if_known(&json, "int8_cache_tokens", (double)narrow.cache_tokens);
+    write_if_known(&json, "int8_ceiling_gain", narrow.ceiling_gain);
     json_t *slow = slow_paths_find(&findings->report, &runtime->device);
     json_write_value(&json, "slow_paths", slow);
     json_decref(slow);

@@ -112,8 +112,8 @@ static void advise_on_settings(Advice *advice) {
         try_change(advice, changed, flags);
 
     changed = advice->limits;
-    changed.fp8_cache = true;
-    if (!advice->limits.fp8_cache) try_change(advice, changed, "--kv-cache-dtype fp8");
+    changed.cache_type = CACHE_FP8;
+    if (advice->limits.cache_type == CACHE_WIDE) try_change(advice, changed, "--kv-cache-dtype fp8");
 }
 
 /* Ranks divide nearly all weights. */

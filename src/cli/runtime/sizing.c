@@ -47,8 +47,10 @@ static bool choose_batch(const Runtime *runtime, const LoadOptions *options, Lim
     return true;
 }
 
-bool sizing_wants_fp8_cache(const Flags *flags) {
-    return flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3");
+CacheType sizing_cache_type(const Flags *flags) {
+    if (flags_is(flags, "kv-cache-dtype", "fp8") || flags_is(flags, "kv-cache-dtype", "fp8_e4m3"))
+        return CACHE_FP8;
+    return flags_is(flags, "kv-cache-dtype", cache_type_name(CACHE_INT8)) ? CACHE_INT8 : CACHE_WIDE;
 }
 
 void sizing_set_drafts(const Speculation *speculation, const LoadOptions *options, Limits *limits) {
@@ -69,7 +71,7 @@ bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *l
     *limits = (Limits){.max_top = MIN(options->max_top, model_program(runtime->model)->vocab),
                        .memory_share = device_memory_share(&runtime->device, flags),
                        .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
-    limits->fp8_cache = sizing_wants_fp8_cache(flags);
+    limits->cache_type = sizing_cache_type(flags);
     if (!choose_length(runtime, options, limits, error)) return false;
     sizing_set_drafts(&runtime->speculation, options, limits);
     return choose_batch(runtime, options, limits, error);

@@ -6,7 +6,7 @@
 /* What the back end is to plan for. It reads the runtime's flags, model, drafts and `device.gpu`. */
 bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error);
 
-bool sizing_wants_fp8_cache(const Flags *flags);
+CacheType sizing_cache_type(const Flags *flags);
 
 /* The part of that which concerns drafts. */
 void sizing_set_drafts(const Speculation *speculation, const LoadOptions *options, Limits *limits);

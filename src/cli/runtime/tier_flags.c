@@ -77,11 +77,11 @@ static bool find_identity(const Runtime *runtime, Identity *identity, Error *err
     const Flags *flags = runtime->flags;
     Buffer text = {0};
     bool ok = buffer_read_file(&text, "/proc/self/exe", error);
-    buffer_printf(&text,
-                  "\n%s\nweights %016" PRIx64 " %016" PRIx64 "\nrank %d of %d\nmtp %d fp8 %d invariant %d",
-                  runtime->device.backend->kind, model_info(runtime->model)->fingerprint,
-                  model_info(runtime->model)->files_hash, runtime->place.rank, runtime->place.ranks,
-                  runtime->speculation.mtp, sizing_wants_fp8_cache(flags), device_invariant(flags));
+    buffer_printf(
+        &text, "\n%s\nweights %016" PRIx64 " %016" PRIx64 "\nrank %d of %d\nmtp %d cache %s invariant %d",
+        runtime->device.backend->kind, model_info(runtime->model)->fingerprint,
+        model_info(runtime->model)->files_hash, runtime->place.rank, runtime->place.ranks,
+        runtime->speculation.mtp, cache_type_name(sizing_cache_type(flags)), device_invariant(flags));
     for (size_t i = 0; i < COUNT_OF(IDENTITY_FLAGS); i++) {
         const json_t *value = flags_json(flags, IDENTITY_FLAGS[i]);
         buffer_printf(&text, "\n%s ", IDENTITY_FLAGS[i]);

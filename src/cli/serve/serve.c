@@ -112,7 +112,7 @@ static bool load(Serve *serve, Error *error) {
                            .by_priority = flags_is(serve->flags, "scheduling-policy", "priority")};
     serve->server.by_priority = options.by_priority;
     serve->server.no_prefix_cache = options.no_prefix_cache;
-    serve->server.fp8_cache = sizing_wants_fp8_cache(serve->flags);
+    serve->server.cache_type = sizing_cache_type(serve->flags);
     if (!serve->tokenizer_folder) return runtime_load(&serve->runtime, &options, error);
 
     pthread_t thread;

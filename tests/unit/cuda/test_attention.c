@@ -20,7 +20,8 @@ static const double TOLERANCE = 0.015;
 
 typedef struct {
     int position, rows, window;
-    bool fp8;
+    CacheType type;
+    int sms; /* to plan for, instead of the GPU's; or 0 */
 } Case;
 
 /* The models' whole context. A long chunk there rounds its results after each of 13 segments. */
@@ -28,10 +29,29 @@ static const Case LONGEST = {.position = 202752 - 256, .rows = 256};
 static const Case LAST_TOKEN = {.position = 202751, .rows = 1};
 
 static const Case CASES[] = {
-    {0, 1, 0, false},      {1400, 1, 0, false},    {1029, 1, 130, false},  {0, 256, 0, false},
-    {0, 700, 0, false},    {1100, 21, 0, false},   {901, 385, 0, false},   {0, 900, 1, false},
-    {700, 515, 17, false}, {650, 700, 400, false}, {1400, 1, 0, true},     {1100, 21, 0, true},
-    {650, 300, 400, true}, {2367, 4, 0, false},    {2300, 7, 1000, false}, {2400, 130, 0, false},
+    {.position = 0, .rows = 1},
+    {.position = 1400, .rows = 1},
+    {.position = 1029, .rows = 1, .window = 130},
+    {.position = 0, .rows = 256},
+    {.position = 0, .rows = 700},
+    {.position = 1100, .rows = 21},
+    {.position = 901, .rows = 385},
+    {.position = 0, .rows = 900, .window = 1},
+    {.position = 700, .rows = 515, .window = 17},
+    {.position = 650, .rows = 700, .window = 400},
+    {.position = 2367, .rows = 4},
+    {.position = 2300, .rows = 7, .window = 1000},
+    {.position = 2400, .rows = 130},
+};
+
+/* For each 8-bit type. */
+static const Case CODE_CASES[] = {
+    {.rows = 1},
+    {.position = 1400, .rows = 1},
+    {.position = 1100, .rows = 21},
+    {.position = 2300, .rows = 7, .window = 1000},
+    {.position = 650, .rows = 300, .window = 400},
+    {.position = 2400, .rows = 130},
 };
 
 typedef struct {
@@ -76,13 +96,34 @@ static Bf16 *record_of(const Problem *problem, int kv_head, int position) {
            (size_t)(kv_head * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS) * cache->record_values;
 }
 
+/* Each part of each record gets another scale, and the values become what its codes then stand for. */
+static void encode_int8(Problem *problem) {
+    const CacheView *cache = &problem->attention.cache;
+    for (size_t page = 0; page < problem->page_count * cache->page_step; page += cache->page_step) {
+        Bf16 *scales = (Bf16 *)(cache->records + page + cache->scales_at);
+        for (int i = 0; i < cache->scales_at; i++) {
+            int part = i / cache->record_values * 2 + (i % cache->record_values >= cache->first_part);
+            Bf16 *value = &problem->values[page + i];
+            float scale = (1 + bf16_to_float(random_value(page + part)) / 2) / INT8_MAX;
+            cache->records[page + i] = (uint8_t)mix64(page + i);
+            scales[part] = *value == NOT_A_NUMBER ? NOT_A_NUMBER : bf16_from_float(scale);
+            *value = bf16_from_float((float)(cache->records[page + i] - INT8_CACHE_ZERO) *
+                                     bf16_to_float(scales[part]));
+        }
+    }
+}
+
 static Problem make_problem(AttentionShape shape, Case test) {
     int record = shape.latent ? shape.key_dim : 2 * shape.key_dim;
     int pages = CEIL_DIV(test.position + test.rows, KV_PAGE_TOKENS) + 1;
     pages += pages % 7 == 0; /* so that steps of 7 visit all */
-    CacheView cache = {.page_step = (size_t)shape.kv_heads * KV_PAGE_TOKENS * record,
+    int records = shape.kv_heads * KV_PAGE_TOKENS;
+    bool scaled = test.type == CACHE_INT8;
+    CacheView cache = {.page_step = (size_t)records * (record + scaled * INT8_CACHE_SCALE_BYTES),
                        .record_values = record,
-                       .value_bytes = test.fp8 ? 1 : 2};
+                       .value_bytes = test.type == CACHE_WIDE ? 2 : 1,
+                       .first_part = shape.value_dim,
+                       .scales_at = scaled * records * record};
     size_t values = pages * cache.page_step;
     Problem problem = {.shape = shape,
                        .test = test,
@@ -110,8 +151,9 @@ static Problem make_problem(AttentionShape shape, Case test) {
             for (int i = 0; i < record; i++) own[i] = random_value(own + i - problem.values);
         }
     }
-    if (!test.fp8) memcpy(cache.records, problem.values, values * sizeof(Bf16));
-    for (size_t i = 0; test.fp8 && i < values; i++) {
+    if (scaled) encode_int8(&problem);
+    if (test.type == CACHE_WIDE) memcpy(cache.records, problem.values, values * sizeof(Bf16));
+    for (size_t i = 0; test.type == CACHE_FP8 && i < values; i++) {
         cache.records[i] = fp8_from_float(bf16_to_float(problem.values[i]));
         problem.values[i] = bf16_from_float(fp8_to_float(cache.records[i]));
     }
@@ -184,8 +226,9 @@ static bool run(const Problem *problem, GpuOptions options, Path path, Bf16 *out
     Error error;
     options.invariant = path.splits == INVARIANT;
     assert_true(cuda_device_open(&device, &(CudaOptions){.gpu = options}, &error));
+    if (problem->test.sms) device.gpu.sms = problem->test.sms;
     AttentionKind kind =
-        choose_attention(&device.gpu, problem->shape, 0, &(Limits){.fp8_cache = problem->test.fp8});
+        choose_attention(&device.gpu, problem->shape, 0, &(Limits){.cache_type = problem->test.type});
     AttentionOp attention = problem->attention;
     attention.kind = &kind;
     bool runs = path.splits != LONG_CHUNK || has_contiguous_attention(&device.gpu, kind.shape.key_dim);
@@ -251,8 +294,9 @@ static void check_path(const Problem *problem, GpuOptions options, size_t path) 
             size += pow(problem->expected[i * dim + j], 2);
         }
         if (!(sqrt(wrong / size) < TOLERANCE))
-            fail_msg("%s, path %zu, row %d of %d from position %d, window %d: error %g", options.kernel, path,
-                     i % test.rows, test.rows, test.position, test.window, sqrt(wrong / size));
+            fail_msg("%s, cache %s, path %zu, row %d of %d from position %d, window %d: error %g",
+                     options.kernel, cache_type_name(test.type), path, i % test.rows, test.rows,
+                     test.position, test.window, sqrt(wrong / size));
     }
     free(out);
 }
@@ -278,8 +322,22 @@ static void check_shape(void **state) {
     for (size_t i = 0; i < COUNT_OF(CASES); i++) check_case(*state, CASES[i]);
 }
 
-/* Small enough for racecheck. The rows leave room for few splits, so the kernels go round their rings. */
-static void check_short_lap(void **state) { check_case(*state, (Case){.position = 700, .rows = 130}); }
+static void check_codes(void **state) {
+    for (size_t i = 0; i < 2 * COUNT_OF(CODE_CASES); i++) {
+        Case test = CODE_CASES[i / 2];
+        test.type = i % 2 ? CACHE_INT8 : CACHE_FP8;
+        check_case(*state, test);
+    }
+}
+
+/* Small enough for racecheck. With so few SMs there are few splits, so the kernels go round their rings. */
+static void check_short_lap(void **state) {
+    check_case(*state, (Case){.position = 400, .rows = 2, .sms = 2});
+}
+
+static void check_short_lap_of_codes(void **state) {
+    check_case(*state, (Case){.position = 650, .rows = 2, .type = CACHE_INT8, .sms = 2});
+}
 
 static void check_longest_context(void **state) {
     (void)state;
@@ -303,15 +361,25 @@ int main(int argc, char **argv) {
     if (!find_gpu()) return status_without_gpu();
     AttentionShape narrow = {.heads = 9, .kv_heads = 3, .key_dim = 40, .value_dim = 40};
     AttentionShape usual = {.heads = 15, .kv_heads = 5, .key_dim = 128, .value_dim = 128};
-    AttentionShape wide = {.heads = 3, .kv_heads = 3, .key_dim = 256, .value_dim = 256};
+    AttentionShape wide = {.heads = 4, .kv_heads = 2, .key_dim = 256, .value_dim = 256};
     AttentionShape latent = {.latent = true, .heads = 19, .kv_heads = 1, .key_dim = 576, .value_dim = 512};
     const struct CMUnitTest tests[] = {
         {.name = "narrow heads", .test_func = check_shape, .initial_state = &narrow},
         {.name = "heads of 128", .test_func = check_shape, .initial_state = &usual},
         {.name = "heads of 256", .test_func = check_shape, .initial_state = &wide},
         {.name = "latents", .test_func = check_shape, .initial_state = &latent},
+        {.name = "8 bits, narrow heads", .test_func = check_codes, .initial_state = &narrow},
+        {.name = "8 bits, heads of 128", .test_func = check_codes, .initial_state = &usual},
+        {.name = "8 bits, heads of 256", .test_func = check_codes, .initial_state = &wide},
+        {.name = "8 bits, latents", .test_func = check_codes, .initial_state = &latent},
         {.name = "short lap, heads of 128", .test_func = check_short_lap, .initial_state = &usual},
         {.name = "short lap, latents", .test_func = check_short_lap, .initial_state = &latent},
+        {.name = "short lap of 8 bits, heads of 128",
+         .test_func = check_short_lap_of_codes,
+         .initial_state = &usual},
+        {.name = "short lap of 8 bits, latents",
+         .test_func = check_short_lap_of_codes,
+         .initial_state = &latent},
         {.name = "202,752 positions", .test_func = check_longest_context},
         {.name = "all kernels ran", .test_func = check_all_kernels_ran},
     };

@@ -5,20 +5,24 @@
 /* An FP8 cache holds each value over its scale. Attention is linear in the values, and its scores in the
  * keys, so those scales go into the output's GEMM and the softmax. */
 static float cache_scale(const Pass *pass, float scale) {
-    return pass->plan->sizes.limits.fp8_cache ? scale : 1;
+    return pass->plan->sizes.limits.cache_type == CACHE_FP8 ? scale : 1;
 }
 
 static AttentionOp attention_over(const Pass *pass, CacheSlice slice, float score_scale) {
     const Program *program = pass->program;
     const AttentionShape *shape = &pass->plan->model.attention.shape;
-    int value_bytes = cache_value_bytes(&pass->plan->sizes.limits);
-    size_t layer_values = (size_t)KV_PAGE_TOKENS * program->cache_width;
-    CacheView cache = {
-        .records = (uint8_t *)((uintptr_t)pass->plan->cache + slice.layer * layer_values * value_bytes),
-        .page_step = program->cache_layers * layer_values,
-        .record_values = shape->latent ? shape->key_dim : program->cache_width / shape->kv_heads,
-        .group = slice.group,
-        .value_bytes = value_bytes};
+    const Plan *sizes = &pass->plan->sizes;
+    int value_bytes = cache_value_bytes(&sizes->limits);
+    uintptr_t layer =
+        (uintptr_t)pass->plan->cache + slice.layer * (sizes->page_bytes / program->cache_layers);
+    CacheView cache = {.records = (uint8_t *)layer,
+                       .page_step = sizes->page_bytes / value_bytes,
+                       .record_values =
+                           shape->latent ? shape->key_dim : program->cache_width / shape->kv_heads,
+                       .group = slice.group,
+                       .value_bytes = value_bytes,
+                       .first_part = shape->value_dim};
+    if (sizes->limits.cache_type == CACHE_INT8) cache.scales_at = KV_PAGE_TOKENS * program->cache_width;
     return (AttentionOp){.kind = &pass->plan->model.attention,
                          .score_scale = score_scale,
                          .window = program->windows[slice.group],

@@ -34,17 +34,42 @@ static bool suits(PagedTileId id, const AttentionShape *shape) {
            shape->latent == (shape->key_dim != shape->value_dim);
 }
 
+/* Of the tiles that take the queries in equally few parts, the smallest. */
+static PagedTileId choose_latent_code_tile(int queries) {
+    int parts = CEIL_DIV(queries, PAGED_TILES[PAGED_LATENT_64_WGMMA_CODES].queries);
+    PagedTileId id = PAGED_LATENT_24_WGMMA_CODES;
+    while (PAGED_TILES[id].queries < CEIL_DIV(queries, parts)) id++;
+    return id;
+}
+
+static int queries_of(const AttentionShape *shape, TileKind kind) {
+    enum { MANY = 1 << 20 };
+    return kind == TILES_PREFILL ? MANY : (1 + (int)kind - TILES_DECODE) * shape->heads / shape->kv_heads;
+}
+
+/* The tile that does the work of `id` faster over an 8-bit cache, or else `id`. */
+static PagedTileId tile_for_codes(const Gpu *gpu, const AttentionShape *shape, TileKind kind,
+                                  PagedTileId id) {
+    if (!suits(id, shape)) return id;
+    int queries = queries_of(shape, kind);
+    if (shape->latent) {
+        if (gpu->wgmma && !gpu->invariant) return choose_latent_code_tile(queries);
+        if (id == PAGED_LATENT_64) return id;
+        return kind == TILES_DECODE ? PAGED_LATENT_24_CODES : PAGED_LATENT_40_CODES;
+    }
+    if (id == PAGED_HEAD_128_WGMMA) return PAGED_HEAD_128_WGMMA_CODES;
+    if (kind != TILES_DECODE) return id;
+    return shape->key_dim == 256 ? PAGED_HEAD_256_16_CODES : PAGED_HEAD_128_16_CODES;
+}
+
 /* Where one mma tile holds a sequence's queries, it keeps up with memory and leaves room for other kernels.
  */
-static PagedTileId choose_tile(const Gpu *gpu, const AttentionShape *shape, const Limits *limits,
-                               TileKind kind) {
+static PagedTileId choose_tile(const Gpu *gpu, const AttentionShape *shape, TileKind kind) {
     PagedTileId mma = choose_mma_tile(gpu, shape, kind);
-    int queries = (1 + (int)kind - TILES_DECODE) * shape->heads / shape->kv_heads;
-    if (kind == TILES_PREFILL) queries = INT32_MAX;
+    int queries = queries_of(shape, kind);
     if (gpu->invariant || queries <= PAGED_TILES[mma].queries) return mma;
-    bool wgmma = gpu->wgmma && !limits->fp8_cache;
-    if (wgmma && suits(PAGED_HEAD_128_WGMMA, shape)) return PAGED_HEAD_128_WGMMA;
-    if (!wgmma || !suits(PAGED_LATENT_64_WGMMA, shape)) {
+    if (gpu->wgmma && suits(PAGED_HEAD_128_WGMMA, shape)) return PAGED_HEAD_128_WGMMA;
+    if (!gpu->wgmma || !suits(PAGED_LATENT_64_WGMMA, shape)) {
         /* Each tile reads the cache once more. */
         PagedTileId large = choose_mma_tile(gpu, shape, TILES_PREFILL);
         bool fewer = kind == TILES_VERIFY && CEIL_DIV(queries, PAGED_TILES[large].queries) <
@@ -58,7 +83,7 @@ static PagedTileId choose_tile(const Gpu *gpu, const AttentionShape *shape, cons
 /* Expanding a position's latents costs as much as it saves so many rows. It is where the two ways took
  * equally long on an H100. */
 static int expansion_rows(const Gpu *gpu, PagedTileId prefill_tile) {
-    if (PAGED_TILES[prefill_tile].wgmma) return 700;
+    if (PAGED_TILES[prefill_tile].wgmma && !PAGED_TILES[prefill_tile].codes) return 700;
     return gpu->wgmma ? LEAST_LONG_CHUNK_ROWS : 520;
 }
 
@@ -66,7 +91,8 @@ AttentionKind choose_attention(const Gpu *gpu, AttentionShape shape, int head_di
     AttentionKind attention = {.shape = shape,
                                .has_long_chunks = !gpu->invariant && has_contiguous_attention(gpu, head_dim)};
     for (TileKind kind = 0; kind < TILE_KINDS; kind++) {
-        PagedTileId id = choose_tile(gpu, &shape, limits, kind);
+        PagedTileId id = choose_tile(gpu, &shape, kind);
+        if (limits->cache_type != CACHE_WIDE) id = tile_for_codes(gpu, &shape, kind, id);
         int blocks = gpu->sms * resident_blocks(gpu, id) / (1 + PAGED_TILES[id].pair);
         attention.tiles[kind] = (TileChoice){.id = id, .wave = MAX(1, blocks / shape.kv_heads)};
     }
@@ -83,7 +109,7 @@ int long_chunk_end(const AttentionKind *attention, int rows) {
         int missing = attention->expansion_rows - rows;
         return missing <= 0 ? INT32_MAX : LATENT_POSITIONS * rows / missing;
     }
-    if (!PAGED_TILES[attention->tiles[TILES_PREFILL].id].wgmma) return INT32_MAX;
+    if (attention->tiles[TILES_PREFILL].id != PAGED_HEAD_128_WGMMA) return INT32_MAX;
 
     /* Blocks over the pages take longer to start, which shows only if there are many short ones. */
     return rows < GQA_ROWS ? 0 : GQA_POSITIONS;

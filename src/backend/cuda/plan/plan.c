@@ -177,6 +177,10 @@ static double sm_multiply_adds(const Gpu *gpu) {
     return gpu->wgmma ? 2.5e12 : gpu_has_small_sms(gpu) ? 0.5e12 : 1.3e12;
 }
 
+static size_t token_bytes(const GpuPlanOptions *options) {
+    return cache_token_bytes(options->program, options->limits->cache_type, sizeof(Bf16));
+}
+
 /* Fitted to an H100. The link is taken to be PCIe. */
 static StepTime step_time(const GpuPlanOptions *options) {
     static const double READ_EFFICIENCY = 0.865, OP_LAUNCH_SECONDS = 30e-6, OP_GAP_SECONDS = 5e-6;
@@ -207,13 +211,12 @@ static void cut_draft_heads(GpuPlan *plan, const Program *program) {
 
 bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Error *error) {
     const Program *program = options->program;
-    size_t page_values = (size_t)KV_PAGE_TOKENS * program->cache_layers * program->cache_width;
     *plan = (GpuPlan){.gpu = *options->gpu,
                       .taps = options->taps,
                       .peer_slots = options->peer_slots,
                       .sizes = {.limits = *options->limits,
                                 .page_tokens = KV_PAGE_TOKENS * share_ranks(program->cache_share),
-                                .page_bytes = page_values * cache_value_bytes(options->limits),
+                                .page_bytes = token_bytes(options) * KV_PAGE_TOKENS * program->cache_layers,
                                 .time = step_time(options)},
                       .allocator.block = block,
                       .uploads.allocator = &plan->allocator};

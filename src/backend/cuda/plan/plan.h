@@ -64,4 +64,6 @@ static inline bool gpu_plan_may_screen(const GpuPlan *plan, StepClass class) {
 
 DeltaStates gpu_plan_delta_states(const GpuPlan *plan);
 
-static inline int cache_value_bytes(const Limits *limits) { return limits->fp8_cache ? 1 : sizeof(Bf16); }
+static inline int cache_value_bytes(const Limits *limits) {
+    return limits->cache_type == CACHE_WIDE ? sizeof(Bf16) : 1;
+}

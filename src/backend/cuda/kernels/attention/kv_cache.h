@@ -1,9 +1,11 @@
 /* The paged KV cache, and the kernels that norm, rotate and store a step's keys and values.
  *
  * A page is [layer][KV head][KV_PAGE_TOKENS] records. A record is a key and then a value, or a latent and
- * then its rotary key. */
+ * then its rotary key. In an INT8 cache, a layer's records are followed by a word for each, with the scales
+ * of those two parts. */
 #pragma once
 
+#include "backend/cache_type.h"
 #include "backend/cuda/kernels/batch/slots.h"
 #include "backend/cuda/kernels/gemm/gemv.h"
 
@@ -17,7 +19,9 @@ typedef struct {
     size_t page_step;  /* values from a page to the next */
     int record_values; /* a multiple of 8 */
     int group;
-    int value_bytes; /* 2 for BF16, or 1 for E4M3 */
+    int value_bytes; /* 2 for BF16, or 1 */
+    int first_part;  /* the values of a record's key, or of its latent */
+    int scales_at;   /* in an INT8 cache, bytes from the layer's records to their scales; otherwise 0 */
 } CacheView;
 
 typedef struct {

@@ -7,6 +7,8 @@ void launch_paged_attention(const Launch *launch, const PagedAttention *p) {
         constexpr PagedTile T = PAGED_TILES[index.value];
         if constexpr (T.wgmma) {
             CHECK(false);
+        } else if constexpr (T.codes) {
+            launch_paged_decode_codes(launch, p);
         } else if constexpr (T.specialized) {
             launch_paged_latent_mma(launch, p);
         } else if constexpr (T.team) {

@@ -30,8 +30,9 @@ typedef struct {
     int positions, stages; /* of a stage, and stages in the ring */
     int team;              /* in the prefill kernel, warps that share their queries; 0 for the others */
     bool specialized;      /* of the mma kernels, the one whose warps compute either scores or results */
-    bool wgmma;            /* it needs Hopper, a BF16 cache and exactly these dimensions */
-    bool pair;             /* a cluster of two blocks shares each stage, and takes half of the queries each */
+    bool wgmma; /* it needs Hopper and exactly these dimensions, and without `codes` a BF16 cache */
+    bool codes; /* it needs an 8-bit cache and exactly these dimensions */
+    bool pair;  /* a cluster of two blocks shares each stage, and takes half of the queries each */
 } PagedTile;
 
 typedef enum {
@@ -46,9 +47,17 @@ typedef enum {
     PAGED_HEAD_128_128,
     PAGED_HEAD_256_16,
     PAGED_HEAD_256_64,
+    PAGED_LATENT_24_CODES,
+    PAGED_LATENT_40_CODES,
+    PAGED_HEAD_128_16_CODES,
+    PAGED_HEAD_256_16_CODES,
     PAGED_LATENT_64_WGMMA,
     PAGED_LATENT_128_WGMMA,
     PAGED_HEAD_128_WGMMA,
+    PAGED_LATENT_24_WGMMA_CODES,
+    PAGED_LATENT_40_WGMMA_CODES,
+    PAGED_LATENT_64_WGMMA_CODES,
+    PAGED_HEAD_128_WGMMA_CODES,
 } PagedTileId;
 
 /* In the order of PagedTileId. */
@@ -72,6 +81,34 @@ SHAPE_TABLE PagedTile PAGED_TILES[] = {
     {.key_dim = 256, .value_dim = 256, .queries = 64, .warps = 8, .positions = 32, .stages = 2, .team = 2},
     {.key_dim = 576,
      .value_dim = 512,
+     .queries = 24,
+     .warps = 8,
+     .positions = 32,
+     .stages = 4,
+     .codes = true},
+    {.key_dim = 576,
+     .value_dim = 512,
+     .queries = 40,
+     .warps = 8,
+     .positions = 32,
+     .stages = 3,
+     .codes = true},
+    {.key_dim = 128,
+     .value_dim = 128,
+     .queries = 16,
+     .warps = 4,
+     .positions = 64,
+     .stages = 4,
+     .codes = true},
+    {.key_dim = 256,
+     .value_dim = 256,
+     .queries = 16,
+     .warps = 4,
+     .positions = 32,
+     .stages = 3,
+     .codes = true},
+    {.key_dim = 576,
+     .value_dim = 512,
      .queries = 64,
      .warps = 12,
      .positions = 64,
@@ -92,22 +129,68 @@ SHAPE_TABLE PagedTile PAGED_TILES[] = {
      .positions = 128,
      .stages = 2,
      .wgmma = true},
+    {.key_dim = 576,
+     .value_dim = 512,
+     .queries = 24,
+     .warps = 12,
+     .positions = 64,
+     .stages = 3,
+     .wgmma = true,
+     .codes = true},
+    {.key_dim = 576,
+     .value_dim = 512,
+     .queries = 40,
+     .warps = 12,
+     .positions = 64,
+     .stages = 4,
+     .wgmma = true,
+     .codes = true},
+    {.key_dim = 576,
+     .value_dim = 512,
+     .queries = 64,
+     .warps = 12,
+     .positions = 64,
+     .stages = 3,
+     .wgmma = true,
+     .codes = true},
+    {.key_dim = 128,
+     .value_dim = 128,
+     .queries = 128,
+     .warps = 12,
+     .positions = 128,
+     .stages = 2,
+     .wgmma = true,
+     .codes = true},
+};
+
+enum {
+    CODE_SLICE_DIMS = 128, /* of a key, that one warp takes in the decoding kernel for codes */
+    CODE_BUFFERS = 4, /* for a stage's keys or values on their way to the wgmma kernel for heads of 128 */
 };
 
 /* The ring, and then what the warps exchange. */
 SHAPE_FUNCTION int paged_shared_bytes(PagedTile tile) {
     int record_values = tile.key_dim == tile.value_dim ? 2 * tile.key_dim : tile.key_dim;
     int ring = tile.stages * tile.positions * record_values * 2;
+    if (tile.wgmma && tile.codes && tile.key_dim != tile.value_dim)
+        return tile.stages * (tile.positions * ROUND_UP(tile.key_dim, 128) + 1024) +
+               tile.queries * (tile.key_dim * 2 + 32);
     if (tile.wgmma) {
         /* The queries, or for latents the part that registers have no room for. */
         int queries = tile.key_dim == tile.value_dim ? tile.queries * tile.key_dim * 2 : 64 * 80 * 2;
-        return ring + queries + 1024;
+        int buffers = tile.codes ? CODE_BUFFERS : 0;
+        return ring + queries + 1024 + buffers * tile.positions * (tile.key_dim + INT8_CACHE_SCALE_BYTES);
     }
     /* For each query: a quarter of its values, a stage's scores, two stages' probabilities, and three floats.
      */
     if (tile.specialized) return ring + tile.queries * (tile.key_dim / 2 + 8 * tile.positions + 12);
     if (tile.team) return ring + (tile.team > 1 ? tile.warps * 16 * tile.positions * 4 : 0);
     int key_slices = 16 * tile.warps / tile.positions;
+    if (tile.codes) {
+        int padding = tile.key_dim == tile.value_dim ? 16 : 8;
+        ring = tile.stages * tile.positions * (record_values + padding + INT8_CACHE_SCALE_BYTES);
+        key_slices = tile.value_dim / CODE_SLICE_DIMS;
+    }
     int scores = key_slices * (tile.positions + 4) * 4;
     int probabilities = (tile.positions + 8) * 2;
     return ring + tile.queries * (scores + probabilities + 24);
@@ -146,8 +229,10 @@ typedef struct {
 } PagedAttention;
 
 void launch_paged_attention(const Launch *launch, const PagedAttention *attention);
+void launch_paged_decode_codes(const Launch *launch, const PagedAttention *attention);
 void launch_paged_latent_mma(const Launch *launch, const PagedAttention *attention);
 void launch_paged_latent_wgmma(const Launch *launch, const PagedAttention *attention);
+void launch_paged_latent_codes(const Launch *launch, const PagedAttention *attention);
 void launch_paged_gqa_wgmma(const Launch *launch, const PagedAttention *attention);
 
 /* A team of warps merges MERGE_VALUES of a query's values at a time, and deals out the splits. */

@@ -3,39 +3,24 @@
  * anew: the scores by position and dimension, the online softmax by query, and the results by dimension. */
 #pragma once
 
+#include "backend/cuda/kernels/attention/decode_softmax.cuh"
 #include "backend/cuda/kernels/attention/paged_tile.cuh"
 
 template <int KEY, int VALUE, int QUERIES_, int WARPS, int POSITIONS, int STAGES>
-struct DecodeShape : StageShape<KEY, VALUE, WARPS, POSITIONS, STAGES> {
-    static constexpr int QUERIES = QUERIES_;
+struct DecodeShape : StageShape<KEY, VALUE, WARPS, POSITIONS, STAGES>,
+                     SoftmaxShape<QUERIES_, WARPS, POSITIONS, 16 * WARPS / POSITIONS> {
+    using Exchange = typename DecodeShape::SoftmaxShape::Exchange;
 
     /* The scores: a warp takes 16 positions, one of SLICES slices of the key, and all tiles of 8 queries. */
-    static constexpr int QUERY_TILES = QUERIES / 8;
-    static constexpr int SLICES = 16 * WARPS / POSITIONS;
-    static constexpr int KEY_STEPS = KEY / SLICES / 16;
+    static constexpr int KEY_STEPS = KEY / DecodeShape::SLICES / 16;
 
     /* The results: a warp takes VALUE_TILES tiles of 8 dimensions, and all tiles of 16 queries. */
-    static constexpr int RESULT_TILES = CEIL_DIV(QUERIES, 16);
+    static constexpr int RESULT_TILES = CEIL_DIV(QUERIES_, 16);
     static constexpr int VALUE_TILES = VALUE / WARPS / 8;
 
-    /* The softmax: so many threads take a query. */
-    static constexpr int QUERY_THREADS = QUERIES <= 4 * WARPS ? 8 : 4;
-    static_assert(QUERIES * QUERY_THREADS <= 32 * WARPS);
-
-    /* With one token's queries, registers are left for a block of the kernel before or after. */
-    static constexpr int REGISTERS = QUERY_THREADS == 8 ? 168 : 248;
-
-    /* What one phase hands to the next. Rows are padded to spread them over the banks. */
-    struct Exchange {
-        float scores[SLICES][QUERIES][POSITIONS + 4];
-        Bf16 probabilities[QUERIES][POSITIONS + 8];
-        float rescale_factors[QUERIES];
-        float softmax_sums[QUERIES];
-        QueryResult results[QUERIES]; /* found before the PDL wait */
-    };
     static constexpr int SHARED_BYTES = DecodeShape::RING_BYTES + sizeof(Exchange);
     /* At the start, queries that do not fit a stage pass through the scores' memory. */
-    static_assert((QUERIES - POSITIONS) * DecodeShape::ROW_BYTES <= (int)sizeof(Exchange::scores));
+    static_assert((QUERIES_ - POSITIONS) * DecodeShape::ROW_BYTES <= (int)sizeof(Exchange::scores));
 };
 
 /* A warp's slice of all queries, as B operands: that wastes fewer columns than A would rows. */
@@ -88,72 +73,7 @@ template <typename S> struct QueryOperands {
             for (int tile = 0; tile < S::QUERY_TILES; tile++)
                 mma(acc[tile], a, q[tile][step / 2][step % 2 * 2], q[tile][step / 2][step % 2 * 2 + 1]);
         }
-#pragma unroll
-        for (int i = 0; i < 4 * S::QUERY_TILES; i++)
-            exchange.scores[slice][i / 4 * 8 + lane % 4 * 2 + i % 2][first + lane / 4 + i % 4 / 2 * 8] =
-                acc[i / 4][i % 4];
-    }
-};
-
-/* The online softmax of one query, by its threads, in base 2. It follows OnlineSoftmax. */
-template <typename S> struct DecodeSoftmax {
-    float running_max = -1e30F;
-    float running_sum = 0; /* of only the thread's positions */
-
-    __device__ __forceinline__ void update(const PagedAttention &p, const Query &query, int first,
-                                           typename S::Exchange &exchange) {
-        constexpr int RUN = 4 * S::QUERY_THREADS; /* positions that the query's threads take at a time */
-        constexpr int RUNS = S::POSITIONS / RUN;
-        int index = threadIdx.x / S::QUERY_THREADS;
-        int own = threadIdx.x % S::QUERY_THREADS * 4;
-        float scores[RUNS][4] = {};
-        float new_max = -INFINITY;
-        float scale = p.score_scale * (float)M_LOG2E;
-
-        /* Add up the slices. */
-#pragma unroll
-        for (int i = 0; i < RUNS * S::SLICES; i++) {
-            float4 partial = *(const float4 *)&exchange.scores[i / RUNS][index][i % RUNS * RUN + own];
-            float(&sum)[4] = scores[i % RUNS];
-            sum[0] += partial.x;
-            sum[1] += partial.y;
-            sum[2] += partial.z;
-            sum[3] += partial.w;
-        }
-
-        /* Mask, and update the running max. */
-#pragma unroll
-        for (int i = 0; i < 4 * RUNS; i++) {
-            if (!query.sees(p, first + i / 4 * RUN + own + i % 4)) scores[i / 4][i % 4] = -INFINITY;
-            new_max = fmaxf(new_max, scores[i / 4][i % 4]);
-        }
-        new_max = fmaxf(running_max, warp_reduce<S::QUERY_THREADS>(new_max, Max()) * scale);
-        float rescale_factor = exp2_approx(running_max - new_max);
-        running_max = new_max;
-        running_sum *= rescale_factor;
-        if (own == 0) exchange.rescale_factors[index] = rescale_factor;
-
-#pragma unroll
-        /* The probabilities, not yet divided by their sum. */
-        for (int run = 0; run < RUNS; run++) {
-            float(&values)[4] = scores[run];
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                values[i] = exp2_approx(values[i] * scale - new_max);
-                running_sum += values[i];
-            }
-            *(uint2 *)&exchange.probabilities[index][run * RUN + own] = {to_bf16x2(values[0], values[1]),
-                                                                         to_bf16x2(values[2], values[3])};
-        }
-    }
-
-    /* After the last stage. */
-    __device__ __forceinline__ void finish(typename S::Exchange &exchange) {
-        int index = threadIdx.x / S::QUERY_THREADS;
-        running_sum = warp_reduce<S::QUERY_THREADS>(running_sum, Add());
-        if (threadIdx.x % S::QUERY_THREADS) return;
-        exchange.softmax_sums[index] = running_sum;
-        exchange.results[index].write_lse(running_max, running_sum);
+        exchange.write_scores(slice, first, acc);
     }
 };
 
@@ -215,12 +135,7 @@ template <typename S> static __global__ __maxnreg__(S::REGISTERS) void paged_dec
     for (int stage = 0; stage < ring.count; stage++) {
         uint32_t records = ring.acquire(p, stage);
         operands.compute_scores(records, exchange);
-        __syncthreads(); /* all slices' scores are written */
-        if (warp_uniform(threadIdx.x / 32) < S::QUERIES * S::QUERY_THREADS / 32) {
-            softmax.update(p, query, ring.first_position(stage), exchange);
-            if (stage == ring.count - 1) softmax.finish(exchange);
-        }
-        __syncthreads(); /* the probabilities, rescale factors and any sums are written */
+        softmax.run(p, query, ring.first_position(stage), stage == ring.count - 1, exchange);
         accumulate_values<S>(records, exchange, acc);
     }
 

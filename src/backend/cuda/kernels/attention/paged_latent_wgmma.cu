@@ -277,6 +277,7 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
 }
 
 void launch_paged_latent_wgmma(const Launch *launch, const PagedAttention *p) {
+    if (PAGED_TILES[p->tile].codes) return launch_paged_latent_codes(launch, p);
     CUtensorMap map = make_cache_map(p->cache);
     if (p->tile == PAGED_LATENT_64_WGMMA)
         launch_kernel<paged_latent_wgmma<LatentShape<PAGED_LATENT_64_WGMMA>>>(launch, *p, map);

@@ -16,6 +16,7 @@ template <int KEY_, int VALUE_, int WARPS_, int POSITIONS_, int STAGES_> struct 
     static constexpr int WARPS = WARPS_;
     static constexpr int THREADS = 32 * WARPS;
     static constexpr bool LATENT = KEY != VALUE;
+    static constexpr bool KEEPS_CODES = false; /* a shape that does has its own layout, and copy_codes */
     static constexpr int ROW_CHUNKS = (LATENT ? KEY : KEY + VALUE) / 8;
     static constexpr int VALUE_CHUNK = LATENT ? 0 : KEY / 8; /* where the value starts in a record */
     static constexpr int ROW_BYTES = 16 * ROW_CHUNKS;
@@ -57,7 +58,9 @@ template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
     /* Stages are copied in order. Past the last it copies nothing. */
     __device__ __forceinline__ void copy(const PagedAttention &p, int stage) {
         if (stage < count) {
-            if (p.cache.value_bytes == 1)
+            if constexpr (S::KEEPS_CODES)
+                copy_codes(p, stage);
+            else if (p.cache.value_bytes == 1)
                 copy_values<uint8_t>(p, stage);
             else
                 copy_values<Bf16>(p, stage);
@@ -68,7 +71,10 @@ template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
 
     __device__ __forceinline__ void await_own_copies(const PagedAttention &p, int stage) const {
         cp_async_wait<S::STAGES_AHEAD - 1>();
-        if (p.cache.value_bytes == 1) convert_fp8(stage);
+        if constexpr (!S::KEEPS_CODES) {
+            if (p.cache.value_bytes == 1)
+                with_code_type(p.cache, [&](auto type) { widen_in_place<decltype(type)::value>(p, stage); });
+        }
     }
 
     /* Returns the stage's address once it has landed, and refills the memory of the one before. */
@@ -101,6 +107,19 @@ template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
         return record_at(p.cache, page, blockIdx.x, first_position(stage) % KV_PAGE_TOKENS);
     }
 
+    __device__ __forceinline__ const uint32_t *first_scales(const PagedAttention &p, int stage) const {
+        return scales_at(p.cache, page, blockIdx.x, first_position(stage) % KV_PAGE_TOKENS);
+    }
+
+    __device__ __forceinline__ void copy_codes(const PagedAttention &p, int stage) const {
+        S::copy_codes(stage_address(stage), first_record(p, stage), cache_policy(p.read_once));
+        int position = first_position(stage) + threadIdx.x;
+        if (S::TYPE == CACHE_INT8 && threadIdx.x < S::POSITIONS)
+            copy_scales(stage_address(stage) + S::SCALES_AT + threadIdx.x * INT8_CACHE_SCALE_BYTES,
+                        first_scales(p, stage) + threadIdx.x,
+                        position >= visible.low && position <= visible.high);
+    }
+
     /* Eight threads take a record, a chunk each at a time. This is the thread's first. */
     static constexpr int ROW_STEP = S::THREADS / 8;
     __device__ __forceinline__ uint32_t own_chunk(int stage) const {
@@ -121,8 +140,10 @@ template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
         uint32_t to = own_chunk(stage);
 #pragma unroll
         for (int i = 0; i < S::POSITIONS; i += ROW_STEP, record += ROW_STEP * p.cache.record_values) {
-            int valid_cols =
-                position + i >= visible.low && position + i <= visible.high ? p.shape.key_dim - dim : 0;
+            bool valid = position + i >= visible.low && position + i <= visible.high;
+            int valid_cols = valid ? p.shape.key_dim - dim : 0;
+            if (sizeof(Value) == 1 && p.cache.scales_at)
+                copy_scales(to + i * S::ROW_BYTES + 8, first_scales(p, stage) + row + i, valid);
 #pragma unroll
             for (int col = 0; col < 8 * S::ROW_CHUNKS; col += 64) {
                 const Value *from = record + col % S::KEY + col / S::KEY * p.shape.key_dim;
@@ -134,14 +155,21 @@ template <typename S> struct RecordRing : BlockStages<S::POSITIONS> {
         }
     }
 
-    /* FP8 lands in the first half of each chunk. A thread converts only its own, so it needs no barrier. */
-    __device__ __forceinline__ void convert_fp8(int stage) const {
+    /* Codes land in the first half of each chunk, and any scales in the second half of a thread's first. It
+     * widens only its own, so it needs no barrier. Padding may become any finite value: queries are zero
+     * there. */
+    template <CacheType TYPE>
+    __device__ __forceinline__ void widen_in_place(const PagedAttention &p, int stage) const {
         auto own = (uint8_t *)__cvta_shared_to_generic(own_chunk(stage));
+        int first_part_cols = S::LATENT ? p.cache.first_part - (int)threadIdx.x % 8 * 8 : S::KEY;
 #pragma unroll 1
         for (int i = 0; i < S::POSITIONS; i += ROW_STEP, own += ROW_STEP * S::ROW_BYTES) {
+            uint32_t scales = *(uint32_t *)(own + 8);
 #pragma unroll
-            for (int at = 0; at < S::ROW_BYTES; at += 128)
-                *(uint4 *)(own + at) = fp8_to_bf16(*(uint2 *)(own + at));
+            for (int col = 0; col < 8 * S::ROW_CHUNKS; col += 64) {
+                Widener<TYPE> widener(scale_pair(scales, scales, col >= first_part_cols));
+                *(uint4 *)(own + 2 * col) = widen(widener, *(uint2 *)(own + 2 * col));
+            }
         }
     }
 };

@@ -46,14 +46,22 @@ template <typename S> struct Buffer {
 
 template <typename S> DEVICE uint32_t queries_full(uint32_t base) { return base + S::MBARRIERS_AT + 4 * 16; }
 
-/* The whole block calls it. */
-template <typename S> DEVICE void init_pipeline(uint32_t base) {
+/* The whole block calls it. So many `producers` arrive for each buffer. */
+template <typename S> DEVICE void init_pipeline(uint32_t base, int producers = 1) {
     if (threadIdx.x < 5) {
-        mbarrier_init(base + S::MBARRIERS_AT + 16 * threadIdx.x, 1);
+        mbarrier_init(base + S::MBARRIERS_AT + 16 * threadIdx.x, producers);
         mbarrier_init(base + S::MBARRIERS_AT + 16 * threadIdx.x + 8, S::QUERIES / 16);
         fence_proxy_async();
     }
     __syncthreads(); /* the mbarriers are initialized */
+}
+
+/* Bounds the consumers' waits: once they have released the last keys, only the last values are left. */
+template <typename S> DEVICE void watch_last_stage(uint32_t base, int stages, const SpinGuard &guard) {
+    Buffer<S> keys(base, KEYS, stages - 1);
+    Buffer<S> values(base, VALUES, stages - 1);
+    mbarrier_wait_guarded(keys.empty, keys.parity, guard);
+    mbarrier_wait_guarded(values.full, values.parity, guard);
 }
 
 /* The producer's main loop, for at least one stage. load(operand, stage, buffer) starts the TMA loads that
@@ -72,12 +80,7 @@ DEVICE void produce_stages(uint32_t base, int stages, const SpinGuard &guard, Lo
         if (stage + 1 < stages) fill(KEYS, stage + 1);
         fill(VALUES, stage);
     }
-
-    /* Bound the consumers' waits: once they have released the last keys, only the last values are left. */
-    Buffer<S> keys(base, KEYS, stages - 1);
-    Buffer<S> values(base, VALUES, stages - 1);
-    mbarrier_wait_guarded(keys.empty, keys.parity, guard);
-    mbarrier_wait_guarded(values.full, values.parity, guard);
+    watch_last_stage<S>(base, stages, guard);
 }
 
 template <typename S> struct Consumer {

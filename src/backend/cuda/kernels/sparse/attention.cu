@@ -76,7 +76,7 @@ DEVICE void await_stage(const CacheView &cache, Stage &stage) {
     if (cache.value_bytes == 1) {
 #pragma unroll
         for (int i = 0; i < SPARSE_POSITIONS / 2; i++)
-            own_chunk(stage, i) = fp8_to_bf16(*(uint2 *)&own_chunk(stage, i));
+            own_chunk(stage, i) = widen(Widener<CACHE_FP8>(0), *(uint2 *)&own_chunk(stage, i));
     }
     __syncwarp(); /* every lane's copies have landed */
 }

@@ -39,7 +39,7 @@ DEVICE void load_keys(const SparseRows &p, int slot, int first, int limit, Keys 
 #pragma unroll
     for (int i = 0; i < 4 * RUNS; i++) {
         uint4 &key = keys[i / RUNS][i % RUNS];
-        key = fp8_to_bf16({key.x, key.y});
+        key = widen(Widener<CACHE_FP8>(0), {key.x, key.y});
     }
 }
 
