@@ -14,6 +14,13 @@
 
 enum { STEPS_IN_FLIGHT = 2 };
 
+/* For routed experts in host memory. Only a GPU heeds it. Zeroed, all weights are on the device. */
+typedef struct {
+    size_t host_bytes; /* the most that may be kept there */
+    size_t pool_bytes; /* of their slots on the device; 0 for all that the cache leaves */
+    int cache_pages;   /* that the cache wants, unless Limits.cache_bytes is set */
+} OffloadLimits;
+
 typedef struct {
     int max_len;         /* tokens in a sequence, prompt and output */
     int max_slots;       /* sequences running at once */
@@ -25,6 +32,7 @@ typedef struct {
     int drafts;        /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
     bool varies_depth; /* if not, every verifying entry has depth k, and mtp_drafts is k if it can be */
     DraftRules draft_rules;
+    OffloadLimits offload;
 } Limits;
 
 /* The most rows of a step in which every slot decodes. Where the depth varies, drafts share a few rows: with
@@ -50,6 +58,14 @@ typedef struct {
     uint64_t secret;          /* with disk pages: the seed of their prefixes' hashes */
 } TierPlan;
 
+/* Zeroed, no experts are in host memory. Those that are do not count among Plan.weight_bytes. */
+typedef struct {
+    int layers;
+    size_t host_bytes;
+    size_t pool_bytes, staging_bytes; /* on the device */
+    double copy_rate;                 /* after load: the bytes a second of a plain copy to the device */
+} OffloadPlan;
+
 /* What load settled on. Whether a sequence of max_len fits the pages is for the engine to check. */
 typedef struct {
     Limits limits;
@@ -59,6 +75,7 @@ typedef struct {
     size_t state_bytes; /* the recurrent state of all slots */
     int snapshot_pages; /* that one slot's takes; 0 without any */
     TierPlan tiers;
+    OffloadPlan offload;
     StepTime time;
 } Plan;
 
@@ -158,6 +175,10 @@ struct Backend {
      * while idle. */
     bool (*start_profile)(Backend *backend, Error *error);
     bool (*end_profile)(Backend *backend, Profile *prefill, Profile *decode, Error *error);
+
+    /* For benchmarks, or NULL. From now on, this share of the offloaded experts that decoding needs misses,
+     * and results mean nothing. Only while idle. */
+    bool (*force_misses)(Backend *backend, float share, Error *error);
 
     void (*close)(Backend *backend);
 };

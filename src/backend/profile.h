@@ -14,6 +14,7 @@ typedef enum {
     PART_MLP,
     PART_ROUTER,
     PART_SHARED,
+    PART_FETCH, /* of experts from host memory */
     PART_EXPERTS,
     PART_HEAD,
     PART_SAMPLE,

@@ -159,12 +159,19 @@ typedef struct {
     int32_t match_length;          /* of the match that it copied from */
 } Drafts;
 
+/* Of experts in host memory, since load: how many the steps that only decode have needed, each once in a
+ * step, and how many of those had to be fetched. */
+typedef struct {
+    uint64_t lookups, misses;
+} ExpertCounts;
+
 /* TokenLogprobs in the order of the entries and their rows. */
 typedef struct {
     const TokenLogprob *scores;
     const TopLogprob *top; /* [score_count][Limits.max_top], likeliest first, the lower id among equals */
     int score_count;
     const Drafts *drafts; /* [entry_count]: the new ones of the entries that sample */
+    ExpertCounts experts; /* zeros if the step has no entries */
 
     /* Of the copies that have finished since the last result, whichever steps carried them. */
     const CopyResult *copies;

@@ -67,12 +67,31 @@ StepTime step_time_of(const Program *program, const DeviceSpeed *speed) {
     return time;
 }
 
+/* Published traces of two models missed 16% and 39%, with room for 37% and 11%. This gives 15% and 45%. */
+double fetch_miss_rate(const FetchTime *fetch) {
+    double gap = 1 - sqrt(fetch->held_share);
+    return gap * gap;
+}
+
+/* The more of the experts a step chooses, the less recency helps. */
+static double fetch_seconds(const PassTime *pass, double chosen) {
+    double least = fetch_miss_rate(&pass->fetch), most = 1 - pass->fetch.held_share;
+    return chosen * pass->fetch.seconds * (least + (most - least) * (chosen - pass->expert_share));
+}
+
+double fetch_stream_seconds(const FetchTime *fetch) { return (1 - fetch->held_share) * fetch->seconds; }
+
+double pass_rows_per_stream(const PassTime *pass) {
+    if (pass->fetch.seconds == 0) return 0;
+    return fetch_stream_seconds(&pass->fetch) / (pass->dense.row + pass->experts.row);
+}
+
 /* Rows choose their experts independently. */
 double pass_matrix_seconds(const PassTime *pass, double rows) {
     double chosen = 1 - pow(1 - pass->expert_share, rows);
     return pass->latency * (1 + LATENCY_GROWTH * log2(rows)) + rows * pass->link_row +
            overlapped(pass->dense.reading, rows * pass->dense.row) +
-           overlapped(chosen * pass->experts.reading, rows * pass->experts.row);
+           overlapped(chosen * pass->experts.reading, rows * pass->experts.row) + fetch_seconds(pass, chosen);
 }
 
 double pass_records(const PassTime *pass, int context) {

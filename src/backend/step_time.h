@@ -17,6 +17,12 @@ typedef struct {
     double reading, row;
 } ReadTime;
 
+/* Of the routed experts in host memory. Zeroed, there are none. */
+typedef struct {
+    double seconds;    /* to copy all of them to the device */
+    double held_share; /* that the device's pool has room for */
+} FetchTime;
+
 /* Of the model's operations, or of the draft operations. */
 typedef struct {
     double latency;
@@ -24,7 +30,8 @@ typedef struct {
     ReadTime dense;
     ReadTime experts;    /* reading is of all routed ones */
     double expert_share; /* of those, that one row chooses */
-    ReadTime record;     /* what one layer keeps of one position */
+    FetchTime fetch;
+    ReadTime record; /* what one layer keeps of one position */
     int layers[MAX_CACHE_GROUPS], windows[MAX_CACHE_GROUPS];
     ReadTime state; /* all recurrent state of one sequence */
 
@@ -50,6 +57,15 @@ StepTime step_time_of(const Program *program, const DeviceSpeed *speed);
 
 /* All but attention and recurrent state, for the rows of a whole step. */
 double pass_matrix_seconds(const PassTime *pass, double rows);
+
+/* The share of one row's experts that is taken to miss the pool. */
+double fetch_miss_rate(const FetchTime *fetch);
+
+/* To stream all experts that are not in the pool, as a long chunk of a prompt must. */
+double fetch_stream_seconds(const FetchTime *fetch);
+
+/* The prompt rows whose arithmetic lasts as long. A chunk with fewer takes little less time. */
+double pass_rows_per_stream(const PassTime *pass);
 
 /* The records that a sequence's attention reads. */
 double pass_records(const PassTime *pass, int context);

@@ -63,6 +63,7 @@ void budget_share_rows(const Layout *layout, const SequenceQueue *running, Seque
             budget.work = WORK_BESIDE_STREAMS * max_rows;
     }
     if (!prefill_count) return;
+    budget.work = MAX(budget.work, pass_rows_per_stream(&layout->plan.time.model));
 
     /* Half goes by precedence, so that nothing starves; the rest to those nearest their first token. */
     grant(layout, &budget, prefills[0], 0.5);

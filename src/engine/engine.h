@@ -134,6 +134,7 @@ typedef struct {
     uint64_t preemptions, steps, step_rows;
     uint64_t steps_by_rows[STEP_BUCKETS]; /* a step is in the first bucket i with rows <= 2^i, or the last */
     DraftStats drafts;
+    ExpertCounts experts; /* of those in host memory, on rank 0 */
     TierStats tiers[TIER_COUNT];
     size_t page_bytes;
     int pending_copies;  /* of pages between the tiers: under way, or waiting for the disk */
@@ -146,6 +147,9 @@ typedef struct {
 } Capacity;
 
 Capacity engine_capacity(const Plan *plan, const Program *program);
+
+/* That a sequence of max_len needs. */
+int engine_sequence_pages(const Plan *plan, const Program *program);
 
 /* Whether a sequence of max_len fits the pages. If not, the message names the length that would. */
 bool engine_fits(const Plan *plan, const Program *program, Error *error);

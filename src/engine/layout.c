@@ -57,6 +57,11 @@ static int64_t pages_for_length(const Layout *layout, int length) {
     return pages;
 }
 
+int engine_sequence_pages(const Plan *plan, const Program *program) {
+    Layout layout = layout_of(&(EngineOptions){.plan = plan, .program = program});
+    return (int)pages_for_length(&layout, plan->limits.max_len);
+}
+
 Capacity engine_capacity(const Plan *plan, const Program *program) {
     Layout layout = layout_of(&(EngineOptions){.plan = plan, .program = program});
     int fits = 0;

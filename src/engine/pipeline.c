@@ -211,6 +211,7 @@ static void retire(Pipeline *pipeline) {
     costs_note_step(&cache->tiers.costs, &batch->step, now - MAX(batch->submitted_at, pipeline->retired_at));
     pipeline->retired_at = now;
     if (!pipeline->stats.failure) cache_take_results(cache, &result);
+    if (result.experts.lookups) pipeline->stats.experts = result.experts;
 
     DraftGain gain = {0};
     int at = 0;

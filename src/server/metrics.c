@@ -255,6 +255,10 @@ static void write_engine(Page *page, const ServerOptions *server) {
     write_counter(page, "generation_tokens_total", "Sampled tokens.", stats.output_tokens);
     write_tiers(page, &stats);
     write_counter(page, "num_preemptions_total", "Sequences sent back to the queue.", stats.preemptions);
+    write_counter(page, "offloaded_expert_queries_total", "Experts of host memory that decoding needed.",
+                  stats.experts.lookups);
+    write_counter(page, "offloaded_expert_hits_total", "Those that were on the GPU already.",
+                  stats.experts.lookups - stats.experts.misses);
     write_steps(page, &stats);
     if (server->drafts) write_drafts(page, &stats.drafts, server);
 

@@ -77,6 +77,10 @@ void stats_log_write(StatsLog *stats_log, const ServerOptions *server, double no
                   (double)(stats.prompt_tokens - then.prompt_tokens) / seconds,
                   (double)(stats.output_tokens - then.output_tokens) / seconds, stats.running, stats.waiting);
     describe_tiers(&line, &stats, &then);
+    uint64_t lookups = stats.experts.lookups - then.experts.lookups;
+    if (lookups)
+        buffer_printf(&line, "; %.1f%% of offloaded experts hit",
+                      100 * (1 - per(stats.experts.misses - then.experts.misses, lookups)));
     DraftStats drafts = drafts_since(stats.drafts, &then.drafts);
     if (drafts.entries) describe_drafts(&line, &drafts);
     log_info("Load: %s", line.data);

@@ -92,8 +92,8 @@ def test_help_on_a_subject(nibble):
         ("bench m --input-len 0", ["--input-len"]),
         ("serve m --no-enable-chunked-prefill", ["--no-enable-chunked-prefill"]),
         (
-            "serve m -pp 4 --middleware x --enable-lora --cpu-offload-gb 4",
-            ["--pipeline-parallel-size", "--middleware", "--enable-lora", "--cpu-offload-gb"],
+            "serve m -pp 4 --middleware x --enable-lora --offload-group-size 4",
+            ["--pipeline-parallel-size", "--middleware", "--enable-lora", "--offload-group-size"],
         ),
     ],
 )

@@ -22,7 +22,8 @@ static const char *first_name(BufferSet set) { return buffer_name(buffer_set_pop
 static bool check_launch(const Gpu *gpu, const Task *task, Error *error) {
     const Launch *launch = &task->launch;
     const Grid *grid = &launch->grid;
-    if (task->kind == TASK_COLLECTIVE || task->kind == TASK_TAP) return true;
+    if (task->kind == TASK_COLLECTIVE || task->kind == TASK_STREAM_EXPERTS || task->kind == TASK_TAP)
+        return true;
     if (grid->x < 1 || grid->y < 1 || grid->z < 1 || grid->y > 65535 || grid->z > 65535)
         return error_set(error, "its grid is %d x %d x %d", grid->x, grid->y, grid->z);
     if (launch->threads < 1 || launch->threads > 1024 || launch->threads % WARP_THREADS)

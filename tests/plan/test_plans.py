@@ -50,6 +50,9 @@ def test_every_family_is_sound_on_every_card(probe, any_model, card):
         ("glm5", ["-tp", 4, "--kv-cache-dtype", "fp8", *AUTO]),
         ("glm5", ["-tp", 2, "-ep", "--batch-invariant", "--max-model-len", 2052, *speculate("mtp", 5)]),
         ("north", ["-tp", 2, "-ep", *speculate("ngram", 3)]),
+        ("flash", ["--cpu-offload-gb", 10, *AUTO]),
+        ("glm5", ["--cpu-offload-gb", 200, "--max-num-batched-tokens", 4096]),
+        ("qwen-35b", ["-tp", 2, "-ep", "--cpu-offload-gb", 100, *speculate("mtp", 3)]),
     ],
 )
 def test_options_are_sound(probe, full_size_folder, model, flags, card):

@@ -20,6 +20,7 @@ typedef struct {
     TokenLogprob *scores;
     TopLogprob *top;
     Drafts *drafts;
+    ExpertCounts *residency; /* NULL, or a copy of the block of Residency */
 
     GpuBatch batch;
     cudaGraphExec_t sampling; /* or NULL, to launch the planned tasks */
@@ -46,6 +47,7 @@ typedef struct {
     unsigned submitted, awaited;
     cudaError_t failure;
     PageCopies page_copies;
+    ExpertStore experts;
 } CudaBackend;
 
 /* CUDA keeps its choice of GPU for each thread. */
@@ -60,6 +62,7 @@ static cudaStream_t main_stream(const CudaBackend *self) { return self->device.s
 static Executor executor_of(const CudaBackend *self) {
     return (Executor){.device = &self->device,
                       .nccl = self->nccl,
+                      .experts = &self->experts,
                       .tap = self->backend.tap,
                       .tap_context = self->backend.tap_context,
                       .clock = self->profiling ? self->clock : (Clock){0}};
@@ -98,6 +101,7 @@ static bool survey_link(Backend *backend, LinkSurvey *survey, Error *error) {
 
 static bool open_stagings(CudaBackend *self, Error *error) {
     const Limits *limits = &self->plan.sizes.limits;
+    const GpuOffload *offload = &self->plan.model.offload;
     size_t input = ROUND_UP(batch_max_bytes(&self->plan.batch), 16);
     size_t masks = (size_t)limits_decode_rows(limits) * mask_words(self->plan.slots.vocab);
     size_t rows = limits->max_rows;
@@ -110,6 +114,10 @@ static bool open_stagings(CudaBackend *self, Error *error) {
         staging->scores = (TokenLogprob *)(staging->masks + masks);
         staging->top = (TopLogprob *)(staging->scores + rows);
         staging->drafts = (Drafts *)(staging->top + rows * limits->max_top);
+        if (offload->layer_count &&
+            !cuda_check(cudaMallocHost((void **)&staging->residency, offload_residency_bytes(offload)),
+                        error))
+            return false;
         cudaEventCreateWithFlags(&staging->done, cudaEventDisableTiming);
     }
     return true;
@@ -142,14 +150,20 @@ static bool take_memory(CudaBackend *self, const Program *program, const Limits 
     size_t cache_bytes = (sizes.page_count + 1) * sizes.page_bytes;
     void *block = device_alloc(device, fixed_bytes);
     void *cache = device_alloc(device, cache_bytes);
+    size_t expert_bytes = sizes.offload.staging_bytes + sizes.offload.pool_bytes;
+    void *experts = expert_bytes ? device_alloc(device, expert_bytes) : NULL;
     if (device->exhausted)
         return error_set(error,
                          "the %s could not give the %.1f GiB that seemed free; stop other programs on it, or "
                          "lower --gpu-memory-utilization or --kv-cache-memory-bytes",
-                         device->gpu.name, (double)(fixed_bytes + cache_bytes) / (1 << 30));
+                         device->gpu.name, (double)(fixed_bytes + cache_bytes + expert_bytes) / (1 << 30));
+    if (experts && !expert_store_open(&self->experts, sizes.offload.host_bytes, error)) return false;
+    options.host_block = self->experts.data;
 
     CHECK(gpu_plan_open(&self->plan, &options, block, error) && self->plan.allocator.used == fixed_bytes);
-    self->plan.sizes.page_count = sizes.page_count;
+    self->plan.sizes = sizes;
+    offload_place_slots(&self->plan.model.offload, &sizes.offload, experts);
+    self->plan.uploads.workspace = experts; /* the first staging buffer */
     self->plan.cache = cache;
     device_prepare_workspaces(device, &self->plan.workspaces);
     device_prepare_sums(device, self->plan.partial_sums);
@@ -181,19 +195,42 @@ static bool round_head(CudaBackend *self, Error *error) {
     return device_finish(&self->device, error);
 }
 
+static void copy_to_host(const CudaBackend *self, void *to, const void *from, size_t bytes) {
+    if (bytes) cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, main_stream(self));
+}
+
+static void read_residency(const CudaBackend *self, const Staging *staging) {
+    const GpuOffload *offload = &self->plan.model.offload;
+    if (staging->residency)
+        copy_to_host(self, staging->residency, offload->residency.counts, offload_residency_bytes(offload));
+}
+
+/* The copy is not written again until a later step that uses this staging has been planned. */
+static void note_residency(CudaBackend *self, const Staging *staging) {
+    self->plan.model.offload.known_slots = (const int32_t *)(staging->residency + 1);
+}
+
+static bool fill_expert_pools(CudaBackend *self, Error *error) {
+    const GpuOffload *offload = &self->plan.model.offload;
+    if (!offload->layer_count) return true;
+    Plan *sizes = &self->plan.sizes;
+    sizes->offload.copy_rate = expert_store_copy_rate(offload, &self->device);
+    sizes->time.model.fetch.seconds = (double)sizes->offload.host_bytes / sizes->offload.copy_rate;
+    expert_store_fill_pools(offload, main_stream(self));
+    read_residency(self, &self->stagings[STEPS_IN_FLIGHT - 1]);
+    note_residency(self, &self->stagings[STEPS_IN_FLIGHT - 1]);
+    return device_finish(&self->device, error);
+}
+
 static bool load(Backend *backend, const Program *program, const Limits *limits, Plan *plan, Error *error) {
     CudaBackend *self = enter(backend);
     self->samplings = xcalloc(limits->max_slots, sizeof *self->samplings);
     bool ok = take_memory(self, program, limits, error) && open_stagings(self, error) &&
               page_copies_open(&self->page_copies, error) && upload_and_capture(self, error) &&
-              round_head(self, error);
+              round_head(self, error) && fill_expert_pools(self, error);
     uploads_free(&self->plan.uploads);
     *plan = self->plan.sizes;
     return ok;
-}
-
-static void copy_to_host(const CudaBackend *self, void *to, const void *from, size_t bytes) {
-    if (bytes) cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, main_stream(self));
 }
 
 /* A failure is kept here because CUDA keeps it only for the calling thread. */
@@ -212,6 +249,7 @@ static void finish_step(CudaBackend *self, Staging *staging) {
         copy_to_host(self, staging->top, plan->top, scores * plan->sizes.limits.max_top * sizeof(TopLogprob));
     if (batch->further.row_count)
         copy_to_host(self, staging->drafts, plan->drafts, batch->step.entry_count * sizeof(Drafts));
+    read_residency(self, staging);
     cudaEventRecord(staging->done, main_stream(self));
     if (self->failure == cudaSuccess) self->failure = cudaGetLastError();
 }
@@ -296,8 +334,13 @@ static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {
                            .top = staging->top,
                            .score_count = staging->batch.score_count,
                            .drafts = staging->drafts};
-    return device_check(&self->device, self->failure, error) &&
-           device_check(&self->device, cudaEventSynchronize(staging->done), error);
+    bool ok = device_check(&self->device, self->failure, error) &&
+              device_check(&self->device, cudaEventSynchronize(staging->done), error);
+    if (staging->residency) {
+        result->experts = *staging->residency;
+        note_residency(self, staging);
+    }
+    return ok;
 }
 
 static void *page_address(const CudaBackend *self, int page) {
@@ -361,16 +404,24 @@ static bool end_profile(Backend *backend, Profile *prefill, Profile *decode, Err
     return ok && capture_graphs(self, error);
 }
 
+static bool force_misses(Backend *backend, float share, Error *error) {
+    CudaBackend *self = enter(backend);
+    self->plan.model.offload.forced_miss_share = share;
+    return capture_graphs(self, error);
+}
+
 static void close_backend(Backend *backend) {
     CudaBackend *self = enter(backend);
     cudaStreamSynchronize(main_stream(self));
     graphs_close(&self->graphs);
     page_copies_close(&self->page_copies);
+    expert_store_close(&self->experts);
     nccl_close(self->nccl);
     slot_memory_close(&self->slot_memory, false);
     cuda_device_close(&self->device);
     for (Staging *staging = self->stagings; staging < self->stagings + STEPS_IN_FLIGHT; staging++) {
         cudaFreeHost(staging->input);
+        cudaFreeHost(staging->residency);
         if (staging->done) cudaEventDestroy(staging->done);
     }
     gpu_plan_close(&self->plan);
@@ -409,6 +460,7 @@ Backend *cuda_backend_open(const CudaOptions *options, Gpu *gpu, Error *error) {
                               .read_bandwidth = read_bandwidth,
                               .start_profile = start_profile,
                               .end_profile = end_profile,
+                              .force_misses = force_misses,
                               .close = close_backend};
     return &self->backend;
 }

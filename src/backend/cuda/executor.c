@@ -58,6 +58,9 @@ static void run_task(const Executor *executor, const Task *task) {
         run_collective(executor, &task->all_reduce.collective);
         break;
     case TASK_COLLECTIVE: run_collective(executor, &task->collective); break;
+    case TASK_STREAM_EXPERTS:
+        expert_store_stream(executor->experts, &task->stream_experts, launch.stream);
+        break;
     case TASK_TAP: run_tap(executor, &task->tap, launch.stream); break;
     case TASK_KINDS: CHECK(false);
     }

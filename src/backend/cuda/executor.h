@@ -2,13 +2,15 @@
 #pragma once
 
 #include "backend/cuda/device.h"
+#include "backend/cuda/expert_store.h"
 #include "backend/cuda/kernels/timing/clock.h"
 #include "backend/cuda/nccl.h"
 
 typedef struct {
     const CudaDevice *device;
-    const Nccl *nccl; /* for collectives */
-    TapFunction *tap; /* for taps, which wait for the GPU and so can be in no graph */
+    const Nccl *nccl;           /* for collectives */
+    const ExpertStore *experts; /* for streaming them */
+    TapFunction *tap;           /* for taps, which wait for the GPU and so can be in no graph */
     void *tap_context;
     Clock clock; /* if it has sums, it is read after each run of tasks of one part */
 } Executor;

@@ -16,6 +16,8 @@ enum { PIECE_BYTES = 4 << 20, MAX_WORKERS = 24 };
 struct Transfer {
     MatrixUpload *pieces;
     size_t count, capacity;
+    size_t first;       /* of the pieces that the pool is running */
+    uint8_t *workspace; /* as in Uploads */
     int gpu_index;
     cudaStream_t stream;
     pthread_t thread; /* that runs the pool */
@@ -80,7 +82,7 @@ static void pack_rows(const PackRows *pack, cudaStream_t stream) {
 
 static void transfer_one(void *context, int index, int worker) {
     Transfer *transfer = context;
-    const MatrixUpload *upload = &transfer->pieces[index];
+    const MatrixUpload *upload = &transfer->pieces[transfer->first + index];
     const Matrix *matrix = upload->matrix;
     uint8_t *host = transfer->host + worker * transfer->buffer_bytes;
     uint8_t *device = transfer->device + worker * transfer->buffer_bytes;
@@ -92,6 +94,7 @@ static void transfer_one(void *context, int index, int worker) {
                      .tensor_scale = matrix->tensor_scale,
                      .rows = upload->rows,
                      .cols = matrix->cols};
+    if (upload->host) pack.to.tiles = transfer->workspace + (upload->to.tiles - upload->host);
 
     cudaSetDevice(transfer->gpu_index);
     cudaEventSynchronize(transfer->copied[worker]);
@@ -113,9 +116,26 @@ static void transfer_one(void *context, int index, int worker) {
     if (worker == 0 && transfer->progress.label) progress_show(&transfer->progress, done);
 }
 
+/* Runs the next pieces that have one destination: the device, or one layer's host memory. Packing straight
+ * into that would cross the bus in many small writes. */
+static void transfer_next(Transfer *transfer) {
+    const MatrixUpload *first = &transfer->pieces[transfer->first];
+    int count = 1;
+    while (transfer->first + count < transfer->count && first[count].host == first->host) count++;
+    if (first->host) cudaMemsetAsync(transfer->workspace, 0, first->host_bytes, transfer->stream);
+    pool_run(transfer->pool, count, transfer_one, transfer);
+    if (first->host)
+        cudaMemcpyAsync(first->host, transfer->workspace, first->host_bytes, cudaMemcpyDefault,
+                        transfer->stream);
+    transfer->first += count;
+    cudaError_t status = cudaGetLastError();
+    if (status != cudaSuccess) transfer->failure = status;
+}
+
 static void *transfer_all(void *context) {
     Transfer *transfer = context;
-    pool_run(transfer->pool, (int)transfer->count, transfer_one, transfer);
+    cudaSetDevice(transfer->gpu_index);
+    while (transfer->first < transfer->count) transfer_next(transfer);
     if (transfer->progress.label) progress_end(&transfer->progress);
     return NULL;
 }
@@ -145,6 +165,7 @@ static void transfer_free(Transfer *transfer) {
 Transfer *upload_start(const CudaDevice *device, const Uploads *uploads, const char *label, Error *error) {
     Transfer *transfer = xcalloc(1, sizeof *transfer);
     transfer->gpu_index = device->index;
+    transfer->workspace = uploads->workspace;
     transfer->progress.label = label;
     for (size_t i = 0; i < uploads->vector_count; i++) {
         const VectorUpload *vector = &uploads->vectors[i];

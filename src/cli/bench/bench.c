@@ -128,6 +128,54 @@ static bool profile_case(Runtime *runtime, Case shape, double step_seconds, Repo
     return runtime_start_engine(runtime, error);
 }
 
+static bool force_misses(Runtime *runtime, int percent, Error *error) {
+    Backend *backend = runtime->device.backend;
+    runtime_stop_engine(runtime);
+    return backend->force_misses(backend, (float)percent / 100, error) &&
+           runtime_start_engine(runtime, error);
+}
+
+/* All cases run at the first of --expert-misses. */
+static bool force_first_misses(Runtime *runtime, Error *error) {
+    const json_t *percents = flags_json(runtime->flags, "expert-misses");
+    if (!percents) return true;
+    if (!runtime->plan.offload.layers || !runtime->device.backend->force_misses)
+        return error_set(
+            error, "--expert-misses needs one GPU, and experts that --cpu-offload-gb keeps in host memory");
+    int percent = (int)json_integer_value(json_array_get(percents, 0));
+    printf("Experts: %d%% are forced to miss\n", percent);
+    return force_misses(runtime, percent, error);
+}
+
+/* Runs a case again for each of them. */
+static bool sweep_misses(Runtime *runtime, Case shape, Report *report, Error *error) {
+    const json_t *percents = flags_json(runtime->flags, "expert-misses");
+    if (!percents) return true;
+    puts("\n        forced misses  counted  decode tok/s");
+    report_add(report, shape, "pinned_copy_rate", runtime->plan.offload.copy_rate);
+    report_add(report, shape, "host_expert_bytes", (double)runtime->plan.offload.host_bytes);
+    report_add(report, shape, "expert_pool_bytes", (double)runtime->plan.offload.pool_bytes);
+    ExpertCounts before = engine_stats(runtime->engine).experts;
+    for (size_t i = 0; i < json_array_size(percents); i++) {
+        int percent = (int)json_integer_value(json_array_get(percents, i));
+        Timing timing;
+        if (!force_misses(runtime, percent, error) || !time_case(runtime, shape, &timing, error))
+            return false;
+        ExpertCounts after = engine_stats(runtime->engine).experts;
+        if (!timing.decode_steps) break;
+        double missed = (double)(after.misses - before.misses) / (double)(after.lookups - before.lookups);
+        double decode = timing.decode_steps * timing.tokens_per_step * shape.streams / timing.decode_seconds;
+        printf("%20d%% %7.1f%% %13.1f\n", percent, 100 * missed, decode);
+        char name[64];
+        snprintf(name, sizeof name, "missing_%d_tokens_per_second", percent);
+        report_add(report, shape, name, decode);
+        snprintf(name, sizeof name, "missing_%d_counted", percent);
+        report_add(report, shape, name, missed);
+        before = after;
+    }
+    return true;
+}
+
 static void report_bandwidth(const Runtime *runtime, Case shape, double steps_per_second) {
     double bytes = (double)(program_bytes_per_token(model_program(runtime->model)) +
                             runtime_cache_bytes(runtime, shape.input + shape.output / 2));
@@ -185,12 +233,14 @@ static bool report_cases(Runtime *runtime, Report *report, Error *error) {
            runtime->dummy ? ", synthetic weights" : "");
     printf("Formats: %s\n", model_info(runtime->model)->formats);
     if (runtime->speculation.mtp) printf("MTP:     %s\n", model_info(runtime->model)->mtp_formats);
+    if (!force_first_misses(runtime, error)) return false;
     printf("Device:  %s, reads %.1f GB/s\n\n", runtime->device.backend->device, runtime->bandwidth / 1e9);
     printf("  input  output streams  prefill tok/s  decode tok/s %s\n",
            runtime->speculation.drafts ? "      ms/step  tokens/step" : "  bytes/token  bandwidth");
     for (size_t i = 0; i < report->count; i++)
         if (!report_case(runtime, report->cases[i], report, error)) return false;
-    return report_finish(report, flags_text(flags, "model"), runtime->device.backend->device, error);
+    return sweep_misses(runtime, report->cases[0], report, error) &&
+           report_finish(report, flags_text(flags, "model"), runtime->device.backend->device, error);
 }
 
 bool bench_run(const Flags *flags, Error *error) {

@@ -10,7 +10,7 @@ static const char *const NAMES[PART_COUNT] = {
     [PART_MLP] = "mlp",         [PART_ROUTER] = "router", [PART_SHARED] = "shared",
     [PART_HEAD] = "head",       [PART_SAMPLE] = "sample", [PART_DRAFT] = "draft",
     [PART_EXPERTS] = "experts", [PART_RECUR] = "delta",   [PART_STREAMS] = "streams",
-    [PART_INDEX] = "index",
+    [PART_INDEX] = "index",     [PART_FETCH] = "fetch",
 };
 
 static void add_part(Report *report, Case shape, const char *phase, Part part, double seconds) {

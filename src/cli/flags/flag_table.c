@@ -34,6 +34,10 @@ static const Flag DEVICE_FLAGS[] = {
     {"kv-cache-memory-bytes", FLAG_INT, .help = "size of the cache, such as 4G", RANGE(1, 0x1p48)},
     {"kv-cache-dtype", FLAG_TEXT, "auto", .help = "auto (16 bits), int8_per_token_head or fp8",
      .choices = "auto|bfloat16|float16|fp8|fp8_e4m3|int8_per_token_head"},
+    {"cpu-offload-gb", FLAG_REAL, "0", .help = "GiB of routed experts in host memory, for each GPU; or auto",
+     .choices = "auto", RANGE(0, 1 << 20)},
+    {"offloaded-expert-pool-bytes", FLAG_INT, .help = "their room on the GPU (what the cache leaves)",
+     RANGE(1, 0x1p48), .only_whole = true},
     {"max-num-seqs", FLAG_INT, .help = "sequences at once (GPU up to 256, CPU 16)", RANGE(1, MOST_SEQUENCES)},
     {"max-num-batched-tokens", FLAG_INT, .help = "tokens in a step (GPU up to 8192, CPU 512)",
      RANGE(1, 1 << 20)},
@@ -227,6 +231,8 @@ static const Flag REPORT_FLAGS[] = {
 
 static const Flag ENGINE_BENCH_FLAGS[] = {
     {"breakdown", FLAG_BOOL, .help = "also give the time of each operation on a GPU"},
+    {"expert-misses", FLAG_INTS, .help = "percentages of offloaded experts that are forced to miss",
+     RANGE(0, 100), .only_whole = true},
     {0},
 };
 

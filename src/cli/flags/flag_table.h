@@ -8,8 +8,8 @@
 
 typedef enum {
     FLAG_BOOL,
-    FLAG_INT, /* with a size suffix or without; `choices` may name a word for -1 */
-    FLAG_REAL,
+    FLAG_INT,  /* with a size suffix or without; `choices` may name a word for -1 */
+    FLAG_REAL, /* `choices` likewise */
     FLAG_TEXT,
     FLAG_TEXTS, /* one or more */
     FLAG_INTS,  /* one or more, apart or joined by commas */

@@ -63,6 +63,7 @@ static json_t *read_ints(const Flag *flag, const char *text, Error *error) {
 }
 
 static json_t *read_real(const Flag *flag, const char *text, Error *error) {
+    if (flag->choices && is_listed(flag->choices, "|", text)) return json_real(-1);
     char *end;
     double value = strtod(text, &end);
     if (end != text && *end == '\0' && isfinite(value) && in_range(flag, value)) return json_real(value);

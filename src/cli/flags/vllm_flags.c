@@ -9,7 +9,7 @@
 #define NO_PYTHON "nibble runs no Python, so "
 #define NO_SUCH_FIELD "leave it out; replies have no such field"
 #define MERGE_ADAPTERS "merge the adapter into the model, and serve that"
-#define SMALLER_WEIGHTS "use a smaller quantization, --quantize-on-load or a larger --tensor-parallel-size"
+#define ONLY_EXPERTS "use --cpu-offload-gb alone, which keeps routed experts in host memory"
 
 // clang-format off
 #define SWITCH(name) {name, .type = FLAG_BOOL}
@@ -157,10 +157,9 @@ const Flag MISSING_FLAGS[] = {
     {"prefill-context-parallel-size", FLAG_INT, "1", "multiply --tensor-parallel-size by it instead",
      .alias = "pcp"},
 
-    {"cpu-offload-gb", FLAG_REAL, "0", .help = SMALLER_WEIGHTS},
-    {"cpu-offload-params", FLAG_TEXTS, .help = SMALLER_WEIGHTS},
-    {"offload-group-size", FLAG_INT, "0", .help = SMALLER_WEIGHTS},
-    {"offload-params", FLAG_TEXTS, .help = SMALLER_WEIGHTS},
+    {"cpu-offload-params", FLAG_TEXTS, .help = ONLY_EXPERTS},
+    {"offload-group-size", FLAG_INT, "0", .help = ONLY_EXPERTS},
+    {"offload-params", FLAG_TEXTS, .help = ONLY_EXPERTS},
     {"kv-transfer-config", FLAG_JSON, .help = ONE_SERVER},
     {"ec-transfer-config", FLAG_JSON, .help = ONE_SERVER},
     {"weight-transfer-config", FLAG_JSON, .help = "save the new weights and start the server again"},

@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "base/memory.h"
+#include "cli/runtime/offload_flags.h"
 #include "cli/runtime/slow_paths.h"
 #include "cli/runtime/spell_bytes.h"
 #include "cli/runtime/tier_flags.h"
@@ -106,6 +107,15 @@ static void print_tier(const Runtime *runtime, Tier tier, const char *label, con
         printf("%-9s no cache; see %s\n", label, flag);
 }
 
+static void print_experts(const Runtime *runtime) {
+    Buffer text = offload_flags_describe(runtime);
+    for (char *rest = text.data; rest && *rest;) {
+        const char *label = rest == text.data ? "Experts:" : "";
+        printf("%-9s %s\n", label, strsep(&rest, "\n"));
+    }
+    buffer_free(&text);
+}
+
 void findings_print(const Findings *findings) {
     const Runtime *runtime = findings->runtime;
     const Program *program = model_program(runtime->model);
@@ -121,6 +131,7 @@ void findings_print(const Findings *findings) {
     printf("\nMTP:      %s\n", mtp_state(runtime).sentence);
     printf("Memory:   weights %s, scratch %s, cache %s\n", spell_bytes(runtime->plan.weight_bytes).text,
            spell_bytes(runtime->plan.scratch_bytes).text, spell_bytes(figures.cache_bytes).text);
+    print_experts(runtime);
     printf("Cache:    %" PRId64 " tokens of %zu bytes\n", figures.cache_tokens,
            figures.cache_bytes_per_token);
     if (runtime->plan.snapshot_pages)
@@ -185,6 +196,9 @@ void findings_print_json(const Findings *findings) {
     write_matrices(&json, findings);
     json_write_string(&json, "mtp", mtp_state(runtime).word);
     json_write_int(&json, "weight_bytes", (int64_t)runtime->plan.weight_bytes);
+    json_write_int(&json, "host_expert_bytes", (int64_t)runtime->plan.offload.host_bytes);
+    json_write_int(&json, "expert_pool_bytes", (int64_t)runtime->plan.offload.pool_bytes);
+    json_write_int(&json, "expert_staging_bytes", (int64_t)runtime->plan.offload.staging_bytes);
     json_write_int(&json, "scratch_bytes", (int64_t)runtime->plan.scratch_bytes);
     json_write_int(&json, "state_bytes", (int64_t)runtime->plan.state_bytes);
     json_write_int(&json, "cache_bytes", (int64_t)figures.cache_bytes);

@@ -1,13 +1,19 @@
 #include "cli/runtime/fit.h"
 
+#include <math.h>
+
 #include "backend/cuda/plan/cache_size.h"
 #include "base/buffer.h"
+#include "base/region.h"
 #include "engine/engine.h"
 
 /* Scratch may take this share of what the weights leave. The smallest limits still serve a few agents well.
  */
 static const double MAX_SCRATCH_SHARE = 1.0 / 7;
 enum { LEAST_SLOTS = 16, LEAST_ROWS = 2048 };
+
+/* Each chunk of a prompt waits for all the offloaded experts that are not on the GPU. */
+enum { LEAST_OFFLOADED_ROWS = 8192 };
 
 /* The same for recurrent state, of which each slot has as much as thousands of tokens take of the cache. */
 static const double MAX_STATE_SHARE = 1.0 / 5;
@@ -20,8 +26,10 @@ static const double MAX_ADVISED_SHARE = 0.97;
 static const double MAX_WEIGHT_SHARE = 0.85;
 
 static bool plan_sizes(const FitOptions *options, const Limits *limits, Plan *plan, Error *error) {
-    return gpu_plan_sizes(
-        &(GpuPlanOptions){.program = options->program, .gpu = options->gpu, .limits = limits}, plan, error);
+    GpuPlanOptions wanted = {.program = options->program, .gpu = options->gpu, .limits = limits};
+    if (!gpu_plan_sizes(&wanted, plan, error)) return false;
+    plan->limits.offload.cache_pages = engine_sequence_pages(plan, options->program);
+    return true;
 }
 
 static bool state_is_modest(const Gpu *gpu, const Plan *plan) {
@@ -50,7 +58,8 @@ static bool lower_limits(const FitOptions *options, Limits *limits) {
     Limits before = *limits;
     if (options->may_lower_slots)
         limits->max_slots = MIN(limits->max_slots, MAX(LEAST_SLOTS, limits->max_slots / 4));
-    int least_rows = MAX(LEAST_ROWS, limits_decode_rows(limits));
+    int least_rows =
+        MAX(limits->offload.host_bytes ? LEAST_OFFLOADED_ROWS : LEAST_ROWS, limits_decode_rows(limits));
     if (options->may_lower_rows)
         limits->max_rows = MIN(limits->max_rows, MAX(least_rows, limits->max_rows / 2));
     return limits->max_slots < before.max_slots || limits->max_rows < before.max_rows;
@@ -72,7 +81,11 @@ static int longest_context(const FitOptions *options, const Limits *limits) {
 /* Defaults give way to a context length that the user asked for. */
 static bool suits(const FitOptions *options, Plan plan) {
     if (!scratch_is_modest(options->gpu, &plan)) return false;
-    return options->may_shorten || size_cache(options, &plan) == plan.limits.max_len;
+    int longest = size_cache(options, &plan);
+    /* Once half the rows would hide the streaming of experts, their scratch is better spent on the pool. */
+    if (plan.offload.layers && plan.limits.max_rows >= 2 * pass_rows_per_stream(&plan.time.model))
+        return false;
+    return options->may_shorten || longest == plan.limits.max_len;
 }
 
 /* Changes that are tried one on top of the other, the most harmless first. */
@@ -120,9 +133,9 @@ static void advise_on_settings(Advice *advice) {
 static void advise_on_ranks(Advice *advice, const Plan *plan) {
     const Gpu *gpu = advice->options->gpu;
     int ranks = advice->options->program->ranks;
-    double all_weights = (double)plan->weight_bytes * ranks;
+    double weights = (double)(plan->weight_bytes + plan->offload.host_bytes), all_weights = weights * ranks;
     double room = MAX_WEIGHT_SHARE * (double)gpu->total_bytes;
-    if ((double)plan->weight_bytes <= room) {
+    if (weights <= room) {
         buffer_printf(&advice->text, "; stop other programs on it");
         return;
     }
@@ -130,6 +143,23 @@ static void advise_on_ranks(Advice *advice, const Plan *plan) {
     buffer_printf(&advice->text,
                   "; the weights need %d such GPUs (--tensor-parallel-size %d), or a smaller checkpoint",
                   ranks, ranks);
+}
+
+static void advise_on_offload(Advice *advice, const Plan *plan) {
+    const FitOptions *options = advice->options;
+    Limits limits = plan->limits;
+    limits.offload.host_bytes = offload_expert_bytes(options->program);
+    if (options->gpu->unified_memory || limits.offload.host_bytes <= plan->offload.host_bytes) return;
+    if (options->may_lower_rows) limits.max_rows = MAX(limits.max_rows, LEAST_OFFLOADED_ROWS);
+    Plan offloaded;
+    int longest = plan_sizes(options, &limits, &offloaded, &(Error){0}) ? size_cache(options, &offloaded) : 0;
+    if (!longest) return;
+    buffer_printf(
+        &advice->text,
+        ". With --cpu-offload-gb %s and %.0f GiB of host memory for each GPU's experts, %s%d tokens fit, and "
+        "one stream is projected at %.0f tokens/s",
+        plan->offload.layers ? "raised" : "auto", ceil(gibibytes(offloaded.offload.host_bytes)),
+        longest < limits.max_len ? "up to " : "all ", longest, 1 / pass_seconds(&offloaded.time.model, 1, 0));
 }
 
 static void add_advice(const FitOptions *options, const Plan *plan, Error *error) {
@@ -144,6 +174,8 @@ static void add_advice(const FitOptions *options, const Plan *plan, Error *error
         advise_on_settings(&advice);
     }
     if (!advice.longest) advise_on_ranks(&advice, plan);
+    if (!advice.longest || (plan->offload.layers && advice.longest < plan->limits.max_len))
+        advise_on_offload(&advice, plan);
     Error cause = *error;
     error_format(error, "%s%s", cause.message, buffer_text(&advice.text));
     buffer_free(&advice.flags);

@@ -10,6 +10,7 @@
 #include "checkpoint/hub.h"
 #include "checkpoint/weight_map.h"
 #include "cli/runtime/fit.h"
+#include "cli/runtime/offload_flags.h"
 #include "cli/runtime/sizing.h"
 #include "cli/runtime/slow_paths.h"
 #include "cli/runtime/spell_bytes.h"
@@ -167,7 +168,9 @@ bool runtime_open(Runtime *runtime, const Flags *flags, Error *error) {
     if (!parallel_check_devices(runtime->place, backend->device_count, flags, error)) return false;
     log_info("nibble %s on %s", NIBBLE_VERSION, backend->device);
     runtime_lap(runtime, "device");
-    if (!tier_flags_check(runtime, error) || !open_checkpoint(runtime, error)) return false;
+    if (!tier_flags_check(runtime, error) || !open_checkpoint(runtime, error) ||
+        !offload_flags_check(runtime, error))
+        return false;
     if (runtime->place.ranks > 1)
         runtime->rank_settings =
             parallel_settings(flags, &runtime->speculation, backend, model_info(runtime->model));
@@ -210,6 +213,7 @@ static void log_plan(const Runtime *runtime) {
     log_info("Memory: weights %s, scratch %s, cache %s", spell_bytes(plan->weight_bytes).text,
              spell_bytes(plan->scratch_bytes).text,
              spell_bytes(plan->page_bytes * (size_t)plan->page_count).text);
+    offload_flags_log(runtime);
     int64_t tokens = engine_capacity(plan, model_program(runtime->model)).tokens;
     log_info("Cache: %zu bytes per token, capacity %" PRId64 " tokens, %.2f times the longest sequence",
              runtime_cache_bytes(runtime, 1), tokens, (double)tokens / plan->limits.max_len);
@@ -302,11 +306,26 @@ static bool settle_drafts(Runtime *runtime, const LoadOptions *options, Limits *
     return true;
 }
 
+/* --cpu-offload-gb auto is the last resort: even a model without drafts is faster on the GPU alone. */
+static bool settle_plan(Runtime *runtime, const LoadOptions *options, Limits *limits, bool *fits,
+                        Error *error) {
+    Speculation wanted = runtime->speculation;
+    runtime->offloaded_bytes = offload_flags_given_bytes(runtime);
+    if (!settle_drafts(runtime, options, limits, fits, error)) return false;
+    if (*fits || !offload_flags_auto_bytes(runtime)) return true;
+    runtime->offloaded_bytes = offload_flags_auto_bytes(runtime);
+    bool lost_mtp = wanted.mtp && !runtime->speculation.mtp;
+    runtime->speculation = wanted;
+    return (!lost_mtp || read_model(runtime, error)) && settle_drafts(runtime, options, limits, fits, error);
+}
+
 bool runtime_plan(Runtime *runtime, Error *error) {
     LoadOptions options = {.max_top = (int)flags_int(runtime->flags, "max-logprobs")};
     Limits limits;
     bool fits;
-    if (!settle_drafts(runtime, &options, &limits, &fits, error) || !runtime->plan.page_count) return false;
+    if (!offload_flags_check(runtime, error) || !settle_plan(runtime, &options, &limits, &fits, error) ||
+        !runtime->plan.page_count)
+        return false;
     shorten_to_fit(runtime);
     fits = fits && tier_flags_plan(runtime, error);
     log_plan(runtime);
@@ -347,7 +366,7 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     const Flags *flags = runtime->flags;
     Limits limits;
     bool fits;
-    if (!settle_drafts(runtime, options, &limits, &fits, error)) return false;
+    if (!settle_plan(runtime, options, &limits, &fits, error)) return false;
 
     /* A CPU's plan counts on all ranks being on this machine, so loading has the last word. */
     if (runtime->device.gpu && !fits) return false;

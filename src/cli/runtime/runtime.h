@@ -18,7 +18,8 @@ typedef struct {
                               way */
     char *folder, *mtp_folder;
     Model *model;
-    Plan plan; /* from runtime_load on, like the engine */
+    size_t offloaded_bytes; /* as OffloadLimits.host_bytes */
+    Plan plan;              /* from runtime_load on, like the engine */
     Engine *engine;
     EngineOptions engine_options;
     double bandwidth; /* bytes a second, if measured */

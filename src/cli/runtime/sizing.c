@@ -8,6 +8,10 @@
 /* A CPU gains nothing from larger steps, and every running stream waits for a step to end. */
 enum { GPU_SLOTS = 256, GPU_ROWS = 8192, CPU_SLOTS = 16, CPU_ROWS = 512 };
 
+/* With offloaded experts, many streams would miss most of them, and a chunk costs much whatever its size.
+ * fit.c lowers the rows to what pays. */
+enum { OFFLOADED_SLOTS = 16, OFFLOADED_ROWS = 32768 };
+
 static bool choose_length(const Runtime *runtime, const LoadOptions *options, Limits *limits, Error *error) {
     int allowed = model_info(runtime->model)->max_len,
         given = (int)flags_int(runtime->flags, "max-model-len");
@@ -41,8 +45,11 @@ static bool choose_batch(const Runtime *runtime, const LoadOptions *options, Lim
     if (slots * rows_each > rows && rows)
         log_warning("Running %d sequences at once, not %d: each needs %d of --max-num-batched-tokens",
                     rows / rows_each, slots, rows_each);
+    if (!slots && limits->offload.host_bytes) slots = OFFLOADED_SLOTS;
     if (!slots) slots = gpu ? GPU_SLOTS : CPU_SLOTS;
-    limits->max_rows = rows ? rows : MAX(slots * rows_each, gpu ? GPU_ROWS : CPU_ROWS);
+    int usual_rows = gpu ? GPU_ROWS : CPU_ROWS;
+    if (limits->offload.host_bytes) usual_rows = MAX(usual_rows, MIN(OFFLOADED_ROWS, limits->max_len));
+    limits->max_rows = rows ? rows : MAX(slots * rows_each, usual_rows);
     limits->max_slots = MIN(slots, limits->max_rows / rows_each);
     return true;
 }
@@ -72,6 +79,8 @@ bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *l
                        .memory_share = device_memory_share(&runtime->device, flags),
                        .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
     limits->cache_type = sizing_cache_type(flags);
+    limits->offload = (OffloadLimits){.host_bytes = runtime->offloaded_bytes,
+                                      .pool_bytes = (size_t)flags_int(flags, "offloaded-expert-pool-bytes")};
     if (!choose_length(runtime, options, limits, error)) return false;
     sizing_set_drafts(&runtime->speculation, options, limits);
     return choose_batch(runtime, options, limits, error);

@@ -27,18 +27,25 @@ static bool may_have_tiers(const Flags *flags) {
     return flags_has(flags, "kv-cache-dir") && flags_bool(flags, "enable-prefix-caching");
 }
 
+/* What offloaded experts leave, once they are planned. */
+static size_t free_bytes(const Runtime *runtime) {
+    size_t bytes = machine_free_bytes(""),
+           experts = runtime->plan.offload.host_bytes * runtime->place.local_ranks;
+    return bytes - MIN(bytes, experts);
+}
+
 /* As in vLLM, a given size is for all ranks together. */
 static size_t host_bytes(const Runtime *runtime) {
     const Device *device = &runtime->device;
     if (flags_given(runtime->flags, "kv-offloading-size"))
         return (size_t)(flags_real(runtime->flags, "kv-offloading-size") * 0x1p30 / runtime->place.ranks);
     if (!device->gpu || device->card.unified_memory) return 0;
-    return (size_t)(DEFAULT_HOST_SHARE * (double)machine_free_bytes("") / runtime->place.local_ranks);
+    return (size_t)(DEFAULT_HOST_SHARE * (double)free_bytes(runtime) / runtime->place.local_ranks);
 }
 
 static size_t spared_bytes(const Runtime *runtime) {
     if (flags_given(runtime->flags, "kv-offloading-size") || !host_bytes(runtime)) return LEAST_SPARED_BYTES;
-    return MAX(LEAST_SPARED_BYTES, (size_t)(DEFAULT_SPARED_SHARE * (double)machine_free_bytes("")));
+    return MAX(LEAST_SPARED_BYTES, (size_t)(DEFAULT_SPARED_SHARE * (double)free_bytes(runtime)));
 }
 
 static TierOptions options_of(const Runtime *runtime) {
@@ -57,12 +64,14 @@ bool tier_flags_want_disk(const Flags *flags) {
 
 bool tier_flags_check(const Runtime *runtime, Error *error) {
     TierOptions options = options_of(runtime);
-    size_t wanted = options.host_bytes * runtime->place.local_ranks, free_bytes = machine_free_bytes("");
-    if (wanted > free_bytes)
-        return error_set(error,
-                         "--kv-offloading-size asks this machine for %s, but only %s of its memory is free; "
-                         "lower it (it counts GiB)",
-                         spell_bytes(wanted).text, spell_bytes(free_bytes).text);
+    size_t wanted = options.host_bytes * runtime->place.local_ranks;
+    if (wanted > free_bytes(runtime))
+        return error_set(
+            error,
+            "--kv-offloading-size asks this machine for %s, but only %s of its memory is free%s; "
+            "lower it (it counts GiB)",
+            spell_bytes(wanted).text, spell_bytes(free_bytes(runtime)).text,
+            runtime->plan.offload.layers ? " beside the offloaded experts" : "");
     return !options.path || runtime->no_download || disk_folder_check(options.path, error) ||
            error_wrap(error, "--kv-cache-dir %s", options.path);
 }
@@ -95,6 +104,7 @@ static bool find_identity(const Runtime *runtime, Identity *identity, Error *err
 
 bool tier_flags_apply(Runtime *runtime, Error *error) {
     TierOptions options = options_of(runtime);
+    if (runtime->plan.offload.layers && !tier_flags_check(runtime, error)) return false;
     if (options.path && !find_identity(runtime, &options.identity, error)) return false;
     if (options.host_bytes || options.path)
         runtime->device.backend = tiered_backend_open(runtime->device.backend, &options);

@@ -187,8 +187,8 @@ static Deployment describe_deployment(const Runtime *runtime) {
                         .formats = info->formats,
                         .device = runtime->device.backend->device,
                         .ranks = runtime->place.ranks,
-                        .weight_bytes = runtime->plan.weight_bytes,
-                        .scratch_bytes = runtime->plan.scratch_bytes,
+                        .weight_bytes = runtime->plan.weight_bytes + runtime->plan.offload.pool_bytes,
+                        .scratch_bytes = runtime->plan.scratch_bytes + runtime->plan.offload.staging_bytes,
                         .gpu_bytes = runtime->device.gpu ? runtime->device.card.total_bytes : 0,
                         .cache_tokens = engine_capacity(&runtime->plan, model_program(runtime->model)).tokens,
                         .drafts_by_mtp = runtime->speculation.mtp};

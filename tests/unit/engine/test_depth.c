@@ -104,6 +104,15 @@ static void recurrent_state_and_sparse_attention_make_drafts_dearer(void **state
     assert_true(mean_depth(sparse) < mean_depth(dense) - 1);
 }
 
+static void experts_that_miss_lower_the_depth(void **state) {
+    (void)state;
+    chance = 6;
+    StepTime offloaded = TIME;
+    offloaded.model.expert_share = 1.0 / 16;
+    offloaded.model.fetch = (FetchTime){.seconds = 50, .held_share = 0.3};
+    assert_true(mean_depth(offloaded) < mean_depth(TIME) - 1);
+}
+
 static void a_request_gets_the_same_steps_whatever_came_before(void **state) {
     (void)state;
     chance = 5;
@@ -126,6 +135,7 @@ int main(void) {
         cmocka_unit_test(a_sequence_that_stopped_finds_out_when_drafts_pay_again),
         cmocka_unit_test(dear_attention_lowers_the_depth),
         cmocka_unit_test(recurrent_state_and_sparse_attention_make_drafts_dearer),
+        cmocka_unit_test(experts_that_miss_lower_the_depth),
         cmocka_unit_test(a_request_gets_the_same_steps_whatever_came_before),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

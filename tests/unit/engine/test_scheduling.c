@@ -62,6 +62,23 @@ static void a_long_prefill_starves_neither_streams_nor_newcomers(void **state) {
     rig_close(rig);
 }
 
+/* Streaming the absent experts lasts as long as 2,000 rows at the start of a sequence, or 250 late ones. */
+static void chunks_stay_large_while_each_must_stream_experts(void **state) {
+    (void)state;
+    Plan plan = {.limits = {.max_len = 65536, .max_slots = SLOTS, .max_rows = ROWS},
+                 .page_tokens = PAGE,
+                 .page_count = 5000,
+                 .time.model = {.dense.row = 1e-3, .fetch = {.seconds = 4, .held_share = 0.5}}};
+    Rig *rig = rig_open(fake_open(&plan, (int[]){0}, 1), (EngineOptions){0});
+    Client *stream = submit(rig, 1, 10, 60000);
+    while (!stream->output_count) rig_turn(rig);
+    Client *slow = submit(rig, 2, 65000, 1);
+    int turns = 0;
+    for (; !slow->finished; turns++) rig_turn(rig);
+    assert_in_range(turns, 65000 / ROWS, 65000 / 250 + 2);
+    rig_close(rig);
+}
+
 static void a_stream_of_short_prompts_does_not_starve_a_long_one(void **state) {
     (void)state;
     Rig *rig = open_rig(4096, 1000, 0, (EngineOptions){0});
@@ -255,6 +272,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoding_never_waits_for_the_host),
         cmocka_unit_test(a_long_prefill_starves_neither_streams_nor_newcomers),
+        cmocka_unit_test(chunks_stay_large_while_each_must_stream_experts),
         cmocka_unit_test(a_stream_of_short_prompts_does_not_starve_a_long_one),
         cmocka_unit_test(the_prefill_threshold_caps_a_chunk),
         cmocka_unit_test(a_cached_prefix_leaves_no_holes_in_prompt_scores),

@@ -10,6 +10,7 @@ static const struct {
     [BUFFER_PAGE_TABLES] = {"page_tables", ELEMENT_I32},
     [BUFFER_KV_CACHE] = {"kv_cache", ELEMENT_BYTE},
     [BUFFER_RECURRENT_STATE] = {"recurrent_state", ELEMENT_BYTE},
+    [BUFFER_EXPERT_POOL] = {"expert_pool", ELEMENT_BYTE},
     [BUFFER_BATCH] = {"batch", ELEMENT_BYTE},
     [BUFFER_MASKS] = {"masks", ELEMENT_I32},
     [BUFFER_RESULTS] = {"results", ELEMENT_BYTE},

@@ -1,4 +1,5 @@
-/* The buffers that a step's tasks read and write. Weights are not among them, since no task writes those. */
+/* The buffers that a step's tasks read and write. Resident weights are not among them, since no task writes
+ * those. */
 #pragma once
 
 #include "backend/cuda/kernels/launch.h"
@@ -9,6 +10,7 @@ typedef enum {
     BUFFER_PAGE_TABLES,
     BUFFER_KV_CACHE,
     BUFFER_RECURRENT_STATE, /* with the inputs that rows with drafts and unfinished blocks keep */
+    BUFFER_EXPERT_POOL,     /* offloaded experts on the GPU, and the tables that say where */
     BUFFER_BATCH,
     BUFFER_MASKS,
     BUFFER_RESULTS,      /* scores, alternatives and drafts, for the host */

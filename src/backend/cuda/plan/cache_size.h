@@ -17,5 +17,6 @@ double gpu_default_memory_share(const Gpu *gpu, double usual);
 size_t gpu_budget_bytes(const Gpu *gpu, const Limits *limits);
 
 /* Sets plan->page_count from the rest of the plan, giving the cache what weights and scratch leave. There is
- * room for one page more than that, which takes what padding rows write. The message gives no advice. */
+ * room for one page more than that, which takes what padding rows write. With offloaded experts, it
+ * also sets the size of their pool and the time of their misses. The message gives no advice. */
 bool gpu_size_cache(Plan *plan, int cache_groups, const Gpu *gpu, Error *error);

@@ -186,7 +186,7 @@ static Launch direct_down_launch(const Gpu *gpu, const DirectMoe *moe, DownGrid 
 /* What passes from the first direct kernel to the second. */
 typedef struct {
     View ids, weights, activations;
-    bool repeats_top_k;
+    bool writes_top_k, repeats_top_k;
 } DirectBuffers;
 
 static void add_direct_up(Planner *planner, const ExpertsOp *op, DirectMoe moe,
@@ -195,6 +195,7 @@ static void add_direct_up(Planner *planner, const ExpertsOp *op, DirectMoe moe,
     int team = 0;
     Task *task = planner_add(planner, TASK_DIRECT_UP, direct_up_launch(planner->gpu, &moe, &team));
     task->matrices[0] = &op->experts->gate;
+    task->reads = matrix_buffers(&op->experts->gate);
     const void *x = task_reads(task, input->x, (size_t)input->rows * moe.hidden);
     task->optional_reads = BUFFER_BIT(input->x.id);
     if (input->norm.kind == NORM_NONE)
@@ -203,13 +204,14 @@ static void add_direct_up(Planner *planner, const ExpertsOp *op, DirectMoe moe,
         moe.norm =
             (InputNorm){.weight = input->norm.weight, .eps = input->norm.eps, .x = x, .stride = moe.hidden};
     moe.route.logits = task_reads(task, op->logits, logit_count(&moe.route));
-    if (!buffers->repeats_top_k) {
+    if (buffers->writes_top_k) {
         moe.route.top_k_ids = task_writes(task, buffers->ids, buffers->ids.elements);
         moe.route.top_k_weights = task_writes(task, buffers->weights, buffers->weights.elements);
         task->early_writes = task->writes;
     }
     moe.activations = task_writes(task, buffers->activations, buffers->activations.elements);
-    task->direct_up = (DirectUp){.moe = moe, .team = team, .writes_top_k = !buffers->repeats_top_k};
+    task->direct_up =
+        (DirectUp){.moe = moe, .team = team, .writes_top_k = buffers->writes_top_k, .fetched = op->fetched};
 }
 
 void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown shared, View residual) {
@@ -223,13 +225,16 @@ void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown share
                      .limit = experts->limit};
     size_t tokens = moe.route.tokens;
     size_t pairs = tokens * moe.route.top_k;
-    /* The second kernel may find the top-k again rather than wait for it to be written. In whole models on an
-     * H100, that pays unless there are many experts and a shared one. */
-    DirectBuffers buffers = {
-        .ids = planner_buffer(planner, BUFFER_TOP_K_IDS, pairs, 1),
-        .weights = planner_buffer(planner, BUFFER_TOP_K_WEIGHTS, pairs, 1),
-        .activations = planner_buffer(planner, BUFFER_EXPERT_ACTIVATIONS, pairs, moe.inner),
-        .repeats_top_k = tokens == 1 && (moe.route.expert_count <= FEW_EXPERTS || !shared.down)};
+    DirectBuffers buffers = {.ids = op->top_k_ids, .weights = op->top_k_weights};
+    if (!op->fetched.board.notices) {
+        buffers.ids = planner_buffer(planner, BUFFER_TOP_K_IDS, pairs, 1);
+        buffers.weights = planner_buffer(planner, BUFFER_TOP_K_WEIGHTS, pairs, 1);
+        /* The second kernel may find the top-k again rather than wait for it to be written. In whole models
+         * on an H100, that pays unless there are many experts and a shared one. */
+        buffers.repeats_top_k = tokens == 1 && (moe.route.expert_count <= FEW_EXPERTS || !shared.down);
+        buffers.writes_top_k = !buffers.repeats_top_k;
+    }
+    buffers.activations = planner_buffer(planner, BUFFER_EXPERT_ACTIVATIONS, pairs, moe.inner);
     add_direct_up(planner, op, moe, &buffers);
 
     if (shared.down) moe.shared = shared.down->tiled;
@@ -237,6 +242,7 @@ void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown share
     Task *task = planner_add(planner, TASK_DIRECT_DOWN, direct_down_launch(planner->gpu, &moe, &grid));
     task->matrices[0] = &experts->down;
     task->matrices[1] = shared.down;
+    task->reads = task->early_reads = matrix_buffers(&experts->down);
     if (buffers.repeats_top_k) {
         moe.route.logits = task_reads_early(task, op->logits, logit_count(&moe.route));
     } else {

@@ -8,6 +8,10 @@ typedef struct {
     Route route; /* its settings, without tokens, run_rows and buffers */
     View logits;
     GemmInput input;
+
+    /* Set by plan_expert_fetch, for the direct kernels. */
+    FetchedExperts fetched;
+    View top_k_ids, top_k_weights;
 } ExpertsOp;
 
 /* A residual add that is left to the next norm, which saves a kernel. */

@@ -60,7 +60,8 @@ static Gemm bind_buffers(Task *task, Gemm gemm, const GemmOp *op) {
         gemm.runs = bind_runs(task, op->experts);
         gemm.used_runs = task_reads(task, op->experts->runs, sizeof(int32_t));
         if (op->gathers) gemm.x_rows = task_reads(task, op->experts->tokens, gemm.m);
-        task->optional_reads = BUFFER_BIT(op->experts->runs.id);
+        task->optional_reads = BUFFER_BIT(op->experts->runs.id) | matrix_buffers(op->matrix);
+        task->reads |= matrix_buffers(op->matrix);
     }
     return gemm;
 }

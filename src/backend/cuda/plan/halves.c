@@ -1,11 +1,12 @@
 #include "backend/cuda/plan/halves.h"
 
-/* Recurrent state is updated a whole entry at a time. Residual streams and taps have all rows. */
+/* Recurrent state is updated a whole entry at a time. Residual streams and taps have all rows. Offloaded
+ * experts would be streamed twice. */
 static bool may_halve(const GpuPlan *plan) {
     int least = plan->gpu.halving_rows;
     return (plan->model.program->ranks > 1 || plan->gpu.imitated_ranks) && least &&
            least <= plan->sizes.limits.max_rows && !plan->model.deltas.count &&
-           !program_streams(plan->model.program) && !plan->taps;
+           !program_streams(plan->model.program) && !plan->taps && !plan->model.offload.layer_count;
 }
 
 void place_halves(GpuPlan *plan) {

@@ -48,7 +48,8 @@ void head_screen_place(HeadScreen *screen, const GpuModel *model, const Gpu *gpu
     uint8_t *tiles = draft_head_tiles(model);
     size_t error_bytes = ROUND_UP(screen->rounded.n, TILE_ROWS) * sizeof(float);
     size_t tile_bytes = tiles ? 0 : ROUND_UP(screen->rounded.bytes, DEVICE_ALIGNMENT);
-    if (!can_spare(error_bytes + tile_bytes, model->program, gpu, sizes)) {
+    bool crowds_experts = tile_bytes && sizes->offload.layers; /* their pool gains more from the room */
+    if (crowds_experts || !can_spare(error_bytes + tile_bytes, model->program, gpu, sizes)) {
         *screen = (HeadScreen){0};
         return;
     }

@@ -222,14 +222,19 @@ static bool lower_delta(Lowering *lowering, const Delta *delta, GpuDelta *layer)
     return true;
 }
 
-static void lower_moe(Lowering *lowering, const Moe *moe, GpuMoe *layer) {
+static void lower_moe(Lowering *lowering, const Op *op, GpuMoe *layer) {
+    const Moe *moe = &op->moe;
+    GpuOffload *offload = &lowering->model->offload;
+    OffloadedLayer *offloaded = offload_find_layer(offload, op);
     Linear linears[] = {{.matrix = moe->router}, {.matrix = moe->shared_gate}};
     Projection routers = place_projection(lowering->uploads, linears, moe->shared_gate ? 2 : 1);
     layer->router = routers.parts[0];
     layer->shared_gate = routers.parts[1];
     layer->shared_gate_at = routers.count == 1 ? moe->expert_count : ROUND_UP(moe->expert_count, 2);
     layer->choice_bias = place_vector(lowering->uploads, moe->choice_bias, moe->expert_count * sizeof(float));
-    layer->experts = place_mlp(lowering->uploads, moe->experts, moe_local_experts(moe));
+    layer->offloaded = offloaded;
+    layer->experts = offloaded ? offload_place_experts(offload, offloaded, lowering->uploads)
+                               : place_mlp(lowering->uploads, moe->experts, moe_local_experts(moe));
     if (moe->shared) layer->shared = place_mlp(lowering->uploads, moe->shared, 0);
     lowering->model->has_experts = true;
 }
@@ -286,7 +291,7 @@ static bool lower_op(Lowering *lowering, const Op *op, GpuLayer *layer) {
     case OP_MLA: return lower_mla(lowering, &op->mla, &layer->mla);
     case OP_DELTA: return lower_delta(lowering, &op->delta, &layer->delta);
     case OP_MLP: layer->mlp = place_mlp(lowering->uploads, &op->mlp, 0); break;
-    case OP_MOE: lower_moe(lowering, &op->moe, &layer->moe); break;
+    case OP_MOE: lower_moe(lowering, op, &layer->moe); break;
     case OP_HEAD: layer->table = lower_head(lowering, layer); break;
     case OP_EH_PROJ: return lower_eh_proj(lowering, op, &layer->eh_proj);
     }
@@ -311,9 +316,10 @@ static bool permutes_input(const GpuLayer *layer) {
 }
 
 bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, const Limits *limits,
-                     Uploads *uploads, Error *error) {
+                     Uploads *uploads, void *host_block, Error *error) {
     int count = program->op_count + program->draft_op_count;
     *model = (GpuModel){.program = program, .layers = xcalloc(count, sizeof(GpuLayer))};
+    offload_open(&model->offload, program, limits->offload.host_bytes, host_block);
     Lowering lowering = {.model = model,
                          .gpu = gpu,
                          .limits = limits,

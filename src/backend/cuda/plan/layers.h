@@ -3,6 +3,7 @@
 
 #include "backend/cuda/kernels/delta/delta_rule.h"
 #include "backend/cuda/plan/attention_tiles.h"
+#include "backend/cuda/plan/offload.h"
 #include "backend/cuda/plan/weights.h"
 
 typedef struct {
@@ -56,6 +57,7 @@ typedef struct {
     int shared_gate_at; /* among a token's logits */
     const float *choice_bias;
     GpuMlp experts, shared;
+    const OffloadedLayer *offloaded; /* or NULL */
 } GpuMoe;
 
 typedef struct {
@@ -96,8 +98,10 @@ typedef struct {
     Rope ropes[MAX_ROPES];
     int rope_count;
     bool has_experts;
+    GpuOffload offload;
 } GpuModel;
 
-/* False if the kernels cannot run this program. Either way, the caller frees model->layers. */
+/* False if the kernels cannot run this program. Either way, the caller frees model->layers and closes
+ * model->offload. `host_block` is as for offload_open. */
 bool gpu_model_lower(GpuModel *model, const Program *program, const Gpu *gpu, const Limits *limits,
-                     Uploads *uploads, Error *error);
+                     Uploads *uploads, void *host_block, Error *error);

@@ -1,3 +1,4 @@
+#include "backend/cuda/plan/offload_tasks.h"
 #include "backend/cuda/plan/operations.h"
 
 static View begin_activations(const Pass *pass, const GpuMlp *mlp) {
@@ -97,6 +98,7 @@ static void add_sorted_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts
     ExpertRows rows = plan_routing(pass->planner, experts, &pass->pending);
     /* After the sort, it lets the routed experts learn their runs, and load their weights, early. */
     if (paired) add_shared_down(pass, layer, experts, activations);
+    plan_expert_fetch(pass, layer, experts, &rows);
     pass_enter(pass, PART_EXPERTS);
     plan_sorted_experts(pass->planner, experts, &rows, &pass->pending);
 }
@@ -104,6 +106,7 @@ static void add_sorted_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts
 static void add_direct_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
     experts->input = pass_input(pass, layer, !layer->op->moe.shared);
     add_router_and_shared(pass, layer, experts);
+    plan_expert_fetch(pass, layer, experts, NULL);
     pass_enter(pass, PART_EXPERTS);
     plan_direct_experts(pass->planner, experts, (SharedDown){0}, pass->sums);
 }
@@ -119,6 +122,7 @@ static void add_direct_moe_with_pair(Pass *pass, const GpuLayer *layer, ExpertsO
         pass_enter(pass, PART_SHARED);
         add_shared_down(pass, layer, experts, activations);
     }
+    plan_expert_fetch(pass, layer, experts, NULL);
     pass_enter(pass, PART_EXPERTS);
     SharedDown down = {.down = takes_down ? &shared->down : NULL, .activations = activations};
     if (layer->op->moe.shared_gate) down.gate = shared_gate_logits(layer, experts);

@@ -220,7 +220,8 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
                                 .time = step_time(options)},
                       .allocator.block = block,
                       .uploads.allocator = &plan->allocator};
-    if (!gpu_model_lower(&plan->model, program, options->gpu, options->limits, &plan->uploads, error))
+    if (!gpu_model_lower(&plan->model, program, options->gpu, options->limits, &plan->uploads,
+                         options->host_block, error))
         return false;
     plan->sizes.weight_bytes = plan->allocator.used;
     cut_draft_heads(plan, program);
@@ -228,6 +229,7 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
     place_recurrent_state(plan);
     place_unfinished_blocks(plan);
     place_state(plan, program);
+    plan->sizes.offload = offload_place_state(&plan->model.offload, &plan->allocator);
     measure_scratch(plan);
     scratch_place(&plan->scratch, &plan->allocator);
     plan->sizes.scratch_bytes = plan->allocator.used - plan->sizes.weight_bytes - plan->sizes.state_bytes;
@@ -240,6 +242,7 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
 
 void gpu_plan_close(GpuPlan *plan) {
     uploads_free(&plan->uploads);
+    offload_close(&plan->model.offload);
     free(plan->model.layers);
     plan->model.layers = NULL;
     free(plan->batch.lengths);

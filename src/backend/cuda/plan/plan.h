@@ -13,6 +13,7 @@ typedef struct {
     const Limits *limits;
     bool taps; /* steps get the tasks for Backend.tap */
     PeerSlots peer_slots;
+    void *host_block; /* pinned, for the offloaded experts; NULL to learn how much that takes */
 } GpuPlanOptions;
 
 /* It must not move once it is open. */

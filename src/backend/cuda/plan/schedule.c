@@ -13,7 +13,8 @@ static const Gemm *short_dense_gemm(Task *task) {
 
 static bool leaves_gpu_idle(Task *task) {
     const Gemm *gemm = short_dense_gemm(task);
-    return gemm ? gemm->n <= MAX_EXPERTS : task->kind == TASK_TOP_K || task->kind == TASK_SORT_PAIRS;
+    if (gemm) return gemm->n <= MAX_EXPERTS;
+    return task->kind == TASK_TOP_K || task->kind == TASK_SORT_PAIRS || task->kind == TASK_FETCH_EXPERTS;
 }
 
 static bool depends_on_any(const Task *task, const Task *first, const Task *end) {

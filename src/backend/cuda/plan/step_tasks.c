@@ -1,6 +1,7 @@
 #include "backend/cuda/plan/step_tasks.h"
 
 #include "backend/cuda/plan/halves.h"
+#include "backend/cuda/plan/offload_tasks.h"
 #include "backend/cuda/plan/operations.h"
 #include "backend/cuda/plan/sampling_tasks.h"
 
@@ -182,6 +183,7 @@ static bool start_step(StepPlanner *step, GpuPlan *plan, const GpuBatch *batch, 
     if (!batch->step.row_count) return false;
     step->pass = pass_start(&step->planner, plan, batch, &batch->step, BUFFER_RESIDUAL);
     pass_enter(&step->pass, PART_EMBED);
+    plan_first_stream(&step->pass);
     if (batch->verifying_rows) add_lengths(&step->pass);
     return true;
 }

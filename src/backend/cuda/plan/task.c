@@ -5,6 +5,7 @@
 const char *task_name(TaskKind kind) {
     static const char *const NAMES[TASK_KINDS] = {[TASK_ALL_REDUCE] = "all_reduce",
                                                   [TASK_COLLECTIVE] = "collective",
+                                                  [TASK_STREAM_EXPERTS] = "stream_experts",
                                                   [TASK_TAP] = "tap",
                                                   KERNEL_TASKS(TASK_NAME)};
     return NAMES[kind];

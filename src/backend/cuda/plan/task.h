@@ -8,6 +8,7 @@
 #include "backend/cuda/kernels/gemm/mma.h"
 #include "backend/cuda/kernels/gemm/wgmma.h"
 #include "backend/cuda/kernels/moe/direct.h"
+#include "backend/cuda/kernels/moe/fetch.h"
 #include "backend/cuda/kernels/ranks/all_reduce.h"
 #include "backend/cuda/kernels/ranks/shares.h"
 #include "backend/cuda/kernels/rows/gate.h"
@@ -67,6 +68,7 @@
     ROW(TASK_DELTA_REPLAY, delta_replay, DeltaRule)                                                          \
     ROW(TASK_TOP_K, top_k, Route)                                                                            \
     ROW(TASK_SORT_PAIRS, sort_pairs, Route)                                                                  \
+    ROW(TASK_FETCH_EXPERTS, fetch_experts, FetchExperts)                                                     \
     ROW(TASK_DIRECT_UP, direct_up, DirectUp)                                                                 \
     ROW(TASK_DIRECT_DOWN, direct_down, DirectDown)                                                           \
     ROW(TASK_BOUND_SCORES, bound_scores, Screen)                                                             \
@@ -86,7 +88,13 @@
 #define TASK_KIND(kind, name, type) kind,
 #define TASK_ARGUMENTS(kind, name, type) type name;
 
-typedef enum { KERNEL_TASKS(TASK_KIND) TASK_ALL_REDUCE, TASK_COLLECTIVE, TASK_TAP, TASK_KINDS } TaskKind;
+typedef enum {
+    KERNEL_TASKS(TASK_KIND) TASK_ALL_REDUCE,
+    TASK_COLLECTIVE,
+    TASK_STREAM_EXPERTS,
+    TASK_TAP,
+    TASK_KINDS
+} TaskKind;
 
 /* In place. For COLLECTIVE_ALL_GATHER, `data` is [ranks][count] bytes, and each rank has filled its own. For
  * COLLECTIVE_ALL_TO_ALL, it is two such arrays: what goes to each rank, and then what comes from each. */
@@ -111,6 +119,16 @@ typedef struct {
     NormRows partial_sums;
     Collective collective;
 } AllReduce;
+
+/* Has a copy engine bring some of a layer's experts, once all earlier tasks have ended. Later tasks wait only
+ * for the copies of the previous task of this kind. It can be in no graph. */
+typedef struct {
+    const uint8_t *host;
+    uint8_t *staging;
+    size_t expert_bytes;
+    int count;
+    ExpertBits wanted;
+} StreamExperts;
 
 /* Waits for the GPU, and shows rows to Backend.tap. */
 typedef struct {
@@ -144,6 +162,7 @@ typedef struct {
         KERNEL_TASKS(TASK_ARGUMENTS)
         AllReduce all_reduce;
         Collective collective;
+        StreamExperts stream_experts;
         Tap tap;
     };
 } Task;
@@ -168,6 +187,11 @@ int task_gemms(Task *task, Gemm *gemms[2]);
 /* Whether `later` must see what `earlier` does, or must not disturb it. */
 static inline bool task_depends_on(const Task *later, const Task *earlier) {
     return (earlier->writes & (later->reads | later->writes)) || (earlier->reads & later->writes);
+}
+
+/* What a task reads with a matrix's weights. */
+static inline BufferSet matrix_buffers(const GpuMatrix *matrix) {
+    return matrix->offloaded ? BUFFER_BIT(BUFFER_EXPERT_POOL) : 0;
 }
 
 /* Each declares that the task touches the first `elements` of a view, and returns their address. */

@@ -63,7 +63,23 @@ typedef struct {
     const Linear *linears; /* [max(experts, 1)][count] */
     int count, experts;
     bool interleaved; /* row by row in turn, instead of end to end */
+    uintptr_t host;   /* 0, or where in host memory the first expert's tiles go */
+    size_t host_step;
 } Fusion;
+
+static int fused_rows(Fusion fusion) {
+    int rows = 0;
+    for (int i = 0; i < fusion.count; i++) rows += fusion.linears[i].matrix->rows;
+    return rows;
+}
+
+/* Gives one expert's format, and returns its bytes. */
+static size_t size_fused(Fusion fusion, int set, TiledMatrix *tiled) {
+    const Linear *own = fusion.linears + (size_t)set * fusion.count;
+    *tiled = tiled_format(own->matrix);
+    for (int i = 1; i < fusion.count; i++) tiled->has_zeros |= tiled_format(own[i].matrix).has_zeros;
+    return size_tiles(tiled, fused_rows(fusion), fusion.linears->matrix->cols);
+}
 
 static const int32_t *const *place_orders(Uploads *uploads, Fusion fusion) {
     const int32_t *orders[MAX_EXPERTS];
@@ -100,28 +116,28 @@ static int padding_of(const Matrix *matrix) {
 
 static GpuMatrix place_fused(Uploads *uploads, Fusion fusion) {
     const Matrix *first = fusion.linears->matrix;
-    GpuMatrix placed = {.k = first->cols, .padding = padding_of(first)};
-    for (int i = 0; i < fusion.count; i++) placed.n += fusion.linears[i].matrix->rows;
+    GpuMatrix placed = {.n = fused_rows(fusion),
+                        .k = first->cols,
+                        .padding = padding_of(first),
+                        .offloaded = fusion.host != 0};
 
     int sets = MAX(fusion.experts, 1);
     TiledMatrix tiled[MAX_EXPERTS];
     size_t starts[MAX_EXPERTS + 1] = {0};
     for (int set = 0; set < sets; set++) {
-        const Linear *own = fusion.linears + (size_t)set * fusion.count;
-        tiled[set] = tiled_format(own->matrix);
-        for (int i = 1; i < fusion.count; i++) tiled[set].has_zeros |= tiled_format(own[i].matrix).has_zeros;
-        starts[set + 1] = starts[set] + size_tiles(&tiled[set], placed.n, placed.k);
+        size_t bytes = size_fused(fusion, set, &tiled[set]);
+        starts[set + 1] = starts[set] + (fusion.host ? fusion.host_step : bytes);
         placed.codes |= 1U << tiled[set].code;
     }
     placed.bytes = starts[sets];
-    placed.expert_step = starts[1];
+    placed.alike = true;
 
-    uintptr_t tiles = (uintptr_t)allocator_take(uploads->allocator, placed.bytes);
+    uintptr_t tiles = fusion.host ? fusion.host : (uintptr_t)allocator_take(uploads->allocator, placed.bytes);
     for (int set = 0; set < sets; set++) {
         tiled[set].tiles = (uint8_t *)(tiles + starts[set]);
         if (tiled[set].code != tiled->code || tiled[set].tile_bytes != tiled->tile_bytes ||
             tiled[set].group_shift != tiled->group_shift)
-            placed.expert_step = 0;
+            placed.alike = false;
         for (int i = 0, row = 0; i < fusion.count; i++) {
             const Matrix *matrix = fusion.linears[set * fusion.count + i].matrix;
             note_upload(uploads, (MatrixUpload){.matrix = matrix,
@@ -132,6 +148,7 @@ static GpuMatrix place_fused(Uploads *uploads, Fusion fusion) {
             row += matrix->rows;
         }
     }
+    placed.expert_step = placed.alike && !fusion.host ? starts[1] : 0;
     placed.tiled = tiled[0];
     placed.experts = place_vector(uploads, fusion.experts ? tiled : NULL, fusion.experts * sizeof *tiled);
     placed.orders = place_orders(uploads, fusion);
@@ -154,23 +171,76 @@ Projection place_projection(Uploads *uploads, const Linear *linears, int count) 
     return projection;
 }
 
-GpuMlp place_mlp(Uploads *uploads, const Mlp *mlps, int experts) {
+/* It points into itself, so it must not be moved. If gate and up are fused, `up` has no linears. */
+typedef struct {
     Linear pairs[2 * MAX_EXPERTS], gates[MAX_EXPERTS], ups[MAX_EXPERTS], downs[MAX_EXPERTS];
-    GpuMlp mlp = {.fused = true, .limit = mlps->limit};
+    Fusion gate, up, down;
+    float limit;
+} MlpFusions;
+
+static void fuse_mlps(MlpFusions *fusions, const Mlp *mlps, int experts) {
+    bool fused = true;
+    fusions->limit = mlps->limit;
     for (int i = 0; i < MAX(experts, 1); i++) {
-        pairs[2 * i] = gates[i] = mlps[i].gate;
-        pairs[2 * i + 1] = ups[i] = mlps[i].up;
-        downs[i] = mlps[i].down;
-        mlp.fused &= gpu_can_fuse(gates[i].matrix, ups[i].matrix);
+        fusions->pairs[2 * i] = fusions->gates[i] = mlps[i].gate;
+        fusions->pairs[2 * i + 1] = fusions->ups[i] = mlps[i].up;
+        fusions->downs[i] = mlps[i].down;
+        fused &= gpu_can_fuse(mlps[i].gate.matrix, mlps[i].up.matrix);
     }
-    if (mlp.fused) {
-        mlp.gate = place_fused(
-            uploads, (Fusion){.linears = pairs, .count = 2, .experts = experts, .interleaved = true});
-    } else {
-        mlp.gate = place_fused(uploads, (Fusion){.linears = gates, .count = 1, .experts = experts});
-        mlp.up = place_fused(uploads, (Fusion){.linears = ups, .count = 1, .experts = experts});
+    fusions->gate = (Fusion){.linears = fused ? fusions->pairs : fusions->gates,
+                             .count = fused ? 2 : 1,
+                             .experts = experts,
+                             .interleaved = fused};
+    fusions->up = (Fusion){.linears = fusions->ups, .count = fused ? 0 : 1, .experts = experts};
+    fusions->down = (Fusion){.linears = fusions->downs, .count = 1, .experts = experts};
+}
+
+static GpuMlp place_fusions(Uploads *uploads, const MlpFusions *fusions) {
+    GpuMlp mlp = {.fused = !fusions->up.count, .limit = fusions->limit};
+    mlp.gate = place_fused(uploads, fusions->gate);
+    if (!mlp.fused) mlp.up = place_fused(uploads, fusions->up);
+    mlp.down = place_fused(uploads, fusions->down);
+    return mlp;
+}
+
+GpuMlp place_mlp(Uploads *uploads, const Mlp *mlps, int experts) {
+    MlpFusions fusions;
+    fuse_mlps(&fusions, mlps, experts);
+    return place_fusions(uploads, &fusions);
+}
+
+static size_t largest_expert(Fusion fusion) {
+    size_t largest = 0;
+    for (int set = 0; fusion.count && set < fusion.experts; set++) {
+        size_t bytes = size_fused(fusion, set, &(TiledMatrix){0});
+        largest = MAX(largest, bytes);
     }
-    mlp.down = place_fused(uploads, (Fusion){.linears = downs, .count = 1, .experts = experts});
+    return ROUND_UP(largest, DEVICE_ALIGNMENT);
+}
+
+ExpertLayout expert_layout(const Mlp *mlps, int experts) {
+    MlpFusions fusions;
+    fuse_mlps(&fusions, mlps, experts);
+    ExpertLayout layout = {.up_at = largest_expert(fusions.gate)};
+    layout.down_at = layout.up_at + largest_expert(fusions.up);
+    layout.bytes = layout.down_at + largest_expert(fusions.down);
+    return layout;
+}
+
+GpuMlp place_experts_at(Uploads *uploads, const Mlp *mlps, int experts, uint8_t *host) {
+    ExpertLayout layout = expert_layout(mlps, experts);
+    MlpFusions fusions;
+    fuse_mlps(&fusions, mlps, experts);
+    fusions.gate.host = (uintptr_t)host;
+    fusions.up.host = (uintptr_t)host + layout.up_at;
+    fusions.down.host = (uintptr_t)host + layout.down_at;
+    fusions.gate.host_step = fusions.up.host_step = fusions.down.host_step = layout.bytes;
+    size_t first = uploads->matrix_count;
+    GpuMlp mlp = place_fusions(uploads, &fusions);
+    for (size_t i = first; i < uploads->matrix_count; i++) {
+        uploads->matrices[i].host = host;
+        uploads->matrices[i].host_bytes = experts * layout.bytes;
+    }
     return mlp;
 }
 

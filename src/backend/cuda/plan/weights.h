@@ -14,7 +14,9 @@ typedef struct {
     TiledMatrix tiled; /* the first */
     size_t bytes;      /* of all the tiles */
     const TiledMatrix *experts;
-    size_t expert_step; /* bytes from one to the next; 0 if their formats differ */
+    size_t expert_step; /* bytes from one to the next; 0 if their formats differ, or they move */
+    bool alike;         /* all have the first one's format */
+    bool offloaded;     /* TASK_FETCH_EXPERTS writes `experts`, and the tiles that it points to */
 
     unsigned codes;               /* a bit for each CodeType in use */
     const int32_t *const *orders; /* as PermuteColumns takes them; NULL if no matrix has an order */
@@ -41,6 +43,10 @@ typedef struct {
     TiledMatrix to;
     int to_first, to_step;
     bool transposed; /* the columns become rows instead, dequantized to BF16 */
+
+    /* NULL, or the host memory in which `to` lies, with the rest of its layer's experts. */
+    uint8_t *host;
+    size_t host_bytes;
 } MatrixUpload;
 
 typedef struct {
@@ -55,6 +61,7 @@ typedef struct {
     MatrixUpload *matrices;
     VectorUpload *vectors;
     size_t matrix_count, matrix_capacity, vector_count, vector_capacity;
+    uint8_t *workspace; /* on the device, with room for any host_bytes */
 } Uploads;
 
 void uploads_free(Uploads *uploads);
@@ -67,6 +74,16 @@ Projection place_projection(Uploads *uploads, const Linear *linears, int count);
 
 /* `experts` is 0 for one dense MLP. */
 GpuMlp place_mlp(Uploads *uploads, const Mlp *mlps, int experts);
+
+/* An expert's matrices side by side, from the gate on, each with room for its layer's widest format. */
+typedef struct {
+    size_t up_at, down_at, bytes;
+} ExpertLayout;
+
+ExpertLayout expert_layout(const Mlp *mlps, int experts);
+
+/* As place_mlp, but the tiles go to `host`, in that layout. */
+GpuMlp place_experts_at(Uploads *uploads, const Mlp *mlps, int experts, uint8_t *host);
 
 /* Head h is `rows` rows of the matrix from first + h * step on, or their transpose. */
 typedef struct {

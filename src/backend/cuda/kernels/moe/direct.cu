@@ -3,6 +3,7 @@
 #include "backend/cuda/kernels/gemm/epilogue.cuh"
 #include "backend/cuda/kernels/gemm/stage.cuh"
 #include "backend/cuda/kernels/gemm/strip.cuh"
+#include "backend/cuda/kernels/moe/notice.cuh"
 #include "backend/cuda/kernels/moe/top_k.cuh"
 
 DEVICE TiledMatrix find_expert(const ExpertSet &set, int expert) {
@@ -12,57 +13,106 @@ DEVICE TiledMatrix find_expert(const ExpertSet &set, int expert) {
     return found;
 }
 
-/* Numbers the expert among the resident ones. One that is not resident becomes the first that is, with a
- * weight of 0: skipping it would slow all the others. */
-DEVICE RoutedExpert to_resident(const Route &p, RoutedExpert routed) {
-    routed.expert = route_resident(&p, routed.expert);
-    return routed.expert < 0 ? RoutedExpert{} : routed;
-}
+/* A warp's part of the first kernel, whose grid is (blocks, tokens): a team of warps shares a strip of one of
+ * the top-k experts. */
+struct UpWarp {
+    const DirectMoe &p;
+    int team, warp, lane, token, col_blocks;
+    int member, top_k_index, strip, begin, end;
+    bool idle;
+    uint8_t *ring;
+    Bf16 *x;
+    const void *zero_row;
+    StripStream<STRIP_RING_BYTES> stream;
 
-/* The grid is (blocks, tokens), and a team of warps shares a strip of one of the top-k experts. Before the
- * PDL wait it reads the router's bias, the norm's weights, and x if p.x_ready. The PDL trigger comes only
- * once the logits, and any top-k ids, are written, so that the next kernel may read them before its wait. */
+    /* Finds the warp's strip and columns. */
+    __device__ __forceinline__ UpWarp(const DirectMoe &moe, int team_warps) : p(moe), team(team_warps) {
+        extern __shared__ __align__(128) uint8_t rings[];
+        int warps = blockDim.x / 32;
+        int strips = CEIL_DIV(2 * p.inner, STRIP_ROWS);
+        warp = warp_uniform(threadIdx.x / 32);
+        lane = threadIdx.x % 32;
+        token = blockIdx.y;
+        col_blocks = CEIL_DIV(p.hidden, TILE_COLS);
+        int item = (blockIdx.x * warps + warp) / team;
+        member = warp % team;
+        top_k_index = min(item / strips, p.route.top_k - 1);
+        strip = item % strips;
+        idle = item >= strips * p.route.top_k;
+        begin = col_blocks * member / team;
+        end = idle ? begin : col_blocks * (member + 1) / team;
+        ring = rings + warp * STRIP_RING_BYTES;
+        x = (Bf16 *)(rings + warps * STRIP_RING_BYTES);
+        zero_row = make_zeros();
+    }
+
+    /* The whole block calls it. wait() returns once x exists. */
+    template <typename Wait> __device__ __forceinline__ void stage_x(SumsOfSquares *squares, Wait wait) {
+        if (p.norm.weight)
+            stage_normed(x, 0, token, 1, p.hidden, p.norm, squares, wait);
+        else
+            stage_rows(
+                x, 0, 1, 0, col_blocks * TILE_COLS, p.hidden,
+                [&](int) { return p.x + (size_t)token * p.hidden; }, wait);
+    }
+
+    __device__ __forceinline__ void start(TiledMatrix weights) {
+        stream.start(ring, weights, col_blocks, strip, begin, end);
+    }
+
+    /* The main loop. It leaves the warp's partial sums in its ring. */
+    __device__ __forceinline__ void multiply(const SumsOfSquares &squares) {
+        float acc[4] = {};
+        float factor = p.norm.weight ? squares.factors(p.norm, 1, p.hidden).x : 1;
+        stream.template multiply_next<1>(x + begin * TILE_COLS, 0, 1, zero_row, acc);
+        __syncwarp(); /* no lane still reads the ring */
+        if (lane % 4 == 0) ((float2 *)ring)[lane / 4] = {acc[0] * factor, acc[2] * factor};
+    }
+
+    /* The whole block calls it. The team's first warp adds up the partial sums, and applies SiLU. */
+    __device__ __forceinline__ void finish() const {
+        int row = strip * 8 + lane; /* a strip has 8 pairs of gate and up rows */
+        __syncthreads();            /* all partial sums are written */
+        if (member || idle || lane >= 8 || row >= p.inner) return;
+        float gate = 0;
+        float up = 0;
+#pragma unroll 2
+        for (int i = 0; i < team; i++) {
+            float2 partial = ((float2 *)(ring + i * STRIP_RING_BYTES))[lane];
+            gate += partial.x;
+            up += partial.y;
+        }
+        if (p.limit > 0) {
+            gate = fminf(gate, p.limit);
+            up = fminf(fmaxf(up, -p.limit), p.limit);
+        }
+        p.activations[((size_t)token * p.route.top_k + top_k_index) * p.inner + row] =
+            to_bf16(silu(gate) * up);
+    }
+};
+
+/* Before the PDL wait it reads the router's bias, the norm's weights, and x if p.x_ready. The PDL trigger
+ * comes only once the logits, and any top-k ids, are written, so that the next kernel may read them before
+ * its wait. */
 template <int PER_LANE>
 static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
     direct_up(const DirectMoe p, int team, bool writes_top_k) {
-    extern __shared__ __align__(128) uint8_t rings[];
     __shared__ SumsOfSquares squares;
     __shared__ int experts[MAX_TOP_K];
-
-    /* Find the warp's strip and columns. */
-    int warp = warp_uniform(threadIdx.x / 32);
-    int lane = threadIdx.x % 32;
-    int warps = blockDim.x / 32;
-    int token = blockIdx.y;
-    int strips = CEIL_DIV(2 * p.inner, STRIP_ROWS);
-    int col_blocks = CEIL_DIV(p.hidden, TILE_COLS);
-    int item = (blockIdx.x * warps + warp) / team;
-    int member = warp % team;
-    int top_k_index = min(item / strips, p.route.top_k - 1);
-    int strip = item % strips;
-    int row = strip * 8 + lane; /* a strip has 8 pairs of gate and up rows */
-    bool idle = item >= strips * p.route.top_k;
-    int begin = col_blocks * member / team;
-    int end = idle ? begin : col_blocks * (member + 1) / team;
-    uint8_t *ring = rings + warp * STRIP_RING_BYTES;
-    const void *zero_row = make_zeros();
+    UpWarp own(p, team);
+    int warp = own.warp;
+    int lane = own.lane;
+    int token = own.token;
 
     /* Stage x, with the PDL wait before or after. */
     Router<PER_LANE> router(p.route);
-    Bf16 *x = (Bf16 *)(rings + warps * STRIP_RING_BYTES);
     auto wait_for_logits = [&] {
         pdl_wait();
         if (warp == 0) router.load(p.route, token);
     };
-    auto wait_for_x = [&] {
+    own.stage_x(&squares, [&] {
         if (!p.x_ready) wait_for_logits();
-    };
-    if (p.norm.weight)
-        stage_normed(x, 0, token, 1, p.hidden, p.norm, &squares, wait_for_x);
-    else
-        stage_rows(
-            x, 0, 1, 0, col_blocks * TILE_COLS, p.hidden, [&](int) { return p.x + (size_t)token * p.hidden; },
-            wait_for_x);
+    });
     if (p.x_ready) wait_for_logits();
 
     /* The first warp finds the top-k. */
@@ -83,36 +133,69 @@ static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
 
     /* Starting the stream can stall for a trip to memory, which the next launch need not wait for. */
     pdl_launch_dependents();
-    StripStream<STRIP_RING_BYTES> stream;
-    stream.start(ring, find_expert(p.up, experts[top_k_index]), col_blocks, strip, begin, end);
+    own.start(find_expert(p.up, experts[own.top_k_index]));
     if (writes_top_k && warp == 0) {
-        RoutedExpert own = to_resident(p.route, {.expert = expert, .weight = router.weight(p.route, expert)});
-        if (lane < p.route.top_k) p.route.top_k_weights[token * p.route.top_k + lane] = own.weight;
+        RoutedExpert routed =
+            to_resident(p.route, {.expert = expert, .weight = router.weight(p.route, expert)});
+        if (lane < p.route.top_k) p.route.top_k_weights[token * p.route.top_k + lane] = routed.weight;
     }
+    own.multiply(squares);
+    own.finish();
+}
 
-    /* Main loop. */
-    float acc[4] = {};
-    float factor = p.norm.weight ? squares.factors(p.norm, 1, p.hidden).x : 1;
-    stream.template multiply_next<1>(x + begin * TILE_COLS, 0, 1, zero_row, acc);
+/* Each lane polls its notice until all lanes' are `ready`. Past its patience, it waits for the whole fetch.
+ */
+template <typename Ready>
+DEVICE ExpertNotice await_notice(const FetchedExperts &fetched, int index, Ready ready) {
+    constexpr int PATIENCE = 1 << 16;
+    for (int i = 0; fetched.polls && i < PATIENCE; i++) {
+        ExpertNotice notice = load_notice(fetched.board.notices + index);
+        if (__all_sync(ALL_LANES, ready(notice))) return notice;
+    }
+    pdl_wait();
+    return load_notice(fetched.board.notices + index);
+}
 
-    /* The team's first warp adds up the partial sums, which each leaves in its own ring, and applies SiLU. */
-    __syncwarp(); /* no lane still reads the ring */
-    if (lane % 4 == 0) ((float2 *)ring)[lane / 4] = {acc[0] * factor, acc[2] * factor};
-    __syncthreads(); /* all partial sums are written */
-    if (member || idle || lane >= 8 || row >= p.inner) return;
-    float gate = 0;
-    float up = 0;
-#pragma unroll 2
-    for (int i = 0; i < team; i++) {
-        float2 partial = ((float2 *)(ring + i * STRIP_RING_BYTES))[lane];
-        gate += partial.x;
-        up += partial.y;
+/* The same after fetch_experts. Before the PDL wait it also reads the notices, and the weights that they
+ * announce. So hits are computed while the misses arrive, and those while their down matrices do. It triggers
+ * after that wait. */
+static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
+    direct_up_fetched(const DirectMoe p, int team, const FetchedExperts fetched) {
+    static_assert(NOTICE_COUNT == 32);
+    __shared__ SumsOfSquares squares;
+    __shared__ ExpertNotice notices[NOTICE_COUNT];
+    UpWarp own(p, team);
+    own.stage_x(&squares, [&] {
+        if (!p.x_ready) pdl_wait();
+    });
+    if (own.warp == 0)
+        notices[own.lane] = await_notice(
+            fetched, own.lane, [&](ExpertNotice notice) { return notice.layer == fetched.board.layer; });
+    __syncthreads(); /* the notices, x, its sums of squares and the zeros are written */
+
+    /* Find the warp's weights. Only their format is taken from the table. */
+    int index = own.token * NOTICES_PER_TOKEN + own.top_k_index;
+    ExpertNotice notice = notices[index];
+    TiledMatrix weights = fetched.alike ? p.up.first : p.up.table[notice.expert];
+    if (notice.missed) {
+        notice = await_notice(fetched, index, [](ExpertNotice again) {
+            __nanosleep(200); /* leaves L2 to the copy */
+            return again.place != NOT_ARRIVED;
+        });
+        __threadfence(); /* the weights are read after their notice */
     }
-    if (p.limit > 0) {
-        gate = fminf(gate, p.limit);
-        up = fminf(fmaxf(up, -p.limit), p.limit);
+    weights.tiles = fetched.board.origin + (size_t)notice.place * PLACE_BYTES;
+    own.start(weights);
+
+    /* If all hit, the fetch ends at once, and the next kernel gains from an early start. */
+    if (__all_sync(ALL_LANES, !notices[own.lane].missed)) {
+        pdl_wait();
+        pdl_launch_dependents();
     }
-    p.activations[((size_t)token * p.route.top_k + top_k_index) * p.inner + row] = to_bf16(silu(gate) * up);
+    own.multiply(squares);
+    pdl_wait();
+    pdl_launch_dependents();
+    own.finish();
 }
 
 /* The last `warps` of the block call it, and one of them finds the top-k again. Returns its entry `index`. */
@@ -208,6 +291,8 @@ static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, 2)
 }
 
 void launch_direct_up(const Launch *launch, const DirectUp *p) {
+    if (p->fetched.board.notices)
+        return launch_kernel<direct_up_fetched>(launch, p->moe, p->team, p->fetched);
     with_experts_per_lane(&p->moe.route, [&](auto per_lane) {
         launch_kernel<direct_up<per_lane.value>>(launch, p->moe, p->team, p->writes_top_k);
     });

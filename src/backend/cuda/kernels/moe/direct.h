@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/gemm/gemv.h"
+#include "backend/cuda/kernels/moe/notice.h"
 #include "backend/cuda/kernels/moe/route.h"
 
 C_BEGIN
@@ -34,12 +35,20 @@ typedef struct {
     const float *shared_gate; /* NULL, or among a token's logits the one whose sigmoid is its weight */
 } DirectMoe;
 
+/* For a layer in host memory, whose top-k comes from fetch_experts. Zeroed for any other. */
+typedef struct {
+    NoticeBoard board;
+    bool polls; /* false if a notice of this layer could be an old one */
+    bool alike; /* all experts have the first one's format */
+} FetchedExperts;
+
 /* The grid is (blocks, tokens). It triggers the next launch after its PDL wait, and after writing any top-k.
  */
 typedef struct {
     DirectMoe moe;
     int team; /* warps that share a strip */
     bool writes_top_k;
+    FetchedExperts fetched;
 } DirectUp;
 
 static inline int direct_up_shared_bytes(int warps, int hidden) {

@@ -11,6 +11,13 @@ struct RoutedExpert {
     float weight;
 };
 
+/* Numbers the expert among the resident ones. One that is not resident becomes the first that is, with a
+ * weight of 0: skipping it would slow all the others. */
+DEVICE RoutedExpert to_resident(const Route &p, RoutedExpert routed) {
+    routed.expert = route_resident(&p, routed.expert);
+    return routed.expert < 0 ? RoutedExpert{} : routed;
+}
+
 /* A lane has every 32nd expert, PER_LANE in all. The constructor reads only weights, so it may come before
  * the PDL wait. */
 template <int PER_LANE> struct Router {
