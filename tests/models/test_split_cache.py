@@ -50,11 +50,13 @@ def test_drafts_stand_as_with_one_rank(tmp_path, device, drafts):
     ("device", "flags"),
     [
         ("cpu", []),
+        ("cpu", ["--kv-cache-dtype", "int8_per_token_head"]),
+        pytest.param("cuda", ["--kv-cache-dtype", "int8_per_token_head"], marks=needs_gpu),
         pytest.param("cuda", [], marks=needs_gpu),
         pytest.param("cuda", ["--kernel", "mma"], marks=needs_gpu),
         pytest.param("cuda", ["--kv-cache-dtype", "fp8", "--batch-invariant"], marks=needs_gpu),
     ],
-    ids=["cpu", "cuda", "cuda-mma", "cuda-fp8-invariant"],
+    ids=["cpu", "cpu-int8", "cuda-int8", "cuda", "cuda-mma", "cuda-fp8-invariant"],
 )
 def test_long_prompts_in_chunks(tmp_path, device, flags):
     """Every token takes every expert, so rounding cannot tip a router."""
@@ -70,6 +72,7 @@ def test_long_prompts_in_chunks(tmp_path, device, flags):
 
     with Server(folder, *flags, device=device) as alone, split(folder, 2, *flags, device=device) as server:
         distances = [distance(*pair) for pair in zip(score(server), score(alone), strict=True)]
+        distances.append(decoding_distance(server, [prompts[0][:1], prompts[1]], 8, alone))
     assert max(distances) < 0.03, distances
 
 
