@@ -45,9 +45,10 @@ def test_ranks_give_them_too(recorded, name, flags):
         assert distance(server.score(model.tokens), model.logprobs) < 0.001
 
 
-def test_an_fp8_cache_stays_near(recorded, fast_device):
+@pytest.mark.parametrize("kind", ["fp8", "int8_per_token_head"])
+def test_an_8_bit_cache_stays_near(recorded, kind, fast_device):
     model = recorded("glm5_next")
-    with Server(model.folder, "--kv-cache-dtype", "fp8", device=fast_device) as server:
+    with Server(model.folder, "--kv-cache-dtype", kind, device=fast_device) as server:
         assert distance(server.score(model.tokens), model.logprobs) < model.tolerance(fast_device)
 
 

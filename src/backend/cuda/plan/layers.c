@@ -76,9 +76,6 @@ static bool lower_gqa(Lowering *lowering, const Gqa *gqa, GpuGqa *layer) {
 }
 
 static bool lower_indexer(Lowering *lowering, const Mla *mla, GpuIndexer *layer) {
-    if (lowering->limits->cache_type == CACHE_INT8)
-        return error_set(lowering->error,
-                         "its sparse attention has no kernels for an INT8 cache, only for FP8");
     const Indexer *indexer = mla->indexer;
     if (indexer->dim % 16 || indexer->dim > INDEX_MAX_DIM || indexer->heads > INDEX_MAX_HEADS)
         return error_set(lowering->error,

@@ -52,7 +52,19 @@ DEVICE uint4 &own_chunk(Stage &stage, int i) {
     return stage[position][(threadIdx.x % WARP_CHUNKS) ^ (position % 8)];
 }
 
-/* What lies past the last position or dimension becomes zeros. FP8 lands in the first half of each chunk. */
+DEVICE void copy_stage_scales(const CacheView &cache, int own_index, Stage &stage) {
+    bool has_dims = threadIdx.x / 32 * WARP_DIMS + threadIdx.x % WARP_CHUNKS * 8 < cache.record_values;
+#pragma unroll 1
+    for (int i = 0; i < SPARSE_POSITIONS / 2; i++) {
+        int index = __shfl_sync(ALL_LANES, own_index, 2 * i + threadIdx.x % 32 / WARP_CHUNKS);
+        unsigned at = max(index, 0);
+        copy_scales(shared_address(&own_chunk(stage, i).z),
+                    scales_at(cache, at / KV_PAGE_TOKENS, 0, at % KV_PAGE_TOKENS), has_dims && index >= 0);
+    }
+}
+
+/* What lies past the last position or dimension becomes zeros. Codes of 8 bits land in the first half of each
+ * chunk, and for INT8 their scales follow. */
 DEVICE void copy_stage(const CacheView &cache, int own_index, Stage &stage) {
     int dim = threadIdx.x / 32 * WARP_DIMS + threadIdx.x % WARP_CHUNKS * 8;
     unsigned index = own_index;
@@ -68,15 +80,20 @@ DEVICE void copy_stage(const CacheView &cache, int own_index, Stage &stage) {
         else
             cp_async(shared_address(&own_chunk(stage, i)), valid ? from : cache.records, valid);
     }
+    if (cache.scales_at) copy_stage_scales(cache, own_index, stage);
     cp_async_commit();
 }
 
 DEVICE void await_stage(const CacheView &cache, Stage &stage) {
     cp_async_wait<SPARSE_STAGES - 1>();
     if (cache.value_bytes == 1) {
+        with_code_type(cache, [&](auto type) {
 #pragma unroll
-        for (int i = 0; i < SPARSE_POSITIONS / 2; i++)
-            own_chunk(stage, i) = widen(Widener<CACHE_FP8>(0), *(uint2 *)&own_chunk(stage, i));
+            for (int i = 0; i < SPARSE_POSITIONS / 2; i++) {
+                uint4 &chunk = own_chunk(stage, i);
+                chunk = widen(Widener<type.value>(scale_pair(chunk.z, chunk.z, false)), {chunk.x, chunk.y});
+            }
+        });
     }
     __syncwarp(); /* every lane's copies have landed */
 }
