@@ -213,12 +213,13 @@ def test_turns_on_a_gpu_equal_cold_runs(either, drafts, device):
 
 @on_a_gpu
 def test_preempted_sequences_on_a_gpu_equal_cold_runs(either, device):
-    prompts = [RING[i : 2 * i + 30] for i in range(24)]
+    """The replies must outgrow the room that admission keeps for snapshots."""
+    prompts = [RING[9 * i : 10 * i + 30] for i in range(6)]
     with Server(either, "--batch-invariant", *COLD, device=device) as cold:
-        expected = generate(cold, prompts, 200, seed=1, temperature=0.3)
-    flags = ["--batch-invariant", "--kv-cache-memory-bytes", "20M", "--max-model-len", 256]
+        expected = generate(cold, prompts, 1900, seed=1, temperature=0.3)
+    flags = ["--batch-invariant", "--kv-cache-memory-bytes", "7M", "--max-model-len", 2048]
     with Server(either, *flags, *speculate("mtp", 3), device=device) as server:
-        assert generate(server, prompts, 200, seed=1, temperature=0.3) == expected
+        assert generate(server, prompts, 1900, seed=1, temperature=0.3) == expected
         assert metric(server, "num_preemptions_total") > 0
 
 
