@@ -84,7 +84,7 @@ def test_one_stream_of_flash_takes_ten_kernels_a_layer(probe, full_size_folder):
     layer = second_layer(tasks, "direct_down")
     assert [task.kernel for task in layer] == [
         *("register_gemv", "register_gemv", "absorb_and_store", "paged_attention", "merge_splits"),
-        *("register_gemv", "stream_gemv", "stream_gemv_pair", "direct_up", "direct_down"),
+        *("stream_gemv", "stream_gemv", "stream_gemv_pair", "direct_up", "direct_down"),
     ]
     assert [task.kernel for task in layer if task.late] == ["stream_gemv_pair"]
     assert len(tasks) == 477

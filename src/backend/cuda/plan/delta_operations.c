@@ -105,6 +105,17 @@ static DeltaBuffers project_inputs(Pass *pass, const GpuLayer *layer) {
     return buffers;
 }
 
+/* Blocks that start early pile up on the SMs that fall free first, and then share one SM's bandwidth for
+ * their states. With very few that is rare, and they would only wait longer for room. */
+static Launch step_launch(const Pass *pass, int runs) {
+    const Gpu *gpu = pass->planner->gpu;
+    Launch launch = delta_launch(pass, runs, DELTA_STEP_SHARED_BYTES);
+    int blocks = launch.grid.x * runs;
+    if (gpu->pdl && !gpu_has_small_sms(gpu) && blocks > gpu->sms / 6 && blocks <= gpu->sms)
+        launch.shared_bytes = gpu_shared_limiting_to(gpu, 1);
+    return launch;
+}
+
 void plan_delta(Pass *pass, const GpuLayer *layer) {
     Planner *planner = pass->planner;
     const GpuDelta *delta = &layer->delta;
@@ -116,8 +127,7 @@ void plan_delta(Pass *pass, const GpuLayer *layer) {
     int step_runs = pass->batch->class.entries - pass->batch->chunk_runs;
     buffers.out = planner_buffer(planner, BUFFER_ATTENTION_OUT, pass->count, delta->o.k);
     if (step_runs) {
-        Task *task =
-            planner_add(planner, TASK_DELTA_STEP, delta_launch(pass, step_runs, DELTA_STEP_SHARED_BYTES));
+        Task *task = planner_add(planner, TASK_DELTA_STEP, step_launch(pass, step_runs));
         task->delta_step = bind_layer(task, pass, delta, &buffers, 0);
     }
     if (pass->batch->chunk_runs) add_chunks(pass, delta, &buffers, step_runs);

@@ -282,13 +282,17 @@ void plan_gemv_pair(Planner *planner, GemmOp first, GemmOp second) {
     blocks *= splits;
     /* In one wave, holding more weights early gains more than the neighbours lose. */
     bool deep = !gpu_has_small_sms(gpu) || blocks <= gpu->sms;
+    /* Where shallow rings hold the second matrix, the blocks do better with an SM each. */
+    bool light = !gpu_has_small_sms(gpu) && blocks <= gpu->sms &&
+                 col_blocks * layout_strip_bytes(second.matrix->tiled.code) <=
+                     STREAM_GEMV_WARPS * STRIP_RING_BYTES / 2;
     Tiling tiling = {.kernel = GEMV_STREAM,
                      .tokens = GEMV_TOKENS,
                      .rows = STRIP_ROWS,
-                     .deep_ring = deep,
+                     .deep_ring = deep && !light,
                      .splits = splits};
     Task *task = add_stream_gemv_pair(planner, (GemmOp[]){first, second}, (Tiling[]){tiling, tiling});
-    limit_occupancy(gpu, &task->launch, 2);
+    limit_occupancy(gpu, &task->launch, light ? 1 : 2);
 }
 
 static bool is_one_plain_matrix(const Projection *projection) {

@@ -14,6 +14,7 @@ enum {
     MAX_STAGED_RUN_VALUES = 24576, /* of an expert's run, so that two blocks fit an SM */
     MAX_GEMV_COLS = 16384,         /* beyond it, staging x takes longer than mma's ring */
     SMALL_MATRIX_BYTES = 24 << 20, /* up to it, the streaming GEMV wins for 4 tokens; beyond it, for 2 */
+    STREAM_BLOCKS_PER_SM = 3,      /* of the streaming GEMV, by their registers */
     INVARIANT_COL_WARPS = 2,       /* every code has mma tiles with so many */
 };
 
@@ -73,11 +74,16 @@ MmaOccupancy mma_occupancy(const Gpu *gpu, const Gemm *gemm, int tile) {
 
 bool uses_gemv(const Gpu *gpu) { return !gpu->only_wgmma && !gpu->invariant; }
 
-/* Eight warps take a third of an SM's registers, so two more such kernels can load their weights meanwhile.
- */
-static bool fits_registers(const Gpu *gpu, int m, int n, int k) {
+/* Whether a kernel can hold many weights before its input exists. */
+static bool loads_deeply(const Gpu *gpu) { return gpu->pdl && !gpu_has_small_sms(gpu); }
+
+/* Eight warps take a third of an SM's registers, so two more such kernels can load their weights meanwhile. A
+ * matrix that ends an operation may take two thirds, since the short kernels before it need few. */
+enum { HELD_WARPS_PER_SM = 10, LAST_HELD_WARPS_PER_SM = 16 };
+
+static bool fits_registers(const Gpu *gpu, int m, int n, int k, int warps_per_sm) {
     int warps = CEIL_DIV(k, REGISTER_GEMV_COLS) * CEIL_DIV(n, STRIP_ROWS) * CEIL_DIV(m, GEMV_TOKENS);
-    return tiling_can_take(REGISTER_GEMV, k, false) && warps <= 10 * gpu->sms;
+    return tiling_can_take(REGISTER_GEMV, k, false) && warps <= warps_per_sm * gpu->sms;
 }
 
 /* Whether x leaves room for only one block of the streaming GEMV on an SM. The memory then idles while that
@@ -90,7 +96,7 @@ static bool stream_gemv_runs_alone(const Gpu *gpu, int m, int k) {
 
 bool can_fuse_norm(const Gpu *gpu, int m, int n, int k) {
     if (!uses_gemv(gpu)) return false;
-    if (n && k <= REGISTER_GEMV_WARPS * REGISTER_GEMV_COLS && fits_registers(gpu, m, n, k))
+    if (n && k <= REGISTER_GEMV_WARPS * REGISTER_GEMV_COLS && fits_registers(gpu, m, n, k, HELD_WARPS_PER_SM))
         return m <= REGISTER_GEMV_NORM_TOKENS;
     return m <= STREAM_GEMV_NORM_TOKENS && m * k <= MAX_STAGED_VALUES && !stream_gemv_runs_alone(gpu, m, k);
 }
@@ -165,10 +171,16 @@ static int rows_for_one_wave(const Gpu *gpu, const Gemm *gemm) {
 /* Each warp costs a few hundred instructions before it starts, so it should get several KB of weights; and
  * about three blocks on an SM keep the memory busy. */
 static int warps_per_strip(const Gpu *gpu, const Gemm *gemm, int strips) {
-    enum { LEAST_WARP_KB = 3, BUSY_WARPS_PER_SM = 22 };
+    enum {
+        LEAST_WARP_KB = 3,
+        BUSY_WARPS_PER_SM = 22,
+        WAVE_WARPS_PER_SM = STREAM_BLOCKS_PER_SM * STREAM_GEMV_WARPS
+    };
     /* The first is fitted to Qwen3.8-27B as a whole, and the second to matrices alone. */
     int ample_warp_kb = gemm->norm.weight ? 10 : 12;
     int busy_warps = BUSY_WARPS_PER_SM * gpu->sms;
+    /* Qwen3.6-35B-A3B does better with a full wave. */
+    if (gemm->norm.weight && gemm->weights.code == CODE_FP8) busy_warps = WAVE_WARPS_PER_SM * gpu->sms;
     int col_blocks = CEIL_DIV(gemm->k, TILE_COLS);
     int strip_kb = col_blocks * layout_strip_bytes(gemm->weights.code) / 1024;
     int warps = STREAM_GEMV_WARPS;
@@ -176,6 +188,23 @@ static int warps_per_strip(const Gpu *gpu, const Gemm *gemm, int strips) {
                          (strips * warps > busy_warps && strip_kb < ample_warp_kb * warps)))
         warps /= 2;
     return warps;
+}
+
+/* A matrix that ends an operation with about one wave of blocks, each of which would stage all of a long x.
+ */
+static bool has_few_long_rows(const Gpu *gpu, const Gemm *gemm) {
+    enum { LONG_COLS = 6144 };
+    int strips = CEIL_DIV(gemm->n, STRIP_ROWS);
+    return gemm->epilogue == EPILOGUE_ADD && gemm->k >= LONG_COLS && strips > gpu->sms &&
+           strips <= STREAM_BLOCKS_PER_SM * gpu->sms;
+}
+
+/* Whether one wave of blocks, with a strip each, can hold an operation's whole first matrix early. */
+static bool lands_before_its_norm(const Gpu *gpu, const Gemm *gemm) {
+    enum { MAX_STRIP_BYTES = 32 * 1024 };
+    return gemm->norm.weight && gemm->m == 1 &&
+           CEIL_DIV(gemm->n, STRIP_ROWS) <= STREAM_BLOCKS_PER_SM * gpu->sms &&
+           CEIL_DIV(gemm->k, TILE_COLS) * layout_strip_bytes(gemm->weights.code) <= MAX_STRIP_BYTES;
 }
 
 static Tiling choose_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
@@ -187,6 +216,7 @@ static Tiling choose_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
 
     int max_rows = STREAM_GEMV_WARPS * STRIP_ROWS;
     int strips = (gemm->experts ? gemm->run_count : MAX(gemm->heads, 1)) * CEIL_DIV(gemm->n, STRIP_ROWS);
+    if (loads_deeply(gpu) && lands_before_its_norm(gpu, gemm)) return stream_gemv(STRIP_ROWS, true);
     Tiling tiling = stream_gemv(max_rows / warps_per_strip(gpu, gemm, strips), false);
     if (gemm->experts) {
         /* Smaller blocks shorten the last wave, which shows where the waves are few or the rows long. */
@@ -198,7 +228,11 @@ static Tiling choose_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
 
     /* Few, long rows fill the GPU only with split-K. */
     int col_blocks = CEIL_DIV(gemm->k, TILE_COLS);
-    if (gemm->norm.weight || strips > gpu->sms || col_blocks < 32) {
+    if (has_few_long_rows(gpu, gemm)) {
+        tiling.rows = 2 * STRIP_ROWS;
+        tiling.splits =
+            (gemm->k > MAX_GEMV_COLS ? 2 : 1) * MAX(1, STREAM_BLOCKS_PER_SM * gpu->sms / CEIL_DIV(strips, 2));
+    } else if (gemm->norm.weight || strips > gpu->sms || col_blocks < 32) {
         tiling.deep_ring = deep && gemm->weights.code == CODE_BF16;
     } else if (col_blocks < 64) {
         tiling.splits = 3;
@@ -215,21 +249,52 @@ static bool suits_stream_gemv(const Gpu *gpu, const Gemm *gemm) {
         return gemm->run_rows <= GEMV_TOKENS && gemm->run_rows * gemm->k <= MAX_STAGED_RUN_VALUES &&
                (gemm->k >= 1024 || !gpu->wgmma);
     if (stream_gemv_runs_alone(gpu, gemm->m, gemm->k) && !rows_for_one_wave(gpu, gemm)) return false;
+    if (has_few_long_rows(gpu, gemm)) return gemm->m <= 2;
     int64_t bytes = (int64_t)gemm->n * gemm->k * MAX(gemm->heads, 1) * code_bits(gemm->weights.code) / 8;
     return gemm->m <= (bytes <= SMALL_MATRIX_BYTES ? 4 : 2) && gemm->k <= MAX_GEMV_COLS;
 }
 
+/* Each head's values, after latent attention. There the streaming GEMV is faster, though not alone. */
+static bool follows_attention(const Gpu *gpu, const Gemm *gemm) {
+    enum { LATENT_COLS = 512 };
+    return gemm->heads && gemm->k == LATENT_COLS && gemm->m == 1 && loads_deeply(gpu);
+}
+
+/* As attention's last matrix in GLM-4.7-Flash, for a few sequences. Small tiles leave room for its
+ * neighbours. */
+static bool ends_narrow_attention(const Gpu *gpu, const Gemm *gemm) {
+    int col_blocks = CEIL_DIV(gemm->k, TILE_COLS);
+    return gemm->epilogue == EPILOGUE_ADD && gemm->weights.code == CODE_INT4 && loads_deeply(gpu) &&
+           gemm->m >= 4 && gemm->m <= 16 && col_blocks > 32 && col_blocks <= 48 &&
+           CEIL_DIV(gemm->n, STRIP_ROWS) <= gpu->sms;
+}
+
+static Tiling smallest_mma(int splits) {
+    enum { TILE = 1 };
+    return (Tiling){.kernel = GEMM_MMA,
+                    .tokens = MMA_TILES[TILE].tokens,
+                    .rows = MMA_TILES[TILE].rows,
+                    .tile = TILE,
+                    .splits = splits};
+}
+
 static Tiling choose_anew(const Gpu *gpu, const Gemm *gemm) {
     if (!uses_gemv(gpu)) return choose_gemm(gpu, gemm);
+    if (follows_attention(gpu, gemm)) return stream_gemv(STRIP_ROWS, true);
+    if (ends_narrow_attention(gpu, gemm)) return smallest_mma(3);
     bool splits_norm = gemm->norm.weight && gemm->k > REGISTER_GEMV_WARPS * REGISTER_GEMV_COLS;
+    bool is_last = gemm->epilogue == EPILOGUE_ADD && loads_deeply(gpu) &&
+                   (gemm->m == 1 || CEIL_DIV(gemm->m, GEMV_TOKENS) == 2);
+    int held_warps = is_last ? LAST_HELD_WARPS_PER_SM : HELD_WARPS_PER_SM;
     if (!gemm->experts && !splits_norm &&
-        fits_registers(gpu, gemm->m, gemm->n * MAX(gemm->heads, 1), gemm->k))
+        fits_registers(gpu, gemm->m, gemm->n * MAX(gemm->heads, 1), gemm->k, held_warps))
         return REGISTER_GEMV;
     return suits_stream_gemv(gpu, gemm) ? choose_stream_gemv(gpu, gemm) : choose_gemm(gpu, gemm);
 }
 
 Tiling choose_tiling(const Gpu *gpu, const Gemm *gemm, TilingCache *cache) {
-    int variant = (gemm->norm.weight != NULL) + 2 * mma_has_one_group(gemm);
+    int variant =
+        (gemm->norm.weight != NULL) + 2 * mma_has_one_group(gemm) + 4 * (gemm->epilogue == EPILOGUE_ADD);
     int key[TILING_KEY_INTS] = {gemm->m,         gemm->n,        gemm->k, gemm->heads, gemm->weights.code,
                                 gemm->run_count, gemm->run_rows, variant};
     for (unsigned i = 0; i < MIN(cache->added, CACHED_TILINGS); i++)

@@ -136,6 +136,7 @@ static __global__ void __launch_bounds__(32 * DELTA_WARPS, 2)
         __syncthreads(); /* the tile is filled */
 #pragma unroll 1
         for (int row = 0; row < end - first; row++) update_state<CHANNEL_DECAYS>(memory, row, state);
+        if (end == run.rows && !run.defers) head.save_matrix<false>(state);
         __syncthreads(); /* the outputs are written. Until the next barrier, only its own warp touches a row
                           */
         if (p.out && own_row < end)
@@ -145,7 +146,6 @@ static __global__ void __launch_bounds__(32 * DELTA_WARPS, 2)
             head.save_history<true>(memory.conv.history, end);
         }
     }
-    if (!run.defers) head.save_matrix<false>(state);
 }
 
 void launch_delta_step(const Launch *launch, const DeltaRule *p) {
