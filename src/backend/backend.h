@@ -29,6 +29,7 @@ typedef struct {
     double memory_share; /* of a GPU's total memory, for everything */
     size_t cache_bytes;  /* overrides memory_share; 0 leaves the size to the back end */
     CacheType cache_type;
+    int fp8_group;     /* 0, or prompts get FP8 inputs, as in fp8_inputs.h. On a GPU it is gpu_fp8_group() */
     int drafts;        /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
     bool varies_depth; /* if not, every verifying entry has depth k, and mtp_drafts is k if it can be */
     DraftRules draft_rules;

@@ -4,17 +4,20 @@
 #include <math.h>
 #include <string.h>
 
+#include "backend/fp8_inputs.h"
 #include "base/clock.h"
 #include "base/mix.h"
 
 /* All sequences share the prompt and its pages, as they would through the prefix cache. */
-enum { PROMPT = 256, LONGEST = 320, SLOTS = 21, MOST_STREAMS = 16 };
+enum { PROMPT = 256, LONGEST = 320, SLOTS = 21, MOST_STREAMS = 16, FP8_PROMPTS = 4 };
 
 const Workload WORKLOAD[WORKLOADS] = {
     {"prompt of 256", 0, 1, 0, PROMPT, 1},         {"24 more", 0, 1, PROMPT, 24, 1},
     {"1 stream", 0, 1, PROMPT + 24, 1, 4},         {"4 streams", 1, 4, PROMPT, 1, 2},
-    {"16 streams", 5, MOST_STREAMS, PROMPT, 1, 1},
+    {"16 streams", 5, MOST_STREAMS, PROMPT, 1, 1}, {"4 prompts, FP8", 0, FP8_PROMPTS, 0, PROMPT, 1},
 };
+
+_Static_assert(FP8_PROMPTS *PROMPT >= FP8_INPUT_PROMPT_ROWS, "the last workload gets FP8 inputs");
 
 typedef struct {
     Backend *backend;
@@ -25,16 +28,17 @@ typedef struct {
     float *before; /* the residual stream at the last tap */
 } Runner;
 
-static bool load(Runner *runner, CacheType cache_type, Error *error) {
+static bool load(Runner *runner, Precision precision, Error *error) {
     enum { WIDEST_VALUE = sizeof(float) };
     size_t positions = 2 * (size_t)(PROMPT + SLOTS * (LONGEST - PROMPT));
     Limits limits = {.max_len = LONGEST,
                      .max_slots = SLOTS,
-                     .max_rows = PROMPT,
+                     .max_rows = precision.fp8_group ? FP8_PROMPTS * PROMPT : PROMPT,
                      .max_top = runner->program->vocab,
                      .memory_share = 1,
                      .cache_bytes = positions * runner->program->cache_width * WIDEST_VALUE,
-                     .cache_type = cache_type};
+                     .cache_type = precision.cache_type,
+                     .fp8_group = precision.fp8_group};
     if (!runner->backend->load(runner->backend, runner->program, &limits, &runner->plan, error)) return false;
     CHECK((LONGEST - PROMPT) % runner->plan.page_tokens == 0);
     return true;
@@ -128,16 +132,16 @@ static bool run_step(const Runner *runner, int number, double *seconds, Error *e
     return ok;
 }
 
-bool conformance_record(Backend *backend, const Program *one_layer, CacheType cache_type,
-                        Recording *recording, Error *error) {
+bool conformance_record(Backend *backend, const Program *one_layer, Precision precision, Recording *recording,
+                        Error *error) {
     Runner runner = {backend, one_layer, .recording = recording,
-                     .before = xcalloc((size_t)PROMPT * one_layer->hidden, sizeof(float))};
+                     .before = xcalloc((size_t)FP8_PROMPTS * PROMPT * one_layer->hidden, sizeof(float))};
     *recording = (Recording){0};
     backend->tap = tap;
     backend->tap_context = &runner;
     double unused;
-    bool ok = load(&runner, cache_type, error);
-    for (; ok && runner.workload < WORKLOADS; runner.workload++)
+    bool ok = load(&runner, precision, error);
+    for (; ok && runner.workload < workload_count(precision); runner.workload++)
         for (int i = 0; ok && i < WORKLOAD[runner.workload].steps; i++)
             ok = run_step(&runner, i, &unused, error);
     free(runner.before);
@@ -145,12 +149,12 @@ bool conformance_record(Backend *backend, const Program *one_layer, CacheType ca
 }
 
 /* The best of several runs, as the first also loads the kernels. A slow device runs fewer. */
-bool conformance_time(Backend *backend, const Program *one_layer, CacheType cache_type,
+bool conformance_time(Backend *backend, const Program *one_layer, Precision precision,
                       double step_seconds[WORKLOADS], Error *error) {
     enum { MOST_RUNS = 20 };
     Runner runner = {backend, one_layer, .recording = NULL};
-    if (!load(&runner, cache_type, error)) return false;
-    for (; runner.workload < WORKLOADS; runner.workload++) {
+    if (!load(&runner, precision, error)) return false;
+    for (; runner.workload < workload_count(precision); runner.workload++) {
         double best = INFINITY, seconds = 0, end = clock_seconds() + 1;
         for (int i = 0; i < MOST_RUNS && clock_seconds() < end; i++) {
             if (!run_step(&runner, 0, &seconds, error)) return false;

@@ -11,7 +11,8 @@ typedef struct {
     int first_slot, streams, position, rows, steps;
 } Workload;
 
-enum { WORKLOADS = 5, CONFORMANCE_WINDOW = 100 };
+/* The last one is there for FP8 inputs, and runs only with them. */
+enum { WORKLOADS = 6, FP8_WORKLOAD = WORKLOADS - 1, CONFORMANCE_WINDOW = 100 };
 extern const Workload WORKLOAD[WORKLOADS];
 
 typedef enum { STAGE_EMBEDDING, STAGE_ATTENTION, STAGE_MLP, STAGE_HEAD, STAGES } Stage;
@@ -27,10 +28,20 @@ typedef struct {
     Results results[WORKLOADS][STAGES];
 } Recording;
 
+/* As in Limits. */
+typedef struct {
+    CacheType cache_type;
+    int fp8_group;
+} Precision;
+
+static inline int workload_count(Precision precision) {
+    return precision.fp8_group ? WORKLOADS : FP8_WORKLOAD;
+}
+
 /* Both load `one_layer` into a fresh back end, which is then only fit for closing. */
-bool conformance_record(Backend *backend, const Program *one_layer, CacheType cache_type,
-                        Recording *recording, Error *error);
-bool conformance_time(Backend *backend, const Program *one_layer, CacheType cache_type,
+bool conformance_record(Backend *backend, const Program *one_layer, Precision precision, Recording *recording,
+                        Error *error);
+bool conformance_time(Backend *backend, const Program *one_layer, Precision precision,
                       double step_seconds[WORKLOADS], Error *error);
 
 /* The root mean square, over the rows, of a row's error divided by its size, or by the usual size if its

@@ -66,6 +66,10 @@ static const Matrix *count_matrix(Checkpoint *checkpoint, const Matrix *matrix, 
     return matrix;
 }
 
+bool checkpoint_declares_narrow_inputs(const Checkpoint *checkpoint) {
+    return checkpoint->recipe->narrow_inputs;
+}
+
 bool checkpoint_is_quantized(const Checkpoint *checkpoint) { return checkpoint->quantized; }
 
 void checkpoint_evict_pages(const Checkpoint *checkpoint) {

@@ -32,11 +32,12 @@ static bool claims(const Module *module, const Tensor *codes, bool packed) {
     return codes->dtype == DTYPE_U8;
 }
 
-static Scheme modelopt_scheme(Config config) {
+static Scheme modelopt_scheme(Recipe *recipe, Config config) {
     enum { FP8, FP8_BY_CHANNEL, FP8_BY_BLOCK, MXFP8, FP4, FP4_WEIGHTS, MIXED };
     int algorithm = config_choice(config, "quant_algo",
                                   CHOICES("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4",
                                           "W4A16_NVFP4", "MIXED_PRECISION"));
+    if (algorithm == FP8_BY_BLOCK) recipe->narrow_inputs = false; /* WO means weights only */
     if (algorithm == MIXED || !config_find(config, "quant_algo")) return PLAIN_SCHEME;
     if (algorithm >= FP4) return (Scheme){&NVFP4_FORMAT, .format = NVFP4_MATRIX};
     if (algorithm == MXFP8) return (Scheme){&NVFP4_FORMAT, .format = {CODE_FP8, SCALE_BF16, MX_GROUP, false}};
@@ -46,7 +47,8 @@ static Scheme modelopt_scheme(Config config) {
 
 static void read_settings(Recipe *recipe, Config config) {
     if (config_find(config, "quantization")) config = config_object(config, "quantization");
-    recipe->usual = modelopt_scheme(config);
+    recipe->narrow_inputs = true;
+    recipe->usual = modelopt_scheme(recipe, config);
     recipe->packs_head = true;
     const json_t *excluded = config_array(config, config_spelling(config, "exclude_modules", "ignore"));
     for (size_t i = 0; i < json_array_size(excluded); i++) {
@@ -57,7 +59,7 @@ static void read_settings(Recipe *recipe, Config config) {
     const char *key;
     json_t *value;
     json_object_foreach((json_t *)layers.object, key, value) {
-        Scheme scheme = modelopt_scheme(config_object(layers, key));
+        Scheme scheme = modelopt_scheme(recipe, config_object(layers, key));
         rules_add(recipe->rules, config, MATCH_NAME, key, scheme);
         if (fnmatch("*.experts", key, 0) != 0) continue;
         char *each = xasprintf("%s.*", key); /* one entry may stand for all of a layer's experts */

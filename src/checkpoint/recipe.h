@@ -13,6 +13,7 @@ typedef struct {
     bool packs_head, packs_embedding;
     Rules *only; /* if set, a linear that it does not match is plain */
     bool gptq_v2;
+    bool narrow_inputs; /* its quantized matrices are meant for activations of 8 bits or fewer */
 } Recipe;
 
 /* Reads the settings in `model`, which is config.json, or in the files beside it. Refuses settings under

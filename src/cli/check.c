@@ -6,6 +6,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/measure/matrix_check.h"
 #include "backend/cuda/plan/weights.h"
+#include "backend/fp8_inputs.h"
 #include "base/clock.h"
 #include "cli/commands.h"
 #include "cli/runtime/parallel.h"
@@ -13,15 +14,15 @@
 #include "cli/runtime/sizing.h"
 
 /* Rounding gives a hundredth or two, and a wrong kernel several tenths. Values that differ by rounding may
- * fall on different sides in an FP8 cache, whose steps are far coarser. */
-static const double TOLERANCE = 0.06, FP8_CACHE_TOLERANCE = 0.15;
+ * fall on different sides in an FP8 cache or input, whose steps are far coarser. */
+static const double TOLERANCE = 0.06, FP8_TOLERANCE = 0.15;
 
 typedef struct {
     const Flags *flags;
     const Program *program;
     Inventory inventory;
-    bool gpu;
-    CacheType cache_type;
+    Device device; /* without its back end */
+    Precision precision;
     int compared, wrong;
 } Check;
 
@@ -31,18 +32,25 @@ static const char *verdict(Check *check, bool right) {
 }
 
 #ifdef NIBBLE_CUDA
-static bool check_kind(Check *check, const MatrixKind *kind, Error *error) {
-    KindResult results[] = {{.tokens = 1}, {.tokens = 4}, {.tokens = 32}, {.tokens = 128}, {.tokens = 2048}};
-    int count = (int)COUNT_OF(results) - (kind->use == USE_HEAD); /* a prompt needs one row of logits */
-    printf("%s, %d x %d, %s\n", kind->role, kind->rows, kind->cols, matrix_label(kind->first).text);
-    fflush(stdout);
+static bool check_sizes(Check *check, const MatrixKind *kind, bool fp8_inputs, KindResult *results, int count,
+                        Error *error) {
     CudaOptions options = device_gpu_options(check->flags, 0);
-    if (!cuda_check_matrices(&options, kind, results, count, error))
+    if (!cuda_check_matrices(&options, kind, fp8_inputs, results, count, error))
         return error_wrap(error, "%s", kind->role);
     for (const KindResult *result = results; result < results + count; result++)
         printf("  %14d  %-10s %9.4f %12.1f  %s\n", result->tokens, result->kernel, result->error,
                1e6 * result->seconds, verdict(check, result->right));
     return true;
+}
+
+static bool check_kind(Check *check, const MatrixKind *kind, Error *error) {
+    KindResult results[] = {{.tokens = 1}, {.tokens = 4}, {.tokens = 32}, {.tokens = 128}, {.tokens = 2048}};
+    int count = (int)COUNT_OF(results) - (kind->use == USE_HEAD); /* a prompt needs one row of logits */
+    printf("%s, %d x %d, %s\n", kind->role, kind->rows, kind->cols, matrix_label(kind->first).text);
+    fflush(stdout);
+    bool fp8_too = kind->use != USE_HEAD && matrix_suits_fp8_inputs(kind->first, check->precision.fp8_group);
+    return check_sizes(check, kind, false, results, count, error) &&
+           (!fp8_too || check_sizes(check, kind, true, results + count - 1, 1, error));
 }
 
 /* The MTP layer mostly repeats the shapes and formats of the others. */
@@ -80,7 +88,7 @@ static bool record(const Check *check, bool reference, const Program *one_layer,
     CpuOptions plain = {.threads = (int)flags_int(check->flags, "threads"), .isa = "plain"};
     Backend *backend = reference ? cpu_backend_open(&plain, error) : open_device(check, &(Device){0}, error);
     if (!backend) return false;
-    bool ok = conformance_record(backend, one_layer, check->cache_type, recording, error);
+    bool ok = conformance_record(backend, one_layer, check->precision, recording, error);
     backend->close(backend);
     return ok;
 }
@@ -88,7 +96,7 @@ static bool record(const Check *check, bool reference, const Program *one_layer,
 static bool time_steps(const Check *check, const Program *one_layer, double *seconds, Error *error) {
     Backend *backend = open_device(check, &(Device){0}, error);
     if (!backend) return false;
-    bool ok = conformance_time(backend, one_layer, check->cache_type, seconds, error);
+    bool ok = conformance_time(backend, one_layer, check->precision, seconds, error);
     backend->close(backend);
     return ok;
 }
@@ -119,12 +127,13 @@ static bool check_layer(Check *check, int layer, Error *error) {
     print_layer_title(check->program, layer);
     bool ok = record(check, false, &compared, &found, error) &&
               record(check, true, &compared, &expected, error) && time_steps(check, &timed, seconds, error);
-    for (int workload = 0; ok && workload < WORKLOADS; workload++) {
+    for (int workload = 0; ok && workload < workload_count(check->precision); workload++) {
+        bool fp8 = check->precision.cache_type == CACHE_FP8 || workload == FP8_WORKLOAD;
         bool right = true;
         printf("  %14s", WORKLOAD[workload].name);
         for (Stage stage = 0; stage < STAGES; stage++) {
             double distance = recording_error(&found, &expected, workload, stage);
-            right &= distance < (check->cache_type == CACHE_FP8 ? FP8_CACHE_TOLERANCE : TOLERANCE);
+            right &= distance < (fp8 ? FP8_TOLERANCE : TOLERANCE);
             printf(" %10.4f", distance);
         }
         printf(" %12.0f  %s\n", 1e6 * seconds[workload], verdict(check, right));
@@ -160,7 +169,7 @@ static bool name_device(Check *check, Error *error) {
     Backend *backend = open_device(check, &device, error);
     if (!backend) return false;
     bool is_reference = !device.gpu && strcmp(backend->kind, "plain") == 0;
-    check->gpu = device.gpu;
+    check->device = (Device){.gpu = device.gpu, .card = device.card};
     if (!is_reference) printf("Device: %s\n", backend->device);
     backend->close(backend);
     return !is_reference ||
@@ -217,14 +226,15 @@ bool check_run(const Flags *flags, Error *error) {
     Place place;
     if (!parallel_place(&place, flags, error)) return false;
     if (place.local_rank > 0) return check_link(flags, place, error);
-    Check check = {.flags = flags, .cache_type = sizing_cache_type(flags)};
+    Check check = {.flags = flags, .precision.cache_type = sizing_cache_type(flags)};
     if (!name_device(&check, error)) return false;
     Runtime runtime;
-    bool ok = runtime_open_model(&runtime, flags, error);
+    bool ok = runtime_open_model(&runtime, flags, error) &&
+              sizing_fp8_group(flags, &check.device, runtime.model, &check.precision.fp8_group, error);
     if (ok) {
         check.program = model_program(runtime.model);
         check.inventory = inventory_take(check.program, gpu_can_fuse);
-        ok = (!check.gpu || check_matrices(&check, error)) && check_layers(&check, error);
+        ok = (!check.device.gpu || check_matrices(&check, error)) && check_layers(&check, error);
     }
     ok = ok && (place.ranks == 1 || check_link(flags, place, error));
     if (ok && !check.wrong)

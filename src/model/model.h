@@ -51,6 +51,7 @@ typedef struct {
     const char *formats;     /* one line for the log: each format found, with its matrices and bytes */
     const char *mtp_formats; /* the same for the MTP layer, if it was opened */
     bool quantized;          /* any matrix of the main model is, as stored or on load */
+    bool narrow_inputs;      /* its settings declare activations of 8 bits or fewer */
     MtpPresence mtp;         /* in the main checkpoint, opened or not */
     uint64_t fingerprint;    /* of the checkpoints, if it was asked for; equal for copies of them */
     uint64_t files_hash;     /* with that: changes when a file of weights is written or replaced */

@@ -69,6 +69,7 @@ def test_a_load_at_the_top_of_a_loop_is_found(pending, expected):
     scope="module",
     params=[
         "wgmma.cu",
+        "fp8_wgmma.cu",
         "contiguous_wgmma.cu",
         "paged_gqa_wgmma.cu",
         "paged_latent_wgmma.cu",
@@ -84,7 +85,7 @@ def kernels(request):
     tool = next(file.locate() for file in files if file.name == "cuobjdump")
     listing = subprocess.check_output(
         [tool, "-sass", "-arch", "sm_90a", compiled], env={"PATH": str(tool.parent)}, text=True
-    )
+    ).replace("QGMMA", "HGMMA")  # FP8's wgmma holds its registers alike
     if "sm_90a" not in listing:
         pytest.skip("not built for Hopper")
     assert "HGMMA" in listing

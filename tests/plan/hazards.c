@@ -43,7 +43,7 @@ static bool check_wave(const Gpu *gpu, const Task *task, Error *error) {
     const Launch *launch = &task->launch;
     int blocks = 0;
     if (task->kind == TASK_MMA_GEMM) blocks = (int)task->mma_gemm.grid.stream_k_blocks;
-    if (task->kind == TASK_WGMMA_GEMM) blocks = launch->grid.x;
+    if (task->kind == TASK_WGMMA_GEMM || task->kind == TASK_FP8_WGMMA_GEMM) blocks = launch->grid.x;
     if (task->kind == TASK_PAGED_ATTENTION && !task->paged_attention.work && launch->grid.y > 1 &&
         !gpu->invariant)
         blocks = launch->grid.x * launch->grid.y * launch->grid.z;

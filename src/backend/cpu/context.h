@@ -5,6 +5,7 @@
 #include "backend/cpu/reducer.h"
 #include "backend/cpu/slots.h"
 #include "backend/cpu/weights.h"
+#include "backend/fp8_inputs.h"
 
 /* An operation takes a step's rows PASS_ROWS at a time, which bounds its scratch memory. */
 enum { PASS_ROWS = 512, WORK_BUFFERS = 12 };
@@ -43,6 +44,7 @@ typedef struct {
     Slots slots;
     Limits limits;
     int pass_rows;
+    int fp8_rows; /* while the layers run a step whose GEMMs get FP8 inputs, its rows; else 0 */
 
     /* Only GEMM_BUFFER outlives an operation. Operations state their needs before memory is reserved. */
     size_t work_bytes[WORK_BUFFERS], worker_bytes;

@@ -17,7 +17,7 @@ typedef struct {
     const CpuGemm *gemm;
     const Matrix *matrix;
     int first;
-    bool remainder;
+    bool remainder, fp8;
 } Held;
 
 /* A thread's scratch memory. Of each pair, the second is for a GEMM's `up` or remainder. */
@@ -55,7 +55,8 @@ void gemms_plan(Context *context) {
 }
 
 static bool same_inputs(const Held *a, const Held *b) {
-    if (a->run != b->run || a->first != b->first || a->remainder != b->remainder) return false;
+    if (a->run != b->run || a->first != b->first || a->remainder != b->remainder || a->fp8 != b->fp8)
+        return false;
     const CpuGemm *left = a->gemm, *right = b->gemm;
     return left->x.data == right->x.data && left->x.stride == right->x.stride &&
            left->picks == right->picks && left->y.rows == right->y.rows &&
@@ -68,7 +69,9 @@ static const uint8_t *prepared_inputs(const Task *task, const Matrix *matrix, in
     const Context *context = task->job->context;
     const CpuGemm *gemm = task->gemm;
     ThreadScratch *local = task->local;
-    Held wanted = {task->job->run, gemm, matrix, task->first, side == 1 && gemm->precise};
+    bool fp8 = context->fp8_rows && !gemm->no_fp8_inputs &&
+               matrix_suits_fp8_inputs(matrix, context->limits.fp8_group);
+    Held wanted = {task->job->run, gemm, matrix, task->first, side == 1 && gemm->precise, fp8};
     if (same_inputs(&local->held[0], &wanted)) side = 0;
     uint8_t *inputs = local->inputs + (1 + side * TASK_ROWS) * input_bytes(context->weights.widest);
     if (same_inputs(&local->held[side], &wanted)) return inputs;
@@ -78,6 +81,10 @@ static const uint8_t *prepared_inputs(const Task *task, const Matrix *matrix, in
         const float *x = floats_row(gemm->x, gemm->picks ? gemm->picks[row] : row);
         if (matrix->order) {
             for (int k = 0; k < matrix->cols; k++) changed[k] = x[matrix->order[k]];
+            x = changed;
+        }
+        if (fp8) {
+            round_to_fp8_input(x, matrix->cols, changed);
             x = changed;
         }
         if (wanted.remainder) {

@@ -17,6 +17,7 @@ typedef struct {
     float limit; /* of the two, as in Mlp */
     /* Inputs that are rounded to 8 bits get a second pass for what that lost. Not with `up`. */
     bool precise;
+    bool no_fp8_inputs; /* whatever the step and the matrix */
 
     int first_task, panels_per_task; /* gemms_run's own */
 } CpuGemm;

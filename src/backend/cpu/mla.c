@@ -132,6 +132,7 @@ static void apply_value_halves(const Context *context, const MlaLayer *layer, Fl
     CpuGemm *gemms = context->work[PRODUCTS];
     for (int h = 0; h < op->heads; h++)
         gemms[h] = (CpuGemm){.weights = layer->value_halves[h],
+                             .no_fp8_inputs = true,
                              .x = {attended.data + h * op->latent_dim, attended.stride, attended.rows},
                              .y = {values.data + h * op->value_dim, values.stride, values.rows}};
     gemms_run(context, gemms, op->heads);

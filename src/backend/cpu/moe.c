@@ -99,14 +99,26 @@ static Floats places_of(const Routing *routing, int expert, Floats all) {
     return (Floats){floats_row(all, starts[0]), all.stride, starts[1] - starts[0]};
 }
 
+static bool experts_get_fp8_inputs(const Context *context, const Moe *op) {
+    int group = context->limits.fp8_group;
+    bool suits = routing_suits_fp8_inputs(context->fp8_rows * op->top_k, op->expert_count);
+    for (const Mlp *mlp = op->experts; suits && mlp < op->experts + moe_local_experts(op); mlp++)
+        suits = matrix_suits_fp8_inputs(mlp->gate.matrix, group) &&
+                matrix_suits_fp8_inputs(mlp->up.matrix, group) &&
+                matrix_suits_fp8_inputs(mlp->down.matrix, group);
+    return suits;
+}
+
 static void run_experts(const Context *context, const MoeLayer *layer, Routing *routing, Floats normed,
                         Floats results) {
     Floats activated = work_floats(context, ACTIVATED, layer->experts->gate->rows, results.rows);
     CpuGemm *gemms = routing->gemms;
+    bool no_fp8_inputs = !experts_get_fp8_inputs(context, layer->op);
     int count = 0, first = layer->op->experts_before, end = first + moe_local_experts(layer->op);
     for (int e = first; e < end; e++) {
         if (routing->starts[e] == routing->starts[e + 1]) continue;
         gemms[count] = mlp_activation(&layer->experts[e - first], normed, places_of(routing, e, activated));
+        gemms[count].no_fp8_inputs = no_fp8_inputs;
         gemms[count++].picks = routing->rows + routing->starts[e];
     }
     gemms_run(context, gemms, count);
@@ -115,7 +127,8 @@ static void run_experts(const Context *context, const MoeLayer *layer, Routing *
         if (routing->starts[e] == routing->starts[e + 1]) continue;
         gemms[count++] = (CpuGemm){.weights = layer->experts[e - first].down,
                                    .x = places_of(routing, e, activated),
-                                   .y = places_of(routing, e, results)};
+                                   .y = places_of(routing, e, results),
+                                   .no_fp8_inputs = no_fp8_inputs};
     }
     gemms_run(context, gemms, count);
 }
@@ -137,7 +150,7 @@ static void run_gated_shared(const Context *context, const MoeLayer *layer, Floa
     Floats logits = work_floats(context, LOGITS, 1, x.rows);
     Floats activated = work_floats(context, ACTIVATED, layer->shared.gate->rows, x.rows);
     CpuGemm inputs[] = {mlp_activation(&layer->shared, normed, activated),
-                        {.weights = layer->shared_gate, .x = normed, .y = logits}};
+                        {.weights = layer->shared_gate, .x = normed, .y = logits, .no_fp8_inputs = true}};
     gemms_run(context, inputs, COUNT_OF(inputs));
     for (int r = 0; r < x.rows; r++) {
         float weight = sigmoid(logits.data[r]), *row = floats_row(activated, r);
@@ -157,7 +170,8 @@ void moe_run(const Context *context, const MoeLayer *layer, const Pass *pass) {
                .x = {pass->x, hidden, rows},
                .logits = work_floats(context, LOGITS, op->expert_count, rows),
                .results = work_floats(context, RESULTS, hidden, rows * op->top_k)};
-    gemms_run(context, &(CpuGemm){.weights = layer->router, .x = normed, .y = job.logits}, 1);
+    gemms_run(context,
+              &(CpuGemm){.weights = layer->router, .x = normed, .y = job.logits, .no_fp8_inputs = true}, 1);
     for_each_row(context, rows, op->expert_count * op->top_k, route_row, &job);
     sort_by_expert(op, rows, job.routing);
     run_experts(context, layer, job.routing, normed, job.results);

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "backend/cuda/kernels/gemm/fp8.h"
 #include "backend/cuda/kernels/timing/bandwidth.h"
 #include "backend/cuda/plan/cache_size.h"
 
@@ -62,6 +63,7 @@ static Gpu describe(const struct cudaDeviceProp *properties, int index) {
                .shared_per_block = (int)properties->sharedMemPerBlockOptin,
                .l2_bytes = properties->l2CacheSize,
                .bandwidth = nominal_bandwidth(properties, index),
+               .fp8 = has_fp8_mma_kernel(),
                .unified_memory = properties->integrated};
     snprintf(gpu.name, sizeof gpu.name, "%s", properties->name);
     return gpu;

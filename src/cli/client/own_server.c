@@ -105,6 +105,7 @@ static void adapt_to_reference(Flags *flags) {
                                                 "tokenizer-revision"};
     flags_set(flags, "quantize-on-load", NULL);
     flags_set(flags, "kv-cache-dtype", NULL);
+    flags_set(flags, "quantize-activations", "16");
     if (flags_is(flags, "model", flags_text(flags, "reference"))) return;
     for (size_t i = 0; i < COUNT_OF(OF_CHECKPOINT); i++) flags_set(flags, OF_CHECKPOINT[i], NULL);
     flags_set(flags, "model", flags_text(flags, "reference"));

@@ -38,6 +38,8 @@ static const Flag DEVICE_FLAGS[] = {
      .choices = "auto", RANGE(0, 1 << 20)},
     {"offloaded-expert-pool-bytes", FLAG_INT, .help = "their room on the GPU (what the cache leaves)",
      RANGE(1, 0x1p48), .only_whole = true},
+    {"quantize-activations", FLAG_TEXT, "auto",
+     .help = "8 or 16 bits in prefill; auto follows the checkpoint", .choices = "auto|8|16"},
     {"max-num-seqs", FLAG_INT, .help = "sequences at once (GPU up to 256, CPU 16)", RANGE(1, MOST_SEQUENCES)},
     {"max-num-batched-tokens", FLAG_INT, .help = "tokens in a step (GPU up to 8192, CPU 512)",
      RANGE(1, 1 << 20)},

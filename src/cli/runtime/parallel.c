@@ -11,6 +11,7 @@
 static const char *const SHARED_FLAGS[] = {"enable-expert-parallel",
                                            "decode-context-parallel-size",
                                            "quantize-on-load",
+                                           "quantize-activations",
                                            "kv-cache-dtype",
                                            "max-model-len",
                                            "max-num-seqs",

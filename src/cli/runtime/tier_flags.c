@@ -20,8 +20,12 @@ static const double DEFAULT_SPARED_SHARE = 0.125;
 static const size_t LEAST_SPARED_BYTES = (size_t)1 << 30;
 
 /* Those that change what a page holds, beyond what the model's fingerprint covers. */
-static const char *const IDENTITY_FLAGS[] = {"enable-expert-parallel", "decode-context-parallel-size",
-                                             "quantize-on-load", "kernel", "imitate-shared-memory"};
+static const char *const IDENTITY_FLAGS[] = {"enable-expert-parallel",
+                                             "decode-context-parallel-size",
+                                             "quantize-on-load",
+                                             "quantize-activations",
+                                             "kernel",
+                                             "imitate-shared-memory"};
 
 static bool may_have_tiers(const Flags *flags) {
     return flags_has(flags, "kv-cache-dir") && flags_bool(flags, "enable-prefix-caching");

@@ -81,7 +81,11 @@ static void make_inputs(GemmCase *test, Uploads *uploads) {
     const GemmCaseShape *shape = &test->shape;
     size_t values = (size_t)shape->max_m * shape->k;
     test->x = xmalloc(values * sizeof(Bf16));
-    for (size_t i = 0; i < values; i++) test->x[i] = bf16_from_float(2 * random_value(i));
+    for (size_t i = 0; i < values; i++) {
+        float size =
+            shape->fp8_inputs ? 2 + random_value(i / shape->k) : 2; /* so that tokens' scales differ */
+        test->x[i] = bf16_from_float(size * random_value(i));
+    }
     test->device_x = place_vector(uploads, test->x, values * sizeof(Bf16));
     if (!shape->experts) return;
     size_t logits = (size_t)(shape->max_m + ROUTINGS) * shape->experts;
@@ -100,6 +104,8 @@ static void make_scratch(GemmCase *test) {
     for (BufferId id = BUFFER_TOP_K_IDS; shape->experts && id <= BUFFER_EXPERT_OUT; id++)
         scratch_view(scratch, id,
                      (pairs + 1) * (buffer_type(id) == ELEMENT_BF16 ? width : sizeof(ExpertRun)));
+    if (shape->fp8_inputs) scratch_view(scratch, BUFFER_FP8_INPUT, pairs * fp8_row_bytes((int)width));
+    if (shape->fp8_inputs) scratch_view(scratch, BUFFER_EXPERT_IN_FP8, pairs * fp8_row_bytes(shape->k));
     for (BufferId id = FIRST_SCRATCH_BUFFER; id < BUFFER_COUNT; id++)
         if (scratch->bytes[id]) scratch->addresses[id] = device_alloc(test->device, scratch->bytes[id]);
     scratch->placed = true;
@@ -177,6 +183,7 @@ static void plan_runs(GemmCase *test, int m, const Tiling *tiling, int runs) {
     TaskList *list = &test->tasks;
     Planner planner = planner_start(&test->device->gpu, &test->scratch, list);
     planner.tiling = tiling;
+    planner.fp8_inputs = shape->fp8_inputs;
     GemmInput input = {.x = {.id = BUFFER_NORMED, .data = test->device_x, .elements = (size_t)m * shape->k},
                        .rows = m};
     View out = {.id = BUFFER_QKV, .data = test->out + GUARD_BYTES, .elements = m * out_stride(shape)};
@@ -232,6 +239,15 @@ static double exact_row(const Matrix *matrix, int row, const float *x) {
     return sum;
 }
 
+/* Rounds a GEMM's input as the latest run did. */
+static void round_input(const GemmCase *test, float *x, int count) {
+    bool rounds = false;
+    for (size_t i = 0; i < test->tasks.count; i++) rounds |= test->tasks.tasks[i].kind == TASK_ROUND_ROWS;
+    if (!rounds) return;
+    for (int i = 0; i < count; i++) x[i] = bf16_to_float(bf16_from_float(x[i]));
+    round_to_fp8_input(x, count, x);
+}
+
 static void add_experts(const GemmCase *test, int token, const float *x, double *expected) {
     const GemmCaseShape *shape = &test->shape;
     const float *logits = test->logits + (size_t)token * shape->experts;
@@ -245,6 +261,7 @@ static void add_experts(const GemmCase *test, int token, const float *x, double 
             double gate = exact_row(mlp->gate.matrix, i, x);
             inner[i] = (float)(gate / (1 + exp(-gate)) * exact_row(mlp->up.matrix, i, x));
         }
+        round_input(test, inner, shape->n);
         for (int i = 0; i < SAMPLED_COLS; i++)
             expected[i] +=
                 exact_row(mlp->down.matrix, sampled(i, shape->k), inner) / (1 + expf(-logits[expert]));
@@ -259,6 +276,7 @@ static void expect_token(void *context, int sample, int worker) {
     int token = sampled(sample, test->expected_m);
     float *x = xmalloc(shape->k * sizeof *x);
     for (int i = 0; i < shape->k; i++) x[i] = bf16_to_float(test->x[(size_t)token * shape->k + i]);
+    round_input(test, x, shape->k);
     for (int i = 0; i < SAMPLED_COLS; i++)
         test->expected[sample][i] =
             shape->experts ? 0 : exact_row(test->mlps->down.matrix, sampled(i, shape->n), x);

@@ -8,6 +8,7 @@
 typedef struct {
     MatrixFormat format;
     bool shuffled;
+    bool fp8_inputs; /* for any number of tokens, where the format and the experts' runs suit them */
     int n, k, max_m;
     /* With experts, the case is an MoE layer without its router: k is the hidden size and n an expert's. */
     int experts, top_k;
@@ -41,3 +42,8 @@ const char *gemm_case_kernel(const GemmCase *test);
 
 /* Rounding the weights and the results to BF16 stays below this. */
 #define GEMM_CASE_TOLERANCE 0.012
+
+/* That, or more for experts with FP8 inputs: the least difference may send an activation to the next code. */
+static inline double gemm_case_tolerance(const GemmCaseShape *shape) {
+    return shape->fp8_inputs && shape->experts ? 0.03 : GEMM_CASE_TOLERANCE;
+}

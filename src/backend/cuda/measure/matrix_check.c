@@ -4,13 +4,14 @@
 
 enum { ROTATE_BYTES = 300 << 20, REPLAYS = 3 };
 
-bool cuda_check_matrices(const CudaOptions *options, const MatrixKind *kind, KindResult *results, int count,
-                         Error *error) {
+bool cuda_check_matrices(const CudaOptions *options, const MatrixKind *kind, bool fp8_inputs,
+                         KindResult *results, int count, Error *error) {
     enum { LEAST_ROUTINGS = 16 };
     CudaDevice device;
     if (!cuda_device_open(&device, options, error)) return false;
     GemmCaseShape shape = {.format = kind->first->format,
                            .shuffled = kind->first->order != NULL,
+                           .fp8_inputs = fp8_inputs,
                            .n = kind->rows,
                            .k = kind->cols,
                            .max_m = results[count - 1].tokens,
@@ -24,7 +25,7 @@ bool cuda_check_matrices(const CudaOptions *options, const MatrixKind *kind, Kin
 
         result->error = gemm_case_error(test, result->tokens, NULL);
         result->kernel = gemm_case_kernel(test);
-        result->right = result->error < GEMM_CASE_TOLERANCE;
+        result->right = result->error < gemm_case_tolerance(&shape);
         int runs = MAX(gemm_case_copies(test), kind->experts ? LEAST_ROUTINGS : 1);
         result->seconds = result->right
                               ? gemm_case_seconds(test, result->tokens, NULL, (Replays){runs, REPLAYS, false})

@@ -13,5 +13,5 @@ typedef struct {
 } KindResult;
 
 /* Runs random weights of the kind's shape and format. A wrong result is no failure, but a GPU's fault is. */
-bool cuda_check_matrices(const CudaOptions *options, const MatrixKind *kind, KindResult *results, int count,
-                         Error *error);
+bool cuda_check_matrices(const CudaOptions *options, const MatrixKind *kind, bool fp8_inputs,
+                         KindResult *results, int count, Error *error);

@@ -47,6 +47,16 @@ static int queries_of(const AttentionShape *shape, TileKind kind) {
     return kind == TILES_PREFILL ? MANY : (1 + (int)kind - TILES_DECODE) * shape->heads / shape->kv_heads;
 }
 
+/* Two small tiles over the codes beat one large tile that widens them into shared memory. With heads of 256,
+ * any number do. */
+static PagedTileId choose_gqa_code_tile(const AttentionShape *shape, int queries, PagedTileId large) {
+    bool wide = shape->key_dim == 256;
+    PagedTileId least = wide ? PAGED_HEAD_256_16_CODES : PAGED_HEAD_128_16_CODES;
+    PagedTileId larger = wide ? PAGED_HEAD_256_32_CODES : PAGED_HEAD_128_32_CODES;
+    if (queries <= PAGED_TILES[least].queries) return least;
+    return wide || queries <= 2 * PAGED_TILES[larger].queries ? larger : large;
+}
+
 /* The tile that does the work of `id` faster over an 8-bit cache, or else `id`. */
 static PagedTileId tile_for_codes(const Gpu *gpu, const AttentionShape *shape, TileKind kind,
                                   PagedTileId id) {
@@ -57,9 +67,8 @@ static PagedTileId tile_for_codes(const Gpu *gpu, const AttentionShape *shape, T
         if (id == PAGED_LATENT_64) return id;
         return kind == TILES_DECODE ? PAGED_LATENT_24_CODES : PAGED_LATENT_40_CODES;
     }
-    if (id == PAGED_HEAD_128_WGMMA) return PAGED_HEAD_128_WGMMA_CODES;
-    if (kind != TILES_DECODE) return id;
-    return shape->key_dim == 256 ? PAGED_HEAD_256_16_CODES : PAGED_HEAD_128_16_CODES;
+    if (id == PAGED_HEAD_128_WGMMA) id = PAGED_HEAD_128_WGMMA_CODES;
+    return kind == TILES_PREFILL || gpu->invariant ? id : choose_gqa_code_tile(shape, queries, id);
 }
 
 /* Where one mma tile holds a sequence's queries, it keeps up with memory and leaves room for other kernels.

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "backend/fp8_inputs.h"
+
 /* Up to so many positions in all, reading the cache twice costs drafts less than a larger tile's latency. */
 enum { BRIEF_CONTEXTS = 8192 };
 
@@ -356,6 +358,7 @@ static void write_chunks(Writer *writer, GpuBatch *batch) {
 StepClass step_class_of(const Step *step) {
     StepClass class = {.entries = step->entry_count,
                        .head_cut = step->head_cut,
+                       .long_prompt = step_suits_fp8_inputs(step),
                        .depth = step->verifying_count ? step->entries[0].rows - 1 : 0};
     for (const Entry *entry = step->entries; entry < step->entries + step->entry_count; entry++)
         if (entry->samples) class.mtp_drafts = MAX(class.mtp_drafts, entry->mtp_drafts);

@@ -26,6 +26,7 @@ typedef struct {
     int head_cut;   /* as in Step. No layer depends on it */
     LogitSharing sharing; /* No layer depends on it */
     bool screened;        /* its logits come from the head's INT8 copy first. No layer depends on it */
+    bool long_prompt;     /* step_suits_fp8_inputs; never in a graph */
 } StepClass;
 
 /* From kv_splits.h. For tiles that decode, both lists are padded to lengths that depend only on the class. */

@@ -1,5 +1,7 @@
 #include "backend/cuda/plan/expert_tasks.h"
 
+#include "backend/cuda/plan/fp8_tasks.h"
+
 static Route route_of(const ExpertsOp *op) {
     Route route = op->route;
     route.tokens = op->input.rows;
@@ -44,9 +46,13 @@ ExpertRows plan_routing(Planner *planner, const ExpertsOp *op, Pending *pending)
     route.run_rows = choose_run_rows(planner->gpu, pairs, route.expert_count, experts->gate.k,
                                      experts->gate.codes | experts->up.codes | experts->down.codes);
     if (planner->tiling) route.run_rows = planner->tiling->tokens;
+    bool fp8_inputs =
+        experts_get_fp8_inputs(planner, experts) && routing_suits_fp8_inputs(pairs, route.expert_count);
+    if (fp8_inputs) route.run_rows = fp8_tile_tokens(planner->gpu);
     route.max_runs = max_runs(&route);
     View sorted_rows;
     ExpertRows rows = begin_sort(planner, &route, &sorted_rows);
+    rows.fp8_inputs = fp8_inputs;
     View ids = planner_buffer(planner, BUFFER_TOP_K_IDS, pairs, 1);
     View weights = planner_buffer(planner, BUFFER_TOP_K_WEIGHTS, pairs, 1);
 
@@ -76,22 +82,37 @@ ExpertRows plan_routing(Planner *planner, const ExpertsOp *op, Pending *pending)
     return rows;
 }
 
-/* TMA cannot gather rows, and a block's own threads are slower at it. So long runs that many blocks read are
- * copied first. */
-static void gather_long_runs(Planner *planner, GemmOp *gate_up, const GpuMatrix *gate,
-                             const Pending *pending) {
-    const ExpertRows *rows = gate_up->experts;
-    if (!planner->gpu->wgmma || rows->run_rows < 128 || gate->n <= 1024 || gate->orders) return;
-    View gathered = planner_buffer(planner, BUFFER_EXPERT_IN, rows->pairs, gate->k);
-    Task *task = planner_add(planner, TASK_GATHER_ROWS, (Launch){.grid.x = rows->pairs, .threads = 64});
+/* Copies a row of x for each pair, in the order of the runs. */
+static View gather_pairs(Planner *planner, View x, BufferId id, int width, const ExpertRows *rows,
+                         const Pending *pending) {
+    View gathered = planner_buffer(planner, id, rows->pairs, width);
+    Task *task =
+        planner_add(planner, TASK_GATHER_ROWS, launch_for_short_rows(rows->pairs, GATHER_ROW_THREADS));
     task->reads = BUFFER_BIT(BUFFER_SORTED_ROWS);
     task->gather_rows =
-        (GatherRows){.x = task_reads(task, gate_up->input.x, (size_t)gate_up->input.rows * gate->k),
-                     .row_bytes = gate->k * (int)sizeof(Bf16),
+        (GatherRows){.x = task_reads(task, x, (size_t)rows->pairs / pending->add.terms * width),
+                     .row_bytes = width * buffer_element_bytes(id),
                      .rows = task_reads(task, rows->tokens, rows->pairs),
                      .order = pending->add.rows,
                      .out = task_writes(task, gathered, gathered.elements)};
-    gate_up->input = (GemmInput){.x = gathered, .rows = rows->pairs};
+    return gathered;
+}
+
+/* TMA cannot gather rows, and a block's own threads are slower at it. So long runs that many blocks read are
+ * copied first. A matrix with a column order gathers as it permutes. */
+static void gather_long_runs(Planner *planner, GemmOp *gate_up, const GpuMatrix *gate,
+                             const Pending *pending) {
+    const ExpertRows *rows = gate_up->experts;
+    GemmInput gathered = {.rows = rows->pairs};
+    if (gate->orders) return;
+    if (rows->fp8_inputs)
+        gathered.fp8 = gather_pairs(planner, plan_fp8_input(planner, gate_up->input, gate->k),
+                                    BUFFER_EXPERT_IN_FP8, fp8_row_bytes(gate->k), rows, pending);
+    else if (planner->gpu->wgmma && rows->run_rows >= 128 && gate->n > 1024)
+        gathered.x = gather_pairs(planner, gate_up->input.x, BUFFER_EXPERT_IN, gate->k, rows, pending);
+    else
+        return;
+    gate_up->input = gathered;
     gate_up->gathers = false;
 }
 

@@ -1,5 +1,7 @@
 #include "backend/cuda/plan/gemm_tasks.h"
 
+#include "backend/cuda/plan/fp8_tasks.h"
+
 /* All but the addresses of activations. */
 static Gemm describe(const GemmOp *op) {
     const GpuMatrix *matrix = op->matrix;
@@ -41,18 +43,11 @@ static const ExpertRun *bind_runs(Task *task, const ExpertRows *experts) {
                       experts->run_count * sizeof(ExpertRun));
 }
 
-static Gemm bind_buffers(Task *task, Gemm gemm, const GemmOp *op) {
+Gemm bind_all_but_input(Task *task, Gemm gemm, const GemmOp *op) {
     bool adds = gemm.epilogue == EPILOGUE_ADD;
-    CHECK(buffer_type(op->input.x.id) == (gemm.norm.weight ? ELEMENT_F32 : ELEMENT_BF16));
     CHECK(buffer_type(op->y.id) == (adds || gemm.epilogue == EPILOGUE_F32 ? ELEMENT_F32 : ELEMENT_BF16));
     task->matrices[task->matrices[0] != NULL] = op->matrix;
 
-    const void *x = task_reads(task, op->input.x,
-                               extent(op->input.rows, gemm.x_stride, gemm.heads, gemm.x_head_step, gemm.k));
-    if (gemm.norm.weight)
-        gemm.norm.x = x;
-    else
-        gemm.x = x;
     int width = gemm.epilogue == EPILOGUE_GLU ? gemm.n / 2 : ROUND_UP(gemm.n, 2);
     size_t results = extent(gemm.m, gemm.y_stride, gemm.heads, gemm.y_head_step, width);
     gemm.y = (adds || gemm.epilogue == EPILOGUE_GATED ? task_updates : task_writes)(task, op->y, results);
@@ -64,6 +59,17 @@ static Gemm bind_buffers(Task *task, Gemm gemm, const GemmOp *op) {
         task->reads |= matrix_buffers(op->matrix);
     }
     return gemm;
+}
+
+static Gemm bind_buffers(Task *task, Gemm gemm, const GemmOp *op) {
+    CHECK(buffer_type(op->input.x.id) == (gemm.norm.weight ? ELEMENT_F32 : ELEMENT_BF16));
+    const void *x = task_reads(task, op->input.x,
+                               extent(op->input.rows, gemm.x_stride, gemm.heads, gemm.x_head_step, gemm.k));
+    if (gemm.norm.weight)
+        gemm.norm.x = x;
+    else
+        gemm.x = x;
+    return bind_all_but_input(task, gemm, op);
 }
 
 static RegisterGemv shape_register_gemv(Task *task, Gemm gemm) {
@@ -232,9 +238,11 @@ static void permute_input(Planner *planner, GemmOp *op) {
 void plan_gemm(Planner *planner, GemmOp op) {
     if (op.matrix->orders) permute_input(planner, &op);
     Gemm gemm = describe(&op);
+    bool fp8 = op.experts ? op.experts->fp8_inputs : gets_fp8_inputs(planner, op.matrix);
+    if (fp8) op.input.fp8 = plan_fp8_input(planner, op.input, gemm.k);
     for (unsigned codes = op.matrix->codes; codes; codes &= codes - 1) {
         gemm.weights.code = __builtin_ctz(codes);
-        add_gemm(planner, gemm, &op);
+        (fp8 ? plan_fp8_gemm : add_gemm)(planner, gemm, &op);
     }
 }
 

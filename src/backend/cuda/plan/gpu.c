@@ -67,6 +67,7 @@ bool gpu_by_name(const char *name, Gpu *gpu, Error *error) {
     for (const Card *card = CARDS; card < CARDS + COUNT_OF(CARDS); card++) {
         if (!same_name(name, card->name) && !same_name(name, card->alias)) continue;
         *gpu = (Gpu){.compute_capability = card->compute_capability,
+                     .fp8 = card->compute_capability >= 89,
                      .sms = card->sms,
                      .shared_per_sm = card->shared_kb * 1024,
                      .shared_per_block = card->shared_kb * 1024 - RESERVED_SHARED_BYTES,

@@ -12,6 +12,7 @@ typedef struct {
     size_t l2_bytes;
     double bandwidth;               /* the memory's nominal bytes a second */
     size_t total_bytes, free_bytes; /* before nibble took any */
+    bool fp8;                       /* it has FP8 tensor cores, and this build has kernels for them */
     bool unified_memory;            /* it shares the host's memory */
 
     /* Set by gpu_configure. */
@@ -44,6 +45,15 @@ bool gpu_configure(Gpu *gpu, const GpuOptions *options, Error *error);
 
 /* Whether an SM has room for only one block of the usual size, as on every card with 100 KB. */
 static inline bool gpu_has_small_sms(const Gpu *gpu) { return gpu->shared_per_sm < 128 * 1024; }
+
+/* As in Limits. Scaling a group's sums takes time from Hopper's tensor cores, so with shorter groups BF16 is
+ * faster there. */
+static inline int gpu_fp8_group(const Gpu *gpu) { return gpu->wgmma ? 128 : 32; }
+
+/* Hopper and the B200 run an FP8 mma.sync on their 16-bit tensor cores. */
+static inline bool gpu_gains_from_fp8(const Gpu *gpu) {
+    return gpu->fp8 && (gpu->wgmma || gpu->compute_capability == 89 || gpu->compute_capability >= 120);
+}
 
 /* Blocks with so much shared memory that fit an SM together, up to `most`, which their registers allow. 0 if
  * a block may not have so much. */

@@ -130,6 +130,7 @@ static bool lower_mla(Lowering *lowering, const Mla *mla, GpuMla *layer) {
     layer->keys = place_heads(uploads, mla->kv_b, keys);
     layer->values = place_heads(uploads, mla->kv_b, values);
     if (lowering->model->attention.has_long_chunks) layer->kv_b = lower_matrix(lowering, mla->kv_b);
+    layer->kv_b.fp8_group = 0;
     layer->o = place_linear(uploads, mla->o);
     layer->q_norm = lower_norm(lowering, mla->q_norm, layer->q_b.k);
     layer->kv_norm = lower_norm(lowering, mla->kv_norm, mla->latent_dim);
@@ -227,6 +228,7 @@ static void lower_moe(Lowering *lowering, const Op *op, GpuMoe *layer) {
     Projection routers = place_projection(lowering->uploads, linears, moe->shared_gate ? 2 : 1);
     layer->router = routers.parts[0];
     layer->shared_gate = routers.parts[1];
+    layer->router.fp8_group = layer->shared_gate.fp8_group = 0;
     layer->shared_gate_at = routers.count == 1 ? moe->expert_count : ROUND_UP(moe->expert_count, 2);
     layer->choice_bias = place_vector(lowering->uploads, moe->choice_bias, moe->expert_count * sizeof(float));
     layer->offloaded = offloaded;

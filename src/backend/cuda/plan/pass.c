@@ -82,6 +82,9 @@ static void add_and_norm(Pass *pass, Norm norm) {
     op.norm = norm;
     if (norm.kind != NORM_NONE)
         op.out = pass->normed = planner_buffer(pass->planner, BUFFER_NORMED, op.rows, op.width);
+    if (norm.kind != NORM_NONE && pass->planner->fp8_inputs)
+        op.fp8_out = planner_buffer(pass->planner, BUFFER_NORMED_FP8, op.rows, fp8_row_bytes(op.width));
+    if (norm.kind != NORM_NONE) pass->normed_fp8 = op.fp8_out;
     plan_norm(pass->planner, op);
     pass->pending = (Pending){0};
 }
@@ -103,7 +106,7 @@ GemmInput pass_input(Pass *pass, const GpuLayer *layer, bool may_fuse) {
                  can_fuse_norm(pass->planner->gpu, pass->count, matrix_rows, pass->program->hidden);
     add_and_norm(pass, fused ? (Norm){0} : layer->norm);
     if (fused) return (GemmInput){.x = pass->residual, .rows = pass->count, .norm = layer->norm};
-    return (GemmInput){.x = pass->normed, .rows = pass->count};
+    return (GemmInput){.x = pass->normed, .fp8 = pass->normed_fp8, .rows = pass->count};
 }
 
 void pass_output(const Pass *pass, const GpuMatrix *matrix, View x, float scale) {

@@ -23,7 +23,7 @@ typedef struct {
     View sums;            /* where operations add their results: the residual stream itself, with one rank */
     View background_sums; /* only for one of two halves (halves.h) */
     Pending pending;
-    View normed; /* the latest norm's result */
+    View normed, normed_fp8; /* the latest norm's result; the second with Planner.fp8_inputs */
     PassStreams streams;
 
     /* From pass_embed on. */

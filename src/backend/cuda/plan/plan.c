@@ -134,8 +134,9 @@ static void probe_entries_below(Probe *probe, int rows, int count, int end) {
                                     .samples = 1,
                                     .mask = -1};
     }
-    probe_class(probe, &(Step){.entries = probe->entries, .entry_count = count},
-                (StepClass){.entries = count});
+    for (int fp8 = 0; fp8 <= (limits->fp8_group && rows >= FP8_INPUT_PROMPT_ROWS); fp8++)
+        probe_class(probe, &(Step){.entries = probe->entries, .entry_count = count},
+                    (StepClass){.entries = count, .long_prompt = fp8});
 }
 
 /* The chunk both in the pages and as a long one, where its position decides that. */

@@ -12,6 +12,7 @@ typedef struct {
     Part part;            /* of the next tasks */
     BufferSet beginning;  /* for the next task */
     const Tiling *tiling; /* for tests and tuning; NULL, or one that does not fit, chooses by shape */
+    bool fp8_inputs;      /* for the next GEMMs, where their matrices take them */
     TilingCache tilings;
 } Planner;
 
@@ -30,4 +31,11 @@ void planner_finish(Planner *planner, const Workspaces *workspaces);
 /* A launch with a thread for each item. */
 static inline Launch launch_for_each(int items, int threads) {
     return (Launch){.grid.x = CEIL_DIV(items, threads), .threads = threads};
+}
+
+/* Up to four rows share a block, since starting a block takes longer than copying a short row. None is left
+ * over. */
+static inline Launch launch_for_short_rows(int rows, int row_threads) {
+    int sharing = 1 << __builtin_ctz(rows | 4);
+    return (Launch){.grid.x = rows / sharing, .threads = sharing * row_threads};
 }

@@ -67,7 +67,8 @@ static int first_sparse_position(const Program *program) {
     return position;
 }
 
-bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, Error *error) {
+bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, bool fp8_inputs,
+                     Error *error) {
     *report = (GpuReport){.inventory = inventory_take(program, gpu_can_fuse)};
     report->kinds = xcalloc(report->inventory.count, sizeof *report->kinds);
     if (!gpu) return true;
@@ -77,6 +78,7 @@ bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, 
     Limits limits = {.max_len = position + max_tokens,
                      .max_slots = 1,
                      .max_rows = max_tokens,
+                     .fp8_group = fp8_inputs ? gpu_fp8_group(gpu) : 0,
                      .drafts = program->draft_op_count > 0};
     GpuPlan plan;
     bool ok = gpu_plan_open(&plan, &(GpuPlanOptions){.program = program, .gpu = gpu, .limits = &limits}, NULL,
@@ -86,8 +88,12 @@ bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, 
     for (int size = 0; ok && size < REPORT_SIZES; size++) {
         int tokens = REPORT_TOKENS[size];
         Entry entry = {.position = position, .rows = tokens, .scored = tokens, .samples = 1, .mask = -1};
-        StepClass class = {.entries = 1, .mtp_drafts = limits.drafts, .sharing = SHARE_WHOLE_ROWS};
-        GpuBatch batch = batch_write(&plan.batch, &(Step){.entries = &entry, .entry_count = 1}, class, bytes);
+        Step step = {.entries = &entry, .entry_count = 1};
+        StepClass class = {.entries = 1,
+                           .long_prompt = step_suits_fp8_inputs(&step),
+                           .mtp_drafts = limits.drafts,
+                           .sharing = SHARE_WHOLE_ROWS};
+        GpuBatch batch = batch_write(&plan.batch, &step, class, bytes);
         plan_step(&plan, &batch, &list);
         for (size_t i = 0; i < report->inventory.count; i++)
             report_kind(&plan, &list, &report->inventory.kinds[i], size, &report->kinds[i]);

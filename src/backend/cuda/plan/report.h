@@ -22,5 +22,6 @@ typedef struct {
 
 /* With a NULL `gpu`, only the inventory; the rest is zeros. False if the GPU cannot run the program. Free it
  * either way. */
-bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, Error *error);
+bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, bool fp8_inputs,
+                     Error *error);
 void gpu_report_free(GpuReport *report);

@@ -25,11 +25,12 @@ void plan_norm(Planner *planner, NormOp op) {
     /* Few rows end soonest with many threads each. Many rows need small blocks, to keep enough loads in
      * flight. */
     bool few = op.rows <= planner->gpu->sms || planner->gpu->invariant;
-    int vectors = few && op.width <= MAX_HIDDEN / 2 ? 2 : 4;
+    int vectors = few && op.width <= MAX_HIDDEN / 2 && !op.fp8_out.data ? 2 : 4;
     int threads = ROUND_UP(CEIL_DIV(op.width / 4, vectors), WARP_THREADS);
     Task *task = planner_add(planner, TASK_NORM, (Launch){.grid.x = op.rows, .threads = threads});
     task->norm = bind_rows(task, &op);
     task->norm.vectors = vectors;
+    if (op.fp8_out.data) task->norm.fp8_out = task_writes(task, op.fp8_out, op.fp8_out.elements);
     if (op.pending.add.values) task->writes |= BUFFER_BIT(op.x.id);
 }
 

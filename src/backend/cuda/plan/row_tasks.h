@@ -11,6 +11,7 @@ typedef struct {
     Pending pending;       /* added to x first */
     Norm norm;             /* with NORM_NONE there is no `out` */
     View out;
+    View fp8_out; /* for plan_norm: the same rows for the FP8 GEMMs, if it has data */
 } NormOp;
 
 void plan_norm(Planner *planner, NormOp op);

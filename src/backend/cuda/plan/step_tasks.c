@@ -122,7 +122,8 @@ static void add_eh_proj(Pass *pass, const GpuLayer *layer, Norm final_norm) {
 static Pass keep_last_rows(Pass *all, View last_rows) {
     pass_flush(all);
     Pass few = pass_start(all->planner, all->plan, all->batch, &all->batch->further, BUFFER_DRAFT_RESIDUAL);
-    Task *task = planner_add(all->planner, TASK_GATHER_ROWS, (Launch){.grid.x = few.count, .threads = 64});
+    Task *task = planner_add(all->planner, TASK_GATHER_ROWS,
+                             (Launch){.grid.x = few.count, .threads = GATHER_ROW_THREADS});
     task->gather_rows = (GatherRows){.x = task_reads(task, all->residual, all->residual.elements),
                                      .row_bytes = all->program->hidden * (int)sizeof(float),
                                      .rows = task_reads(task, last_rows, few.count),
@@ -181,6 +182,7 @@ static void add_drafts(Pass *pass) {
 static bool start_step(StepPlanner *step, GpuPlan *plan, const GpuBatch *batch, TaskList *list) {
     *step = (StepPlanner){.plan = plan, .planner = planner_start(&plan->gpu, &plan->scratch, list)};
     if (!batch->step.row_count) return false;
+    step->planner.fp8_inputs = plan->sizes.limits.fp8_group && batch->class.long_prompt;
     step->pass = pass_start(&step->planner, plan, batch, &batch->step, BUFFER_RESIDUAL);
     pass_enter(&step->pass, PART_EMBED);
     plan_first_stream(&step->pass);
@@ -200,6 +202,7 @@ void plan_rest_of_step(StepPlanner *step) {
     TaskList *list = step->planner.list;
     if (!pass->batch) return;
     add_layers(step, pass->program->op_count);
+    step->planner.fp8_inputs = false;
     pass_flush(pass);
     list->first_sampling = list->count;
     plan_sampling(pass, &step->plan->model.layers[pass->program->op_count - 1]);

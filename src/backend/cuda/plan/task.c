@@ -21,6 +21,8 @@ const char *task_kernel_label(const Task *task) {
     case TASK_STREAM_GEMV_PAIR: return "matvec";
     case TASK_MMA_GEMM: return "mma";
     case TASK_WGMMA_GEMM: return "wgmma";
+    case TASK_FP8_MMA_GEMM: return "mma8";
+    case TASK_FP8_WGMMA_GEMM: return "wgmma8";
     case TASK_DIRECT_UP:
     case TASK_DIRECT_DOWN: return "direct";
     default: return NULL;
@@ -33,6 +35,8 @@ int task_gemms(Task *task, Gemm *gemms[2]) {
     case TASK_STREAM_GEMV: gemms[0] = &task->stream_gemv.gemm; return 1;
     case TASK_MMA_GEMM: gemms[0] = &task->mma_gemm.gemm; return 1;
     case TASK_WGMMA_GEMM: gemms[0] = &task->wgmma_gemm.gemm; return 1;
+    case TASK_FP8_MMA_GEMM: gemms[0] = &task->fp8_mma_gemm.gemm; return 1;
+    case TASK_FP8_WGMMA_GEMM: gemms[0] = &task->fp8_wgmma_gemm.gemm; return 1;
     case TASK_ABSORB_AND_STORE: gemms[0] = &task->absorb_and_store.absorb.gemm; return 1;
     case TASK_STREAM_GEMV_PAIR:
         gemms[0] = &task->stream_gemv_pair.parts[0].gemm;

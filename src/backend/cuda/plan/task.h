@@ -5,6 +5,7 @@
 #include "backend/cuda/kernels/attention/contiguous.h"
 #include "backend/cuda/kernels/attention/paged.h"
 #include "backend/cuda/kernels/delta/delta_rule.h"
+#include "backend/cuda/kernels/gemm/fp8.h"
 #include "backend/cuda/kernels/gemm/mma.h"
 #include "backend/cuda/kernels/gemm/wgmma.h"
 #include "backend/cuda/kernels/moe/direct.h"
@@ -46,6 +47,9 @@
     ROW(TASK_STREAM_GEMV_PAIR, stream_gemv_pair, StreamGemvPair)                                             \
     ROW(TASK_MMA_GEMM, mma_gemm, MmaGemm)                                                                    \
     ROW(TASK_WGMMA_GEMM, wgmma_gemm, WgmmaGemm)                                                              \
+    ROW(TASK_ROUND_ROWS, round_rows, RoundRows)                                                              \
+    ROW(TASK_FP8_MMA_GEMM, fp8_mma_gemm, Fp8Gemm)                                                            \
+    ROW(TASK_FP8_WGMMA_GEMM, fp8_wgmma_gemm, Fp8Gemm)                                                        \
     ROW(TASK_STORE_KV, store_kv, StoreKv)                                                                    \
     ROW(TASK_STORE_LATENT, store_latent, StoreLatent)                                                        \
     ROW(TASK_ABSORB_AND_STORE, absorb_and_store, AbsorbAndStore)                                             \

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "backend/fp8_inputs.h"
+
 void uploads_free(Uploads *uploads) {
     for (size_t i = 0; i < uploads->vector_count; i++) free(uploads->vectors[i].data);
     free(uploads->vectors);
@@ -119,7 +121,8 @@ static GpuMatrix place_fused(Uploads *uploads, Fusion fusion) {
     GpuMatrix placed = {.n = fused_rows(fusion),
                         .k = first->cols,
                         .padding = padding_of(first),
-                        .offloaded = fusion.host != 0};
+                        .offloaded = fusion.host != 0,
+                        .fp8_group = TILE_COLS};
 
     int sets = MAX(fusion.experts, 1);
     TiledMatrix tiled[MAX_EXPERTS];
@@ -128,6 +131,9 @@ static GpuMatrix place_fused(Uploads *uploads, Fusion fusion) {
         size_t bytes = size_fused(fusion, set, &tiled[set]);
         starts[set + 1] = starts[set] + (fusion.host ? fusion.host_step : bytes);
         placed.codes |= 1U << tiled[set].code;
+        bool suits =
+            matrix_suits_fp8_inputs(fusion.linears[(size_t)set * fusion.count].matrix, FP8_INPUT_LEAST_GROUP);
+        placed.fp8_group = MIN(placed.fp8_group, suits ? 1 << tiled[set].group_shift : 0);
     }
     placed.bytes = starts[sets];
     placed.alike = true;

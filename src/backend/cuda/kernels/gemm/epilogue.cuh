@@ -32,11 +32,8 @@ DEVICE void red_add(float *y, float a, float b) {
 #endif
 }
 
-/* Applies the scale, the bias, the limit and p.epilogue to one strip's accumulators, and writes them. */
-template <int TILES>
-DEVICE void epilogue(const Gemm &p, const TokenTile &tokens, int strip, float (&acc)[TILES][4]) {
-    int row = strip * STRIP_ROWS + threadIdx.x % 32 / 4 * 2;
-    if (row >= p.n) return;
+/* Applies the scale, the bias and the limit. `row` is the lane's first, and is below p.n. */
+template <int TILES> DEVICE void adjust_sums(const Gemm &p, int row, float (&acc)[TILES][4]) {
     if (p.bias || p.scale != 1) {
         float2 bias = p.bias ? *(const float2 *)(p.bias + row) : float2{};
 #pragma unroll
@@ -50,12 +47,28 @@ DEVICE void epilogue(const Gemm &p, const TokenTile &tokens, int strip, float (&
         for (int i = 0; i < 4 * TILES; i++)
             acc[i / 4][i % 4] = fminf(fmaxf(acc[i / 4][i % 4], i % 4 < 2 ? least.x : least.y), p.limit);
     }
-    if (p.epilogue == EPILOGUE_BF16)
+}
+
+/* Applies the scale, the bias, the limit and p.epilogue to one strip's accumulators, and writes them. */
+template <int TILES>
+DEVICE void epilogue(const Gemm &p, const TokenTile &tokens, int strip, float (&acc)[TILES][4]) {
+    int row = strip * STRIP_ROWS + threadIdx.x % 32 / 4 * 2;
+    if (row >= p.n) return;
+    adjust_sums(p, row, acc);
+
+    /* Under each store's condition, one token's silu could not start before the last had ended. */
+    constexpr bool ACTIVATES_FIRST = TILES >= 8;
+    if (ACTIVATES_FIRST && p.epilogue == EPILOGUE_GLU) {
+#pragma unroll
+        for (int i = 0; i < 2 * TILES; i++)
+            acc[i / 2][i % 2] = silu(acc[i / 2][i % 2]) * acc[i / 2][i % 2 + 2];
+        for_each_token<Bf16>(p, tokens, row / 2, acc, [](Bf16 *y, float a, float) { __stcg(y, to_bf16(a)); });
+    } else if (p.epilogue == EPILOGUE_BF16)
         for_each_token<Bf16>(p, tokens, row, acc,
                              [](Bf16 *y, float a, float b) { __stcg((uint32_t *)y, to_bf16x2(a, b)); });
     else if (p.epilogue == EPILOGUE_ADD)
         for_each_token<float>(p, tokens, row, acc, [](float *y, float a, float b) { red_add(y, a, b); });
-    else if (p.epilogue == EPILOGUE_GLU)
+    else if (!ACTIVATES_FIRST && p.epilogue == EPILOGUE_GLU)
         for_each_token<Bf16>(p, tokens, row / 2, acc,
                              [](Bf16 *y, float gate, float up) { __stcg(y, to_bf16(silu(gate) * up)); });
     else if (p.epilogue == EPILOGUE_F32)

@@ -22,11 +22,13 @@ void launch_permute_columns(const Launch *launch, const PermuteColumns *p) {
 static __global__ void gather_rows(const uint4 *__restrict__ x, int vectors, const int32_t *rows,
                                    const int32_t *order, uint4 *__restrict__ out) {
     pdl_launch_and_wait();
-    int row = order ? __ldcg(order + blockIdx.x) : blockIdx.x;
+    int number = (blockIdx.x * blockDim.x + threadIdx.x) / GATHER_ROW_THREADS;
+    int row = order ? __ldcg(order + number) : number;
     if (row < 0) return;
     const uint4 *from = x + (size_t)__ldcg(rows + row) * vectors;
 #pragma unroll 4
-    for (int i = threadIdx.x; i < vectors; i += blockDim.x) out[(size_t)row * vectors + i] = __ldcg(from + i);
+    for (int i = threadIdx.x % GATHER_ROW_THREADS; i < vectors; i += GATHER_ROW_THREADS)
+        out[(size_t)row * vectors + i] = __ldcg(from + i);
 }
 
 void launch_gather_rows(const Launch *launch, const GatherRows *p) {

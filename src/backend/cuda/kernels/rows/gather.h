@@ -23,11 +23,13 @@ typedef struct {
     const void *x;
     int row_bytes; /* a multiple of 16 */
     const int32_t *rows;
-    /* NULL, or the i of each block; negative ones are skipped. Copies of one row should be neighbours in it,
+    /* NULL, or the i of each copy; negative ones are skipped. Copies of one row should be neighbours in it,
      * so that the row is read from memory once. */
     const int32_t *order;
     void *out;
 } GatherRows;
+
+enum { GATHER_ROW_THREADS = 64 };
 
 void launch_gather_rows(const Launch *launch, const GatherRows *gather);
 C_END

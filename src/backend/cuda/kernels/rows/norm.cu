@@ -1,5 +1,5 @@
-#include "backend/cuda/kernels/common/primitives.cuh"
 #include "backend/cuda/kernels/ranks/all_reduce.h"
+#include "backend/cuda/kernels/rows/fp8_rows.cuh"
 #include "backend/cuda/kernels/rows/norm.h"
 
 /* A pending residual add. With PendingAdd.rows, lane j of each warp has the row and the weight of term j. */
@@ -49,7 +49,8 @@ struct PendingTerms {
 static_assert(MAX_TOP_K <= 32);
 
 /* A block for each row, which stays in registers: VECTORS times four values a thread. */
-template <int VECTORS> static __global__ void __launch_bounds__(1024) norm_rows(const NormRows p) {
+template <int VECTORS, bool FP8 = false>
+static __global__ void __launch_bounds__(1024) norm_rows(const NormRows p) {
     pdl_launch_dependents();
 
     /* Before the PDL wait, the norm's weights and the pending terms. */
@@ -101,14 +102,20 @@ template <int VECTORS> static __global__ void __launch_bounds__(1024) norm_rows(
     /* Scale and write. */
     uint2 *out = (uint2 *)(p.out + (size_t)blockIdx.x * p.hidden) + threadIdx.x;
 #pragma unroll
-    for (int i = 0; i < VECTORS; i++)
-        if (valid[i])
-            out[i * blockDim.x] = {to_bf16x2(x[i].x * factor * weight[i].x, x[i].y * factor * weight[i].y),
-                                   to_bf16x2(x[i].z * factor * weight[i].z, x[i].w * factor * weight[i].w)};
+    for (int i = 0; i < VECTORS; i++) {
+        x[i] = valid[i] ? float4{x[i].x * factor * weight[i].x, x[i].y * factor * weight[i].y,
+                                 x[i].z * factor * weight[i].z, x[i].w * factor * weight[i].w}
+                        : float4{};
+        if (valid[i]) out[i * blockDim.x] = {to_bf16x2(x[i].x, x[i].y), to_bf16x2(x[i].z, x[i].w)};
+    }
+    if constexpr (FP8) store_fp8_row(p.fp8_out + (size_t)blockIdx.x * fp8_row_bytes(p.hidden), p.hidden, x);
 }
 
 void launch_norm(const Launch *launch, const NormRows *p) {
-    if (p->vectors == 2)
+    CHECK(!p->fp8_out || p->vectors == 4);
+    if (p->fp8_out)
+        launch_kernel<norm_rows<4, true>>(launch, *p);
+    else if (p->vectors == 2)
         launch_kernel<norm_rows<2>>(launch, *p);
     else
         launch_kernel<norm_rows<4>>(launch, *p);

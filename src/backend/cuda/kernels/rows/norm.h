@@ -27,7 +27,8 @@ typedef struct {
     PendingAdd pending;  /* added first; not with `rows` */
     Norm norm;           /* NORM_NONE only adds */
     Bf16 *out;
-    int vectors; /* of four values, that each thread keeps in registers: 2 or 4 */
+    uint8_t *fp8_out; /* the same rows as in fp8_rows.h; or NULL */
+    int vectors;      /* of four values, that each thread keeps in registers: 2 or 4 */
 } NormRows;
 
 void launch_norm(const Launch *launch, const NormRows *norm);

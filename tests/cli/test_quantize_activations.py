@@ -1,0 +1,64 @@
+"""Where prefill gets 8-bit activations, and that `nibble check` tests them."""
+
+import json
+
+import pytest
+from support import families
+from support.cases import CASES
+from support.formats import CompressedTensors, Gptq
+from support.minifloats import Fp8
+
+
+@pytest.mark.parametrize("name", ["fp8-block-ct", "fp8-block-ragged"])
+def test_check_holds_them_against_the_plain_path(nibble, tmp_path, device, name):
+    if device == "plain":
+        pytest.skip("the plain path is the reference")
+    folder = CASES[name].build().write(tmp_path)
+    run = nibble("check", folder, "--device", device, "--quantize-activations", 8)
+    assert run.returncode == 0 and "4 prompts, FP8" in run.stdout, run.stdout + run.stderr
+    assert ("mma8" in run.stdout) == (device == "cuda")
+
+
+def with_inputs(bits):
+    config = CompressedTensors(group=128).config()
+    config["config_groups"]["group_0"]["input_activations"] = {"num_bits": bits, "type": "float"}
+    return config
+
+
+@pytest.mark.parametrize(
+    ("settings", "card", "flags", "kernel"),
+    [
+        (Fp8("block").config(), "H100", [], "wgmma8"),
+        (Fp8("block").config(), "RTX 5090", [], "mma8"),
+        (Fp8("block").config(), "A100", [], "mma"),
+        (Fp8("block").config(), "B200", [], "mma"),
+        (Fp8("block").config(), "H100", ["--quantize-activations", 16], "wgmma"),
+        (Fp8("block").config(), "H100", ["--batch-invariant"], "wgmma"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "H100", [], "wgmma8"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "H100", [], "wgmma"),
+        (Fp8("channel", "compressed-tensors").config(), "H100", [], "wgmma"),
+        (with_inputs(8), "H100", [], "wgmma8"),
+        (with_inputs(16), "H100", [], "wgmma"),
+        (Gptq(group=128).config(), "H100", [], "wgmma"),
+        (Gptq(group=32).config(), "H100", ["--quantize-activations", 8], "wgmma"),
+        (Gptq(group=32).config(), "RTX 4090", ["--quantize-activations", 8], "mma8"),
+        (Gptq(group=128).config(), "H100", ["--quantize-activations", 8], "wgmma8"),
+        (Gptq(bits=8).config(), "H100", ["--quantize-activations", 8], "wgmma"),
+    ],
+)
+def test_the_checkpoint_the_card_and_the_flag_decide(nibble, tmp_path, settings, card, flags, kernel):
+    config = families.llama(hidden_size=2048, intermediate_size=4096, quantization_config=settings)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = json.loads(nibble("inspect", tmp_path, "--json", "--gpu", card, *flags).stdout)
+    kernels = {matrix["role"]: matrix["kernels"] for matrix in found["matrices"]}
+    assert kernels["down"]["2048"] == kernel
+    assert "8" not in kernels["down"]["32"] + kernels["head"]["2048"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--gpu", "A100"], "8.9 or newer"), (["--gpu", "H100", "--batch-invariant"], "depend on the batch")],
+)
+def test_the_flag_is_refused_where_it_cannot_work(nibble, tiny_model, flags, message):
+    run = nibble("inspect", tiny_model, "--quantize-activations", 8, *flags)
+    assert run.returncode == 1 and message in run.stderr
