@@ -63,6 +63,7 @@ ExpertRows plan_routing(Planner *planner, const ExpertsOp *op, Pending *pending)
             (Launch){.grid.x = 1,
                      .threads = MAX(WARP_THREADS * route.tokens, ROUND_UP(route.expert_count, WARP_THREADS))};
     Task *task = planner_add(planner, TASK_TOP_K, launch);
+    task->reads = task->early_reads = BUFFER_BIT(BUFFER_BATCH);
     Route *arguments = &task->top_k;
     *arguments = route;
     arguments->logits = task_reads(task, op->logits, logit_count(&route));

@@ -141,7 +141,9 @@ void plan_moe(Pass *pass, const GpuLayer *layer) {
                                    .expert_count = moe->expert_count,
                                    .top_k = moe->top_k,
                                    .experts_before = moe->experts_before,
-                                   .experts_after = moe->experts_after}};
+                                   .experts_after = moe->experts_after,
+                                   .rows = pass->rows->rows,
+                                   .spare_slot = pass->plan->sizes.limits.max_slots}};
     pass_enter(pass, PART_ROUTER);
     if (!runs_experts_directly(pass->planner->gpu, experts.experts, pass->count, moe->top_k))
         add_sorted_moe(pass, layer, &experts);

@@ -87,18 +87,20 @@ struct CountingSort {
     }
 };
 
-/* A warp for each token, and a lane for each of its pairs. Before the PDL wait it reads only the bias. */
+/* A warp for each token, and a lane for each of its pairs. Before the PDL wait it reads only the bias and the
+ * rows. */
 template <int PER_LANE, bool SORTS>
 static __global__ void __launch_bounds__(1024) route_top_k(const __grid_constant__ Route p) {
     pdl_launch_dependents();
     int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     int pair = token * p.top_k + threadIdx.x % 32;
     bool has_pair = token < p.tokens && threadIdx.x % 32 < p.top_k;
+    bool pads = p.rows && token < p.tokens && p.rows[token].slot == p.spare_slot;
     Router<PER_LANE> router(p);
     auto find_expert = [&] {
         pdl_wait();
         if (token >= p.tokens) return 0;
-        router.load(p, token);
+        router.load(p, pads ? 0 : token);
         int expert = router.top_k(p);
         float weight = router.weight(p, expert);
         if (has_pair) p.top_k_weights[pair] = weight;

@@ -2,6 +2,7 @@
  * order is that of the tokens, so the same step always gives the same runs. */
 #pragma once
 
+#include "backend/cuda/kernels/batch/slots.h"
 #include "backend/cuda/kernels/gemm/gemm.h"
 
 C_BEGIN
@@ -16,6 +17,10 @@ typedef struct {
     float scale;
     int expert_count, top_k, experts_before, experts_after;
     int run_rows, max_runs;
+
+    /* Rows that pad a step take the first token's experts, so that no more are read for them. */
+    const BatchRow *rows; /* or NULL */
+    int spare_slot;
 
     int32_t *top_k_ids;   /* out, [tokens][top_k] */
     int32_t *sorted_rows; /* out, [tokens][top_k]: the pair's row, or -1 if its expert is not resident */
