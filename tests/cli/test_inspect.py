@@ -96,7 +96,8 @@ def test_the_ceiling_follows_from_the_shapes(inspect, command_a):
     weights = (packed + 2 * math.prod(shapes["model.embed_tokens.weight"])) / 2
     cache = (16 * 262144 + 48 * 4096) * 2 * 4 * 128 * 2  # three layers in four have a window
     assert found["formats_from"] == "config" and found["longest_context"] == 262144
-    assert found["weight_bytes"] == pytest.approx(weights, rel=2e-4)  # the norms too
+    head_in_8_bits = math.prod(shapes["model.embed_tokens.weight"]) * (1 + 2 / 128) / 2
+    assert found["weight_bytes"] == pytest.approx(weights + head_in_8_bits, rel=2e-4)  # the norms too
     assert found["ceiling"] == pytest.approx(1792e9 / weights, rel=1e-4)
     assert found["ceiling_at_longest"] == pytest.approx(1792e9 / (weights + cache), rel=1e-4)
     share = (2 * 128 + 4) / (2 * 128 * 2)  # of a head's bytes, with its two scales
