@@ -332,11 +332,11 @@ static void check_codes(void **state) {
 
 /* Small enough for racecheck. With so few SMs there are few splits, so the kernels go round their rings. */
 static void check_short_lap(void **state) {
-    check_case(*state, (Case){.position = 400, .rows = 2, .sms = 2});
+    check_case(*state, (Case){.position = 600, .rows = 7, .sms = 8});
 }
 
 static void check_short_lap_of_codes(void **state) {
-    check_case(*state, (Case){.position = 650, .rows = 2, .type = CACHE_INT8, .sms = 2});
+    check_case(*state, (Case){.position = 600, .rows = 7, .type = CACHE_INT8, .sms = 8});
 }
 
 static void check_longest_context(void **state) {
@@ -373,6 +373,7 @@ int main(int argc, char **argv) {
         {.name = "8 bits, heads of 256", .test_func = check_codes, .initial_state = &wide},
         {.name = "8 bits, latents", .test_func = check_codes, .initial_state = &latent},
         {.name = "short lap, heads of 128", .test_func = check_short_lap, .initial_state = &usual},
+        {.name = "short lap, heads of 256", .test_func = check_short_lap, .initial_state = &wide},
         {.name = "short lap, latents", .test_func = check_short_lap, .initial_state = &latent},
         {.name = "short lap of 8 bits, heads of 128",
          .test_func = check_short_lap_of_codes,

@@ -100,6 +100,7 @@ DEVICE void run_score_warp(const PagedAttention &p, const BlockWork &work, const
     for (int i = 0; i < 4; i++) queries[i / 2][i % 2] = {p, work.tile, work.kv_head, index ^ (8 * i)};
     pdl_wait();
     if (query_tile / 2 * 32 >= work.tile.count) {
+#pragma unroll 1
         for (int stage = 0; stage <= ring.count; stage++) stage_barrier();
         return;
     }
@@ -192,7 +193,8 @@ DEVICE void run_value_warp(const PagedAttention &p, const BlockWork &work, Recor
 #pragma unroll
         for (int which = 0; which < 2; which++)
             find_result<S>(p, again, 16 * query_tile + 8 * which + row)
-                .write_values(p, warp * VALUE_TILES * 8, which, acc[query_tile], which ? sums.y : sums.x);
+                .write_values(p, threadIdx.x / 32 * VALUE_TILES * 8, which, acc[query_tile],
+                              which ? sums.y : sums.x);
     }
 }
 
