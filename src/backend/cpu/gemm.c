@@ -160,7 +160,8 @@ static int panel_ranges(const CpuGemm *gemm) {
 /* The weights of a GEMM's second pass over each panel, or NULL. */
 static const Packed *second_weights(const Kernels *kernels, const CpuGemm *gemm) {
     if (!gemm->precise) return gemm->up;
-    return kernels->remainder && code_is_integer(gemm->weights->matrix->format.code) ? gemm->weights : NULL;
+    return kernels->remainder && takes_8_bit_inputs(gemm->weights->matrix->format.code) ? gemm->weights
+                                                                                        : NULL;
 }
 
 static void run_task(void *argument, int index, int worker) {

@@ -29,6 +29,11 @@ static inline const void *stored_vector(const Stored *vectors, int i, size_t val
            value_bytes * (i % PAGE_TOKENS) * vectors->stride;
 }
 
+/* Whether the vector kernels multiply such codes as integers. */
+static inline bool takes_8_bit_inputs(CodeType code) {
+    return code == CODE_INT4 || code == CODE_INT8 || code == CODE_FP4;
+}
+
 /* Bytes from one prepared input to the next. The extra line keeps them out of each other's cache sets. */
 static inline size_t input_bytes(int cols) { return (size_t)(cols + BLOCK_COLS - 1) / BLOCK_COLS * 128 + 64; }
 
@@ -45,7 +50,7 @@ typedef struct {
     /* Turns a vector, already in the matrix's column order, into what `multiply` reads. The form depends only
      * on the matrix's code type and columns. */
     void (*prepare)(const Matrix *matrix, const float *x, void *input);
-    /* What `prepare` rounds away for integer codes, or NULL if it rounds nothing. out may be x. */
+    /* What `prepare` rounds away for 8-bit inputs, or NULL if it rounds nothing. out may be x. */
     void (*remainder)(const float *x, int count, float *out);
     /* out[r][n] = row n of the panel times input r */
     void (*multiply)(const Packed *packed, int panel, const void *inputs, int rows, float out[][PANEL_ROWS]);

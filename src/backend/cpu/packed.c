@@ -46,11 +46,20 @@ static float get_scale(const Packed *packed, size_t at) {
     return type == SCALE_BF16 ? bf16_to_float(half) : f16_to_float(half);
 }
 
-static void fill_panel(const Packed *packed, int panel, MatrixRows from, int rows) {
+/* Constant `unit` bytes of each row lie together. */
+static inline void fill_codes(const Packed *packed, int panel, const uint8_t *codes, int rows, size_t unit) {
     size_t row_bytes = matrix_row_bytes(packed->matrix);
-    uint8_t *line = (uint8_t *)panel_codes(packed, panel);
-    for (size_t at = 0; at < row_bytes; at += 4, line += LINE_BYTES)
-        for (int r = 0; r < rows; r++) memcpy(line + 4 * r, from.codes + r * row_bytes + at, 4);
+    uint8_t *to = (uint8_t *)panel_codes(packed, panel);
+    for (size_t at = 0; at < row_bytes; at += unit, to += PANEL_ROWS * unit)
+        for (int r = 0; r < rows; r++) memcpy(to + r * unit, codes + r * row_bytes + at, unit);
+}
+
+static void fill_panel(const Packed *packed, int panel, MatrixRows from, int rows) {
+    switch (packed->matrix->format.code) {
+    case CODE_FP8: fill_codes(packed, panel, from.codes, rows, 1); break;
+    case CODE_F16: fill_codes(packed, panel, from.codes, rows, 2); break;
+    default: fill_codes(packed, panel, from.codes, rows, 4); break;
+    }
     for (int g = 0; g < packed->groups; g++) {
         size_t at = panel_group(packed, panel, g);
         for (int r = 0; r < rows; r++) {
@@ -71,14 +80,15 @@ void packed_fill(const Packed *packed, int first_panel, int panels) {
     rows_free(all);
 }
 
-/* The values of the codes that lie `shift` bits into each word of a line. */
+/* The values of the codes that lie `shift` bits into each row's four bytes of a line. */
 static void decode_column(CodeType code, const uint32_t *restrict words, int shift, float *restrict out) {
+    const uint8_t *column = (const uint8_t *)words + shift / 8 * PANEL_ROWS;
     switch (code) {
     case CODE_BF16:
         for (int r = 0; r < PANEL_ROWS; r++) out[r] = bf16_to_float((uint16_t)(words[r] >> shift));
         break;
     case CODE_F16:
-        for (int r = 0; r < PANEL_ROWS; r++) out[r] = f16_to_float((uint16_t)(words[r] >> shift));
+        for (int r = 0; r < PANEL_ROWS; r++) out[r] = f16_to_float(((const uint16_t *)column)[r]);
         break;
     case CODE_INT4:
         for (int r = 0; r < PANEL_ROWS; r++) out[r] = (float)(int)(words[r] >> shift & 15);
@@ -87,7 +97,7 @@ static void decode_column(CodeType code, const uint32_t *restrict words, int shi
         for (int r = 0; r < PANEL_ROWS; r++) out[r] = (float)(int)(words[r] >> shift & 255);
         break;
     case CODE_FP8:
-        for (int r = 0; r < PANEL_ROWS; r++) out[r] = fp8_to_float((uint8_t)(words[r] >> shift));
+        for (int r = 0; r < PANEL_ROWS; r++) out[r] = fp8_to_float(column[r]);
         break;
     case CODE_FP4:
         for (int r = 0; r < PANEL_ROWS; r++) out[r] = fp4_to_float(words[r] >> shift & 15);

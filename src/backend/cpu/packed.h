@@ -2,7 +2,9 @@
  *
  * Rows are taken 16 at a time into a panel. A panel is a run of 64-byte lines, and line j holds the j-th four
  * bytes of each of its rows. A vector lane thus belongs to one output, so sums never cross lanes, and its
- * four bytes are what a dot-product instruction consumes. Padding rows and columns hold zero bytes. */
+ * four bytes are what a dot-product instruction consumes. F16 and FP8 codes are converted instead, which is
+ * cheapest from neighbours, so within a line they lie column by column. Padding rows and columns hold zero
+ * bytes. */
 #pragma once
 
 #include "base/half.h"
@@ -35,7 +37,6 @@ int packed_expand(const Packed *packed, int panel, int first_col, float out[BLOC
 /* Exact weights of one row, in the model's column order. */
 void packed_row(const Packed *packed, int row, float *out);
 
-static inline bool code_is_integer(CodeType code) { return code == CODE_INT4 || code == CODE_INT8; }
 static inline size_t scale_bytes(ScaleType type) { return type == SCALE_F32 ? 4 : 2; }
 
 static inline const uint8_t *panel_codes(const Packed *packed, int panel) {

@@ -90,13 +90,14 @@ static void every_format_multiplies_exactly(void **state) {
         for (ScaleType scale = SCALE_BF16; scale <= SCALE_F32; scale++)
             for (size_t g = 0; g < COUNT_OF(GROUPS); g++)
                 for (size_t c = 0; c < 2 * COUNT_OF(COLS); c++)
-                    check_format((MatrixFormat){code, scale, code == CODE_FP4 ? 16 : GROUPS[g], c % 2},
-                                 COLS[c / 2], seed++);
+                    check_format(
+                        (MatrixFormat){code, scale, code == CODE_FP4 && g == 0 ? 16 : GROUPS[g], c % 2},
+                        COLS[c / 2], seed++);
 }
 
 static void read_largest_codes(const Matrix *matrix, int first_row, int rows, MatrixRows out) {
     (void)first_row;
-    memset(out.codes, 0xFF, rows * matrix_row_bytes(matrix));
+    memset(out.codes, matrix->format.code == CODE_FP4 ? 0x77 : 0xFF, rows * matrix_row_bytes(matrix));
     for (int r = 0; r < rows; r++) out.scales[r] = 1;
 }
 
@@ -104,7 +105,8 @@ static void extreme_integers_do_not_saturate(void **state) {
     (void)state;
     float x[3][MOST_COLS];
     for (int k = 0; k < MOST_COLS; k++) x[0][k] = 127, x[1][k] = -127, x[2][k] = 0;
-    for (CodeType code = CODE_INT4; code <= CODE_INT8; code++) {
+    for (CodeType code = CODE_BF16; code <= CODE_FP4; code++) {
+        if (!takes_8_bit_inputs(code)) continue;
         Matrix matrix = {.rows = 16,
                          .cols = 64,
                          .format = {code, SCALE_F32, 64, false},

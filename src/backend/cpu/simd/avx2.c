@@ -1,5 +1,5 @@
 /* AVX2 with FMA and F16C. vpmaddubsw saturates at 16 bits, which only 4-bit codes cannot reach in a whole
- * block: 16 products of at most 15 * 127 meet in a lane. */
+ * block: 16 products of at most 15 * 127 meet in a lane, or for FP4 8 of at most 24 * 127. */
 #include <immintrin.h>
 
 enum { LANES = 8, REGISTERS = 16 };
@@ -39,17 +39,17 @@ static inline void store_f16(uint16_t *halves, Reals x) {
     _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-static inline void split_f16(Words pairs, Reals *low, Reals *high) {
-    __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
-    __m256i sorted = _mm256_permute4x64_epi64(
-        _mm256_shuffle_epi8((__m256i)pairs, _mm256_broadcastsi128_si256(order)), 0xD8);
-    *low = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted));
-    *high = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
+static inline Halves load_signed_bytes(const uint8_t *bytes) {
+    return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)bytes));
 }
 
-static inline Reals fp4_values(Words codes) {
-    Reals sizes = _mm256_permutevar8x32_ps((Reals){0, 0.5F, 1, 1.5F, 2, 3, 4, 6}, (__m256i)codes);
-    return (Reals)((Words)sizes | (codes << 28 & 0x80000000));
+static inline void widen_f16(Halves halves, Reals out[2]) {
+    out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)halves));
+    out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)halves, 1));
+}
+
+static inline Words look_up(Bytes table, Words nibbles) {
+    return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)nibbles);
 }
 
 static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]) {
@@ -60,19 +60,19 @@ static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]) {
     out[1] = (Bytes)_mm256_extracti128_si256(bytes, 1);
 }
 
-typedef enum { ALL_NIBBLES, LOW_NIBBLES, HIGH_NIBBLES } Nibbles;
-
-/* Both halves of a panel share each broadcast, since loads are scarcer than arithmetic. */
-SPECIALIZED void add_nibbles(Nibbles which, const Codes *codes, Blocks blocks, float out[][PANEL_ROWS]) {
+/* Of 8-bit codes it takes the `high` or the low nibbles. Both halves of a panel share each broadcast, since
+ * loads are scarcer than arithmetic. */
+SPECIALIZED void add_nibbles(CodeType code, bool high, const Codes *codes, Blocks blocks,
+                             float out[][PANEL_ROWS]) {
     Shorts pairs[FEW_ROWS][SLICES];
 #pragma GCC unroll 8
-    for (int j = 0; j < QUADS; j++) {
-        bool high = which == ALL_NIBBLES ? j % 2 : which == HIGH_NIBBLES;
+    for (int j = 0; j < block_quads(code); j++) {
         Words quads[SLICES];
-        for (int s = 0; s < SLICES; s++) {
-            Words words = load_words(codes->lines, which == ALL_NIBBLES ? j / 2 : j, s);
-            quads[s] = high ? high_nibbles(words) : low_nibbles(words);
-        }
+        for (int s = 0; s < SLICES; s++)
+            if (code != CODE_INT8)
+                quads[s] = load_nibbles(code, codes->lines, j, s);
+            else
+                quads[s] = (high ? high_nibbles : low_nibbles)(load_words(codes->lines, j, s));
         for (int r = 0; r < blocks.rows; r++)
             for (int s = 0; s < SLICES; s++) {
                 __m256i inputs = _mm256_set1_epi32(block_at(blocks, r)->quads[j]);
@@ -90,8 +90,8 @@ SPECIALIZED void add_nibbles(Nibbles which, const Codes *codes, Blocks blocks, f
 }
 
 SPECIALIZED void add_block(CodeType code, const Codes *codes, Blocks blocks, float out[][PANEL_ROWS]) {
-    if (code == CODE_INT4) {
-        add_nibbles(ALL_NIBBLES, codes, blocks, out);
+    if (code != CODE_INT8) {
+        add_nibbles(code, false, codes, blocks, out);
         return;
     }
     /* As two 4-bit codes. The zero point is split likewise, which keeps both sums small. */
@@ -101,8 +101,8 @@ SPECIALIZED void add_block(CodeType code, const Codes *codes, Blocks blocks, flo
         high.scales[s] *= 16;
         low.zeros[s] -= high.zeros[s] * 16;
     }
-    add_nibbles(LOW_NIBBLES, &low, blocks, out);
-    add_nibbles(HIGH_NIBBLES, &high, blocks, out);
+    add_nibbles(code, false, &low, blocks, out);
+    add_nibbles(code, true, &high, blocks, out);
 }
 
 #include "backend/cpu/simd/table.h"

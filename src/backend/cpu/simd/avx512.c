@@ -28,14 +28,17 @@ static inline void store_f16(uint16_t *halves, Reals x) {
     _mm256_storeu_si256((void *)halves, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-static inline void split_f16(Words pairs, Reals *low, Reals *high) {
-    *low = _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)pairs));
-    *high = _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)(pairs >> 16)));
+static inline Halves load_signed_bytes(const uint8_t *bytes) {
+    return (Halves)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)bytes));
 }
 
-static inline Reals fp4_values(Words codes) {
-    Reals values = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-    return _mm512_permutexvar_ps((__m512i)codes, values);
+static inline void widen_f16(Halves halves, Reals out[2]) {
+    out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves));
+    out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)halves, 1));
+}
+
+static inline Words look_up(Bytes table, Words nibbles) {
+    return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)nibbles);
 }
 
 static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]) {
@@ -48,11 +51,12 @@ static inline Ints add_quad(Ints sum, Words codes, const int32_t *quad) {
     return sum;
 }
 
-SPECIALIZED void dot_blocks(int rows, const Words codes[QUADS], const Block *const blocks[], Ints sums[]) {
+SPECIALIZED void dot_blocks(int rows, int quads, const Words codes[QUADS], const Block *const blocks[],
+                            Ints sums[]) {
     /* One input takes two chains, as each step waits for the one before. */
     Ints odd = {0};
     for (int r = 0; r < rows; r++) sums[r] = (Ints){0};
-    for (int j = 0; j < QUADS; j++)
+    for (int j = 0; j < quads; j++)
         for (int r = 0; r < rows; r++)
             if (rows == 1 && j % 2)
                 odd = add_quad(odd, codes[j], &blocks[r]->quads[j]);

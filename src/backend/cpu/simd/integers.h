@@ -1,5 +1,5 @@
-/* Integer codes times activations rounded to 8 bits, with a scale for each block of 32. The sum of a block is
- * exact, so it does not matter which instructions make it, or how many inputs they take at once. */
+/* Integer and FP4 codes times activations rounded to 8 bits, with a scale for each block of 32. The sum of a
+ * block is exact, so it does not matter which instructions make it, or how many inputs they take at once. */
 #pragma once
 
 #include "backend/cpu/simd/vectors.h"
@@ -13,32 +13,40 @@ static inline float round_block(const float *x, Reals rounded[BLOCK_PARTS]) {
     return peak / 127;
 }
 
-static inline void quantize_block(const float *x, bool even_first, Block *block) {
-    Reals rounded[BLOCK_PARTS], sum = {0};
+/* Returns where the next block goes. */
+static inline Block *quantize_block(CodeType code, const float *x, Block *block) {
+    Reals rounded[BLOCK_PARTS], sums[2] = {0};
     block->scale = round_block(x, rounded);
     Ints values[BLOCK_PARTS];
     for (int i = 0; i < BLOCK_PARTS; i++) {
         values[i] = __builtin_convertvector(rounded[i], Ints);
-        sum += rounded[i]; /* in floats, so that a NaN reaches the result */
+        sums[2 * i / BLOCK_PARTS] += rounded[i]; /* in floats, so that a NaN reaches the result */
     }
     Bytes bytes[2];
     narrow(values, bytes);
     for (int i = 0; i < 2; i++) {
         Bytes b = bytes[i];
-        if (even_first)
+        if (code != CODE_INT8)
             b = __builtin_shufflevector(b, b, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
         memcpy(block->quads + 4 * i, &b, sizeof b);
     }
-    block->sum = sum_lanes(sum);
+    if (code != CODE_FP4) {
+        block->sum = sum_lanes(sums[0] + sums[1]);
+        return block + 1;
+    }
+    block[0].sum = sum_lanes(sums[0]);
+    block[1] = (Block){.scale = block->scale, .sum = sum_lanes(sums[1])};
+    memcpy(block[1].quads, block[0].quads + QUADS / 2, sizeof(Bytes));
+    return block + 2;
 }
 
 static void quantize(const Matrix *matrix, const float *x, Block *blocks) {
-    int whole = matrix->cols / BLOCK_COLS, rest = matrix->cols % BLOCK_COLS;
-    bool even_first = matrix->format.code == CODE_INT4;
-    for (int b = 0; b < whole; b++) quantize_block(x + b * BLOCK_COLS, even_first, blocks + b);
-    if (rest == 0) return;
+    const CodeType code = matrix->format.code;
+    int k = 0;
+    for (; k + BLOCK_COLS <= matrix->cols; k += BLOCK_COLS) blocks = quantize_block(code, x + k, blocks);
+    if (k == matrix->cols) return;
     float padded[BLOCK_COLS] = {0};
-    quantize_block(memcpy(padded, x + whole * BLOCK_COLS, rest * sizeof *x), even_first, blocks + whole);
+    quantize_block(code, memcpy(padded, x + k, (matrix->cols - k) * sizeof *x), blocks);
 }
 
 static void quantize_remainder(const float *x, int count, float *out) {
@@ -56,12 +64,14 @@ static void quantize_remainder(const float *x, int count, float *out) {
 SPECIALIZED void multiply_codes(CodeType code, const Packed *packed, int panel, const uint8_t *inputs,
                                 int rows, float out[][PANEL_ROWS]) {
     const MatrixFormat format = packed->matrix->format;
-    const int cols = packed->matrix->cols, block_lines = code_bits(code);
+    const int cols = packed->matrix->cols, block_cols = 4 * block_quads(code);
+    const int block_lines = block_cols * code_bits(code) / 32;
+    const float fp4_factor = packed->matrix->tensor_scale / 2;
     const uint8_t *lines = panel_codes(packed, panel), *all_scales = packed->scales,
                   *all_zeros = packed->zeros;
     const size_t stride = input_bytes(cols);
     size_t at = panel_group(packed, panel, 0);
-    for (int k = 0, group_end = format.group; k < cols; k += BLOCK_COLS) {
+    for (int k = 0, group_end = format.group; k < cols; k += block_cols) {
         if (k == group_end) {
             group_end += format.group;
             at += PANEL_ROWS;
@@ -72,8 +82,14 @@ SPECIALIZED void multiply_codes(CodeType code, const Packed *packed, int panel, 
         prefetch_lines(lines, block_lines);
         for (int s = 0; s < SLICES; s++) {
             codes.scales[s] = load_scales(all_scales, format.scale, at + s * LANES);
-            codes.zeros[s] = format.has_zeros ? load_bytes(all_zeros + at + s * LANES)
-                                              : splat(code == CODE_INT4 ? 8 : 128);
+            if (code == CODE_FP4) {
+                codes.scales[s] *= fp4_factor;
+                codes.zeros[s] = splat(FP4_ZERO);
+            } else if (format.has_zeros) {
+                codes.zeros[s] = load_bytes(all_zeros + at + s * LANES);
+            } else {
+                codes.zeros[s] = splat(code == CODE_INT4 ? 8 : 128);
+            }
         }
         add_block(code, &codes, (Blocks){inputs, stride, rows}, out);
         lines += block_lines * LINE_BYTES;

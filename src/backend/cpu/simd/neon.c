@@ -1,8 +1,9 @@
 /* NEON with the dot product extension. */
 #include "backend/cpu/simd/neon.h"
 
-SPECIALIZED void dot_blocks(int rows, const Words codes[QUADS], const Block *const blocks[], Ints sums[]) {
-    for (int r = 0; r < rows; r++) sums[r] = dot_block(codes, blocks[r]);
+SPECIALIZED void dot_blocks(int rows, int quads, const Words codes[QUADS], const Block *const blocks[],
+                            Ints sums[]) {
+    for (int r = 0; r < rows; r++) sums[r] = dot_block(quads, codes, blocks[r]);
 }
 
 #include "backend/cpu/simd/table.h"

@@ -14,8 +14,7 @@ static inline Reals nearest(Reals x) { return vrndnq_f32(x); }
 static inline float sum_lanes(Reals x) { return vaddvq_f32(x); }
 static inline float largest_lane(Reals x) { return vmaxvq_f32(x); }
 
-static inline Reals widen_f16(uint16x4_t halves) { return vcvt_f32_f16(vreinterpret_f16_u16(halves)); }
-static inline Reals load_f16(const uint16_t *halves) { return widen_f16(vld1_u16(halves)); }
+static inline Reals load_f16(const uint16_t *halves) { return vcvt_f32_f16((float16x4_t)vld1_u16(halves)); }
 static inline Reals load_bf16(const uint16_t *halves) { return (Reals)vshll_n_u16(vld1_u16(halves), 16); }
 
 static inline Reals load_bytes(const uint8_t *bytes) {
@@ -28,17 +27,17 @@ static inline void store_f16(uint16_t *halves, Reals x) {
     vst1_u16(halves, vreinterpret_u16_f16(vcvt_f16_f32(x)));
 }
 
-static inline void split_f16(Words pairs, Reals *low, Reals *high) {
-    *low = widen_f16(vmovn_u32(pairs));
-    *high = widen_f16(vshrn_n_u32(pairs, 16));
+static inline Halves load_signed_bytes(const uint8_t *bytes) {
+    return (Halves)vmovl_s8((int8x8_t)vld1_u8(bytes));
 }
 
-/* The upper byte of an F16 holds any of the values. An index out of range gives a zero byte. */
-static inline Reals fp4_values(Words codes) {
-    uint8x16_t uppers = {0,    0x38, 0x3C, 0x3E, 0x40, 0x42, 0x44, 0x46,
-                         0x80, 0xB8, 0xBC, 0xBE, 0xC0, 0xC2, 0xC4, 0xC6};
-    uint16x4_t indices = vsli_n_u16(vdup_n_u16(0xFF), vmovn_u32(codes & 15), 8);
-    return widen_f16((uint16x4_t)vqtbl1_u8(uppers, (uint8x8_t)indices));
+static inline void widen_f16(Halves halves, Reals out[2]) {
+    out[0] = vcvt_f32_f16(vget_low_f16((float16x8_t)halves));
+    out[1] = vcvt_high_f32_f16((float16x8_t)halves);
+}
+
+static inline Words look_up(Bytes table, Words nibbles) {
+    return (Words)vqtbl1q_s8(table, (uint8x16_t)nibbles);
 }
 
 static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]) {
@@ -47,9 +46,9 @@ static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]) {
                            (Bytes)vuzp1q_s16((Shorts)values[2], (Shorts)values[3]));
 }
 
-static inline Ints dot_block(const Words codes[QUADS], const Block *block) {
+static inline Ints dot_block(int count, const Words codes[QUADS], const Block *block) {
     Ints sum = {0};
-    for (int j = 0; j < QUADS; j += 4) {
+    for (int j = 0; j < count; j += 4) {
         Bytes quads = (Bytes)vld1q_s32(block->quads + j);
         sum = vdotq_laneq_s32(sum, (Bytes)codes[j], quads, 0);
         sum = vdotq_laneq_s32(sum, (Bytes)codes[j + 1], quads, 1);

@@ -7,7 +7,7 @@
 #include "backend/cpu/simd/stored.h"
 
 static void prepare(const Matrix *matrix, const float *x, void *input) {
-    if (code_is_integer(matrix->format.code))
+    if (takes_8_bit_inputs(matrix->format.code))
         quantize(matrix, x, input);
     else
         memcpy(input, x, matrix->cols * sizeof *x);
@@ -21,7 +21,7 @@ static void multiply(const Packed *packed, int panel, const void *inputs, int ro
     case CODE_BF16: multiply_floats(CODE_BF16, packed, panel, inputs, rows, out); break;
     case CODE_F16: multiply_floats(CODE_F16, packed, panel, inputs, rows, out); break;
     case CODE_FP8: multiply_floats(CODE_FP8, packed, panel, inputs, rows, out); break;
-    case CODE_FP4: multiply_floats(CODE_FP4, packed, panel, inputs, rows, out); break;
+    case CODE_FP4: multiply_integers(CODE_FP4, packed, panel, inputs, rows, out); break;
     }
 }
 

@@ -13,6 +13,7 @@ typedef float Reals __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(4 * LANES)));
 typedef int8_t Bytes __attribute__((vector_size(16)));
 
 enum {
@@ -26,7 +27,8 @@ enum {
 typedef Reals Column[SLICES]; /* a float for each row of a panel */
 
 /* A block of activations in 8 bits. For 4-bit codes, the four even columns of every eight come first, as they
- * do among the halves of a word of codes. */
+ * do among the halves of a word of codes. FP4 has a scale for every 16 columns, so its blocks are half full.
+ */
 typedef struct {
     int32_t quads[QUADS];
     float scale, sum; /* x = scale * value; the sum is of the values */
@@ -56,8 +58,9 @@ static inline Reals load_f16(const uint16_t *halves);
 static inline Reals load_bf16(const uint16_t *halves);
 static inline Reals load_bytes(const uint8_t *bytes);
 static inline void store_f16(uint16_t *halves, Reals x);
-static inline void split_f16(Words pairs, Reals *low, Reals *high);
-static inline Reals fp4_values(Words codes); /* of the lowest four bits */
+static inline Halves load_signed_bytes(const uint8_t *bytes);
+static inline void widen_f16(Halves halves, Reals out[2]);
+static inline Words look_up(Bytes table, Words nibbles); /* for each byte */
 static inline void narrow(const Ints values[BLOCK_PARTS], Bytes out[2]);
 
 /* out[r] += the weights times block r. Unless HOLDS_CODES, the rows are a constant up to FEW_ROWS. */
@@ -93,6 +96,19 @@ static inline Words load_words(const uint8_t *lines, int line, int slice) {
 
 static inline Words low_nibbles(Words words) { return words & 0x0F0F0F0F; }
 static inline Words high_nibbles(Words words) { return low_nibbles(words >> 4); }
+
+SPECIALIZED int block_quads(CodeType code) { return code == CODE_FP4 ? QUADS / 2 : QUADS; }
+
+/* Twice an FP4 value is a whole number. Adding this zero point makes an unsigned integer code of it. */
+enum { FP4_ZERO = 12 };
+
+/* Quad j of a block of 4-bit codes, with an integer code in each byte. */
+SPECIALIZED Words load_nibbles(CodeType code, const uint8_t *lines, int j, int slice) {
+    const Bytes doubled = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    Words words = load_words(lines, j / 2, slice);
+    Words nibbles = j % 2 ? high_nibbles(words) : low_nibbles(words);
+    return code == CODE_FP4 ? look_up(doubled + FP4_ZERO, nibbles) : nibbles;
+}
 
 static inline const Block *block_at(Blocks blocks, int row) {
     return (const Block *)(blocks.first + row * blocks.stride);
