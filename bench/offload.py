@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 from chart import chart
 from support import full_size
-from support.formats import Gptq
 from support.server import BINARY
 
 PROMPT = 8192
@@ -30,14 +29,10 @@ class Model(NamedTuple):
     gigabytes: int
 
 
-def air() -> dict[str, Any]:
-    widths = {"hidden_size": 4096, "intermediate_size": 10944, "moe_intermediate_size": 1408}
-    others = {"n_routed_experts": 128, "first_k_dense_replace": 1, "routed_scaling_factor": 1.0}
-    packing = {"quantization_config": Gptq(group=128).config()}
-    return {**full_size.glm(46), **widths, **others, **packing, "use_qk_norm": False}
-
-
-MODELS = {"flash": Model("GLM-4.7-Flash", full_size.flash(), 12), "air": Model("GLM-4.5-Air", air(), 24)}
+MODELS = {
+    "flash": Model("GLM-4.7-Flash", full_size.flash(), 12),
+    "air": Model("GLM-4.5-Air", full_size.air(), 24),
+}
 
 
 def card_bytes() -> int:

@@ -47,16 +47,8 @@ QWEN3_30B_FP8 = families.qwen3_moe(
         "weight_block_size": [128, 128],
     },
 )
-GLM_AIR = full_size.glm(46) | {
-    "hidden_size": 4096,
-    "intermediate_size": 10944,
-    "moe_intermediate_size": 1408,
-    "n_routed_experts": 128,
-    "routed_scaling_factor": 1.0,
-    "first_k_dense_replace": 1,
-    "use_qk_norm": False,
-    "max_position_embeddings": 131072,
-    "quantization_config": CompressedTensors().config() | {"ignore": full_size.UNPACKED_IN_FLASH},
+GLM_AIR = full_size.air() | {
+    "quantization_config": CompressedTensors().config() | {"ignore": full_size.UNPACKED_IN_FLASH}
 }
 LLAMA_8B = families.llama(
     vocab_size=128256,
@@ -99,6 +91,14 @@ MODELS = {
         "--step 1,8x1K 1x100K --output-len 256",
         "--spec-method mtp --spec-tokens 3",
     ),
+    "flash-cache8": Model(
+        full_size.flash(),
+        202752,
+        8,
+        "10G",
+        "--decode 1x128K 8x32K --turn 200x100K",
+        "--spec-method none --kv-cache-dtype fp8",
+    ),
     "quarter": Model(
         full_size.glm_quarter(),
         110000,
@@ -116,6 +116,15 @@ MODELS = {
         "15G",
         "--decode 1x1K,32K 8,32,128x1K --prefill 512,8K,32K --turn 2000x32K",
     ),
+    "qwen3.8-27b-gptq": Model(
+        full_size.qwen_27b(),
+        110000,
+        32,
+        "24G",
+        "--decode 1x1K,100K 8x1K,32K 32x1K --prefill 512,8K,32K --turn 2000x32K --agents 8x6x24K",
+    ),
+    "qwen3.6-35b-nvfp4": Model(full_size.qwen_35b(), 40000, 8, "4G", "--decode 1,8x1K --prefill 8K"),
+    "glm5-quarter": Model(full_size.glm5_quarter(), 110000, 8, "4G", "--decode 1x1K,100K --prefill 32K"),
     "glm-air": Model(
         GLM_AIR,
         40000,

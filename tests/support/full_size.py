@@ -70,6 +70,21 @@ def glm_quarter(layers=92):
     return glm_mix(layers) | widths | heads | {"eos_token_id": 1, "pad_token_id": 1}
 
 
+def air(layers=46):
+    """GLM-4.5-Air in GPTQ."""
+    return glm(layers) | {
+        "hidden_size": 4096,
+        "intermediate_size": 10944,
+        "moe_intermediate_size": 1408,
+        "n_routed_experts": 128,
+        "routed_scaling_factor": 1.0,
+        "first_k_dense_replace": 1,
+        "use_qk_norm": False,
+        "max_position_embeddings": 131072,
+        "quantization_config": Gptq(group=128).config(),
+    }
+
+
 def command_a(layers=64):
     """Command A in compressed-tensors, with zero points."""
     return families.cohere2(
