@@ -34,7 +34,7 @@ run: setup-build all
 test: setup-test all
 	cmake --build $(BUILD) -j $(JOBS) --target unit_tests
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --timeout 600
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest -n 2 --dist loadfile
 
 test-real: setup-real all
 	.venv-real/bin/python -m pytest tests/real

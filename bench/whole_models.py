@@ -28,25 +28,6 @@ from support.server import BINARY, ROOT, Server
 Rows = Iterator[tuple[str, float]]
 Figures = dict[tuple[str, str], float]  # By model and work.
 
-QWEN3_30B_FP8 = families.qwen3_moe(
-    vocab_size=151936,
-    hidden_size=2048,
-    intermediate_size=6144,
-    moe_intermediate_size=768,
-    num_experts=128,
-    num_experts_per_tok=8,
-    num_hidden_layers=48,
-    num_attention_heads=32,
-    num_key_value_heads=4,
-    head_dim=128,
-    max_position_embeddings=40960,
-    rope_theta=1000000,
-    quantization_config={
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-    },
-)
 GLM_AIR = full_size.air() | {
     "quantization_config": CompressedTensors().config() | {"ignore": full_size.UNPACKED_IN_FLASH}
 }
@@ -110,7 +91,7 @@ MODELS = {
         full_size.command_a(), 9000, 32, "10G", "--decode 1,8,32x1K --prefill 512,8K --output-len 48"
     ),
     "qwen3-30b-fp8": Model(
-        QWEN3_30B_FP8,
+        full_size.qwen_30b(),
         40000,
         128,
         "15G",

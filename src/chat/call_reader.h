@@ -74,10 +74,10 @@ typedef struct {
     Arguments arguments;
 } TaggedCall;
 
-ReadStatus tagged_call_read(TaggedCall *call, Reader *reader);
 void tagged_call_reset(TaggedCall *call);
 
-/* One step in each of the two markups, and what they share. `tool` is NULL for an undeclared one. */
+/* One step in each of the two markups, which is repeated while it gives READ_ON, and what they share. `tool`
+ * is NULL for an undeclared one. */
 ReadStatus glm_call_step(TaggedCall *call, Reader *reader);
 ReadStatus xml_call_step(TaggedCall *call, Reader *reader);
 ReadStatus tagged_call_move(TaggedCall *call, const Reader *reader, int state);

@@ -179,11 +179,19 @@ static bool read_prose(Parser *parser) {
     return true;
 }
 
+static ReadStatus read_markup(Parser *parser) {
+    Reader *reader = &parser->reader;
+    if (reader->options->calls->style == CALLS_JSON) return json_calls_read(&parser->json, reader);
+    bool is_xml = reader->options->calls->style == CALLS_XML;
+    ReadStatus status;
+    do status = is_xml ? xml_call_step(&parser->tagged, reader) : glm_call_step(&parser->tagged, reader);
+    while (status == READ_ON);
+    return status;
+}
+
 static bool read_calls(Parser *parser) {
     Reader *reader = &parser->reader;
-    ReadStatus status = reader->options->calls->style == CALLS_JSON
-                            ? json_calls_read(&parser->json, reader)
-                            : tagged_call_read(&parser->tagged, reader);
+    ReadStatus status = read_markup(parser);
     int calls = reader->turn->call_count + reader->dropped.call_count;
     if (calls > parser->calls_seen || status == READ_DONE) {
         parser->calls_seen = calls;

@@ -35,14 +35,6 @@ ReadStatus tagged_call_read_value(TaggedCall *call, Reader *reader, const char *
     return tagged_call_end(reader, true);
 }
 
-ReadStatus tagged_call_read(TaggedCall *call, Reader *reader) {
-    bool is_xml = reader->options->calls->style == CALLS_XML;
-    ReadStatus status;
-    do status = is_xml ? xml_call_step(call, reader) : glm_call_step(call, reader);
-    while (status == READ_ON);
-    return status;
-}
-
 void tagged_call_reset(TaggedCall *call) {
     arguments_free(&call->arguments);
     *call = (TaggedCall){0};

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "server/access.h"
+#include "text/detokenizer.h"
 
 /* Bounds the memory that one request's prompts, and their logprobs, can take. */
 enum { MAX_PROMPT_ENTRIES = 1 << 23 };
@@ -120,7 +121,7 @@ static bool settle(Request *request, const Fields *fields, const char *name, con
     if (text)
         buffer_append(&prompt->text, text, size);
     else if (server->tokenizer)
-        tokenizer_decode(server->tokenizer, tokens->ids, tokens->count, false, &prompt->text);
+        detokenize_all(server->tokenizer, tokens->ids, tokens->count, false, &prompt->text);
     return true;
 }
 

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/utf8.h"
+#include "text/detokenizer.h"
 
 enum {
     PART_BYTES = 3600, /* of a long value on one line, which leaves room for the words around it */
@@ -71,7 +72,7 @@ void request_log_body(const ServerOptions *server, const char *id, const Buffer 
 static void log_prompt(const ServerOptions *server, const char *name, const TokenList *tokens) {
     Buffer head = {0}, text = {0};
     if (server->tokenizer) {
-        tokenizer_decode(server->tokenizer, tokens->ids, tokens->count, false, &text);
+        detokenize_all(server->tokenizer, tokens->ids, tokens->count, false, &text);
         buffer_printf(&head, "Request %s details: prompt:", name);
         log_text(LOG_LEVEL_DEBUG, head.data, buffer_text(&text), text.size, server->log.max_length, "");
         buffer_truncate(&head, 0);

@@ -9,7 +9,6 @@
 #include "text/added_tokens.h"
 #include "text/ascii.h"
 #include "text/bpe.h"
-#include "text/detokenizer.h"
 #include "text/nfc.h"
 #include "text/pipeline.h"
 #include "text/token_cache.h"
@@ -221,13 +220,6 @@ bool tokenizer_encode_with(const Tokenizer *tokenizer, const char *text, size_t 
     pattern_scratch_close(encoder.pattern_scratch);
     bpe_scratch_free(&encoder.bpe_scratch);
     return ok;
-}
-
-void tokenizer_decode(const Tokenizer *tokenizer, const int32_t *ids, size_t count, bool skip_special_tokens,
-                      Buffer *text) {
-    Detokenizer detokenizer = {.tokenizer = tokenizer, .skip_special_tokens = skip_special_tokens};
-    for (size_t i = 0; i < count; i++) detokenizer_push(&detokenizer, ids[i], text);
-    detokenizer_finish(&detokenizer, text);
 }
 
 int32_t tokenizer_size(const Tokenizer *tokenizer) { return tokenizer->vocabulary.id_count; }

@@ -49,10 +49,6 @@ typedef struct {
 bool tokenizer_encode_with(const Tokenizer *tokenizer, const char *text, size_t size, EncodeOptions options,
                            TokenList *tokens, Error *error);
 
-/* Appends the text of `ids`, always valid UTF-8: bytes that form no character become U+FFFD. */
-void tokenizer_decode(const Tokenizer *tokenizer, const int32_t *ids, size_t count, bool skip_special_tokens,
-                      Buffer *text);
-
 /* One more than the highest id. A model's embedding is often larger. */
 int32_t tokenizer_size(const Tokenizer *tokenizer);
 

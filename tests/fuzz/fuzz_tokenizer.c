@@ -8,7 +8,7 @@ static void check_text(const Tokenizer *tokenizer, const char *text, size_t size
     if (tokenizer_encode(tokenizer, text, size, special, &tokens, &error)) {
         Buffer whole = {0}, streamed = {0}, spelled = {0};
         Detokenizer detokenizer = {.tokenizer = tokenizer, .skip_special_tokens = special};
-        tokenizer_decode(tokenizer, tokens.ids, tokens.count, special, &whole);
+        detokenize_all(tokenizer, tokens.ids, tokens.count, special, &whole);
         for (size_t i = 0; i < tokens.count; i++) {
             /* As in transformers, the post-processor may name any id. */
             CHECK(tokens.ids[i] >= 0 && (special || tokens.ids[i] < tokenizer_size(tokenizer)));

@@ -8,8 +8,6 @@ from support.formats import CompressedTensors, Gptq
 from support.server import BINARY
 
 PROBE = BINARY.parent / "tests" / "plan_probe"
-QWEN = {"vocab_size": 151936, "max_position_embeddings": 40960, "num_attention_heads": 32, "head_dim": 128}
-BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 # Every family at the size of a published model, between them in most formats.
 CONFIGS = full_size.MODELS | {
@@ -34,24 +32,17 @@ CONFIGS = full_size.MODELS | {
         max_position_embeddings=32768,
     ),
     "qwen3-8b": lambda: families.qwen3(
-        **QWEN,
+        vocab_size=151936,
+        max_position_embeddings=40960,
+        num_attention_heads=32,
+        head_dim=128,
         hidden_size=4096,
         intermediate_size=12288,
         num_hidden_layers=36,
         num_key_value_heads=8,
         quantization_config=CompressedTensors(group=128).config(),
     ),
-    "qwen3-30b": lambda: families.qwen3_moe(
-        **QWEN,
-        hidden_size=2048,
-        intermediate_size=6144,
-        moe_intermediate_size=768,
-        num_experts=128,
-        num_experts_per_tok=8,
-        num_hidden_layers=48,
-        num_key_value_heads=4,
-        quantization_config=BLOCK_FP8,
-    ),
+    "qwen3-30b": full_size.qwen_30b,
 }
 
 

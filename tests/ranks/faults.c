@@ -1,5 +1,6 @@
 /* Linked into a copy of nibble, this gives the CPU back end the faults of GPUs and their links. FAULT names
  * one. Those of the link go away under SAFER_LINK=1, as a GPU's do without peer access. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -21,8 +22,9 @@ static bool has_link_fault(const char *name) {
 }
 
 static void hang_if(bool condition) {
-    if (condition)
-        for (;;) pause();
+    if (!condition) return;
+    fputs("The fault has set in\n", stderr);
+    for (;;) pause();
 }
 
 static bool connect_ranks(Backend *backend, Peers *peers, Link *link, Error *error) {

@@ -111,7 +111,7 @@ def test_neither_rest_nor_a_long_reply_counts_as_a_hung_device(reciter_model):
 def test_a_hung_device_cannot_hold_up_the_end(tiny_model):
     with faulty(tiny_model, "stuck-step") as server, connect(server) as client:
         client.sendall(post_bytes({"prompt": [1], "stream": True}))
-        read_until(client, b"\r\n\r\n")
+        until(lambda: "The fault has set in" in server.log)
         server.process.send_signal(signal.SIGINT)
         assert b'"code":503' in read_all(client)
         assert server.process.wait(server.timeout) == 1 and "still busy" in server.log

@@ -130,6 +130,26 @@ def north(layers=49):
     )
 
 
+def qwen_30b(layers=48):
+    """Qwen3-30B-A3B, with FP8 in blocks."""
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return families.qwen3_moe(
+        vocab_size=151936,
+        hidden_size=2048,
+        intermediate_size=6144,
+        moe_intermediate_size=768,
+        num_experts=128,
+        num_experts_per_tok=8,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        max_position_embeddings=40960,
+        rope_theta=1000000,
+        quantization_config=settings,
+    )
+
+
 def qwen3_5_sizes(layers):
     return {
         "vocab_size": 248320,

@@ -93,7 +93,8 @@ CudaOptions device_gpu_options(const Flags *flags, int index) {
     return options;
 }
 
-bool device_wants_gpu(const Flags *flags) {
+/* Whether --device, or with `auto` the machine, says so. */
+static bool wants_gpu(const Flags *flags) {
     return flags_is(flags, "device", "auto") ? device_gpu_present("") : flags_is(flags, "device", "cuda");
 }
 
@@ -102,7 +103,7 @@ bool device_open(Device *device, const Flags *flags, Place place, Error *error) 
         return error_set(error, "--gpu only names a card to plan for; add --dry-run, or choose among this "
                                 "machine's GPUs with --device-ids");
     bool automatic = flags_is(flags, "device", "auto");
-    device->gpu = device_wants_gpu(flags);
+    device->gpu = wants_gpu(flags);
     if (!device->gpu && flags_has(flags, "imitate-ranks") && imitated_ranks(flags))
         return error_set(error, "--imitate-ranks needs a GPU; leave it out");
     if (!device->gpu) {

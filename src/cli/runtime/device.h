@@ -10,9 +10,6 @@ typedef struct {
     Gpu card; /* if `gpu` */
 } Device;
 
-/* Whether --device, or with `auto` the machine, says so. */
-bool device_wants_gpu(const Flags *flags);
-
 /* With --device auto, a GPU that is present but unusable is an error, never a reason to take the CPU. */
 bool device_open(Device *device, const Flags *flags, Place place, Error *error);
 

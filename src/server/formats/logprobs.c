@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/memory.h"
+#include "text/detokenizer.h"
 
 typedef struct {
     JsonWriter *json;
@@ -26,7 +27,7 @@ static void spell(Writer *writer, int32_t token) {
     const Tokenizer *tokenizer = writer->request->server->tokenizer;
     buffer_truncate(&writer->text, 0);
     if (tokenizer && !writer->request->tokens_as_ids)
-        tokenizer_decode(tokenizer, &token, 1, false, &writer->text);
+        detokenize_all(tokenizer, &token, 1, false, &writer->text);
     else
         buffer_printf(&writer->text, "token_id:%d", token);
 }

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/detokenizer.h"
 #include "text/folder.h"
 
 static json_t *good_files(void) {
@@ -133,7 +134,7 @@ static void long_runs_come_back_unchanged(void **state) {
         Buffer text = {0}, back = {0};
         while (text.size < 500000) buffer_puts(&text, units[i]);
         TokenList tokens = encode(tokenizer, text.data, text.size);
-        tokenizer_decode(tokenizer, tokens.ids, tokens.count, false, &back);
+        detokenize_all(tokenizer, tokens.ids, tokens.count, false, &back);
         assert_true(strcmp(buffer_text(&back), text.data) == 0);
         free(tokens.ids);
         buffer_free(&text);

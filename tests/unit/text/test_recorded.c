@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/detokenizer.h"
 #include "text/folder.h"
 
 typedef struct {
@@ -42,7 +43,7 @@ static json_t *decode(const Tokenizer *tokenizer, const json_t *list, bool skip_
     CHECK(count <= COUNT_OF(ids));
     for (size_t i = 0; i < count; i++) ids[i] = (int32_t)json_integer_value(json_array_get(list, i));
     Buffer text = {0};
-    tokenizer_decode(tokenizer, ids, count, skip_special_tokens, &text);
+    detokenize_all(tokenizer, ids, count, skip_special_tokens, &text);
     return take_string(&text);
 }
 

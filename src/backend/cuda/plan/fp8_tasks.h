@@ -1,7 +1,7 @@
 /* The tasks of a GEMM with 8-bit activations. */
 #pragma once
 
-#include "backend/cuda/plan/gemm_tasks.h"
+#include "backend/cuda/plan/gemm_op.h"
 
 static inline int fp8_tile_tokens(const Gpu *gpu) { return gpu->wgmma ? FP8_WGMMA_TOKENS : FP8_MMA_TOKENS; }
 

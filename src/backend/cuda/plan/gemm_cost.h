@@ -3,6 +3,13 @@
 
 #include "backend/cuda/plan/tiling.h"
 
+/* How the mma kernel runs a tile on this GPU. */
+typedef struct {
+    int stages, shared_bytes, blocks_per_sm;
+} MmaOccupancy;
+
+MmaOccupancy mma_occupancy(const Gpu *gpu, const Gemm *gemm, int tile);
+
 /* What the busiest block does. The estimate is a fitted formula in these. */
 typedef struct {
     float col_blocks; /* that it multiplies, weighted for sharing its SM and for where it finds x */

@@ -1,76 +1,7 @@
 #include "backend/cuda/plan/gemm_tasks.h"
 
 #include "backend/cuda/plan/fp8_tasks.h"
-
-/* All but the addresses of activations. */
-static Gemm describe(const GemmOp *op) {
-    const GpuMatrix *matrix = op->matrix;
-    int heads = MAX(matrix->heads, 1);
-    Gemm gemm = {.weights = matrix->tiled,
-                 .m = op->experts ? op->experts->pairs : op->input.rows,
-                 .n = matrix->n,
-                 .k = matrix->k,
-                 .epilogue = op->epilogue,
-                 .scale = op->scale == 0 ? 1 : op->scale,
-                 .limit = op->limit,
-                 .bias = matrix->bias,
-                 .heads = matrix->heads,
-                 .x_head_step = op->x_head_step ? op->x_head_step : matrix->k - matrix->padding,
-                 .y_head_step = op->y_head_step ? op->y_head_step : matrix->n,
-                 .experts = matrix->experts,
-                 .expert_step = matrix->expert_step};
-    gemm.x_stride = op->input.stride ? op->input.stride : heads * gemm.x_head_step;
-    gemm.y_stride = op->epilogue == EPILOGUE_GLU ? gemm.n / 2 : heads * gemm.y_head_step;
-    if (op->y_stride) gemm.y_stride = op->y_stride;
-    if (op->input.norm.kind != NORM_NONE)
-        gemm.norm =
-            (InputNorm){.weight = op->input.norm.weight, .eps = op->input.norm.eps, .stride = gemm.x_stride};
-    if (op->experts) {
-        gemm.run_count = op->experts->run_count;
-        gemm.run_rows = op->experts->run_rows;
-        gemm.likely_experts = op->experts->likely_experts;
-    }
-    return gemm;
-}
-
-/* The elements from the start of the first row to the end of the last head of the last. */
-static size_t extent(int rows, int stride, int heads, int head_step, int width) {
-    return (size_t)(rows - 1) * stride + (size_t)MAX(heads - 1, 0) * head_step + width;
-}
-
-static const ExpertRun *bind_runs(Task *task, const ExpertRows *experts) {
-    return task_reads(task, view_from(experts->runs, USED_RUNS_BYTES),
-                      experts->run_count * sizeof(ExpertRun));
-}
-
-Gemm bind_all_but_input(Task *task, Gemm gemm, const GemmOp *op) {
-    bool adds = gemm.epilogue == EPILOGUE_ADD;
-    CHECK(buffer_type(op->y.id) == (adds || gemm.epilogue == EPILOGUE_F32 ? ELEMENT_F32 : ELEMENT_BF16));
-    task->matrices[task->matrices[0] != NULL] = op->matrix;
-
-    int width = gemm.epilogue == EPILOGUE_GLU ? gemm.n / 2 : ROUND_UP(gemm.n, 2);
-    size_t results = extent(gemm.m, gemm.y_stride, gemm.heads, gemm.y_head_step, width);
-    gemm.y = (adds || gemm.epilogue == EPILOGUE_GATED ? task_updates : task_writes)(task, op->y, results);
-    if (op->experts) {
-        gemm.runs = bind_runs(task, op->experts);
-        gemm.used_runs = task_reads(task, op->experts->runs, sizeof(int32_t));
-        if (op->gathers) gemm.x_rows = task_reads(task, op->experts->tokens, gemm.m);
-        task->optional_reads = BUFFER_BIT(op->experts->runs.id) | matrix_buffers(op->matrix);
-        task->reads |= matrix_buffers(op->matrix);
-    }
-    return gemm;
-}
-
-static Gemm bind_buffers(Task *task, Gemm gemm, const GemmOp *op) {
-    CHECK(buffer_type(op->input.x.id) == (gemm.norm.weight ? ELEMENT_F32 : ELEMENT_BF16));
-    const void *x = task_reads(task, op->input.x,
-                               extent(op->input.rows, gemm.x_stride, gemm.heads, gemm.x_head_step, gemm.k));
-    if (gemm.norm.weight)
-        gemm.norm.x = x;
-    else
-        gemm.x = x;
-    return bind_all_but_input(task, gemm, op);
-}
+#include "backend/cuda/plan/gemm_cost.h"
 
 static RegisterGemv shape_register_gemv(Task *task, Gemm gemm) {
 
@@ -91,7 +22,7 @@ static RegisterGemv shape_register_gemv(Task *task, Gemm gemm) {
 }
 
 RegisterGemv bind_register_gemv(Task *task, GemmOp op) {
-    return shape_register_gemv(task, bind_buffers(task, describe(&op), &op));
+    return shape_register_gemv(task, bind_gemm_buffers(task, describe_gemm(&op), &op));
 }
 
 /* Adds the GEMV's blocks to the task's launch. k is split further if x would not fit beside the rings. */
@@ -197,7 +128,7 @@ static void add_gemm(Planner *planner, Gemm gemm, const GemmOp *op) {
     bool forced = planner->tiling && tiling_can_take(*planner->tiling, gemm.k, gemm.experts);
     Tiling tiling = forced ? *planner->tiling : choose_tiling(gpu, &gemm, &planner->tilings);
     Task *task = planner_add(planner, KINDS[tiling.kernel], (Launch){0});
-    gemm = bind_buffers(task, gemm, op);
+    gemm = bind_gemm_buffers(task, gemm, op);
     switch (tiling.kernel) {
     case GEMV_REGISTER: task->register_gemv = shape_register_gemv(task, gemm); break;
     case GEMV_STREAM: add_stream_gemv(gpu, task, gemm, tiling); break;
@@ -210,7 +141,7 @@ static void add_gemm(Planner *planner, Gemm gemm, const GemmOp *op) {
  */
 static void permute_input(Planner *planner, GemmOp *op) {
     enum { THREADS = 256, BLOCK_COLS = 4 * THREADS };
-    Gemm gemm = describe(op);
+    Gemm gemm = describe_gemm(op);
     int heads = MAX(gemm.heads, 1);
     int rows = gemm.m * heads;
     CHECK(!gemm.norm.weight &&
@@ -220,14 +151,14 @@ static void permute_input(Planner *planner, GemmOp *op) {
         .x = op->experts ? gemm.run_rows : rows, .y = gemm.run_count, .z = CEIL_DIV(gemm.k, BLOCK_COLS)};
     Task *task = planner_add(planner, TASK_PERMUTE_COLUMNS, (Launch){.grid = grid, .threads = THREADS});
     task->matrices[0] = op->matrix;
-    size_t inputs =
-        extent(op->input.rows, gemm.x_stride, gemm.heads, gemm.x_head_step, gemm.k - op->matrix->padding);
+    size_t inputs = gemm_extent(op->input.rows, gemm.x_stride, gemm.heads, gemm.x_head_step,
+                                gemm.k - op->matrix->padding);
     task->permute_columns =
         (PermuteColumns){.x = task_reads(task, op->input.x, inputs),
                          .rows = rows,
                          .cols = gemm.k,
                          .x_stride = gemm.x_stride / heads,
-                         .runs = op->experts ? bind_runs(task, op->experts) : NULL,
+                         .runs = op->experts ? bind_expert_runs(task, op->experts) : NULL,
                          .x_rows = op->gathers ? task_reads(task, op->experts->tokens, rows) : NULL,
                          .orders = op->matrix->orders,
                          .out = task_writes(task, out, out.elements)};
@@ -237,7 +168,7 @@ static void permute_input(Planner *planner, GemmOp *op) {
 
 void plan_gemm(Planner *planner, GemmOp op) {
     if (op.matrix->orders) permute_input(planner, &op);
-    Gemm gemm = describe(&op);
+    Gemm gemm = describe_gemm(&op);
     bool fp8 = op.experts ? op.experts->fp8_inputs : gets_fp8_inputs(planner, op.matrix);
     if (fp8) op.input.fp8 = plan_fp8_input(planner, op.input, gemm.k);
     for (unsigned codes = op.matrix->codes; codes; codes &= codes - 1) {
@@ -272,8 +203,8 @@ static Task *add_stream_gemv_pair(Planner *planner, const GemmOp ops[2], const T
     Task *task = planner_add(planner, TASK_STREAM_GEMV_PAIR, (Launch){0});
     for (int i = 0; i < 2; i++) {
         StreamGemv *part = &task->stream_gemv_pair.parts[i];
-        *part =
-            shape_stream_gemv(planner->gpu, task, bind_buffers(task, describe(&ops[i]), &ops[i]), tilings[i]);
+        *part = shape_stream_gemv(planner->gpu, task,
+                                  bind_gemm_buffers(task, describe_gemm(&ops[i]), &ops[i]), tilings[i]);
         part->grid.first_output = i ? task->stream_gemv_pair.parts[0].grid.row_blocks : 0;
         CHECK(ops[i].input.rows <= GEMV_TOKENS && !ops[i].matrix->orders);
     }
@@ -311,7 +242,7 @@ void plan_two_projections(Planner *planner, const Projection *small, GemmOp smal
                           GemmOp large_op) {
     small_op.matrix = small->parts;
     large_op.matrix = large->parts;
-    Gemm gemm = describe(&large_op);
+    Gemm gemm = describe_gemm(&large_op);
     Tiling tiling = choose_tiling(planner->gpu, &gemm, &planner->tilings);
     if (tiling.kernel != GEMV_STREAM || tiling.splits > 1 || !is_one_plain_matrix(small) ||
         !is_one_plain_matrix(large)) {

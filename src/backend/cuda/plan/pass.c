@@ -18,10 +18,6 @@ Pass pass_start(Planner *planner, const GpuPlan *plan, const GpuBatch *batch, co
     return pass;
 }
 
-void pass_enter(const Pass *pass, Part part) {
-    if (pass->planner->part != PART_DRAFT) pass->planner->part = part;
-}
-
 /* It triggers the next launch only as it ends, so the pass may read its results early, and all that came
  * before. */
 static View add_row_metadata(Pass *pass, int ahead) {

@@ -36,7 +36,9 @@ Pass pass_start(Planner *planner, const GpuPlan *plan, const GpuBatch *batch, co
                 BufferId residual);
 
 /* Books the next tasks under `part`, unless they make drafts. */
-void pass_enter(const Pass *pass, Part part);
+static inline void pass_enter(const Pass *pass, Part part) {
+    if (pass->planner->part != PART_DRAFT) pass->planner->part = part;
+}
 
 /* Looks up the rows' pages and rotations, and writes the embeddings of the tokens `ahead` positions after
  * them. */

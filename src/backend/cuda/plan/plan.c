@@ -21,18 +21,6 @@ static GpuSlots place_slots(Allocator *allocator, const Program *program, const 
     return slots;
 }
 
-static size_t recurrent_slot_bytes(const GpuPlan *plan) {
-    const GpuDeltas *deltas = &plan->model.deltas;
-    return (size_t)deltas->count * deltas->shape.value_heads * sizeof(DeltaHeadState);
-}
-
-DeltaStates gpu_plan_delta_states(const GpuPlan *plan) {
-    return (DeltaStates){.slots = plan->recurrent_state,
-                         .pages = plan->cache,
-                         .slot_bytes = (uint32_t)recurrent_slot_bytes(plan),
-                         .page_bytes = (uint32_t)plan->sizes.page_bytes};
-}
-
 static void place_recurrent_state(GpuPlan *plan) {
     const GpuDeltas *deltas = &plan->model.deltas;
     const Limits *limits = &plan->sizes.limits;

@@ -63,8 +63,18 @@ static inline bool gpu_plan_may_screen(const GpuPlan *plan, StepClass class) {
     return plan->screen.most_rows && class.entries <= plan->screen.most_rows;
 }
 
-DeltaStates gpu_plan_delta_states(const GpuPlan *plan);
-
 static inline int cache_value_bytes(const Limits *limits) {
     return limits->cache_type == CACHE_WIDE ? sizeof(Bf16) : 1;
+}
+
+static inline size_t recurrent_slot_bytes(const GpuPlan *plan) {
+    const GpuDeltas *deltas = &plan->model.deltas;
+    return (size_t)deltas->count * deltas->shape.value_heads * sizeof(DeltaHeadState);
+}
+
+static inline DeltaStates gpu_plan_delta_states(const GpuPlan *plan) {
+    return (DeltaStates){.slots = plan->recurrent_state,
+                         .pages = plan->cache,
+                         .slot_bytes = (uint32_t)recurrent_slot_bytes(plan),
+                         .page_bytes = (uint32_t)plan->sizes.page_bytes};
 }

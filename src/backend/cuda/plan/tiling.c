@@ -61,17 +61,6 @@ const char *gemm_kernel_label(GemmKernel kernel) {
     return LABELS[kernel];
 }
 
-/* A second block hides more latency than the stages that it displaces, as long as three are left. */
-MmaOccupancy mma_occupancy(const Gpu *gpu, const Gemm *gemm, int tile) {
-    MmaLayout layout = mma_layout(MMA_TILES[tile], gemm->weights.code, mma_has_one_group(gemm));
-    MmaOccupancy deep = {.stages = layout.stages, .shared_bytes = mma_shared_bytes(layout, layout.stages)};
-    MmaOccupancy shallow = {.stages = layout.shallow_stages,
-                            .shared_bytes = mma_shared_bytes(layout, layout.shallow_stages)};
-    deep.blocks_per_sm = gpu_resident_blocks(gpu, deep.shared_bytes, layout.blocks_per_sm);
-    shallow.blocks_per_sm = gpu_resident_blocks(gpu, shallow.shared_bytes, layout.blocks_per_sm);
-    return deep.blocks_per_sm == 1 && shallow.blocks_per_sm > 1 && shallow.stages >= 3 ? shallow : deep;
-}
-
 bool uses_gemv(const Gpu *gpu) { return !gpu->only_wgmma && !gpu->invariant; }
 
 /* Whether a kernel can hold many weights before its input exists. */

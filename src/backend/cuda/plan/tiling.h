@@ -38,13 +38,6 @@ typedef struct {
 
 Tiling choose_tiling(const Gpu *gpu, const Gemm *gemm, TilingCache *cache);
 
-/* How the mma kernel runs a tile on this GPU. */
-typedef struct {
-    int stages, shared_bytes, blocks_per_sm;
-} MmaOccupancy;
-
-MmaOccupancy mma_occupancy(const Gpu *gpu, const Gemm *gemm, int tile);
-
 /* Whether the kernels for a few tokens may run at all. They add their sums in an order of their own. */
 bool uses_gemv(const Gpu *gpu);
 
