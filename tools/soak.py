@@ -7,7 +7,7 @@ chat template. Flags that this script does not know go to both servers. Needs nu
 
 The right replies come from a first server, which takes one request at a time, with no drafts and no prefix
 cache. The second has both, short steps, and few pages on the device, in host memory and on disk.
-Under --batch-invariant they must agree in every bit.
+Under --batch-invariant they must agree in every bit. With --defaults, the second has default flags instead.
 """
 
 import argparse
@@ -223,7 +223,7 @@ def wait_until_idle(server: Server, descriptors: int) -> None:
     require(server.metric("kv_cache_usage_perc") == 0, "the idle server still holds pages")
 
 
-def soak(server: Server, cases: list[Case], requests: int, clients: int, exact: bool) -> float:
+def soak(server: Server, cases: list[Case], requests: int, clients: int, exact: bool, cramped: bool) -> float:
     """Returns the MiB by which memory grew after the third round. Until then the allocator's lists fill."""
     counts: Counter[str] = Counter()
     memory, descriptors, start = [], server.descriptors(), time.monotonic()
@@ -250,8 +250,17 @@ def soak(server: Server, cases: list[Case], requests: int, clients: int, exact: 
     print(", ".join(f"{count:.0f} {name}" for name, count in seen.items()))
     require(not counts["wrong"], f"{counts['wrong']} replies were wrong")
     require(not server.metric("kv_cache_failed_loads_total"), "a page did not come back")
-    require(all(seen.values()), "the load was too light to try everything")
+    needed = seen if cramped else ["cancelled sequences", "accepted drafts", "tokens found (device)"]
+    require(all(seen[name] for name in needed), "the load was too light to try everything")
     return memory[-1] - memory[2]
+
+
+def cramping_flags(drafts: str, token_bytes: int, folder: str) -> list[object]:
+    flags: list[object] = ["--max-num-seqs", 32, "--max-num-batched-tokens", 160]
+    flags += AUTO if drafts == "auto" else speculate(drafts, 3)
+    flags += ["--kv-cache-memory-bytes", CACHE_TOKENS * token_bytes]
+    flags += ["--kv-offloading-size", HOST_TOKENS * token_bytes / 2**30]
+    return [*flags, "--kv-cache-dir", folder, "--kv-cache-dir-size", DISK_TOKENS * token_bytes]
 
 
 def main() -> None:
@@ -265,6 +274,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--most-growth", type=float, default=8, help="MiB of resident memory")
     parser.add_argument("--drafts", choices=["mtp", "ngram", "auto"], default="mtp")
+    parser.add_argument("--defaults", action="store_true", help="default sizes, tiers, drafts and log")
     parser.add_argument(
         "--rounding",
         action="store_true",
@@ -277,19 +287,19 @@ def main() -> None:
 
     exact = not options.rounding
     command = [options.binary, "serve", options.model, "--device", options.device, "--max-model-len", MAX_LEN]
-    command += ["--disable-uvicorn-access-log", *["--batch-invariant"] * exact, *flags]
+    if exact and options.device != "cpu":  # The CPU always is.
+        command.append("--batch-invariant")
+    command += flags
     with serving(
         [*command, "--no-enable-prefix-caching", "--kv-cache-memory-bytes", "1G", *NO_DRAFTS]
     ) as server:
         cases = record_cases(server, min(DISTINCT_REQUESTS, options.requests // 4), exact)
         token_bytes = int(re.findall(r"Cache: (\d+) bytes per token", server.log.read_text())[0])
-    command += ["--max-num-seqs", 32, "--max-num-batched-tokens", 160]
-    command += AUTO if options.drafts == "auto" else speculate(options.drafts, 3)
-    command += ["--kv-cache-memory-bytes", CACHE_TOKENS * token_bytes]
-    command += ["--kv-offloading-size", HOST_TOKENS * token_bytes / 2**30]
-    command += ["--kv-cache-dir-size", DISK_TOKENS * token_bytes]
-    with tempfile.TemporaryDirectory() as folder, serving([*command, "--kv-cache-dir", folder]) as server:
-        growth = soak(server, cases, options.requests, options.clients, exact)
+    with tempfile.TemporaryDirectory() as folder:
+        if not options.defaults:
+            command += ["--disable-uvicorn-access-log", *cramping_flags(options.drafts, token_bytes, folder)]
+        with serving(command) as server:
+            growth = soak(server, cases, options.requests, options.clients, exact, not options.defaults)
     require(growth < options.most_growth, f"memory grew by {growth:.1f} MiB")
     print("Passed")
 

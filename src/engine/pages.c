@@ -173,17 +173,25 @@ void pages_set_busy(PagePool *pool, int page, bool busy) {
     if (!state->keyed) enter_ring(pool, page);
 }
 
+static bool has_key(const Page *page, PageKey key) { return memcmp(&page->state.key, &key, sizeof key) == 0; }
+
+/* Held twins all keep the key, since any may outlive the others. An idle twin only wastes room. */
+static void replace_idle_twins(PagePool *pool, PageState *heir, PageKey key) {
+    for (int page = *bucket_of(pool, key), next; page != NO_PAGE; page = next) {
+        const Page *twin = &pool->pages[page];
+        next = twin->chain;
+        if (twin->state.holders || !has_key(twin, key)) continue;
+        heir->stamp = MAX(heir->stamp, twin->state.stamp);
+        heir->dirty |= twin->state.dirty;
+        pages_forget(pool, page);
+    }
+}
+
 void pages_publish(PagePool *pool, int page, PageKey key) {
     Page *record = &pool->pages[page];
     CHECK(record->state.holders > 0 && !record->state.keyed);
 
-    /* Held twins both keep the key, since either may outlive the other. An idle twin only wastes room. */
-    int twin = pages_find(pool, key);
-    if (twin != NO_PAGE && !pool->pages[twin].state.holders) {
-        record->state.stamp = MAX(record->state.stamp, pool->pages[twin].state.stamp);
-        record->state.dirty |= pool->pages[twin].state.dirty;
-        pages_forget(pool, twin);
-    }
+    replace_idle_twins(pool, &record->state, key);
     int *bucket = bucket_of(pool, key);
     record->state.key = key;
     record->state.keyed = true;
@@ -194,7 +202,7 @@ void pages_publish(PagePool *pool, int page, PageKey key) {
 
 int pages_find(const PagePool *pool, PageKey key) {
     for (int page = *bucket_of(pool, key); page != NO_PAGE; page = pool->pages[page].chain)
-        if (memcmp(&pool->pages[page].state.key, &key, sizeof key) == 0) return page;
+        if (has_key(&pool->pages[page], key)) return page;
     return NO_PAGE;
 }
 
