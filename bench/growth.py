@@ -111,6 +111,7 @@ GROWING: list[tuple[str, int, Callable[[int], Load]]] = [
     ("connections", 1000, connections),
 ]
 ENDLESS_LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
+TWO_CASES = {"anyOf": [{"title": "a"}, {"title": "b"}]}
 REFUSED: list[tuple[str, Load]] = [
     ("A body of 60 MiB", post("/tokenize", 413, bytes(60 * MIB))),
     ("A body of 200 MiB", post("/tokenize", 413, bytes(200 * MIB))),
@@ -120,7 +121,7 @@ REFUSED: list[tuple[str, Load]] = [
     ("A prompt of 30 MiB", complete(400, prompt="a" * 30 * MIB)),
     ("A million stop strings", complete(400, stop=["stop"] * 1_000_000)),
     ("A schema of 100,000 properties", complete(400, guided_json=schema(100_000))),
-    ("A pattern that needs too much memory", complete(400, guided_regex="ab?" * 10_000)),
+    ("A schema that needs too much memory", complete(400, guided_json={"allOf": [TWO_CASES] * 40})),
     ("A template that loops without end", chat(400, chat_template=ENDLESS_LOOP.replace("BODY", ""))),
     ("A template that writes without end", chat(400, chat_template=ENDLESS_LOOP.replace("BODY", "a" * 999))),
 ]

@@ -61,4 +61,6 @@ def test_the_default_comes_near_the_best_fixed_depth(shared, name, method):
 
     keys = {"prompt_lookup_min": 2, "prompt_lookup_max": 32}
     fixed = [gain(speculate(method, depth, **keys)) for depth in (1, 2, 3)]
-    assert gain(AUTO) > 0.95 * max(1, *fixed)
+    default = gain(AUTO)
+    print(name, fixed, default)
+    assert default > 0.95 * max(1, *fixed)

@@ -60,7 +60,7 @@ static size_t token_bytes(const Context *context) {
 /* Only the ratio of the two rates matters. It was fitted on two cores of an AMD EPYC. */
 static StepTime step_time(const Context *context) {
     DeviceSpeed speed = {.bytes_per_second = 60e9,
-                         .multiply_adds_per_second = 120e9,
+                         .multiply_adds_per_second = context->kernels->wide_vectors ? 240e9 : 120e9,
                          .fp32_multiply_adds_per_second = 40e9,
                          .link_bytes_per_second = 1e9,
                          .cache_value_bytes = (int)cache_value_bytes(context)};

@@ -46,6 +46,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
+    bool wide_vectors; /* of 512 bits, which multiply about twice as fast as narrower ones */
 
     /* Turns a vector, already in the matrix's column order, into what `multiply` reads. The form depends only
      * on the matrix's code type and columns. */

@@ -71,7 +71,8 @@ static void swiglu(float *gate, const float *up, int count) {
 
 #define VECTOR_KERNELS(isa)                                                                                  \
     {                                                                                                        \
-        .name = (isa), .prepare = prepare, .remainder = quantize_remainder, .multiply = multiply,            \
-        .value_bytes = sizeof(uint16_t), .store = store, .dots = dots, .dots_across = dots_across,           \
-        .mix = mix, .largest = largest, .exp_sum = exp_sum, .swiglu = swiglu, .delta_rule = delta_rule       \
+        .name = (isa), .wide_vectors = LANES == 16, .prepare = prepare, .remainder = quantize_remainder,     \
+        .multiply = multiply, .value_bytes = sizeof(uint16_t), .store = store, .dots = dots,                 \
+        .dots_across = dots_across, .mix = mix, .largest = largest, .exp_sum = exp_sum, .swiglu = swiglu,    \
+        .delta_rule = delta_rule                                                                             \
     }
