@@ -116,7 +116,7 @@ def record_language(path: Path, random_count: int) -> None:
 
 
 def spell_message(message: Json, as_parts: bool) -> Json:
-    """A message as docs/templates.md says that a template gets it."""
+    """A message as docs/dev/templates.md says that a template gets it."""
     content = message.get("content") or ""
     texts = (
         [content] if isinstance(content, str) else [p if isinstance(p, str) else p["text"] for p in content]

@@ -1,5 +1,5 @@
 /* A rendered prompt, and its tokens. Only the template opens and ends turns: where a message spells a token
- * such as <|user|>, the model gets those characters in ordinary tokens (docs/templates.md). */
+ * such as <|user|>, the model gets those characters in ordinary tokens (docs/dev/templates.md). */
 #pragma once
 
 #include "base/json.h"

@@ -1,6 +1,6 @@
 /* The Jinja template language, as transformers sets it up: an immutable sandbox with trim_blocks,
- * lstrip_blocks, loop controls and its own tojson (docs/templates.md). A compiled template never changes, so
- * any number of threads may render it at once. Time, memory and depth are bounded (run.h). */
+ * lstrip_blocks, loop controls and its own tojson (docs/dev/templates.md). A compiled template never changes,
+ * so any number of threads may render it at once. Time, memory and depth are bounded (run.h). */
 #pragma once
 
 #include "base/json.h"

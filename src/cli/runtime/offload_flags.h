@@ -1,4 +1,4 @@
-/* Routed experts in host memory, as --cpu-offload-gb asks for them (docs/offload.md). All need a device and
+/* Routed experts in host memory, as --cpu-offload-gb asks for them (docs/parallel.md). All need a device and
  * an open model. Main thread only. */
 #pragma once
 
