@@ -14,7 +14,7 @@ from support.server import BINARY, ROOT, Server, free_port
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # docs/getting-started.md says that these are only parsed.
-NEEDS_MORE_HARDWARE = re.compile("--nnodes|bench kernels|--cpu-offload-gb")
+NEEDS_MORE_HARDWARE = re.compile("--nnodes|bench kernels|--cpu-offload-gb|--imitate-ranks")
 MODELS = (
     r"(cyankiwi|HuggingFaceTB|Qwen|zai-org)/\S+|\./(my-model|GLM)\S*|\b(MODEL|FLASH)\b|\S+-4bit|build/flash-6"
 )

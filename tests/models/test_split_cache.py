@@ -43,7 +43,10 @@ def test_drafts_stand_as_with_one_rank(tmp_path, device, drafts):
     with Server(folder, *drafts, device=device) as server:
         tokens, acceptance = run(server)
     with split(folder, 2, *drafts, device=device) as server:
-        assert run(server) == (tokens, pytest.approx(acceptance, abs=0.1)) and acceptance > 0.2
+        split_tokens, split_acceptance = run(server)
+    assert split_tokens == tokens and min(acceptance, split_acceptance) > 0.2
+    if drafts != AUTO:  # The link's cost changes which steps draft.
+        assert split_acceptance == pytest.approx(acceptance, abs=0.1)
 
 
 @pytest.mark.parametrize(
