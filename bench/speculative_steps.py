@@ -5,6 +5,7 @@
 Needs a GPU of 80 GB.
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -55,6 +56,9 @@ def time_steps(folder: Path, model: str, method: str, drafts: int, contexts: lis
 
 
 def main() -> None:
+    argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    ).parse_known_args()
     print("| Model | Drafts | Context | Step, ms |\n|---|---|---|---|")
     for (model, method), cases in CASES.items():
         for drafts, contexts in cases.items():
