@@ -153,15 +153,15 @@ static void permute_input(Planner *planner, GemmOp *op) {
     task->matrices[0] = op->matrix;
     size_t inputs = gemm_extent(op->input.rows, gemm.x_stride, gemm.heads, gemm.x_head_step,
                                 gemm.k - op->matrix->padding);
-    task->permute_columns =
-        (PermuteColumns){.x = task_reads(task, op->input.x, inputs),
-                         .rows = rows,
-                         .cols = gemm.k,
-                         .x_stride = gemm.x_stride / heads,
-                         .runs = op->experts ? bind_expert_runs(task, op->experts) : NULL,
-                         .x_rows = op->gathers ? task_reads(task, op->experts->tokens, rows) : NULL,
-                         .orders = op->matrix->orders,
-                         .out = task_writes(task, out, out.elements)};
+    task->permute_columns = (PermuteColumns){
+        .x = task_reads(task, op->input.x, inputs),
+        .rows = rows,
+        .cols = gemm.k,
+        .x_stride = gemm.x_stride / heads,
+        .runs = op->experts ? bind_expert_runs(task, op->experts) : NULL,
+        .x_rows = op->experts && op->gathers ? task_reads(task, op->experts->tokens, rows) : NULL,
+        .orders = op->matrix->orders,
+        .out = task_writes(task, out, out.elements)};
     op->input = (GemmInput){.x = out, .rows = gemm.m, .stride = gemm.k * heads};
     op->gathers = false;
 }
