@@ -32,6 +32,21 @@ def test_logprobs_match_transformers(recorded, device, name, ranks):
             assert decoding_distance(server, prompts, 8, alone) < 2 * model.tolerance(device)
 
 
+@needs_gpu
+@pytest.mark.parametrize(
+    ("name", "ranks", "memory"), [("glm4_moe_lite-as-flash", 2, "host"), ("mixed-latent-four-heads", 4, "peer")]
+)
+def test_cuda_few_rows_are_merged_through_slots(recorded, name, ranks, memory):
+    model = recorded(name)
+    with (
+        ranks_on_one_gpu(model.folder, ranks, "-dcp", ranks, memory=memory) as server,
+        Server(model.folder, device="plain") as alone,
+    ):
+        assert f"go through {memory} memory" in server.log
+        for prompts in [model.tokens[:1]], [model.tokens[:length] for length in (1, 2, 3, 60)]:
+            assert decoding_distance(server, prompts, 8, alone) < 2 * model.tolerance("cuda")
+
+
 @pytest.mark.parametrize("drafts", [speculate("mtp", 3), AUTO], ids=["fixed", "auto"])
 def test_drafts_stand_as_with_one_rank(tmp_path, device, drafts):
     folder = DRAFT_CASES["lite-packed"]().write(tmp_path)

@@ -1,5 +1,6 @@
 #include "backend/cuda/plan/attention_tasks.h"
 #include "backend/cuda/plan/operations.h"
+#include "backend/cuda/plan/share_tasks.h"
 #include "backend/cuda/plan/sparse_tasks.h"
 
 /* An FP8 cache holds each value over its scale. Attention is linear in the values, and its scores in the
@@ -198,31 +199,6 @@ static void absorb_and_store(const Pass *pass, const GpuLayer *layer, const MlaR
     if (absorb.input.rows) plan_gemm(planner, absorb);
 }
 
-/* From all heads' results for the rank's positions, to its own heads' results for all positions. */
-static View merge_shares(const Pass *pass, const Mla *mla, View values, View lse) {
-    Planner *planner = pass->planner;
-    int ranks = pass->program->ranks;
-    AttentionShares shares = {
-        .ranks = ranks, .rows = pass->count, .heads = mla->heads / ranks, .dim = mla->value_dim};
-    int queries = shares.rows * shares.heads;
-    int vectors = queries * share_vectors(shares.dim);
-    size_t bytes = (size_t)vectors * 16; /* for each rank */
-    View messages = planner_buffer(planner, BUFFER_ATTENTION_SHARES, 2 * (size_t)ranks, bytes);
-    Task *task = planner_add(planner, TASK_PACK_SHARES, launch_for_each(ranks * vectors, 256));
-    task->pack_shares = shares;
-    task->pack_shares.values = (Bf16 *)task_reads(task, values, values.elements);
-    task->pack_shares.lse = task_reads(task, lse, lse.elements);
-    task->pack_shares.messages = task_writes(task, messages, ranks * bytes);
-    pass_collective(pass, messages, (Collective){.kind = COLLECTIVE_ALL_TO_ALL, .count = bytes});
-
-    View own = planner_buffer(planner, BUFFER_ATTENTION_OUT, queries, shares.dim);
-    task = planner_add(planner, TASK_MERGE_SHARES, launch_for_each(queries * (shares.dim / 8), 256));
-    task->merge_shares = shares;
-    task->merge_shares.messages = (void *)task_reads(task, view_from(messages, ranks * bytes), ranks * bytes);
-    task->merge_shares.values = task_writes(task, own, own.elements);
-    return own;
-}
-
 void plan_mla(Pass *pass, const GpuLayer *layer) {
     Planner *planner = pass->planner;
     const Mla *mla = &layer->op->mla;
@@ -264,7 +240,7 @@ void plan_mla(Pass *pass, const GpuLayer *layer) {
     attention.q_stride = layer->mla.q_b.n;
     attention.out = values;
     attend_long_chunks(pass, &attention, &layer->mla.kv_b);
-    if (split) values = merge_shares(pass, mla, values, attention.lse);
+    if (split) values = plan_merge_shares(pass, mla, values, attention.lse);
 
     pass_enter(pass, PART_OUTPUT);
     pass_output(pass, &layer->mla.o, values, scale);

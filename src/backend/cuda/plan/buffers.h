@@ -15,6 +15,7 @@ typedef enum {
     BUFFER_MASKS,
     BUFFER_RESULTS,      /* scores, alternatives and drafts, for the host */
     BUFFER_PARTIAL_SUMS, /* this rank's part of the next all-reduce; UNTOUCHED_SUM between operations */
+    BUFFER_PACK_COUNTS,  /* of PeerSlots */
     BUFFER_FIRST_HALF_SUMS,
     BUFFER_SECOND_HALF_SUMS, /* what is all-reduced in the background (halves.h) */
 
@@ -46,6 +47,7 @@ typedef enum {
     BUFFER_BLOCK_SCORES,
     BUFFER_CHOSEN_BLOCKS,
     BUFFER_ATTENTION_SHARES,
+    BUFFER_MERGED_SHARES,
     BUFFER_DELTA_LOGITS,
     BUFFER_DELTA_ACTIVATED,
     BUFFER_DELTA_CHUNK_ROWS,

@@ -62,7 +62,8 @@ Task *plan_fused_all_reduce(Planner *planner, NormOp op, const PeerSlots *slots)
     bool may_poll = has_one_addend(planner->list, op.x.id) && !op.pending.add.values;
     Task *task =
         planner_add(planner, TASK_FUSED_ALL_REDUCE, launch_for_each(values / PACK_VALUES, FUSED_THREADS));
-    task->optional_reads = may_poll ? BUFFER_BIT(op.out.id) : 0;
+    task->reads = task->writes = BUFFER_BIT(BUFFER_PACK_COUNTS);
+    task->optional_reads = may_poll ? BUFFER_BIT(op.out.id) | BUFFER_BIT(BUFFER_PACK_COUNTS) : 0;
     task->fused_all_reduce = (FusedAllReduce){.slots = *slots,
                                               .sums = task_updates(task, op.x, values),
                                               .residual = task_updates(task, op.out, values),

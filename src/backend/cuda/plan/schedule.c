@@ -139,6 +139,7 @@ static void assign_workspaces(Task *task, const Workspaces *workspaces) {
         gemms[i]->guard = workspaces->guard;
     }
     if (task->kind == TASK_FUSED_ALL_REDUCE) task->fused_all_reduce.guard = workspaces->guard;
+    if (task->kind == TASK_FUSED_SHARES) task->fused_shares.guard = workspaces->guard;
     if (task->kind == TASK_CONTIGUOUS_WGMMA) task->contiguous_wgmma.guard = workspaces->guard;
     if (task->kind == TASK_PAGED_LATENT_WGMMA || task->kind == TASK_PAGED_GQA_WGMMA)
         task->paged_attention.guard = workspaces->guard;

@@ -39,6 +39,7 @@
     ROW(TASK_TRIAL_TERMS, trial_terms, TrialTerms)                                                           \
     ROW(TASK_PACK_SHARES, pack_shares, AttentionShares)                                                      \
     ROW(TASK_MERGE_SHARES, merge_shares, AttentionShares)                                                    \
+    ROW(TASK_FUSED_SHARES, fused_shares, FusedShares)                                                        \
     ROW(TASK_PERMUTE_COLUMNS, permute_columns, PermuteColumns)                                               \
     ROW(TASK_GATHER_ROWS, gather_rows, GatherRows)                                                           \
     ROW(TASK_SIGMOID_GATE, sigmoid_gate, SigmoidGate)                                                        \

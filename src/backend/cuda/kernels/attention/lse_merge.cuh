@@ -9,16 +9,19 @@ struct LseMerge {
     float total = 0;
     float acc[8] = {};
 
-    __device__ __forceinline__ void add(float lse, uint4 vector) {
-        uint32_t pairs[4] = {vector.x, vector.y, vector.z, vector.w};
+    __device__ __forceinline__ void add(float lse, const float (&more)[8]) {
         float new_max = fmaxf(max_lse, lse);
         float old_factor = exp2_approx(max_lse - new_max);
         float weight = exp2_approx(lse - new_max);
         max_lse = new_max;
         total = total * old_factor + weight;
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            acc[i] = acc[i] * old_factor + weight * (i % 2 ? high_half : low_half)(pairs[i / 2]);
+        for (int i = 0; i < 8; i++) acc[i] = acc[i] * old_factor + weight * more[i];
+    }
+
+    __device__ __forceinline__ void add(float lse, uint4 vector) {
+        add(lse, {low_half(vector.x), high_half(vector.x), low_half(vector.y), high_half(vector.y),
+                  low_half(vector.z), high_half(vector.z), low_half(vector.w), high_half(vector.w)});
     }
 
     __device__ __forceinline__ uint4 values() const {

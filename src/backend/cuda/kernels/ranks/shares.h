@@ -2,7 +2,7 @@
  * other rank that one's heads, and merges what it receives by log-sum-exp. */
 #pragma once
 
-#include "backend/cuda/kernels/launch.h"
+#include "backend/cuda/kernels/ranks/slots.h"
 
 C_BEGIN
 
@@ -23,4 +23,16 @@ void launch_pack_shares(const Launch *launch, const AttentionShares *shares);
 
 /* To values [rows][heads][dim]. A thread for 8 of them. */
 void launch_merge_shares(const Launch *launch, const AttentionShares *shares);
+
+/* Both at once for a few rows, with the exchange between them. The grid is (all ranks' heads, rows), and a
+ * block has a thread for each of a query's vectors. Slots in host memory serve all ranks at once, so each
+ * gets all heads. */
+typedef struct {
+    AttentionShares shares; /* as for launch_pack_shares, without messages */
+    Bf16 *out;              /* [rows][heads][dim] */
+    PeerSlots slots;
+    SpinGuard guard;
+} FusedShares;
+
+void launch_fused_shares(const Launch *launch, const FusedShares *fused);
 C_END
