@@ -38,6 +38,7 @@ def test_every_family_is_sound_on_every_card(probe, any_model, card):
         ("flash", ["-tp", 2, "-dcp", 2, "--max-num-seqs", 40, *AUTO]),
         ("glm-quarter", ["--imitate-ranks", 4, "--max-num-seqs", 70, *AUTO]),
         ("flash", ["--imitate-ranks", 2, "--max-num-seqs", 8]),
+        ("flash", ["-tp", 2, "-dcp", 2, "--imitate-ranks", 2, "--max-num-seqs", 40, *AUTO]),
         ("flash", ["-tp", 2, "--kv-cache-dtype", "fp8", *speculate("mtp", 1)]),
         ("flash", ["--batch-invariant", "--max-num-batched-tokens", 1024]),
         ("flash", ["--max-num-seqs", 3, "--max-num-batched-tokens", 300, *speculate("mtp", 2)]),

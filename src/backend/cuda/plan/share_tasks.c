@@ -26,7 +26,7 @@ static View merge_through_slots(const Pass *pass, AttentionShares shares, View v
     View own =
         planner_buffer(pass->planner, BUFFER_MERGED_SHARES, (size_t)shares.rows * shares.heads, shares.dim);
     Launch launch = {.grid = {.x = shares.ranks * shares.heads, .y = shares.rows},
-                     .threads = share_vectors(shares.dim)};
+                     .threads = ROUND_UP(share_vectors(shares.dim), WARP_THREADS)};
     Task *task = planner_add(pass->planner, TASK_FUSED_SHARES, launch);
     task->reads = task->writes = BUFFER_BIT(BUFFER_PACK_COUNTS);
     shares.values = (Bf16 *)task_reads(task, values, values.elements);

@@ -66,12 +66,13 @@ DEVICE float unpack_lse(const Pack &pack) {
 /* It reads nothing before the PDL wait. */
 template <int RANKS> static __global__ void fused_shares(const __grid_constant__ FusedShares p) {
     __shared__ float lses[RANKS];
-    int vectors = blockDim.x - 1;
+    int vectors = p.shares.dim / PACK_VALUES;
     bool has_lse = threadIdx.x == vectors;
     int query = blockIdx.y * gridDim.x + blockIdx.x;
-    int pack = query * blockDim.x + threadIdx.x;
+    int pack = query * share_vectors(p.shares.dim) + threadIdx.x;
     int own_head = blockIdx.x - p.slots.rank * p.shares.heads;
     pdl_launch_and_wait();
+    if (threadIdx.x > vectors) return;
 
     /* Exchange the query's results. */
     uint32_t count = __ldcg(p.slots.counts + pack);
