@@ -5,6 +5,7 @@
  * A stage is one page. The first warpgroup computes its scores and probabilities, which take the place of its
  * rotary keys. The other two each multiply half of the values' columns by those, a stage behind. */
 #include "backend/cuda/kernels/attention/paged_codes.cuh"
+#include "backend/cuda/kernels/attention/paged_tma.cuh"
 #include "backend/cuda/kernels/common/hopper.cuh"
 
 template <PagedTileId ID, CacheType TYPE_> struct LatentCodeShape : CodeFactors<TYPE_> {
@@ -69,27 +70,14 @@ template <typename S> struct Slot {
     __device__ __forceinline__ uint32_t full() const { return shared_address(&own().full); }
     __device__ __forceinline__ uint32_t scored() const { return shared_address(&own().scored); }
     __device__ __forceinline__ uint32_t empty() const { return shared_address(&own().empty); }
-    __device__ __forceinline__ void advance() {
-        if (++index == S::STAGES) {
-            index = 0;
-            parity ^= 1;
-        }
-    }
+    __device__ __forceinline__ void advance() { advance_in_ring<S::STAGES>(index, parity); }
 };
 
 /* Loads the block's pages, by a whole warp. Records that no query sees come too, since no code widens to a
  * NaN. */
-template <typename S> struct PageLoader {
-    BlockStages<S::POSITIONS> stages;
-    int first_new; /* the first position that the kernels before may still be storing */
-    int page;      /* of the next stage, read a stage ahead */
-
-    __device__ __forceinline__ PageLoader(const PagedAttention &p, const BlockWork &work)
-        : stages(p, work), first_new(share_last(p.shape.share, work.tile.position)), page(page_of(0)) {}
-
-    __device__ __forceinline__ int page_of(int stage) const {
-        return stage < stages.count ? stages.pages[stages.first_position(stage) / KV_PAGE_TOKENS] : 0;
-    }
+template <typename S> struct PageLoader : PageCursor {
+    using PageCursor::PageCursor;
+    static_assert(S::POSITIONS == KV_PAGE_TOKENS);
 
     /* Stages come in order, and their slots must be empty. */
     __device__ __forceinline__ void load(const PagedAttention &p, const CUtensorMap *map, int stage,

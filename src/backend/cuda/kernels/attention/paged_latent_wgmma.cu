@@ -56,12 +56,7 @@ template <typename S> struct Slot {
         mbarrier_arrive_if(threadIdx.x % 32 < lanes, empty());
         if (S::PAIR) mbarrier_arrive_at_peer_if(threadIdx.x % 32 < lanes, empty());
     }
-    __device__ __forceinline__ void advance() {
-        if (++index == S::STAGES) {
-            index = 0;
-            parity ^= 1;
-        }
-    }
+    __device__ __forceinline__ void advance() { advance_in_ring<S::STAGES>(index, parity); }
 };
 
 /* A value for each of a lane's two queries, in an array of 64. */
@@ -153,17 +148,8 @@ template <typename S> DEVICE void compute_probabilities(const PagedAttention &p,
 }
 
 /* Loads the block's pages. A whole warp calls it. In a pair, each block loads every other piece for both. */
-template <typename S> struct PageLoader {
-    BlockStages<S::POSITIONS> stages;
-    int first_new; /* the first position that the kernels before may still be storing */
-    int page;      /* of the next stage, read a stage ahead */
-
-    __device__ __forceinline__ PageLoader(const PagedAttention &p, const BlockWork &work)
-        : stages(p, work), first_new(share_last(p.shape.share, work.tile.position)), page(page_of(0)) {}
-
-    __device__ __forceinline__ int page_of(int stage) const {
-        return read_page(stages.pages, stages.visible, stages.first_position(stage));
-    }
+template <typename S> struct PageLoader : PageCursor {
+    using PageCursor::PageCursor;
 
     /* Stages come in order, and their slots must be empty. */
     __device__ __forceinline__ void load(const PagedAttention &p, const CUtensorMap *map, int stage,

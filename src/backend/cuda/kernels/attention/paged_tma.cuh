@@ -31,6 +31,20 @@ DEVICE int read_page(const int32_t *pages, const VisibleRange &visible, int firs
     return pages[min(max(first, visible.low), visible.high) / KV_PAGE_TOKENS];
 }
 
+/* For a loader whose stages are single pages. */
+struct PageCursor {
+    BlockStages<KV_PAGE_TOKENS> stages;
+    int first_new; /* the first position that the kernels before may still be storing */
+    int page;      /* of the next stage, read a stage ahead */
+
+    __device__ __forceinline__ PageCursor(const PagedAttention &p, const BlockWork &work)
+        : stages(p, work), first_new(share_last(p.shape.share, work.tile.position)), page(page_of(0)) {}
+
+    __device__ __forceinline__ int page_of(int stage) const {
+        return read_page(stages.pages, stages.visible, stages.first_position(stage));
+    }
+};
+
 template <int RECORD_VALUES> DEVICE int planes_per_page(const CacheView &cache) {
     return (int)(cache.page_step / (KV_PAGE_TOKENS * RECORD_VALUES));
 }

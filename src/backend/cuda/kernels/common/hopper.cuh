@@ -48,6 +48,14 @@ DEVICE bool elect_one() {
     return elected;
 }
 
+/* To a ring's next stage. Its mbarriers end one phase in each lap, so `parity` is that of the lap. */
+template <int STAGES> DEVICE void advance_in_ring(int &stage, int &parity) {
+    if (++stage == STAGES) {
+        stage = 0;
+        parity ^= 1;
+    }
+}
+
 DEVICE void mbarrier_init(uint32_t mbarrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(mbarrier), "r"(arrivals) : "memory");
 }

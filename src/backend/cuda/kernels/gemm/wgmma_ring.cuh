@@ -73,12 +73,7 @@ template <typename S> struct Ring {
         mbarrier_arrive_if(wanted, empty);
         if (S::CLUSTER == 2) mbarrier_arrive_at_peer_if(wanted && threadIdx.x % 32 == 0, empty);
     }
-    __device__ __forceinline__ void advance() {
-        if (++stage == S::STAGES) {
-            stage = 0;
-            parity ^= 1;
-        }
-    }
+    __device__ __forceinline__ void advance() { advance_in_ring<S::STAGES>(stage, parity); }
     __device__ __forceinline__ void retreat() {
         if (--stage < 0) {
             stage = S::STAGES - 1;
