@@ -27,6 +27,7 @@ class Case(NamedTuple):
     contexts: str
     streams: str
     output: int = 256
+    layers: int = 0  # all by default. With fewer, what drafting costs weighs more
 
     @property
     def name(self) -> str:
@@ -36,11 +37,11 @@ class Case(NamedTuple):
 CASES = [
     *(Case("flash", rates, "1K", "1,8,32") for rates in ("", NOTHING)),
     *(Case("flash", rates, "1K", "128") for rates in ("", NOTHING)),
-    *(Case("flash", rates, "32K", "1") for rates in ("", NOTHING)),
-    Case("flash", MTP, "1K", "1,8,32", 600),
+    *(Case("flash", rates, "32K", "1,4") for rates in ("", NOTHING)),
+    Case("flash", MTP, "1K", "1,8", 600),
     Case("flash", MTP, "100K", "1", 600),
-    *(Case("command-a", rates, "1K", "1", 128) for rates in ("", NOTHING)),
-    *(Case("command-a", rates, "1K", "32", 128) for rates in ("", NOTHING)),
+    *(Case("command-a", rates, "1K", "1,32,128", layers=8) for rates in ("", NOTHING)),
+    *(Case("command-a", rates, "32K", "1", layers=8) for rates in ("", NOTHING)),
     Case("command-a", COPYING, "1K", "1", 600),
 ]
 
@@ -49,8 +50,9 @@ def measure(case: Case, flags: list[str]) -> Iterator[str]:
     line = [f"--input-len={case.contexts}", f"--output-len={case.output}", f"--streams={case.streams}"]
     if case.rates:
         line += ["--spec-method=auto", f"-sc.synthetic_acceptance_rates={case.rates}"]
+    config = MODELS[case.model](case.layers) if case.layers else MODELS[case.model]()
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(MODELS[case.model]()))
+        (Path(folder) / "config.json").write_text(json.dumps(config))
         command = [str(BINARY), "bench", folder, "--load-format=dummy", *line, *flags]
         table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     for row in table.partition("prefill tok/s")[2].splitlines()[1:]:
