@@ -35,15 +35,17 @@ def folder(model, config_folder):
     return config_folder(config)
 
 
-def test_cuda_agrees_with_the_cpu(model, folder):
+@pytest.mark.parametrize("card", [[], ["--imitate-shared-memory", "100K"]], ids=["own", "small"])
+def test_cuda_agrees_with_the_cpu(model, folder, card):
     tokens = random.Random(0).choices(range(min(150000, MODELS[model](2)["vocab_size"])), k=140)
-    # Kernels are chosen by the number of rows: two chunks of prefill, then 1, 3 and 11 streams.
+    # Kernels are chosen by the number of rows: two chunks of prefill, then 1, 3, 7 and 11 streams.
     batches = [
         ([tokens], 10),
         ([tokens[i : 2 * i + 1] for i in range(3)], 4),
+        ([[t] for t in tokens[11:18]], 3),
         ([[t] for t in tokens[:11]], 3),
     ]
-    with Server(folder, *DUMMY, "--max-num-batched-tokens", 100, device="cuda", timeout=300) as cuda:
+    with Server(folder, *DUMMY, *card, "--max-num-batched-tokens", 100, device="cuda", timeout=300) as cuda:
         prefilled = cuda.score(tokens)
         replies = [generate(cuda, prompts, count, seed=1) for prompts, count in batches]
 

@@ -34,7 +34,8 @@ def test_logprobs_match_transformers(recorded, device, name, ranks):
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("name", "ranks", "memory"), [("glm4_moe_lite-as-flash", 2, "host"), ("mixed-latent-four-heads", 4, "peer")]
+    ("name", "ranks", "memory"),
+    [("glm4_moe_lite-as-flash", 2, "host"), ("mixed-latent-four-heads", 4, "peer")],
 )
 def test_cuda_few_rows_are_merged_through_slots(recorded, name, ranks, memory):
     model = recorded(name)

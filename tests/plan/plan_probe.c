@@ -237,7 +237,7 @@ static bool check_with_fault(Probe *probe, const char *fault, Error *error) {
             task->summarize_logits = (Sampler){0};
         if (few && task_gemms(task, gemms)) gemms[0]->late_trigger = false;
         if (strcmp(fault, "streams") == 0 && task->kind == TASK_TOP_K)
-            task->reads |= BUFFER_BIT(BUFFER_RESIDUAL);
+            task->reads |= BUFFER_BIT(BUFFER_MLP_ACTIVATIONS);
         if (strcmp(fault, "pointers") == 0 && task->kind == TASK_TOP_K) task->reads = 0;
     }
     return check_tasks(&probe->plan, &probe->list, error);

@@ -75,7 +75,7 @@ def test_every_format_is_sound(probe, tmp_path, name):
     ("fault", "message"),
     [
         ("triggers", "direct_up: it reads residual before that is complete"),
-        ("streams", "the two streams race for residual"),
+        ("streams", "the two streams race for mlp_activations"),
         ("scratch", "overlaps another of its buffers"),
         ("pointers", "points to undeclared scratch"),
     ],
@@ -119,8 +119,8 @@ def test_the_shared_expert_runs_beside_the_router_until_either_fills_the_gpu(pro
 
     assert [on_the_side(order) for order in ("decode 1", "decode 16", "decode 256", "prefill 257")] == [
         0,
-        92,
-        92,
+        46,
+        46,
         0,
     ]
     assert "side" not in probe(full_size_folder("command-a"), "H100", "decode 8")

@@ -6,6 +6,7 @@
 #include <cmocka.h>
 
 #include "backend/cuda/kernels/gemm/gemv.h"
+#include "backend/cuda/plan/gemv_tiling.h"
 #include "backend/cuda/plan/tiling.h"
 
 static uint64_t key;
@@ -38,7 +39,7 @@ static Gemm any_gemm(const Gpu *gpu) {
     if (kind == 1) {
         p.experts = &experts;
         p.run_count = any_size(8);
-        p.run_rows = choose_run_rows(gpu, p.m, p.run_count, p.k, 1U << p.weights.code);
+        p.run_rows = choose_run_rows(gpu, p.m, p.run_count, 1U << p.weights.code);
     } else if (kind == 2) {
         p.heads = up_to(32);
         p.n = any_size(9);

@@ -167,7 +167,7 @@ static void add_moe(Planner *planner, const GemmCase *test, GemmInput input, int
                                .data = test->device_logits + first_logit,
                                .elements = (size_t)input.rows * shape->experts},
                     .input = input};
-    if (!planner->tiling && runs_experts_directly(planner->gpu, op.experts, input.rows, shape->top_k)) {
+    if (!planner->tiling && runs_experts_directly(planner->gpu, &op, input.rows)) {
         plan_direct_experts(planner, &op, (SharedDown){0}, out);
         return;
     }

@@ -1,4 +1,5 @@
 #include "backend/cuda/plan/attention_tasks.h"
+#include "backend/cuda/plan/gemv_tiling.h"
 #include "backend/cuda/plan/operations.h"
 #include "backend/cuda/plan/share_tasks.h"
 #include "backend/cuda/plan/sparse_tasks.h"
@@ -176,7 +177,7 @@ static StoreLatent bind_store(Task *task, const Pass *pass, const GpuLayer *laye
 
 /* The two fill different parts of the absorbed queries, so for a few rows they share a launch. */
 static void absorb_and_store(const Pass *pass, const GpuLayer *layer, const MlaRows *rows, CacheView cache) {
-    enum { STORE_THREADS = 8 * WARP_THREADS };
+    enum { STORE_THREADS = 8 * WARP_THREADS, FEW_ROWS = 32 };
     Planner *planner = pass->planner;
     const Mla *mla = &layer->op->mla;
     GemmOp absorb = {.matrix = &layer->mla.keys,
@@ -184,7 +185,7 @@ static void absorb_and_store(const Pass *pass, const GpuLayer *layer, const MlaR
                      .x_head_step = mla->nope_dim + mla->rope.dims,
                      .y = rows->absorbed,
                      .y_head_step = cache.record_values};
-    if (pass->count <= GEMV_TOKENS && uses_gemv(planner->gpu) &&
+    if (pass->count <= FEW_ROWS && uses_gemv(planner->gpu) &&
         mla->nope_dim <= REGISTER_GEMV_WARPS * REGISTER_GEMV_COLS) {
         Task *task = planner_add(planner, TASK_ABSORB_AND_STORE, (Launch){0});
         AbsorbAndStore *both = &task->absorb_and_store;

@@ -28,6 +28,9 @@ static void add_merge(Planner *planner, PagedAttention attention, const PagedLau
     /* Blocks beyond one wave would start late, and a block's later rounds cost less than that. */
     launch.grid.x =
         MIN(launch.grid.x, CEIL_DIV(MERGE_BLOCKS_PER_SM * planner->gpu->sms, launch.grid.y * launch.grid.z));
+    int blocks = launch.grid.x * launch.grid.y * launch.grid.z;
+    if (paged->merge_count > 1 && blocks > planner->gpu->sms && blocks <= 2 * planner->gpu->sms)
+        gpu_limit_occupancy(planner->gpu, &launch, 2);
     Task *task = planner_add(planner, TASK_MERGE_SPLITS, launch);
     task->reads = task->early_reads = BUFFER_BIT(BUFFER_BATCH);
     attention.q = NULL;

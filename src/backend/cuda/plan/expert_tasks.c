@@ -1,6 +1,7 @@
 #include "backend/cuda/plan/expert_tasks.h"
 
 #include "backend/cuda/plan/fp8_tasks.h"
+#include "backend/cuda/plan/gemv_tiling.h"
 
 static Route route_of(const ExpertsOp *op) {
     Route route = op->route;
@@ -43,7 +44,7 @@ ExpertRows plan_routing(Planner *planner, const ExpertsOp *op, Pending *pending)
     const GpuMlp *experts = op->experts;
     Route route = route_of(op);
     int pairs = route.tokens * route.top_k;
-    route.run_rows = choose_run_rows(planner->gpu, pairs, route.expert_count, experts->gate.k,
+    route.run_rows = choose_run_rows(planner->gpu, pairs, route.expert_count,
                                      experts->gate.codes | experts->up.codes | experts->down.codes);
     if (planner->tiling) route.run_rows = planner->tiling->tokens;
     bool fp8_inputs =
@@ -135,19 +136,25 @@ void plan_sorted_experts(Planner *planner, const ExpertsOp *op, const ExpertRows
     pending->buffers |= BUFFER_BIT(out.id);
 }
 
-enum {
-    MAX_DIRECT_TOKENS = 4,
-    SHARED_WARPS = 4,
-    ROUTED_WARPS = MAX_DOWN_WARPS - SHARED_WARPS,
-    MAX_DOWN_STRIPS = 8
-};
+enum { SHARED_WARPS = 4, ROUTED_WARPS = MAX_DOWN_WARPS - SHARED_WARPS, MAX_DOWN_STRIPS = 8 };
 enum { DIRECT_BLOCKS_PER_SM = 2 }; /* of the largest size, by their registers */
 
-bool runs_experts_directly(const Gpu *gpu, const GpuMlp *experts, int tokens, int top_k) {
+/* The direct kernels read an expert once for each of its tokens. From five tokens on, that pays only where
+ * few share one, and a sorted run's rows leave the streaming GEMV too little room. */
+static bool has_few_tokens(const Gpu *gpu, const GpuMlp *experts, const Route *route, int tokens) {
+    if (tokens <= NOTICE_TOKENS) return true;
+    return tokens <= GEMV_TOKENS && 2 * tokens * route->top_k <= route->expert_count &&
+           !experts->gate.offloaded && (gpu_has_small_sms(gpu) || has_long_rows(experts->down.n));
+}
+
+bool runs_experts_directly(const Gpu *gpu, const ExpertsOp *op, int tokens) {
+    const GpuMlp *experts = op->experts;
+    int top_k = op->route.top_k;
     int shared_bytes = MAX(direct_up_shared_bytes(MAX_UP_WARPS, experts->down.n),
                            direct_down_shared_bytes(MAX_DOWN_WARPS, MAX_DOWN_STRIPS, top_k, experts->down.k));
-    return uses_gemv(gpu) && tokens <= MAX_DIRECT_TOKENS && experts->fused && !mlp_permutes(experts) &&
-           top_k <= ROUTED_WARPS && shared_bytes + STATIC_SHARED_BYTES <= PORTABLE_SHARED_BYTES;
+    return uses_gemv(gpu) && has_few_tokens(gpu, experts, &op->route, tokens) && experts->fused &&
+           !mlp_permutes(experts) && top_k <= ROUTED_WARPS &&
+           shared_bytes + STATIC_SHARED_BYTES <= PORTABLE_SHARED_BYTES;
 }
 
 static ExpertSet expert_set(const GpuMatrix *matrix) {
@@ -175,7 +182,7 @@ static Launch direct_up_launch(const Gpu *gpu, const DirectMoe *moe, int *team) 
             max_warps--;
         int wave = MAX(1, gpu->sms * up_blocks_per_sm(gpu, max_warps, moe->hidden) / tokens);
         int waves = CEIL_DIV(strips, wave * max_warps);
-        block_strips = waves > 1 ? CEIL_DIV(strips, waves * wave) : max_warps;
+        block_strips = CEIL_DIV(strips, waves * wave);
         blocks = CEIL_DIV(strips, block_strips);
     }
     *team = MIN(max_warps / block_strips, CEIL_DIV(moe->hidden, TILE_COLS));
@@ -187,22 +194,32 @@ static Launch direct_up_launch(const Gpu *gpu, const DirectMoe *moe, int *team) 
 }
 
 static Launch direct_down_launch(const Gpu *gpu, const DirectMoe *moe, DownGrid *grid) {
+    enum { SHORT_DOWN_COLS = 512 };
     int top_k = moe->route.top_k;
     int strips = CEIL_DIV(moe->hidden, STRIP_ROWS);
-    *grid = (DownGrid){.shared_team = moe->shared.tiles ? SHARED_WARPS : 0,
-                       .routed_team = ROUTED_WARPS / top_k,
-                       .strips = MIN(MAX_DOWN_STRIPS, CEIL_DIV(strips, gpu->sms))};
+    int shared_team = moe->shared.tiles ? SHARED_WARPS : 0;
+    *grid = (DownGrid){.shared_team = shared_team,
+                       .routed_team = (MAX_DOWN_WARPS - shared_team) / top_k,
+                       .strips = MIN(MAX_DOWN_STRIPS, MAX(1, (strips + gpu->sms / 2) / gpu->sms))};
     int warps = grid->shared_team + top_k * grid->routed_team;
-    if (gpu_has_small_sms(gpu)) {
-        /* Few blocks fit there, so each takes more strips, and all tokens make one wave. */
+    if (gpu_has_small_sms(gpu) || moe->route.tokens > 2 || (moe->route.tokens > 1 && grid->strips > 1)) {
+        /* Each block takes more strips, so that all tokens make whole waves. */
         int shared_bytes =
             direct_down_shared_bytes(warps, grid->strips, top_k, moe->inner) + STATIC_SHARED_BYTES;
-        int wave = gpu->sms * gpu_resident_blocks(gpu, shared_bytes, DIRECT_BLOCKS_PER_SM);
-        grid->strips = MIN(MAX_DOWN_STRIPS, CEIL_DIV(strips, MAX(1, wave / moe->route.tokens)));
+        int wave =
+            gpu->sms * gpu_resident_blocks(gpu, shared_bytes, DIRECT_BLOCKS_PER_SM * MAX_DOWN_WARPS / warps);
+        int token_blocks = MAX(1, wave / moe->route.tokens);
+        int waves = CEIL_DIV(strips, token_blocks * MAX_DOWN_STRIPS);
+        grid->strips = CEIL_DIV(strips, waves * token_blocks);
     }
-    return (Launch){.grid = {.x = CEIL_DIV(strips, grid->strips), .y = moe->route.tokens},
-                    .threads = WARP_THREADS * warps,
-                    .shared_bytes = direct_down_shared_bytes(warps, grid->strips, top_k, moe->inner)};
+    Launch launch = {.grid = {.x = CEIL_DIV(strips, grid->strips), .y = moe->route.tokens},
+                     .threads = WARP_THREADS * warps,
+                     .shared_bytes = direct_down_shared_bytes(warps, grid->strips, top_k, moe->inner)};
+    /* So short a kernel loses more to its neighbours' early loads than it gains by its own. */
+    if (launch.grid.x * launch.grid.y <= gpu->sms && grid->strips * moe->inner <= SHORT_DOWN_COLS &&
+        !gpu_has_small_sms(gpu))
+        gpu_limit_occupancy(gpu, &launch, 1);
+    return launch;
 }
 
 /* What passes from the first direct kernel to the second. */
@@ -232,12 +249,15 @@ static void add_direct_up(Planner *planner, const ExpertsOp *op, DirectMoe moe,
         task->early_writes = task->writes;
     }
     moe.activations = task_writes(task, buffers->activations, buffers->activations.elements);
-    task->direct_up =
-        (DirectUp){.moe = moe, .team = team, .writes_top_k = buffers->writes_top_k, .fetched = op->fetched};
+    task->direct_up = (DirectUp){.moe = moe,
+                                 .team = team,
+                                 .prefetches_down = input->rows == 1 && gpu_has_small_sms(planner->gpu),
+                                 .writes_top_k = buffers->writes_top_k,
+                                 .fetched = op->fetched};
 }
 
 void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown shared, View residual) {
-    enum { FEW_EXPERTS = 64 };
+    enum { FEW_EXPERTS = 160 };
     const GpuMlp *experts = op->experts;
     DirectMoe moe = {.route = route_of(op),
                      .up = expert_set(&experts->gate),
@@ -252,8 +272,10 @@ void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown share
         buffers.ids = planner_buffer(planner, BUFFER_TOP_K_IDS, pairs, 1);
         buffers.weights = planner_buffer(planner, BUFFER_TOP_K_WEIGHTS, pairs, 1);
         /* The second kernel may find the top-k again rather than wait for it to be written. In whole models
-         * on an H100, that pays unless there are many experts and a shared one. */
-        buffers.repeats_top_k = tokens == 1 && (moe.route.expert_count <= FEW_EXPERTS || !shared.down);
+         * on an H100, that pays unless there are many experts and a shared one, or it has no room to start
+         * early. */
+        buffers.repeats_top_k = tokens == 1 && !gpu_has_small_sms(planner->gpu) &&
+                                (moe.route.expert_count <= FEW_EXPERTS || !shared.down);
         buffers.writes_top_k = !buffers.repeats_top_k;
     }
     buffers.activations = planner_buffer(planner, BUFFER_EXPERT_ACTIVATIONS, pairs, moe.inner);

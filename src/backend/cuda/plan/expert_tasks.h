@@ -25,7 +25,7 @@ ExpertRows plan_routing(Planner *planner, const ExpertsOp *op, Pending *pending)
 void plan_sorted_experts(Planner *planner, const ExpertsOp *op, const ExpertRows *rows, Pending *pending);
 
 /* Whether so few tokens are better served without sorting them, and the direct kernels can. */
-bool runs_experts_directly(const Gpu *gpu, const GpuMlp *experts, int tokens, int top_k);
+bool runs_experts_directly(const Gpu *gpu, const ExpertsOp *op, int tokens);
 
 /* A shared expert's second half, which the direct kernels can take on if it is as wide as the others. */
 typedef struct {

@@ -144,14 +144,25 @@ GemmWork gemm_work(const Gpu *gpu, const Gemm *gemm, Tiling tiling) {
                       .reading = reading_cost(gpu, gemm)};
 }
 
+static const KernelCosts *costs_of(Tiling tiling) {
+    return tiling.kernel == GEMM_WGMMA ? &WGMMA_COSTS : &MMA_COSTS;
+}
+
+static float fix_up_cost(const KernelCosts *cost, GemmWork work) {
+    return (work.partials > 0 ? cost->fix_up : 0) +
+           work.partials * (cost->partial + cost->partial_results * work.results);
+}
+
+float gemm_fix_up_cost(const Gpu *gpu, const Gemm *gemm, Tiling tiling) {
+    return fix_up_cost(costs_of(tiling), gemm_work(gpu, gemm, tiling));
+}
+
 float gemm_cost(const Gpu *gpu, const Gemm *gemm, Tiling tiling) {
-    bool wgmma = tiling.kernel == GEMM_WGMMA;
     GemmWork work = gemm_work(gpu, gemm, tiling);
-    const KernelCosts *cost = wgmma ? &WGMMA_COSTS : &MMA_COSTS;
+    const KernelCosts *cost = costs_of(tiling);
     float arithmetic = work.col_blocks * column_block_cost(cost, gemm, tiling) +
                        work.tiles * (cost->tile + cost->tile_results * work.results);
-    return cost->launch + overlapped(arithmetic, work.reading) + (work.partials > 0 ? cost->fix_up : 0) +
-           work.partials * (cost->partial + cost->partial_results * work.results);
+    return cost->launch + overlapped(arithmetic, work.reading) + fix_up_cost(cost, work);
 }
 
 /* A second block hides more latency than the stages that it displaces, as long as three are left. */

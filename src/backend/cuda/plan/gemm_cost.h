@@ -23,3 +23,6 @@ GemmWork gemm_work(const Gpu *gpu, const Gemm *gemm, Tiling tiling);
 
 /* Microseconds, for GEMM_MMA or GEMM_WGMMA. Only comparisons between tilings mean anything. */
 float gemm_cost(const Gpu *gpu, const Gemm *gemm, Tiling tiling);
+
+/* The part of that which split-K adds. */
+float gemm_fix_up_cost(const Gpu *gpu, const Gemm *gemm, Tiling tiling);

@@ -2,9 +2,9 @@
 
 #include "backend/cuda/plan/fp8_tasks.h"
 #include "backend/cuda/plan/gemm_cost.h"
+#include "backend/cuda/plan/gemv_tiling.h"
 
 static RegisterGemv shape_register_gemv(Task *task, Gemm gemm) {
-
     int strip_warps = CEIL_DIV(gemm.k, REGISTER_GEMV_COLS);
     RegisterGemvGrid grid = {.splits = CEIL_DIV(strip_warps, REGISTER_GEMV_WARPS)};
     grid.team = CEIL_DIV(strip_warps, grid.splits);
@@ -27,10 +27,10 @@ RegisterGemv bind_register_gemv(Task *task, GemmOp op) {
 
 /* Adds the GEMV's blocks to the task's launch. k is split further if x would not fit beside the rings. */
 static StreamGemv shape_stream_gemv(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
-    enum { MAX_SHARED_BYTES = PORTABLE_SHARED_BYTES - 1024, BLOCKS_PER_SM = 3 };
+    enum { BLOCKS_PER_SM = 3 };
     StreamGemvGrid grid = {.rows = tiling.rows,
                            .row_blocks = CEIL_DIV(gemm.n, tiling.rows),
-                           .col_shift = __builtin_ctz(STREAM_GEMV_WARPS * STRIP_ROWS / tiling.rows),
+                           .col_shift = __builtin_ctz(CEIL_DIV(STREAM_GEMV_ROWS, tiling.rows)),
                            .ring_bytes = tiling.deep_ring ? DEEP_STRIP_RING_BYTES : STRIP_RING_BYTES};
     int rings = STREAM_GEMV_WARPS * grid.ring_bytes;
     int token_tiles = gemm_token_tiles(&gemm, GEMV_TOKENS);
@@ -38,9 +38,10 @@ static StreamGemv shape_stream_gemv(const Gpu *gpu, Task *task, Gemm gemm, Tilin
     CHECK(tokens > 0);
     int col_blocks = CEIL_DIV(gemm.k, TILE_COLS);
     int stageable_col_blocks =
-        ((MAX_SHARED_BYTES - rings) / (tokens * (int)sizeof(Bf16)) - staged_stride(0)) / TILE_COLS;
+        ((MAX_STREAM_GEMV_BYTES - rings) / (tokens * (int)sizeof(Bf16)) - staged_stride(0)) / TILE_COLS;
     int max_splits =
         (int)(SPLIT_K_FLOATS / ((size_t)grid.row_blocks * token_tiles * tiling.rows * GEMV_TOKENS));
+    if (tiling.rows > STREAM_GEMV_ROWS) max_splits = 1;
     grid.split_col_blocks =
         MIN(stageable_col_blocks, CEIL_DIV(col_blocks, MAX(1, MIN(tiling.splits, max_splits))));
     grid.splits = CEIL_DIV(col_blocks, grid.split_col_blocks);
@@ -58,11 +59,11 @@ static StreamGemv shape_stream_gemv(const Gpu *gpu, Task *task, Gemm gemm, Tilin
     return (StreamGemv){.gemm = gemm, .grid = grid};
 }
 
-/* Blocks that start early go wherever there is room, so they pile up on the SMs that fall free first, and
- * those then finish long after the rest. Asking for more shared memory than they need prevents that. */
-static void limit_occupancy(const Gpu *gpu, Launch *launch, int blocks_per_sm) {
-    if (gpu->pdl)
-        launch->shared_bytes = MAX(launch->shared_bytes, gpu_shared_limiting_to(gpu, blocks_per_sm));
+static void add_register_gemv(const Gpu *gpu, Task *task, Gemm gemm) {
+    task->register_gemv = shape_register_gemv(task, gemm);
+    if (gemm.epilogue == EPILOGUE_ADD && gemm.m > 2 && gemm.m <= GEMV_TOKENS &&
+        task->launch.grid.x <= 2 * gpu->sms)
+        gpu_limit_occupancy(gpu, &task->launch, 2);
 }
 
 static void add_stream_gemv(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
@@ -70,7 +71,7 @@ static void add_stream_gemv(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling
     if (!gpu->pdl || task->launch.grid.x > gpu->sms) return;
     /* If every short kernel takes half of every SM, each inherits the half of the last but one. */
     task->launch.grid.x = gpu->sms;
-    limit_occupancy(gpu, &task->launch, 2);
+    gpu_limit_occupancy(gpu, &task->launch, 2);
 }
 
 static void add_mma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
@@ -81,7 +82,9 @@ static void add_mma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
     int tiles = row_blocks * gemm_token_tiles(&gemm, tile.tokens);
     int wave = occupancy.blocks_per_sm * gpu->sms;
     int left = tiles % wave;
-    int stream_k_blocks = MIN(wave, left * MIN(tiling.splits, col_blocks));
+    /* Splitting tiles that all but fill a wave would give every block a fix-up, for little balance. */
+    int splits = 16 * left >= 15 * wave ? 1 : MIN(tiling.splits, col_blocks);
+    int stream_k_blocks = MIN(wave, left * splits);
     CHECK(stream_k_blocks * tile.rows * tile.tokens <= SPLIT_K_FLOATS);
     task->mma_gemm = (MmaGemm){.gemm = gemm,
                                .grid = {.row_blocks = row_blocks,
@@ -94,13 +97,13 @@ static void add_mma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
     task->launch.grid.x = tiles - left + stream_k_blocks;
     task->launch.threads = WARP_THREADS * tile.row_warps * tile.col_warps;
     task->launch.shared_bytes = occupancy.shared_bytes;
-    if (task->launch.grid.x <= 2 * gpu->sms) limit_occupancy(gpu, &task->launch, 2);
+    if (task->launch.grid.x <= 2 * gpu->sms) gpu_limit_occupancy(gpu, &task->launch, 2);
 }
 
 /* Experts, whose small tiles leave gaps, take all the room on an SM. A large matrix leaves no room for a
- * second block, and nor does one that ends an operation, whose blocks would otherwise meet on the SMs that
- * the smaller kernels before it left free. */
-static void add_wgmma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
+ * second block. Nor does one that ends an operation, or has tall tiles after a norm: its blocks would
+ * otherwise meet on the SMs that the smaller kernels before it left free. */
+static void add_wgmma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling, bool follows_norm) {
     enum { LARGE_MATRIX_BYTES = 40 << 20 };
     WgmmaTile tile = WGMMA_TILES[tiling.tile];
     WgmmaLayout layout = wgmma_layout(tile, gemm.weights.code);
@@ -115,8 +118,9 @@ static void add_wgmma_gemm(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling)
     task->launch.threads = layout.threads;
     task->launch.shared_bytes = layout.shared_bytes;
     task->launch.cluster = layout.cluster;
-    bool large = (size_t)gemm.n * gemm.k * code_bits(gemm.weights.code) / 8 > LARGE_MATRIX_BYTES;
-    if (!gemm.experts && (large || gemm.epilogue == EPILOGUE_ADD)) limit_occupancy(gpu, &task->launch, 1);
+    bool large = gemm_code_bytes(&gemm) >= LARGE_MATRIX_BYTES;
+    bool follows_small = gemm.epilogue == EPILOGUE_ADD || (follows_norm && tile.rows > TILE_ROWS);
+    if (!gemm.experts && (large || follows_small)) gpu_limit_occupancy(gpu, &task->launch, 1);
 }
 
 static void add_gemm(Planner *planner, Gemm gemm, const GemmOp *op) {
@@ -128,12 +132,13 @@ static void add_gemm(Planner *planner, Gemm gemm, const GemmOp *op) {
     bool forced = planner->tiling && tiling_can_take(*planner->tiling, gemm.k, gemm.experts);
     Tiling tiling = forced ? *planner->tiling : choose_tiling(gpu, &gemm, &planner->tilings);
     Task *task = planner_add(planner, KINDS[tiling.kernel], (Launch){0});
+    bool follows_norm = task > planner->list->tasks && task[-1].kind == TASK_NORM;
     gemm = bind_gemm_buffers(task, gemm, op);
     switch (tiling.kernel) {
-    case GEMV_REGISTER: task->register_gemv = shape_register_gemv(task, gemm); break;
+    case GEMV_REGISTER: add_register_gemv(gpu, task, gemm); break;
     case GEMV_STREAM: add_stream_gemv(gpu, task, gemm, tiling); break;
     case GEMM_MMA: add_mma_gemm(gpu, task, gemm, tiling); break;
-    case GEMM_WGMMA: add_wgmma_gemm(gpu, task, gemm, tiling); break;
+    case GEMM_WGMMA: add_wgmma_gemm(gpu, task, gemm, tiling, follows_norm); break;
     }
 }
 
@@ -212,11 +217,13 @@ static Task *add_stream_gemv_pair(Planner *planner, const GemmOp ops[2], const T
 }
 
 void plan_gemv_pair(Planner *planner, GemmOp first, GemmOp second) {
+    enum { LEAST_SPLIT_COL_BLOCKS = 10 };
     const Gpu *gpu = planner->gpu;
     int blocks = CEIL_DIV(first.matrix->n, STRIP_ROWS) + CEIL_DIV(second.matrix->n, STRIP_ROWS);
-    /* Few, long rows fill the GPU only with split-K. */
+    /* Few, long rows fill the GPU only with split-K, which also leaves each block less of x to stage. */
     int col_blocks = CEIL_DIV(first.matrix->k, TILE_COLS);
-    int splits = MAX(1, MIN(gpu->sms / blocks, col_blocks / (2 * STREAM_GEMV_WARPS)));
+    int blocks_per_sm = first.input.rows > 2 ? 2 : 1;
+    int splits = MAX(1, MIN(blocks_per_sm * gpu->sms / blocks, col_blocks / LEAST_SPLIT_COL_BLOCKS));
     if (first.input.norm.kind != NORM_NONE) splits = 1;
     blocks *= splits;
     /* In one wave, holding more weights early gains more than the neighbours lose. */
@@ -225,13 +232,10 @@ void plan_gemv_pair(Planner *planner, GemmOp first, GemmOp second) {
     bool light = !gpu_has_small_sms(gpu) && blocks <= gpu->sms &&
                  col_blocks * layout_strip_bytes(second.matrix->tiled.code) <=
                      STREAM_GEMV_WARPS * STRIP_RING_BYTES / 2;
-    Tiling tiling = {.kernel = GEMV_STREAM,
-                     .tokens = GEMV_TOKENS,
-                     .rows = STRIP_ROWS,
-                     .deep_ring = deep && !light,
-                     .splits = splits};
+    Tiling tiling = stream_gemv(STRIP_ROWS, deep && !light);
+    tiling.splits = splits;
     Task *task = add_stream_gemv_pair(planner, (GemmOp[]){first, second}, (Tiling[]){tiling, tiling});
-    limit_occupancy(gpu, &task->launch, light ? 1 : 2);
+    gpu_limit_occupancy(gpu, &task->launch, light || 2 * blocks <= gpu->sms ? 1 : 2);
 }
 
 static bool is_one_plain_matrix(const Projection *projection) {
@@ -243,7 +247,7 @@ void plan_two_projections(Planner *planner, const Projection *small, GemmOp smal
     small_op.matrix = small->parts;
     large_op.matrix = large->parts;
     Gemm gemm = describe_gemm(&large_op);
-    Tiling tiling = choose_tiling(planner->gpu, &gemm, &planner->tilings);
+    Tiling tiling = choose_paired_tiling(planner->gpu, &gemm, &planner->tilings);
     if (tiling.kernel != GEMV_STREAM || tiling.splits > 1 || !is_one_plain_matrix(small) ||
         !is_one_plain_matrix(large)) {
         plan_projection(planner, small, small_op);

@@ -136,3 +136,8 @@ int gpu_resident_blocks(const Gpu *gpu, int shared_bytes, int most) {
 int gpu_shared_limiting_to(const Gpu *gpu, int blocks) {
     return MIN(gpu->shared_per_sm / (blocks + 1), gpu->shared_per_block);
 }
+
+void gpu_limit_occupancy(const Gpu *gpu, Launch *launch, int blocks_per_sm) {
+    if (gpu->pdl)
+        launch->shared_bytes = MAX(launch->shared_bytes, gpu_shared_limiting_to(gpu, blocks_per_sm));
+}

@@ -61,3 +61,10 @@ int gpu_resident_blocks(const Gpu *gpu, int shared_bytes, int most);
 
 /* Shared memory with which no more than `blocks` blocks fit an SM, and which leaves the most for others. */
 int gpu_shared_limiting_to(const Gpu *gpu, int blocks);
+
+/* Blocks that start early go wherever there is room, so they pile up on the SMs that fall free first, and
+ * those then finish long after the rest. Asking for more shared memory than they need prevents that. */
+void gpu_limit_occupancy(const Gpu *gpu, Launch *launch, int blocks_per_sm);
+
+/* Whether a kernel can hold many weights before its input exists. */
+static inline bool gpu_loads_deeply(const Gpu *gpu) { return gpu->pdl && !gpu_has_small_sms(gpu); }

@@ -1,3 +1,4 @@
+#include "backend/cuda/plan/gemv_tiling.h"
 #include "backend/cuda/plan/offload_tasks.h"
 #include "backend/cuda/plan/operations.h"
 
@@ -44,26 +45,25 @@ static void add_shared_down(const Pass *pass, const GpuLayer *layer, const Exper
     pass_output(pass, down, activations, 1);
 }
 
-/* A shared expert that does not depend on the router comes first, so that the scheduler can run them side by
- * side. */
-static void add_router_and_shared(const Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
-    const Moe *moe = &layer->op->moe;
+/* Returns the shared expert's activations, if there is one. It comes first, so that the scheduler can run it
+ * beside the router. */
+static View add_shared_up_and_router(const Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
     const GpuMlp *shared = &layer->moe.shared;
-    pass_enter(pass, PART_SHARED);
-    if (moe->shared && !moe->shared_gate) add_mlp(pass, shared, experts->input);
+    View activations = {0};
+    if (layer->op->moe.shared) {
+        pass_enter(pass, PART_SHARED);
+        activations = begin_activations(pass, shared);
+        plan_gate_up(pass->planner, shared, (GemmOp){.input = experts->input, .y = activations});
+    }
     pass_enter(pass, PART_ROUTER);
     GemmOp router = router_op(pass, layer, experts);
     plan_gemm(pass->planner, router);
-    if (!moe->shared_gate) return;
-
-    pass_enter(pass, PART_SHARED);
-    router.matrix = &layer->moe.shared_gate;
-    router.y = shared_gate_logits(layer, experts);
-    if (router.matrix->n) plan_gemm(pass->planner, router);
-    View activations = begin_activations(pass, shared);
-    plan_gate_up(pass->planner, shared, (GemmOp){.input = experts->input, .y = activations});
-    add_shared_down(pass, layer, experts, activations);
-    pass_enter(pass, PART_ROUTER);
+    if (layer->moe.shared_gate.n) {
+        router.matrix = &layer->moe.shared_gate;
+        router.y = shared_gate_logits(layer, experts);
+        plan_gemm(pass->planner, router);
+    }
+    return activations;
 }
 
 /* Whether the shared expert's gate and up matrices can share the router's launch. */
@@ -73,9 +73,10 @@ static bool pairs_with_router(const Pass *pass, const GpuLayer *layer) {
            !layer->moe.shared_gate.n && uses_gemv(pass->planner->gpu) && pass->count <= GEMV_TOKENS;
 }
 
-/* Returns the shared expert's activations. */
+/* The same, in one launch if that is possible. */
 static View add_router_and_shared_up(const Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
     const GpuMlp *shared = &layer->moe.shared;
+    if (!pairs_with_router(pass, layer)) return add_shared_up_and_router(pass, layer, experts);
     View activations = begin_activations(pass, shared);
     plan_gemv_pair(pass->planner, router_op(pass, layer, experts),
                    (GemmOp){.matrix = &shared->gate,
@@ -87,38 +88,26 @@ static View add_router_and_shared_up(const Pass *pass, const GpuLayer *layer, Ex
 }
 
 static void add_sorted_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
-    bool paired = pairs_with_router(pass, layer);
-    View activations = {0};
     experts->input = pass_input(pass, layer, false);
-    if (paired) {
-        activations = add_router_and_shared_up(pass, layer, experts);
-    } else {
-        add_router_and_shared(pass, layer, experts);
-    }
+    View activations = add_router_and_shared_up(pass, layer, experts);
     ExpertRows rows = plan_routing(pass->planner, experts, &pass->pending);
     /* After the sort, it lets the routed experts learn their runs, and load their weights, early. */
-    if (paired) add_shared_down(pass, layer, experts, activations);
+    if (layer->op->moe.shared) add_shared_down(pass, layer, experts, activations);
     plan_expert_fetch(pass, layer, experts, &rows);
     pass_enter(pass, PART_EXPERTS);
     plan_sorted_experts(pass->planner, experts, &rows, &pass->pending);
 }
 
+/* The direct kernels read the shared expert's down matrix once for each token, so they take that on only for
+ * few. */
 static void add_direct_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
-    experts->input = pass_input(pass, layer, !layer->op->moe.shared);
-    add_router_and_shared(pass, layer, experts);
-    plan_expert_fetch(pass, layer, experts, NULL);
-    pass_enter(pass, PART_EXPERTS);
-    plan_direct_experts(pass->planner, experts, (SharedDown){0}, pass->sums);
-}
-
-/* The shared expert's gate and up matrices share the router's launch. The direct kernels would read its down
- * matrix once for each token, so they take that on only for one or two. */
-static void add_direct_moe_with_pair(Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
     const GpuMlp *shared = &layer->moe.shared;
-    bool takes_down = pass->count <= 2 && shared->down.k == experts->experts->down.k;
-    experts->input = pass_input(pass, layer, takes_down);
+    bool has_shared = layer->op->moe.shared != NULL;
+    bool takes_down =
+        pairs_with_router(pass, layer) && pass->count <= 4 && shared->down.k == experts->experts->down.k;
+    experts->input = pass_input(pass, layer, takes_down || !has_shared);
     View activations = add_router_and_shared_up(pass, layer, experts);
-    if (!takes_down) {
+    if (has_shared && !takes_down) {
         pass_enter(pass, PART_SHARED);
         add_shared_down(pass, layer, experts, activations);
     }
@@ -145,10 +134,8 @@ void plan_moe(Pass *pass, const GpuLayer *layer) {
                                    .rows = pass->rows->rows,
                                    .spare_slot = pass->plan->sizes.limits.max_slots}};
     pass_enter(pass, PART_ROUTER);
-    if (!runs_experts_directly(pass->planner->gpu, experts.experts, pass->count, moe->top_k))
+    if (!runs_experts_directly(pass->planner->gpu, &experts, pass->count))
         add_sorted_moe(pass, layer, &experts);
-    else if (pairs_with_router(pass, layer))
-        add_direct_moe_with_pair(pass, layer, &experts);
     else
         add_direct_moe(pass, layer, &experts);
 }

@@ -1,5 +1,6 @@
 #include "backend/cuda/plan/pass.h"
 
+#include "backend/cuda/plan/gemv_tiling.h"
 #include "backend/cuda/plan/stream_tasks.h"
 
 static bool fuses_all_reduce(const Pass *pass) { return pass->count <= pass->plan->peer_slots.max_rows; }

@@ -120,14 +120,21 @@ static void assign_triggers(TaskList *list, const Gpu *gpu) {
     }
 }
 
-/* For a few tokens, the next kernel's early loads slow the GEMM that ends an operation. Only the many short
- * kernels of latent attention leave the memory time for both, and only where an SM has room for both. */
+/* For a few tokens, the next kernels' early loads slow the GEMM that ends an operation, and the one before
+ * GQA. Only the many short kernels of one token's latent attention leave the memory time for both, and only
+ * where an SM has room for both. */
 static void delay_triggers_for_speed(TaskList *list, const Gpu *gpu) {
+    bool latent = false;
     for (const Task *task = list->tasks; task < list->tasks + list->count; task++)
-        if (task->writes & BUFFER_BIT(BUFFER_LATENTS) && !gpu_has_small_sms(gpu)) return;
+        latent |= (task->writes & BUFFER_BIT(BUFFER_LATENTS)) != 0;
     for (Task *task = list->tasks; task < list->tasks + list->count; task++) {
         Gemm *gemms[2];
-        if (task_gemms(task, gemms) && gemms[0]->epilogue == EPILOGUE_ADD && gemms[0]->m <= 4)
+        if (!task_gemms(task, gemms)) continue;
+        int tokens = gemms[0]->m;
+        bool has_time = latent && tokens == 1 && !gpu_has_small_sms(gpu);
+        bool precedes_gqa = task + 1 < list->tasks + list->count && task[1].kind == TASK_STORE_KV;
+        if ((gemms[0]->epilogue == EPILOGUE_ADD && tokens <= 4 && !has_time) ||
+            (precedes_gqa && tokens <= 32))
             set_late_trigger(task);
     }
 }

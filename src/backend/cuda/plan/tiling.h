@@ -38,11 +38,8 @@ typedef struct {
 
 Tiling choose_tiling(const Gpu *gpu, const Gemm *gemm, TilingCache *cache);
 
-/* Whether the kernels for a few tokens may run at all. They add their sums in an order of their own. */
-bool uses_gemv(const Gpu *gpu);
-
-/* Whether GEMMs with up to n rows in all may have an InputNorm. An n of 0 stands for any. */
-bool can_fuse_norm(const Gpu *gpu, int m, int n, int k);
+/* For a matrix that can spare a small one its own launch, if both go to the streaming GEMV. */
+Tiling choose_paired_tiling(const Gpu *gpu, const Gemm *gemm, TilingCache *cache);
 
 /* The longest run to make when `rows` are dealt among `experts`, with a bit in `codes` for each CodeType. */
-int choose_run_rows(const Gpu *gpu, int rows, int experts, int k, unsigned codes);
+int choose_run_rows(const Gpu *gpu, int rows, int experts, unsigned codes);

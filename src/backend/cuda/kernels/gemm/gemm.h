@@ -69,4 +69,9 @@ typedef struct {
 static inline int gemm_token_tiles(const Gemm *gemm, int tokens) {
     return gemm->experts ? gemm->run_count : CEIL_DIV(gemm->m, tokens) * MAX(gemm->heads, 1);
 }
+
+/* Of one matrix, or of all heads' matrices, without their scales. */
+static inline int64_t gemm_code_bytes(const Gemm *gemm) {
+    return (int64_t)gemm->n * gemm->k * MAX(gemm->heads, 1) * code_bits((CodeType)gemm->weights.code) / 8;
+}
 C_END

@@ -36,7 +36,10 @@ void launch_register_gemv(const Launch *launch, const RegisterGemv *gemv);
 /* In the streaming GEMV, each warp streams one strip through a ring of its own in shared memory. The staged
  * rows of x follow the rings. */
 enum { STREAM_GEMV_WARPS = 8, STRIP_RING_BYTES = 4864, DEEP_STRIP_RING_BYTES = 8192 };
-enum { STREAM_GEMV_NORM_TOKENS = 2 };
+/* A block with more than STREAM_GEMV_ROWS rows gives each warp several strips. It has shallow rings, no norm
+ * and no splits. */
+enum { STREAM_GEMV_ROWS = STREAM_GEMV_WARPS * (int)STRIP_ROWS, MAX_WARP_STRIPS = 8 };
+enum { STREAM_GEMV_NORM_TOKENS = 2, MAX_STREAM_GEMV_BYTES = PORTABLE_SHARED_BYTES - 1024 };
 
 /* Values from one staged row of x to the next. The 16 bytes more spread ldmatrix over the banks. */
 SHAPE_FUNCTION int staged_stride(int col_blocks) { return col_blocks * TILE_COLS + 8; }

@@ -1,14 +1,16 @@
 #include "backend/cuda/kernels/gemm/gemv_stream.cuh"
 
-template <int RING_BYTES>
+template <int RING_BYTES, bool MANY = false>
 static __global__ void __launch_bounds__(32 * STREAM_GEMV_WARPS, 3)
     stream_gemv(const Gemm p, const StreamGemvGrid grid) {
     if (blockIdx.x >= grid.blocks) return pdl_launch_and_wait();
-    stream_gemv_block<RING_BYTES>(p, grid, blockIdx.x);
+    stream_gemv_block<RING_BYTES, MANY>(p, grid, blockIdx.x);
 }
 
 void launch_stream_gemv(const Launch *launch, const StreamGemv *p) {
-    if (p->grid.ring_bytes == DEEP_STRIP_RING_BYTES)
+    if (p->grid.rows > STREAM_GEMV_ROWS)
+        launch_kernel<stream_gemv<STRIP_RING_BYTES, true>>(launch, p->gemm, p->grid);
+    else if (p->grid.ring_bytes == DEEP_STRIP_RING_BYTES)
         launch_kernel<stream_gemv<DEEP_STRIP_RING_BYTES>>(launch, p->gemm, p->grid);
     else
         launch_kernel<stream_gemv<STRIP_RING_BYTES>>(launch, p->gemm, p->grid);

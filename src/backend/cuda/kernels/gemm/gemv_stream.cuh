@@ -8,7 +8,8 @@
 #include "backend/cuda/kernels/gemm/split_k.cuh"
 #include "backend/cuda/kernels/gemm/strip.cuh"
 
-template <int RING_BYTES>
+/* If MANY, each warp goes through several strips. */
+template <int RING_BYTES, bool MANY = false>
 DEVICE void stream_gemv_block(const Gemm &p, const StreamGemvGrid &grid, unsigned block) {
     extern __shared__ __align__(128) uint8_t rings[];
     __shared__ SumsOfSquares squares;
@@ -26,18 +27,20 @@ DEVICE void stream_gemv_block(const Gemm &p, const StreamGemvGrid &grid, unsigne
     if (token_tile.count == 0) return pdl_wait();
 
     /* Prologue: each warp fills its ring from its strip, and its share of the split's column blocks. */
-    int col_shift = grid.col_shift;
+    int col_shift = MANY ? 0 : grid.col_shift;
     int warp = warp_uniform(threadIdx.x / 32);
     int col_warp = warp & ((1 << col_shift) - 1);
-    int strip = (row_block * STREAM_GEMV_WARPS + warp) >> col_shift;
+    int strips = MANY ? grid.rows / STREAM_GEMV_ROWS : 1;
+    int strip = ((row_block * STREAM_GEMV_WARPS + warp) >> col_shift) * strips;
+    if (MANY) strips = max(0, min(strips, CEIL_DIV(p.n, STRIP_ROWS) - strip));
     int col_blocks = CEIL_DIV(p.k, TILE_COLS);
     int begin = split * grid.split_col_blocks;
     int length = min(grid.split_col_blocks, col_blocks - begin);
     int own_begin = (length * col_warp) >> col_shift;
     int own_end = strip * STRIP_ROWS < p.n ? (length * (col_warp + 1)) >> col_shift : own_begin;
-    StripStream<RING_BYTES> stream;
+    StripStream<RING_BYTES, MANY> stream;
     stream.start(rings + warp * RING_BYTES, token_tile.weights, col_blocks, strip, begin + own_begin,
-                 begin + own_end);
+                 begin + own_end, strips);
     const void *zero_row = make_zeros();
 
     /* The PDL wait, and then x goes to shared memory. */
@@ -51,7 +54,7 @@ DEVICE void stream_gemv_block(const Gemm &p, const StreamGemvGrid &grid, unsigne
         pdl_wait();
         pdl_launch_dependents(); /* for late_trigger; a second trigger does nothing */
     };
-    if (p.norm.weight)
+    if (!MANY && p.norm.weight)
         stage_normed(x, stride, token_tile.first, token_tile.count, p.k, p.norm, &squares, wait);
     else
         stage_rows(x, stride, token_tile.count, begin * TILE_COLS, (begin + length) * TILE_COLS, p.k, row_of,
@@ -59,6 +62,15 @@ DEVICE void stream_gemv_block(const Gemm &p, const StreamGemvGrid &grid, unsigne
     __syncthreads(); /* x, its sums of squares and the zeros are written */
 
     /* Main loop. */
+    if constexpr (MANY) {
+#pragma unroll 1
+        for (int i = 0; i < strips; i++) {
+            float sums[1][4] = {};
+            stream.template multiply_next<GEMV_TOKENS>(x, stride, token_tile.count, zero_row, sums[0]);
+            epilogue(p, token_tile, strip + i, sums);
+        }
+        return;
+    }
     float acc[1][1][4] = {};
     float(&sum)[4] = acc[0][0];
     stream.template multiply_next<GEMV_TOKENS>(x + own_begin * TILE_COLS, stride, token_tile.count, zero_row,

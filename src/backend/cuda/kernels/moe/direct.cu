@@ -69,6 +69,16 @@ struct UpWarp {
         if (lane % 4 == 0) ((float2 *)ring)[lane / 4] = {acc[0] * factor, acc[2] * factor};
     }
 
+    /* The teams deal out the expert's down matrix. Half of it is what the memory can bring between the two
+     * kernels. */
+    __device__ __forceinline__ void prefetch_down(int expert) const {
+        if (lane || member || idle) return;
+        TiledMatrix down = find_expert(p.down, expert);
+        int tiles = CEIL_DIV(p.hidden, TILE_ROWS) * CEIL_DIV(p.inner, TILE_COLS);
+        int bytes = tiles * down.tile_bytes / CEIL_DIV(2 * p.inner, STRIP_ROWS) / 128 * 128;
+        prefetch_l2(down.tiles + strip * bytes, bytes / 2);
+    }
+
     /* The whole block calls it. The team's first warp adds up the partial sums, and applies SiLU. */
     __device__ __forceinline__ void finish() const {
         int row = strip * 8 + lane; /* a strip has 8 pairs of gate and up rows */
@@ -96,7 +106,7 @@ struct UpWarp {
  * its wait. */
 template <int PER_LANE>
 static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
-    direct_up(const DirectMoe p, int team, bool writes_top_k) {
+    direct_up(const DirectMoe p, int team, bool writes_top_k, bool prefetches_down) {
     __shared__ SumsOfSquares squares;
     __shared__ int experts[MAX_TOP_K];
     UpWarp own(p, team);
@@ -140,6 +150,7 @@ static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
         if (lane < p.route.top_k) p.route.top_k_weights[token * p.route.top_k + lane] = routed.weight;
     }
     own.multiply(squares);
+    if (prefetches_down) own.prefetch_down(experts[own.top_k_index]);
     own.finish();
 }
 
@@ -294,7 +305,8 @@ void launch_direct_up(const Launch *launch, const DirectUp *p) {
     if (p->fetched.board.notices)
         return launch_kernel<direct_up_fetched>(launch, p->moe, p->team, p->fetched);
     with_experts_per_lane(&p->moe.route, [&](auto per_lane) {
-        launch_kernel<direct_up<per_lane.value>>(launch, p->moe, p->team, p->writes_top_k);
+        launch_kernel<direct_up<per_lane.value>>(launch, p->moe, p->team, p->writes_top_k,
+                                                 p->prefetches_down);
     });
 }
 

@@ -48,6 +48,7 @@ typedef struct {
     DirectMoe moe;
     int team; /* warps that share a strip */
     bool writes_top_k;
+    bool prefetches_down; /* into L2, where the second kernel has no room to start early */
     FetchedExperts fetched;
 } DirectUp;
 
