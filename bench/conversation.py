@@ -119,13 +119,6 @@ def count_steps(server: Server, tokens: int) -> int:
     )
 
 
-def processor_seconds(pid: int) -> float:
-    """Of all threads. Other load on the machine disturbs it less than the clock."""
-    return (
-        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-    )
-
-
 def time_turn(server: Server, route: str, steps: int, tools: int, runs: int) -> float:
     """The median over conversations that differ in their last result. The first one fills the caches."""
     times = []
@@ -133,9 +126,9 @@ def time_turn(server: Server, route: str, steps: int, tools: int, runs: int) -> 
         body = ROUTES[route]([*make_results(steps), f"Run {run}: {CODE[-700:]}"], tools)
         if route == "completions":
             body = {"prompt": server.call("/tokenize", **body)["tokens"], "max_tokens": 1}
-        before = processor_seconds(server.process.pid)
+        before = server.processor_seconds()
         response = server.post(f"/v1/{route}", body | {"temperature": 0})
-        times.append(processor_seconds(server.process.pid) - before)
+        times.append(server.processor_seconds() - before)
         if not response.ok:
             sys.exit(response.text)
     return statistics.median(times[1:])

@@ -29,7 +29,7 @@ STREAMS, STREAM_PROMPT = 8, 32
 FLASH_ATTENTION = ("on", "off")
 # For llama.cpp. Binding would also confine the other threads of its server, so only llama-bench gets that.
 HUGE_PAGES, BOUND_THREADS = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "OMP_PROC_BIND=true"
-TEXT = Path(__file__).with_name("sample.txt")
+TEXT = Path(__file__).with_name("sample.txt")  # fixed prose to score, which does not describe today's code
 
 Speeds = dict[str, float]  # tokens a second, by kind of work
 

@@ -9,7 +9,6 @@ import argparse
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from support.server import Server
 
@@ -38,7 +37,7 @@ def main() -> None:
             return server.complete(prompt, max_tokens=OUTPUT, ignore_eos=True)["usage"]["total_tokens"]
 
         tokens = sum(pool.map(complete, range(STREAMS)))
-        peak = 1024 * int(find(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
+        peak = server.memory_bytes("VmHWM")
 
     # The sizes of the checkpoint's own formats, so that packing cannot raise the limit.
     sizes = re.findall(r"([\d.]+) (.iB)\)", find(r"Formats: .*", server.log)[0])

@@ -10,7 +10,6 @@ import contextlib
 import json
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from support.drafting import AUTO, NO_DRAFTS, Counts, speculate
 from support.server import Server
@@ -46,15 +45,11 @@ def print_report(totals, limit=10):
 if __name__ == "__main__":
     print_report(total_by_customer(read_orders(sys.argv[1])))
 '''
+SMALL_CACHE = ["--max-model-len", 2048, "--kv-cache-memory-bytes", "256M"]  # the servers share one device
 TASKS = {
     "edit a file": f"```python\n{FILE}```\n\nRename the variable `totals` to `sums`. Show the whole file.",
     "write prose": "Describe how a river shapes the land that it flows through.",
 }
-
-
-def processor_seconds(server: Server) -> float:
-    threads = Path(f"/proc/{server.process.pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def reply(server: Server, task: str, clock: Clock) -> tuple[list[int], float]:
@@ -97,14 +92,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; give --threads 1 too")
     options, flags = parser.parse_known_args()
-    clock: Clock = processor_seconds if options.cpu_time else lambda _: time.perf_counter()
+    clock: Clock = Server.processor_seconds if options.cpu_time else lambda _: time.perf_counter()
     with contextlib.ExitStack() as stack:
         servers = {}
         for drafts in ["none", *options.drafts.split(",")]:
             lookup = {"none": NO_DRAFTS, "auto": AUTO}.get(drafts) or speculate(
                 "ngram", int(drafts), prompt_lookup_min=2, prompt_lookup_max=5
             )
-            server = Server(options.model, *lookup, *flags, env={"HF_HUB_OFFLINE": ""}, timeout=600)
+            server = Server(
+                options.model, *lookup, *SMALL_CACHE, *flags, env={"HF_HUB_OFFLINE": ""}, timeout=600
+            )
             servers[drafts] = stack.enter_context(server)
         print("| Task | Drafts | Tokens | Same reply | Accepted | Tokens/s | Gain |\n" + "|---" * 7 + "|")
         for name in TASKS:

@@ -74,13 +74,14 @@ def tool_fields(count: int, strict: bool, choice: str) -> Json:
 
 
 def token_times(server: Server, fields: Json, stop: threading.Event | None = None) -> list[float]:
-    """When each chunk came, from when the request was sent. A refusal has one."""
+    """When each chunk came, from when the request was sent."""
     body = json.dumps({"messages": HELLO, "stream": True, "return_token_ids": True, "seed": 1, **fields})
     start = time.perf_counter()
     times = []
     with server.post("/v1/chat/completions", data=body, stream=True) as response:
+        response.raise_for_status()
         for line in response.iter_lines(chunk_size=None):
-            if b'"token_ids":[' in line or response.status_code != 200:
+            if b'"token_ids":[' in line:
                 times.append(time.perf_counter() - start)
             if stop and stop.is_set():
                 break
@@ -190,8 +191,7 @@ def measure_memory(server: Server) -> None:
     with ThreadPoolExecutor(4) as pool:
         for done in range(0, 36_001, 12_000):
             list(pool.map(ask, range(12_000 if done else 1)))
-            pages = int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1])
-            print(f"after {done:,} schemas: {pages / 256:.0f} MiB")
+            print(f"after {done:,} schemas: {server.memory_bytes() >> 20} MiB")
 
 
 def main() -> None:

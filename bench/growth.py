@@ -22,7 +22,7 @@ from support.server import ROOT, Server
 from support.wire import connect, post_bytes, read_until
 
 MIB = 1 << 20
-MEMORY_CAP = 3 << 30  # of which the stack for compiling a grammar reserves a third
+MEMORY_CAP = 3 << 30
 FLAGS = ["--max-model-len", 4096, "--threads", 1, "--kv-cache-memory-bytes", "16M", "--max-num-seqs", 16]
 FLAGS += ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--trust-request-chat-template"]
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -134,14 +134,10 @@ def measure(model: Path, load: Load) -> tuple[float, float]:
         resource.prlimit(pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
         complete(guided_choice=["warm"])(server)
         clock = (~pid << 3) | 2  # Linux's id for the processor time of a process
-
-        def peak() -> float:
-            return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-
         Path(f"/proc/{pid}/clear_refs").write_text("5")
-        start, before = time.clock_gettime(clock), peak()
+        start, before = time.clock_gettime(clock), server.memory_bytes("VmHWM")
         load(server)
-        return 1000 * (time.clock_gettime(clock) - start), peak() - before
+        return 1000 * (time.clock_gettime(clock) - start), (server.memory_bytes("VmHWM") - before) / MIB
 
 
 def long_stream(reads: bool) -> Load:

@@ -125,8 +125,7 @@ def bench(command: str, server: Server, flags: str) -> list[dict[str, Any]]:
 
 
 def host_memory(server: Server) -> tuple[str, float]:
-    resident = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())
-    return "host memory, GB", int(resident[0]) * 1024 / 1e9
+    return "host memory, GB", server.memory_bytes() / 1e9
 
 
 def gap_beside_prompt(server: Server) -> Rows:

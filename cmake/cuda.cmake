@@ -55,7 +55,7 @@ file(WRITE ${PROJECT_BINARY_DIR}/cuda-major ${CUDAToolkit_VERSION_MAJOR})
 nibble_module(cuda "backend/cuda;backend/cuda/measure" plan CUDA::cudart_static -l:libstdc++.a -static-libgcc)
 file(GLOB kernels CONFIGURE_DEPENDS src/backend/cuda/kernels/*/*.cu)
 foreach(kernel ${kernels})
-  get_filename_component(name ${kernel} NAME)
+  string(REGEX REPLACE ".*/kernels/([^/]+)/" "\\1_" name ${kernel})
   set(object ${PROJECT_BINARY_DIR}/${name}.o)
   add_custom_command(
     OUTPUT ${object} DEPENDS ${kernel} DEPFILE ${object}.d COMMENT "Building kernels of ${name}"

@@ -1,4 +1,4 @@
-"""Takes docs/page.png: the page of a server on the CPU, after a minute of chats with a real model.
+"""Takes docs/page.png: the page of a server on the CPU, after some chats with a real model.
 
 PYTHONPATH=tests .venv-real/bin/python tools/page_picture.py HuggingFaceTB/SmolLM2-135M-Instruct docs/page.png
 """

@@ -1,4 +1,4 @@
-/* Appending to a TokenList. Apart from tokenizer.h, which C++ reads too. */
+/* Appending to a TokenList. */
 #pragma once
 
 #include <string.h>

@@ -4,7 +4,6 @@ import json
 import math
 import random
 import re
-from pathlib import Path
 
 import pytest
 from support import families
@@ -24,11 +23,6 @@ def dummy(tmp_path, device):
         return [tmp_path, "--load-format", "dummy"]
 
     return write
-
-
-def peak_bytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", status)[1])
 
 
 @pytest.mark.parametrize("family", [families.llama, families.glm4_moe_lite, families.cohere2])
@@ -56,10 +50,10 @@ def test_prompt_logprobs_over_a_large_vocabulary_twice(dummy, device):
     prompt = random.Random(0).choices(range(vocab), k=length - 1)
     with Server(*dummy(config), device=device) as server:
         server.complete(prompt, max_tokens=1)  # leaves the prefix cached
-        before = peak_bytes(server)
+        before = server.memory_bytes("VmHWM")
         replies = [server.complete(prompt, echo=True, logprobs=1, max_tokens=1) for _ in range(2)]
         all_logits = 4 * length * vocab
-        assert peak_bytes(server) - before < all_logits / 4
+        assert server.memory_bytes("VmHWM") - before < all_logits / 4
     cold, again = (reply["choices"][0]["logprobs"] for reply in replies)
     for found in (cold, again):
         assert len(found["token_logprobs"]) == len(found["top_logprobs"]) == length

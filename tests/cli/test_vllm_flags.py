@@ -13,9 +13,8 @@ from pathlib import Path
 import pytest
 from support import families
 from support.checkpoint import Checkpoint
-from support.machines import until
 from support.minifloats import Fp8
-from support.server import BINARY, Process, Server, free_port, refused_start
+from support.server import BINARY, Process, Server, free_port, refused_start, until
 
 FLAGS = [line.split() for line in (Path(__file__).parent / "vllm_flags.txt").read_text().splitlines()]
 VALUES = {"switch": [], "value": ["7"], "values": ["7", "8"]}

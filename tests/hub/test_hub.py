@@ -14,9 +14,8 @@ from email.utils import formatdate
 import pytest
 from support import families
 from support.drafting import MTP, predictable
-from support.machines import until
 from support.safetensors_file import write_safetensors
-from support.server import BINARY, Server, refused_start
+from support.server import BINARY, Server, refused_start, until
 
 WEIGHTS = "model.safetensors"
 

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 from support.drafting import AUTO, DRAFT_CASES, PROMPT, Counts, speculate
 from support.logprobs import decoding_distance, distance
-from support.machines import PATIENCE, ranks_on_one_gpu, sharing_one_gpu
-from support.server import BINARY, Server, has_gpu
+from support.machines import ranks_on_one_gpu, sharing_one_gpu
+from support.server import BINARY, PATIENCE, Server, has_gpu
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
 

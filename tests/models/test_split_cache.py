@@ -8,8 +8,8 @@ from support import families
 from support.checkpoint import Checkpoint
 from support.drafting import AUTO, DRAFT_CASES, PROMPT, Counts, speculate
 from support.logprobs import decoding_distance, distance
-from support.machines import PATIENCE, Node, ranks_on_one_gpu
-from support.server import Server, has_gpu
+from support.machines import Node, ranks_on_one_gpu
+from support.server import PATIENCE, Server, has_gpu
 
 needs_gpu = pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from support import families
 from support.logprobs import decoding_distance, distance, next_logprob
-from support.machines import PATIENCE, Namespaces, Node, Relay
-from support.server import Server, free_port
+from support.machines import Namespaces, Node, Relay
+from support.server import PATIENCE, Server, free_port
 
 
 @dataclass

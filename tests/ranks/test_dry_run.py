@@ -6,7 +6,8 @@ import re
 
 import pytest
 from support import families, full_size
-from support.machines import PATIENCE, Node
+from support.machines import Node
+from support.server import PATIENCE
 
 CARD = 96 * 10**9
 

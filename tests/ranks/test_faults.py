@@ -6,8 +6,8 @@ import shlex
 import signal
 
 import pytest
-from support.machines import PATIENCE, Node, is_running, started_ranks, until
-from support.server import BINARY, Server, free_port
+from support.machines import Node, is_running, started_ranks
+from support.server import BINARY, PATIENCE, Server, free_port, until
 
 FAULTY = BINARY.parent / "tests" / "faulty_nibble"
 SOON = ["--distributed-timeout-seconds", 3]

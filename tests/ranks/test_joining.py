@@ -9,8 +9,8 @@ import pytest
 from support import families
 from support.checkpoint import Checkpoint
 from support.formats import Gptq
-from support.machines import PATIENCE, Node, Relay
-from support.server import free_port, refused_start
+from support.machines import Node, Relay
+from support.server import PATIENCE, free_port, refused_start
 
 KEY = "a-key-that-is-easy-to-spot"
 

@@ -7,8 +7,7 @@ import select
 import socket
 
 import pytest
-from support.machines import until
-from support.server import Server
+from support.server import Server, until
 from support.wire import ENDLESS, connect, post_bytes, read_all, read_until, wait_for_load
 
 POST = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"

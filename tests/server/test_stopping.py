@@ -6,8 +6,7 @@ import socket
 import time
 
 import pytest
-from support.machines import until
-from support.server import BINARY, Server
+from support.server import BINARY, Server, until
 from support.wire import ENDLESS, connect, post_bytes, read_all, read_until, wait_for_load
 
 ONE_SLOT = ["--max-num-seqs", 1, "--max-model-len", 1 << 19, "--kv-cache-memory-bytes", "200M"]

@@ -182,7 +182,7 @@ def test_each_sequence_of_a_batch_gets_its_own_mask(glm):
             assert choice["text"] == letter * 40 if letter else len(set(choice["text"])) > 5
 
 
-def test_an_ambiguous_grammar_allows_the_same_as_a_plain_one(glm):
+def test_an_ambiguous_grammar_allows_the_same_as_an_unambiguous_one(glm):
     def write(grammar):
         fields = {
             "guided_grammar": grammar,

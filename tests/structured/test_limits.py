@@ -9,8 +9,7 @@ import pytest
 from support import families
 from support.actor import add_words
 from support.checkpoint import Checkpoint
-from support.machines import until
-from support.server import Server
+from support.server import Server, until
 from support.tokenizer import TOKEN_COUNT
 
 LONG_TOKEN = "a" * 3000
@@ -155,7 +154,7 @@ def test_the_cache_is_bounded(long_model):
     """More grammars than it holds, half of which are refused, and then 54 MB more."""
 
     def resident_mib():
-        return int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1]) / 256
+        return server.memory_bytes() / (1 << 20)
 
     def ask(numbers):
         for number in numbers:

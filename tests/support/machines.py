@@ -9,21 +9,9 @@ import shutil
 import socket
 import subprocess
 import threading
-import time
 from pathlib import Path
 
-from support.server import BINARY, DEVICE_FLAGS, Process, Server, free_port
-
-PATIENCE = 60  # only so that a hang fails the test
-
-
-def until(condition):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return value
+from support.server import BINARY, DEVICE_FLAGS, PATIENCE, Process, Server, free_port, until
 
 
 def is_running(process_id):

@@ -21,6 +21,16 @@ DEVICE_FLAGS = {
     "cuda": ["--device", "cuda", "--kv-cache-memory-bytes", "256M"],
 }
 CACHE_VALUE_BYTES = {"plain": 4, "cpu": 2, "cuda": 2}
+PATIENCE = 60  # only so that a hang fails the test
+
+
+def until(condition):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
 
 
 @functools.cache
@@ -66,6 +76,16 @@ class Process:
     def log(self):
         """Standard output and error so far. It stays readable after the process was stopped."""
         return Path(self._log.name).read_text(errors="replace") if self._last_log is None else self._last_log
+
+    def memory_bytes(self, field="VmRSS"):
+        """What is resident now, or with "VmHWM" the most that was."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(status.split(f"{field}:")[1].split()[0])
+
+    def processor_seconds(self):
+        """Of the threads that are alive. Other load on the machine disturbs it less than the clock."""
+        threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
+        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
     def stop(self):
         """Kills the process and returns its exit status. Safe to repeat."""

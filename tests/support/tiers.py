@@ -4,7 +4,7 @@ import random
 import re
 from collections import Counter
 
-from support.machines import until
+from support.server import until
 
 PROMPT_TOKENS = 300
 SMALL_CACHE = ["--kv-cache-memory-bytes", "2M", "--max-model-len", 384]

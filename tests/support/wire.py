@@ -2,7 +2,8 @@
 
 import json
 import socket
-import time
+
+from support.server import until
 
 # Hours of work: a test ends only if the server drops it.
 ENDLESS = {"prompt": "\n", "max_tokens": 500_000, "ignore_eos": True}
@@ -33,7 +34,4 @@ def read_all(client):
 
 
 def wait_for_load(server, load):
-    deadline = time.monotonic() + server.timeout
-    while server.get("/load").json() != {"server_load": load}:
-        assert time.monotonic() < deadline, server.log
-        time.sleep(0.01)
+    until(lambda: server.get("/load").json() == {"server_load": load})

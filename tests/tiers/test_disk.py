@@ -15,8 +15,7 @@ import requests
 from support import families
 from support.checkpoint import Checkpoint
 from support.drafting import speculate
-from support.machines import until
-from support.server import Server
+from support.server import Server, until
 from support.tiers import ask, by_tier, flood, tokens, wait_for_copies
 
 HIT, PAGES = 288, 19  # of a prompt; and with its reply
