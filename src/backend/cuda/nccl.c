@@ -122,7 +122,6 @@ static void *watch(void *argument) {
     return NULL;
 }
 
-/* NCCL connects the ranks only with the first collective. */
 /* Its kernels should get their SMs before the GEMM that becomes ready with them. */
 static void open_background(Nccl *nccl) {
     int highest = 0;
@@ -140,6 +139,7 @@ static void init_communicator(Nccl *nccl) {
     nccl->peers->exchange(nccl->peers, &own, sizeof own, all);
     insist(nccl, nccl->ncclCommInitRank(&nccl->comm, place.ranks, all[0], place.rank));
     CHECK(pthread_create(&nccl->watchdog, NULL, watch, nccl) == 0);
+    /* NCCL connects the ranks only with the first collective. */
     Error error;
     if (!nccl_try_sums(nccl, &(float){0}, 1, 1, &error)) nccl->peers->fail(nccl->peers, error.message);
 }

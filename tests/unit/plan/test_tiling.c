@@ -46,6 +46,10 @@ static Gemm any_gemm(const Gpu *gpu) {
     } else if (can_fuse_norm(gpu, p.m, up_to(2) == 1 ? 0 : p.n + up_to(100), p.k)) {
         p.norm.weight = &norm;
     }
+    if (!p.heads && up_to(2) == 1)
+        p.epilogue = EPILOGUE_GLU;
+    else if (!p.heads && !p.experts && !p.norm.weight && up_to(2) == 1)
+        p.epilogue = EPILOGUE_ADD;
     return p;
 }
 

@@ -90,7 +90,6 @@ static void measure(Bench *bench, int m, const Tiling *tiling, const char *peer)
 
 /* Leaves out tilings far from the number of tokens, and splits where there are blocks enough. */
 static void sweep(Bench *bench, int m) {
-    static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
     const Shape *shape = bench->shape;
     Tiling tilings[MAX_TILINGS];
     int count = list_tilings(&bench->device.gpu, bench->format->format.code, tilings);
@@ -104,10 +103,10 @@ static void sweep(Bench *bench, int m) {
             continue;
         int blocks = CEIL_DIV(shape->n, tiling->rows) *
                      MAX(CEIL_DIV(m, tiling->tokens), MIN(m * shape->top_k, shape->experts));
-        for (size_t i = 0; i < COUNT_OF(SPLITS) && SPLITS[i] * 256 <= shape->k; i++) {
-            if (i > 0 && blocks % sms * SPLITS[i - 1] >= 3 * sms) break;
+        for (size_t i = 0; i < COUNT_OF(SPLIT_K_CHOICES) && SPLIT_K_CHOICES[i] * 256 <= shape->k; i++) {
+            if (i > 0 && blocks % sms * SPLIT_K_CHOICES[i - 1] >= 3 * sms) break;
             char peer[64];
-            tiling->splits = SPLITS[i];
+            tiling->splits = SPLIT_K_CHOICES[i];
             snprintf(peer, sizeof peer, "%s_%dx%d_v%d_s%d", gemm_kernel_label(tiling->kernel), tiling->tokens,
                      tiling->rows, tiling->deep_ring, tiling->splits);
             measure(bench, m, tiling, peer);

@@ -111,8 +111,8 @@ static Launch step_launch(const Pass *pass, int runs) {
     const Gpu *gpu = pass->planner->gpu;
     Launch launch = delta_launch(pass, runs, DELTA_STEP_SHARED_BYTES);
     int blocks = launch.grid.x * runs;
-    if (gpu->pdl && !gpu_has_small_sms(gpu) && blocks > gpu->sms / 6 && blocks <= gpu->sms)
-        launch.shared_bytes = gpu_shared_limiting_to(gpu, 1);
+    if (gpu_loads_deeply(gpu) && blocks > gpu->sms / 6 && blocks <= gpu->sms)
+        gpu_limit_occupancy(gpu, &launch, 1);
     return launch;
 }
 

@@ -137,12 +137,12 @@ void plan_sorted_experts(Planner *planner, const ExpertsOp *op, const ExpertRows
 }
 
 enum { SHARED_WARPS = 4, ROUTED_WARPS = MAX_DOWN_WARPS - SHARED_WARPS, MAX_DOWN_STRIPS = 8 };
-enum { DIRECT_BLOCKS_PER_SM = 2 }; /* of the largest size, by their registers */
 
 /* The direct kernels read an expert once for each of its tokens. From five tokens on, that pays only where
  * few share one, and a sorted run's rows leave the streaming GEMV too little room. */
 static bool has_few_tokens(const Gpu *gpu, const GpuMlp *experts, const Route *route, int tokens) {
-    if (tokens <= NOTICE_TOKENS) return true;
+    _Static_assert((int)FEW_DIRECT_TOKENS <= NOTICE_TOKENS, "offloading announces no more");
+    if (tokens <= FEW_DIRECT_TOKENS) return true;
     return tokens <= GEMV_TOKENS && 2 * tokens * route->top_k <= route->expert_count &&
            !experts->gate.offloaded && (gpu_has_small_sms(gpu) || has_long_rows(experts->down.n));
 }

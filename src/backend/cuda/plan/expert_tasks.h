@@ -3,6 +3,8 @@
 
 #include "backend/cuda/plan/gemm_tasks.h"
 
+enum { FEW_DIRECT_TOKENS = 4 }; /* up to it, the direct kernels win on every card */
+
 typedef struct {
     const GpuMlp *experts;
     Route route; /* its settings, without tokens, run_rows and buffers */

@@ -27,7 +27,6 @@ RegisterGemv bind_register_gemv(Task *task, GemmOp op) {
 
 /* Adds the GEMV's blocks to the task's launch. k is split further if x would not fit beside the rings. */
 static StreamGemv shape_stream_gemv(const Gpu *gpu, Task *task, Gemm gemm, Tiling tiling) {
-    enum { BLOCKS_PER_SM = 3 };
     StreamGemvGrid grid = {.rows = tiling.rows,
                            .row_blocks = CEIL_DIV(gemm.n, tiling.rows),
                            .col_shift = __builtin_ctz(CEIL_DIV(STREAM_GEMV_ROWS, tiling.rows)),
@@ -52,7 +51,8 @@ static StreamGemv shape_stream_gemv(const Gpu *gpu, Task *task, Gemm gemm, Tilin
     grid.splits_reciprocal = CEIL_DIV(1ULL << 32, grid.splits);
 
     int shared_bytes = rings + tokens * staged_stride(grid.split_col_blocks) * (int)sizeof(Bf16);
-    grid.first_wave = gpu->sms * gpu_resident_blocks(gpu, shared_bytes + STATIC_SHARED_BYTES, BLOCKS_PER_SM);
+    grid.first_wave =
+        gpu->sms * gpu_resident_blocks(gpu, shared_bytes + STATIC_SHARED_BYTES, STREAM_BLOCKS_PER_SM);
     task->launch.grid.x += grid.blocks;
     task->launch.threads = STREAM_GEMV_WARPS * WARP_THREADS;
     task->launch.shared_bytes = MAX(task->launch.shared_bytes, shared_bytes);

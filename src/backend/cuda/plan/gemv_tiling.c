@@ -4,10 +4,9 @@
 
 enum {
     MAX_STAGED_VALUES = 12288,     /* of x, for a streaming GEMV that must not split k */
-    MAX_STAGED_RUN_VALUES = 24576, /* of an expert's run, so that two blocks fit an SM */
+    MAX_STAGED_RUN_VALUES = 24576, /* of an expert's run, so that two blocks fit an H100's SM */
     MAX_GEMV_COLS = 16384,         /* beyond it, staging x takes longer than mma's ring */
     SMALL_MATRIX_BYTES = 24 << 20, /* up to it, the streaming GEMV wins for 4 tokens, except in 8 bits */
-    STREAM_BLOCKS_PER_SM = 3,      /* of the streaming GEMV, by their registers */
 };
 
 Tiling register_gemv(void) {

@@ -103,8 +103,8 @@ static void add_sorted_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts
 static void add_direct_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts) {
     const GpuMlp *shared = &layer->moe.shared;
     bool has_shared = layer->op->moe.shared != NULL;
-    bool takes_down =
-        pairs_with_router(pass, layer) && pass->count <= 4 && shared->down.k == experts->experts->down.k;
+    bool takes_down = pairs_with_router(pass, layer) && pass->count <= FEW_DIRECT_TOKENS &&
+                      shared->down.k == experts->experts->down.k;
     experts->input = pass_input(pass, layer, takes_down || !has_shared);
     View activations = add_router_and_shared_up(pass, layer, experts);
     if (has_shared && !takes_down) {

@@ -49,8 +49,7 @@ void plan_first_stream(const Pass *pass) {
 static void bind_runs(Task *task, const ExpertRows *sorted) {
     Route *route = &task->fetch_experts.route;
     route->max_runs = sorted->run_count;
-    route->runs = (ExpertRun *)task_reads(task, view_from(sorted->runs, USED_RUNS_BYTES),
-                                          sorted->run_count * sizeof(ExpertRun));
+    route->runs = (ExpertRun *)bind_expert_runs(task, sorted);
 }
 
 static void bind_top_k(const Pass *pass, Task *task, ExpertsOp *op) {

@@ -3,7 +3,7 @@
 
 #include "backend/cuda/plan/pass.h"
 
-/* TokenLogprobs and samples the step's rows, a few at a time. The pass must be flushed. */
+/* Scores and samples the step's rows, a few at a time. The pass must be flushed. */
 void plan_sampling(const Pass *pass, const GpuLayer *head);
 
 /* Accepts drafts. Returns BUFFER_LAST_ROWS, which has each drafter's last accepted row. */

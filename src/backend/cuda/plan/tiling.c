@@ -94,7 +94,6 @@ static float cost_in_model(const Gpu *gpu, const Gemm *gemm, Tiling tiling) {
 }
 
 static Tiling choose_gemm(const Gpu *gpu, const Gemm *gemm) {
-    static const int SPLITS[] = {1, 2, 3, 4, 6, 8, 16};
     Tiling list[MAX_TILINGS];
     int count = list_tilings(gpu, gemm->weights.code, list);
     int max_splits = gpu->invariant ? 1 : MAX(1, CEIL_DIV(gemm->k, TILE_COLS) / 2);
@@ -102,8 +101,8 @@ static Tiling choose_gemm(const Gpu *gpu, const Gemm *gemm) {
     float least = INFINITY;
     for (Tiling *tiling = list; tiling < list + count; tiling++) {
         if (!may_use(gpu, gemm, *tiling)) continue;
-        for (size_t i = 0; i < COUNT_OF(SPLITS) && SPLITS[i] <= max_splits; i++) {
-            tiling->splits = SPLITS[i];
+        for (size_t i = 0; i < COUNT_OF(SPLIT_K_CHOICES) && SPLIT_K_CHOICES[i] <= max_splits; i++) {
+            tiling->splits = SPLIT_K_CHOICES[i];
             float cost = (gpu->wgmma ? cost_in_model : gemm_cost)(gpu, gemm, *tiling);
             if (cost >= least) continue;
             least = cost;

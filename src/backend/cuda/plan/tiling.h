@@ -18,6 +18,9 @@ typedef struct {
 
 enum { MAX_TILINGS = 64 };
 
+/* What the planner tries, and so what the benchmark's sweep times. */
+static const int SPLIT_K_CHOICES[] = {1, 2, 3, 4, 6, 8, 16};
+
 /* Fills `list` with every kernel that this GPU has for the code, and returns their number. */
 int list_tilings(const Gpu *gpu, CodeType code, Tiling list[MAX_TILINGS]);
 

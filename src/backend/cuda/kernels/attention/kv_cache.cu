@@ -80,8 +80,7 @@ static __global__ void gather_kv(const GatherKv p) {
     int kv_head = index / chunks % p.kv_heads;
     int position = p.first + index / chunks / p.kv_heads;
     if (position >= p.first + p.count) return;
-    int page = p.slots.pages[((size_t)p.slot * p.slots.groups + p.cache.group) * p.slots.table_pages +
-                             position / KV_PAGE_TOKENS];
+    int page = page_table(&p.slots, p.slot, p.cache.group)[position / KV_PAGE_TOKENS];
     const uint8_t *record = record_at(p.cache, page, kv_head, position % KV_PAGE_TOKENS);
     int chunk = index % chunks;
     uint4 *out = (uint4 *)p.out + index;

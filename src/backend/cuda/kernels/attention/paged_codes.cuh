@@ -6,9 +6,8 @@
 #include "backend/cuda/kernels/attention/kv_cache.cuh"
 #include "backend/cuda/kernels/attention/paged_work.cuh"
 
-/* 16 positions by 16 dimensions, from two of ldmatrix's matrices. Lane t of a quad has the dimensions 4t to
- * 4t
- * + 3. The wideners are those of its two positions. */
+/* 16 positions by 16 dimensions, from two of ldmatrix's matrices. Lane t of a quad has four dimensions
+ * from 4t on. The wideners are those of its two positions. */
 template <CacheType TYPE>
 DEVICE void widen_keys(const Widener<TYPE> (&wideners)[2], const uint32_t *codes, uint32_t (&a)[4]) {
 #pragma unroll

@@ -206,10 +206,9 @@ void launch_paged_decode_codes(const Launch *launch, const PagedAttention *p) {
     with_index<COUNT_OF(PAGED_TILES)>(p->tile, [&](auto index) {
         constexpr PagedTileId ID = (PagedTileId) decltype(index)::value;
         if constexpr (PAGED_TILES[ID].codes && !PAGED_TILES[ID].wgmma) {
-            if (p->cache.scales_at)
-                launch_kernel<paged_decode_codes<CodeShape<ID, CACHE_INT8>>>(launch, *p);
-            else
-                launch_kernel<paged_decode_codes<CodeShape<ID, CACHE_FP8>>>(launch, *p);
+            with_code_type(p->cache, [&](auto type) {
+                launch_kernel<paged_decode_codes<CodeShape<ID, decltype(type)::value>>>(launch, *p);
+            });
         }
     });
 }

@@ -441,10 +441,10 @@ void launch_paged_latent_codes(const Launch *launch, const PagedAttention *p) {
         constexpr PagedTileId ID = (PagedTileId) decltype(index)::value;
         constexpr PagedTile TILE = PAGED_TILES[ID];
         if constexpr (TILE.codes && TILE.wgmma && TILE.key_dim != TILE.value_dim) {
-            if (p->cache.scales_at)
-                launch_kernel<paged_latent_codes<LatentCodeShape<ID, CACHE_INT8>>>(launch, *p, map);
-            else
-                launch_kernel<paged_latent_codes<LatentCodeShape<ID, CACHE_FP8>>>(launch, *p, map);
+            with_code_type(p->cache, [&](auto type) {
+                launch_kernel<paged_latent_codes<LatentCodeShape<ID, decltype(type)::value>>>(launch, *p,
+                                                                                              map);
+            });
         }
     });
 }

@@ -88,8 +88,7 @@ template <int POSITIONS> struct BlockStages {
         int skipped = visible.skipped_stages(work.split.split, splits);
         first_stage = visible.first_stage + skipped;
         count = work.split.splits ? CEIL_DIV(visible.stages - skipped, splits) : 0;
-        pages =
-            p.slots.pages + ((size_t)work.tile.slot * p.slots.groups + p.cache.group) * p.slots.table_pages;
+        pages = page_table(&p.slots, work.tile.slot, p.cache.group);
     }
 
     __device__ __forceinline__ int first_position(int stage) const {

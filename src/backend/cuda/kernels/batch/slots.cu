@@ -45,7 +45,7 @@ static __global__ void update_pages(GpuSlots s, const PageUpdate *updates, int c
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= count) return;
     PageUpdate update = updates[i];
-    s.pages[((size_t)update.slot * s.groups + update.group) * s.table_pages + update.index] = update.page;
+    page_table(&s, update.slot, update.group)[update.index] = update.page;
 }
 
 void launch_update_pages(const Launch *launch, const UpdatePages *p) {
@@ -68,7 +68,7 @@ static __global__ void row_metadata(const __grid_constant__ RowMetadata p) {
     /* Where its record goes in each group's KV cache. */
     if (i < s.groups) {
         int record = row.position >> p.share.shift;
-        int page = s.pages[((size_t)row.slot * s.groups + i) * s.table_pages + record / KV_PAGE_TOKENS];
+        int page = page_table(&s, row.slot, i)[record / KV_PAGE_TOKENS];
         if (!share_holds(p.share, row.position)) page = p.spare_page;
         p.cache_indices[blockIdx.x * MAX_CACHE_GROUPS + i] = page * KV_PAGE_TOKENS + record % KV_PAGE_TOKENS;
     }

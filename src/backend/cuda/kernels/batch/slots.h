@@ -5,6 +5,7 @@
 
 C_BEGIN
 #include "backend/step.h"
+#include "base/mix.h"
 #include "model/program.h"
 
 enum { KV_PAGE_TOKENS = 64, MAX_ROPES = 4 };
@@ -36,6 +37,11 @@ typedef struct {
     int32_t *pages;         /* [slot][groups][table_pages] */
     int history_stride, vocab, groups, table_pages;
 } GpuSlots;
+
+/* A slot's pages in one cache group, by position. */
+PORTABLE int32_t *page_table(const GpuSlots *slots, int slot, int group) {
+    return slots->pages + ((size_t)slot * slots->groups + group) * slots->table_pages;
+}
 
 /* A block for each admission. */
 typedef struct {

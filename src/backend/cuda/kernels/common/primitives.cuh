@@ -214,3 +214,20 @@ template <typename T, typename Combine> DEVICE T block_reduce(T value, Combine c
 }
 
 template <typename T> DEVICE T block_sum(T value) { return block_reduce(value, Add(), T(0)); }
+
+/* Over the lanes up to this one. */
+template <typename T> DEVICE T warp_prefix_sum(T value) {
+    int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        T earlier = __shfl_up_sync(ALL_LANES, value, distance);
+        if (lane >= distance) value += earlier;
+    }
+    return value;
+}
+
+DEVICE uint64_t nanoseconds() {
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}

@@ -109,14 +109,7 @@ DEVICE void activate_and_decay_rows(const HeadBlock &head, DeltaChunk chunk, Pre
 
 /* Lane t gets G[t], in base 2. */
 DEVICE float running_sum(const PrepareMemory &memory) {
-    int lane = threadIdx.x % 32;
-    float sum = memory.log2_decays[lane];
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        float earlier = __shfl_up_sync(ALL_LANES, sum, distance);
-        if (lane >= distance) sum += earlier;
-    }
-    return sum;
+    return warp_prefix_sum(memory.log2_decays[threadIdx.x % 32]);
 }
 
 /* Each warp has a quarter of A or of B. */

@@ -1,4 +1,4 @@
-/* The two kernels for up to 8 tokens, on every GPU. Users see them as `held` and `matvec`. */
+/* The two kernels for tiles of up to 8 tokens, on every GPU. Users see them as `held` and `matvec`. */
 #pragma once
 
 #include "backend/cuda/kernels/gemm/gemm.h"
@@ -35,6 +35,7 @@ void launch_register_gemv(const Launch *launch, const RegisterGemv *gemv);
 
 /* In the streaming GEMV, each warp streams one strip through a ring of its own in shared memory. The staged
  * rows of x follow the rings. */
+enum { STREAM_BLOCKS_PER_SM = 3 }; /* by their registers */
 enum { STREAM_GEMV_WARPS = 8, STRIP_RING_BYTES = 4864, DEEP_STRIP_RING_BYTES = 8192 };
 /* A block with more than STREAM_GEMV_ROWS rows gives each warp several strips. It has shallow rings, no norm
  * and no splits. */

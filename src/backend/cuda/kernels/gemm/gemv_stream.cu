@@ -1,7 +1,7 @@
 #include "backend/cuda/kernels/gemm/gemv_stream.cuh"
 
 template <int RING_BYTES, bool MANY = false>
-static __global__ void __launch_bounds__(32 * STREAM_GEMV_WARPS, 3)
+static __global__ void __launch_bounds__(32 * STREAM_GEMV_WARPS, STREAM_BLOCKS_PER_SM)
     stream_gemv(const Gemm p, const StreamGemvGrid grid) {
     if (blockIdx.x >= grid.blocks) return pdl_launch_and_wait();
     stream_gemv_block<RING_BYTES, MANY>(p, grid, blockIdx.x);
@@ -17,7 +17,7 @@ void launch_stream_gemv(const Launch *launch, const StreamGemv *p) {
 }
 
 template <int RING_BYTES>
-static __global__ void __launch_bounds__(32 * STREAM_GEMV_WARPS, 3)
+static __global__ void __launch_bounds__(32 * STREAM_GEMV_WARPS, STREAM_BLOCKS_PER_SM)
     stream_gemv_pair(const __grid_constant__ StreamGemvPair p) {
     int first_blocks = p.parts[0].grid.blocks;
     bool second = blockIdx.x >= first_blocks;

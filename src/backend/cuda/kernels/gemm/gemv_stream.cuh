@@ -1,5 +1,6 @@
-/* The streaming GEMV, for up to 8 tokens, on every GPU. A warp takes one strip of weights over a range of k,
- * so even a small matrix occupies every SM without split-K across blocks. One kernel serves all codes.
+/* The streaming GEMV, for up to 8 tokens, on every GPU. A warp takes one strip of weights, or several short
+ * ones, over a range of k, so even a small matrix occupies every SM without split-K across blocks. One kernel
+ * serves all codes.
  *
  * Before the PDL wait it reads weights, those of the norm, and the runs and x_rows if Gemm.runs_ready. */
 #pragma once

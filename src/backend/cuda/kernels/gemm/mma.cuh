@@ -1,5 +1,5 @@
 /* The tiled GEMM for every GPU, on mma.sync. Weights are the A operand and tokens lie along N, so one token
- * wastes an eighth of the arithmetic rather than a sixteenth. Both pass through a cp.async ring of stages in
+ * uses an eighth of the arithmetic rather than a sixteenth. Both pass through a cp.async ring of stages in
  * shared memory.
  *
  * Before the PDL wait it reads weights, and the runs if Gemm.runs_ready. */

@@ -58,7 +58,8 @@ DEVICE void main_loop(const uint8_t *shared, const TiledMatrix &format, int warp
         /* BF16 is not dequantized into other registers, so the batch in flight is still reading `second`. */
         if (S::CODE == CODE_BF16) first.multiply(0, x, acc);
         second.load(shared + ring.stage * S::STAGE_BYTES, codes_at, scale_offsets, 1);
-        /* Both halves have the same scales. Without the &, nvcc keeps the loads that this makes needless. */
+        /* Both halves have the same scales. Only a copy of the whole array lets nvcc drop the second loads.
+         */
         if (GROUPS == 1) memcpy(&second.scales, &first.scales, sizeof first.scales);
         if (S::CODE != CODE_BF16) first.multiply(0, x, acc);
         /* That waited for the last batch of the stage before, so nothing reads its x any more. */

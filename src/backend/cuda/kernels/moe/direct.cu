@@ -105,7 +105,7 @@ struct UpWarp {
  * comes only once the logits, and any top-k ids, are written, so that the next kernel may read them before
  * its wait. */
 template <int PER_LANE>
-static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
+static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, DIRECT_BLOCKS_PER_SM)
     direct_up(const DirectMoe p, int team, bool writes_top_k, bool prefetches_down) {
     __shared__ SumsOfSquares squares;
     __shared__ int experts[MAX_TOP_K];
@@ -170,7 +170,7 @@ DEVICE ExpertNotice await_notice(const FetchedExperts &fetched, int index, Ready
 /* The same after fetch_experts. Before the PDL wait it also reads the notices, and the weights that they
  * announce. So hits are computed while the misses arrive, and those while their down matrices do. It triggers
  * after that wait. */
-static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, 2)
+static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, DIRECT_BLOCKS_PER_SM)
     direct_up_fetched(const DirectMoe p, int team, const FetchedExperts fetched) {
     static_assert(NOTICE_COUNT == 32);
     __shared__ SumsOfSquares squares;
@@ -226,7 +226,7 @@ template <int PER_LANE> DEVICE RoutedExpert repeat_top_k(const Route &p, int tok
 /* Before the PDL wait it reads weights, and the top-k ids or else the logits: see direct_up's trigger.
  * PER_LANE is the Router's, or 0 if it reads the top-k. */
 template <int PER_LANE>
-static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, 2)
+static __global__ void __launch_bounds__(32 * MAX_DOWN_WARPS, DIRECT_BLOCKS_PER_SM)
     direct_down(const DirectMoe p, const DownGrid grid) {
     extern __shared__ __align__(128) uint8_t rings[];
     pdl_launch_dependents();

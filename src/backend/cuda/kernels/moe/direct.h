@@ -9,6 +9,7 @@
 C_BEGIN
 
 enum { MAX_UP_WARPS = 12, MAX_DOWN_WARPS = 12 };
+enum { DIRECT_BLOCKS_PER_SM = 2 }; /* of the largest size, by their registers */
 
 /* Experts that are alike and evenly spaced are found without a read of the table. */
 typedef struct {

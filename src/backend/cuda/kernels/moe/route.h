@@ -18,7 +18,7 @@ typedef struct {
     int expert_count, top_k, experts_before, experts_after;
     int run_rows, max_runs;
 
-    /* Rows that pad a step take the first token's experts, so that no more are read for them. */
+    /* In the sort, rows that pad a step take the first token's experts, so that no more are read for them. */
     const BatchRow *rows; /* or NULL */
     int spare_slot;
 

@@ -9,9 +9,6 @@ C_BEGIN
 
 enum { FUSED_THREADS = 128 };
 
-/* An empty partial sum, to which nothing has been added yet: -0, which a GEMM all but never gives. */
-#define UNTOUCHED_SUM (-0.0F)
-
 /* A thread for each pack: residual += the sum over the ranks of BF16(sums + the pending add). The sums are
  * left as UNTOUCHED_SUM. */
 typedef struct {

@@ -43,12 +43,6 @@ DEVICE bool is_fresh(uint4 term, uint32_t tag) {
     return !(((term.x ^ tag) | (term.y ^ tag) | (term.z ^ tag) | (term.w ^ tag)) & TAG_BITS);
 }
 
-DEVICE uint64_t nanoseconds() {
-    uint64_t now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    return now;
-}
-
 /* Once one wait has run out, the later ones end early. */
 DEVICE bool gives_up(const PeerSlots &slots, const SpinGuard &guard, uint32_t missing, uint64_t &since) {
     volatile uint32_t *fault = guard.fault;

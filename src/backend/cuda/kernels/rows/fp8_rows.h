@@ -13,7 +13,8 @@ C_BEGIN
 SHAPE_FUNCTION int fp8_scale_at(int cols) { return ROUND_UP(cols, TILE_COLS); }
 SHAPE_FUNCTION int fp8_row_bytes(int cols) { return fp8_scale_at(cols) + 128; }
 
-/* A thread takes up to so many columns. A row has a warp if that is enough, and else a block. */
+/* A thread takes up to so many columns. A row has a warp if that is enough, and else a block. The grid must
+ * cover the rows exactly. */
 enum { ROUND_THREAD_COLS = 64 };
 
 typedef struct {

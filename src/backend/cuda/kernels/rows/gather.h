@@ -18,7 +18,7 @@ typedef struct {
 
 void launch_permute_columns(const Launch *launch, const PermuteColumns *permute);
 
-/* out[i] = x[rows[i]]. A block for each row. */
+/* out[i] = x[rows[i]]. GATHER_ROW_THREADS threads for each row. The grid must have no more. */
 typedef struct {
     const void *x;
     int row_bytes; /* a multiple of 16 */

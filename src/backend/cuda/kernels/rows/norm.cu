@@ -1,4 +1,3 @@
-#include "backend/cuda/kernels/ranks/all_reduce.h"
 #include "backend/cuda/kernels/rows/fp8_rows.cuh"
 #include "backend/cuda/kernels/rows/norm.h"
 

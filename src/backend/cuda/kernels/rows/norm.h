@@ -33,6 +33,9 @@ typedef struct {
 
 void launch_norm(const Launch *launch, const NormRows *norm);
 
+/* An empty partial sum, to which nothing has been added yet: -0, which a GEMM all but never gives. */
+#define UNTOUCHED_SUM (-0.0F)
+
 /* A rank's partial sums for an all-reduce: out = x + the pending add, without a norm. x is left empty. */
 void launch_take_partial_sums(const Launch *launch, const NormRows *sums);
 

@@ -8,8 +8,7 @@ DEVICE int complete_blocks(const SparseRows &p, int position) { return (position
 
 /* As in RowMetadata. */
 DEVICE int cache_index(const SparseRows &p, int slot, unsigned position) {
-    const int32_t *pages =
-        p.slots.pages + ((size_t)slot * p.slots.groups + p.cache.group) * p.slots.table_pages;
+    const int32_t *pages = page_table(&p.slots, slot, p.cache.group);
     return __ldcg(pages + position / KV_PAGE_TOKENS) * KV_PAGE_TOKENS + position % KV_PAGE_TOKENS;
 }
 

@@ -28,16 +28,6 @@ struct Scores {
     }
 };
 
-/* Over the lanes up to this one. */
-DEVICE int running_sum(int value) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        int earlier = __shfl_up_sync(ALL_LANES, value, distance);
-        if (threadIdx.x % 32 >= distance) value += earlier;
-    }
-    return value;
-}
-
 /* The rank of the lowest of the best scores, and how many of those that equal it are among them. */
 struct Cutoff {
     uint32_t rank;
@@ -51,7 +41,7 @@ DEVICE void narrow(Cutoff &cutoff, const int (&counts)[256], int shift) {
     int total = 0;
 #pragma unroll
     for (int i = 0; i < 8; i++) total += own[i] = counts[top - i];
-    int through = running_sum(total);
+    int through = warp_prefix_sum(total);
     int finder = __ffs(__ballot_sync(ALL_LANES, through >= cutoff.ties)) - 1;
     int ties = cutoff.ties - (through - total);
     int byte = top;
@@ -104,7 +94,7 @@ DEVICE void write_best(Scores &scores, Cutoff cutoff, int32_t *blocks) {
                 if (lane == i) above = these_above, equal = these_equal;
             }
         }
-        int2 through = {running_sum(__popc(above)), running_sum(__popc(equal))};
+        int2 through = {warp_prefix_sum(__popc(above)), warp_prefix_sum(__popc(equal))};
         if (lane == 31) warp_counts[warp] = through;
         __syncthreads(); /* every warp's counts are written */
         int2 theirs = lane < blockDim.x / 32 ? warp_counts[lane] : int2{};

@@ -5,8 +5,7 @@
  * Their order is that of the kernels. */
 static __global__ void read_clock(Clock clock, Part part, const ExpertRun *runs, const int32_t *used_runs) {
     pdl_launch_and_wait();
-    uint64_t now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    uint64_t now = nanoseconds();
     if (threadIdx.x == 0) {
         atomicAdd(&clock.sums->seconds[part], 1e-9 * (now - *clock.last));
         atomicAdd(&clock.sums->readings[part], 1);
