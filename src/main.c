@@ -100,7 +100,7 @@ static int run(const SubCommand *sub, int count, const char *const *args) {
     Error error;
     Flags *flags = flags_parse(sub->help.command, count, args, &error);
     Run *own = sub->run;
-    if (flags && sub->help.command & COMMAND_TARGETS && own_server_adapt(flags)) own = serve_run;
+    if (flags && sub->help.command & COMMAND_TARGETS && own_server_is_this()) own = serve_run;
     int status = !flags ? EXIT_USAGE : choose_part(own, flags)(flags, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
     if (status != EXIT_SUCCESS) log_error("%s", error.message);
     flags_free(flags);

@@ -32,6 +32,7 @@ typedef struct {
     int fp8_group;     /* 0, or prompts get FP8 inputs, as in fp8_inputs.h. On a GPU it is gpu_fp8_group() */
     int drafts;        /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
     bool varies_depth; /* if not, every verifying entry has depth k, and mtp_drafts is k if it can be */
+    bool no_prefix_cache; /* then no pages are kept for snapshots either */
     DraftRules draft_rules;
     OffloadLimits offload;
 } Limits;

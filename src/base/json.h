@@ -10,9 +10,14 @@
 
 /* Parses what Python's json.loads does, keeping key order; the caller releases the result with json_decref.
  * Strings may hold NUL. What jansson cannot store is approximated: an integer past int64 becomes a real,
- * Infinity the largest double, NaN null, and half a surrogate pair U+FFFD. The message gives the line and
- * column. */
+ * Infinity the largest double, NaN null, and half a surrogate pair U+FFFD. It refuses a key with a NUL, and a
+ * number too large for a double. The message gives the line and column. */
 json_t *json_read_text(const char *text, size_t size, Error *error);
+
+/* Parsed, a value can take a hundred times the room of its text. So a client's JSON is counted first, and so
+ * is the JSON inside its strings. */
+enum { JSON_MAX_VALUES = 1 << 21 };
+size_t json_count_values(const char *text, size_t size);
 
 /* Lets a caller read one member of the outermost object itself. `read` gets the text from the value's start
  * on, and returns the value's length, or 0 to leave it to the parser. A member that it took becomes null. */
@@ -39,6 +44,16 @@ bool json_check_source(Buffer *text, const char *path, Error *error); /* for one
 
 /* Whether `value`, which may be NULL, is exactly this string. */
 bool json_is_word(const json_t *value, const char *word);
+
+/* A member that is a string, or else "". */
+static inline const char *json_member_text(const json_t *object, const char *key) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+static inline bool json_member_is_true(const json_t *object, const char *key) {
+    return json_is_true(json_object_get(object, key));
+}
 
 /* "an object", "a string", "null" and so on, for messages. NULL is "nothing". */
 const char *json_type_name(const json_t *value);

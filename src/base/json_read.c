@@ -56,3 +56,17 @@ const char *json_type_name(const json_t *value) {
     };
     return value ? names[json_typeof(value)] : "nothing";
 }
+
+/* Every value but the outermost follows a comma or an opening bracket. */
+size_t json_count_values(const char *text, size_t size) {
+    size_t count = 0;
+    bool quoted = false;
+    for (size_t at = 0; at < size; at++) {
+        if (text[at] == '"') quoted = !quoted;
+        if (quoted)
+            at += text[at] == '\\';
+        else
+            count += text[at] == ',' || text[at] == '[' || text[at] == '{';
+    }
+    return count;
+}

@@ -1,4 +1,4 @@
-/* Lists of words in one string. */
+/* Small questions about strings. */
 #pragma once
 
 #include <stdbool.h>
@@ -13,4 +13,8 @@ static inline bool is_listed(const char *list, const char *separators, const cha
         at += length;
     }
     return false;
+}
+
+static inline bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
 }

@@ -70,14 +70,13 @@ static unsigned apply(Walk *walk, const json_t *schema, Rule *rule, unsigned sil
 }
 
 /* Schemas made for other APIs spell these in capitals. */
-static unsigned named_type(const json_t *name) {
+unsigned argument_type_named(const json_t *name) {
     static const struct {
         const char *name;
         unsigned types;
-    } names[] = {
-        {"string", TYPE_STRING},   {"integer", TYPE_INTEGER}, {"number", TYPE_INTEGER | TYPE_FRACTION},
-        {"boolean", TYPE_BOOLEAN}, {"null", TYPE_NULL},       {"array", TYPE_ARRAY},
-        {"object", TYPE_OBJECT}};
+    } names[] = {{"string", TYPE_STRING},   {"integer", TYPE_INTEGER}, {"number", TYPE_NUMBER},
+                 {"boolean", TYPE_BOOLEAN}, {"null", TYPE_NULL},       {"array", TYPE_ARRAY},
+                 {"object", TYPE_OBJECT}};
     for (size_t i = 0; json_is_string(name) && i < COUNT_OF(names); i++)
         if (strcasecmp(json_string_value(name), names[i].name) == 0) return names[i].types;
     return 0;
@@ -94,9 +93,9 @@ static unsigned listed_type(const Walk *walk, const json_t *value) {
 
 static unsigned value_rule(Walk *walk, const json_t *schema) {
     const json_t *type = json_object_get(schema, "type"), *values = json_object_get(schema, "enum");
-    unsigned named = named_type(type), listed = listed_type(walk, json_object_get(schema, "const"));
+    unsigned named = argument_type_named(type), listed = listed_type(walk, json_object_get(schema, "const"));
     for (size_t i = 0; i < json_array_size(type) && take_step(walk); i++)
-        named |= named_type(json_array_get(type, i));
+        named |= argument_type_named(json_array_get(type, i));
     for (size_t i = 0; i < json_array_size(values) && take_step(walk); i++)
         listed |= listed_type(walk, json_array_get(values, i));
     if (named || listed) return both(named, listed);

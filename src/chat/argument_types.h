@@ -8,6 +8,7 @@ typedef enum {
     TYPE_STRING = 1,
     TYPE_INTEGER = 2,
     TYPE_FRACTION = 4, /* a number that is not whole */
+    TYPE_NUMBER = TYPE_INTEGER | TYPE_FRACTION,
     TYPE_BOOLEAN = 8,
     TYPE_NULL = 16,
     TYPE_ARRAY = 32,
@@ -24,3 +25,6 @@ unsigned argument_types(const json_t *parameters, const char *key, const json_t 
 bool argument_is_declared(const json_t *parameters, const char *key, size_t size);
 
 ArgumentType argument_type_of(const json_t *value);
+
+/* The types that a name in a schema's `type` stands for; 0 if it is unknown. */
+unsigned argument_type_named(const json_t *name);

@@ -83,7 +83,7 @@ void arguments_add(Arguments *arguments, Buffer *out, const char *text, size_t s
     add_text(arguments, out, text, size - arguments->holds_break);
 }
 
-/* Of `value`, which is whole JSON. */
+/* Of `value`, which is whole JSON. misread_values in grammar/schema/tagged.c must agree with this. */
 static bool has_allowed_type(const Arguments *arguments) {
     const Buffer *text = &arguments->value;
     if (!(arguments->types & types_starting_with(text->data[0]))) return false;

@@ -200,10 +200,37 @@ static bool read_optional(json_t **list, const json_t *source, const char *path,
     return read_list(*list, source, path, read, error);
 }
 
+static size_t values_in_arguments(const json_t *function) {
+    const json_t *given = json_object_get(function, "arguments");
+    const char *text = json_string_value(given);
+    size_t size = json_string_length(given);
+    if (!text || text[strspn(text, " \t\r\n")] != '"') return json_count_values(text, size);
+    json_t *inner = parse_arguments(given); /* encoded twice */
+    size_t count = json_count_values(json_string_value(inner), json_string_length(inner));
+    json_decref(inner);
+    return count;
+}
+
+/* Arguments come as strings, so the count of the body's values has passed over them. */
+static bool check_arguments_size(const json_t *messages, Error *error) {
+    size_t count = 0;
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        const json_t *message = json_array_get(messages, i), *calls = json_object_get(message, "tool_calls");
+        count += values_in_arguments(json_object_get(message, "function_call"));
+        for (size_t j = 0; j < json_array_size(calls); j++)
+            count += values_in_arguments(json_object_get(json_array_get(calls, j), "function"));
+    }
+    return count <= JSON_MAX_VALUES ||
+           error_set(error,
+                     "messages: the arguments of its tool calls hold more than %d JSON values; shorten them",
+                     JSON_MAX_VALUES);
+}
+
 bool conversation_read(Conversation *conversation, json_t *messages, json_t *tools, json_t *documents,
                        Error *error) {
     *conversation = (Conversation){.messages = json_array()};
-    bool ok = read_list(conversation->messages, messages, "messages", read_message, error) &&
+    bool ok = check_arguments_size(messages, error) &&
+              read_list(conversation->messages, messages, "messages", read_message, error) &&
               (json_array_size(messages) || error_set(error, "messages: expected at least one message")) &&
               read_optional(&conversation->tools, tools, "tools", read_tool, error) &&
               read_optional(&conversation->documents, documents, "documents", read_document, error);

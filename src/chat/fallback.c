@@ -12,13 +12,15 @@ static void write_tagged(Buffer *out, const CallMarkup *markup, const json_t *na
     buffer_printf(out, is_xml ? "\n" XML_NAME_OPEN "%s>%s" : "%s%s", json_string_value(name), gap);
     json_t *value;
     json_object_foreach(arguments, key, value) {
-        buffer_printf(out, is_xml ? XML_KEY_OPEN "%s>%s" : "<arg_key>%s</arg_key>%s<arg_value>", key, gap);
+        buffer_printf(out,
+                      is_xml ? XML_KEY_OPEN "%s>%s" : GLM_KEY_OPEN "%s" GLM_KEY_CLOSE "%s" GLM_VALUE_OPEN,
+                      key, gap);
         JsonWriter json = spaced_json(out);
         if (json_is_string(value))
             buffer_append(out, json_string_value(value), json_string_length(value));
         else
             json_write_value(&json, NULL, value);
-        buffer_printf(out, is_xml ? "\n" XML_VALUE_CLOSE "%s" : "</arg_value>%s", gap);
+        buffer_printf(out, is_xml ? "\n" XML_VALUE_CLOSE "%s" : GLM_VALUE_CLOSE "%s", gap);
     }
     if (is_xml) buffer_puts(out, XML_NAME_CLOSE "\n");
 }

@@ -12,8 +12,8 @@ enum { BEFORE_NAME, NAME, BETWEEN, KEY, AFTER_KEY, VALUE, AT_TAG, AFTER_VALUE };
 
 /* The first four are the arguments' tags. */
 enum { KEY_OPEN, KEY_CLOSE, VALUE_OPEN, VALUE_CLOSE, CALL_OPEN, CALL_CLOSE, TAG_COUNT };
-static const char *const tags[TAG_COUNT] = {"<arg_key>",    "</arg_key>",  "<arg_value>",
-                                            "</arg_value>", "<tool_call>", "</tool_call>"};
+static const char *const tags[TAG_COUNT] = {GLM_KEY_OPEN,    GLM_KEY_CLOSE, GLM_VALUE_OPEN,
+                                            GLM_VALUE_CLOSE, "<tool_call>", "</tool_call>"};
 
 static ReadStatus pass_tag(TaggedCall *call, Reader *reader, int tag, int state) {
     reader->at += strlen(tags[tag]);

@@ -100,8 +100,8 @@ bool markup_is_result_tag(const char *text, size_t size) {
 }
 
 bool markup_is_argument_tag(const char *text, size_t size) {
-    return is_either("<arg_key>", "</arg_key>", text, size) ||
-           is_either("<arg_value>", "</arg_value>", text, size);
+    return is_either(GLM_KEY_OPEN, GLM_KEY_CLOSE, text, size) ||
+           is_either(GLM_VALUE_OPEN, GLM_VALUE_CLOSE, text, size);
 }
 
 bool markup_is_mark(const char *text, size_t size) {
@@ -122,8 +122,8 @@ const ThinkingMarkup *thinking_markup_suggest(const char *template) {
 }
 
 const CallMarkup *call_markup_suggest(const char *template) {
-    if (strstr(template, "<arg_key>"))
-        return &calls[strstr(template, "</arg_key><arg_value>") ? CALLS_GLM47 : CALLS_GLM45];
+    if (strstr(template, GLM_KEY_OPEN))
+        return &calls[strstr(template, GLM_KEY_CLOSE GLM_VALUE_OPEN) ? CALLS_GLM47 : CALLS_GLM45];
     if (strstr(template, "<|START_ACTION|>"))
         return &calls[strstr(template, "<|START_TEXT|>") ? CALLS_COHERE4 : CALLS_COHERE];
     if (strstr(template, "<tool_call>"))

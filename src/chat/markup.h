@@ -21,6 +21,11 @@ typedef struct {
  *                 If `listed`, one pair of marks holds a JSON array of all the calls. */
 typedef enum { CALLS_TAGGED, CALLS_XML, CALLS_JSON } CallStyle;
 
+#define GLM_KEY_OPEN "<arg_key>"
+#define GLM_KEY_CLOSE "</arg_key>"
+#define GLM_VALUE_OPEN "<arg_value>"
+#define GLM_VALUE_CLOSE "</arg_value>"
+
 #define XML_NAME_OPEN "<function="
 #define XML_NAME_CLOSE "</function>"
 #define XML_KEY_OPEN "<parameter="

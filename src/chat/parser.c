@@ -103,8 +103,6 @@ static void set_thinking(Parser *parser, bool thinking) {
     parser->marks[MARK_THINKING_CLOSE] = thinking ? parser->reader.options->thinking->close : NULL;
 }
 
-/* Each of these returns false to wait for more output. */
-
 /* Whether the first text that is not white space is `mark`. */
 static Match starts_with(Parser *parser, const char *mark) {
     Reader *reader = &parser->reader;
@@ -113,6 +111,8 @@ static Match starts_with(Parser *parser, const char *mark) {
     add_prose(parser, start);
     return settled ? reader_match(reader, reader->at, mark) : MATCH_WAIT;
 }
+
+/* The functions that read a part return false to wait for more output. */
 
 /* A model may repeat the mark with which its prompt ends. */
 static bool read_start(Parser *parser) {

@@ -4,6 +4,7 @@
 #include "base/buffer.h"
 
 /* Appends the same value as compact JSON. It reads True, False, None and JSON's three words, numbers, strings
- * in either quotes, lists, tuples and dicts with string keys. False, with `out` in any state, for all else.
+ * in either quotes, lists, tuples and dicts with string keys. Parentheses always make a list. False, with
+ * `out` in any state, for all else.
  */
 bool python_literal_to_json(Buffer *out, const char *text, size_t size);

@@ -69,4 +69,4 @@ static inline json_t *function_of(const json_t *item, bool *is_custom, Error *er
     return NULL;
 }
 
-ItemReader read_tool;
+ItemReader read_tool; /* a function, in tools.c */

@@ -1,6 +1,7 @@
 #include "chat/reference.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static const char *read_step(const char *at, Buffer *step) {
     buffer_truncate(step, 0);
@@ -23,8 +24,9 @@ const json_t *follow_reference(const json_t *root, const char *reference) {
     Buffer step = {0};
     while (node && *reference == '/') {
         reference = read_step(reference + 1, &step);
-        node = json_is_array(node) ? json_array_get(node, strtoul(buffer_text(&step), NULL, 10))
-                                   : json_object_get(node, buffer_text(&step));
+        bool is_index = step.size && strspn(step.data, "0123456789") == step.size;
+        node = json_is_array(node) && is_index ? json_array_get(node, strtoul(buffer_text(&step), NULL, 10))
+                                               : json_object_get(node, buffer_text(&step));
     }
     buffer_free(&step);
     return *reference ? NULL : node;

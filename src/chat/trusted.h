@@ -9,7 +9,7 @@ typedef struct {
     size_t count, capacity;
 } TrustedList;
 
-/* Every string in the server's own variables, such as bos_token. */
+/* Adds every string in `value`, at any depth. */
 void trusted_add_all(TrustedList *list, const json_t *value, Trust trust);
 
 /* Of messages as a template gets them: the roles fully, what the assistant wrote for marks, and a

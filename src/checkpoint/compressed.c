@@ -3,6 +3,8 @@
  * Its settings may also ask for FP8 or NVFP4. */
 #include "checkpoint/formats.h"
 
+#include "base/words.h"
+
 static void unsign_rows(const StoredMatrix *stored, MatrixBlock block, uint8_t *out) {
     size_t row_words = (size_t)stored->matrix.cols / 4, first = (size_t)block.first_row * row_words;
     for (size_t left = (size_t)block.first_col / 4; left < (size_t)block.rows * row_words;

@@ -2,6 +2,8 @@
  * `g_idx [cols]`. A word of codes runs along a row, so reading is a transposition of words. */
 #include "checkpoint/formats.h"
 
+#include "base/words.h"
+
 /* A tile reads few enough lines to stay in L1 when the row count is a power of two. */
 enum { TILE_ROWS = 64, TILE_WORDS = 8 };
 

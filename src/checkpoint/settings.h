@@ -17,7 +17,3 @@ const char *settings_name(Config config, const json_t *list, size_t index);
 
 /* Adds a rule for each entry of `list`, which may be NULL. Entries may be lists themselves. */
 void settings_add_names(Rules *rules, Config config, const json_t *list, MatchKind kind, Scheme scheme);
-
-static inline bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
-}

@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "base/words.h"
+#include "cli/client/own_server.h"
 #include "cli/commands.h"
 #include "cli/runtime/parallel.h"
 #include "cli/serve/line_check.h"
@@ -101,7 +102,8 @@ Flags *flags_parse(Command command, int count, const char *const *args, Error *e
         set_log_level(flags);
         check_runtime(command, flags, &faults);
     }
-    if (command & COMMAND_SERVE && !(command & COMMAND_TARGETS)) /* their own server sets several itself */
+    bool serves = command & COMMAND_TARGETS ? own_server_adapt(flags) : command & COMMAND_SERVE;
+    if (serves)
         serve_check_line(flags, !(command & COMMAND_INSPECT) && !flags_given(flags, "dry-run"), &faults);
     if (command & COMMAND_PERPLEXITY && !faults.count && !flags_given(flags, "text"))
         error_format(faults_add(&faults), "no text: name a file with --text");

@@ -6,10 +6,6 @@
 
 #include "base/memory.h"
 
-/* The context at which a row's attention costs about as much as its matrices. Set for small
- * mixture-of-experts models, where that comes soonest. */
-enum { BALANCED_CONTEXT = 8192 };
-
 /* Prefill work in a step, as a share of max_rows. Beside decoding streams it sets the gap between their
  * tokens; alone, only how soon a newcomer or a cancellation is noticed. */
 static const double WORK_BESIDE_STREAMS = 0.75;

@@ -4,9 +4,6 @@
 static const double LEAST_BYTES = 32 << 20, REMEMBERED_BYTES = 1 << 30;
 enum { REMEMBERED_STEPS = 16 }; /* of full size */
 
-/* The context at which attention doubles a row's cost, in the models where that comes soonest. */
-static const double DOUBLING_CONTEXT = 8192;
-
 static const double UNKNOWN_ROW_SECONDS = 1e-3;
 
 static void scale(Rate *rate, double factor) {
@@ -21,7 +18,7 @@ static void add(Rate *rate, double amount, double seconds, double remembered) {
 }
 
 static double work_of(double position, double rows) {
-    return rows * (1 + (position + rows / 2) / DOUBLING_CONTEXT);
+    return rows * (1 + (position + rows / 2) / (double)BALANCED_CONTEXT);
 }
 
 void costs_note_load(Costs *costs, Tier tier, double seconds) {

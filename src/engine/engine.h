@@ -12,7 +12,6 @@ typedef struct {
     Backend *backend; /* loaded and idle; the caller closes it after the engine */
     const Plan *plan; /* copied */
     const Program *program;
-    bool no_prefix_cache;
     bool by_priority;           /* lower SequenceOptions.priority first; otherwise priorities are ignored */
     int long_prefill_threshold; /* the most prompt rows of one sequence in a step; 0 for no such limit */
     double row_seconds;         /* a guess at the time of a prompt's row, until it is measured; or 0 */

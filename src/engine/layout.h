@@ -3,6 +3,10 @@
 
 #include "engine/engine.h"
 
+/* The context at which a row's attention costs about as much as its matrices. Set for small
+ * mixture-of-experts models, where that comes soonest. */
+enum { BALANCED_CONTEXT = 8192 };
+
 /* A running sequence holds its latest snapshot, and the one being taken. */
 enum { HELD_SNAPSHOTS = 2 };
 

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "engine/mask_bits.h"
+#include "backend/mask_bits.h"
 
 /* False if the constraint and min_tokens leave nothing to sample. */
 static bool fill_mask(const Sequence *sequence, int depth, int vocab, uint32_t *mask) {

@@ -245,6 +245,7 @@ static bool leaves_if_late(Pipeline *pipeline, Sequence *sequence) {
     bool has_output = sequence->token_count > sequence->options.prompt_count;
     if (!has_output || !constraint->is_late || !constraint->is_late(constraint)) return false;
     sequence->discards = true;
+    pipeline->stats.preemptions++;
     scheduler_preempt(&pipeline->scheduler, sequence);
     return true;
 }

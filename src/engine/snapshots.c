@@ -14,12 +14,12 @@ PageKey snapshot_key(const Sequence *sequence, int at, int part) {
     return key;
 }
 
-int snapshot_at_prompt_end(const Layout *layout, const Sequence *sequence) {
+static int snapshot_at_prompt_end(const Layout *layout, const Sequence *sequence) {
     return MAX(sequence->options.prompt_count - UNSETTLED_TOKENS, 0) / layout->plan.page_tokens;
 }
 
 /* A fork just past the hit is where the last prompt really ended, and another snapshot would save little. */
-int snapshot_at_fork(const Sequence *sequence) {
+static int snapshot_at_fork(const Sequence *sequence) {
     return sequence->shared_pages > sequence->hit_pages + 1 ? sequence->shared_pages : 0;
 }
 

@@ -7,10 +7,8 @@
 /* Of one page of the snapshot that follows `at` whole pages of the history. */
 PageKey snapshot_key(const Sequence *sequence, int at, int part);
 
-/* The places, in whole pages, whose snapshots outlast later ones: these two, of which 0 is none, and every
- * multiple of the period. */
-int snapshot_at_prompt_end(const Layout *layout, const Sequence *sequence);
-int snapshot_at_fork(const Sequence *sequence);
+/* Snapshots outlast later ones at each multiple of this many pages, near the prompt's end, and where it parts
+ * from a cached one. */
 int snapshot_period(const Layout *layout);
 
 bool snapshot_lasts(const Layout *layout, const Sequence *sequence, int at);

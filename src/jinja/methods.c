@@ -74,6 +74,7 @@ static bool has_affix(Run *run, Value text, Value affix, Side side) {
 static Value starts_or_ends(Run *run, const Call *call) {
     Value text = searched_part(run, call);
     Value choices = call->at[0].kind == KIND_TUPLE ? call->at[0] : make_items(KIND_TUPLE, call->at, 1);
+    run_charge(run, choices.size);
     for (size_t i = 0; text.kind == KIND_STRING && i < choices.size; i++)
         if (has_affix(run, text, choices.items[i], call->variant)) return make_bool(true);
     return make_bool(false);

@@ -46,7 +46,7 @@ Value value_concatenate(Run *run, Value a, Value b) {
 static Value repeat(Run *run, Value value, int64_t times) {
     size_t bytes = value.size * unit_bytes(value), count = times > 0 && bytes ? (size_t)times : 0;
     char *data = run_allocate(run, count, bytes);
-    run_charge(run, count / 4);
+    run_charge(run, count / 4 + bytes / 8); /* trust_least may read the whole value */
     for (size_t i = 0; i < count; i++) memcpy(data + i * bytes, value.text, bytes);
     return (Value){.kind = value.kind,
                    .markup = value.markup,

@@ -37,11 +37,11 @@ static Name child(Name parent, const char *last) {
 }
 
 /* For dummy weights the config decides, since its rules of quantization name modules. */
-void use_language_model(Builder *builder) {
-    if (checkpoint_has_module(builder->checkpoint, "model.language_model.embed_tokens") ||
-        (config_find(builder->config, "text_config") &&
-         !checkpoint_has_module(builder->checkpoint, "model.embed_tokens")))
-        builder->stem = "model.language_model.";
+void choose_stem(Builder *builder, Config config) {
+    bool beside_vision = checkpoint_has_module(builder->checkpoint, "model.language_model.embed_tokens") ||
+                         (config_find(config, "text_config") &&
+                          !checkpoint_has_module(builder->checkpoint, "model.embed_tokens"));
+    builder->stem = beside_vision ? "model.language_model." : "model.";
 }
 
 int read_width(Builder *builder, const char *key) {

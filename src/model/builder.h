@@ -44,7 +44,7 @@ Name model_name(const Builder *builder, const char *last);
 Name layer_name(const Builder *builder, int layer, const char *format, ...) PRINTF_LIKE(3);
 
 /* Takes the stem of a text model beside a vision tower, if the checkpoint has that. */
-void use_language_model(Builder *builder);
+void choose_stem(Builder *builder, Config config);
 
 int read_width(Builder *builder, const char *key);
 void use_norm(Builder *builder, NormKind kind, const char *eps_key, double usual_eps);

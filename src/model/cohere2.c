@@ -38,7 +38,7 @@ static void add_scaled_head(Builder *builder) {
 
 static void cohere2_build(Builder *builder) {
     check_architecture(builder->config);
-    use_language_model(builder);
+    choose_stem(builder, builder->config);
     use_norm(builder, NORM_LAYER, "layer_norm_eps", 1e-5);
     Gqa shape = read_gqa(builder, 0, 1, true);
     int period = config_int(builder->config, "sliding_window_pattern", 4, 1, INT_MAX);
@@ -77,7 +77,7 @@ static void add_parallel_experts(Builder *builder, int layer, int width) {
 static void cohere2_moe_build(Builder *builder) {
     Config config = builder->config;
     check_architecture(config);
-    use_language_model(builder);
+    choose_stem(builder, builder->config);
     if (config_find(config, "rms_norm_eps"))
         use_norm(builder, NORM_RMS, "rms_norm_eps", REQUIRED);
     else

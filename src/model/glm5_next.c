@@ -118,7 +118,7 @@ static const Indexer *open_indexer(Builder *builder, int layer) {
 }
 
 static Op open_attention(Builder *builder, int layer) {
-    config_int(builder->config, "qk_rope_head_dim", 0, 0, 0);
+    config_int(builder->config, "qk_rope_head_dim", 0, 0, 0); /* refuses any but 0 */
     Mla shape = glm_read_mla(builder, 0);
     shape.q_norm.eps = builder->norm_eps;
     Mla mla = glm_open_mla(builder, layer, shape);
@@ -155,7 +155,7 @@ static bool attends(Builder *builder, int layer) {
 
 static void build(Builder *builder) {
     Config config = builder->config;
-    use_language_model(builder);
+    choose_stem(builder, builder->config);
     use_norm(builder, NORM_RMS, "rms_norm_eps", 1e-5);
     require_true(config, "mhc");
     builder->mlp_limit = (float)config_number(config, "swiglu_limit", 10, 1e-6, 1e30);

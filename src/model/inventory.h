@@ -28,21 +28,3 @@ typedef struct {
 typedef bool FuseRule(const Matrix *a, const Matrix *b);
 
 Inventory inventory_take(const Program *program, FuseRule *can_fuse);
-
-/* Layers are an attention or a delta rule, and the operation after it. The MTP layer, if there is one, counts
- * as the last. */
-static inline int program_main_layers(const Program *program) { return (program->op_count - 2) / 2; }
-
-static inline int program_layers(const Program *program) {
-    return program_main_layers(program) + (program->draft_op_count > 0);
-}
-
-static inline const Op *program_layer(const Program *program, int layer) {
-    return layer < program_main_layers(program) ? &program->ops[1 + 2 * layer] : &program->draft_ops[1];
-}
-
-static inline int program_window(const Program *program, const Op *attention) {
-    if (attention->kind == OP_DELTA) return 0;
-    return program
-        ->windows[attention->kind == OP_GQA ? attention->gqa.cache.group : attention->mla.cache.group];
-}

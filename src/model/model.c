@@ -59,6 +59,7 @@ static void open_mtp_layer(Model *model, const ModelOptions *options, const Fami
                                  .evict_pages = options->evict_pages};
     builder->checkpoint = model->mtp_checkpoint = checkpoint_open(&weights, source);
     if (!builder->checkpoint) return;
+    if (options->mtp_folder) choose_stem(builder, source); /* only one of the two may have a vision tower */
     Name mark = family->mtp->mark(builder, layer);
     if (options->dummy || checkpoint_find(builder->checkpoint, mark.text))
         family->mtp->add(builder, layer);
@@ -78,7 +79,8 @@ static bool add_mtp(Model *model, const ModelOptions *options, const Family *fam
     const char *folder = options->mtp_folder ? options->mtp_folder : options->folder;
     json_t *settings = read_settings(folder, error);
     Config stored = {settings, "config.json", error};
-    if (options->mtp_folder) config_choice(stored, "model_type", CHOICES(family->model_type));
+    if (options->mtp_folder && family_find(stored)->build != family->build)
+        config_choice(stored, "model_type", CHOICES(family->model_type));
     int layer = config_int(stored, "num_hidden_layers", builder->layers, 1, MAX_LAYERS);
     if (config_ok(stored))
         open_mtp_layer(model, options, family, builder, folder,

@@ -2,7 +2,6 @@
 
 #include "checkpoint/slices.h"
 #include "model/cache_groups.h"
-#include "model/inventory.h"
 #include "model/shard.h"
 
 enum { NARROW_MLP = 2048 };
@@ -13,9 +12,9 @@ static const Matrix *some_rows(const Matrix *matrix, Picks rows, Arena *arena) {
 
 static void narrow_mlp(Mlp *mlp, Arena *arena) {
     if (mlp->gate.matrix->rows <= NARROW_MLP) return;
-    Picks kept = {.count = NARROW_MLP};
-    mlp->gate.matrix = some_rows(mlp->gate.matrix, kept, arena);
-    mlp->up.matrix = some_rows(mlp->up.matrix, kept, arena);
+    Picks kept = {.count = NARROW_MLP, .list = mlp->down.matrix->order}; /* whole groups of the down matrix */
+    mlp->gate = shard_rows(mlp->gate, kept, arena);
+    mlp->up = shard_rows(mlp->up, kept, arena);
     mlp->down.matrix = arena_keep(arena, slice_inputs(mlp->down.matrix, kept));
 }
 

@@ -39,7 +39,7 @@ typedef struct {
     int dims;         /* rotated values in a head; 0 for none */
     bool interleaved; /* pair j is (2j, 2j + 1), else (j, j + dims / 2) */
     float scale;
-    const float *frequencies; /* [dims / 2]; layers with equal tables share the pointer */
+    const float *frequencies; /* [dims / 2] */
 } Rope;
 
 /* A layer's place in the paged cache: which page table it follows, and its slice of each page. */
@@ -272,6 +272,24 @@ static inline int program_streams(const Program *program) {
 static inline int program_token_row(const Program *program, int token) {
     int row = token - program->first_token;
     return row >= 0 && row < program->ops[0].embed->rows ? row : -1;
+}
+
+/* Layers are an attention or a delta rule, and the operation after it. The MTP layer, if there is one, counts
+ * as the last. */
+static inline int program_main_layers(const Program *program) { return (program->op_count - 2) / 2; }
+
+static inline int program_layers(const Program *program) {
+    return program_main_layers(program) + (program->draft_op_count > 0);
+}
+
+static inline const Op *program_layer(const Program *program, int layer) {
+    return layer < program_main_layers(program) ? &program->ops[1 + 2 * layer] : &program->draft_ops[1];
+}
+
+static inline int program_window(const Program *program, const Op *attention) {
+    if (attention->kind == OP_DELTA) return 0;
+    return program
+        ->windows[attention->kind == OP_GQA ? attention->gqa.cache.group : attention->mla.cache.group];
 }
 
 /* Checkpoint bytes that decoding one token reads, cache aside: the yardstick for bandwidth. */

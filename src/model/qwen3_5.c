@@ -83,7 +83,7 @@ static void add_mlp(Builder *builder, int layer, bool has_experts) {
 }
 
 static void build(Builder *builder, bool has_experts) {
-    use_language_model(builder);
+    choose_stem(builder, builder->config);
     use_norm(builder, NORM_RMS, "rms_norm_eps", 1e-6);
     builder->norm_offset = 1;
     Delta shape = read_delta(builder->config);

@@ -32,9 +32,11 @@ static double read_factor(Config scaling) {
     return config_number(scaling, "factor", REQUIRED, 1, MAX_FACTOR);
 }
 
+/* Not from builder->max_len, which an earlier layer's scaling may have raised. */
 static int original_length(const Builder *builder) {
     const char *key = "original_max_position_embeddings";
-    return config_int(holder_of(builder->config, key), key, builder->max_len, 1, MAX_POSITIONS);
+    int stated = config_int(builder->config, "max_position_embeddings", REQUIRED, 1, MAX_POSITIONS);
+    return config_int(holder_of(builder->config, key), key, stated, 1, MAX_POSITIONS);
 }
 
 static void extend_context(Builder *builder, double length) {

@@ -106,10 +106,14 @@ static Picks scaled(Picks heads, int values_each) {
     return (Picks){.first = heads.first * values_each, .count = heads.count * values_each};
 }
 
-static Linear cut_rows(const Cutter *cutter, Linear whole, Picks rows) {
-    float *bias = whole.bias ? ARENA_NEW(cutter->arena, float, rows.count) : NULL;
+Linear shard_rows(Linear whole, Picks rows, Arena *arena) {
+    float *bias = whole.bias ? ARENA_NEW(arena, float, rows.count) : NULL;
     for (int i = 0; bias && i < rows.count; i++) bias[i] = whole.bias[pick(rows, i)];
-    return (Linear){arena_keep(cutter->arena, slice_rows(whole.matrix, rows)), bias};
+    return (Linear){arena_keep(arena, slice_rows(whole.matrix, rows)), bias};
+}
+
+static Linear cut_rows(const Cutter *cutter, Linear whole, Picks rows) {
+    return shard_rows(whole, rows, cutter->arena);
 }
 
 /* The ranks' results are summed, so only one adds the bias. */

@@ -8,8 +8,9 @@
 
 #include "base/memory.h"
 
-/* Raise the number when any message between ranks changes, the records of step.h included. */
-static const char PROTOCOL[sizeof((Challenge){0}.protocol)] = "nibble ranks 2";
+/* Raise the number when any message between ranks changes, Limits and the records of step.h and copy.h
+ * included. */
+static const char PROTOCOL[sizeof((Challenge){0}.protocol)] = "nibble ranks 3";
 
 typedef enum { SIDE_JOINING, SIDE_RANK_0 } Side;
 

@@ -38,7 +38,7 @@ struct Team {
     pthread_cond_t news;
     Member members[MAX_RANKS]; /* by rank */
     Buffer body;
-    Activity task;
+    Activity activity;
     double deadline;
     bool ending, closing, failed, retry;
     Error verdict;
@@ -73,14 +73,15 @@ static void blame(Team *team, const Member *member, const char *fault) {
     reach_verdict(team, verdict.message, false);
 }
 
-static void start_task(Team *team, Activity task) {
-    team->task = task;
-    team->deadline = clock_seconds() + task.seconds;
+static void start_activity(Team *team, Activity activity) {
+    team->activity = activity;
+    team->deadline = clock_seconds() + activity.seconds;
 }
 
 static void start_ending(Team *team) {
     team->ending = true;
-    start_task(team, (Activity){team->options.silence_seconds, "stopping", "it is ended by force", false});
+    start_activity(team,
+                   (Activity){team->options.silence_seconds, "stopping", "it is ended by force", false});
 }
 
 static void hear(Team *team, Member *member) {
@@ -112,9 +113,9 @@ static void name_laggards(Team *team) {
                       member->where);
     }
     Error verdict;
-    error_format(&verdict, "%s did not finish %s within %g s; %s", buffer_text(&names), team->task.name,
-                 team->task.seconds, team->task.advice);
-    reach_verdict(team, verdict.message, team->task.retry);
+    error_format(&verdict, "%s did not finish %s within %g s; %s", buffer_text(&names), team->activity.name,
+                 team->activity.seconds, team->activity.advice);
+    reach_verdict(team, verdict.message, team->activity.retry);
     buffer_free(&names);
 }
 
@@ -126,7 +127,7 @@ static void check_times(Team *team, double now) {
                  team->options.silence_seconds);
         blame(team, member, fault);
     }
-    if (team->task.seconds > 0 && now > team->deadline) name_laggards(team);
+    if (team->activity.seconds > 0 && now > team->deadline) name_laggards(team);
 }
 
 /* Time in which this process was itself stopped, as by Ctrl-Z, counts against nobody. */
@@ -250,9 +251,9 @@ void team_exchange(Team *team, const void *own, size_t bytes, void *all) {
 
 void team_advance(Team *team) { team->progress++; }
 
-void team_time(Team *team, Activity task) {
+void team_time(Team *team, Activity activity) {
     pthread_mutex_lock(&team->lock);
-    if (team->options.rank == 0) start_task(team, task);
+    if (team->options.rank == 0) start_activity(team, activity);
     pthread_mutex_unlock(&team->lock);
 }
 

@@ -20,7 +20,7 @@ typedef struct {
 /* Something that all ranks must finish in time. */
 typedef struct {
     double seconds;
-    const char *name, *advice; /* for the verdict, such as "a step"; both must outlive the task */
+    const char *name, *advice; /* for the verdict, such as "a step"; both must outlive the activity */
     bool retry;                /* goes to on_verdict if time runs out */
 } Activity;
 
@@ -42,8 +42,8 @@ bool team_poll(Team *team, int rank, Buffer *message);
 void team_exchange(Team *team, const void *own, size_t bytes, void *all);
 void team_advance(Team *team);
 
-/* Starts a task's clock, in place of any other. A zeroed Activity stops it. Only rank 0 keeps time. */
-void team_time(Team *team, Activity task);
+/* Starts an activity's clock, in place of any other. A zeroed Activity stops it. Only rank 0 keeps time. */
+void team_time(Team *team, Activity activity);
 
 __attribute__((noreturn)) void team_fail(Team *team, const char *verdict, bool retry);
 

@@ -7,30 +7,13 @@
 
 #include "base/memory.h"
 
-/* Parsed, a value can take a hundred times the room of its text. */
-enum { MAX_JSON_VALUES = 1 << 21 };
-
-/* Every value but the outermost follows a comma or an opening bracket. */
-static size_t count_values(const char *text, size_t size) {
-    size_t count = 0;
-    bool quoted = false;
-    for (size_t at = 0; at < size; at++) {
-        if (text[at] == '"') quoted = !quoted;
-        if (quoted)
-            at += text[at] == '\\';
-        else
-            count += text[at] == ',' || text[at] == '[' || text[at] == '{';
-    }
-    return count;
-}
-
 json_t *fields_parse(const Buffer *body, IdArrays *prompt_ids, Refusal *refusal) {
     size_t mark = strncmp(buffer_text(body), "\xEF\xBB\xBF", 3) == 0 ? 3 : 0; /* of a file sent as it is */
     const char *text = buffer_text(body) + mark;
     size_t size = body->size - mark;
-    if (size > MAX_JSON_VALUES && count_values(text, size) > MAX_JSON_VALUES) {
+    if (size > JSON_MAX_VALUES && json_count_values(text, size) > JSON_MAX_VALUES) {
         refusal_set(refusal, 413, NULL, "The body holds more than %d JSON values; split the request.",
-                    MAX_JSON_VALUES);
+                    JSON_MAX_VALUES);
         return NULL;
     }
     Error error;
@@ -43,18 +26,25 @@ json_t *fields_parse(const Buffer *body, IdArrays *prompt_ids, Refusal *refusal)
     return NULL;
 }
 
-/* Numbers are shown and all else is named, since a value can be of any size. */
+/* Numbers and the starts of strings are shown. All else is named, since it can be of any size. */
 static void reject(const Fields *fields, const char *name, const char *expected, const json_t *found) {
     Buffer path = {0}, shown = {0};
     if (fields->path) buffer_printf(&path, "%s.", fields->path);
     buffer_puts(&path, name);
     if (json_is_number(found))
         json_write_value(&(JsonWriter){.out = &shown}, NULL, found);
+    else if (json_is_string(found))
+        buffer_printf(&shown, "\"%.40s\"", json_string_value(found));
     else
         buffer_puts(&shown, json_type_name(found));
     refusal_set_field(fields->refusal, path.data, "expected %s, found %s", expected, shown.data);
     buffer_free(&path);
     buffer_free(&shown);
+}
+
+bool field_mismatch(const Fields *fields, const char *name, const char *expected) {
+    reject(fields, name, expected, json_object_get(fields->object, name));
+    return false;
 }
 
 json_t *field_value(const Fields *fields, const char *name) {
@@ -109,6 +99,21 @@ const char *field_string(const Fields *fields, const char *name) {
     if (text && strlen(text) == json_string_length(value)) return text;
     if (value) reject(fields, name, text ? "text without NUL characters" : "a string", value);
     return NULL;
+}
+
+json_t *field_required_text(const Fields *fields, const char *name) {
+    json_t *value = field_value(fields, name);
+    if (json_is_string(value)) return value;
+    field_mismatch(fields, name, "a string");
+    return NULL;
+}
+
+json_t *field_text(const Fields *fields, const char *name) {
+    return field_value(fields, name) ? field_required_text(fields, name) : NULL;
+}
+
+bool field_is(const Fields *fields, const char *name, const char *word) {
+    return json_is_word(field_value(fields, name), word);
 }
 
 Fields field_object(const Fields *fields, const char *name) {

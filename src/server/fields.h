@@ -27,6 +27,14 @@ double field_number(const Fields *fields, const char *name, double min, double m
 const char *field_string(const Fields *fields, const char *name); /* without NULs; or NULL */
 Fields field_object(const Fields *fields, const char *name);
 
+/* A string, NULs and all; or NULL. field_required_text also refuses its absence. */
+json_t *field_text(const Fields *fields, const char *name);
+json_t *field_required_text(const Fields *fields, const char *name);
+bool field_is(const Fields *fields, const char *name, const char *word);
+
+/* Refuses a field, with its whole path. Always false. */
+bool field_mismatch(const Fields *fields, const char *name, const char *expected);
+
 /* Appends `list`, which must be an array of ids below `vocab`. `name` is for the message. */
 bool fields_read_tokens(const Fields *fields, const char *name, const json_t *list, int vocab,
                         TokenList *tokens);

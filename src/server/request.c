@@ -69,9 +69,8 @@ static bool refuse_length(const Request *request, const Fields *fields, const ch
     return refuse(fields->refusal, 400, name,
                   "This model's maximum context length is %d tokens. However, you requested %d output tokens "
                   "and your prompt contains at least %zu input tokens, for a total of at least %zu tokens. "
-                  "Shorten `%s` or lower `max_tokens`.",
-                  request->server->max_len, output_room(request), tokens, tokens + output_room(request),
-                  name);
+                  "Shorten the prompt, or ask for fewer output tokens.",
+                  request->server->max_len, output_room(request), tokens, tokens + output_room(request));
 }
 
 /* Returns whether any token was dropped. */

@@ -24,7 +24,7 @@ LogId request_log_id(const char *id) {
 /* How many bytes of the text fit a line once they are escaped. Counts its characters off `allowed`. */
 static size_t measure_part(const char *text, size_t size, int64_t *allowed) {
     size_t taken = 0;
-    for (size_t width = 0; taken < size && width<PART_BYTES && * allowed> 0; --*allowed) {
+    for (size_t width = 0; 0 < *allowed && taken < size && width < PART_BYTES; --*allowed) {
         uint32_t code;
         taken += utf8_decode(text + taken, size - taken, &code);
         width += code < ' ' || code > '~' ? ESCAPE_BYTES : code == '"' || code == '\\' ? 2 : 1;

@@ -1,7 +1,7 @@
 /* The HTTP server: vLLM's routes over one engine (docs/api.md).
  *
- * The thread that calls server_run owns the sockets and writes every reply. A few threads of the server's own
- * parse, render and tokenize requests. */
+ * The thread that calls server_run owns the sockets and sends every reply. A few threads of the server's own
+ * parse, render and tokenize requests, compile grammars, and write the replies that are not streamed. */
 #pragma once
 
 #include "base/json.h"

@@ -17,10 +17,9 @@ static size_t space_size(const char *text, size_t size) {
     return separator || (point >= '\t' && point <= '\r') || point == 0x85 ? length : 0;
 }
 
-static bool is_on(const json_t *token, const char *key) { return json_is_true(json_object_get(token, key)); }
-
 static bool is_normalized(const json_t *token) {
-    return json_object_get(token, "normalized") ? is_on(token, "normalized") : !is_on(token, "special");
+    return json_object_get(token, "normalized") ? json_member_is_true(token, "normalized")
+                                                : !json_member_is_true(token, "special");
 }
 
 /* Keeps one entry for each content, in the order of first mention. A later mention replaces the flags, but a
@@ -34,7 +33,7 @@ static bool merge_mentions(const json_t *list, json_t *merged, Error *error) {
         const json_t *earlier = json_object_get(merged, content);
         json_t *token = json_deep_copy(mention);
         json_object_set_new(token, "normalized", json_boolean(is_normalized(mention)));
-        if (is_on(earlier, "special")) json_object_set_new(token, "special", json_true());
+        if (json_member_is_true(earlier, "special")) json_object_set_new(token, "special", json_true());
         json_object_set_new(merged, content, token);
     }
     return true;
@@ -44,7 +43,7 @@ static bool merge_mentions(const json_t *list, json_t *merged, Error *error) {
 static bool add_token(AddedTokens *added, int32_t index, const json_t *token, const Buffer *text,
                       Vocabulary *vocabulary, int32_t *next_id, Error *error) {
     const char *content = json_string_value(json_object_get(token, "content"));
-    if (is_on(token, "single_word"))
+    if (json_member_is_true(token, "single_word"))
         return error_set(error, "the option 'single_word' of the added token '%s' is not supported", content);
     int32_t id = vocabulary_find_spelling(vocabulary, content, strlen(content));
     if (id == NO_TOKEN) {
@@ -57,10 +56,12 @@ static bool add_token(AddedTokens *added, int32_t index, const json_t *token, co
         log_warning("the added token '%s' is listed as %lld but gets the id %d, as in transformers", content,
                     (long long)json_integer_value(stated), id);
 
-    vocabulary->tokens[id].special = is_on(token, "special");
-    added->tokens[index] = (AddedToken){id, is_on(token, "lstrip"), is_on(token, "rstrip")};
-    added->strips |= is_on(token, "lstrip") || is_on(token, "rstrip");
-    trie_add(is_on(token, "normalized") ? &added->normalized : &added->raw, text->data, text->size, index);
+    vocabulary->tokens[id].special = json_member_is_true(token, "special");
+    added->tokens[index] =
+        (AddedToken){id, json_member_is_true(token, "lstrip"), json_member_is_true(token, "rstrip")};
+    added->strips |= json_member_is_true(token, "lstrip") || json_member_is_true(token, "rstrip");
+    trie_add(json_member_is_true(token, "normalized") ? &added->normalized : &added->raw, text->data,
+             text->size, index);
     return true;
 }
 
@@ -69,8 +70,8 @@ static bool check_overlap(json_t *merged, Error *error) {
     const char *content, *stripping[2] = {0}, *spaced[2] = {0};
     json_t *token;
     json_object_foreach(merged, content, token) {
-        bool pass = is_on(token, "normalized");
-        if (is_on(token, "rstrip")) stripping[pass] = content;
+        bool pass = json_member_is_true(token, "normalized");
+        if (json_member_is_true(token, "rstrip")) stripping[pass] = content;
         if (space_size(content, strlen(content))) spaced[pass] = content;
         if (stripping[pass] && spaced[pass])
             return error_set(error,
@@ -90,7 +91,7 @@ bool added_tokens_read(AddedTokens *added, const json_t *list, bool nfc, Vocabul
     const char *content;
     json_object_foreach(merged, content, token) {
         Buffer text = {0};
-        if (nfc && is_on(token, "normalized"))
+        if (nfc && json_member_is_true(token, "normalized"))
             nfc_append(&text, content, strlen(content));
         else
             buffer_puts(&text, content);

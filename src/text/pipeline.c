@@ -18,17 +18,8 @@ typedef struct {
 
 typedef bool ReadStep(Reader *reader, const json_t *step);
 
-static const char *text_of(const json_t *object, const char *key) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
 static bool has_type(const json_t *step, const char *type) {
-    return strcmp(text_of(step, "type"), type) == 0;
-}
-
-static bool is_on(const json_t *object, const char *key) {
-    return json_is_true(json_object_get(object, key));
+    return strcmp(json_member_text(step, "type"), type) == 0;
 }
 
 static bool unsupported(Reader *reader, const char *what, const char *name, const char *supported) {
@@ -48,7 +39,8 @@ static bool read_steps(Reader *reader, const json_t *step, const char *list_key,
 
 static bool read_normalizer(Reader *reader, const json_t *step) {
     reader->pipeline->nfc = true;
-    return has_type(step, "NFC") || unsupported(reader, "normalizer", text_of(step, "type"), "NFC or none");
+    return has_type(step, "NFC") ||
+           unsupported(reader, "normalizer", json_member_text(step, "type"), "NFC or none");
 }
 
 static bool add_split(Reader *reader, const char *source, bool drops_gaps) {
@@ -61,24 +53,26 @@ static bool add_split(Reader *reader, const char *source, bool drops_gaps) {
 }
 
 static bool read_split(Reader *reader, const json_t *step) {
-    const char *behavior = text_of(step, "behavior");
-    bool drops_gaps = strcmp(behavior, "Removed") == 0 && is_on(step, "invert");
+    const char *behavior = json_member_text(step, "behavior");
+    bool drops_gaps = strcmp(behavior, "Removed") == 0 && json_member_is_true(step, "invert");
     if (!drops_gaps && strcmp(behavior, "Isolated") != 0)
         return unsupported(reader, "Split behavior", behavior, "Isolated, or Removed with invert");
-    const char *source = text_of(json_object_get(step, "pattern"), "Regex");
+    const char *source = json_member_text(json_object_get(step, "pattern"), "Regex");
     if (!*source) return error_set(reader->error, "a Split whose pattern is not a Regex is not supported");
     return add_split(reader, source, drops_gaps);
 }
 
 static bool read_pre_tokenizer(Reader *reader, const json_t *step) {
-    const char *type = text_of(step, "type");
+    const char *type = json_member_text(step, "type");
     if (reader->has_byte_level) return unsupported(reader, "pre-tokenizer", type, "none after ByteLevel");
     if (has_type(step, "Split")) return read_split(reader, step);
     if (has_type(step, "Digits"))
-        return add_split(reader, is_on(step, "individual_digits") ? "\\p{N}" : "\\p{N}+", false);
+        return add_split(reader, json_member_is_true(step, "individual_digits") ? "\\p{N}" : "\\p{N}+",
+                         false);
     if (!has_type(step, "ByteLevel"))
         return unsupported(reader, "pre-tokenizer", type, "Split, Digits or ByteLevel");
-    if (is_on(step, "add_prefix_space")) return unsupported(reader, "option", "add_prefix_space", "false");
+    if (json_member_is_true(step, "add_prefix_space"))
+        return unsupported(reader, "option", "add_prefix_space", "false");
     reader->has_byte_level = true;
     return json_is_false(json_object_get(step, "use_regex")) || add_split(reader, gpt2_pattern, false);
 }
@@ -92,7 +86,7 @@ static bool read_template(Reader *reader, const json_t *step) {
             text_count++;
             continue;
         }
-        const char *name = text_of(json_object_get(part, "SpecialToken"), "id");
+        const char *name = json_member_text(json_object_get(part, "SpecialToken"), "id");
         const json_t *ids =
             json_object_get(json_object_get(json_object_get(step, "special_tokens"), name), "ids");
         if (!json_is_array(ids))
@@ -112,7 +106,7 @@ static bool read_template(Reader *reader, const json_t *step) {
 static bool read_post_processor(Reader *reader, const json_t *step) {
     if (has_type(step, "ByteLevel")) return true; /* it only moves offsets */
     if (!has_type(step, "TemplateProcessing") || reader->has_template)
-        return unsupported(reader, "post-processor", text_of(step, "type"),
+        return unsupported(reader, "post-processor", json_member_text(step, "type"),
                            "ByteLevel or one TemplateProcessing");
     reader->has_template = true;
     return read_template(reader, step);
@@ -120,13 +114,14 @@ static bool read_post_processor(Reader *reader, const json_t *step) {
 
 static bool read_decoder(Reader *reader, const json_t *step) {
     reader->decoder_count++;
-    return has_type(step, "ByteLevel") || unsupported(reader, "decoder", text_of(step, "type"), "ByteLevel");
+    return has_type(step, "ByteLevel") ||
+           unsupported(reader, "decoder", json_member_text(step, "type"), "ByteLevel");
 }
 
 static bool check_model(Reader *reader, const json_t *model) {
     /* Old files name no type. */
-    if (*text_of(model, "type") && !has_type(model, "BPE"))
-        return unsupported(reader, "model", text_of(model, "type"), "byte-level BPE");
+    if (*json_member_text(model, "type") && !has_type(model, "BPE"))
+        return unsupported(reader, "model", json_member_text(model, "type"), "byte-level BPE");
     static const char *const options[] = {"byte_fallback", "dropout", "continuing_subword_prefix",
                                           "end_of_word_suffix"};
     for (size_t i = 0; i < COUNT_OF(options); i++) {

@@ -60,11 +60,6 @@ static json_t *parse_quoted(const char *quoted) {
     return value;
 }
 
-static const char *text_of(const json_t *object, const char *key) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
 /* A file that is absent reads as {}. A link that leads nowhere is not absent. */
 static bool read_optional(json_t **object, const char *folder, const char *name, Error *error) {
     char *path = xasprintf("%s/%s", folder, name);
@@ -78,9 +73,9 @@ static bool read_optional(json_t **object, const char *folder, const char *name,
 
 /* AutoTokenizer's choice: the class that the files name, unless the model's type overrules it. */
 static Class choose_class(const Sources *sources) {
-    const char *type = text_of(sources->model_config, "model_type");
-    const char *name = text_of(sources->config, "tokenizer_class");
-    if (!*name) name = text_of(sources->model_config, "tokenizer_class");
+    const char *type = json_member_text(sources->model_config, "model_type");
+    const char *name = json_member_text(sources->config, "tokenizer_class");
+    if (!*name) name = json_member_text(sources->model_config, "tokenizer_class");
     if (strncmp(type, "glm4", 4) == 0) return CLASS_PLAIN;
     if (strncmp(type, "qwen3_5", 7) == 0) return CLASS_QWEN3_5;
     if (strcmp(type, "qwen2") == 0 || (!*name && strncmp(type, "qwen3", 5) == 0)) return CLASS_QWEN2;
@@ -178,14 +173,15 @@ static bool is_named(const Sources *sources, const char *content) {
     const char *role;
     json_t *token;
     json_object_foreach(sources->named, role, token) {
-        if (strcmp(text_of(token, "content"), content) == 0) return true;
+        if (strcmp(json_member_text(token, "content"), content) == 0) return true;
     }
     return false;
 }
 
 static bool is_extra(const Sources *sources, const char *content) {
     for (size_t i = 0; i < json_array_size(sources->extras); i++)
-        if (strcmp(text_of(json_array_get(sources->extras, i), "content"), content) == 0) return true;
+        if (strcmp(json_member_text(json_array_get(sources->extras, i), "content"), content) == 0)
+            return true;
     return false;
 }
 
@@ -218,12 +214,12 @@ static void collect_declared(Sources *sources, const json_t *in_file) {
 
 /* Takes `token`. */
 static void add(Sources *sources, json_t *token) {
-    json_object_set(sources->known, text_of(token, "content"), token);
+    json_object_set(sources->known, json_member_text(token, "content"), token);
     json_array_append_new(sources->added, token);
 }
 
 static void add_special(Sources *sources, json_t *token, bool has_role) {
-    const char *content = text_of(token, "content");
+    const char *content = json_member_text(token, "content");
     const json_t *known = json_object_get(sources->known, content);
     if (sources->class == CLASS_QWEN2) {
         add(sources, new_token(content, true));
@@ -241,7 +237,8 @@ static void order_added_tokens(Sources *sources, const json_t *in_file) {
         add(sources, json_incref(json_array_get(in_file, i)));
     for (size_t i = 0; i < json_array_size(sources->declared); i++) {
         json_t *token = json_array_get(sources->declared, i);
-        if (is_named(sources, text_of(token, "content"))) json_object_set_new(token, "special", json_true());
+        if (is_named(sources, json_member_text(token, "content")))
+            json_object_set_new(token, "special", json_true());
         add(sources, json_incref(token));
     }
     const char *role;

@@ -23,8 +23,7 @@ static bool expected(Reader *reader, const char *what) {
 }
 
 static char peek(Reader *reader) {
-    while (*reader->at == ' ' || *reader->at == '\n' || *reader->at == '\r' || *reader->at == '\t')
-        reader->at++;
+    while (json_is_space(*reader->at)) reader->at++;
     return *reader->at;
 }
 

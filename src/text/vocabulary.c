@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include "base/memory.h"
+#include "base/utf8.h"
 
 /* Printable Latin-1 spells itself. The other 68 bytes take U+0100 to U+0143, in order. */
 static int letter_of_byte(int byte) {
@@ -41,13 +42,10 @@ static bool unspell(const char *spelling, size_t *size, char *bytes) {
 void vocabulary_spell(const Vocabulary *vocabulary, const Token *token, Buffer *spelling) {
     const char *bytes = vocabulary->bytes.data + token->offset;
     for (size_t i = 0; i < token->size; i++) {
-        int letter = letter_of_byte((uint8_t)bytes[i]);
-        if (token->verbatim || letter < 0x80) {
+        if (token->verbatim)
             buffer_putc(spelling, bytes[i]);
-        } else {
-            buffer_putc(spelling, (char)(0xC0 | letter >> 6));
-            buffer_putc(spelling, (char)(0x80 | (letter & 0x3F)));
-        }
+        else
+            utf8_append(spelling, letter_of_byte((uint8_t)bytes[i]));
     }
 }
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from support.actor import write_actor
-from support.server import BINARY, Server
+from support.server import BINARY, Server, free_port
 
 DIM, PLAIN, UP, LEFT = "\x1b[2m", "\x1b[0m", "\x1b[A", "\x1b[D"
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}{# </think> #}[cue]<think>"
@@ -141,6 +141,28 @@ def test_thinking_is_dim_and_the_server_ends_with_the_chat(actor):
 def test_a_model_that_does_not_start(tmp_path):
     run = piped("Hello\n", tmp_path, "--device", "cpu")
     assert run.returncode == 1 and "config.json" in run.stderr and "did not start" in run.stderr
+
+
+def test_the_key_guards_the_ranks_of_its_own_server(actor):
+    for flags, env in [(["--api-key", "sesame"], {}), ([], {"VLLM_API_KEY": "sesame"})]:
+        assert "09:30" in piped("Hi\n", actor, "--device", "cpu", *flags, env=env).stdout
+    ranks = ["-tp", 2, "--nnodes", 2, "--master-addr", "127.0.0.1", "--distributed-timeout-seconds", 1]
+    for flags, is_open in [([], True), (["--api-key", "sesame"], False)]:
+        run = piped("Hi\n", actor, "--device", "cpu", *ranks, "--master-port", free_port(), *flags)
+        assert run.returncode == 1 and ("Without --api-key" in run.stderr) == is_open
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--api-key", "a\nb"], "line break"),
+        (["--tool-call-parser", "nope"], "--tool-call-parser"),
+        (["--dry-run"], "nibble serve"),
+    ],
+)
+def test_a_wrong_line_is_refused_before_the_model_is_looked_for(flags, complaint):
+    run = piped("Hi\n", "nobody/nothing", "--device", "cpu", *flags, env={"HF_HUB_OFFLINE": "1"})
+    assert run.returncode == 1 and complaint in run.stderr and "nobody/nothing" not in run.stderr
 
 
 def test_a_running_server(actor):

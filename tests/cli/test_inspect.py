@@ -200,6 +200,24 @@ def test_the_state_of_the_mtp_layer(inspect, tiny_model, tmp_path):
         assert inspect(model, "--gpu-memory", "8G", *flags)["mtp"] == state
 
 
+@pytest.mark.parametrize("family", [families.qwen3_5, families.glm5_next])
+def test_a_copy_without_its_vision_tower_takes_the_mtp_layer_of_the_original(inspect, tmp_path, family):
+    original = Checkpoint(family(num_nextn_predict_layers=1)).write(tmp_path / "original")
+    text_only = family(num_nextn_predict_layers=0, model_type=family()["model_type"] + "_text")
+    copy = Checkpoint(text_only).write(tmp_path / "copy")
+    assert inspect(copy, "--gpu-memory", "8G", "--spec-model", original)["mtp"] == "grafted"
+
+
+def test_without_a_prefix_cache_no_pages_are_kept_for_snapshots(tmp_path):
+    model = Checkpoint(families.qwen3_5()).write(tmp_path)
+
+    def capacity(*flags):
+        with Server(model, "--kv-cache-memory-bytes", "16M", *flags) as server:
+            return int(re.search(r"capacity (\d+) tokens", server.log)[1])
+
+    assert capacity("--no-enable-prefix-caching") > capacity()
+
+
 @pytest.mark.parametrize(
     ("part", "format", "expected"),
     [

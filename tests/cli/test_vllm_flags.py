@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from support import families
+from support.actor import chain_checkpoint
 from support.checkpoint import Checkpoint
 from support.minifloats import Fp8
 from support.server import BINARY, Process, Server, free_port, refused_start, until
@@ -85,6 +86,11 @@ def test_all_faults_of_a_line_come_at_once(nibble, tmp_path, command):
     assert [words for words in [*faults.values(), "--prot", "--seed"] if words not in run.stderr] == []
 
 
+def test_the_reasoning_parser_is_checked_in_its_other_place_too(nibble):
+    run = nibble("inspect", "model", "--structured-outputs-config.reasoning_parser", "absent")
+    assert run.returncode == 2 and "found 'absent'" in run.stderr
+
+
 def test_a_line_for_ray_is_told_how_to_reach_other_machines(nibble, tiny_model):
     run = nibble("serve", tiny_model, "-tp", 2, "--distributed-executor-backend", "ray", "--dry-run", "80G")
     assert run.returncode == 0 and re.search("WARNING.*Ray.*--nnodes", run.stderr), run.stderr
@@ -116,6 +122,17 @@ def test_a_waiting_stream_gets_pings_as_often_as_asked(tiny_model):
         server.post("/v1/completions", body, stream=True, timeout=8) as reply,
     ):
         assert [line for line, _ in zip(reply.iter_lines(1), range(3), strict=False)][2] == b": keep-alive"
+
+
+def test_a_stream_whose_tokens_give_no_events_gets_pings(tmp_path):
+    """The model thinks without end, and the thinking is not sent."""
+    endless = chain_checkpoint({ord(">"): ord("m"), ord("m"): ord("m")})
+    model = endless.write(tmp_path, chat_template="{# </think> #}{{ messages[0].content }}<think>")
+    flags = ["--sse-keep-alive-interval", 1, "--reasoning-parser", "auto"]
+    body = {"input": "A", "stream": True, "include_reasoning": False}
+    with Server(model, *flags) as server, server.post("/v1/responses", body, stream=True, timeout=8) as reply:
+        events = (line for line in reply.iter_lines(1) if line.startswith(b"event: "))
+        assert [next(events) for _ in range(3)][1:] == [b"event: response.in_progress"] * 2
 
 
 def test_ciphers_can_be_limited(tiny_model, tmp_path):

@@ -116,6 +116,19 @@ def test_an_override_wins_over_every_spelling(tmp_path, family, stored, override
     assert score(folder, **overrides) == score(write(tmp_path / "meant", family(**meant))) != score(folder)
 
 
+def test_every_layer_scales_its_rope_from_the_stated_length(tmp_path):
+    """Without an original length, transformers takes max_position_embeddings for it."""
+    stored = families.qwen3_5(num_hidden_layers=4, layer_types=["linear_attention", "full_attention"] * 2)
+    rope, length = stored["rope_parameters"], stored["max_position_embeddings"]
+    yarn = rope | {"rope_type": "yarn", "factor": 4.0}
+    folder = write(tmp_path / "stored", stored)
+    spelled_out = score(folder, rope_parameters=yarn | {"original_max_position_embeddings": length})
+    assert score(folder, rope_parameters=yarn) == spelled_out != score(folder)
+    for scaling in yarn, yarn | {"rope_type": "linear"}:
+        with Server(folder, "--hf-overrides", json.dumps({"rope_parameters": scaling})) as server:
+            assert server.get("/v1/models").json()["data"][0]["max_model_len"] == 4 * length
+
+
 def test_the_latent_norms_may_take_another_epsilon(tmp_path):
     """RMS norm of x / 4 with an epsilon of e equals that of x with 16 e."""
     checkpoint = Checkpoint(families.glm4_moe_lite(first_k_dense_replace=2))

@@ -1,5 +1,6 @@
 """A bad request gets a JSON 4xx that names its field, and harms no other."""
 
+import json
 import random
 
 import pytest
@@ -151,6 +152,22 @@ def test_size_limits(reciter):
     assert reciter.call("/tokenize", prompt="a", x='\\",' * 2_200_000)["count"] == 1
     body = {"prompt": [[1] * 400] * 16, "n": 128, "prompt_logprobs": 20}
     assert "split the request" in error_of(reciter.post("/v1/completions", body))["message"]
+
+
+def test_json_inside_strings_is_counted_before_it_is_parsed(reciter):
+    half = json.dumps({"a": [{}] * 600_000})
+    calls = [{"function": {"name": "f", "arguments": text}} for text in (half, json.dumps(half))]
+    body = {"messages": [{"role": "assistant", "tool_calls": calls}, *HELLO]}
+    assert "JSON values" in error_of(reciter.post("/v1/chat/completions", body))["message"]
+    body = {"prompt": "a", "guided_json": half + "no JSON"}
+    assert "expected at most 1048576" in error_of(reciter.post("/v1/completions", body))["message"]
+
+
+def test_min_tokens_must_leave_a_token_allowed(reciter):
+    body = {"prompt": "a", "allowed_token_ids": [97], "stop_token_ids": [97], "min_tokens": 3}
+    assert error_of(reciter.post("/v1/completions", body))["param"] == "min_tokens"
+    reply = reciter.call("/v1/completions", **body | {"allowed_token_ids": [97, 98], "max_tokens": 3})
+    assert reply["choices"][0]["text"] == "bbb"
 
 
 def test_unknown_routes_and_methods(reciter):

@@ -28,5 +28,5 @@ def test_the_checkpoint_gives_the_default(reciter_model, tmp_path, flags, kept):
 
 
 def test_it_must_be_a_boolean(reciter_model):
-    with pytest.raises(StartupError, match="skip_special_tokens must be true or false"):
+    with pytest.raises(StartupError, match="skip_special_tokens.*expected true or false"):
         Server(reciter_model, OVERRIDE, "1")

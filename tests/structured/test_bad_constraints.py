@@ -18,7 +18,7 @@ def member(schema):
 DEEP = functools.reduce(lambda schema, _: {"type": "array", "items": schema}, range(200), {})
 BAD = [
     ({"response_format": {"type": "xml"}}, "response_format", "json_schema"),
-    ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema.schema"),
+    ({"response_format": {"type": "json_schema"}}, "response_format", "`schema`"),
     ({"response_format": {"type": "structural_tag"}}, "response_format", "`format`"),
     ({"structured_outputs": "json"}, "structured_outputs", "object"),
     ({"structured_outputs": {"json": "{"}}, "structured_outputs.json", "not JSON"),
@@ -45,6 +45,11 @@ BAD = [
     ({"guided_json": {"type": "integer", "minimum": 5, "maximum": 1}}, "guided_json", "minimum"),
     ({"guided_json": {"$ref": "#"}}, "guided_json", "circular"),
     ({"guided_json": member({"$ref": "other.json"})}, "guided_json", "$ref"),
+    (
+        {"guided_json": {"$ref": "#/$defs/list/first", "$defs": {"list": [{"const": 7}]}}},
+        "guided_json",
+        "$ref",
+    ),
     ({"guided_json": member({"type": "array", "uniqueItems": True})}, "guided_json", "uniqueItems"),
     ({"guided_json": member({"type": "number", "multipleOf": 0.1})}, "guided_json", "multipleOf"),
     ({"guided_json": member({"pattern": "(?<!a)b"})}, "guided_json", "`pattern`"),

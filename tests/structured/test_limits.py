@@ -71,6 +71,16 @@ def test_compiling_has_a_memory_limit(long_model):
     assert reply.status_code == 400 and "256 MiB" in reply.text
 
 
+def test_many_cases_of_a_wide_object_keep_to_the_memory_limit(long_model):
+    """Each of its 2,048 cases would list all 4,000 names, which takes 1.6 GB."""
+    schema = {"type": "object", "properties": {f"k{number}": True for number in range(4000)}}
+    schema |= {"allOf": [{"anyOf": [{}, {}]}] * 11, "not": {"type": "null"}}
+    with Server(long_model) as server:
+        reply = server.post("/v1/completions", {"prompt": "a", "guided_json": schema})
+        assert reply.status_code == 400 and "256 MiB" in reply.text
+        assert server.memory_bytes("VmHWM") < 1 << 30
+
+
 def test_a_first_mask_past_the_limits_is_a_refusal(impatient):
     reply = ask_and_see_all_work_end(impatient, guided_regex=f"({ambiguous(100)}|a|aaa){{3000}}")
     assert reply.status_code == 400 and "the grammar needs more than" in reply.text

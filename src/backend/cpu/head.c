@@ -217,7 +217,7 @@ static void score_row(void *argument, int index, int worker) {
                                                  worker_memory(context, worker))
                                 : slot->history[next];
     CHECK(token >= 0 && token < vocab);
-    TopLogprob *top = job->top + (size_t)scored->score * context->slots.plan.limits.max_top;
+    TopLogprob *top = job->top + (size_t)scored->score * context->limits.max_top;
     job->scores[scored->score] =
         scored->top < 0 ? (TokenLogprob){.token = token}
                         : sampler_score(context->kernels, logits, vocab, token, scored->top, top);

@@ -190,7 +190,7 @@ static Counts list_rows(Interpreter *interpreter, const Step *step, const uint32
     Counts counts = {0};
     for (int i = 0; i < step->entry_count; i++) {
         bool verifies = i < step->verifying_count;
-        check_entry(&context->slots.plan.limits, step, &step->entries[i], counts.rows);
+        check_entry(&context->limits, step, &step->entries[i], counts.rows);
         Entry entry = verifies ? trim_verifying(&context->slots, step->entries[i]) : step->entries[i];
         context->slots.slots[entry.slot].position = entry.position;
         context->slots.slots[entry.slot].verifies = verifies && entry.rows > 1;
@@ -235,7 +235,7 @@ static void append_tokens(Interpreter *interpreter, const Step *step) {
         Slot *slot = &interpreter->context.slots.slots[entry->slot];
         slot->mtp_drafts = entry->samples ? entry->mtp_drafts : 0;
         if (i < step->verifying_count) {
-            force_drafts(&interpreter->context.slots.plan.limits, slot, scores, entry->rows);
+            force_drafts(&interpreter->context.limits, slot, scores, entry->rows);
             append_accepted(slot, scores, entry->rows);
             if (slot->verifies) layers_accept(&interpreter->context, &interpreter->layers, slot);
         } else if (entry->samples) {
@@ -248,7 +248,7 @@ static void append_tokens(Interpreter *interpreter, const Step *step) {
 static void make_drafts(Interpreter *interpreter, const Step *step, Pass all, TapFunction *tap,
                         void *tap_context) {
     const Context *context = &interpreter->context;
-    const Limits *limits = &context->slots.plan.limits;
+    const Limits *limits = &context->limits;
     if (context->program->draft_op_count)
         drafts_predict(context, &interpreter->layers, all, interpreter->rows, step->head_cut, tap,
                        tap_context);
@@ -274,7 +274,7 @@ StepResult interpreter_run(Interpreter *interpreter, const Step *step, const uin
     head_run(context, &head->head, &head->op->norm, &all, interpreter->scored, counts.scored_rows,
              interpreter->scores, interpreter->top);
     append_tokens(interpreter, step);
-    if (context->slots.plan.limits.drafts) make_drafts(interpreter, step, all, tap, tap_context);
+    if (context->limits.drafts) make_drafts(interpreter, step, all, tap, tap_context);
     return (StepResult){.scores = interpreter->scores,
                         .top = interpreter->top,
                         .score_count = counts.scores,

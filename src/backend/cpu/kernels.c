@@ -44,7 +44,7 @@ const Kernels *kernels_choose(const char *isa, Error *error) {
     const Choice fastest_first[] = {{"avx512", "AVX-512 with VNNI", avx512()},
                                     {"avx2", "AVX2, FMA or F16C", avx2()},
                                     {"i8mm", "ARM64's i8mm", i8mm()},
-                                    {"neon", "ARM64's dot gemm", neon()},
+                                    {"neon", "ARM64's dot product extension", neon()},
                                     {"plain", "", &PLAIN_KERNELS}};
     bool automatic = !isa || strcmp(isa, "auto") == 0;
     for (const Choice *choice = fastest_first; choice < fastest_first + COUNT_OF(fastest_first); choice++) {

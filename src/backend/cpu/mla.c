@@ -6,7 +6,7 @@
 #include "base/memory.h"
 
 /* The work buffers. The last two take over from ones that are done with. */
-enum { LOW_RANK, QUERIES, LATENTS, ABSORBED, ATTENDED, VALUES = QUERIES, PRODUCTS = LOW_RANK };
+enum { LOW_RANK, QUERIES, LATENTS, ABSORBED, ATTENDED, VALUES = QUERIES, GEMMS = LOW_RANK };
 enum { ABSORB_ROWS = 48 };
 
 typedef struct {
@@ -42,7 +42,7 @@ MlaLayer mla_plan(Context *context, const Mla *op) {
     need_work(context, ABSORBED, op->heads * layer.attention.key_dim);
     need_work(context, ATTENDED, op->heads * op->latent_dim);
     need_work(context, VALUES, op->heads * op->value_dim);
-    need_work_bytes(context, PRODUCTS, op->heads * sizeof(CpuGemm));
+    need_work_bytes(context, GEMMS, op->heads * sizeof(CpuGemm));
     attention_plan(context, &layer.attention);
     return layer;
 }
@@ -129,7 +129,7 @@ static void absorb(void *argument, int task, int worker) {
 static void apply_value_halves(const Context *context, const MlaLayer *layer, Floats attended,
                                Floats values) {
     const Mla *op = layer->op;
-    CpuGemm *gemms = context->work[PRODUCTS];
+    CpuGemm *gemms = context->work[GEMMS];
     for (int h = 0; h < op->heads; h++)
         gemms[h] = (CpuGemm){.weights = layer->value_halves[h],
                              .no_fp8_inputs = true,

@@ -2,6 +2,7 @@
 
 #include <float.h>
 
+#include "backend/mask_bits.h"
 #include "backend/noise.h"
 #include "base/memory.h"
 
@@ -38,7 +39,7 @@ static void penalize(float *logits, const Slot *slot, int position, int32_t *cou
 static void adjust(float *logits, int vocab, const Slot *slot, int position, const uint32_t *mask) {
     if (mask)
         for (int token = 0; token < vocab; token++)
-            if (!(mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
+            if (!mask_allows(mask, token)) logits[token] = -INFINITY;
     for (int i = 0; i < slot->bias_count; i++) logits[slot->biases[i].token] += slot->biases[i].bias;
     if (position < slot->ban_until)
         for (int i = 0; i < slot->ban_count; i++) logits[slot->bans[i]] = -INFINITY;
@@ -90,7 +91,7 @@ static void keep_top_k(Candidates *candidates, int top_k) {
 /* At least gumbel_noise(key, token), without its logarithms: that is below -log u, and the leading zeros of
  * the random word bound u from below. */
 static float noise_bound(uint64_t key, int token) {
-    return 0.7F * (float)(__builtin_clzll(mix64(key + (uint64_t)token) | 1) + 1);
+    return 0.7F * (float)(__builtin_clzll(noise_bits(key, token) | 1) + 1);
 }
 
 /* The index of the winner among those whose gap is below `bound`. */

@@ -30,6 +30,6 @@ Nominee sampler_nominate(const Kernels *kernels, const float *logits, int vocab,
                          int position, const uint32_t *mask, bool drafts, void *scratch);
 int sampler_elect(const Nominee *nominees, int count, const Slot *slot, int position);
 
-/* TokenLogprobs a token and lists the `top` likeliest. Places beyond the vocabulary get token 0 and -inf. */
+/* Scores a token and lists the `top` likeliest. Places beyond the vocabulary get token 0 and -inf. */
 TokenLogprob sampler_score(const Kernels *kernels, const float *logits, int vocab, int token, int top,
                            TopLogprob *alternatives);

@@ -122,6 +122,8 @@ uint8_t *host_memory_page(HostMemory *memory, int page) {
         else
             pthread_cond_wait(&memory->grown, &memory->lock);
     }
+    /* It may have been a later chunk that found no room. */
+    while (memory->chunks[chunk] == CHUNK_GROWING) pthread_cond_wait(&memory->grown, &memory->lock);
     bool ready = memory->chunks[chunk] == CHUNK_READY;
     pthread_mutex_unlock(&memory->lock);
     return ready ? chunk_data(memory, chunk) + page % memory->chunk_pages * memory->page_bytes : NULL;

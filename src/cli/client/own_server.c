@@ -11,6 +11,7 @@
 
 #include "base/machine.h"
 #include "base/memory.h"
+#include "cli/flags/api_keys.h"
 #include "ranks/processes.h"
 
 #define SOCKET_VARIABLE "NIBBLE_OWN_SOCKET"
@@ -40,7 +41,6 @@ static bool spawn(bool is_reference, Error *error) {
     char *path = machine_program_path(), **words = process_words();
     setenv(SOCKET_VARIABLE, server.socket_path, 1);
     setenv(REFERENCE_VARIABLE, is_reference ? "1" : "", 1);
-    unsetenv("VLLM_API_KEY");
     pid_t parent = getpid();
     server.pid = fork();
     if (server.pid == 0) {
@@ -55,8 +55,19 @@ static bool spawn(bool is_reference, Error *error) {
     return ok;
 }
 
-bool own_server_start(Client *client, bool is_reference, Error *error) {
-    if (!client_open(client, "http://localhost", NULL, NULL, error)) return false;
+/* The socket is private, but the server keeps its keys, since they also guard the ranks' port. */
+static bool open_client(Client *client, const Flags *flags, Error *error) {
+    json_t *keys = api_keys(flags);
+    bool ok =
+        client_open(client, "http://localhost", NULL, json_string_value(json_array_get(keys, 0)), error);
+    json_decref(keys);
+    return ok;
+}
+
+bool own_server_start(Client *client, const Flags *flags, bool is_reference, Error *error) {
+    if (flags_given(flags, "dry-run"))
+        return error_set(error, "--dry-run starts no server to talk to; use it with `nibble serve`");
+    if (!open_client(client, flags, error)) return false;
     client->is_own_server = true;
     if (!make_folder(error) || !spawn(is_reference, error)) return false;
     http_use_socket(client->http, server.socket_path);
@@ -111,9 +122,11 @@ static void adapt_to_reference(Flags *flags) {
     flags_set(flags, "model", flags_text(flags, "reference"));
 }
 
+bool own_server_is_this(void) { return getenv(SOCKET_VARIABLE) != NULL; }
+
 bool own_server_adapt(Flags *flags) {
-    static const char *const unused[] = {
-        "api-key", "ssl-certfile", "ssl-keyfile", "ssl-keyfile-password", "ssl-ca-certs", "ssl-cert-reqs"};
+    static const char *const unused[] = {"ssl-certfile", "ssl-keyfile", "ssl-keyfile-password",
+                                         "ssl-ca-certs", "ssl-cert-reqs"};
     const char *socket_path = getenv(SOCKET_VARIABLE);
     if (!socket_path) return false;
     for (size_t i = 0; i < COUNT_OF(unused); i++) flags_set(flags, unused[i], NULL);

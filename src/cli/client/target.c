@@ -32,7 +32,7 @@ static const char *main_key(const Flags *flags) {
 
 bool target_open(Client *client, const Flags *flags, Target target, Error *error) {
     bool is_reference = target == TARGET_REFERENCE;
-    if (!target_is_running(flags, target)) return own_server_start(client, is_reference, error);
+    if (!target_is_running(flags, target)) return own_server_start(client, flags, is_reference, error);
     const char *name = name_of(flags, target);
     char *url = xasprintf("%s%s", is_url(name) ? "" : "http://", name);
     const char *model = flags_text(flags, is_reference ? "reference-model-name" : "model-name");

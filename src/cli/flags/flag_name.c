@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/buffer.h"
+#include "base/words.h"
 #include "cli/flags/flag_table.h"
 #include "cli/flags/spelling.h"
 
@@ -23,10 +24,6 @@ static void explain_unknown(Command command, const char *spelling, Error *error)
         error_format(error, "unknown flag %s; --help=all lists the flags", spelling);
 }
 
-static bool starts(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 /* The flags that a spelling is the start of. */
 typedef struct {
     Buffer names;
@@ -43,8 +40,9 @@ static void add_candidate(Candidates *candidates, const char *name, const Flag *
 
 static const Flag *find_whole(Command command, const char *spelling, bool *negated) {
     FOR_EACH_FLAG(command, group, flag) {
-        *negated = flag->type == FLAG_BOOL && starts(spelling, "--no-");
-        if (starts(spelling, "--") && strcmp(spelling + strlen(*negated ? "--no-" : "--"), flag->name) == 0)
+        *negated = flag->type == FLAG_BOOL && starts_with(spelling, "--no-");
+        if (starts_with(spelling, "--") &&
+            strcmp(spelling + strlen(*negated ? "--no-" : "--"), flag->name) == 0)
             return flag;
         if (flag->alias && strcmp(flag->alias, spelling + 1) == 0) return flag;
     }
@@ -58,7 +56,7 @@ static Candidates find_by_prefix(Command command, const char *spelling, bool wor
         for (int no = 0; no <= (flag->type == FLAG_BOOL); no++) {
             char full[LONGEST_NAME];
             snprintf(full, sizeof full, "--%s%s", no ? "no-" : "", flag->name);
-            if (strlen(spelling) > strlen("--") && starts(full, spelling))
+            if (strlen(spelling) > strlen("--") && starts_with(full, spelling))
                 add_candidate(&candidates, full, flag, no);
         }
     }

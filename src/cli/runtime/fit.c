@@ -15,7 +15,8 @@ enum { LEAST_SLOTS = 16, LEAST_ROWS = 2048 };
 /* Each chunk of a prompt waits for all the offloaded experts that are not on the GPU. */
 enum { LEAST_OFFLOADED_ROWS = 8192 };
 
-/* The same for recurrent state, of which each slot has as much as thousands of tokens take of the cache. */
+/* Recurrent state may take this share of what the weights leave. A slot of it is as large as the cache of
+ * thousands of tokens. */
 static const double MAX_STATE_SHARE = 1.0 / 5;
 enum { LEAST_RECURRENT_SLOTS = 4 };
 

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "cli/flags/api_keys.h"
 #include "cli/runtime/device.h"
 #include "ranks/processes.h"
 
@@ -143,12 +144,10 @@ bool parallel_check_devices(Place place, int devices, const Flags *flags, Error 
 }
 
 Ranks *parallel_join(Place place, const Flags *flags) {
-    const json_t *given = flags_has(flags, "api-key") ? flags_json(flags, "api-key") : NULL;
-    const char **keys = xcalloc(json_array_size(given) + 1, sizeof *keys), *variable = getenv("VLLM_API_KEY");
-    int count = 0;
-    for (; count < (int)json_array_size(given); count++)
-        keys[count] = json_string_value(json_array_get(given, count));
-    if (!count && variable && *variable) keys[count++] = variable;
+    json_t *given = api_keys(flags);
+    int count = (int)json_array_size(given);
+    const char **keys = xcalloc(count + 1, sizeof *keys);
+    for (int i = 0; i < count; i++) keys[i] = json_string_value(json_array_get(given, i));
     if (!count && place.rank == 0 && place.local_ranks < place.ranks)
         log_warning("Without --api-key, anyone who reaches --master-port first can join as a rank, and see "
                     "every prompt");
@@ -159,6 +158,7 @@ Ranks *parallel_join(Place place, const Flags *flags) {
                         .keys = {keys, count},
                         .timeout_seconds = (double)flags_int(flags, "distributed-timeout-seconds")});
     free((void *)keys);
+    json_decref(given);
     return ranks;
 }
 

@@ -12,7 +12,6 @@
 #include "cli/runtime/slow_paths.h"
 #include "cli/runtime/spell_bytes.h"
 #include "cli/runtime/tier_flags.h"
-#include "model/inventory.h"
 
 static bool read_flags(Runtime *runtime, const Flags *flags, Error *error) {
     double now = clock_seconds();
@@ -178,7 +177,6 @@ bool runtime_load(Runtime *runtime, const LoadOptions *options, Error *error) {
     EngineOptions engine = {.backend = backend,
                             .plan = &runtime->plan,
                             .program = program,
-                            .no_prefix_cache = options->no_prefix_cache,
                             .by_priority = options->by_priority,
                             .long_prefill_threshold = (int)flags_int(flags, "long-prefill-token-threshold"),
                             .row_seconds = guess_row_seconds(runtime)};

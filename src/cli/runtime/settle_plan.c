@@ -5,7 +5,6 @@
 #include "cli/runtime/offload_flags.h"
 #include "cli/runtime/open_checkpoint.h"
 #include "cli/runtime/sizing.h"
-#include "model/inventory.h"
 
 /* With --max-model-len auto, the MTP layer may take this share of the context. */
 static const double MTP_SHARE_OF_CONTEXT = 0.1;

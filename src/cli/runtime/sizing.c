@@ -104,7 +104,8 @@ bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *l
     const Flags *flags = runtime->flags;
     *limits = (Limits){.max_top = MIN(options->max_top, model_program(runtime->model)->vocab),
                        .memory_share = device_memory_share(&runtime->device, flags),
-                       .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes")};
+                       .cache_bytes = (size_t)flags_int(flags, "kv-cache-memory-bytes"),
+                       .no_prefix_cache = options->no_prefix_cache};
     limits->cache_type = sizing_cache_type(flags);
     limits->offload = (OffloadLimits){.host_bytes = runtime->offloaded_bytes,
                                       .pool_bytes = (size_t)flags_int(flags, "offloaded-expert-pool-bytes")};

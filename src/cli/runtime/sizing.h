@@ -11,5 +11,5 @@ CacheType sizing_cache_type(const Flags *flags);
 /* Limits.fp8_group. False if the flag asks for FP8 inputs where they cannot be had. */
 bool sizing_fp8_group(const Flags *flags, const Device *device, const Model *model, int *group, Error *error);
 
-/* The part of that which concerns drafts. */
+/* The part of sizing_choose that concerns drafts. */
 void sizing_set_drafts(const Speculation *speculation, const LoadOptions *options, Limits *limits);

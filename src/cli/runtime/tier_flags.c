@@ -25,7 +25,8 @@ static const char *const IDENTITY_FLAGS[] = {"enable-expert-parallel",
                                              "quantize-on-load",
                                              "quantize-activations",
                                              "kernel",
-                                             "imitate-shared-memory"};
+                                             "imitate-shared-memory",
+                                             "imitate-ranks"};
 
 static bool may_have_tiers(const Flags *flags) {
     return flags_has(flags, "kv-cache-dir") && flags_bool(flags, "enable-prefix-caching");

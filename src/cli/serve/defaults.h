@@ -5,7 +5,8 @@
 #include "model/model.h"
 #include "server/server.h"
 
-/* Sets `sampling` and `max_new_tokens` from the checkpoint's defaults, --generation-config,
+/* Sets `sampling`, `max_new_tokens` and `keep_special_tokens` from the checkpoint's defaults,
+ * --generation-config,
  * --override-generation-config and --seed. */
 bool defaults_choose(ServerOptions *server, const Flags *flags, const GenerationDefaults *checkpoint,
                      Error *error);

@@ -4,6 +4,7 @@
 
 #include "cli/serve/defaults.h"
 #include "cli/serve/network.h"
+#include "cli/serve/parsers.h"
 
 enum { COMPILE_SECONDS = 30, MAX_COMPILE_SECONDS = 86400 };
 
@@ -30,8 +31,7 @@ static bool is_name(const char *parser) { return parser && *parser && strcmp(par
 
 static void check_parsers(const Flags *flags, Faults *faults) {
     Error fault;
-    const char *thinking = flags_text(flags, "reasoning-parser"),
-               *calls = flags_text(flags, "tool-call-parser");
+    const char *thinking = reasoning_parser_name(flags), *calls = flags_text(flags, "tool-call-parser");
     if (is_name(thinking) && !thinking_markup_find(thinking, &fault))
         error_format(faults_add(faults), "--reasoning-parser: %s", fault.message);
     if (is_name(calls) && !call_markup_find(calls, &fault))

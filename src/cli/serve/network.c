@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "cli/flags/api_keys.h"
 
 /* A key that no header could carry would lock every client out. */
 static bool is_sendable(const char *key) {
@@ -13,17 +14,12 @@ static bool is_sendable(const char *key) {
 }
 
 static bool read_keys(const Flags *flags, AccessOptions *access, Error *error) {
-    const char *variable = getenv("VLLM_API_KEY");
-    bool by_flag = flags_given(flags, "api-key");
-    if (by_flag)
-        access->keys = json_incref(flags_json(flags, "api-key"));
-    else if (variable && *variable)
-        access->keys = json_pack("[o]", json_string_nocheck(variable));
+    access->keys = api_keys(flags);
     for (size_t i = 0; i < json_array_size(access->keys); i++)
         if (!is_sendable(json_string_value(json_array_get(access->keys, i))))
             return error_set(error,
                              "%s: a key cannot be empty, hold a line break, or start or end with a space",
-                             by_flag ? "--api-key" : "VLLM_API_KEY");
+                             flags_given(flags, "api-key") ? "--api-key" : "VLLM_API_KEY");
     return true;
 }
 

@@ -5,8 +5,7 @@
 #include "base/log.h"
 #include "chat/template.h"
 
-/* vLLM takes it in two places. NULL if it is in neither. */
-static const char *reasoning_parser_name(const Flags *flags) {
+const char *reasoning_parser_name(const Flags *flags) {
     const char *name = flags_text(flags, "reasoning-parser");
     if (!name || !*name)
         name = json_string_value(

@@ -1,4 +1,5 @@
-/* Searches for a string of a term. That for dead ends is best-first, and its verdicts stay with the terms. */
+/* Two searches for a string of a term. is_dead_end is best-first, and its verdicts stay with the terms;
+ * term_example is breadth-first. */
 #include "grammar/automaton/dead_ends.h"
 
 #include "base/memory.h"

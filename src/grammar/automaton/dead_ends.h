@@ -4,7 +4,7 @@
 
 #include "grammar/automaton/store.h"
 
-/* As term_edges, but they may lead to dead ends. */
+/* As term_edges, but they may lead to dead ends. In edges.c. */
 Edges expand(Terms *terms, Term term);
 
 bool is_dead_end(Terms *terms, Term term);

@@ -25,5 +25,5 @@ Term term_after_bytes(Terms *terms, Term term, const char *bytes, size_t size);
 
 bool term_matches(Terms *terms, Term term, const char *bytes, size_t size);
 
-/* Appends one of the shortest strings of a term of bytes. */
+/* Appends one of the shortest strings of a term of bytes. In dead_ends.c. */
 void term_example(Terms *terms, Term term, Buffer *out);

@@ -65,7 +65,8 @@ Term term_or_all(Terms *terms, TermList *list);
     term_concat_array(terms, (Term[]){__VA_ARGS__}, sizeof((Term[]){__VA_ARGS__}) / sizeof(Term))
 Term term_concat_array(Terms *terms, const Term *parts, size_t count);
 
-/* The next three take no term that has a rule in it. The result is NOTHING if it has no string. */
+/* The next three take no term that has a rule in it. The result is NOTHING if it has no string. The first two
+ * are in dead_ends.c. */
 Term term_and(Terms *terms, Term a, Term b);
 Term term_except(Terms *terms, Term kept, Term removed);
 Term term_shortest(Terms *terms, Term term); /* those strings that do not start with another of them */

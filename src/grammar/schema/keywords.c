@@ -82,25 +82,12 @@ static const char *take_format(Cleaning *cleaning, const char *name, json_t *val
     return json_is_string(value) ? keep(cleaning, name, value) : NULL;
 }
 
-/* Schemas that were made for other APIs spell these in capitals. */
-static unsigned named_type(const json_t *name) {
-    static const struct {
-        const char *name;
-        unsigned types;
-    } names[] = {{"string", TYPE_STRING},   {"integer", TYPE_INTEGER}, {"number", TYPE_NUMBER},
-                 {"boolean", TYPE_BOOLEAN}, {"null", TYPE_NULL},       {"array", TYPE_ARRAY},
-                 {"object", TYPE_OBJECT}};
-    for (size_t i = 0; json_is_string(name) && i < COUNT_OF(names); i++)
-        if (strcasecmp(json_string_value(name), names[i].name) == 0) return names[i].types;
-    return 0;
-}
-
 static const char *take_type(Cleaning *cleaning, const char *name, json_t *value) {
     unsigned types = 0;
     for (size_t i = 0; i < (json_is_array(value) ? json_array_size(value) : 1); i++) {
         const json_t *one = json_is_array(value) ? json_array_get(value, i) : value;
-        types |= named_type(one);
-        if (named_type(one)) continue;
+        types |= argument_type_named(one);
+        if (argument_type_named(one)) continue;
         if (!json_is_string(one)) return expect(cleaning, "the name of a type", one);
         error_format(cleaning->reason, "there is no type \"%.100s\"", json_string_value(one));
         return cleaning->reason->message;

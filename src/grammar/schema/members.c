@@ -38,16 +38,19 @@ json_t *shape_collect(const Shape *shape, const char *name) {
     return values;
 }
 
-json_t *shape_named_keys(const Shape *shape) {
+json_t *shape_named_keys(Reading *reading, const Shape *shape) {
     json_t *keys = json_object();
     json_t *properties = shape_collect(shape, "properties");
     for (size_t i = 0; i < json_array_size(properties); i++) {
-        FOR_EACH_MEMBER(json_array_get(properties, i), key, schema)
+        const json_t *members = json_array_get(properties, i);
+        if (!terms_spend(reading->terms, json_object_size(members))) break;
+        FOR_EACH_MEMBER(members, key, schema)
         json_object_set_new(keys, key, json_false());
     }
     json_t *lists = shape_collect(shape, "required");
     for (size_t i = 0; i < json_array_size(lists); i++) {
         const json_t *names = json_array_get(lists, i);
+        if (!terms_spend(reading->terms, json_array_size(names))) break;
         for (size_t n = 0; n < json_array_size(names); n++)
             json_object_set_new(keys, json_string_value(json_array_get(names, n)), json_true());
     }
@@ -56,7 +59,7 @@ json_t *shape_named_keys(const Shape *shape) {
     return keys;
 }
 
-bool shape_takes_any_key(const Shape *shape) {
+bool shape_takes_any_key(Reading *reading, const Shape *shape) {
     bool described = false, invited = false;
     for (const Link *fact = shape->facts; fact; fact = fact->next) {
         const json_t *others = keyword(fact->node, "additionalProperties");
@@ -66,7 +69,7 @@ bool shape_takes_any_key(const Shape *shape) {
             !fact->name && (keyword(fact->node, "properties") || keyword(fact->node, "patternProperties"));
     }
     if (invited || !described) return true;
-    json_t *named = shape_named_keys(shape);
+    json_t *named = shape_named_keys(reading, shape);
     bool too_few = (int64_t)json_object_size(named) < shape->members.min;
     json_decref(named);
     return too_few;

@@ -37,8 +37,8 @@ static void give_up(Negation *negation, unsigned types, const char *inner) {
 }
 
 static Shapes deny_in_all(const Negation *negation, Shapes shapes, const json_t *schema) {
-    for (Shape *shape = shapes.first; shape; shape = shape->next)
-        shape->denied = link_new(negation->reading, negation->name, schema, shape->denied);
+    FOR_EACH_SHAPE(negation->reading, shape, shapes.first)
+    shape->denied = link_new(negation->reading, negation->name, schema, shape->denied);
     return shapes;
 }
 

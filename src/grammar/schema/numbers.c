@@ -137,7 +137,7 @@ static Term real_magnitudes(Terms *terms, long double low, long double high) {
 }
 
 /* With so few digits that none rounds to a whole number. */
-static Term broken_magnitudes(Terms *terms, long double low, long double high) {
+static Term fractional_magnitudes(Terms *terms, long double low, long double high) {
     Decimal from = decimal_of((double)low), to = decimal_of((double)high);
     return plain_magnitudes(terms, "(0|[1-9]\\d{0,6})\\.\\d{0,7}[1-9]", &from, &to);
 }
@@ -157,7 +157,7 @@ Term number_term(Terms *terms, unsigned types, Interval interval) {
         return syntax(terms, "-?(0|[1-9]\\d*)(\\.\\d+)?([eE][-+]?[0-2]?\\d?\\d)?");
     Term (*magnitudes)(Terms *, long double, long double) = whole                  ? whole_magnitudes
                                                             : types & TYPE_INTEGER ? real_magnitudes
-                                                                                   : broken_magnitudes;
+                                                                                   : fractional_magnitudes;
     long double low = innermost(interval.low, 1, whole), high = innermost(interval.high, -1, whole);
     if (low > high) return NOTHING;
     Term term = high >= 0 ? magnitudes(terms, fmaxl(low, 0), high) : NOTHING;

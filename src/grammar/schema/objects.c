@@ -23,8 +23,8 @@ typedef struct {
 static Term allowed_names(const Object *object, Spelling spelling) {
     json_t *clause = shape_collect(object->shape, "propertyNames");
     TermList list = {0};
-    for (const Shape *shape = clause_shapes(object->reading, clause); shape; shape = shape->next)
-        term_list_push(&list, string_content(object->reading, shape, spelling));
+    FOR_EACH_SHAPE(object->reading, shape, clause_shapes(object->reading, clause))
+    term_list_push(&list, string_content(object->reading, shape, spelling));
     json_decref(clause);
     return term_or_all(object->reading->terms, &list);
 }
@@ -66,7 +66,7 @@ static Term unnamed_member(const Object *object, Names names) {
         else if (others)
             json_array_insert(clause, 0, others);
     }
-    if (!any_matched && !shape_takes_any_key(object->shape)) {
+    if (!any_matched && !shape_takes_any_key(object->reading, object->shape)) {
         json_decref(clause);
         return NOTHING;
     }
@@ -102,7 +102,8 @@ static Term unnamed_members(Object *object, Term allowed) {
         json_array_append_new(object->patterns, json_string(pattern));
     }
     size_t count = json_array_size(object->patterns);
-    if (object->shape->keys || (!count && !shape_takes_any_key(object->shape))) return NOTHING;
+    if (object->shape->keys || (!count && !shape_takes_any_key(object->reading, object->shape)))
+        return NOTHING;
     if (count > MAX_PATTERNS)
         return terms_fail(terms, "the schema's `patternProperties` has more than %d patterns", MAX_PATTERNS);
     Spelling spelling = object->layout->spelling;
@@ -151,7 +152,7 @@ static Term arrange(Terms *terms, const Member *members, size_t count, Term unna
 
 Term members_term(Reading *reading, const Shape *shape, const Layout *layout) {
     Terms *terms = reading->terms;
-    Object object = {reading, shape, layout, shape_named_keys(shape), json_array(), {false}};
+    Object object = {reading, shape, layout, shape_named_keys(reading, shape), json_array(), {false}};
     Term allowed = allowed_names(&object, SPELL_RAW);
     Member *members = xcalloc(json_object_size(object.named) + 1, sizeof *members);
     size_t count = 0;

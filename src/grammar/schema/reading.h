@@ -7,8 +7,6 @@
 #include "grammar/automaton/characters.h"
 #include "grammar/schema/schema.h"
 
-enum { TYPE_NUMBER = TYPE_INTEGER | TYPE_FRACTION };
-
 typedef struct {
     Terms *terms;
     const json_t *root;
@@ -25,6 +23,8 @@ json_t *reading_keep(Reading *reading, json_t *value);
 
 /* `key` is a node, or an array of nodes if `listed`. They count by their addresses. */
 typedef struct {
+    /* In use: c for cleaned nodes, l for logged keywords, v for values, 0 or x plus a Spelling, A plus the
+     * levels looked into, and the first letter of `not`, `oneOf` or `if`. */
     char kind;
     const json_t *key;
     bool listed;
@@ -55,6 +55,10 @@ const json_t *reading_negation(Reading *reading, const char *name, const json_t 
 
 static inline const json_t *keyword(const json_t *node, const char *name) {
     return json_object_get(node, name);
+}
+
+static inline long double exact_value(const json_t *number) {
+    return json_is_integer(number) ? (long double)json_integer_value(number) : json_real_value(number);
 }
 
 /* json_object_foreach, for a constant object. It declares its variables. */

@@ -77,10 +77,6 @@ Term string_content(Reading *reading, const Shape *shape, Spelling spelling) {
     return term_except(terms, described_strings(reading, shape, spelling), removed);
 }
 
-static long double exact_value(const json_t *number) {
-    return json_is_integer(number) ? (long double)json_integer_value(number) : json_real_value(number);
-}
-
 static bool number_fits(const Shape *shape, const json_t *number) {
     Bound point = {exact_value(number), false};
     for (const Link *fact = shape->facts; fact; fact = fact->next) {

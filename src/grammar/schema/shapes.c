@@ -34,8 +34,7 @@ const Link *link_new(Reading *reading, const char *name, const json_t *node, con
 static Bound read_bound(const json_t *node, const char *name, bool exclusive, long double fallback) {
     const json_t *value = keyword(node, name);
     if (!value) return (Bound){fallback, false};
-    return (Bound){json_is_integer(value) ? (long double)json_integer_value(value) : json_real_value(value),
-                   exclusive};
+    return (Bound){exact_value(value), exclusive};
 }
 
 Interval node_interval(const json_t *node) {
@@ -80,8 +79,8 @@ typedef Shapes Apply(Reading *reading, const Shape *shape, const json_t *value, 
 static Shapes apply_to_all(Reading *reading, Shapes shapes, Apply *apply, const json_t *value,
                            const Link *path) {
     Shapes result = {0};
-    for (const Shape *shape = shapes.first; shape && terms_spend(reading->terms, 1); shape = shape->next)
-        shapes_append(&result, apply(reading, shape, value, path));
+    FOR_EACH_SHAPE(reading, shape, shapes.first)
+    shapes_append(&result, apply(reading, shape, value, path));
     return result;
 }
 
@@ -245,17 +244,17 @@ static bool is_possible(Reading *reading, const Shape *shape, int levels) {
 }
 
 static bool any_is_possible(Reading *reading, Shapes shapes, int levels) {
-    for (const Shape *shape = shapes.first; shape; shape = shape->next)
-        if (is_possible(reading, shape, levels)) return true;
+    FOR_EACH_SHAPE(reading, shape, shapes.first)
+    if (is_possible(reading, shape, levels)) return true;
     return false;
 }
 
 /* Knowing all names that an object can have rules out most ways to fail a schema. */
 static void fix_keys(Reading *reading, Shape *shape) {
-    if (!shape->denied || !(shape->types & TYPE_OBJECT) || shape_takes_any_key(shape)) return;
+    if (!shape->denied || !(shape->types & TYPE_OBJECT) || shape_takes_any_key(reading, shape)) return;
     for (const Link *fact = shape->facts; fact; fact = fact->next)
         if (keyword(fact->node, "patternProperties")) return;
-    shape->keys = reading_keep(reading, shape_named_keys(shape));
+    shape->keys = reading_keep(reading, shape_named_keys(reading, shape));
 }
 
 /* Takes one denial after another, and replaces the shape by its ways to fail that schema. */
@@ -287,6 +286,6 @@ static Shapes resolve_denials(Reading *reading, Shapes open) {
 
 const Shape *clause_shapes(Reading *reading, const json_t *clause) {
     Shapes shapes = merge_clause(reading, clause);
-    for (Shape *shape = shapes.first; shape; shape = shape->next) fix_keys(reading, shape);
+    FOR_EACH_SHAPE(reading, shape, shapes.first) fix_keys(reading, shape);
     return resolve_denials(reading, shapes).first;
 }

@@ -36,15 +36,21 @@ typedef struct Shape {
 /* NULL if no value fits. */
 const Shape *clause_shapes(Reading *reading, const json_t *clause);
 
+/* A short schema can have very many shapes, so work on each must end with the compile's time or memory. */
+#define FOR_EACH_SHAPE(reading, shape, first)                                                                \
+    for (__typeof__(*(first)) *shape = (first); (shape) && terms_spend((reading)->terms, 1);                 \
+         (shape) = (shape)->next)
+
 /* The caller releases these. */
 json_t *shape_member_clause(Reading *reading, const Shape *shape, const char *key);
 json_t *shape_item_clause(const Shape *shape, size_t index);
 json_t *shape_collect(const Shape *shape, const char *name); /* an array of that keyword's values */
-json_t *shape_named_keys(const Shape *shape); /* in their order, each with whether it is required */
+json_t *shape_named_keys(Reading *reading,
+                         const Shape *shape); /* in order, each with whether it is required */
 
 /* Whether an object has members that are neither named nor matched by a pattern. The standard allows them
  * unless it is told otherwise, but beside `properties` they would be the model's invention. */
-bool shape_takes_any_key(const Shape *shape);
+bool shape_takes_any_key(Reading *reading, const Shape *shape);
 
 /* What follows is for negation.c. Lists are consumed, and a single shape is copied. */
 

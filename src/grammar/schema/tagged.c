@@ -8,7 +8,7 @@
 #define TOKENS "([\\][{}:, \\t\\r\\n]|true|false|null|" NUMBER "|\"([^\"\\\\]|\\\\.)*\")*"
 
 static const char *value_close(const SchemaOptions *options) {
-    return options->style == CALLS_XML ? XML_VALUE_CLOSE : "</arg_value>";
+    return options->style == CALLS_XML ? XML_VALUE_CLOSE : GLM_VALUE_CLOSE;
 }
 
 /* For arrays and objects this is a little more than JSON. */
@@ -61,9 +61,9 @@ static Term value_term(Reading *reading, const char *key, const json_t *clause) 
     unsigned readable = argument_types(reading->root, key, NULL), risky = readable;
     TermList forms = {0}, texts = {0};
     const Shape *shapes = clause_shapes(reading, clause);
-    for (const Shape *shape = shapes; shape; shape = shape->next) risky &= ~free_types(shape);
+    FOR_EACH_SHAPE(reading, shape, shapes) risky &= ~free_types(shape);
     Term mistaken = risky & ~TYPE_STRING ? lookalikes(terms, risky) : NOTHING;
-    for (const Shape *shape = shapes; shape; shape = shape->next) {
+    FOR_EACH_SHAPE(reading, shape, shapes) {
         term_list_push(&forms, shape_term(reading, shape, readable & ~TYPE_STRING));
         Term text = string_content(reading, shape, SPELL_RAW);
         Term misread = shape->values ? misread_values(reading, key, readable, shape->values) : mistaken;
@@ -87,8 +87,8 @@ static Term member(Reading *reading, Term name, const char *example, json_t *cla
     if (reading->options->style == CALLS_XML)
         return TERM_CONCAT(terms, term_text(terms, XML_KEY_OPEN), name, term_text(terms, ">"), gap, value,
                            gap, close, gap);
-    return TERM_CONCAT(terms, term_text(terms, "<arg_key>"), name, term_text(terms, "</arg_key>"), gap,
-                       term_text(terms, "<arg_value>"), value, close, gap);
+    return TERM_CONCAT(terms, term_text(terms, GLM_KEY_OPEN), name, term_text(terms, GLM_KEY_CLOSE), gap,
+                       term_text(terms, GLM_VALUE_OPEN), value, close, gap);
 }
 
 Term tagged_members(Reading *reading, const json_t *clause) {
@@ -97,7 +97,7 @@ Term tagged_members(Reading *reading, const json_t *clause) {
     Layout layout = {SPELL_RAW, regex_term(terms, "[^<>\\0- ]([^<>\\0-\\x1F]*[^<>\\0- ])?", SPELL_RAW), EMPTY,
                      member};
     TermList list = {0};
-    for (const Shape *shape = clause_shapes(reading, clause); shape; shape = shape->next)
-        if (shape->types & TYPE_OBJECT) term_list_push(&list, members_term(reading, shape, &layout));
+    FOR_EACH_SHAPE(reading, shape, clause_shapes(reading, clause))
+    if (shape->types & TYPE_OBJECT) term_list_push(&list, members_term(reading, shape, &layout));
     return term_or_all(terms, &list);
 }

@@ -59,8 +59,8 @@ static void define_rules(Reading *reading) {
     for (size_t i = 0; i < json_array_size(reading->unbuilt) && !terms_failed(terms); i++) {
         const json_t *pair = json_array_get(reading->unbuilt, i);
         TermList list = {0};
-        for (const Shape *shape = clause_shapes(reading, json_array_get(pair, 1)); shape; shape = shape->next)
-            term_list_push(&list, shape_term(reading, shape, TYPE_ANY));
+        FOR_EACH_SHAPE(reading, shape, clause_shapes(reading, json_array_get(pair, 1)))
+        term_list_push(&list, shape_term(reading, shape, TYPE_ANY));
         term_define(terms, (Term)json_integer_value(json_array_get(pair, 0)), term_or_all(terms, &list));
     }
 }

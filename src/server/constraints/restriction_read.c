@@ -3,8 +3,8 @@
 #include <limits.h>
 #include <string.h>
 
+#include "backend/mask_bits.h"
 #include "base/memory.h"
-#include "engine/mask_bits.h"
 #include "text/token_list.h"
 
 /* Every word is looked at for every token, on the engine's thread. */

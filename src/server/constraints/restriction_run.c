@@ -3,8 +3,8 @@
 
 #include <string.h>
 
+#include "backend/mask_bits.h"
 #include "base/memory.h"
-#include "engine/mask_bits.h"
 #include "text/token_list.h"
 
 /* The reply's parser belongs to another thread and lags behind, so the budget follows one of its own. */

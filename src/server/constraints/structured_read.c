@@ -20,10 +20,15 @@ static Rule *refuse_value(const Ask *ask, const char *expected, const json_t *fo
 
 /* A new reference to an object, which may come as JSON in a string; or NULL. */
 static json_t *read_object(const Ask *ask, const char *expected) {
+    const char *text = json_string_value(ask->value);
+    size_t size = json_string_length(ask->value);
+    if (json_count_values(text, size) > MAX_RULE_BYTES) {
+        refusal_set_field(ask->refusal, ask->field, "it takes %zu bytes; expected at most %d", size,
+                          MAX_RULE_BYTES);
+        return NULL;
+    }
     Error error;
-    json_t *object = json_is_string(ask->value) ? json_read_text(json_string_value(ask->value),
-                                                                 json_string_length(ask->value), &error)
-                                                : json_incref((json_t *)ask->value);
+    json_t *object = text ? json_read_text(text, size, &error) : json_incref((json_t *)ask->value);
     if (json_is_object(object)) return object;
     if (!object && ask->value)
         refusal_set_field(ask->refusal, ask->field, "the string is not JSON: %s", error.message);
@@ -160,7 +165,7 @@ static void find_in_response_format(Found *found, const Fields *fields, Spacing 
     } else if (type && strcmp(type, "json_schema") == 0) {
         Fields wrapper = field_object(&format, "json_schema");
         ask.value = field_value(&wrapper, "schema");
-        if (!ask.value) refuse_value(&ask, "a JSON schema in `json_schema.schema`", NULL);
+        if (!ask.value) refuse_value(&ask, "a JSON schema in `schema`", NULL);
         take(found, ask, read_schema);
     } else {
         refusal_set_field(

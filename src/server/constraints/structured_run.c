@@ -1,7 +1,7 @@
 #include "server/constraints/structured.h"
 
+#include "backend/mask_bits.h"
 #include "base/memory.h"
-#include "engine/mask_bits.h"
 #include "grammar/matcher.h"
 #include "text/token_list.h"
 

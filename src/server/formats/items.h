@@ -1,4 +1,4 @@
-/* Reads nested lists of typed objects, as /v1/messages and /v1/responses have them. */
+/* Reads nested lists of typed objects. */
 #pragma once
 
 #include "server/fields.h"
@@ -17,11 +17,3 @@ typedef struct {
 
 Items items_of(const Fields *fields, const char *name); /* an absent list is empty */
 bool items_next(Items *items);                          /* false at the end, and once anything is refused */
-
-/* A string, NULs and all; or NULL. field_required_text also refuses its absence. */
-json_t *field_text(const Fields *fields, const char *name);
-json_t *field_required_text(const Fields *fields, const char *name);
-bool field_is(const Fields *fields, const char *name, const char *word);
-
-/* Refuses a field, with its whole path. Always false. */
-bool field_mismatch(const Fields *fields, const char *name, const char *expected);

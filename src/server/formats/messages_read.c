@@ -209,6 +209,7 @@ static void read_thinking(Translation *to, const Fields *fields) {
 
 static void read_format(Translation *to, const Fields *fields) {
     Fields output = field_object(fields, "output_config"), format = field_object(&output, "format");
+    format.path = "output_config.format";
     if (!format.object) format = field_object(fields, "output_format");
     if (!format.object) return;
     if (!field_is(&format, "type", "json_schema")) field_mismatch(&format, "type", "json_schema");

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "backend/mask_bits.h"
 #include "base/memory.h"
 #include "server/constraints/restriction.h"
 #include "server/http/http.h"
@@ -110,6 +111,19 @@ static void read_lengths(Request *request, const Fields *fields) {
         refusal_set_field(fields->refusal, "truncation_side", "expected \"left\" or \"right\"");
 }
 
+/* Until min_tokens, the stop tokens are banned. */
+static void check_something_is_allowed(const Request *request, const Fields *fields) {
+    if (!request->restriction.allowed || !request->min_tokens) return;
+    int vocab = request->server->vocab;
+    uint32_t *rest = xmemdup(request->restriction.allowed, mask_words(vocab) * sizeof *rest);
+    for (size_t i = 0; i < request->stop_tokens.count; i++) mask_forbid(rest, request->stop_tokens.ids[i]);
+    if (mask_is_empty(rest, vocab))
+        refusal_set_field(
+            fields->refusal, "min_tokens",
+            "every token of `allowed_token_ids` ends the reply; allow another, or leave this out");
+    free(rest);
+}
+
 static void read_streaming(Request *request, const Fields *fields) {
     request->stream = field_bool(fields, "stream", false);
     Fields options = field_object(fields, "stream_options");
@@ -167,6 +181,7 @@ void openai_read_fields(Request *request, const Fields *fields) {
     read_stop_strings(request, fields);
     read_stop_tokens(request, fields);
     read_lengths(request, fields);
+    check_something_is_allowed(request, fields);
     read_scheduling(request, fields);
     request->add_special_tokens = field_bool(fields, "add_special_tokens", request->add_special_tokens);
     request->skip_special_tokens =

@@ -8,7 +8,6 @@ void openai_begin_reply(JsonWriter *json, const Reply *reply, const char *object
     json_write_string(json, "model", reply->request->server->names[0]);
 }
 
-/* A prompt counts once, however many samples it has. */
 static void write_usage(JsonWriter *json, const Choice *choices, int count) {
     Usage usage = choices_usage(choices, count);
     json_begin_object(json, "usage");

@@ -209,6 +209,7 @@ static void postpone_keep_alive(Exchange *exchange) {
 }
 
 void exchange_send(Exchange *exchange, const char *events, size_t size) {
+    if (!size) return; /* the keep-alive comment stays due */
     CHECK(evbuffer_add(exchange->http->outgoing, events, size) == 0);
     evhttp_send_reply_chunk(exchange->request, exchange->http->outgoing);
     postpone_keep_alive(exchange);

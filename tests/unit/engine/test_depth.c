@@ -12,14 +12,15 @@ static Rig *open_rig(int (*chance_of_8)(int position), int fixed_depth, StepTime
                             .max_slots = SLOTS,
                             .max_rows = 1024,
                             .drafts = fixed_depth ? fixed_depth : MAX_DRAFTS,
-                            .varies_depth = !fixed_depth},
+                            .varies_depth = !fixed_depth,
+                            .no_prefix_cache = true},
                  .page_tokens = PAGE,
                  .page_count = 2 * MAX_LEN / PAGE,
                  .time = time};
     Fake *fake = fake_open(&plan, (int[]){0}, 1);
     fake->program.draft_op_count = 1;
     fake->chance_of_8 = chance_of_8;
-    return rig_open(fake, (EngineOptions){.no_prefix_cache = true});
+    return rig_open(fake, (EngineOptions){0});
 }
 
 static DraftStats run(Rig *rig, int streams, int tokens) {

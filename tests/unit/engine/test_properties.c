@@ -46,6 +46,7 @@ static Rig *random_rig(uint64_t *random, FakeDisk **disk) {
     plan.limits.drafts = below(random, 2) ? 0 : 1 + below(random, MAX_DRAFTS);
     plan.limits.varies_depth = plan.limits.drafts && below(random, 3);
     plan.limits.max_rows = limits_decode_rows(&plan.limits) + below(random, 24);
+    plan.limits.no_prefix_cache = !below(random, 6);
     plan.time = random_time(random);
     Program program = {.cache_groups = 1 + below(random, 3)};
     program.draft_op_count = plan.limits.drafts ? below(random, 2) : 0;
@@ -55,12 +56,11 @@ static Rig *random_rig(uint64_t *random, FakeDisk **disk) {
     while (engine_capacity(&plan, &program).longest < plan.limits.max_len) plan.page_count++;
     if (below(random, 3)) plan.page_count += below(random, 2 * plan.page_count);
 
-    EngineOptions options = {.no_prefix_cache = !below(random, 6)};
-    options.by_priority = !below(random, 3);
+    EngineOptions options = {.by_priority = !below(random, 3)};
     options.long_prefill_threshold = below(random, 4) ? 0 : 1 + below(random, 8);
     Fake *fake = fake_open(&plan, program.windows, program.cache_groups);
     fake->program.draft_op_count = program.draft_op_count;
-    if (options.no_prefix_cache || below(random, 5) < 2) return rig_open(fake, options);
+    if (plan.limits.no_prefix_cache || below(random, 5) < 2) return rig_open(fake, options);
     return rig_open_tiered(random_tiers(fake, random, disk), options);
 }
 

@@ -130,7 +130,11 @@ static void salts_and_the_switch_keep_prompts_apart(void **state) {
     (void)state;
     static const char *const salts[] = {NULL, "a", "b", "a"};
     for (int off = 0; off < 2; off++) {
-        Rig *rig = open_rig(1024, 64, 0, (EngineOptions){.no_prefix_cache = off});
+        Plan plan = {
+            .limits = {.max_len = 1024, .max_slots = SLOTS, .max_rows = ROWS, .no_prefix_cache = off},
+            .page_tokens = PAGE,
+            .page_count = 64};
+        Rig *rig = rig_open(fake_open(&plan, (int[]){0}, 1), (EngineOptions){0});
         for (int i = 0; i < 4; i++) {
             Client *client = rig_client(rig, 1, 2 * PAGE + 1, 1);
             client->options.cache_salt = salts[i];

@@ -55,6 +55,9 @@ static void endless_work_is_stopped(void **state) {
     expect("{% set r = range(100000) %}{% for i in r %}{% for j in r %}{% endfor %}{% endfor %}", false,
            "steps");
     expect("{% set a = 'a' * 1000000 %}{% for i in range(1000) %}{{ a }}{% endfor %}", false, "writes more");
+    expect("{% set a = 'a' * 10000000 %}{% for i in range(1000) %}{{ a * 0 }}{% endfor %}", false, "steps");
+    expect("{% set t = ('a',) * 1000000 %}{% for i in range(1000) %}{{ ''.startswith(t) }}{% endfor %}",
+           false, "steps");
     expect("{{ 'ab' * 9223372036854775807 }}", false, "memory");
     expect("{{ [1] * 1000000000 }}", false, "memory");
     expect("{{ '%999999999d' % 1 }}", false, "exceeds");
