@@ -6,6 +6,7 @@ import pytest
 from support import families
 from support.cases import CASES
 from support.checkpoint import Checkpoint
+from support.formats import Gptq
 from support.server import BINARY, DEVICE_FLAGS
 
 
@@ -38,6 +39,14 @@ def layers(run):
 )
 def test_mixed_formats_pass(check, tmp_path, name, flags):
     assert layers(check(CASES[name].build().write(tmp_path), *flags))
+
+
+def test_a_wide_mlp_in_activation_order_is_cut_to_whole_groups(check, tmp_path):
+    """Only 2,048 of its width are compared, and desc_act scatters each group over all of it."""
+    checkpoint = Checkpoint(
+        families.llama(intermediate_size=2560, mlp_bias=True), Gptq(group=128, reordered=True)
+    )
+    assert layers(check(checkpoint.write(tmp_path))) == ["layer 0, grouped attention, dense MLP"]
 
 
 def test_sparse_attention_and_streams_are_checked(check, tmp_path):

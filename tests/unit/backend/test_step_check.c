@@ -14,7 +14,7 @@ static const Plan PLAN = {.limits = {.max_len = 8, .max_slots = 2, .max_rows = 5
                           .page_tokens = 4,
                           .page_count = 6};
 
-static void test_no_field_may_pass_its_bound(void **state) {
+static void no_field_may_pass_its_bound(void **state) {
     (void)state;
     int32_t words[] = {0, 1, 2, 3, 4, 5, 6, 49, 49, -1 /* a bias */, 49};
     Admission admission = {.slot = 1,
@@ -78,6 +78,6 @@ static void test_no_field_may_pass_its_bound(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(test_no_field_may_pass_its_bound)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(no_field_may_pass_its_bound)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,7 +1,11 @@
 #include <sched.h>
+#include <setjmp.h>
+#include <stdarg.h>
 
 #include "base/machine.h"
-#include "base/root.h"
+#include "support/temp_folder.h"
+
+#include <cmocka.h>
 
 /* A quota shows only where there are processors to take away. */
 static int unlimited_processors(const char *root) {
@@ -24,58 +28,57 @@ static void the_affinity_mask_bounds_processors(void **state) {
 
 static void a_quota_of_any_enclosing_group_counts(void **state) {
     int all = unlimited_processors(*state);
-    put(*state, "proc/self/cgroup", "0::/pod/server\n");
-    put(*state, "sys/fs/cgroup/pod/server/cpu.max", "max 100000\n");
-    put(*state, "sys/fs/cgroup/other/cpu.max", "100000 100000\n");
+    write_text(*state, "proc/self/cgroup", "0::/pod/server\n");
+    write_text(*state, "sys/fs/cgroup/pod/server/cpu.max", "max 100000\n");
+    write_text(*state, "sys/fs/cgroup/other/cpu.max", "100000 100000\n");
     assert_int_equal(machine_processors(*state), all);
-    put(*state, "sys/fs/cgroup/pod/cpu.max", "190000 100000\n");
+    write_text(*state, "sys/fs/cgroup/pod/cpu.max", "190000 100000\n");
     assert_int_equal(machine_processors(*state), 1);
-    put(*state, "sys/fs/cgroup/pod/cpu.max", "100000 50000\n");
+    write_text(*state, "sys/fs/cgroup/pod/cpu.max", "100000 50000\n");
     assert_int_equal(machine_processors(*state), 2);
-    put(*state, "sys/fs/cgroup/pod/server/cpu.max", "10000 100000\n");
+    write_text(*state, "sys/fs/cgroup/pod/server/cpu.max", "10000 100000\n");
     assert_int_equal(machine_processors(*state), 1);
 }
 
 static void a_version_1_quota_counts(void **state) {
     int all = unlimited_processors(*state);
-    put(*state, "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
-    put(*state, "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+    write_text(*state, "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+    write_text(*state, "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
     assert_int_equal(machine_processors(*state), all);
-    put(*state, "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "150000\n");
+    write_text(*state, "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "150000\n");
     assert_int_equal(machine_processors(*state), 1);
 }
 
 static void the_tightest_memory_limit_counts(void **state) {
-    put(*state, "proc/meminfo", "MemTotal:       9000 kB\nMemAvailable:   4000 kB\n");
+    write_text(*state, "proc/meminfo", "MemTotal:       9000 kB\nMemAvailable:   4000 kB\n");
     assert_int_equal(machine_free_bytes(*state), 4000 * 1024);
-    put(*state, "sys/fs/cgroup/memory.max", "3000000\n");
+    write_text(*state, "sys/fs/cgroup/memory.max", "3000000\n");
     assert_int_equal(machine_free_bytes(*state), 3000000);
-    put(*state, "sys/fs/cgroup/memory/memory.limit_in_bytes", "2000000\n");
+    write_text(*state, "sys/fs/cgroup/memory/memory.limit_in_bytes", "2000000\n");
     assert_int_equal(machine_free_bytes(*state), 2000000);
 }
 
 static void what_a_group_uses_beyond_cached_files_is_not_free(void **state) {
-    put(*state, "proc/meminfo", "MemAvailable:   4000 kB\n");
-    put(*state, "proc/self/cgroup", "0::/pod/server\n");
-    put(*state, "sys/fs/cgroup/pod/server/memory.max", "3000000\n");
-    put(*state, "sys/fs/cgroup/pod/server/memory.stat", "anon_thp 7\nanon 500000\nfile 2000000\n");
+    write_text(*state, "proc/meminfo", "MemAvailable:   4000 kB\n");
+    write_text(*state, "proc/self/cgroup", "0::/pod/server\n");
+    write_text(*state, "sys/fs/cgroup/pod/server/memory.max", "3000000\n");
+    write_text(*state, "sys/fs/cgroup/pod/server/memory.stat", "anon_thp 7\nanon 500000\nfile 2000000\n");
     assert_int_equal(machine_free_bytes(*state), 2500000);
-    put(*state, "sys/fs/cgroup/pod/memory.max", "3500000\n");
-    put(*state, "sys/fs/cgroup/pod/memory.stat", "anon 1500000\n");
+    write_text(*state, "sys/fs/cgroup/pod/memory.max", "3500000\n");
+    write_text(*state, "sys/fs/cgroup/pod/memory.stat", "anon 1500000\n");
     assert_int_equal(machine_free_bytes(*state), 2000000);
-    put(*state, "sys/fs/cgroup/memory/memory.limit_in_bytes", "2000000\n");
-    put(*state, "sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 2000001\n");
+    write_text(*state, "sys/fs/cgroup/memory/memory.limit_in_bytes", "2000000\n");
+    write_text(*state, "sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 2000001\n");
     assert_int_equal(machine_free_bytes(*state), 0);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(the_affinity_mask_bounds_processors, make_root, remove_root),
-        cmocka_unit_test_setup_teardown(a_quota_of_any_enclosing_group_counts, make_root, remove_root),
-        cmocka_unit_test_setup_teardown(a_version_1_quota_counts, make_root, remove_root),
-        cmocka_unit_test_setup_teardown(the_tightest_memory_limit_counts, make_root, remove_root),
-        cmocka_unit_test_setup_teardown(what_a_group_uses_beyond_cached_files_is_not_free, make_root,
-                                        remove_root),
+        FOLDER_TEST(the_affinity_mask_bounds_processors),
+        FOLDER_TEST(a_quota_of_any_enclosing_group_counts),
+        FOLDER_TEST(a_version_1_quota_counts),
+        FOLDER_TEST(the_tightest_memory_limit_counts),
+        FOLDER_TEST(what_a_group_uses_beyond_cached_files_is_not_free),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,18 +4,9 @@
 
 #include "base/memory.h"
 #include "chat/conversation.h"
+#include "support/quoted_json.h"
 
 #include <cmocka.h>
-
-/* The cases write ' for ", to stay readable. */
-static json_t *parse(const char *quoted) {
-    char *text = xstrdup(quoted);
-    for (char *at = text; (at = strchr(at, '\''));) *at = '"';
-    json_t *value = json_loads(text, 0, NULL);
-    free(text);
-    assert_non_null(value);
-    return value;
-}
 
 static bool read_request(Conversation *conversation, const json_t *request, Error *error) {
     return conversation_read(conversation, json_object_get(request, "messages"),
@@ -57,7 +48,7 @@ static void a_refusal_starts_with_the_path(void **state) {
         {WITH("'documents': ['a']"), "documents[0]: "},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        json_t *request = parse(cases[i][0]);
+        json_t *request = parse_quoted(cases[i][0]);
         Conversation conversation;
         Error error = {"accepted"};
         if (read_request(&conversation, request, &error) ||
@@ -73,11 +64,11 @@ static void each_thing_gets_one_spelling_and_the_request_is_untouched(void **sta
                        "'reasoning_content': 'r',"
                        "'content': [{'type': 'refusal', 'refusal': 'no'}, {'type': 'text', 'text': null}],"
                        "'tool_calls': [{'index': 0, 'function': {'name': 'f', 'arguments': 'null'}}]}]}";
-    json_t *request = parse(text), *original = parse(text);
+    json_t *request = parse_quoted(text), *original = parse_quoted(text);
     json_t *wanted =
-        parse("[{'role': 'assistant', 'content': [{'type': 'text', 'text': 'no'}], 'reasoning': 'r',"
-              "'reasoning_content': 'r', 'thinking': 'r',"
-              "'tool_calls': [{'type': 'function', 'function': {'name': 'f', 'arguments': {}}}]}]");
+        parse_quoted("[{'role': 'assistant', 'content': [{'type': 'text', 'text': 'no'}], 'reasoning': 'r',"
+                     "'reasoning_content': 'r', 'thinking': 'r',"
+                     "'tool_calls': [{'type': 'function', 'function': {'name': 'f', 'arguments': {}}}]}]");
     Conversation conversation;
     Error error;
     assert_true(read_request(&conversation, request, &error));
@@ -106,7 +97,7 @@ static void past_arguments_always_become_an_object(void **state) {
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         json_t *messages = json_pack("[{ss s[{s{ss ss}}]}]", "role", "assistant", "tool_calls", "function",
                                      "name", "f", "arguments", cases[i][0]);
-        json_t *wanted = parse(cases[i][1]), *found;
+        json_t *wanted = parse_quoted(cases[i][1]), *found;
         Conversation conversation;
         Error error;
         assert_true(conversation_read(&conversation, messages, NULL, NULL, &error));

@@ -1,20 +1,17 @@
 /* A temporary checkpoint folder for cmocka tests, written tensor by tensor. */
 #pragma once
 
-#include <ftw.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
-#include <stdio.h>
-#include <string.h>
 
 #include <cmocka.h>
 
-#include "base/json.h"
-#include "base/memory.h"
+#include "support/quoted_json.h"
+#include "support/temp_folder.h"
 
 typedef struct {
-    char folder[64];
+    char *folder;
     Buffer header, data; /* of the shard being written */
     Error error;
 } Scratch;
@@ -23,48 +20,26 @@ typedef struct {
 
 static inline int scratch_open(void **state) {
     Scratch *scratch = *state = xcalloc(1, sizeof *scratch);
-    snprintf(scratch->folder, sizeof scratch->folder, P_tmpdir "/nibble-checkpoint-XXXXXX");
-    return !mkdtemp(scratch->folder);
-}
-
-static inline int scratch_remove(const char *path, const struct stat *status, int kind, struct FTW *place) {
-    (void)status, (void)kind, (void)place;
-    return remove(path);
+    scratch->folder = temp_folder_new();
+    return 0;
 }
 
 static inline int scratch_close(void **state) {
     Scratch *scratch = *state;
-    int failed = nftw(scratch->folder, scratch_remove, 8, FTW_DEPTH | FTW_PHYS);
+    temp_folder_remove(scratch->folder);
     free(scratch);
-    return failed;
+    return 0;
 }
 
 static inline void put_bytes(const Scratch *scratch, const char *file, const void *bytes, size_t size) {
-    char *path = xasprintf("%s/%s", scratch->folder, file);
-    FILE *stream = fopen(path, "wb");
-    CHECK(stream && fwrite(bytes, 1, size, stream) == size && fclose(stream) == 0);
-    free(path);
+    write_file(scratch->folder, file, bytes, size);
 }
 
-/* The tests write JSON with single quotes. The caller frees the result. */
-static inline char *requote(const char *text) {
-    char *copy = xstrdup(text);
-    for (char *quote = copy; (quote = strchr(quote, '\''));) *quote = '"';
-    return copy;
-}
-
+/* `text` is as for requote. */
 static inline void put_json(const Scratch *scratch, const char *file, const char *text) {
     char *json = requote(text);
     put_bytes(scratch, file, json, strlen(json));
     free(json);
-}
-
-static inline json_t *parse(const char *text) {
-    char *json = requote(text);
-    json_t *value = json_loads(json, 0, NULL);
-    CHECK(value);
-    free(json);
-    return value;
 }
 
 /* `shape` is such as "8,1". */

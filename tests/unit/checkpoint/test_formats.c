@@ -97,10 +97,10 @@ static void add_groups_by_row(Scratch *scratch, Case c) {
         add_matrix(scratch, "m.weight_zero_point", "I8", ROWS, groups, signed_zeros);
 }
 
-static void add_homes(Scratch *scratch, const char *name, Case c) {
-    int32_t homes[COLS];
-    for (int k = 0; k < COLS; k++) homes[k] = group_at(c, k);
-    add_tensor(scratch, name, "I32", "160", homes, sizeof homes);
+static void add_g_idx(Scratch *scratch, const char *name, Case c) {
+    int32_t groups[COLS];
+    for (int k = 0; k < COLS; k++) groups[k] = group_at(c, k);
+    add_tensor(scratch, name, "I32", "160", groups, sizeof groups);
 }
 
 static void assert_rows(const Matrix *matrix, const float *expected) {
@@ -161,7 +161,7 @@ static void assert_slices(const Matrix *matrix, const float *expected) {
 /* Opens the tensors added so far as module "m". With no `expected` weights, it must be refused. */
 static void check(Scratch *scratch, const char *settings, int rows, int cols, const float *expected) {
     put_shard(scratch, "model.safetensors");
-    json_t *config = json_pack("{so}", "quantization_config", parse(settings));
+    json_t *config = json_pack("{so}", "quantization_config", parse_quoted(settings));
     scratch->error.message[0] = 0;
     Checkpoint *checkpoint = checkpoint_open(&(CheckpointOptions){.folder = scratch->folder},
                                              (Config){config, "config", &scratch->error});
@@ -188,7 +188,7 @@ static void check_integers(Scratch *scratch, Case c) {
         }
     add_codes(scratch, c);
     (c.layout <= AWQ ? add_groups_by_column : add_groups_by_row)(scratch, c);
-    if (c.layout != AWQ) add_homes(scratch, c.layout < AWQ ? "m.g_idx" : "m.weight_g_idx", c);
+    if (c.layout != AWQ) add_g_idx(scratch, c.layout < AWQ ? "m.g_idx" : "m.weight_g_idx", c);
     /* The settings say GPTQ throughout: the tensors decide. */
     char *settings = xasprintf("{'quant_method': 'gptq', 'sym': false, 'group_size': %d, 'format': '%s'}",
                                c.group, c.layout == GPTQ_V2 ? "gptq_v2" : "gptq");
@@ -280,7 +280,7 @@ static void what_would_give_wrong_weights_is_refused(void **state) {
 
     add_codes(*state, gptq);
     add_groups_by_column(*state, gptq);
-    add_homes(*state, "m.g_idx", (Case){.group = 40});
+    add_g_idx(*state, "m.g_idx", (Case){.group = 40});
     refuse(*state, "{}", ROWS, COLS, "column 32 does not fit in its group 0");
 
     add_codes(*state, packed);

@@ -5,7 +5,7 @@
 #define EXPERT "model.layers.12.mlp.experts.3.up_proj"
 
 static Recipe *open_recipe(Scratch *scratch, const char *settings) {
-    json_t *config = json_pack("{so}", "quantization_config", parse(settings));
+    json_t *config = json_pack("{so}", "quantization_config", parse_quoted(settings));
     scratch->error.message[0] = 0;
     Recipe *recipe = recipe_open((Config){config, "config.json", &scratch->error}, scratch->folder);
     json_decref(config);

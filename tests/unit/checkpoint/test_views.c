@@ -1,10 +1,15 @@
 /* The matrices that are computed as they are read: dummy ones and rounded ones. */
 #include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <string.h>
 
+#include "base/memory.h"
 #include "checkpoint/dummy.h"
 #include "checkpoint/rounding.h"
 #include "checkpoint/scale.h"
-#include "checkpoint/scratch.h"
+
+#include <cmocka.h>
 
 enum { ROWS = 128, COLS = 328, COUNT = ROWS * COLS };
 

@@ -132,8 +132,8 @@ static void operations_match_their_definition(void **state) {
     check_operations(&PLAIN_KERNELS, true, LONG, 2e-5);
     for (int i = 1; kernels_at(i); i++) {
         check_operations(kernels_at(i), false, SHORT, 3e-3);
-        check_operations(kernels_at(i), true, SHORT,
-                         6e-2); /* 8-bit inputs: rows are off by 1e-2 on average */
+        /* With 8-bit inputs, rows are off by 1e-2 on average. */
+        check_operations(kernels_at(i), true, SHORT, 6e-2);
     }
 }
 

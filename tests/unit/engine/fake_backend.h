@@ -34,8 +34,8 @@ typedef struct {
     Plan plan;
     Program program;
     uint64_t failing_step; /* whose wait fails, from 1; 0 for none */
-    int (*chance_of_8)(
-        int position); /* or NULL: that a draft of the MTP layer is right; lookup then has none */
+    /* Or NULL. In how many cases of 8 a draft of the MTP layer is right; lookup then has none. */
+    int (*chance_of_8)(int position);
 
     uint64_t submitted, waited, rows_run;
     uint64_t overlaps; /* steps submitted while another was in flight */

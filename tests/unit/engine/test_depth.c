@@ -77,20 +77,20 @@ static double mean_depth(StepTime time) {
     return (double)stats.drafted / (double)stats.entries;
 }
 
-static void dear_attention_lowers_the_depth(void **state) {
+static void costly_attention_lowers_the_depth(void **state) {
     (void)state;
     chance = 6;
     double depths[2];
-    for (int dear = 0; dear < 2; dear++) {
+    for (int costly = 0; costly < 2; costly++) {
         StepTime time = TIME;
         time.model.layers[0] = 1;
-        time.model.record = (ReadTime){.row = dear ? 1e-3 : 0};
-        depths[dear] = mean_depth(time);
+        time.model.record = (ReadTime){.row = costly ? 1e-3 : 0};
+        depths[costly] = mean_depth(time);
     }
     assert_true(depths[1] > 0.5 && depths[1] < depths[0] - 1);
 }
 
-static void recurrent_state_and_sparse_attention_make_drafts_dearer(void **state) {
+static void recurrent_state_and_sparse_attention_make_drafts_costlier(void **state) {
     (void)state;
     chance = 6;
     StepTime recurrent = TIME, dense = TIME;
@@ -134,8 +134,8 @@ int main(void) {
         cmocka_unit_test(the_depth_comes_near_the_best_fixed_one),
         cmocka_unit_test(a_batch_that_arithmetic_bounds_does_not_draft),
         cmocka_unit_test(a_sequence_that_stopped_finds_out_when_drafts_pay_again),
-        cmocka_unit_test(dear_attention_lowers_the_depth),
-        cmocka_unit_test(recurrent_state_and_sparse_attention_make_drafts_dearer),
+        cmocka_unit_test(costly_attention_lowers_the_depth),
+        cmocka_unit_test(recurrent_state_and_sparse_attention_make_drafts_costlier),
         cmocka_unit_test(experts_that_miss_lower_the_depth),
         cmocka_unit_test(a_request_gets_the_same_steps_whatever_came_before),
     };

@@ -248,10 +248,10 @@ static void a_dead_end_among_drafts_ends_the_sequence_only_when_it_is_reached(vo
     }
 }
 
-/* As long as the client's priority, which this engine ignores, is not 0. */
-static bool lags(Constraint *constraint, bool token_in_flight) {
-    const Client *client = (Client *)constraint;
-    return token_in_flight || (client->accepted >= 3 && client->options.priority);
+static bool has_caught_up;
+
+static bool lags_from_the_third_token(Constraint *constraint, bool token_in_flight) {
+    return token_in_flight || (((Client *)constraint)->accepted >= 3 && !has_caught_up);
 }
 
 static void a_slow_constraint_holds_up_only_its_sequence(void **state) {
@@ -259,14 +259,13 @@ static void a_slow_constraint_holds_up_only_its_sequence(void **state) {
     Rig *rig = open_rig(1024, 64, 0, (EngineOptions){0});
     Client *slow = rig_client(rig, 2, 5, 20);
     client_constrain(slow);
-    slow->constraint.is_behind = lags;
-    slow->options.priority = 1;
+    slow->constraint.is_behind = lags_from_the_third_token;
     rig_submit(rig, slow);
     Client *other = submit(rig, 1, 5, 20);
     for (int turn = 0; turn < 25; turn++) rig_turn(rig);
     assert_true(other->finished);
     assert_int_equal(slow->output_count, 3);
-    slow->options.priority = 0;
+    has_caught_up = true;
     rig_drain(rig);
     assert_int_equal(slow->output_count, 20);
     rig_close(rig);

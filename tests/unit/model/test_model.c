@@ -3,6 +3,7 @@
 
 #include "checkpoint/scratch.h"
 #include "model/model.h"
+#include "model/one_layer.h"
 
 #define SIZES                                                                                                \
     "'hidden_size': 64, 'intermediate_size': 96, 'vocab_size': 50, 'num_hidden_layers': 2,"                  \
@@ -107,6 +108,23 @@ static void quantizing_on_load_spares_routers_and_packed_matrices(void **state) 
     model_close(model);
 }
 
+/* For `nibble check`. Under desc_act, the first inputs would be parts of all groups, and need padding. */
+static void a_narrowed_mlp_in_activation_order_is_not_padded(void **state) {
+    Model *model = open_dummy(*state, "llama",
+                              "{'intermediate_size': 4096, 'quantization_config': {'quant_method': 'gptq',"
+                              "'group_size': 32, 'desc_act': true}}");
+    assert_non_null(model_program(model)->ops[2].mlp.down.matrix->order);
+    Arena arena = {0};
+    Program layer =
+        program_one_layer(model_program(model), (OneLayerOptions){.for_comparison = true}, &arena);
+    const Mlp *mlp = &layer.ops[2].mlp;
+    assert_int_equal(mlp->gate.matrix->rows, 2048);
+    assert_int_equal(mlp->up.matrix->rows, 2048);
+    assert_int_equal(mlp->down.matrix->cols, 2048);
+    arena_free(&arena);
+    model_close(model);
+}
+
 /* Each run of `run` values holds its number. */
 static void add_counting(Scratch *scratch, const char *name, const char *shape, int count, int run) {
     float *values = xcalloc((size_t)count, sizeof *values);
@@ -179,8 +197,8 @@ static void any_value_of_a_size_opens_or_is_refused(void **state) {
                                          "1e30", "2147483647", "'8'", "[]", "null"};
     Scratch *scratch = *state;
     json_t *sizes =
-        parse("{" SIZES ", 'head_dim': 0, 'num_key_value_heads': 0, 'n_shared_experts': 0,"
-              "'sliding_window_pattern': 0, 'decoder_sparse_step': 0, 'partial_rotary_factor': 0}");
+        parse_quoted("{" SIZES ", 'head_dim': 0, 'num_key_value_heads': 0, 'n_shared_experts': 0,"
+                     "'sliding_window_pattern': 0, 'decoder_sparse_step': 0, 'partial_rotary_factor': 0}");
     const char *key;
     json_t *usual;
     json_object_foreach(sizes, key, usual) {
@@ -203,6 +221,7 @@ int main(void) {
         SCRATCH_TEST(an_override_of_rope_scaling_keeps_theta_and_extends_the_context),
         SCRATCH_TEST(generation_config_outranks_the_config),
         SCRATCH_TEST(quantizing_on_load_spares_routers_and_packed_matrices),
+        SCRATCH_TEST(a_narrowed_mlp_in_activation_order_is_not_padded),
         SCRATCH_TEST(stacked_experts_are_sliced),
         SCRATCH_TEST(bad_configs_name_their_fault),
         SCRATCH_TEST(any_value_of_a_size_opens_or_is_refused),
