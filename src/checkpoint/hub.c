@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "checkpoint/hub_files.h"
+#include "checkpoint/inner_path.h"
 #include "checkpoint/weight_map.h"
 
 enum { MAX_LISTING_BYTES = 64 << 20 };
@@ -202,7 +203,7 @@ static char *resolve_online(const HubOptions *options, const char *revision, con
 
 static char *resolve_id(const HubOptions *options, Error *error) {
     const char *revision = options->revision ? options->revision : "main";
-    if (!hub_is_inner_path(revision)) {
+    if (!is_inner_path(revision)) {
         error_format(error, "the revision \"%s\" is not a branch, tag or commit", revision);
         return NULL;
     }

@@ -53,15 +53,6 @@ void hub_cache_free(HubCache *cache) {
 
 bool hub_is_commit(const char *text) { return strlen(text) == 40 && strspn(text, "0123456789abcdef") == 40; }
 
-bool hub_is_inner_path(const char *path) {
-    for (;; path++) {
-        size_t length = strcspn(path, "/");
-        if (length <= 2 && strspn(path, ".") == length) return false;
-        path += length;
-        if (!*path) return true;
-    }
-}
-
 static bool cannot_write(const char *path, Error *error) {
     return error_set(error, "cannot write %s: %s; choose another cache with --download-dir or HF_HOME", path,
                      strerror(errno));

@@ -25,9 +25,6 @@ char *hub_home_path(const char *name);
 
 bool hub_is_commit(const char *text);
 
-/* Whether `path` stays inside whatever folder it is appended to. */
-bool hub_is_inner_path(const char *path);
-
 char *hub_cache_snapshot(const HubCache *cache, const char *commit);
 
 /* The snapshot that a revision names, or NULL if there is none. */

@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/pool.h"
+#include "checkpoint/inner_path.h"
 
 enum { CONNECTIONS = 8, ATTEMPTS = 3, MOST_WAITS = 5 };
 enum { LONGEST_WAIT_SECONDS = 600 }; /* the hub's windows last 300 */
@@ -116,7 +117,7 @@ static bool describe(File *file, Error *error) {
     HttpReply reply;
     for (int failures = 0; !http_head(repository->http, file->url, &reply, error);)
         if (!try_again(file, &reply, &failures)) return hub_explain(repository, &reply, error);
-    if (reply.size < 0 || !hub_is_inner_path(reply.etag) || strchr(reply.etag, '/'))
+    if (reply.size < 0 || !is_inner_path(reply.etag) || strchr(reply.etag, '/'))
         return error_set(error, "%s gave no usable ETag and size; check HF_ENDPOINT and any proxy",
                          repository->endpoint);
     file->size = reply.size;

@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include "base/memory.h"
+#include "checkpoint/inner_path.h"
 #include "checkpoint/weight_map.h"
 
 /* Only a file's name can tell, before it is fetched, that it holds a layer which the index leaves out. */
@@ -33,7 +34,7 @@ static bool add_shards(json_t *names, const json_t *listing, const char *snapsho
     if (only_mtp) weight_map_keep_mtp(map);
     for (void *at = json_object_iter(map); ok && at; at = json_object_iter_next(map, at)) {
         const char *name = json_string_value(json_object_iter_value(at));
-        ok = (name && hub_is_inner_path(name)) ||
+        ok = (name && is_inner_path(name)) ||
              error_set(error, "%s/" WEIGHT_INDEX ": the entry of %s is not a file of the repository",
                        snapshot, json_object_iter_key(at));
         if (ok) json_object_set_new(names, name, json_null());

@@ -13,6 +13,7 @@
 #include "base/arena.h"
 #include "base/log.h"
 #include "checkpoint/config.h"
+#include "checkpoint/inner_path.h"
 #include "checkpoint/weight_map.h"
 
 #define SINGLE_FILE "model.safetensors"
@@ -179,7 +180,7 @@ static bool add_indexed_shards(TensorSet *set, const char *folder, json_t *homes
     bool ok = true;
     json_object_foreach(homes, name, home) {
         const char *file = json_string_value(home);
-        if (!file || file[0] == '/' || strstr(file, "../")) {
+        if (!file || !is_inner_path(file)) {
             ok = error_set(error,
                            "%s/" WEIGHT_INDEX " places %.200s in no file of that folder; download it again",
                            folder, name);

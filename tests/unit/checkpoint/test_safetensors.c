@@ -34,7 +34,8 @@ static void the_index_then_the_single_file_outrank_other_shards(void **state) {
     put_bytes(scratch, "._a.safetensors", "junk", 4);
     put_byte(scratch, "a.safetensors", "x", 1);
     put_byte(scratch, "b.safetensors", "y", 2);
-    assert_int_equal(byte_of(scratch, "x") + byte_of(scratch, "y"), 3);
+    assert_int_equal(byte_of(scratch, "x"), 1);
+    assert_int_equal(byte_of(scratch, "y"), 2);
 
     add_tensor(scratch, "z", "U8", "1", "\x05", 1);
     put_byte(scratch, "c.safetensors", "x", 3);
@@ -58,9 +59,13 @@ static void a_bad_index_is_refused(void **state) {
         {"{'weight_map': {'x': '/a.safetensors'}}", "no file of that folder"},
         {"{'weight_map': {'x': 'b/../../a.safetensors'}}", "no file of that folder"},
         {"{'weight_map': {'x': '../a.safetensors'}}", "no file of that folder"},
-        {"{'weight_map': {'x': '.'}}", "not a regular file"},
+        {"{'weight_map': {'x': './a.safetensors'}}", "no file of that folder"},
+        {"{'weight_map': {'x': '..'}}", "no file of that folder"},
+        {"{'weight_map': {'x': ''}}", "no file of that folder"},
+        {"{'weight_map': {'x': 'folder'}}", "not a regular file"},
         {"{'weight_map': {'x': 'gone.safetensors'}}", "gone.safetensors cannot be opened"},
     };
+    put_json(*state, "folder/notes.json", "{}");
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         put_json(*state, INDEX, cases[i][0]);
         assert_refused(*state, cases[i][1]);
