@@ -8,7 +8,6 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/mix.h"
-#include "server/access.h"
 #include "server/constraints/restriction.h"
 #include "server/constraints/structured.h"
 #include "server/request_log.h"
@@ -240,7 +239,7 @@ static bool submit(Call *call, Ticket *ticket) {
     const Request *request = &call->request;
     const Prompt *prompt = ticket->choice->prompt;
     int prompt_top = request_prompt_top(request);
-    char *salt = access_cache_salt(&request->server->access, request->api_key, request->cache_salt);
+    char *salt = request_cache_salt(request);
     SequenceOptions options = {
         .owner = ticket,
         .prompt = prompt->tokens.ids,

@@ -52,14 +52,19 @@ static const char *type_of(int status) {
     }
 }
 
-void refusal_write(const Refusal *refusal, Buffer *out) {
+void refusal_write_with_code(const Refusal *refusal, const char *code, Buffer *out) {
     JsonWriter json = {.out = out};
     json_begin_object(&json, NULL);
     json_begin_object(&json, "error");
     json_write_string(&json, "message", refusal->error.message);
     json_write_string(&json, "type", type_of(refusal->status));
     json_write_string(&json, "param", *refusal->param ? refusal->param : NULL);
-    json_write_int(&json, "code", refusal->status);
+    if (code)
+        json_write_string(&json, "code", code);
+    else
+        json_write_int(&json, "code", refusal->status);
     json_end_object(&json);
     json_end_object(&json);
 }
+
+void refusal_write(const Refusal *refusal, Buffer *out) { refusal_write_with_code(refusal, NULL, out); }

@@ -32,3 +32,6 @@ size_t refusal_public_size(const Refusal *refusal);
 /* Appends the body of an error reply. refusal_write gives vLLM's. */
 typedef void RefusalWriter(const Refusal *refusal, Buffer *out);
 void refusal_write(const Refusal *refusal, Buffer *out);
+
+/* The same, but `code` takes the place of the status, unless it is NULL. */
+void refusal_write_with_code(const Refusal *refusal, const char *code, Buffer *out);

@@ -51,6 +51,10 @@ bool request_check_model(const ServerOptions *server, const Fields *fields) {
                   model, server->names[0]);
 }
 
+char *request_cache_salt(const Request *request) {
+    return access_cache_salt(&request->server->access, request->api_key, request->cache_salt);
+}
+
 int request_prompt_top(const Request *request) {
     return MAX(request->prompt_logprobs, request->echo ? request->logprobs : NO_LOGPROBS);
 }
@@ -120,7 +124,7 @@ static bool settle(Request *request, const Fields *fields, const char *name, con
     if (text)
         buffer_append(&prompt->text, text, size);
     else if (server->tokenizer)
-        detokenize_all(server->tokenizer, tokens->ids, tokens->count, false, &prompt->text);
+        detokenize_all(server->tokenizer, tokens->ids, tokens->count, &prompt->text);
     return true;
 }
 
@@ -144,7 +148,7 @@ static bool add_text(Request *request, const Fields *fields, const char *name, c
 
     TokenList *tokens = new_prompt(request);
     Error error;
-    char *salt = access_cache_salt(&server->access, request->api_key, request->cache_salt);
+    char *salt = request_cache_salt(request);
     EncodeOptions options = {request->add_special_tokens, .cache = request->token_cache, .cache_salt = salt};
     bool ok = rendering ? rendering_encode(rendering, server->tokenizer, options, tokens, &error)
                         : tokenizer_encode_with(server->tokenizer, text, size, options, tokens, &error);

@@ -91,6 +91,9 @@ void request_free(Request *request);
 /* A 404 unless `model` is absent or one of the served names. */
 bool request_check_model(const ServerOptions *server, const Fields *fields);
 
+/* For the token cache and the prefix cache alike: see access_cache_salt. The caller frees it. */
+char *request_cache_salt(const Request *request);
+
 /* Alternatives wanted with each prompt token, by `echo` or by `prompt_logprobs`; or NO_LOGPROBS. */
 int request_prompt_top(const Request *request);
 

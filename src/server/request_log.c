@@ -72,7 +72,7 @@ void request_log_body(const ServerOptions *server, const char *id, const Buffer 
 static void log_prompt(const ServerOptions *server, const char *name, const TokenList *tokens) {
     Buffer head = {0}, text = {0};
     if (server->tokenizer) {
-        detokenize_all(server->tokenizer, tokens->ids, tokens->count, false, &text);
+        detokenize_all(server->tokenizer, tokens->ids, tokens->count, &text);
         buffer_printf(&head, "Request %s details: prompt:", name);
         log_text(LOG_LEVEL_DEBUG, head.data, buffer_text(&text), text.size, server->log.max_length, "");
         buffer_truncate(&head, 0);

@@ -41,9 +41,8 @@ void detokenizer_finish(Detokenizer *detokenizer, Buffer *text) {
     detokenizer->held_size = 0;
 }
 
-void detokenize_all(const Tokenizer *tokenizer, const int32_t *ids, size_t count, bool skip_special_tokens,
-                    Buffer *text) {
-    Detokenizer detokenizer = {.tokenizer = tokenizer, .skip_special_tokens = skip_special_tokens};
+void detokenize_all(const Tokenizer *tokenizer, const int32_t *ids, size_t count, Buffer *text) {
+    Detokenizer detokenizer = {.tokenizer = tokenizer};
     for (size_t i = 0; i < count; i++) detokenizer_push(&detokenizer, ids[i], text);
     detokenizer_finish(&detokenizer, text);
 }

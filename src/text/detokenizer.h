@@ -1,6 +1,5 @@
-/* Turns tokens into text as they are generated. Every piece is valid UTF-8, and the pieces joined equal
- * what detokenize_all gives. One thread at a time; there is nothing to free, and a copy is a
- * snapshot. */
+/* Turns tokens into text as they are generated. Every piece is valid UTF-8. One thread at a time; there is
+ * nothing to free, and a copy is a snapshot. */
 #pragma once
 
 #include "text/tokenizer.h"
@@ -19,6 +18,5 @@ void detokenizer_push(Detokenizer *detokenizer, int32_t id, Buffer *text);
 /* Ends the stream: an unfinished character becomes U+FFFD. The detokenizer can then start another. */
 void detokenizer_finish(Detokenizer *detokenizer, Buffer *text);
 
-/* Appends the text of `ids`, always valid UTF-8: bytes that form no character become U+FFFD. */
-void detokenize_all(const Tokenizer *tokenizer, const int32_t *ids, size_t count, bool skip_special_tokens,
-                    Buffer *text);
+/* Appends the text of `ids`, special tokens too. Bytes that form no character become U+FFFD. */
+void detokenize_all(const Tokenizer *tokenizer, const int32_t *ids, size_t count, Buffer *text);

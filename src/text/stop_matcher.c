@@ -2,8 +2,6 @@
  * is exactly what has to be held back. */
 #include "text/stop_matcher.h"
 
-#include <string.h>
-
 #include "base/memory.h"
 #include "text/trie.h"
 
@@ -48,10 +46,8 @@ static void link_nodes(StopMatcher *matcher) {
 StopMatcher *stop_matcher_open(const StopMatcherOptions *options) {
     StopMatcher *matcher = xcalloc(1, sizeof *matcher);
     matcher->include_stop = options->include_stop;
-    for (size_t i = 0; i < options->count; i++) {
-        const char *string = options->strings[i];
-        trie_add(&matcher->trie, string, options->sizes ? options->sizes[i] : strlen(string), (int32_t)i);
-    }
+    for (size_t i = 0; i < options->count; i++)
+        trie_add(&matcher->trie, options->strings[i], options->sizes[i], (int32_t)i);
     matcher->links = xcalloc(MAX(matcher->trie.count, 1), sizeof(Link));
     if (matcher->trie.count) link_nodes(matcher);
     return matcher;

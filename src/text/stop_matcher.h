@@ -14,7 +14,7 @@ enum { NO_STOP = -1 };
 
 typedef struct {
     const char *const *strings; /* UTF-8; not kept. An empty one never matches. */
-    const size_t *sizes;        /* in bytes, for strings that hold NULs; NULL means strlen */
+    const size_t *sizes;        /* in bytes, since a string may hold NULs */
     size_t count;               /* may be 0 */
     bool include_stop;          /* the stop string is part of the output, so nothing is ever held back */
 } StopMatcherOptions;

@@ -8,7 +8,7 @@ static void check_text(const Tokenizer *tokenizer, const char *text, size_t size
     if (tokenizer_encode(tokenizer, text, size, special, &tokens, &error)) {
         Buffer whole = {0}, streamed = {0}, spelled = {0};
         Detokenizer detokenizer = {.tokenizer = tokenizer, .skip_special_tokens = special};
-        detokenize_all(tokenizer, tokens.ids, tokens.count, special, &whole);
+        detokenize_all(tokenizer, tokens.ids, tokens.count, &whole);
         for (size_t i = 0; i < tokens.count; i++) {
             /* As in transformers, the post-processor may name any id. */
             CHECK(tokens.ids[i] >= 0 && (special || tokens.ids[i] < tokenizer_size(tokenizer)));
@@ -16,7 +16,8 @@ static void check_text(const Tokenizer *tokenizer, const char *text, size_t size
             tokenizer_token_string(tokenizer, tokens.ids[i], &spelled);
         }
         detokenizer_finish(&detokenizer, &streamed);
-        CHECK(is_utf8(whole.data, whole.size) && are_equal(&whole, &streamed));
+        CHECK(is_utf8(whole.data, whole.size) && is_utf8(streamed.data, streamed.size));
+        CHECK(special || are_equal(&whole, &streamed));
         buffer_free(&whole);
         buffer_free(&streamed);
         buffer_free(&spelled);

@@ -4,18 +4,22 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "checkpoint/hub.h"
 #include "checkpoint/weight_map.h"
 #include "cli/runtime/tier_flags.h"
 
+HubOptions hub_options_for(const Flags *flags, const char *model, const char *revision) {
+    return (HubOptions){.model = model,
+                        .revision = revision,
+                        .download_dir = flags_text(flags, "download-dir"),
+                        .token = flags_text(flags, "hf-token")};
+}
+
 static bool find_mtp(Runtime *runtime, Error *error) {
     if (!runtime->speculation.model) return true;
-    HubOptions hub = {.model = runtime->speculation.model,
-                      .revision = runtime->speculation.revision,
-                      .download_dir = flags_text(runtime->flags, "download-dir"),
-                      .token = flags_text(runtime->flags, "hf-token"),
-                      .skip_weights = runtime->dummy || runtime->no_download,
-                      .only_mtp = true};
+    HubOptions hub =
+        hub_options_for(runtime->flags, runtime->speculation.model, runtime->speculation.revision);
+    hub.skip_weights = runtime->dummy || runtime->no_download;
+    hub.only_mtp = true;
     runtime->mtp_folder = hub_resolve(&hub, error);
     return runtime->mtp_folder || error_wrap(error, "--speculative-config.model");
 }
@@ -97,11 +101,8 @@ static void do_without_absent_weights(Runtime *runtime) {
 
 bool open_checkpoint(Runtime *runtime, Error *error) {
     const Flags *flags = runtime->flags;
-    HubOptions hub = {.model = flags_text(flags, "model"),
-                      .revision = flags_text(flags, "revision"),
-                      .download_dir = flags_text(flags, "download-dir"),
-                      .token = flags_text(flags, "hf-token"),
-                      .skip_weights = runtime->dummy || runtime->no_download};
+    HubOptions hub = hub_options_for(flags, flags_text(flags, "model"), flags_text(flags, "revision"));
+    hub.skip_weights = runtime->dummy || runtime->no_download;
     runtime->folder = hub_resolve(&hub, error);
     if (!runtime->folder || !find_mtp(runtime, error)) return false;
     if (runtime->no_download && !runtime->dummy) do_without_absent_weights(runtime);

@@ -1,7 +1,11 @@
 /* From the flags that name a checkpoint to a runtime's model. Main thread only. */
 #pragma once
 
+#include "checkpoint/hub.h"
 #include "cli/runtime/runtime.h"
+
+/* For all files of `model`, with the cache and the token that the flags name. `revision` may be NULL. */
+HubOptions hub_options_for(const Flags *flags, const char *model, const char *revision);
 
 /* Finds or downloads the checkpoint, and opens the model. An MTP layer that nobody asked for is left out if
  * it cannot be read. */

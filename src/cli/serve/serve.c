@@ -8,8 +8,8 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "chat/template.h"
-#include "checkpoint/hub.h"
 #include "cli/commands.h"
+#include "cli/runtime/open_checkpoint.h"
 #include "cli/runtime/runtime.h"
 #include "cli/runtime/sizing.h"
 #include "cli/serve/defaults.h"
@@ -49,11 +49,9 @@ static bool find_tokenizer(Serve *serve, Error *error) {
     if (flags_bool(flags, "skip-tokenizer-init")) return true;
     bool elsewhere = flags_given(flags, "tokenizer"), pinned = flags_given(flags, "tokenizer-revision");
     if (elsewhere || pinned) {
-        HubOptions hub = {.model = flags_text(flags, elsewhere ? "tokenizer" : "model"),
-                          .revision = flags_text(flags, "tokenizer-revision"),
-                          .download_dir = flags_text(flags, "download-dir"),
-                          .token = flags_text(flags, "hf-token"),
-                          .skip_weights = true};
+        const char *model = flags_text(flags, elsewhere ? "tokenizer" : "model");
+        HubOptions hub = hub_options_for(flags, model, flags_text(flags, "tokenizer-revision"));
+        hub.skip_weights = true;
         serve->tokenizer_folder = hub_resolve(&hub, error);
         return serve->tokenizer_folder || error_wrap(error, "--tokenizer");
     }

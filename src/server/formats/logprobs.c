@@ -27,7 +27,7 @@ static void spell(Writer *writer, int32_t token) {
     const Tokenizer *tokenizer = writer->request->server->tokenizer;
     buffer_truncate(&writer->text, 0);
     if (tokenizer && !writer->request->tokens_as_ids)
-        detokenize_all(tokenizer, &token, 1, false, &writer->text);
+        detokenize_all(tokenizer, &token, 1, &writer->text);
     else
         buffer_printf(&writer->text, "token_id:%d", token);
 }

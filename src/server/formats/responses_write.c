@@ -9,19 +9,7 @@
 static const char overflow_code[] = "context_length_exceeded";
 
 void responses_write_refusal(const Refusal *refusal, Buffer *out) {
-    if (!refusal->overflow.context) {
-        refusal_write(refusal, out);
-        return;
-    }
-    JsonWriter json = {.out = out};
-    json_begin_object(&json, NULL);
-    json_begin_object(&json, "error");
-    json_write_string(&json, "message", refusal->error.message);
-    json_write_string(&json, "type", "BadRequestError");
-    json_write_string(&json, "param", refusal->param);
-    json_write_string(&json, "code", overflow_code);
-    json_end_object(&json);
-    json_end_object(&json);
+    refusal_write_with_code(refusal, refusal->overflow.context ? overflow_code : NULL, out);
 }
 
 typedef enum { ITEM_REASONING, ITEM_MESSAGE, ITEM_FUNCTION, ITEM_CUSTOM } ItemKind;

@@ -69,7 +69,7 @@ bool detokenize_answer(const ServerOptions *server, const Fields *fields, Buffer
     bool ok = fields_read_tokens(fields, "tokens", field_value(fields, "tokens"), vocab, &tokens);
     if (ok) {
         Buffer text = {0};
-        detokenize_all(server->tokenizer, tokens.ids, tokens.count, false, &text);
+        detokenize_all(server->tokenizer, tokens.ids, tokens.count, &text);
         JsonWriter json = {.out = out};
         json_begin_object(&json, NULL);
         json_write_text(&json, "prompt", buffer_text(&text), text.size);

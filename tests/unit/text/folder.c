@@ -1,9 +1,6 @@
 #include "text/folder.h"
 
-#include <stdio.h>
-#include <unistd.h>
-
-#include "base/memory.h"
+#include "support/temp_folder.h"
 
 json_t *recorded_read(void) {
     Error error;
@@ -20,25 +17,27 @@ json_t *recorded_files(const json_t *recorded, size_t index) {
 }
 
 Tokenizer *open_files(json_t *files, Error *error) {
-    char folder[] = P_tmpdir "/nibble-text-XXXXXX", path[256];
-    CHECK(mkdtemp(folder));
+    char *folder = temp_folder_new();
     const char *name;
     json_t *content;
     json_object_foreach(files, name, content) {
-        snprintf(path, sizeof path, "%s/%s", folder, name);
-        FILE *file = fopen(path, "w");
-        CHECK(file);
-        if (json_is_string(content))
-            fwrite(json_string_value(content), 1, json_string_length(content), file);
-        else
-            json_dumpf(content, file, 0);
-        CHECK(fclose(file) == 0);
+        if (json_is_string(content)) {
+            write_file(folder, name, json_string_value(content), json_string_length(content));
+        } else {
+            char *text = json_dumps(content, 0);
+            write_text(folder, name, text);
+            free(text);
+        }
     }
     Tokenizer *tokenizer = tokenizer_open(folder, error);
-    json_object_foreach(files, name, content) {
-        snprintf(path, sizeof path, "%s/%s", folder, name);
-        unlink(path);
-    }
-    rmdir(folder);
+    temp_folder_remove(folder);
+    return tokenizer;
+}
+
+Tokenizer *open_good(json_t *files) {
+    Error error;
+    Tokenizer *tokenizer = open_files(files, &error);
+    if (!tokenizer) fail_msg("%s", error.message);
+    json_decref(files);
     return tokenizer;
 }

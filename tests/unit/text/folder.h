@@ -19,3 +19,6 @@ json_t *recorded_files(const json_t *recorded, size_t index);
 
 /* Opens a folder of `files`. A string is a file's bytes; any other value is written as JSON. */
 Tokenizer *open_files(json_t *files, Error *error);
+
+/* The same for files that must open. Takes `files`. */
+Tokenizer *open_good(json_t *files);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "support/quoted_json.h"
 #include "text/detokenizer.h"
 #include "text/folder.h"
 
@@ -18,37 +19,34 @@ static void expect_refusal(json_t *files, const char *message) {
 }
 
 #define SPLIT(regex)                                                                                         \
-    "{`pre_tokenizer`: {`type`: `Split`, `behavior`: `Isolated`, `pattern`: {`Regex`: `" regex "`}}}"
+    "{'pre_tokenizer': {'type': 'Split', 'behavior': 'Isolated', 'pattern': {'Regex': '" regex "'}}}"
 
 static void what_is_unsupported_is_refused_by_name(void **state) {
     (void)state;
     static const char *const cases[][2] = {
-        {"{`model`: {`type`: `Unigram`, `vocab`: []}}", "Unigram"},
-        {"{`model`: {`byte_fallback`: true}}", "byte_fallback"},
-        {"{`model`: {`merges`: [`a nothing`]}}", "'nothing', which model.vocab lacks"},
-        {"{`model`: {`merges`: [`a b c`]}}", "model.merges[0]"},
-        {"{`model`: {`vocab`: {`again`: 5}}}", "taken"},
-        {"{`model`: {`vocab`: {`far`: 99999999999}}}", "above"},
-        {"{`normalizer`: {`type`: `NFKC`}}", "NFKC"},
-        {"{`pre_tokenizer`: {`type`: `Metaspace`}}", "Metaspace"},
-        {"{`pre_tokenizer`: null}", "no ByteLevel"},
-        {"{`decoder`: {`type`: `WordPiece`}}", "WordPiece"},
-        {"{`post_processor`: {`type`: `BertProcessing`}}", "BertProcessing"},
-        {"{`added_tokens`: [{`id`: 900, `content`: `<x>`, `single_word`: true}]}", "single_word"},
-        {"{`added_tokens`: [7]}", "added token"},
+        {"{'model': {'type': 'Unigram', 'vocab': []}}", "Unigram"},
+        {"{'model': {'byte_fallback': true}}", "byte_fallback"},
+        {"{'model': {'merges': ['a nothing']}}", "'nothing', which model.vocab lacks"},
+        {"{'model': {'merges': ['a b c']}}", "model.merges[0]"},
+        {"{'model': {'vocab': {'again': 5}}}", "taken"},
+        {"{'model': {'vocab': {'far': 99999999999}}}", "above"},
+        {"{'normalizer': {'type': 'NFKC'}}", "NFKC"},
+        {"{'pre_tokenizer': {'type': 'Metaspace'}}", "Metaspace"},
+        {"{'pre_tokenizer': null}", "no ByteLevel"},
+        {"{'decoder': {'type': 'WordPiece'}}", "WordPiece"},
+        {"{'post_processor': {'type': 'BertProcessing'}}", "BertProcessing"},
+        {"{'added_tokens': [{'id': 900, 'content': '<x>', 'single_word': true}]}", "single_word"},
+        {"{'added_tokens': [7]}", "added token"},
         {SPLIT("[a&&b]"), "'&&'"},
         {SPLIT("a*"), "empty text"},
         {SPLIT("(a"), "in the pattern"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        char *text = xstrdup(cases[i][0]);
-        for (char *at = text; (at = strchr(at, '`'));) *at = '"';
-        json_t *files = good_files(), *patch = json_loads(text, 0, NULL);
+        json_t *files = good_files(), *patch = parse_quoted(cases[i][0]);
         assert_int_equal(json_object_update_recursive(json_object_get(files, "tokenizer.json"), patch), 0);
         expect_refusal(files, cases[i][1]);
         json_decref(patch);
         json_decref(files);
-        free(text);
     }
 }
 
@@ -68,15 +66,6 @@ static void missing_and_broken_files_are_named(void **state) {
     expect_refusal(files, "--tokenizer");
     json_decref(files);
     free(whole);
-}
-
-/* Takes `files`. */
-static Tokenizer *open_good(json_t *files) {
-    Error error;
-    Tokenizer *tokenizer = open_files(files, &error);
-    if (!tokenizer) fail_msg("%s", error.message);
-    json_decref(files);
-    return tokenizer;
 }
 
 static TokenList encode(const Tokenizer *tokenizer, const char *text, size_t size) {
@@ -134,7 +123,7 @@ static void long_runs_come_back_unchanged(void **state) {
         Buffer text = {0}, back = {0};
         while (text.size < 500000) buffer_puts(&text, units[i]);
         TokenList tokens = encode(tokenizer, text.data, text.size);
-        detokenize_all(tokenizer, tokens.ids, tokens.count, false, &back);
+        detokenize_all(tokenizer, tokens.ids, tokens.count, &back);
         assert_true(strcmp(buffer_text(&back), text.data) == 0);
         free(tokens.ids);
         buffer_free(&text);

@@ -38,12 +38,11 @@ static json_t *encode(const Tokenizer *tokenizer, const json_t *text, bool add_s
 }
 
 static json_t *decode(const Tokenizer *tokenizer, const json_t *list, bool skip_special_tokens) {
-    int32_t ids[256];
-    size_t count = json_array_size(list);
-    CHECK(count <= COUNT_OF(ids));
-    for (size_t i = 0; i < count; i++) ids[i] = (int32_t)json_integer_value(json_array_get(list, i));
+    Detokenizer detokenizer = {.tokenizer = tokenizer, .skip_special_tokens = skip_special_tokens};
     Buffer text = {0};
-    detokenize_all(tokenizer, ids, count, skip_special_tokens, &text);
+    for (size_t i = 0; i < json_array_size(list); i++)
+        detokenizer_push(&detokenizer, (int32_t)json_integer_value(json_array_get(list, i)), &text);
+    detokenizer_finish(&detokenizer, &text);
     return take_string(&text);
 }
 
@@ -71,10 +70,8 @@ static void matches_transformers(void **state) {
     const Case *test = *state;
     const json_t *record = json_array_get(test->recorded, test->index), *item;
     const json_t *texts = json_object_get(json_array_get(test->recorded, 0), "texts");
-    json_t *files = recorded_files(test->recorded, test->index);
-    Error error;
-    Tokenizer *tokenizer = open_files(files, &error);
-    if (!tokenizer) fail_msg("%s", error.message);
+    Tokenizer *tokenizer = open_good(recorded_files(test->recorded, test->index));
+
     check_vocabulary(tokenizer, record);
     expect(json_object_get(record, "framed"), encode(tokenizer, json_array_get(texts, 1), true));
     size_t i;
@@ -86,7 +83,6 @@ static void matches_transformers(void **state) {
         expect(json_array_get(item, 2), decode(tokenizer, json_array_get(item, 0), true));
     }
     tokenizer_close(tokenizer);
-    json_decref(files);
 }
 
 int main(void) {

@@ -12,9 +12,8 @@ static size_t below(uint64_t *random, size_t bound) { return mix64((*random)++) 
 
 static void pieces_are_whole_characters_and_join_up(void **state) {
     (void)state;
-    Error error;
-    json_t *recorded = recorded_read(), *files = recorded_files(recorded, 1);
-    Tokenizer *tokenizer = open_files(files, &error);
+    json_t *recorded = recorded_read();
+    Tokenizer *tokenizer = open_good(recorded_files(recorded, 1));
     uint64_t random = 0;
     Detokenizer detokenizer = {.tokenizer = tokenizer};
     Buffer bytes = {0}, text = {0}, expected = {0};
@@ -40,7 +39,6 @@ static void pieces_are_whole_characters_and_join_up(void **state) {
     buffer_free(&text);
     buffer_free(&expected);
     tokenizer_close(tokenizer);
-    json_decref(files);
     json_decref(recorded);
 }
 
@@ -63,13 +61,17 @@ static size_t longest_at(const char *const *stops, const char *text, size_t end,
 static bool check_stream(uint64_t *random) {
     char words[STOPS][8], text[TEXT_SIZE + 1];
     const char *stops[STOPS] = {words[0], words[1], words[2]};
-    for (int i = 0; i < STOPS; i++) random_word(random, words[i], below(random, 7));
+    size_t sizes[STOPS];
+    for (int i = 0; i < STOPS; i++) {
+        sizes[i] = below(random, 7);
+        random_word(random, words[i], sizes[i]);
+    }
     random_word(random, text, TEXT_SIZE);
     bool include = below(random, 2);
     size_t passed = below(random, 8), end = passed + 1;
     while (end <= TEXT_SIZE && !longest_at(stops, text, end, false)) end++;
 
-    StopMatcher *matcher = stop_matcher_open(&(StopMatcherOptions){stops, NULL, STOPS, include});
+    StopMatcher *matcher = stop_matcher_open(&(StopMatcherOptions){stops, sizes, STOPS, include});
     Buffer output = {0};
     stop_matcher_pass(matcher, text, passed, &output);
     int found = NO_STOP;

@@ -17,15 +17,6 @@ typedef struct {
     atomic_int faults;
 } Trial;
 
-static Tokenizer *open_recorded(const json_t *recorded, size_t index) {
-    json_t *files = recorded_files(recorded, index);
-    Error error;
-    Tokenizer *tokenizer = open_files(files, &error);
-    if (!tokenizer) fail_msg("%s", error.message);
-    json_decref(files);
-    return tokenizer;
-}
-
 static bool allows_trusted(const void *context, int32_t id, uint8_t least_trust) {
     (void)context;
     (void)id;
@@ -77,7 +68,7 @@ static void growing_texts_get_the_same_tokens_on_several_threads(void **state) {
     const json_t *recorded = *state;
     Pool *pool = pool_open(4);
     for (size_t i = 1; i < json_array_size(recorded); i++) {
-        Tokenizer *tokenizer = open_recorded(recorded, i);
+        Tokenizer *tokenizer = open_good(recorded_files(recorded, i));
         Trial trial = {tokenizer, json_object_get(json_array_get(recorded, 0), "texts"),
                        .cache = token_cache_open(SMALL_CACHE)};
         pool_run(pool, CONVERSATIONS, converse, &trial);
@@ -101,7 +92,7 @@ static size_t growth(const Tokenizer *tokenizer, TokenCache *cache, const char *
 }
 
 static void a_hit_needs_the_salt_and_the_segments_before(void **state) {
-    Tokenizer *tokenizer = open_recorded(*state, 1);
+    Tokenizer *tokenizer = open_good(recorded_files(*state, 1));
     TokenCache *cache = token_cache_open(SMALL_CACHE);
     size_t first = growth(tokenizer, cache, "a", "one");
     size_t second = growth(tokenizer, cache, "a", "one</s>secret");
