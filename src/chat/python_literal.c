@@ -1,4 +1,4 @@
-/* Each token is spelled anew, and the JSON scanner then judges the structure. */
+/* Recursive descent that writes JSON as it goes. The JSON scanner then refuses keys that are no strings. */
 #include "chat/python_literal.h"
 
 #include <ctype.h>
@@ -14,6 +14,7 @@
 typedef struct {
     const char *at, *end;
     Buffer *out;
+    int depth; /* open brackets */
 } Source;
 
 /* Appends the character that from `least` to `most` digits name. */
@@ -108,28 +109,72 @@ static bool read_word(Source *source) {
     return ok;
 }
 
-/* A comma may come before a closing bracket. */
-static void read_mark(Source *source, bool after_comma) {
-    char byte = *source->at++;
-    if (after_comma && strchr(")]}", byte)) buffer_truncate(source->out, source->out->size - 1);
-    buffer_putc(source->out, (char)(byte == '(' ? '[' : byte == ')' ? ']' : byte));
+static void skip_space(Source *source) {
+    while (source->at < source->end && is_space(*source->at)) source->at++;
+}
+
+/* Whether `mark` comes next, after any space. If so, it is passed. */
+static bool take(Source *source, char mark) {
+    skip_space(source);
+    bool found = source->at < source->end && *source->at == mark;
+    source->at += found;
+    return found;
+}
+
+static bool read_value(Source *source);
+
+static bool read_member(Source *source) {
+    if (!read_value(source) || !take(source, ':')) return false;
+    buffer_putc(source->out, ':');
+    return read_value(source);
+}
+
+/* Reads up to and with `close`. A comma may follow the last item. */
+static bool read_items(Source *source, bool (*read_item)(Source *), char close, bool *has_comma) {
+    *has_comma = false;
+    while (!take(source, close)) {
+        if (*has_comma) buffer_putc(source->out, ',');
+        if (!read_item(source)) return false;
+        if (!take(source, ',')) return take(source, close);
+        *has_comma = true;
+    }
+    return true;
+}
+
+/* After the opening bracket. */
+static bool read_brackets(Source *source, char close) {
+    if (source->depth == JSON_SCAN_MAX_DEPTH) return false;
+    Buffer *out = source->out;
+    bool is_dict = close == '}', has_comma;
+    buffer_putc(out, is_dict ? '{' : '[');
+    size_t items_at = out->size;
+
+    source->depth++;
+    if (!read_items(source, is_dict ? read_member : read_value, close, &has_comma)) return false;
+    source->depth--;
+
+    bool only_groups = close == ')' && !has_comma && out->size > items_at;
+    if (only_groups) {
+        memmove(out->data + items_at - 1, out->data + items_at, out->size - items_at);
+        buffer_truncate(out, out->size - 1);
+    } else {
+        buffer_putc(out, is_dict ? '}' : ']');
+    }
+    return true;
+}
+
+static bool read_value(Source *source) {
+    if (take(source, '[')) return read_brackets(source, ']');
+    if (take(source, '(')) return read_brackets(source, ')');
+    if (take(source, '{')) return read_brackets(source, '}');
+    if (source->at == source->end) return false;
+    return *source->at == '"' || *source->at == '\'' ? read_string(source) : read_word(source);
 }
 
 bool python_literal_to_json(Buffer *out, const char *text, size_t size) {
-    Source source = {text, text + size, out};
+    Source source = {.at = text, .end = text + size, .out = out};
     size_t start = out->size;
-    for (char last = 0; source.at < source.end;) {
-        char byte = *source.at;
-        if (is_space(byte)) {
-            source.at++;
-            continue;
-        }
-        if (byte && strchr("()[]{},:", byte))
-            read_mark(&source, last == ',');
-        else if (is_in_word(last) ||
-                 !(byte == '"' || byte == '\'' ? read_string(&source) : read_word(&source)))
-            return false; /* two words would run together in the JSON */
-        last = byte;
-    }
-    return json_is_valid(buffer_text(out) + start, out->size - start);
+    if (!read_value(&source)) return false;
+    skip_space(&source);
+    return source.at == source.end && json_is_valid(buffer_text(out) + start, out->size - start);
 }
