@@ -10,6 +10,7 @@ enum { SLOT_TOKENS = 13, POSITIONS = SLOT_TOKENS + 3 /* with one draft */ };
 
 static Buffer stream;
 static size_t mask_bytes;
+static bool has_followed_masks;
 
 /* The linker puts these in the place of the team's functions, which would need sockets and a thread. */
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
@@ -92,6 +93,11 @@ static void submit(Backend *backend, const Step *step) {
 static void supply_masks(Backend *backend, const uint32_t *masks) {
     (void)backend;
     touch(masks, mask_bytes > 0, mask_bytes);
+    /* Once, for test_replay.py: a seed that no longer fits the structs would be refused unnoticed. */
+    if (mask_bytes && !has_followed_masks) {
+        fputs("A step got as far as its masks\n", stderr);
+        has_followed_masks = true;
+    }
 }
 
 static bool wait_for_step(Backend *backend, StepResult *result, Error *error) {

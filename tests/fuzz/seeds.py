@@ -116,13 +116,13 @@ def requests():
         "max_tokens": 90, "min_tokens": 1, "n": 2, "seed": 1, "temperature": 0.5, "top_p": 0.5, "top_k": 2,
         "stop": ["So", "é!"], "stop_token_ids": [3], "logit_bias": {"5": 1}, "prompt_logprobs": 1,
         "include_stop_str_in_output": True, "return_token_ids": True, "truncate_prompt_tokens": 40,
-        "bad_words": ["no"], "allowed_token_ids": [1, 2], "priority": 1, "cache_salt": "s",
+        "bad_words": ["no"], "priority": 1, "cache_salt": "s",
     }  # fmt: skip
     schema = {"type": "object", "properties": {"s": {"$ref": "#/$defs/s"}}, "$defs": {"s": {"enum": ["a"]}}}
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
     hello = {"messages": [{"role": "user", "content": "Hello"}], "tools": tools}
     bodies = [
-        (0, {"prompt": ["ab", [1, 2]], "echo": True, "logprobs": 2, **options}),
+        (0, {"prompt": ["ab", [1, 2]], "echo": True, "logprobs": 2, "allowed_token_ids": [1, 2], **options}),
         (0, {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}),
         *((0, {"prompt": [1], "structured_outputs": {kind: value}}) for kind, value in
           {"regex": "a+", "choice": ["a"], "grammar": 'root ::= "a"', "json": schema}.items()),
@@ -160,11 +160,14 @@ def grammar():
         yield schema_rule(random_schema(Random(seed), "object" if style else None), **style)
 
 
+LIMITS_BYTES = 144  # sizeof(Limits), the largest of an order's fields
+
+
 def ranks():
     """After the order to load: each kind of order, and a whole step with its masks and its wait."""
 
     def order(kind, fields=b"", records=b""):
-        body = struct.pack("<Q120s", kind, fields) + records
+        body = struct.pack(f"<Q{LIMITS_BYTES}s", kind, fields) + records
         return struct.pack("<II", 0, len(body)) + body
 
     load = order(0, struct.pack("<i", 1))

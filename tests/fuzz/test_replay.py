@@ -15,8 +15,7 @@ def seeds(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("target", [target.__name__ for target in TARGETS])
-def test_seeds_pass(seeds, target):
+def replay(seeds, target):
     inputs = sorted((seeds / target).iterdir())
     done = subprocess.run(
         [BINARY.parent / "tests" / f"fuzz_{target}", *inputs],
@@ -27,3 +26,13 @@ def test_seeds_pass(seeds, target):
         errors="replace",
     )
     assert done.returncode == 0 and str(inputs[-1]) in done.stderr, done.stderr[-3000:]
+    return done.stderr
+
+
+@pytest.mark.parametrize("target", [target.__name__ for target in TARGETS])
+def test_seeds_pass(seeds, target):
+    replay(seeds, target)
+
+
+def test_the_seed_of_a_step_is_not_refused(seeds):
+    assert "as far as its masks" in replay(seeds, "ranks"), "a struct has changed: see ranks() in seeds.py"
