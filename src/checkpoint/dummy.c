@@ -20,26 +20,24 @@ typedef struct {
 
 static uint64_t name_key(const char *name, uint64_t seed) { return XXH64(name, strlen(name), seed); }
 
-static uint64_t code_word(uint64_t key, uint64_t keep, uint64_t add) { return (mix64(key) & keep) + add; }
+/* Turns E4M3's two NaNs into its largest values. */
+static uint64_t without_nans(uint64_t word) {
+    return word ^ (((word & 0x7F * EACH_BYTE) + EACH_BYTE) >> 7 & EACH_BYTE);
+}
+
+static uint64_t code_word(uint64_t key, uint64_t keep, uint64_t add, bool is_fp8) {
+    return is_fp8 ? without_nans(mix64(key)) : (mix64(key) & keep) + add;
+}
 
 static void fill_codes(const Dummy *dummy, uint64_t key, uint8_t *codes, size_t bytes) {
     uint64_t keep = dummy->keep, add = dummy->add;
+    bool is_fp8 = dummy->matrix.format.code == CODE_FP8;
     for (size_t i = 0; i < bytes / 8; i++) {
-        uint64_t word = code_word(key + i, keep, add);
+        uint64_t word = code_word(key + i, keep, add, is_fp8);
         memcpy(codes + 8 * i, &word, 8);
     }
-    uint64_t last = code_word(key + bytes / 8, keep, add);
+    uint64_t last = code_word(key + bytes / 8, keep, add, is_fp8);
     memcpy(codes + bytes / 8 * 8, &last, bytes % 8);
-}
-
-/* Turns E4M3's two NaNs into its largest values. */
-static void remove_nans(uint8_t *codes, size_t bytes) {
-    for (size_t i = 0; i < bytes; i += 8) {
-        uint64_t word;
-        memcpy(&word, codes + i, 8);
-        word ^= ((word & 0x7F * EACH_BYTE) + EACH_BYTE) >> 7 & EACH_BYTE;
-        memcpy(codes + i, &word, 8);
-    }
 }
 
 /* The random sign also cancels the mean of symmetric codes, which run from -8 to 7. */
@@ -57,7 +55,6 @@ static void read_rows(const Matrix *matrix, int first_row, int rows, MatrixRows 
     for (size_t r = 0; r < (size_t)rows; r++) {
         uint64_t key = mix64(dummy->key + (uint64_t)first_row + r);
         fill_codes(dummy, key, out.codes + r * row_bytes, row_bytes);
-        if (matrix->format.code == CODE_FP8) remove_nans(out.codes + r * row_bytes, row_bytes);
         for (size_t g = 0; g < groups; g++) {
             uint64_t bits = mix64(key - 1 - g);
             out.scales[r * groups + g] = random_scale(dummy, bits);

@@ -12,7 +12,14 @@
 /* The workers' buffers on the GPU come out of what the memory plan leaves to the driver. */
 enum { PIECE_BYTES = 4 << 20, MAX_WORKERS = 24 };
 
-/* Each worker has a buffer on both sides, and an event that says when the host's is free again. */
+/* A worker fills one of its buffers on the host while the other is being copied. */
+enum { HOST_BUFFERS = 2 };
+
+typedef struct {
+    unsigned pieces;                  /* that it has read */
+    cudaEvent_t copied[HOST_BUFFERS]; /* after which each buffer is free again */
+} Worker;
+
 struct Transfer {
     MatrixUpload *pieces;
     size_t count, capacity;
@@ -24,7 +31,7 @@ struct Transfer {
     Pool *pool;
     size_t buffer_bytes;
     uint8_t *host, *device;
-    cudaEvent_t *copied;
+    Worker workers[MAX_WORKERS];
     Progress progress;
     atomic_size_t done_bytes;
     _Atomic cudaError_t failure;
@@ -84,7 +91,9 @@ static void transfer_one(void *context, int index, int worker) {
     Transfer *transfer = context;
     const MatrixUpload *upload = &transfer->pieces[transfer->first + index];
     const Matrix *matrix = upload->matrix;
-    uint8_t *host = transfer->host + worker * transfer->buffer_bytes;
+    unsigned turn = transfer->workers[worker].pieces++ % HOST_BUFFERS;
+    cudaEvent_t copied = transfer->workers[worker].copied[turn];
+    uint8_t *host = transfer->host + (worker * HOST_BUFFERS + turn) * transfer->buffer_bytes;
     uint8_t *device = transfer->device + worker * transfer->buffer_bytes;
     PackRows pack = {.to = upload->to,
                      .first_row = upload->to_first,
@@ -97,7 +106,7 @@ static void transfer_one(void *context, int index, int worker) {
     if (upload->host) pack.to.tiles = transfer->workspace + (upload->to.tiles - upload->host);
 
     cudaSetDevice(transfer->gpu_index);
-    cudaEventSynchronize(transfer->copied[worker]);
+    cudaEventSynchronize(copied);
     if (upload->transposed) {
         read_transposed(upload, (Bf16 *)host);
         pack.format.code = CODE_BF16;
@@ -107,7 +116,7 @@ static void transfer_one(void *context, int index, int worker) {
         matrix->read(matrix, upload->first, upload->rows, place_rows(upload, host));
     }
     cudaMemcpyAsync(device, host, staged_bytes(upload), cudaMemcpyHostToDevice, transfer->stream);
-    cudaEventRecord(transfer->copied[worker], transfer->stream);
+    cudaEventRecord(copied, transfer->stream);
     pack_rows(&pack, transfer->stream);
 
     cudaError_t status = cudaGetLastError();
@@ -143,17 +152,18 @@ static void *transfer_all(void *context) {
 static bool open_workers(Transfer *transfer, Error *error) {
     transfer->pool = pool_open(MIN(machine_processors(""), MAX_WORKERS));
     int workers = pool_threads(transfer->pool);
-    transfer->copied = xcalloc(workers, sizeof(cudaEvent_t));
-    for (int i = 0; i < workers; i++) cudaEventCreateWithFlags(&transfer->copied[i], cudaEventDisableTiming);
+    for (Worker *worker = transfer->workers; worker < transfer->workers + workers; worker++)
+        for (int i = 0; i < HOST_BUFFERS; i++)
+            cudaEventCreateWithFlags(&worker->copied[i], cudaEventDisableTiming);
     size_t bytes = workers * transfer->buffer_bytes;
     return cuda_check(cudaStreamCreateWithFlags(&transfer->stream, cudaStreamNonBlocking), error) &&
-           cuda_check(cudaMallocHost((void **)&transfer->host, bytes), error) &&
+           cuda_check(cudaMallocHost((void **)&transfer->host, HOST_BUFFERS * bytes), error) &&
            cuda_check(cudaMalloc((void **)&transfer->device, bytes), error);
 }
 
 static void transfer_free(Transfer *transfer) {
-    for (int i = 0; i < pool_threads(transfer->pool); i++) cudaEventDestroy(transfer->copied[i]);
-    free((void *)transfer->copied);
+    for (int worker = 0; worker < pool_threads(transfer->pool); worker++)
+        for (int i = 0; i < HOST_BUFFERS; i++) cudaEventDestroy(transfer->workers[worker].copied[i]);
     if (transfer->stream) cudaStreamDestroy(transfer->stream);
     cudaFreeHost(transfer->host);
     cudaFree(transfer->device);
