@@ -139,12 +139,13 @@ void plan_sorted_experts(Planner *planner, const ExpertsOp *op, const ExpertRows
 enum { SHARED_WARPS = 4, ROUTED_WARPS = MAX_DOWN_WARPS - SHARED_WARPS, MAX_DOWN_STRIPS = 8 };
 
 /* The direct kernels read an expert once for each of its tokens. From five tokens on, that pays only where
- * few share one, and a sorted run's rows leave the streaming GEMV too little room. */
+ * very few share one; or few, if a sorted run's rows leave the streaming GEMV too little room. */
 static bool has_few_tokens(const Gpu *gpu, const GpuMlp *experts, const Route *route, int tokens) {
     _Static_assert((int)FEW_DIRECT_TOKENS <= NOTICE_TOKENS, "offloading announces no more");
     if (tokens <= FEW_DIRECT_TOKENS) return true;
-    return tokens <= GEMV_TOKENS && 2 * tokens * route->top_k <= route->expert_count &&
-           !experts->gate.offloaded && (gpu_has_small_sms(gpu) || has_long_rows(experts->down.n));
+    int experts_per_pair = gpu_has_small_sms(gpu) || has_long_rows(experts->down.n) ? 2 : 4;
+    return tokens <= GEMV_TOKENS && experts_per_pair * tokens * route->top_k <= route->expert_count &&
+           !experts->gate.offloaded;
 }
 
 bool runs_experts_directly(const Gpu *gpu, const ExpertsOp *op, int tokens) {

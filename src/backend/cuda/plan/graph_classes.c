@@ -7,9 +7,10 @@ static int next_context(StepClass class) {
     return class.context == 2048 && class.entries <= 2 ? 8192 / class.entries : 0;
 }
 
-/* Padding costs little while a step is bound by reading weights, so steps are coarser up to 64 entries. */
+/* The direct expert kernels read weights for a padding row too. With more entries, padding costs little while
+ * a step is bound by reading weights, so steps are coarser up to 64. */
 static int next_entries(int entries) {
-    if (entries < 4) return entries + 1;
+    if (entries < 8) return entries + 1;
     int power = 1 << (31 - __builtin_clz(entries));
     return entries + (entries < 64 ? power / 2 : MAX(16, power / 8));
 }
