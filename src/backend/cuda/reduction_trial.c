@@ -5,7 +5,7 @@
 enum { MAX_DELAY_NS = 4000 };
 
 /* Each part of the block has SLOT_VALUES floats. */
-enum { RESIDUAL, EXPECTED, SUMS, COUNTS, NCCL_TERMS, PARTS };
+enum { RESIDUAL, EXPECTED, SUMS, COUNTS, NCCL_TERMS, NORM_WEIGHTS, NORMED, PARTS };
 
 static View part(const ReductionTrial *trial, int index, BufferId id) {
     return (View){.id = id, .data = trial->block + index * SLOT_VALUES, .elements = SLOT_VALUES};
@@ -32,8 +32,12 @@ static void add_reduction(const ReductionTrial *trial, Planner *planner, const T
                         (Collective){.kind = COLLECTIVE_SUM_BF16, .data = sums.out.data, .count = values});
         return;
     }
-    sums.out = part(trial, RESIDUAL, BUFFER_RESIDUAL);
-    task = plan_fused_all_reduce(planner, sums, &options->slots);
+    bool may_norm = gpu_has_clusters(planner->gpu) && sums.width <= MAX_FUSED_NORM_WIDTH;
+    if (options->varied && may_norm && (dice >> 40) % 2) {
+        sums.norm = (Norm){.kind = NORM_RMS, .weight = trial->block + NORM_WEIGHTS * SLOT_VALUES, .eps = 1};
+        sums.out = part(trial, NORMED, BUFFER_NORMED);
+    }
+    task = plan_fused_all_reduce(planner, sums, part(trial, RESIDUAL, BUFFER_RESIDUAL), &options->slots);
     task->fused_all_reduce.polls_sums = !options->varied || (dice >> 32) % 4;
     task->fused_all_reduce.guard = trial->executor.device->guard;
 }

@@ -46,6 +46,8 @@ bool gpu_configure(Gpu *gpu, const GpuOptions *options, Error *error);
 /* Whether an SM has room for only one block of the usual size, as on every card with 100 KB. */
 static inline bool gpu_has_small_sms(const Gpu *gpu) { return gpu->shared_per_sm < 128 * 1024; }
 
+static inline bool gpu_has_clusters(const Gpu *gpu) { return gpu->pdl; } /* both came with sm_90 */
+
 /* As in Limits. Scaling a group's sums takes time from Hopper's tensor cores, so with shorter groups BF16 is
  * faster there. */
 static inline int gpu_fp8_group(const Gpu *gpu) { return gpu->wgmma ? 128 : 32; }

@@ -73,7 +73,30 @@ static NormOp rows_of(const Pass *pass, View x) {
     return (NormOp){.x = x, .rows = pass->count, .width = pass->program->hidden, .pending = pass->pending};
 }
 
+static void add_fused_all_reduce(Pass *pass, Norm norm) {
+    NormOp op = rows_of(pass, pass->sums);
+    op.norm = norm;
+    if (norm.kind != NORM_NONE) {
+        op.out = pass->normed = planner_buffer(pass->planner, BUFFER_NORMED, op.rows, op.width);
+        pass->normed_fp8 = (View){0};
+    }
+    plan_fused_all_reduce(pass->planner, op, pass->residual, &pass->plan->peer_slots);
+    pass->pending = (Pending){0};
+    pass->unreduced = false;
+}
+
+/* It adds up the squares in another order than the norm's own kernel does. */
+static bool all_reduce_can_norm(const Pass *pass, Norm norm) {
+    return norm.kind == NORM_RMS && pass->program->hidden <= MAX_FUSED_NORM_WIDTH &&
+           gpu_has_clusters(pass->planner->gpu) && !pass->planner->gpu->invariant;
+}
+
 static void add_and_norm(Pass *pass, Norm norm) {
+    if (pass->unreduced) {
+        bool norms = all_reduce_can_norm(pass, norm);
+        add_fused_all_reduce(pass, norms ? norm : (Norm){0});
+        if (norms) return;
+    }
     if (norm.kind == NORM_NONE && !pass->pending.add.values) return;
     NormOp op = rows_of(pass, pass->residual);
     op.norm = norm;
@@ -114,13 +137,6 @@ void pass_output(const Pass *pass, const GpuMatrix *matrix, View x, float scale)
                                       .scale = scale});
 }
 
-static void add_fused_all_reduce(Pass *pass) {
-    NormOp op = rows_of(pass, pass->sums);
-    op.out = pass->residual;
-    plan_fused_all_reduce(pass->planner, op, &pass->plan->peer_slots);
-    pass->pending = (Pending){0};
-}
-
 /* The order in which NCCL adds depends on the size of the step. Where that must not show, every rank gathers
  * all the partial sums, and the next norm adds them in the order of the ranks. */
 static void add_nccl_all_reduce(Pass *pass) {
@@ -156,8 +172,10 @@ void pass_all_reduce(Pass *pass, const GpuLayer *layer) {
     if (!pass_reduces(pass, layer) || pass->only_stores) return;
     if (pass->background_sums.elements)
         add_background_all_reduce(pass);
+    else if (fuses_all_reduce(pass) && layer->op->mixer)
+        add_fused_all_reduce(pass, (Norm){0});
     else if (fuses_all_reduce(pass))
-        add_fused_all_reduce(pass);
+        pass->unreduced = true;
     else if (pass->program->ranks > 1)
         add_nccl_all_reduce(pass);
 }

@@ -23,6 +23,7 @@ typedef struct {
     View sums;            /* where operations add their results: the residual stream itself, with one rank */
     View background_sums; /* only for one of two halves (halves.h) */
     Pending pending;
+    bool unreduced;          /* the sums and the pending add are left to the next norm's fused all-reduce */
     View normed, normed_fp8; /* the latest norm's result; the second with Planner.fp8_inputs */
     PassStreams streams;
 
@@ -53,8 +54,8 @@ void pass_output(const Pass *pass, const GpuMatrix *matrix, View x, float scale)
 /* Whether the ranks, real or imitated, sum their results after the layer. */
 bool pass_reduces(const Pass *pass, const GpuLayer *layer);
 
-/* Sums the ranks' results, if that is due after the layer. Their addition to the residual stream may be left
- * pending. */
+/* Sums the ranks' results, if that is due after the layer. That, or their addition to the residual stream,
+ * may be left to the next pass_input or pass_flush. */
 void pass_all_reduce(Pass *pass, const GpuLayer *layer);
 
 /* Completes the residual stream. */

@@ -55,21 +55,28 @@ static bool has_one_addend(const TaskList *list, BufferId sums) {
     return true;
 }
 
-Task *plan_fused_all_reduce(Planner *planner, NormOp op, const PeerSlots *slots) {
+Task *plan_fused_all_reduce(Planner *planner, NormOp op, View residual, const PeerSlots *slots) {
     int values = op.rows * op.width;
     CHECK(values <= SLOT_VALUES && op.width % PACK_VALUES == 0);
     CHECK(!op.pending.add.values || op.pending.add.rows);
     bool may_poll = has_one_addend(planner->list, op.x.id) && !op.pending.add.values;
-    Task *task =
-        planner_add(planner, TASK_FUSED_ALL_REDUCE, launch_for_each(values / PACK_VALUES, FUSED_THREADS));
+    bool norms = op.norm.kind != NORM_NONE;
+    CHECK(!norms || (op.norm.kind == NORM_RMS && op.width <= MAX_FUSED_NORM_WIDTH));
+    int row_blocks = CEIL_DIV(op.width, FUSED_BLOCK_VALUES);
+    Launch by_rows = {
+        .grid = {.x = row_blocks, .y = op.rows}, .threads = FUSED_THREADS, .cluster = row_blocks};
+    Task *task = planner_add(planner, TASK_FUSED_ALL_REDUCE,
+                             norms ? by_rows : launch_for_each(values / PACK_VALUES, FUSED_THREADS));
     task->reads = task->writes = BUFFER_BIT(BUFFER_PACK_COUNTS);
-    task->optional_reads = may_poll ? BUFFER_BIT(op.out.id) | BUFFER_BIT(BUFFER_PACK_COUNTS) : 0;
+    task->optional_reads = may_poll ? BUFFER_BIT(residual.id) | BUFFER_BIT(BUFFER_PACK_COUNTS) : 0;
     task->fused_all_reduce = (FusedAllReduce){.slots = *slots,
                                               .sums = task_updates(task, op.x, values),
-                                              .residual = task_updates(task, op.out, values),
+                                              .residual = task_updates(task, residual, values),
                                               .rows = op.rows,
                                               .hidden = op.width,
-                                              .pending = bind_pending(task, &op.pending)};
+                                              .pending = bind_pending(task, &op.pending),
+                                              .norm = op.norm,
+                                              .normed = norms ? task_writes(task, op.out, values) : NULL};
     return task;
 }
 

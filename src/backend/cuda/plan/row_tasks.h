@@ -19,8 +19,9 @@ void plan_norm(Planner *planner, NormOp op);
 /* The first part of an all-reduce: out = x + the pending add, and x is emptied. */
 void plan_all_reduce(Planner *planner, NormOp op, Collective collective);
 
-/* out += the sum over the ranks of x + the pending add, and x is emptied. */
-Task *plan_fused_all_reduce(Planner *planner, NormOp op, const PeerSlots *slots);
+/* residual += the sum over the ranks of x + the pending add, and x is emptied. With an RMS norm, `out` is the
+ * normed residual, which is at most MAX_FUSED_NORM_WIDTH wide. */
+Task *plan_fused_all_reduce(Planner *planner, NormOp op, View residual, const PeerSlots *slots);
 
 /* x *= sigmoid(gates). BF16 gates are one for each value, and FP32 ones are one for each row. */
 typedef struct {

@@ -69,48 +69,128 @@ struct ExpertTerms {
     }
 };
 
-/* For up to RANKS ranks. With polls_sums, all but its writes to the sums, the counts and the residual stream
- * comes before the PDL wait. */
+/* A thread's part of the residual stream, for up to RANKS ranks. */
+template <int RANKS> struct ReducedPack {
+    Pack residual = {};
+    uint32_t count;
+
+    /* With polls_sums, all of this comes before the PDL wait. */
+    __device__ __forceinline__ void reduce(const FusedAllReduce &p, int pack) {
+        int first = pack * PACK_VALUES;
+        ExpertTerms experts(p, first);
+        if (!p.polls_sums) pdl_wait();
+
+        /* This rank's term. */
+        count = __ldcg(p.slots.counts + pack);
+        residual = load_pack(p.residual + first);
+        Pack sums;
+        if (!p.polls_sums || !poll_sums(p.sums + first, sums)) {
+            pdl_wait();
+            sums = load_pack(p.sums + first);
+        }
+        experts.add(p, first, sums);
+
+        /* Exchange and add. */
+        uint4 terms[RANKS];
+        exchange_pack(p.slots, p.guard, pack, count, sums, p.slots.share, terms);
+#pragma unroll
+        for (int rank = 0; rank < RANKS; rank++)
+            if (rank < p.slots.ranks) add_term(residual, terms[rank]);
+    }
+
+    /* After the PDL wait. */
+    __device__ __forceinline__ void write(const FusedAllReduce &p, int pack) const {
+        Pack empty;
+#pragma unroll
+        for (float &value : empty.values) value = UNTOUCHED_SUM;
+        store_pack(p.residual + pack * PACK_VALUES, residual);
+        store_pack(p.sums + pack * PACK_VALUES, empty);
+        __stcg(p.slots.counts + pack, count + 1);
+    }
+};
+
 template <int RANKS>
 static __global__ void __launch_bounds__(FUSED_THREADS)
     fused_all_reduce(const __grid_constant__ FusedAllReduce p) {
     pdl_launch_dependents();
     int pack = blockIdx.x * blockDim.x + threadIdx.x;
-    int first = pack * PACK_VALUES;
-    if (first >= p.rows * p.hidden) return;
-    ExpertTerms experts(p, first);
-    if (!p.polls_sums) pdl_wait();
+    if (pack * PACK_VALUES >= p.rows * p.hidden) return;
+    ReducedPack<RANKS> own;
+    own.reduce(p, pack);
+    pdl_wait();
+    own.write(p, pack);
+}
 
-    /* This rank's term. */
-    uint32_t count = __ldcg(p.slots.counts + pack);
-    Pack residual = load_pack(p.residual + first);
-    Pack sums;
-    if (!p.polls_sums || !poll_sums(p.sums + first, sums)) {
-        pdl_wait();
-        sums = load_pack(p.sums + first);
+/* A sum over the cluster, through its shared memory. The values announce themselves, since a barrier's fence
+ * would wait for the stores to other GPUs. The poll ends when the warps' bounded waits for those do. */
+struct ClusterSum {
+    static constexpr uint32_t EMPTY = UINT32_MAX;
+    uint32_t terms[32]; /* one for each warp */
+
+    /* The whole cluster calls both. */
+    __device__ __forceinline__ void clear() {
+#if __CUDA_ARCH__ >= 900
+        if (threadIdx.x < 32) terms[threadIdx.x] = threadIdx.x < gridDim.x * FUSED_THREADS / 32 ? EMPTY : 0;
+        __cluster_barrier_arrive();
+        __cluster_barrier_wait();
+#endif
     }
-    experts.add(p, first, sums);
 
-    /* Exchange and add. */
-    uint4 terms[RANKS];
-    exchange_pack(p.slots, p.guard, pack, count, sums, p.slots.share, terms);
+    __device__ __forceinline__ float of_magnitudes(float value) {
+        int lane = threadIdx.x % 32;
+        uint32_t term = __float_as_uint(warp_reduce(value, Add())) & INT32_MAX;
+#if __CUDA_ARCH__ >= 900
+        uint32_t *own = &terms[(blockIdx.x * FUSED_THREADS + threadIdx.x) / 32];
+        if (lane < gridDim.x) *(volatile uint32_t *)__cluster_map_shared_rank(own, lane) = term;
+#endif
+        do term = ((volatile uint32_t *)terms)[lane];
+        while (__any_sync(ALL_LANES, term == EMPTY));
+        return warp_reduce(__uint_as_float(term), Add());
+    }
+};
+
+template <int RANKS>
+static __global__ void __launch_bounds__(FUSED_THREADS)
+    fused_all_reduce_and_norm(const __grid_constant__ FusedAllReduce p) {
+    __shared__ ClusterSum row_sum;
+    pdl_launch_dependents();
+    int col = (blockIdx.x * FUSED_THREADS + threadIdx.x) * PACK_VALUES;
+    int pack = (blockIdx.y * p.hidden + col) / PACK_VALUES;
+    bool valid = col < p.hidden;
+    row_sum.clear();
+    Pack weight = valid ? load_pack(p.norm.weight + col) : Pack{};
+    ReducedPack<RANKS> own;
+    if (valid) own.reduce(p, pack);
+
+    /* The norm. */
+    const float *x = own.residual.values;
+    float squares = 0;
 #pragma unroll
-    for (int rank = 0; rank < RANKS; rank++)
-        if (rank < p.slots.ranks) add_term(residual, terms[rank]);
+    for (int i = 0; i < PACK_VALUES; i++) squares += x[i] * x[i];
+    float factor = rsqrtf(row_sum.of_magnitudes(squares) / p.hidden + p.norm.eps);
+    auto pair = [&](int i) {
+        return to_bf16x2(x[i] * factor * weight.values[i], x[i + 1] * factor * weight.values[i + 1]);
+    };
+    uint4 normed = {pair(0), pair(2), pair(4), pair(6)};
 
     pdl_wait();
-    store_pack(p.residual + first, residual);
-#pragma unroll
-    for (float &value : sums.values) value = UNTOUCHED_SUM;
-    store_pack(p.sums + first, sums);
-    __stcg(p.slots.counts + pack, count + 1);
+    if (!valid) return;
+    __stcg((uint4 *)p.normed + pack, normed);
+    own.write(p, pack);
+}
+
+template <int RANKS> static void launch_for_ranks(const Launch *launch, const FusedAllReduce *p) {
+    if (p->norm.kind == NORM_NONE)
+        launch_kernel<fused_all_reduce<RANKS>>(launch, *p);
+    else
+        launch_kernel<fused_all_reduce_and_norm<RANKS>>(launch, *p);
 }
 
 void launch_fused_all_reduce(const Launch *launch, const FusedAllReduce *p) {
     if (p->slots.ranks <= 4)
-        launch_kernel<fused_all_reduce<4>>(launch, *p);
+        launch_for_ranks<4>(launch, p);
     else
-        launch_kernel<fused_all_reduce<MAX_FUSED_RANKS>>(launch, *p);
+        launch_for_ranks<MAX_FUSED_RANKS>(launch, p);
 }
 
 static __global__ void __launch_bounds__(FUSED_THREADS) trial_terms(const TrialTerms p) {

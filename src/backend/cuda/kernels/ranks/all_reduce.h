@@ -9,6 +9,9 @@ C_BEGIN
 
 enum { FUSED_THREADS = 128 };
 
+/* With a norm, a cluster of blocks takes each row. */
+enum { FUSED_BLOCK_VALUES = FUSED_THREADS * (int)PACK_VALUES, MAX_FUSED_NORM_WIDTH = 8 * FUSED_BLOCK_VALUES };
+
 /* A thread for each pack: residual += the sum over the ranks of BF16(sums + the pending add). The sums are
  * left as UNTOUCHED_SUM. */
 typedef struct {
@@ -16,6 +19,10 @@ typedef struct {
     float *sums, *residual;
     int rows, hidden;
     PendingAdd pending; /* with `rows`, if any */
+
+    /* NORM_NONE; or from sm_90 on, the next RMS norm and its result. The grid is then (cluster, rows). */
+    Norm norm;
+    Bf16 *normed;
 
     /* Scheduled: the residual stream is complete, and with it every earlier reduction, and only its
      * predecessor adds to the sums, once to each. The kernel then sends each sum as soon as it appears,
