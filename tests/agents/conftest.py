@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from support.actor import write_actor
-from support.server import Server
+from support.server import GLM_PARSERS, Server
 
 SCRIPTS = {
     "[cue:calls]<think>": [
@@ -37,7 +37,6 @@ SCRIPTS = {
         "<tool_call>files__list</tool_call>",
     ],
 }
-PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
 
 
 @pytest.fixture(scope="session")
@@ -50,7 +49,7 @@ def actor_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def actor(actor_model):
     flags = ["--served-model-name", "actor", "--max-model-len", 4096, "--api-key", "sesame"]
-    with Server(actor_model, *PARSERS, *flags) as server:
+    with Server(actor_model, *GLM_PARSERS, *flags) as server:
         server.session.headers["X-Api-Key"] = "sesame"
         yield server
     assert server.process.returncode == 0, server.log
@@ -60,7 +59,7 @@ def actor(actor_model):
 def trained(shared):
     """A small GLM with the published template, and the chats that it has learned."""
     folder = shared / "models" / "glm4-moe-lite-w4g32"
-    with Server(folder, *PARSERS) as server:
+    with Server(folder, *GLM_PARSERS) as server:
         yield server, json.loads((folder / "expected.json").read_text())["chats"]
 
 

@@ -4,6 +4,7 @@ import json
 import uuid
 
 import pytest
+from support.prompts import prompt_of
 from support.server import Server
 
 CHAT, MESSAGES, RESPONSES = ROUTES = ["/v1/chat/completions", "/v1/messages", "/v1/responses"]
@@ -79,13 +80,6 @@ def said(server, route, body):
     return both[0]
 
 
-def prompt_of(server, route, body):
-    """The actor's template raises with what it has rendered."""
-    response = server.post(route, body | {"chat_template_kwargs": {"confess": True}})
-    assert "«" in response.text, response.text
-    return response.json()["error"]["message"].split("«")[1].split("»")[0]
-
-
 def prompt_tokens(server, route, body):
     usage = server.call(route, **body)["usage"]
     return usage.get("prompt_tokens") or usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
@@ -153,7 +147,7 @@ def test_thinking_is_turned_off(actor, route, fields):
 def test_earlier_reasoning_is_kept_on_request_and_its_loss_is_logged(actor_model):
     template = (
         "{% for m in messages %}{{ m.reasoning if clear_thinking is false }}{{ m.content }}{% endfor %}"
-        "{{ raise_exception('«' ~ clear_thinking ~ '»') if confess }}"
+        "{{ raise_exception('«' ~ clear_thinking ~ '»') if show_prompt }}"
     )
     edit = {"type": "clear_thinking_20251015"}
     wishes = [

@@ -4,6 +4,7 @@ import json
 import uuid
 
 import pytest
+from support.prompts import prompt_of
 
 
 def text(words):
@@ -31,18 +32,11 @@ def thinking(words):
 
 
 def prompt_of_messages(server, **body):
-    return reported_prompt(server, "/v1/messages", max_tokens=1, **body)
+    return prompt_of(server, "/v1/messages", body | {"max_tokens": 1})
 
 
 def prompt_of_responses(server, **body):
-    return reported_prompt(server, "/v1/responses", max_output_tokens=1, **body)
-
-
-def reported_prompt(server, path, **body):
-    """These formats cannot show a prompt, but a template's error can: it raises with what it has rendered."""
-    response = server.post(path, {**body, "chat_template_kwargs": {"confess": True}})
-    assert response.status_code == 400, response.text
-    return response.json()["error"]["message"].split("«")[1].split("»")[0]
+    return prompt_of(server, "/v1/responses", body | {"max_output_tokens": 1})
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}

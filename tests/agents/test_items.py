@@ -4,6 +4,7 @@ import typing
 
 import pytest
 from openai.types.beta.beta_response_input_item_param import BetaResponseInputItemParam
+from support.prompts import prompt_or_refusal
 
 PATH = "/v1/responses"
 ASK = {"role": "user", "content": "go"}
@@ -37,15 +38,8 @@ def item_samples():
             yield item
 
 
-def outcome(server, path, **body):
-    """The prompt in «», with which the actor's template raises, or another refusal."""
-    response = server.post(path, {**body, "chat_template_kwargs": {"confess": True}})
-    assert response.status_code == 400
-    return response.json()["error"]["message"]
-
-
 def test_no_item_is_skipped_in_silence(actor):
-    outcomes = {item["type"]: outcome(actor, PATH, input=[ASK, item]) for item in item_samples()}
+    outcomes = {item["type"]: prompt_or_refusal(actor, PATH, input=[ASK, item]) for item in item_samples()}
     refused = {kind for kind, text in outcomes.items() if text.startswith("input[1].")}
     assert refused == {
         "compaction",
@@ -61,10 +55,10 @@ def test_no_item_is_skipped_in_silence(actor):
 def test_additional_tools_are_as_those_at_the_top(actor, functions):
     scan, clock = ({"type": "function", **function} for function in functions)
     space = {"type": "namespace", "name": "files", "tools": [clock]}
-    wanted = outcome(actor, PATH, input=[ASK], tools=[scan, space])
+    wanted = prompt_or_refusal(actor, PATH, input=[ASK], tools=[scan, space])
     for top, added in ([], [scan, space]), ([scan], [space]):
         items = [{"type": "additional_tools", "role": "developer", "tools": added}, ASK]
-        assert outcome(actor, PATH, input=items, tools=top) == wanted
+        assert prompt_or_refusal(actor, PATH, input=items, tools=top) == wanted
         output = actor.call(PATH, input=items, tools=top)["output"]
         assert output[2]["arguments"] == '{"dir":"2024","depth":3}'
 
@@ -73,7 +67,7 @@ def test_a_namespace_is_described_once(actor, functions):
     scan, clock = ({"type": "function", **function} for function in functions)
 
     def with_tools(members, **more):
-        return outcome(
+        return prompt_or_refusal(
             actor, PATH, input=[ASK], tools=[{"type": "namespace", "name": "n", "tools": members, **more}]
         )
 
@@ -90,7 +84,8 @@ def test_an_update_of_the_configuration_takes_effect(actor):
 
 
 def test_a_tool_that_the_client_would_run_is_not_left_out(actor):
-    assert outcome(actor, PATH, input="go", tools=[{"type": "local_shell"}]).startswith("tools[0].type")
+    refusal = prompt_or_refusal(actor, PATH, input="go", tools=[{"type": "local_shell"}])
+    assert refusal.startswith("tools[0].type")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +98,6 @@ def test_a_tool_that_the_client_would_run_is_not_left_out(actor):
     ],
 )
 def test_blocks_that_hold_text(actor, block):
-    assert WORDS in outcome(
+    assert WORDS in prompt_or_refusal(
         actor, "/v1/messages", messages=[{"role": "user", "content": [block]}], max_tokens=1
     )

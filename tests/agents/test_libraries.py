@@ -7,9 +7,8 @@ import socket
 import pytest
 from pydantic import BaseModel
 from support.actor import write_actor
-from support.server import Server
+from support.server import GLM_PARSERS, Server
 
-PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
 QUESTION = "What time is it in Cologne?"
 # The model calls `clock` until it is shown the result. Then it reports, by a tool if there is one.
 TEMPLATE = (
@@ -44,7 +43,7 @@ class Report(BaseModel):
 def url(tmp_path_factory):
     folder = write_actor(tmp_path_factory.mktemp("reporter"), SCRIPTS, TEMPLATE)
     flags = ["--served-model-name", "reporter", "--max-model-len", 8192]
-    with Server(folder, *PARSERS, *flags, "--override-generation-config.temperature", 0) as server:
+    with Server(folder, *GLM_PARSERS, *flags, "--override-generation-config.temperature", 0) as server:
         yield server.url
     assert server.process.returncode == 0, server.log
 

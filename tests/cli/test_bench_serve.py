@@ -3,10 +3,11 @@
 import json
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.command import run_nibble
 from support.server import Server, free_port
+from support.stub_server import StubHandler, stub_server
 
 DIRECT = {"no_proxy": "*", "OPENAI_API_KEY": "unused"}
 TOKEN = b'data: {"choices": [{"text": "a"}], "usage": null}\n\n'
@@ -17,37 +18,37 @@ def usage(tokens):
 
 
 @pytest.fixture
-def bench(nibble, tmp_path):
+def bench(tmp_path):
     """Gives the finished process, with the rows of its JSON file as `cases`."""
 
     def run(url, *flags):
         path = tmp_path / "out.json"
-        done = nibble("bench", "serve", "--base-url", url, "--json", path, *flags, env=DIRECT)
+        done = run_nibble("bench", "serve", "--base-url", url, "--json", path, *flags, env=DIRECT)
         done.cases = json.loads(path.read_text())["cases"] if path.exists() else None
         return done
 
     return run
 
 
+class Scripted(StubHandler):
+    """Writes the pieces that the server's `script` yields for a body, and keeps the `bodies`."""
+
+    def do_POST(self):
+        body = self.read_json()
+        self.server.bodies.append(body)
+        self.begin_reply()
+        for piece in self.server.script(body):
+            self.wfile.write(piece)
+
+
+def whole_reply(body):
+    return [TOKEN * body["max_tokens"], usage(body["max_tokens"])]
+
+
 @pytest.fixture
 def scripted():
-    """A server that writes the pieces which its `script` yields for a body, and keeps the `bodies`."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.bodies.append(body)
-            self.send_response(200)
-            self.end_headers()
-            for piece in server.script(body):
-                self.wfile.write(piece)
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.bodies, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        server.script = lambda body: [TOKEN * body["max_tokens"], usage(body["max_tokens"])]
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with stub_server(Scripted, bodies=[], script=whole_reply) as server:
         yield server
-        server.shutdown()
 
 
 def test_against_nibble(bench, tiny_model):
@@ -91,7 +92,7 @@ def test_streams_run_at_once(bench, scripted):
     def script(body):
         if body["max_tokens"] == 2:
             together.wait()
-        return [TOKEN * body["max_tokens"], usage(body["max_tokens"])]
+        return whole_reply(body)
 
     scripted.script = script
     assert bench(scripted.url, "--model", "m", "--streams", 5, "--output-len", 2).returncode == 0

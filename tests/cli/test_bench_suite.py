@@ -4,20 +4,21 @@ import csv
 import json
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.command import run_nibble
 from support.server import Server
+from support.stub_server import StubHandler, stub_server
 
 
 @pytest.fixture
-def suite(nibble, tmp_path):
+def suite(tmp_path):
     """Gives the finished process, with the figures of its JSON file as `values`."""
 
     def run(url, line):
         path = tmp_path / "out.json"
         path.unlink(missing_ok=True)
-        done = nibble(
+        done = run_nibble(
             "bench", "suite", "--base-url", url, "--json", path, *line.split(), env={"no_proxy": "*"}
         )
         cases = json.loads(path.read_text())["cases"] if path.exists() else []
@@ -27,46 +28,35 @@ def suite(nibble, tmp_path):
     return run
 
 
-class Scripted(BaseHTTPRequestHandler):
+class Scripted(StubHandler):
     """Answers as vLLM does. Every fourth token of a prompt's reply counts as a step with drafts."""
-
-    def answer(self, text):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(text.encode())
 
     def do_GET(self):
         if self.path == "/v1/models":
-            self.answer(json.dumps({"data": [{"id": "m", "max_model_len": self.server.length}]}))
+            self.reply(json.dumps({"data": [{"id": "m", "max_model_len": self.server.length}]}))
         elif self.server.drafts is None:
             self.send_error(404)
         else:
             name, half = "vllm:spec_decode_num_drafts", self.server.drafts / 2
             lines = [f'{name}_total{{engine="{engine}",model_name="a b"}} {half}' for engine in (0, 1)]
-            self.answer("\n".join([f"# TYPE {name}_total counter", *lines, f"{name}_created 1.7e9"]))
+            self.reply("\n".join([f"# TYPE {name}_total counter", *lines, f"{name}_created 1.7e9"]))
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.read_json()
         self.server.requests.append((body["prompt"], body["max_tokens"]))
         if self.server.drafts is not None:
             self.server.drafts += len(body["prompt"]) * (body["max_tokens"] // 4)
         self.server.work(body["max_tokens"])
         usage = {"completion_tokens": len(body["prompt"]) * body["max_tokens"]}
-        self.answer(json.dumps({"usage": usage | self.server.usage}))
-
-    def log_message(self, *_):
-        pass
+        self.reply(json.dumps({"usage": usage | self.server.usage}))
 
 
 @pytest.fixture
 def scripted():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        server.requests, server.usage, server.length, server.drafts = [], {}, 9000, None
-        server.work = lambda tokens: None
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with stub_server(
+        Scripted, requests=[], usage={}, length=9000, drafts=None, work=lambda tokens: None
+    ) as server:
         yield server
-        server.shutdown()
 
 
 def table(run):
@@ -140,10 +130,11 @@ def test_agents_take_their_turns_at_once(suite, scripted):
 
 
 def test_decoding_leaves_out_what_a_one_token_reply_takes(suite, scripted):
+    """Counting it would halve one figure and double the other. These times dwarf a busy machine's delays."""
     scripted.drafts = 0
-    scripted.work = lambda tokens: time.sleep({1: 0.15, 41: 0.35}.get(tokens, 0))
-    values = suite(scripted.url, "--decode 2x8 --step 2x8 --output-len 40").values
-    assert values == pytest.approx({"decode 2 x 8, tokens/s": 400, "step 2 x 8, ms": 20}, rel=0.4)
+    scripted.work = lambda tokens: time.sleep({1: 0.8, 41: 1.6}.get(tokens, 0))
+    values = suite(scripted.url, "--decode 2x8 --step 2x8 --output-len 40 --rounds 1").values
+    assert values == pytest.approx({"decode 2 x 8, tokens/s": 100, "step 2 x 8, ms": 80}, rel=0.4)
 
 
 def test_a_lost_cache_or_a_short_reply_is_reported(suite, scripted):

@@ -6,14 +6,14 @@ import os
 import re
 import select
 import subprocess
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from support.actor import write_actor
+from support.command import run_nibble
 from support.server import BINARY, Server, free_port
+from support.stub_server import StubHandler, stub_server
 
 DIM, PLAIN, UP, LEFT = "\x1b[2m", "\x1b[0m", "\x1b[A", "\x1b[D"
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}{# </think> #}[cue]<think>"
@@ -25,21 +25,20 @@ def actor(tmp_path_factory):
     return write_actor(tmp_path_factory.mktemp("actor"), {"[cue]<think>": script}, TEMPLATE)
 
 
-class Parrot(BaseHTTPRequestHandler):
+class Parrot(StubHandler):
     """Another maker's server. It numbers its replies, refuses "refuse", and never ends "go on"."""
 
     def do_GET(self):
-        self.begin(200)
-        self.wfile.write(b'{"data": [{"id": "parrot"}]}')
+        self.reply('{"data": [{"id": "parrot"}]}')
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.read_json()
         self.server.bodies.append(body | {"key": self.headers["Authorization"]})
         said = body["messages"][-1]["content"]
-        self.begin(400 if said == "refuse" else 200)
         if said == "refuse":
-            self.wfile.write(b'{"error": {"message": "Too long."}}')
+            self.reply('{"error": {"message": "Too long."}}', 400)
             return
+        self.begin_reply()
         self.send({"reasoning_content": "Hm."})
         with contextlib.suppress(OSError):
             while said == "go on":
@@ -48,26 +47,16 @@ class Parrot(BaseHTTPRequestHandler):
             if said != "break off":
                 self.send({"content": f"Reply {len(self.server.bodies)}."}, "stop")
 
-    def begin(self, status):
-        self.send_response(status)
-        self.end_headers()
-
     def send(self, delta, reason=None):
         self.wfile.write(
             f"data: {json.dumps({'choices': [{'delta': delta, 'finish_reason': reason}]})}\n\n".encode()
         )
 
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture
 def parrot():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Parrot) as server:
-        server.bodies, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    with stub_server(Parrot, bodies=[]) as server:
         yield server
-        server.shutdown()
 
 
 def contents(body):
@@ -75,9 +64,7 @@ def contents(body):
 
 
 def piped(text, *words, env=None):
-    command = [BINARY, "chat", *map(str, words)]
-    environment = os.environ | (env or {})
-    return subprocess.run(command, input=text, capture_output=True, text=True, env=environment, timeout=120)
+    return run_nibble("chat", *words, input=text, env=env)
 
 
 class Terminal:
@@ -161,7 +148,7 @@ def test_the_key_guards_the_ranks_of_its_own_server(actor):
     ],
 )
 def test_a_wrong_line_is_refused_before_the_model_is_looked_for(flags, complaint):
-    run = piped("Hi\n", "nobody/nothing", "--device", "cpu", *flags, env={"HF_HUB_OFFLINE": "1"})
+    run = piped("Hi\n", "nobody/nothing", "--device", "cpu", *flags)
     assert run.returncode == 1 and complaint in run.stderr and "nobody/nothing" not in run.stderr
 
 

@@ -6,15 +6,16 @@ import pytest
 from support import families
 from support.cases import CASES
 from support.checkpoint import Checkpoint
+from support.command import run_nibble, with_fault
 from support.formats import Gptq
-from support.server import BINARY, DEVICE_FLAGS
+from support.server import DEVICE_FLAGS
 
 
 @pytest.fixture
-def check(nibble, device):
+def check(device):
     if device == "plain":
         pytest.skip("the plain path is the reference")
-    return lambda model, *flags: nibble("check", model, *DEVICE_FLAGS[device], *flags)
+    return lambda model, *flags: run_nibble("check", model, *DEVICE_FLAGS[device], *flags)
 
 
 def layers(run):
@@ -54,8 +55,8 @@ def test_sparse_attention_and_streams_are_checked(check, tmp_path):
     assert layers(run) == ["layer 0, delta rule, dense MLP", "layer 1, sparse latent attention, experts"]
 
 
-def test_recurrent_layers_are_checked_on_the_cpu(nibble, tmp_path):
-    run = nibble("check", CASES["qwen3_5_moe-mixed"].build().write(tmp_path), "--device", "cpu", "-tp", 2)
+def test_recurrent_layers_are_checked_on_the_cpu(tmp_path):
+    run = run_nibble("check", CASES["qwen3_5_moe-mixed"].build().write(tmp_path), "--device", "cpu", "-tp", 2)
     assert layers(run)[:2] == ["layer 0, delta rule, experts", "layer 1, grouped attention, experts"]
 
 
@@ -72,20 +73,19 @@ def test_each_kind_of_layer_is_checked_once(check, tmp_path):
     ]
 
 
-def test_a_wrong_kernel_fails(nibble, tiny_model):
-    faulty = BINARY.parent / "tests" / "faulty_nibble"
-    run = nibble("check", tiny_model, "--device", "cpu", env={"FAULT": "wrong-rotation"}, binary=faulty)
+def test_a_wrong_kernel_fails(tiny_model):
+    run = run_nibble("check", tiny_model, "--device", "cpu", **with_fault("wrong-rotation"))
     assert run.returncode == 1 and "5 of 5 results are wrong" in run.stderr, run.stdout + run.stderr
     embedding, attention = map(float, re.search(r"1 stream +(\S+) +(\S+)", run.stdout).groups())
     assert embedding == 0 and attention > 0.3
 
 
-def test_the_reference_is_not_compared_with_itself(nibble, tiny_model):
-    run = nibble("check", tiny_model, *DEVICE_FLAGS["plain"])
+def test_the_reference_is_not_compared_with_itself(tiny_model):
+    run = run_nibble("check", tiny_model, *DEVICE_FLAGS["plain"])
     assert run.returncode == 1 and "nothing to compare" in run.stderr
 
 
-def test_the_link_between_ranks_is_tested_and_timed(nibble, tiny_model):
-    run = nibble("check", tiny_model, "--device", "cpu", "-tp", 2)
+def test_the_link_between_ranks_is_tested_and_timed(tiny_model):
+    run = run_nibble("check", tiny_model, "--device", "cpu", "-tp", 2)
     assert layers(run) and "Links: known sums over 2 ranks" in run.stdout
     assert re.search(r"Link: shared memory; a reduction takes \d+ us", run.stdout)

@@ -6,15 +6,16 @@ import re
 
 import pytest
 from support import families, full_size
-from support.checkpoint import Checkpoint
+from support.checkpoint import Checkpoint, write_config
+from support.command import run_nibble
 from support.formats import Gptq
 from support.server import DEVICE_FLAGS, Server
 
 
 @pytest.fixture
-def inspect(nibble):
+def inspect():
     def run(model, *flags, status=0):
-        done = nibble("inspect", model, "--json", *flags)
+        done = run_nibble("inspect", model, "--json", *flags)
         assert done.returncode == status, done.stderr
         return json.loads(done.stdout)
 
@@ -28,7 +29,7 @@ def test_exclusions_may_leave_the_language_model_out_of_their_names(inspect, tmp
         "modules_to_not_convert": ["model.layers.1.self_attn.kv_b_proj"],
     }
     config = families.as_stored(families.glm5_next(quantization_config=settings))
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_config(tmp_path, config)
     found = inspect(tmp_path, "--device", "cpu", "--load-format", "dummy")
     formats = {kind["role"]: kind["format"] for kind in found["matrices"]}
     assert formats["kv_b"] == formats["stream mixer"] == "BF16" and "FP8" in formats["q_b"]
@@ -38,7 +39,7 @@ def test_one_entry_of_model_optimizer_names_all_of_a_layers_experts(inspect, tmp
     layers = {f"model.language_model.layers.{i}.mlp.experts": {"quant_algo": "NVFP4"} for i in range(3)}
     settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     config = families.as_stored(families.qwen3_5_moe(quantization_config=settings))
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_config(tmp_path, config)
     found = inspect(tmp_path, "--device", "cpu", "--load-format", "dummy")
     assert [kind["role"] for kind in found["matrices"] if "NVFP4" in kind["format"]] == ["experts"]
     assert found["state_bytes"] > 0
@@ -46,9 +47,7 @@ def test_one_entry_of_model_optimizer_names_all_of_a_layers_experts(inspect, tmp
 
 @pytest.fixture(scope="module")
 def command_a(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("command-a")
-    (folder / "config.json").write_text(json.dumps(full_size.command_a()))
-    return folder
+    return write_config(tmp_path_factory.mktemp("command-a"), full_size.command_a())
 
 
 def test_every_matrix_is_listed_once(inspect, tmp_path):
@@ -107,16 +106,17 @@ def test_the_ceiling_follows_from_the_shapes(inspect, command_a):
     )
 
 
-def test_the_longest_context_is_the_edge(nibble, inspect, command_a):
+def test_the_longest_context_is_the_edge(inspect, command_a):
     found = inspect(command_a, "--gpu-memory", "80G", status=1)
     longest = found["longest_context"]
     assert f"--max-model-len {longest}" in found["error"] and found["ceiling"] is None
-    assert nibble("serve", command_a, "--dry-run", "80G", "--max-model-len", longest).returncode == 0
-    assert nibble("serve", command_a, "--dry-run", "80G", "--max-model-len", longest + 4000).returncode == 1
+    dry_run = ["serve", command_a, "--dry-run", "80G"]
+    assert run_nibble(*dry_run, "--max-model-len", longest).returncode == 0
+    assert run_nibble(*dry_run, "--max-model-len", longest + 4000).returncode == 1
 
 
-def test_a_model_that_does_not_fit_is_still_described(nibble, command_a):
-    run = nibble("inspect", command_a, "--gpu-memory", "24G")
+def test_a_model_that_does_not_fit_is_still_described(command_a):
+    run = run_nibble("inspect", command_a, "--gpu-memory", "24G")
     assert run.returncode == 1 and "the weights take 58.1 GiB" in run.stderr
     assert "--tensor-parallel-size 4" in run.stderr
     assert re.search(
@@ -127,12 +127,10 @@ def test_a_model_that_does_not_fit_is_still_described(nibble, command_a):
 
 @pytest.fixture(scope="module")
 def flash(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("flash")
-    (folder / "config.json").write_text(json.dumps(full_size.flash()))
-    return folder
+    return write_config(tmp_path_factory.mktemp("flash"), full_size.flash())
 
 
-def test_a_card_can_be_named(nibble, inspect, flash):
+def test_a_card_can_be_named(inspect, flash):
     found = inspect(flash, "--gpu", "RTX PRO 6000")
     kernels = {m["role"]: m["kernels"] for m in found["matrices"]}
     assert found["bandwidth"] == 1792e9 and found["longest_context"] == 202752
@@ -146,16 +144,16 @@ def test_a_card_can_be_named(nibble, inspect, flash):
         inspect(flash, "--gpu", "rtx-pro-6000", "--gpu-memory", "48G")["cache_bytes"]
         < found["cache_bytes"] / 2
     )
-    run = nibble("inspect", flash, "--gpu", "RTX 9090")
+    run = run_nibble("inspect", flash, "--gpu", "RTX 9090")
     assert run.returncode == 1 and "RTX 5090" in run.stderr
-    run = nibble("serve", flash, "--gpu", "H100", "--load-format", "dummy")
+    run = run_nibble("serve", flash, "--gpu", "H100", "--load-format", "dummy")
     assert run.returncode == 1 and "add --dry-run" in run.stderr
 
 
-def test_what_the_gpu_cannot_run_is_refused_without_one(nibble, flash):
+def test_what_the_gpu_cannot_run_is_refused_without_one(flash):
     wide = ["--hf-overrides.kv_lora_rank", 1024]
     for words in ["inspect", flash, "--gpu-memory", "80G"], ["serve", flash, "--dry-run", "80G"]:
-        run = nibble(*words, *wide)
+        run = run_nibble(*words, *wide)
         assert run.returncode == 1 and "runs only with --device cpu" in run.stderr
 
 
@@ -169,9 +167,9 @@ def test_defaults_suit_24_gb_and_the_advice_holds(inspect, flash, card):
         assert inspect(flash, "--gpu", card, "--max-model-len", tokens, *flags.split())["error"] is None
 
 
-def test_given_limits_are_kept(nibble, flash):
+def test_given_limits_are_kept(flash):
     limits = ["--max-num-seqs", 200, "--max-num-batched-tokens", 8000, "--max-model-len", "auto"]
-    run = nibble("serve", flash, "--dry-run", "--gpu", "RTX 4090", *limits)
+    run = run_nibble("serve", flash, "--dry-run", "--gpu", "RTX 4090", *limits)
     assert "200 sequences at once, 8000 tokens in a step" in run.stdout + run.stderr
 
 
@@ -206,16 +204,6 @@ def test_a_copy_without_its_vision_tower_takes_the_mtp_layer_of_the_original(ins
     text_only = family(num_nextn_predict_layers=0, model_type=family()["model_type"] + "_text")
     copy = Checkpoint(text_only).write(tmp_path / "copy")
     assert inspect(copy, "--gpu-memory", "8G", "--spec-model", original)["mtp"] == "grafted"
-
-
-def test_without_a_prefix_cache_no_pages_are_kept_for_snapshots(tmp_path):
-    model = Checkpoint(families.qwen3_5()).write(tmp_path)
-
-    def capacity(*flags):
-        with Server(model, "--kv-cache-memory-bytes", "16M", *flags) as server:
-            return int(re.search(r"capacity (\d+) tokens", server.log)[1])
-
-    assert capacity("--no-enable-prefix-caching") > capacity()
 
 
 @pytest.mark.parametrize(

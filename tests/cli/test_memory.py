@@ -1,12 +1,12 @@
 """What starts, fits: no request that the server accepts needs more memory than it planned."""
 
-import json
 import math
 import random
 import re
 
 import pytest
 from support import families
+from support.checkpoint import write_config
 from support.crowd import longest_prompt_among_streams
 from support.logprobs import distance
 from support.server import Server, refused_start
@@ -19,7 +19,7 @@ def dummy(tmp_path, device):
         pytest.skip("the plain path plans its memory as the fast one does")
 
     def write(config):
-        (tmp_path / "config.json").write_text(json.dumps(config))
+        write_config(tmp_path, config)
         return [tmp_path, "--load-format", "dummy"]
 
     return write

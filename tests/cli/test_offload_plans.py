@@ -5,7 +5,10 @@ import re
 
 import pytest
 from support import full_size
-from support.server import has_gpu, refused_start
+from support.checkpoint import write_config
+from support.command import run_nibble
+from support.gpu import needs_gpu
+from support.server import refused_start
 
 GIB = 2**30
 # Three matrices of 4-bit weights, with a 16-bit scale for each 32, in 64 experts.
@@ -14,18 +17,9 @@ SMALL_CARD = ["--gpu-memory", "16G", "--spec-method", "none"]
 
 
 @pytest.fixture
-def folder(tmp_path):
-    def write(config):
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        return tmp_path
-
-    return write
-
-
-@pytest.fixture
-def inspect(nibble, folder):
+def inspect(tmp_path):
     def run(config, *flags):
-        return json.loads(nibble("inspect", folder(config), "--json", *flags).stdout)
+        return json.loads(run_nibble("inspect", write_config(tmp_path, config), "--json", *flags).stdout)
 
     return run
 
@@ -66,14 +60,18 @@ def test_the_pool_gets_what_a_shorter_context_leaves(inspect):
     ("model", "card", "cause"),
     [(full_size.command_a, "H200", "this model has none"), (full_size.flash, "GB10", "the host's memory")],
 )
-def test_a_flag_without_effect_says_so(nibble, folder, model, card, cause):
-    run = nibble("serve", folder(model()), "--dry-run", "--gpu", card, "--cpu-offload-gb", 4)
+def test_a_flag_without_effect_says_so(tmp_path, model, card, cause):
+    run = run_nibble(
+        "serve", write_config(tmp_path, model()), "--dry-run", "--gpu", card, "--cpu-offload-gb", 4
+    )
     assert run.returncode == 0 and "Experts:" not in run.stderr
     assert re.search(f"--cpu-offload-gb has no effect: .*{cause}", run.stderr)
 
 
-@pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
-def test_cuda_too_little_host_memory_is_refused_before_loading(folder):
+@needs_gpu
+def test_cuda_too_little_host_memory_is_refused_before_loading(tmp_path):
     huge = full_size.flash(20) | {"moe_intermediate_size": 1 << 17, "n_routed_experts": 256}  # 2 TiB
-    log = refused_start(folder(huge), "--load-format", "dummy", "--cpu-offload-gb", 100000, device="cuda")
+    log = refused_start(
+        write_config(tmp_path, huge), "--load-format", "dummy", "--cpu-offload-gb", 100000, device="cuda"
+    )
     assert "--cpu-offload-gb asks this machine for" in log and "Loading" not in log

@@ -1,33 +1,32 @@
 """nibble perplexity, on models of its own and against other makers' servers."""
 
+import contextlib
 import json
 import math
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from support import families
-from support.checkpoint import Checkpoint
+from support.command import run_nibble
 from support.server import BINARY, Server
+from support.stub_server import StubHandler, stub_server
 
 TEXT = "".join(f"Line {i} says Grüße.\n" for i in range(30))
 BOS, EOS = 300, 301
 
 
-class Scorer(BaseHTTPRequestHandler):
+class Scorer(StubHandler):
     """Answers as vLLM does. A token is a byte, and `server.score` gives its logprob and the top token."""
 
     def do_GET(self):
-        self.reply({"data": [{"id": "scorer", "max_model_len": self.server.length}]})
+        self.reply_json({"data": [{"id": "scorer", "max_model_len": self.server.length}]})
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.read_json()
         self.server.keys.add(self.headers["Authorization"])
         if self.path == "/tokenize":
             tokens = [byte + self.server.shift for byte in body["prompt"].encode()]
-            self.reply({"tokens": [BOS, *tokens, EOS] if body["add_special_tokens"] else tokens})
+            self.reply_json({"tokens": [BOS, *tokens, EOS] if body["add_special_tokens"] else tokens})
             return
         assert self.path == "/v1/completions" and len(body["prompt"]) < self.server.length
         self.server.prompts.append(body["prompt"])
@@ -35,33 +34,20 @@ class Scorer(BaseHTTPRequestHandler):
         for token in body["prompt"][1:]:
             logprob, top = self.server.score(token)
             places.append({top: {"logprob": -0.01, "rank": 1}} | {token: {"logprob": logprob, "rank": 2}})
-        self.reply({"choices": [{"prompt_logprobs": places if self.server.supports else None}]})
+        self.reply_json({"choices": [{"prompt_logprobs": places if self.server.supports else None}]})
 
-    def reply(self, body):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
+    def reply_json(self, body):
+        self.reply(json.dumps(body))
 
 
 @pytest.fixture
 def scorer():
-    servers = []
+    def start(**settings):
+        usual = {"score": lambda token: (-token / 50, 999), "length": 101, "shift": 0, "supports": True}
+        return stack.enter_context(stub_server(Scorer, prompts=[], keys=set(), **usual | settings))
 
-    def start(score=lambda token: (-token / 50, 999), **settings):
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Scorer)
-        vars(server).update({"length": 101, "shift": 0, "supports": True} | settings)
-        vars(server).update(score=score, prompts=[], keys=set(), url=f"http://127.0.0.1:{server.server_port}")
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        servers.append(server)
-        return server
-
-    yield start
-    for server in servers:
-        server.shutdown()
-        server.server_close()
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture
@@ -70,20 +56,15 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return Checkpoint(families.llama()).write(tmp_path_factory.mktemp("model"))
-
-
 def figures(run):
     assert run.returncode == 0, run.stderr
     return json.loads(run.stdout)
 
 
-def test_the_figures_follow_their_definitions(nibble, scorer, text):
-    ours, theirs = scorer(), scorer(lambda token: (-token / 40, 999 if token % 4 else 998))
+def test_the_figures_follow_their_definitions(scorer, text):
+    ours, theirs = scorer(), scorer(score=lambda token: (-token / 40, 999 if token % 4 else 998))
     line = [ours.url, "--text", text, "--reference", theirs.url.removeprefix("http://"), "--max-tokens", 640]
-    found = figures(nibble("perplexity", *line, "--json"))
+    found = figures(run_nibble("perplexity", *line, "--json"))
 
     tokens = np.array(list(TEXT.encode())[:640])
     assert ours.prompts == theirs.prompts == [[BOS, *tokens[i : i + 99]] for i in range(0, 640, 99)]
@@ -101,17 +82,18 @@ def test_the_figures_follow_their_definitions(nibble, scorer, text):
             "same_top_share": (tokens % 4 > 0).mean(),
         }
     )
-    table = nibble("perplexity", *line).stdout
+    table = run_nibble("perplexity", *line).stdout
     assert f" {math.exp(tokens.mean() / 50):.3f} +/- " in table and f"{found['same_top_share']:.2%}" in table
 
 
-def test_only_the_model_is_rounded(nibble, model, text, tmp_path_factory):
+def test_only_the_model_is_rounded(tiny_model, text, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")
     flags = ["--quantize-on-load", 8, "--kv-cache-dtype", "fp8"]
-    line = [model, "--text", text, "--device", "cpu", "--context-len", 200, "--reference", model, "--json"]
-    found = figures(nibble("perplexity", *line, *flags, env={"TMPDIR": str(temporary)}))
+    line = [tiny_model, "--text", text, "--device", "cpu", "--context-len", 200]
+    line += ["--reference", tiny_model, "--json"]
+    found = figures(run_nibble("perplexity", *line, *flags, env={"TMPDIR": str(temporary)}))
     for name, own_flags in [("perplexity", flags), ("reference_perplexity", [])]:
-        with Server(model, *own_flags) as server:
+        with Server(tiny_model, *own_flags) as server:
             tokens = server.call("/tokenize", prompt=TEXT)["tokens"]
             scores = np.concatenate([server.score(tokens[i : i + 200]) for i in range(0, len(tokens), 200)])
         assert found["tokens"] == len(scores)
@@ -119,26 +101,27 @@ def test_only_the_model_is_rounded(nibble, model, text, tmp_path_factory):
     assert found["mean_distance"] > 1e-4 and list(temporary.iterdir()) == []
 
 
-def test_a_model_equals_a_server_of_itself(nibble, model, text):
-    with Server(model, "--api-key", "sesame") as server:
-        line = ["perplexity", model, "--device", "cpu", "--text", text, "--reference", server.url, "--json"]
-        assert "needs the right --reference-api-key" in nibble(*line).stderr
-        found = figures(nibble(*line, "--reference-api-key", "sesame"))
+def test_a_model_equals_a_server_of_itself(tiny_model, text):
+    with Server(tiny_model, "--api-key", "sesame") as server:
+        line = ["perplexity", tiny_model, "--device", "cpu", "--text", text]
+        line += ["--reference", server.url, "--json"]
+        assert "needs the right --reference-api-key" in run_nibble(*line).stderr
+        found = figures(run_nibble(*line, "--reference-api-key", "sesame"))
     assert (found["mean_distance"], found["same_top_share"], found["ratio"]["value"]) == (0, 1, 1)
 
 
-def test_the_reference_never_gets_the_other_key(nibble, scorer, text):
+def test_the_reference_never_gets_the_other_key(scorer, text):
     ours, theirs = scorer(), scorer()
     line = [ours.url, "--text", text, "--reference", theirs.url, "--json"]
-    figures(nibble("perplexity", *line, env={"OPENAI_API_KEY": "k"}))
+    figures(run_nibble("perplexity", *line, env={"OPENAI_API_KEY": "k"}))
     assert (ours.keys, theirs.keys) == ({"Bearer k"}, {None})
 
 
-def test_text_from_windows_and_from_a_pipe(nibble, scorer, text):
+def test_text_from_windows_and_from_a_pipe(scorer, text):
     server = scorer()
-    clean = figures(nibble("perplexity", server.url, "--text", text, "--json"))
+    clean = figures(run_nibble("perplexity", server.url, "--text", text, "--json"))
     text.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
-    assert figures(nibble("perplexity", server.url, "--text", text, "--json")) == clean
+    assert figures(run_nibble("perplexity", server.url, "--text", text, "--json")) == clean
     command = [BINARY, "perplexity", server.url, "--text", "-", "--json"]
     assert figures(subprocess.run(command, input=text.read_bytes(), capture_output=True, timeout=60)) == clean
 
@@ -154,9 +137,9 @@ def test_text_from_windows_and_from_a_pipe(nibble, scorer, text):
     ],
     ids=["utf-16", "utf-16-unmarked", "cp1252", "empty", "large"],
 )
-def test_bad_text(nibble, scorer, text, content, message):
+def test_bad_text(scorer, text, content, message):
     text.write_bytes(content)
-    run = nibble("perplexity", scorer().url, "--text", text)
+    run = run_nibble("perplexity", scorer().url, "--text", text)
     assert run.returncode == 1 and message in run.stderr and run.stdout == ""
 
 
@@ -169,13 +152,13 @@ def test_bad_text(nibble, scorer, text, content, message):
         ({"score": lambda _: (math.nan, 999)}, "no finite logprob", True),
     ],
 )
-def test_a_reference_that_cannot_be_compared(nibble, scorer, text, settings, message, scores_first):
+def test_a_reference_that_cannot_be_compared(scorer, text, settings, message, scores_first):
     ours = scorer()
-    run = nibble("perplexity", ours.url, "--text", text, "--reference", scorer(**settings).url)
+    run = run_nibble("perplexity", ours.url, "--text", text, "--reference", scorer(**settings).url)
     assert run.returncode == 1 and "--reference: " in run.stderr and message in run.stderr
     assert run.stdout == "" and bool(ours.prompts) == scores_first
 
 
-def test_the_text_is_required(nibble, model):
-    run = nibble("perplexity", model)
+def test_the_text_is_required(tiny_model):
+    run = run_nibble("perplexity", tiny_model)
     assert run.returncode == 2 and "--text" in run.stderr

@@ -5,16 +5,18 @@ import json
 import pytest
 from support import families
 from support.cases import CASES
+from support.checkpoint import write_config
+from support.command import run_nibble
 from support.formats import CompressedTensors, Gptq
 from support.minifloats import Fp8
 
 
 @pytest.mark.parametrize("name", ["fp8-block-ct", "fp8-block-ragged"])
-def test_check_holds_them_against_the_plain_path(nibble, tmp_path, device, name):
+def test_check_holds_them_against_the_plain_path(tmp_path, device, name):
     if device == "plain":
         pytest.skip("the plain path is the reference")
     folder = CASES[name].build().write(tmp_path)
-    run = nibble("check", folder, "--device", device, "--quantize-activations", 8)
+    run = run_nibble("check", folder, "--device", device, "--quantize-activations", 8)
     assert run.returncode == 0 and "4 prompts, FP8" in run.stdout, run.stdout + run.stderr
     assert ("mma8" in run.stdout) == (device == "cuda")
 
@@ -46,10 +48,10 @@ def with_inputs(bits):
         (Gptq(bits=8).config(), "H100", ["--quantize-activations", 8], "wgmma"),
     ],
 )
-def test_the_checkpoint_the_card_and_the_flag_decide(nibble, tmp_path, settings, card, flags, kernel):
+def test_the_checkpoint_the_card_and_the_flag_decide(tmp_path, settings, card, flags, kernel):
     config = families.llama(hidden_size=2048, intermediate_size=4096, quantization_config=settings)
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    found = json.loads(nibble("inspect", tmp_path, "--json", "--gpu", card, *flags).stdout)
+    write_config(tmp_path, config)
+    found = json.loads(run_nibble("inspect", tmp_path, "--json", "--gpu", card, *flags).stdout)
     kernels = {matrix["role"]: matrix["kernels"] for matrix in found["matrices"]}
     assert kernels["down"]["2048"] == kernel
     assert "8" not in kernels["down"]["32"] + kernels["head"]["2048"]
@@ -59,6 +61,6 @@ def test_the_checkpoint_the_card_and_the_flag_decide(nibble, tmp_path, settings,
     ("flags", "message"),
     [(["--gpu", "A100"], "8.9 or newer"), (["--gpu", "H100", "--batch-invariant"], "depend on the batch")],
 )
-def test_the_flag_is_refused_where_it_cannot_work(nibble, tiny_model, flags, message):
-    run = nibble("inspect", tiny_model, "--quantize-activations", 8, *flags)
+def test_the_flag_is_refused_where_it_cannot_work(tiny_model, flags, message):
+    run = run_nibble("inspect", tiny_model, "--quantize-activations", 8, *flags)
     assert run.returncode == 1 and message in run.stderr

@@ -8,6 +8,8 @@ import subprocess
 
 import pytest
 from support import families
+from support.checkpoint import write_config
+from support.command import run_nibble
 from support.server import Server, has_gpu, refused_start
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -19,8 +21,7 @@ def listed(server):
 
 @pytest.fixture
 def bare_config(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(families.glm4_moe_lite()))
-    return tmp_path
+    return write_config(tmp_path, families.glm4_moe_lite())
 
 
 def test_a_vllm_line_in_all_its_spellings(tiny_model):
@@ -133,9 +134,9 @@ def test_a_value_that_cannot_work(tiny_model, flags, word):
     assert word in refused_start(tiny_model, *flags)
 
 
-def test_a_busy_port(nibble, tiny_model):
+def test_a_busy_port(tiny_model):
     with Server(tiny_model) as server:
-        second = nibble("serve", tiny_model, "--device", "cpu", "--port", server.port)
+        second = run_nibble("serve", tiny_model, "--device", "cpu", "--port", server.port)
     assert second.returncode == 1 and str(server.port) in second.stderr
 
 
@@ -147,7 +148,7 @@ def test_without_a_gpu(tiny_model):
 
 
 @pytest.mark.parametrize("name", ["{}/model-Q4_K_M.gguf", "{}", "someone/Model-GGUF:Q4_K_M"])
-def test_gguf_is_named_as_unsupported(nibble, tmp_path, name):
+def test_gguf_is_named_as_unsupported(tmp_path, name):
     (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
-    run = nibble("serve", name.format(tmp_path), "--device", "cpu", "--port", 0)
+    run = run_nibble("serve", name.format(tmp_path), "--device", "cpu", "--port", 0)
     assert run.returncode == 1 and "GGUF is not supported" in run.stderr

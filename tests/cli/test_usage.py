@@ -4,6 +4,7 @@ import re
 import shlex
 
 import pytest
+from support.command import run_nibble
 from support.server import ROOT
 
 COMMANDS = [
@@ -19,39 +20,40 @@ COMMANDS = [
 ]
 
 
-def test_help_and_version(nibble):
-    assert re.fullmatch(r"nibble \d+\.\d+\.\d+\n", nibble("--version").stdout)
-    assert "nibble serve" in nibble("--help").stdout
-    bare = nibble()
+def test_help_and_version():
+    assert re.fullmatch(r"nibble \d+\.\d+\.\d+\n", run_nibble("--version").stdout)
+    assert "nibble serve" in run_nibble("--help").stdout
+    bare = run_nibble()
     assert bare.returncode == 2 and "nibble serve" in bare.stderr
-    unknown = nibble("sevre")
+    unknown = run_nibble("sevre")
     assert unknown.returncode == 2 and "'sevre'; did you mean serve?" in unknown.stderr
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
-def test_help_fits_a_screen_and_its_examples_parse(nibble, command):
-    run = nibble(*command.split(), "--help")
+def test_help_fits_a_screen_and_its_examples_parse(command):
+    run = run_nibble(*command.split(), "--help")
     lines = run.stdout.splitlines()
     assert run.returncode == 0 and len(lines) < 24 and max(map(len, lines)) < 80, run.stdout
-    assert nibble("help", *command.split()).stdout == run.stdout
+    assert run_nibble("help", *command.split()).stdout == run.stdout
     examples = re.findall(r"^  nibble (.*)", run.stdout, re.MULTILINE)
     assert examples
     for example in examples:  # all faults are reported, so a single one shows that the rest passed
-        (complaint,) = nibble(*shlex.split(example), "--the-end").stderr.splitlines()
+        (complaint,) = run_nibble(*shlex.split(example), "--the-end").stderr.splitlines()
         assert "unknown flag --the-end" in complaint
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_the_manual_has_every_flag_of_the_help(nibble, command):
-    flags = re.findall(r"^  (--[a-z-]+)", nibble(*command.split(), "--help=all").stdout, re.MULTILINE)
+def test_the_manual_has_every_flag_of_the_help(command):
+    flags = re.findall(r"^  (--[a-z-]+)", run_nibble(*command.split(), "--help=all").stdout, re.MULTILINE)
     manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     assert len(flags) > 3
     assert [flag for flag in flags if f"`{flag}`" not in manual] == []
 
 
-def test_help_on_a_subject(nibble):
+def test_help_on_a_subject():
     def flags(subject):
-        return re.findall(r"^  --([a-z-]+)", nibble("serve", "m", "--wrong", subject).stdout, re.MULTILINE)
+        run = run_nibble("serve", "m", "--wrong", subject)
+        return re.findall(r"^  --([a-z-]+)", run.stdout, re.MULTILINE)
 
     assert flags("--help=kv_cache") == [
         "kv-cache-memory-bytes",
@@ -61,7 +63,7 @@ def test_help_on_a_subject(nibble):
     ]
     assert flags("--help=Network")[:3] == ["host", "port", "uds"]
     assert flags("-h") == flags("--help")
-    nothing = nibble("serve", "--help=zebra")
+    nothing = run_nibble("serve", "--help=zebra")
     assert nothing.returncode == 2 and "--help=all" in nothing.stderr
 
 
@@ -97,8 +99,8 @@ def test_help_on_a_subject(nibble):
         ),
     ],
 )
-def test_a_wrong_line_is_refused_by_name(nibble, line, words):
-    run = nibble(*line.split())
+def test_a_wrong_line_is_refused_by_name(line, words):
+    run = run_nibble(*line.split())
     assert run.returncode == 2 and all(word in run.stderr for word in words), run.stderr
 
 
@@ -122,7 +124,7 @@ def test_a_wrong_line_is_refused_by_name(nibble, line, words):
         ("hf-overrides: &a {b: *a}", "4096"),
     ],
 )
-def test_a_wrong_config_file_is_named(nibble, tmp_path, text, word):
+def test_a_wrong_config_file_is_named(tmp_path, text, word):
     (tmp_path / "flags.yaml").write_text(text, "utf-8", "surrogateescape")
-    run = nibble("serve", "m", "--config", tmp_path / "flags.yaml")
+    run = run_nibble("serve", "m", "--config", tmp_path / "flags.yaml")
     assert run.returncode == 2 and "flags.yaml" in run.stderr and word in run.stderr, run.stderr

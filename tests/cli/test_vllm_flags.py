@@ -5,17 +5,14 @@ tools/record_vllm_flags.py wrote the list.
 
 import re
 import shlex
-import socket
-import ssl
-import subprocess
 from pathlib import Path
 
 import pytest
 from support import families
-from support.actor import chain_checkpoint
 from support.checkpoint import Checkpoint
+from support.command import run_nibble
 from support.minifloats import Fp8
-from support.server import BINARY, Process, Server, free_port, refused_start, until
+from support.server import Server, refused_start
 
 FLAGS = [line.split() for line in (Path(__file__).parent / "vllm_flags.txt").read_text().splitlines()]
 VALUES = {"switch": [], "value": ["7"], "values": ["7", "8"]}
@@ -23,16 +20,16 @@ TOKENS = list(range(24))
 
 
 @pytest.mark.parametrize("spelling", [1, -1], ids=["long", "short"])
-def test_every_flag_is_known_and_takes_the_same_number_of_values(nibble, spelling):
+def test_every_flag_is_known_and_takes_the_same_number_of_values(spelling):
     words = [word for flag in FLAGS for word in (flag[spelling], *VALUES[flag[0]])]
-    log = nibble("serve", *words).stderr
+    log = run_nibble("serve", *words).stderr
     assert len(FLAGS) > 300 and "--enable-lora is not supported" in log
     assert not re.findall(r".*(?:unknown flag|ambiguous|unexpected|needs a value|more than once).*", log)
     assert all(len(advice) > 10 for advice in re.findall(r"is not supported(.*)", log))
 
 
-def test_the_flags_without_effect_have_none(nibble, tiny_model):
-    listed = nibble("serve", "--help=all").stdout
+def test_the_flags_without_effect_have_none(tiny_model):
+    listed = run_nibble("serve", "--help=all").stdout
     hidden = ["--model", "--tokenizer-revision", "--logging-config", "--enable-prefix-caching"]
     others = {name: VALUES[kind] for kind, name, *_ in FLAGS if not re.search(f"  {name}[ ,\n]", listed)}
     others = {name: values for name, values in others.items() if name not in hidden}
@@ -40,7 +37,7 @@ def test_the_flags_without_effect_have_none(nibble, tiny_model):
     def line(names):
         return [word for name in names for word in (name, *others[name])]
 
-    refused = re.findall(r"ERROR \S+ \S+ (--[\w-]+)", nibble("serve", tiny_model, *line(others)).stderr)
+    refused = re.findall(r"ERROR \S+ \S+ (--[\w-]+)", run_nibble("serve", tiny_model, *line(others)).stderr)
     idle = [name for name in others if name not in [*refused, "--enable-chunked-prefill"]]
     assert len(idle) > 200
     with Server(tiny_model, *line(idle)) as server, Server(tiny_model) as plain:
@@ -63,7 +60,7 @@ def test_a_format_that_the_checkpoint_lacks_is_not_passed_over(tiny_model, metho
 
 
 @pytest.mark.parametrize("command", ["serve", "inspect", "check", "serve --dry-run 80G"])
-def test_all_faults_of_a_line_come_at_once(nibble, tmp_path, command):
+def test_all_faults_of_a_line_come_at_once(tmp_path, command):
     (tmp_path / "flags.yaml").write_text("prot: 1\nseed: x\n")
     faults = {
         "--max-model-lne 8": "did you mean --max-model-len",
@@ -81,18 +78,22 @@ def test_all_faults_of_a_line_come_at_once(nibble, tmp_path, command):
         "--device-ids first": "--device-ids",
         "--structured-outputs-config.compile_seconds 0": "compile_seconds",
     }
-    run = nibble(*command.split(), "model", *" ".join(faults).split(), "--config", tmp_path / "flags.yaml")
+    run = run_nibble(
+        *command.split(), "model", *" ".join(faults).split(), "--config", tmp_path / "flags.yaml"
+    )
     assert run.returncode == 2 and run.stderr.count("ERROR") == len(faults) + 2, run.stderr
     assert [words for words in [*faults.values(), "--prot", "--seed"] if words not in run.stderr] == []
 
 
-def test_the_reasoning_parser_is_checked_in_its_other_place_too(nibble):
-    run = nibble("inspect", "model", "--structured-outputs-config.reasoning_parser", "absent")
+def test_the_reasoning_parser_is_checked_in_its_other_place_too():
+    run = run_nibble("inspect", "model", "--structured-outputs-config.reasoning_parser", "absent")
     assert run.returncode == 2 and "found 'absent'" in run.stderr
 
 
-def test_a_line_for_ray_is_told_how_to_reach_other_machines(nibble, tiny_model):
-    run = nibble("serve", tiny_model, "-tp", 2, "--distributed-executor-backend", "ray", "--dry-run", "80G")
+def test_a_line_for_ray_is_told_how_to_reach_other_machines(tiny_model):
+    run = run_nibble(
+        "serve", tiny_model, "-tp", 2, "--distributed-executor-backend", "ray", "--dry-run", "80G"
+    )
     assert run.returncode == 0 and re.search("WARNING.*Ray.*--nnodes", run.stderr), run.stderr
 
 
@@ -110,41 +111,3 @@ def test_device_ids_count_among_the_visible_gpus_and_only_once(tiny_model):
 def test_a_log_level_hides_what_is_below_it(tiny_model, flag):
     with Server(tiny_model, flag, "WARNING", "--seed", 1, "--seed", 2, "--load-format", "dummy") as server:
         assert "synthetic" in server.log and "INFO" not in server.log
-
-
-def test_a_waiting_stream_gets_pings_as_often_as_asked(tiny_model):
-    flags = ["--sse-keep-alive-interval", 1, "--max-num-seqs", 1, "--stream-interval", 1 << 20]
-    flags += ["--hf-overrides.max_position_embeddings", "128K"]
-    body = {"prompt": "A", "stream": True, "ignore_eos": True, "max_tokens": 100_000}
-    # Only the first token goes out at once, so without the flag ten seconds of silence would follow.
-    with (
-        Server(tiny_model, *flags) as server,
-        server.post("/v1/completions", body, stream=True, timeout=8) as reply,
-    ):
-        assert [line for line, _ in zip(reply.iter_lines(1), range(3), strict=False)][2] == b": keep-alive"
-
-
-def test_a_stream_whose_tokens_give_no_events_gets_pings(tmp_path):
-    """The model thinks without end, and the thinking is not sent."""
-    endless = chain_checkpoint({ord(">"): ord("m"), ord("m"): ord("m")})
-    model = endless.write(tmp_path, chat_template="{# </think> #}{{ messages[0].content }}<think>")
-    flags = ["--sse-keep-alive-interval", 1, "--reasoning-parser", "auto"]
-    body = {"input": "A", "stream": True, "include_reasoning": False}
-    with Server(model, *flags) as server, server.post("/v1/responses", body, stream=True, timeout=8) as reply:
-        events = (line for line in reply.iter_lines(1) if line.startswith(b"event: "))
-        assert [next(events) for _ in range(3)][1:] == [b"event: response.in_progress"] * 2
-
-
-def test_ciphers_can_be_limited(tiny_model, tmp_path):
-    pem = tmp_path / "both.pem"
-    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"]
-    subprocess.run([*command, "-subj", "/CN=a", "-keyout", pem, "-out", pem], check=True, capture_output=True)
-    assert "--ssl-ciphers" in refused_start(tiny_model, "--ssl-certfile", pem, "--ssl-ciphers", "absent")
-    cipher, port = "ECDHE-ECDSA-CHACHA20-POLY1305", free_port()
-    flags = ["--device", "cpu", "--port", port, "--ssl-certfile", pem, "--ssl-ciphers", cipher]
-    context = ssl.create_default_context(cafile=pem)
-    context.check_hostname, context.maximum_version = False, ssl.TLSVersion.TLSv1_2
-    with Process(BINARY, [tiny_model, *flags], None) as server:
-        until(lambda: "Listening on" in server.log)
-        with context.wrap_socket(socket.create_connection(("127.0.0.1", port))) as connection:
-            assert connection.cipher()[0] == cipher

@@ -1,5 +1,4 @@
 import gzip
-import json
 import os
 import shutil
 import subprocess
@@ -7,13 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.server import ROOT, has_gpu
-
-
-@pytest.fixture(scope="session")
-def gpu():
-    if not has_gpu():
-        pytest.skip("no NVIDIA GPU")
+from support.server import ROOT
 
 
 @pytest.fixture(scope="session")
@@ -44,14 +37,3 @@ def glm_tokenizer(published, tmp_path_factory):
     shutil.copy(published / "GLM-4.5" / "tokenizer_config.json", folder)
     shutil.copy(published / "GLM-4.7-Flash" / "chat_template.jinja", folder)
     return folder
-
-
-@pytest.fixture
-def config_folder(tmp_path):
-    """Gives a folder that holds only this config, for --load-format dummy."""
-
-    def write(config):
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        return tmp_path
-
-    return write

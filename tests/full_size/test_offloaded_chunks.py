@@ -3,7 +3,9 @@
 import random
 
 import pytest
+from support.checkpoint import write_config
 from support.full_size import MODELS
+from support.gpu import needs_gpu
 from support.logprobs import distance
 from support.server import Server
 
@@ -12,10 +14,11 @@ SMALL = {"vocab_size": 1024, "eos_token_id": 1, "pad_token_id": 1, "n_routed_exp
 TOLERANCE = 0.05  # other chunks round otherwise, which can tip a router
 
 
-@pytest.mark.usefixtures("gpu")
+@needs_gpu
 @pytest.mark.parametrize("model", ["glm", "glm5"])
-def test_cuda_the_largest_chunk_agrees_with_small_ones(config_folder, model):
-    line = [config_folder(MODELS[model](2) | SMALL), "--load-format", "dummy", "--skip-tokenizer-init"]
+def test_cuda_the_largest_chunk_agrees_with_small_ones(tmp_path, model):
+    folder = write_config(tmp_path, MODELS[model](2) | SMALL)
+    line = [folder, "--load-format", "dummy", "--skip-tokenizer-init"]
     line += ["--max-model-len", ROWS + 8, "--kv-cache-memory-bytes", "1G", "--max-num-seqs", 2]
     tokens = random.Random(0).choices(range(1024), k=ROWS)
     with Server(*line, "--max-num-batched-tokens", ROWS // 8, device="cuda") as server:

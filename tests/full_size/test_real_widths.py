@@ -6,7 +6,9 @@ import subprocess
 
 import numpy as np
 import pytest
+from support.checkpoint import write_config
 from support.full_size import MODELS
+from support.gpu import needs_gpu
 from support.logprobs import distance, generate
 from support.server import BINARY, Server
 
@@ -22,17 +24,17 @@ TOLERANCES = {
     "qwen-35b": 0.15,
 }
 
-pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.parametrize("model", TOLERANCES)]
+pytestmark = [needs_gpu, pytest.mark.parametrize("model", TOLERANCES)]
 
 
 @pytest.fixture
-def folder(model, config_folder):
+def folder(model, tmp_path):
     config = MODELS[model](2)
     if "sliding_window" in config:
         config["sliding_window"] = 48  # so that short prompts leave it
     if "index_topk" in config:
         config["index_topk"] = 64
-    return config_folder(config)
+    return write_config(tmp_path, config)
 
 
 @pytest.mark.parametrize("card", [[], ["--imitate-shared-memory", "100K"]], ids=["own", "small"])

@@ -6,9 +6,10 @@ import json
 import re
 
 import numpy as np
-import pytest
 from safetensors import safe_open
+from support.checkpoint import write_config
 from support.full_size import command_a
+from support.gpu import needs_gpu
 from support.logprobs import distance
 from support.machines import ranks_on_one_gpu
 from support.server import Server
@@ -59,7 +60,8 @@ def ask_long_chat(server, count=50):
     return reply["prompt_token_ids"], choice["token_ids"], logprobs
 
 
-def test_flash_answers_a_long_chat_alike_at_two_chunk_sizes(gpu, glm_tokenizer, flash_folder, tmp_path):
+@needs_gpu
+def test_flash_answers_a_long_chat_alike_at_two_chunk_sizes(glm_tokenizer, flash_folder, tmp_path):
     for file in [*flash_folder.iterdir(), *glm_tokenizer.iterdir()]:
         (tmp_path / file.name).symlink_to(file)
     with Server(tmp_path, *FLASH_FLAGS, device=None, timeout=300) as server:
@@ -80,7 +82,8 @@ def test_flash_answers_a_long_chat_alike_at_two_chunk_sizes(gpu, glm_tokenizer, 
     assert max(distances.values()) < TOLERANCE, distances
 
 
-def test_flash_on_two_ranks_answers_a_long_chat(gpu, glm_tokenizer, flash_folder, tmp_path):
+@needs_gpu
+def test_flash_on_two_ranks_answers_a_long_chat(glm_tokenizer, flash_folder, tmp_path):
     for file in [*flash_folder.iterdir(), *glm_tokenizer.iterdir()]:
         (tmp_path / file.name).symlink_to(file)
     flags = [
@@ -98,9 +101,9 @@ def test_flash_on_two_ranks_answers_a_long_chat(gpu, glm_tokenizer, flash_folder
         assert distance(server.score(prompt + reply)[-24:], decoded) < 2 * TOLERANCE  # few values
 
 
-@pytest.mark.usefixtures("gpu")
-def test_command_a_with_zero_points_completes(published, config_folder):
-    folder = config_folder(command_a())
+@needs_gpu
+def test_command_a_with_zero_points_completes(published, tmp_path):
+    folder = write_config(tmp_path, command_a())
     packed = (published / "command-a-03-2025" / "tokenizer.json.gz").read_bytes()
     (folder / "tokenizer.json").write_bytes(gzip.decompress(packed))
     with Server(

@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 from fuzz.seeds import TARGETS, write_seeds
-from support.server import BINARY, ROOT
+from support.command import helper_program
+from support.server import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +19,7 @@ def seeds(tmp_path_factory):
 def replay(seeds, target):
     inputs = sorted((seeds / target).iterdir())
     done = subprocess.run(
-        [BINARY.parent / "tests" / f"fuzz_{target}", *inputs],
+        [helper_program(f"fuzz_{target}"), *inputs],
         cwd=ROOT,
         env={**os.environ, "NIBBLE_FUZZ_MODEL": str(seeds / "model")},
         capture_output=True,

@@ -1,22 +1,22 @@
 """A Hugging Face hub on loopback, with a second server for the storage that large files redirect to."""
 
+import contextlib
 import hashlib
 import json
 import os
-import threading
 import time
 from collections import namedtuple
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
 import pytest
 from support import families
 from support.checkpoint import Checkpoint
+from support.stub_server import StubHandler, stub_server
 
 Request = namedtuple("Request", "method name headers at_storage")
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(StubHandler):
     def do_GET(self):
         status, headers, body, sent = self.server.answer(self.command, self.path, self.headers)
         self.send_response(status)
@@ -28,25 +28,15 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def log_message(self, *_):
-        pass
-
 
 def refusal(status, code=""):
     return status, {"X-Error-Code": code}, b"refused", None
 
 
-def listen(answer):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.answer, server.url = answer, f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    return server
-
-
 class Hub:
-    """Serves one repository, `acme/tiny`, which used to be called `acme/old`."""
+    """Serves one repository, `acme/tiny`, which used to be called `acme/old`, until `stack` closes."""
 
-    def __init__(self, home, files):
+    def __init__(self, home, files, stack):
         self.files = files
         self.commits, self.refs, self.requests = {}, {}, []
         self.token = None  # if set, files are gated behind it
@@ -58,13 +48,14 @@ class Hub:
         self.expired_token = None
         self.limits = {}  # by file, or None for the listing: a 429's headers, and how long it lasts
         self.limit_ends = {}
-        self.servers = [listen(self._hub), listen(self._storage)]
+        self.url = stack.enter_context(stub_server(Handler, answer=self._hub)).url
+        self._storage_url = stack.enter_context(stub_server(Handler, answer=self._storage)).url
         self.home = home
         self.folder = home / "hub" / "models--acme--tiny"
         inherited = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]
         inherited += ["HF_TOKEN_PATH", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "XDG_CACHE_HOME"]
         self.env = dict.fromkeys(inherited, "")
-        self.env |= {"HF_ENDPOINT": self.servers[0].url, "HF_HOME": str(home), "no_proxy": "*"}
+        self.env |= {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "no_proxy": "*"}
         self.commit = self.publish(files)
 
     def publish(self, files, ref="main"):
@@ -122,7 +113,7 @@ class Hub:
         if not name.endswith(".safetensors"):
             return 200, {"ETag": f'W/"{etag}"', "X-Repo-Commit": commit}, files[name], None
         linked = {"X-Linked-Etag": f'"{etag}"', "X-Linked-Size": len(files[name]), "X-Repo-Commit": commit}
-        location = f"{self.servers[1].url}/{commit}/{quote(name)}"
+        location = f"{self._storage_url}/{commit}/{quote(name)}"
         return 302, {**linked, "ETag": '"pointer"', "Location": location}, b"found", None
 
     def _storage(self, method, path, headers):
@@ -141,11 +132,8 @@ def files_of(folder):
 
 @pytest.fixture
 def hub(tmp_path, tiny_model):
-    hub = Hub(tmp_path / "home", files_of(tiny_model))
-    yield hub
-    for server in hub.servers:
-        server.shutdown()
-        server.server_close()
+    with contextlib.ExitStack() as stack:
+        yield Hub(tmp_path / "home", files_of(tiny_model), stack)
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from support.safetensors_file import write_safetensors
 from support.server import BINARY, Server, refused_start, until
 
 WEIGHTS = "model.safetensors"
+SERVE = [BINARY, "serve", "acme/tiny", "--device", "cpu", "--port", "0"]
 
 
 def start(hub, *flags, model="acme/tiny", **env):
@@ -120,7 +121,7 @@ def test_revisions(hub, sharded_files):
 
 @pytest.mark.parametrize("absolute", [False, True])
 def test_a_renamed_repository_is_followed(hub, absolute):
-    hub.origin = hub.env["HF_ENDPOINT"] if absolute else ""
+    hub.origin = hub.url if absolute else ""
     start(hub, model="acme/old")
     hub.folder = hub.folder.with_name("models--acme--old")
     assert hub.snapshot() == hub.files
@@ -145,10 +146,16 @@ def test_a_broken_connection_is_resumed(hub):
     assert hub.snapshot() == hub.files
 
 
+def publish_other_weights(hub):
+    """Returns the new files, their commit, and where their weights lie while they are incomplete."""
+    changed = hub.files | {WEIGHTS: hub.files[WEIGHTS][:-2] + b"\0\0"}
+    partial = hub.folder / "blobs" / f"{hub.etag(WEIGHTS, changed[WEIGHTS])}.incomplete"
+    return changed, hub.publish(changed), partial
+
+
 def test_a_failed_update_keeps_the_old_commit_and_is_resumed_by_the_next_start(hub):
     start(hub)
-    changed = hub.files | {WEIGHTS: hub.files[WEIGHTS][:-2] + b"\0\0"}
-    commit = hub.publish(changed)
+    changed, commit, _ = publish_other_weights(hub)
     hub.cuts = [1000, 0, 0, 0]
     assert f"{WEIGHTS}: stopped at byte 1000" in refused(hub)
     assert (hub.folder / "refs" / "main").read_text() == hub.commit
@@ -156,13 +163,6 @@ def test_a_failed_update_keeps_the_old_commit_and_is_resumed_by_the_next_start(h
     start(hub)
     assert weight_ranges(hub) == ["bytes=1000-"]
     assert hub.snapshot(commit) == changed
-
-
-def publish_other_weights(hub):
-    """Returns the new files, their commit, and where their weights lie while they are incomplete."""
-    changed = hub.files | {WEIGHTS: hub.files[WEIGHTS][:-2] + b"\0\0"}
-    partial = hub.folder / "blobs" / f"{hub.etag(WEIGHTS, changed[WEIGHTS])}.incomplete"
-    return changed, hub.publish(changed), partial
 
 
 def check_recovery(hub, changed, commit, kept):
@@ -179,8 +179,7 @@ def test_a_download_that_is_killed(hub):
     start(hub)
     changed, commit, partial = publish_other_weights(hub)
     hub.cuts = [1000, 0, 0, 0]
-    command = [BINARY, "serve", "acme/tiny", "--device", "cpu", "--port", "0"]
-    with subprocess.Popen(command, env=os.environ | hub.env, stderr=subprocess.DEVNULL) as nibble:
+    with subprocess.Popen(SERVE, env=os.environ | hub.env, stderr=subprocess.DEVNULL) as nibble:
         until(lambda: partial.exists() and partial.stat().st_size)
         nibble.kill()
     hub.cuts = []
@@ -196,9 +195,8 @@ def test_a_disk_that_fills_up(hub):
 
     start(hub)
     changed, commit, _ = publish_other_weights(hub)
-    command = [BINARY, "serve", "acme/tiny", "--device", "cpu", "--port", "0"]
     done = subprocess.run(
-        command, env=os.environ | hub.env, preexec_fn=limit_files, capture_output=True, timeout=120
+        SERVE, env=os.environ | hub.env, preexec_fn=limit_files, capture_output=True, timeout=120
     )
     assert done.returncode == 1 and b"make room there, or use --download-dir" in done.stderr
     check_recovery(hub, changed, commit, 50_000)
@@ -237,10 +235,9 @@ def test_servers_that_start_together_download_once(hub):
 def test_it_waits_for_the_lock_of_another_client(hub):
     locks = hub.home / "hub" / ".locks" / hub.folder.name
     locks.mkdir(parents=True)
-    command = [BINARY, "serve", "acme/tiny", "--device", "cpu", "--port", "0"]
     with open(locks / f"{hub.etag(WEIGHTS)}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        with subprocess.Popen(command, env=os.environ | hub.env, stderr=subprocess.PIPE, text=True) as nibble:
+        with subprocess.Popen(SERVE, env=os.environ | hub.env, stderr=subprocess.PIPE, text=True) as nibble:
             line = next((line for line in nibble.stderr if "waiting for" in line or "http://" in line), "")
             nibble.kill()
     assert lock.name in line
@@ -257,7 +254,7 @@ def test_the_token_goes_to_the_hub_alone(hub):
 
 
 def test_the_token_does_not_follow_a_redirect_to_another_host(hub):
-    hub.origin = hub.env["HF_ENDPOINT"].replace("127.0.0.1", "localhost")
+    hub.origin = hub.url.replace("127.0.0.1", "localhost")
     start(hub, model="acme/old", HF_TOKEN="hf_secret")
     seen = {
         (request.headers["Host"].split(":")[0], request.at_storage, request.headers["Authorization"])

@@ -1,15 +1,12 @@
 """Commands that only look at a model fetch none of its weights."""
 
-import os
-import subprocess
-
 import pytest
-from support.server import BINARY, Server
+from support.command import run_nibble
+from support.server import Server
 
 
 def run(hub, command, *flags):
-    words = [BINARY, command, "acme/tiny", "--device", "cpu", *flags]
-    done = subprocess.run(words, env=os.environ | hub.env, capture_output=True, text=True, timeout=120)
+    done = run_nibble(command, "acme/tiny", "--device", "cpu", *flags, env=hub.env)
     assert done.returncode == 0, done.stderr
     return done.stderr
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from support import families
-from support.checkpoint import Checkpoint
+from support.checkpoint import Checkpoint, write_config
 from support.formats import BF16, Gptq
 from support.safetensors_file import narrow
 from support.server import Server, refused_start
@@ -83,7 +83,7 @@ def test_what_tools_leave_beside_the_weights_is_passed_over(tmp_path):
 )
 def test_arithmetic_that_is_not_applied_is_refused(tmp_path, family, keys, word):
     for stored, flags in (keys, []), ({}, ["--hf-overrides", json.dumps(keys)]):
-        (tmp_path / "config.json").write_text(json.dumps(family(**stored)))
+        write_config(tmp_path, family(**stored))
         assert word in refused_start(tmp_path, "--load-format", "dummy", *flags)
 
 

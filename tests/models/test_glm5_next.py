@@ -6,11 +6,10 @@ test_recurrent_state.py has its hits, drafts and preemption.
 import json
 import re
 
-import numpy as np
 import pytest
 from support import families
 from support.cases import CASES, GLM5_NEXT
-from support.checkpoint import Checkpoint
+from support.checkpoint import Checkpoint, stack_experts, write_config
 from support.drafting import RING
 from support.logprobs import decoding_distance, distance
 from support.server import Server, refused_start
@@ -98,13 +97,7 @@ def test_a_text_model_alone_with_stacked_experts_and_flat_keys(recorded, tmp_pat
         "linear_lower_bound": -4,
     }
     apart = {name.replace("language_model.", ""): values for name, values in checkpoint.dequantized().items()}
-    tensors = {name: values for name, values in apart.items() if "layers.1.mlp.experts" not in name}
-    experts = "model.layers.1.mlp.experts"
-    gate, up, down = (
-        np.stack([apart[f"{experts}.{e}.{part}_proj.weight"] for e in range(8)])
-        for part in ("gate", "up", "down")
-    )
-    tensors |= {f"{experts}.gate_up_proj": np.concatenate([gate, up], 1), f"{experts}.down_proj": down}
+    tensors = stack_experts(apart, "model.layers.1.mlp.experts")
     with Server(checkpoint.write(tmp_path, tensors=tensors), device="plain") as server:
         assert distance(server.score(model.tokens), model.logprobs) < 0.001
 
@@ -134,7 +127,7 @@ def test_the_published_tensors_are_the_ones_that_are_read(shared):
     ],
 )
 def test_what_only_the_cpu_can_run_is_refused_on_a_gpu(tmp_path, keys, message):
-    (tmp_path / "config.json").write_text(json.dumps(families.glm5_next(**keys)))
+    write_config(tmp_path, families.glm5_next(**keys))
     log = refused_start(tmp_path, "--dry-run", "--gpu", "H100", "--load-format", "dummy", device=None)
     assert "runs only with --device cpu" in log and message in log
 
@@ -159,5 +152,5 @@ def test_what_cannot_work_stops_the_start(recorded, tmp_path, keys, message):
     for file in recorded("glm5_next").folder.iterdir():
         if file.name != "config.json":
             (tmp_path / file.name).symlink_to(file)
-    (tmp_path / "config.json").write_text(json.dumps(families.as_stored(families.glm5_next(**keys))))
+    write_config(tmp_path, families.as_stored(families.glm5_next(**keys)))
     assert re.search(message, refused_start(tmp_path))

@@ -7,11 +7,12 @@ import subprocess
 
 import pytest
 from support.drafting import AUTO, DRAFT_CASES, PROMPT, Counts, speculate
+from support.gpu import needs_gpu
 from support.logprobs import decoding_distance, distance
 from support.machines import ranks_on_one_gpu, sharing_one_gpu
-from support.server import BINARY, PATIENCE, Server, has_gpu
+from support.server import BINARY, PATIENCE, Server
 
-pytestmark = pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
+pytestmark = needs_gpu
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ from support.cases import CASES
 from support.checkpoint import Checkpoint
 from support.drafting import NO_DRAFTS, speculate
 from support.formats import CompressedTensors, Gptq
+from support.gpu import needs_gpu
 from support.logprobs import distance, generate
 from support.machines import ranks_on_one_gpu
-from support.server import Server, has_gpu
+from support.server import Server
 
 PROMPT = [(7 * i * i + i) % 256 for i in range(300)]
 OTHERS = [PROMPT[i : 18 * i] for i in range(1, 16)]
@@ -56,13 +57,9 @@ def test_it_still_matches_transformers(recorded, name, device):
         assert server.score(model.tokens[:3]) == whole[:2]
 
 
-@pytest.mark.parametrize("on_gpu", [False, True], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=needs_gpu)], ids=["cpu", "cuda"])
 def test_four_ranks(tmp_path, on_gpu):
-    if on_gpu and not has_gpu():
-        pytest.skip("no NVIDIA GPU")
-    folder, flags = (
-        MODELS["grouped"][0]().write(tmp_path),
-        ["--batch-invariant", "--no-enable-prefix-caching"],
-    )
+    build, _ = MODELS["grouped"]
+    folder, flags = build().write(tmp_path), ["--batch-invariant", "--no-enable-prefix-caching"]
     with ranks_on_one_gpu(folder, 4, *flags) if on_gpu else Server(folder, "-tp", 4, *flags) as server:
         assert replies(server, OTHERS) == replies(server)

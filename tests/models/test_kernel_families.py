@@ -4,8 +4,9 @@ import pytest
 from support.checkpoint import Checkpoint
 from support.families import glm4_moe, glm4_moe_lite
 from support.formats import CompressedTensors
+from support.gpu import cuda_server_or_skip, needs_gpu
 from support.logprobs import distance
-from support.server import Server, StartupError, has_gpu
+from support.server import Server
 
 # Every token takes every expert, so rounding cannot tip a router.
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4}
@@ -37,23 +38,16 @@ def greedy(server):
 
 @pytest.fixture(scope="module", params=MODELS)
 def automatic(request, tmp_path_factory):
-    if not has_gpu():
-        pytest.skip("no NVIDIA GPU")
     folder = Checkpoint(*MODELS[request.param]).write(tmp_path_factory.mktemp("model"))
     with Server(folder, "--kernel", "auto", device="cuda") as server:
         return folder, greedy(server)
 
 
+@needs_gpu
 @pytest.mark.parametrize("family", ["mma", "wgmma"])
 def test_forced_cuda_family(automatic, family):
     folder, expected = automatic
-    try:
-        server = Server(folder, "--kernel", family, device="cuda")
-    except StartupError as error:
-        if "needs a Hopper GPU" in error.log:
-            pytest.skip("no Hopper GPU")
-        raise
-    with server:
+    with cuda_server_or_skip(folder, "--kernel", family) as server:
         found = greedy(server)
     pairs = []
     for number, texts in enumerate(zip(found, expected, strict=True)):

@@ -1,12 +1,12 @@
 """Faults that other servers have had with these models."""
 
-import json
 import re
 
 import numpy as np
 import pytest
 from support import families
 from support.cases import CASES, LATENT_FORMATS
+from support.checkpoint import write_config
 from support.logprobs import decoding_distance, distance, next_logprob
 from support.server import CACHE_VALUE_BYTES, Server
 
@@ -92,7 +92,7 @@ def test_packed_kv_b_proj_in_long_chunks_and_decoding(recorded, name, device):
 def test_mla_caches_only_the_latent(tmp_path, device):
     """47 layers of 512 + 64 values in 16 bits are 54,144 bytes a token, whatever the number of heads."""
     config = families.glm4_moe_lite(num_hidden_layers=47, num_attention_heads=4, n_routed_experts=4)
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_config(tmp_path, config)
     flags = ["--load-format", "dummy", "--kv-cache-memory-bytes", 4096 * 47 * 576 * CACHE_VALUE_BYTES[device]]
     with Server(tmp_path, *flags, "--spec-method", "none", device=device) as server:
         assert re.search(r"\b4,?096 tokens", server.log), server.log

@@ -7,9 +7,10 @@ from support.checkpoint import Checkpoint
 from support.drafting import speculate
 from support.families import cohere2, glm4_moe, glm4_moe_lite
 from support.formats import BF16, Gptq
-from support.logprobs import decoding_distance, distance
+from support.gpu import needs_gpu
+from support.logprobs import decoding_distance, distance, score_together
 from support.machines import ranks_on_one_gpu
-from support.server import Server, has_gpu
+from support.server import Server
 
 # Every token takes every expert, so rounding cannot tip a router.
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4}
@@ -30,16 +31,13 @@ def score(server, batches):
     scores = []
     for lengths in batches:
         prompts = [random.Random(length).choices(range(256), k=length) for length in lengths]
-        reply = server.complete(prompts, max_tokens=1, temperature=0, echo=True, logprobs=0)
-        choices = sorted(reply["choices"], key=lambda choice: choice["index"])
-        scores += [choice["logprobs"]["token_logprobs"][1:-1][-COMPARED:] for choice in choices]
+        scores += [logprobs[-COMPARED:] for logprobs in score_together(server, prompts)]
     return scores
 
 
+@needs_gpu
 @pytest.mark.parametrize("model", MODELS)
 def test_cuda_agrees_with_the_cpu(model, tmp_path):
-    if not has_gpu():
-        pytest.skip("no NVIDIA GPU")
     folder = Checkpoint(*MODELS[model]).write(tmp_path)
     # The fast CPU path rounds the inputs of integer weights, and the plain one is too slow for long contexts.
     reference, batches = ("cpu", BATCHES) if MODELS[model][1] is BF16 else ("plain", BATCHES[:1])
@@ -53,7 +51,7 @@ def test_cuda_agrees_with_the_cpu(model, tmp_path):
         assert max(distances) < ROUNDING, (chunk, family, distances)
 
 
-@pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
+@needs_gpu
 @pytest.mark.parametrize(
     ("model", "flags"), [("gqa", []), ("windows", []), ("mla", []), ("mla", ["-dcp", 2])], ids=str
 )

@@ -1,21 +1,22 @@
 """With routed experts in host memory, a GPU gives the bits that it gives with all of them resident."""
 
 import json
-import subprocess
 
 import pytest
 from support import full_size
 from support.cases import CASES
-from support.checkpoint import Checkpoint
+from support.checkpoint import Checkpoint, write_config
+from support.command import run_nibble
 from support.drafting import DRAFT_CASES, NO_DRAFTS, PROMPT, speculate
 from support.families import glm4_moe_lite
 from support.formats import CompressedTensors
+from support.gpu import needs_gpu
 from support.logprobs import generate
 from support.machines import ranks_on_one_gpu
-from support.server import BINARY, Server, has_gpu
+from support.server import Server
 from support.tiers import metric
 
-pytestmark = pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
+pytestmark = needs_gpu
 
 TOKENS = CASES["glm4_moe"].tokens
 LIMITS = ["--max-num-batched-tokens", 100, "--max-num-seqs", 16, "--kv-cache-memory-bytes", "64M"]
@@ -37,8 +38,8 @@ def counts(server):
 
 
 def expert_bytes(folder):
-    line = [BINARY, "inspect", folder, "--gpu", "H100", "--cpu-offload-gb", "1", "--json"]
-    return json.loads(subprocess.run(line, capture_output=True).stdout)["host_expert_bytes"]
+    run = run_nibble("inspect", folder, "--gpu", "H100", "--cpu-offload-gb", 1, "--json")
+    return json.loads(run.stdout)["host_expert_bytes"]
 
 
 @pytest.mark.parametrize(
@@ -98,9 +99,7 @@ def test_cuda_a_pool_without_a_slot_keeps_the_bits(deep_model):
 @pytest.mark.parametrize("drafts", [NO_DRAFTS, speculate("mtp", 2)], ids=["plain", "drafts"])
 def test_cuda_real_widths_keep_their_bits(tmp_path, drafts):
     """Experts of this size take long enough to arrive for a kernel that does not wait to be caught."""
-    (tmp_path / "config.json").write_text(
-        json.dumps(full_size.flash(4) | {"vocab_size": 1024, "eos_token_id": 1, "pad_token_id": 1})
-    )
+    write_config(tmp_path, full_size.flash(4) | {"vocab_size": 1024, "eos_token_id": 1, "pad_token_id": 1})
     line = [tmp_path, "--load-format", "dummy", "--skip-tokenizer-init", "--max-model-len", 1024, *drafts]
     tokens = 3 * TOKENS
     with Server(*line, "--max-num-seqs", 4, device="cuda") as server:

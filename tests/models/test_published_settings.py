@@ -11,7 +11,7 @@ import shutil
 import numpy as np
 import pytest
 from support import families
-from support.checkpoint import Checkpoint
+from support.checkpoint import Checkpoint, write_config
 from support.formats import BF16, Awq, CompressedTensors, Floats, Gptq
 from support.logprobs import distance
 from support.minifloats import Fp8
@@ -30,8 +30,7 @@ def write(tmp_path):
 
     def written(checkpoint, tensors=None, shards=1, **keys):
         folder = checkpoint.write(tmp_path / str(next(numbers)), shards, tensors)
-        (folder / "config.json").write_text(json.dumps(checkpoint.config | keys))
-        return folder
+        return write_config(folder, checkpoint.config | keys)
 
     return written
 

@@ -7,7 +7,7 @@ import re
 import pytest
 from support import families
 from support.cases import CASES, FAMILIES, FORMATS
-from support.checkpoint import Checkpoint
+from support.checkpoint import Checkpoint, write_config
 from support.formats import Awq, CompressedTensors, Gptq
 from support.logprobs import distance, generate
 from support.machines import ranks_on_one_gpu
@@ -115,7 +115,7 @@ def test_a_rank_holds_only_its_share(tmp_path, flags):
     config = families.glm4_moe(
         hidden_size=512, vocab_size=8192, moe_intermediate_size=512, num_key_value_heads=4
     )
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_config(tmp_path, config)
 
     def sizes(*flags):
         with Server(tmp_path, "--load-format", "dummy", *flags) as server:

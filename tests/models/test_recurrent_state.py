@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from support import families
 from support.cases import CASES, RECURRENT
-from support.checkpoint import Checkpoint
+from support.checkpoint import Checkpoint, stack_experts
 from support.drafting import AUTO, NO_DRAFTS, RING, Counts, predictable, speculate
 from support.logprobs import decoding_distance, distance, generate, sampled_reply
 from support.server import Server, refused_start
 from support.tiers import metric, tokens
 
 PAGE = 16
-COLD = ["--no-enable-prefix-caching", *speculate("none", 1)]
+COLD = ["--no-enable-prefix-caching", *NO_DRAFTS]
 
 
 @pytest.mark.parametrize("name", RECURRENT)
@@ -39,15 +39,9 @@ def test_ranks_give_them_too(recorded, flags):
 def test_stacked_experts_are_read_and_the_vision_tower_is_not(recorded, tmp_path):
     model, checkpoint = recorded("qwen3_5_moe-mixed"), CASES["qwen3_5_moe-mixed"].build()
     del checkpoint.config["quantization_config"]
-    apart = checkpoint.dequantized()
-    tensors = {name: values for name, values in apart.items() if ".experts." not in name}
+    tensors = checkpoint.dequantized()
     for layer in range(3):
-        experts = f"model.language_model.layers.{layer}.mlp.experts"
-        gate, up, down = (
-            np.stack([apart[f"{experts}.{e}.{part}_proj.weight"] for e in range(8)])
-            for part in ("gate", "up", "down")
-        )
-        tensors |= {f"{experts}.gate_up_proj": np.concatenate([gate, up], 1), f"{experts}.down_proj": down}
+        tensors = stack_experts(tensors, f"model.language_model.layers.{layer}.mlp.experts")
     tensors["model.visual.blocks.0.attn.qkv.weight"] = np.ones((8, 8), np.float32)
     with Server(checkpoint.write(tmp_path, tensors=tensors)) as server:
         assert distance(server.score(model.tokens), model.logprobs) < model.tolerance("cpu")
@@ -89,13 +83,13 @@ def test_the_wider_tolerance_exposes_a_fault(recorded, fault, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def guessable(tmp_path_factory):
+def qwen(tmp_path_factory):
     """It mostly goes round RING, so both its MTP layer and lookup are often right, and often wrong."""
     return predictable(families.qwen3_5).write(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module", params=["qwen3_5", "glm5_next"])
-def either(tmp_path_factory, request):
+def each_family(tmp_path_factory, request):
     return predictable(getattr(families, request.param)).write(tmp_path_factory.mktemp("model"))
 
 
@@ -108,11 +102,11 @@ def either(tmp_path_factory, request):
         ("ngram", 6, ["-tp", 4]),
     ],
 )
-def test_turns_with_drafts_equal_cold_runs(either, method, drafts, flags):
+def test_turns_with_drafts_equal_cold_runs(each_family, method, drafts, flags):
     """Drafts are rejected at every offset in a page and in a block, and each turn starts from a hit."""
     with (
-        Server(either, "--threads", 1, *flags, *COLD) as cold,
-        Server(either, "--threads", 1, *flags, *speculate(method, drafts)) as server,
+        Server(each_family, "--threads", 1, *flags, *COLD) as cold,
+        Server(each_family, "--threads", 1, *flags, *speculate(method, drafts)) as server,
     ):
         history = [token for i, token in enumerate(RING) if i % 7]  # lookup copies these gaps
         for turn in range(3 if flags else PAGE):
@@ -128,10 +122,10 @@ def test_turns_with_drafts_equal_cold_runs(either, method, drafts, flags):
 
 
 @pytest.mark.parametrize(("host", "ranks"), [(0, 1), (0.05, 1), (0, 2), (0.05, 4)])
-def test_preempted_sequences_equal_cold_runs(either, host, ranks):
+def test_preempted_sequences_equal_cold_runs(each_family, host, ranks):
     prompts = [RING[9 * i : 10 * i + 30] for i in range(6)]
-    team = ["-tp", ranks, "--threads", 1]
-    with Server(either, *team, *COLD) as cold:
+    common = ["-tp", ranks, "--threads", 1]
+    with Server(each_family, *common, *COLD) as cold:
         expected = generate(cold, prompts, 200, seed=1, temperature=0.3)
     flags = [
         "--kv-cache-memory-bytes",
@@ -141,27 +135,37 @@ def test_preempted_sequences_equal_cold_runs(either, host, ranks):
         "--kv-offloading-size",
         host,
     ]
-    with Server(either, *team, *flags, *speculate("mtp", 3)) as server:
+    with Server(each_family, *common, *flags, *speculate("mtp", 3)) as server:
         assert generate(server, prompts, 200, seed=1, temperature=0.3) == expected
         assert metric(server, "num_preemptions_total") > 0
 
 
-def test_the_third_prompt_with_a_shared_start_hits_it(guessable):
-    with Server(guessable) as server:
+def test_the_third_prompt_with_a_shared_start_hits_it(qwen):
+    with Server(qwen) as server:
         prompts = [tokens("system", 10 * PAGE + 5) + tokens(i, 100) for i in range(3)]
         assert [sampled_reply(server, prompt, 1, 0)[1] for prompt in prompts] == [0, 0, 10 * PAGE]
 
 
-def test_more_rows_verify_than_a_pass_takes(either):
+def test_without_a_prefix_cache_no_pages_are_kept_for_snapshots(tmp_path):
+    model = Checkpoint(families.qwen3_5()).write(tmp_path)
+
+    def capacity(*flags):
+        with Server(model, "--kv-cache-memory-bytes", "16M", *flags) as server:
+            return int(re.search(r"capacity (\d+) tokens", server.log)[1])
+
+    assert capacity("--no-enable-prefix-caching") > capacity()
+
+
+def test_more_rows_verify_than_a_pass_takes(each_family):
     prompts = [RING[i : i + 27 + i % 4] for i in range(200)]
-    with Server(either, *COLD) as cold:
+    with Server(each_family, *COLD) as cold:
         expected = generate(cold, prompts, 8, temperature=0)
-    with Server(either, "--max-num-seqs", 200, *speculate("mtp", 2)) as server:
+    with Server(each_family, "--max-num-seqs", 200, *speculate("mtp", 2)) as server:
         assert generate(server, prompts, 8, temperature=0) == expected
 
 
-def test_a_model_cut_down_to_recurrent_layers_still_hits(guessable):
-    with Server(guessable, "--hf-overrides", '{"text_config": {"num_hidden_layers": 1}}') as server:
+def test_a_model_cut_down_to_recurrent_layers_still_hits(qwen):
+    with Server(qwen, "--hf-overrides", '{"text_config": {"num_hidden_layers": 1}}') as server:
         first, second = (sampled_reply(server, RING[:100], 5, 0) for _ in range(2))
         assert first[0] == second[0] and second[1] == 5 * PAGE
 
@@ -179,11 +183,11 @@ def test_the_published_tensors_are_the_ones_that_are_read(shared):
     assert found == {(name, tuple(json.loads(shape))) for name, _, shape, _ in rows if "visual" not in name}
 
 
-def test_a_line_written_for_vllm_starts_and_refuses_images(guessable):
+def test_a_line_written_for_vllm_starts_and_refuses_images(qwen):
     flags = ["--reasoning-parser", "qwen3", "--enable-auto-tool-choice", "--tool-call-parser", "qwen3_coder"]
     flags += ["--language-model-only", "--mm-encoder-tp-mode", "data", *speculate("qwen3_next_mtp", 2)]
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-    with Server(guessable, *flags) as server:
+    with Server(qwen, *flags) as server:
         assert "from the MTP layer" in server.log
         refusal = server.post("/v1/chat/completions", {"messages": [{"role": "user", "content": [image]}]})
         assert refusal.status_code == 400 and "image" in refusal.text
@@ -195,11 +199,11 @@ GPU_PAGE = 64
 
 @on_a_gpu
 @pytest.mark.parametrize("drafts", [speculate("mtp", 5), AUTO, NO_DRAFTS], ids=["mtp", "auto", "none"])
-def test_turns_on_a_gpu_equal_cold_runs(either, drafts, device):
+def test_turns_on_a_gpu_equal_cold_runs(each_family, drafts, device):
     """Every reply passes the end of a page, so each turn starts from a snapshot among drafts."""
     with (
-        Server(either, "--batch-invariant", *COLD, device=device) as cold,
-        Server(either, "--batch-invariant", *drafts, device=device) as server,
+        Server(each_family, "--batch-invariant", *COLD, device=device) as cold,
+        Server(each_family, "--batch-invariant", *drafts, device=device) as server,
     ):
         history = [token for i, token in enumerate(RING) if i % 7][:100]
         for turn in range(12):
@@ -212,13 +216,13 @@ def test_turns_on_a_gpu_equal_cold_runs(either, drafts, device):
 
 
 @on_a_gpu
-def test_preempted_sequences_on_a_gpu_equal_cold_runs(either, device):
+def test_preempted_sequences_on_a_gpu_equal_cold_runs(each_family, device):
     """The replies must outgrow the room that admission keeps for snapshots."""
     prompts = [RING[9 * i : 10 * i + 30] for i in range(6)]
-    with Server(either, "--batch-invariant", *COLD, device=device) as cold:
+    with Server(each_family, "--batch-invariant", *COLD, device=device) as cold:
         expected = generate(cold, prompts, 1900, seed=1, temperature=0.3)
     flags = ["--batch-invariant", "--kv-cache-memory-bytes", "7M", "--max-model-len", 2048]
-    with Server(either, *flags, *speculate("mtp", 3), device=device) as server:
+    with Server(each_family, *flags, *speculate("mtp", 3), device=device) as server:
         assert generate(server, prompts, 1900, seed=1, temperature=0.3) == expected
         assert metric(server, "num_preemptions_total") > 0
 
@@ -236,7 +240,7 @@ def test_hits_and_drafts_on_a_gpu_agree_with_the_cpu(recorded, name, device):
         assert metric(server, "prefix_cache_hits_total") > 0
 
 
-def test_larger_heads_than_a_gpu_takes_are_refused_there(guessable):
+def test_larger_heads_than_a_gpu_takes_are_refused_there(qwen):
     flags = [
         "--dry-run",
         "--gpu",
@@ -246,7 +250,7 @@ def test_larger_heads_than_a_gpu_takes_are_refused_there(guessable):
         "--hf-overrides.linear_key_head_dim",
         256,
     ]
-    log = refused_start(guessable, *flags, device=None)
+    log = refused_start(qwen, *flags, device=None)
     assert "runs only with --device cpu" in log and "keys of 256" in log
 
 

@@ -3,12 +3,12 @@
 The INT8 copy alone would change about one token in thirty.
 """
 
-import json
-
 import pytest
 from support import families
+from support.checkpoint import write_config
 from support.drafting import NO_DRAFTS, speculate
-from support.server import Server, has_gpu
+from support.gpu import needs_gpu
+from support.server import Server
 
 VOCAB = 170_001  # more than a block takes in one batch, and no multiple of a tile
 SIZES = {"vocab_size": VOCAB, "hidden_size": 2560, "num_hidden_layers": 2}
@@ -30,11 +30,8 @@ PROMPTS = [[5 + i, 900 * i, 77] for i in range(3)]
 
 @pytest.fixture(scope="module", params=MODELS)
 def server(request, tmp_path_factory):
-    if not has_gpu():
-        pytest.skip("no NVIDIA GPU")
     config, flags = MODELS[request.param]
-    folder = tmp_path_factory.mktemp("model")
-    (folder / "config.json").write_text(json.dumps(config))
+    folder = write_config(tmp_path_factory.mktemp("model"), config)
     with Server(folder, "--load-format", "dummy", "--max-num-seqs", 4, *flags, device="cuda") as started:
         yield started
 
@@ -44,6 +41,7 @@ def tokens(server, **fields):
     return {choice["index"]: choice["token_ids"] for choice in reply["choices"]}
 
 
+@needs_gpu
 @pytest.mark.parametrize("name", OPTIONS)
 def test_tokens_are_those_of_the_whole_head_on_cuda(server, name):
     assert tokens(server, **OPTIONS[name]) == tokens(server, **OPTIONS[name], logprobs=0)

@@ -7,11 +7,10 @@ import pytest
 from support import families
 from support.checkpoint import Checkpoint
 from support.drafting import AUTO, DRAFT_CASES, PROMPT, Counts, speculate
-from support.logprobs import decoding_distance, distance
+from support.gpu import needs_gpu
+from support.logprobs import decoding_distance, distance, score_together
 from support.machines import Node, ranks_on_one_gpu
-from support.server import PATIENCE, Server, has_gpu
-
-needs_gpu = pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
+from support.server import PATIENCE, Server
 
 
 def split(model, ranks, *flags, device):
@@ -84,13 +83,9 @@ def test_long_prompts_in_chunks(tmp_path, device, flags):
     prompts = [random.Random(length).choices(range(256), k=length) for length in (5, 301, 40, 2400)]
     flags = [*flags, "--max-num-batched-tokens", 1001, "--max-num-seqs", 4]
 
-    def score(server):
-        reply = server.complete(prompts, max_tokens=1, temperature=0, echo=True, logprobs=0)
-        choices = sorted(reply["choices"], key=lambda choice: choice["index"])
-        return [choice["logprobs"]["token_logprobs"][1:-1] for choice in choices]
-
     with Server(folder, *flags, device=device) as alone, split(folder, 2, *flags, device=device) as server:
-        distances = [distance(*pair) for pair in zip(score(server), score(alone), strict=True)]
+        pairs = zip(score_together(server, prompts), score_together(alone, prompts), strict=True)
+        distances = [distance(*pair) for pair in pairs]
         distances.append(decoding_distance(server, [prompts[0][:1], prompts[1]], 8, alone))
     assert max(distances) < 0.03, distances
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import families
+from support.checkpoint import write_config
 from support.logprobs import decoding_distance, distance, next_logprob
 from support.machines import Namespaces, Node, Relay
 from support.server import PATIENCE, Server, free_port
@@ -68,7 +69,7 @@ def test_a_prompt_of_several_chunks_matches_transformers(start, recorded, name, 
 
 def test_whole_rows_of_logits_are_sent_only_for_requests_that_need_them(start, tmp_path):
     vocab, count = 32768, 8
-    (tmp_path / "config.json").write_text(json.dumps(families.llama(vocab_size=vocab)))
+    write_config(tmp_path, families.llama(vocab_size=vocab))
     pair = start(tmp_path, "-tp", 2, "--load-format", "dummy")
 
     def written():

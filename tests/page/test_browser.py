@@ -1,16 +1,15 @@
 """The page at `/`, in a real browser."""
 
 import json
-import threading
 from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
 import pytest
-from support.actor import add_words, chain_checkpoint
+from support.actor import chain_checkpoint
 from support.browser import CHROMIUM, Browser, Tab
 from support.server import Server
-from support.tokenizer import TOKEN_COUNT, TURN_END
+from support.stub_server import StubHandler, stub_server
+from support.tokenizer import TOKEN_COUNT, TURN_END, add_words
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 
@@ -164,7 +163,7 @@ def test_the_key_a_refusal_and_a_server_that_ends(browser, model):
 
 
 def test_it_works_behind_a_proxy_that_strips_a_prefix(browser, server):
-    class Proxy(BaseHTTPRequestHandler):
+    class Proxy(StubHandler):
         def do_GET(self):
             if not self.path.startswith("/behind/"):
                 return self.send_error(404)
@@ -180,10 +179,7 @@ def test_it_works_behind_a_proxy_that_strips_a_prefix(browser, server):
 
         do_POST = do_GET
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=[0.02], daemon=True).start()
-        with Tab(browser, f"http://127.0.0.1:{proxy.server_port}/behind/") as tab:
-            tab.enter("#message", "Hello")
-            tab.wait_for("#turns", "Köln")
-            assert tab.problems() == []
-        proxy.shutdown()
+    with stub_server(Proxy) as proxy, Tab(browser, f"{proxy.url}/behind/") as tab:
+        tab.enter("#message", "Hello")
+        tab.wait_for("#turns", "Köln")
+        assert tab.problems() == []

@@ -1,11 +1,11 @@
 """The memory plan for GPUs that are not there."""
 
-import json
 import math
 import re
 
 import pytest
 from support import families, full_size
+from support.checkpoint import write_config
 from support.machines import Node
 from support.server import PATIENCE
 
@@ -15,11 +15,10 @@ CARD = 96 * 10**9
 @pytest.fixture(scope="module")
 def dry_run(tmp_path_factory):
     """GLM-4.7 in the Int4-Int8 mix, with the MTP layer of the unquantized original."""
-    mix, original = tmp_path_factory.mktemp("mix"), tmp_path_factory.mktemp("original")
     config = full_size.glm_mix()
-    (mix / "config.json").write_text(json.dumps(config))
+    mix = write_config(tmp_path_factory.mktemp("mix"), config)
     del config["quantization_config"]
-    (original / "config.json").write_text(json.dumps(config))
+    original = write_config(tmp_path_factory.mktemp("original"), config)
 
     def run(*flags):
         drafts = ["--spec-method", "mtp", "--spec-tokens", 3, "--spec-model", original]

@@ -6,16 +6,11 @@ import shlex
 import signal
 
 import pytest
+from support.command import with_fault
 from support.machines import Node, is_running, started_ranks
-from support.server import BINARY, PATIENCE, Server, free_port, until
+from support.server import PATIENCE, Server, free_port, until
 
-FAULTY = BINARY.parent / "tests" / "faulty_nibble"
 SOON = ["--distributed-timeout-seconds", 3]
-
-
-def faulty(fault, **env):
-    assert FAULTY.exists(), "`make test` builds it, as does the target faulty_nibble"
-    return {"binary": FAULTY, "env": {"FAULT": fault, **env}}
 
 
 def all_ended(server):
@@ -32,7 +27,7 @@ def all_ended(server):
     ],
 )
 def test_a_fault_within_a_step_fails_requests_and_health(tiny_model, fault, words):
-    with Server(tiny_model, "-tp", 4, *SOON, **faulty(fault)) as server:
+    with Server(tiny_model, "-tp", 4, *SOON, **with_fault(fault)) as server:
         reply = server.post("/v1/completions", {"prompt": [1, 2], "max_tokens": 8, "ignore_eos": True})
         assert reply.status_code == 503 and re.search("failed: " + words, reply.text), reply.text
         assert server.get("/health").status_code == 503
@@ -76,7 +71,7 @@ def test_a_signal_to_all_ranks_is_a_clean_stop(tiny_model, number):
     ],
 )
 def test_a_link_that_fails_its_test_is_replaced_by_a_safer_one(tiny_model, fault, words):
-    with Server(tiny_model, "-tp", 2, *SOON, **faulty(fault)) as server:
+    with Server(tiny_model, "-tp", 2, *SOON, **with_fault(fault)) as server:
         assert server.complete([1, 2], max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
         assert re.search(f"WARNING .*{words}.* Starting again with SAFER_LINK=1", server.log), server.log
 
@@ -86,13 +81,13 @@ def test_a_link_that_fails_its_test_is_replaced_by_a_safer_one(tiny_model, fault
     [("wrong-sums", "rank 1 got wrong sums.*IOMMU"), ("bad-address", "rank 1: an illegal")],
 )
 def test_the_users_choice_of_link_stands(tiny_model, fault, words):
-    with Node(tiny_model, "-tp", 2, **faulty(fault, SAFER_LINK="0")) as node:
+    with Node(tiny_model, "-tp", 2, **with_fault(fault, SAFER_LINK="0")) as node:
         log = node.failure()
     assert re.search(words, log) and "Starting again" not in log
 
 
 def test_a_rank_that_is_stuck_loading_is_named(tiny_model):
-    with Node(tiny_model, "-tp", 4, *SOON, **faulty("stuck-load")) as node:
+    with Node(tiny_model, "-tp", 4, *SOON, **with_fault("stuck-load")) as node:
         assert re.search(r"ERROR \S+ \S+ rank 1 \(process \d+\) did not finish loading", node.failure())
 
 
@@ -103,7 +98,7 @@ def test_a_refusal_after_joining_ends_all_ranks(tiny_model):
 
 def test_too_few_devices_give_the_command_for_each_machine(tiny_model):
     flags = ["-tp", 4, "--api-key", "sesame", "--served-model-name", "it's mine"]
-    with Node(tiny_model, *flags, **faulty("three-devices")) as node:
+    with Node(tiny_model, *flags, **with_fault("three-devices")) as node:
         log = node.failure()
     commands = [shlex.split(line) for line in re.findall(r"On machine \d+: (.*)", log)]
     own = [word.replace("sesame", "SECRET") for word in node.process.args]
@@ -119,8 +114,8 @@ def test_a_missing_gloo_is_named(tiny_model):
     """No module lies beside the tests' copy of nibble."""
     flags = ["-tp", 2, "--nnodes", 2, "--master-port", free_port()]
     with (
-        Node(tiny_model, *flags, **faulty("")) as first,
-        Node(tiny_model, *flags, "-r", 1, **faulty("")) as second,
+        Node(tiny_model, *flags, **with_fault("")) as first,
+        Node(tiny_model, *flags, "-r", 1, **with_fault("")) as second,
     ):
         assert "install libgloo-dev" in first.failure() and "install libgloo-dev" in second.failure()
         assert "Starting again" not in first.failure()

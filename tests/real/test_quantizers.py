@@ -1,8 +1,9 @@
 """A real model, as the real quantizers write it, gives transformers' logprobs."""
 
 import pytest
+from support.gpu import cuda_server_or_skip, needs_gpu
 from support.logprobs import decoding_distance, distance
-from support.server import Server, StartupError, has_gpu
+from support.server import Server
 
 RECIPES = ["llm-compressor-symmetric", "llm-compressor-asymmetric", "gptqmodel-gptq", "gptqmodel-awq"]
 ONLINE = {"HF_HUB_OFFLINE": "0"}
@@ -34,20 +35,14 @@ def test_quantized(prepare, recipe, device):
     assert distance(expected["logprobs"], prepare("unquantized")[1]["logprobs"]) > 2 * tolerance
 
 
-@pytest.mark.skipif(not has_gpu(), reason="no NVIDIA GPU")
+@needs_gpu
 @pytest.mark.parametrize(
     "flags", ["--kernel auto", "--kernel mma", "--kernel wgmma", "--imitate-shared-memory 100K"]
 )
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_cuda_kernel_family(prepare, recipe, flags):
     folder, expected = prepare(recipe)
-    try:
-        server = Server(folder, *flags.split(), device="cuda")
-    except StartupError as error:
-        if "needs a Hopper GPU" in error.log:
-            pytest.skip("no Hopper GPU")
-        raise
-    with server:
+    with cuda_server_or_skip(folder, *flags.split()) as server:
         check(server, expected, "cuda")
         check_chat(server)
 

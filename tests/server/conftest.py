@@ -4,6 +4,7 @@ import pytest
 from support.actor import chain_checkpoint
 from support.server import Server
 from support.tokenizer import TURN_END, TURN_START
+from support.wire import ONE_SLOT
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +26,7 @@ def reciter(reciter_model):
 
 
 @pytest.fixture(scope="session")
-def babbler(tiny_model):
+def tiny_server(tiny_model):
     """Random weights, for what needs real distributions."""
     with Server(tiny_model) as server:
         yield server
@@ -51,7 +52,6 @@ def stream():
 
 @pytest.fixture
 def one_slot(reciter_model):
-    flags = ["--max-num-seqs", 1, "--max-model-len", 1 << 19, "--kv-cache-memory-bytes", "200M"]
-    with Server(reciter_model, *flags) as server:
+    with Server(reciter_model, *ONE_SLOT) as server:
         yield server
     assert server.process.returncode == 0, server.log

@@ -112,9 +112,9 @@ def test_tokenize_and_back(reciter):
     assert reciter.call("/tokenize", prompt="x" * 9000)["count"] == 9000
 
 
-def test_a_request_brings_its_own_template_only_if_trusted(tiny_model, babbler):
+def test_a_request_brings_its_own_template_only_if_trusted(tiny_model, tiny_server):
     body = {"messages": HELLO, "chat_template": "{{ messages[0].role }}{{ eos_token }}", "max_tokens": 1}
-    assert "--trust-request-chat-template" in babbler.post("/v1/chat/completions", body).text
+    assert "--trust-request-chat-template" in tiny_server.post("/v1/chat/completions", body).text
     with Server(tiny_model, "--trust-request-chat-template") as server:
         assert server.chat(**body, return_prompt_text=True)["prompt_text"] == "user<|im_end|>"
         path = str(tiny_model / "config.json")

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.actor import chain_checkpoint
 from support.server import Server, refused_start
 from support.wire import ENDLESS, connect, post_bytes, read_all, read_until, wait_for_load
 
@@ -66,6 +67,29 @@ def test_a_waiting_stream_gets_comments_and_no_early_chunk(one_slot):
         assert b"data: " not in read_until(waiting, b": keep-alive\n\n")
         running.close()
         assert b'"text":"k"' in read_until(waiting, b"data: [DONE]")
+
+
+def test_a_waiting_stream_gets_pings_as_often_as_asked(tiny_model):
+    flags = ["--sse-keep-alive-interval", 1, "--max-num-seqs", 1, "--stream-interval", 1 << 20]
+    flags += ["--hf-overrides.max_position_embeddings", "128K"]
+    body = {"prompt": "A", "stream": True, "ignore_eos": True, "max_tokens": 100_000}
+    # Only the first token goes out at once, so without the flag ten seconds of silence would follow.
+    with (
+        Server(tiny_model, *flags) as server,
+        server.post("/v1/completions", body, stream=True, timeout=8) as reply,
+    ):
+        assert [line for line, _ in zip(reply.iter_lines(1), range(3), strict=False)][2] == b": keep-alive"
+
+
+def test_a_stream_whose_tokens_give_no_events_gets_pings(tmp_path):
+    """The model thinks without end, and the thinking is not sent."""
+    endless = chain_checkpoint({ord(">"): ord("m"), ord("m"): ord("m")})
+    model = endless.write(tmp_path, chat_template="{# </think> #}{{ messages[0].content }}<think>")
+    flags = ["--sse-keep-alive-interval", 1, "--reasoning-parser", "auto"]
+    body = {"input": "A", "stream": True, "include_reasoning": False}
+    with Server(model, *flags) as server, server.post("/v1/responses", body, stream=True, timeout=8) as reply:
+        events = (line for line in reply.iter_lines(1) if line.startswith(b"event: "))
+        assert [next(events) for _ in range(3)][1:] == [b"event: response.in_progress"] * 2
 
 
 def test_pipelined_requests_are_answered_in_order(reciter):

@@ -10,7 +10,7 @@ import requests
 WORDS = ["the ", "thing", "\n", " é", "<|im_end|>", "<|im_start|>user", "in", '"\\']
 
 
-def test_a_growing_conversation_has_the_tokens_of_tokenize(babbler):
+def test_a_growing_conversation_has_the_tokens_of_tokenize(tiny_server):
     def converse(seed):
         draw, messages = random.Random(seed // 2), []
         for _ in range(12):
@@ -19,14 +19,14 @@ def test_a_growing_conversation_has_the_tokens_of_tokenize(babbler):
             messages.append({"role": draw.choice(["user", "assistant"]), "content": content})
             body = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
             reply = requests.post(
-                f"{babbler.url}/v1/chat/completions", json=body, proxies={"http": ""}
+                f"{tiny_server.url}/v1/chat/completions", json=body, proxies={"http": ""}
             ).json()
             yield list(messages), reply["prompt_token_ids"]
 
     with ThreadPoolExecutor(4) as pool:
         for turns in pool.map(lambda seed: list(converse(seed)), range(6)):
             for messages, ids in turns:
-                assert ids == babbler.call("/tokenize", messages=messages)["tokens"]
+                assert ids == tiny_server.call("/tokenize", messages=messages)["tokens"]
 
 
 def prompts_read(server, members):
@@ -37,7 +37,7 @@ def prompts_read(server, members):
     return [choice["prompt_token_ids"] for choice in reply["choices"]]
 
 
-def test_ids_are_read_however_they_are_spelled(babbler):
+def test_ids_are_read_however_they_are_spelled(tiny_server):
     draw = random.Random(0)
 
     def spell(value):
@@ -50,7 +50,7 @@ def test_ids_are_read_however_they_are_spelled(babbler):
     for _ in range(60):
         prompts = [draw.choices([0, 7, 10, 255], k=draw.randint(1, 5)) for _ in range(draw.randint(1, 3))]
         given = prompts[0] if len(prompts) == 1 and draw.random() < 0.5 else prompts
-        assert prompts_read(babbler, f'"prompt":{spell(given)}') == prompts
+        assert prompts_read(tiny_server, f'"prompt":{spell(given)}') == prompts
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,6 @@ def test_ids_are_read_however_they_are_spelled(babbler):
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_unusual_ids_get_the_usual_answer(babbler, members, expected):
-    found = prompts_read(babbler, members)
+def test_unusual_ids_get_the_usual_answer(tiny_server, members, expected):
+    found = prompts_read(tiny_server, members)
     assert expected in found if isinstance(expected, str) else found == expected

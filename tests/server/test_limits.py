@@ -8,7 +8,7 @@ import socket
 
 import pytest
 from support.server import Server, until
-from support.wire import ENDLESS, connect, post_bytes, read_all, read_until, wait_for_load
+from support.wire import ENDLESS, ONE_SLOT, connect, post_bytes, read_all, read_until, wait_for_load
 
 POST = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
 CHUNKED = POST + b"Transfer-Encoding: chunked\r\n\r\n"
@@ -109,9 +109,8 @@ def test_connections(one_slot):
 
 @pytest.mark.parametrize(("flag", "limit"), [("--max-num-queued-reqs", 5), ("--max-num-queued-tokens", 300)])
 def test_the_queue(reciter_model, flag, limit):
-    flags = ["--max-num-seqs", 1, "--max-model-len", 1 << 19, "--kv-cache-memory-bytes", "200M", flag, limit]
     waiting = post_bytes({"prompt": [1] * 100, "n": 2, "stream": True})
-    with Server(reciter_model, *flags) as server:
+    with Server(reciter_model, *ONE_SLOT, flag, limit) as server:
         assert len(server.complete([1] * 100, n=8, max_tokens=1)["choices"]) == 8
         with connect(server) as running, connect(server) as second, connect(server) as third:
             running.sendall(post_bytes({**ENDLESS, "prompt": [1] * 299, "stream": True}))

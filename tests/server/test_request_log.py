@@ -5,7 +5,7 @@ import re
 import signal
 
 import pytest
-from support.server import Server, refused_start
+from support.server import Server, refused_start, until
 from support.wire import ENDLESS, connect, post_bytes, read_until, wait_for_load
 
 LINE = re.compile(
@@ -119,7 +119,7 @@ def test_requests_that_do_not_finish(one_slot):
         read_until(running, b"data: ")
         with connect(one_slot) as waiting:
             waiting.sendall(post_bytes(ENDLESS))
-            assert any(one_slot.get("/stats").json()["waiting"] for _ in range(10_000))
+            until(lambda: one_slot.get("/stats").json()["waiting"])
         wait_for_load(one_slot, 1)
         left = r"cancelled: cmpl-\w+, 1 tokens in, 0 out; [\d.]+ s in all; the client left$"
         assert re.search(left, last_request(one_slot))

@@ -6,10 +6,10 @@ import socket
 import time
 
 import pytest
-from support.server import BINARY, Server, until
-from support.wire import ENDLESS, connect, post_bytes, read_all, read_until, wait_for_load
+from support.command import with_fault
+from support.server import Server, until
+from support.wire import ENDLESS, ONE_SLOT, connect, post_bytes, read_all, read_until, wait_for_load
 
-ONE_SLOT = ["--max-num-seqs", 1, "--max-model-len", 1 << 19, "--kv-cache-memory-bytes", "200M"]
 FOREVER = ["--shutdown-timeout", 86400]
 
 
@@ -73,13 +73,9 @@ def test_what_is_still_open_at_the_end_gets_an_error(reciter_model, flags, numbe
         assert server.process.wait(server.timeout) == 0
 
 
-def faulty(model, fault, *flags):
-    return Server(model, *flags, binary=BINARY.parent / "tests" / "faulty_nibble", env={"FAULT": fault})
-
-
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_device_fault_fails_requests_and_ends_the_process(tiny_model, streamed):
-    with faulty(tiny_model, "device-error") as server:
+    with Server(tiny_model, **with_fault("device-error")) as server:
         reply = server.post("/v1/completions", {"prompt": [1], "n": 3, "stream": streamed})
         assert reply.status_code == (200 if streamed else 500)
         error = json.loads(reply.text.removeprefix("data: ").removesuffix("data: [DONE]\n\n"))["error"]
@@ -89,7 +85,7 @@ def test_a_device_fault_fails_requests_and_ends_the_process(tiny_model, streamed
 
 
 def test_a_hung_device_is_noticed(tiny_model):
-    with faulty(tiny_model, "stuck-step", "--distributed-timeout-seconds", 1) as server:
+    with Server(tiny_model, "--distributed-timeout-seconds", 1, **with_fault("stuck-step")) as server:
         reply = server.post("/v1/completions", {"prompt": [1]})
         assert reply.status_code == 503 and "did not finish a step within 1 s" in reply.text
         assert server.get("/health").status_code == 503
@@ -108,7 +104,7 @@ def test_neither_rest_nor_a_long_reply_counts_as_a_hung_device(reciter_model):
 
 
 def test_a_hung_device_cannot_hold_up_the_end(tiny_model):
-    with faulty(tiny_model, "stuck-step") as server, connect(server) as client:
+    with Server(tiny_model, **with_fault("stuck-step")) as server, connect(server) as client:
         client.sendall(post_bytes({"prompt": [1], "stream": True}))
         until(lambda: "The fault has set in" in server.log)
         server.process.send_signal(signal.SIGINT)

@@ -6,12 +6,11 @@ import pytest
 from support import families
 from support.checkpoint import Checkpoint
 from support.drafting import speculate
-from support.server import Server, refused_start
-from support.tokenizer import TOKEN_COUNT
+from support.server import GLM_PARSERS, Server, refused_start
+from support.tokenizer import TOKEN_COUNT, add_words
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hi"}]
-GLM = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
 DICTATION = ["--structured-outputs-config.enable_in_reasoning", "true"]
 SPECIALS = ["<|START_THINKING|>", "<|END_THINKING|>", "<|START_ACTION|>", "<|END_ACTION|>", "<|python_tag|>"]
 TEMPLATE = (
@@ -46,18 +45,12 @@ def model(tmp_path_factory):
     folder = Checkpoint(families.llama(vocab_size=300)).write(
         tmp_path_factory.mktemp("tools"), chat_template=TEMPLATE
     )
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    like = tokenizer["added_tokens"][0]
-    tokenizer["added_tokens"] += [
-        like | {"id": i, "content": text} for i, text in enumerate(SPECIALS, TOKEN_COUNT)
-    ]
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return folder
+    return add_words(folder, {text: i for i, text in enumerate(SPECIALS, TOKEN_COUNT)}, special=SPECIALS)
 
 
 @pytest.fixture(scope="module")
 def glm(model):
-    with Server(model, *GLM, *DICTATION) as server:
+    with Server(model, *GLM_PARSERS, *DICTATION) as server:
         yield server
     assert server.process.returncode == 0, server.log
 
@@ -129,7 +122,7 @@ def test_outputs(glm, parse, output, wanted):
 
 @pytest.mark.parametrize("interval", [1, 2, 3, 4, 1000])
 def test_several_tokens_to_a_chunk(model, parse, interval):
-    with Server(model, *GLM, *DICTATION, "--stream-interval", interval) as server:
+    with Server(model, *GLM_PARSERS, *DICTATION, "--stream-interval", interval) as server:
         wanted = [("edit", '{"path":"a.c","text":"\\té€\\n"}'), ("clock", "{}")]
         assert parse(server, EDIT + call("clock")) == ("ok", None, wanted, "tool_calls")
 
@@ -233,7 +226,7 @@ def test_other_spellings_of_the_budget(glm, parse, fields):
 
 def test_thinking_budget_beside_a_grammar_and_without_thinking(model, parse):
     fields = {"thinking_token_budget": 2, "logit_bias": {ord("a"): 100}, "max_tokens": 30}
-    with Server(model, *GLM) as server:
+    with Server(model, *GLM_PARSERS) as server:
         assert parse(server, guided_choice=["yes"], **fields) == ("aa", "yes", [], "stop")
         assert parse(server, reasoning_effort="none", **fields)[:2] == (None, "a" * 30)
 
@@ -318,13 +311,13 @@ def test_bad_fields(glm, fields):
 def test_missing_flags_are_named(model):
     template = "{{ messages[0].content }}[gMASK]</think><arg_key></arg_key><arg_value>"
     with Server(model, "--chat-template", template) as server:
-        assert " ".join(GLM) in server.log
-        assert " ".join(GLM[:3]) in server.post(CHAT, {"messages": HELLO, "tools": TOOLS}).text
+        assert " ".join(GLM_PARSERS) in server.log
+        assert " ".join(GLM_PARSERS[:3]) in server.post(CHAT, {"messages": HELLO, "tools": TOOLS}).text
         assert "--reasoning-parser" in server.post(CHAT, {"messages": HELLO, "thinking_token_budget": 1}).text
-    with Server(model, "--chat-template", template, *GLM[:2], "hermes", *GLM[3:]) as server:
+    with Server(model, "--chat-template", template, *GLM_PARSERS[:2], "hermes", *GLM_PARSERS[3:]) as server:
         assert "teaches the calls of glm47" in server.log
         assert "To parse" not in server.log
-    assert "fits glm47" in refused_start(model, "--chat-template", template, GLM[0])
+    assert "fits glm47" in refused_start(model, "--chat-template", template, GLM_PARSERS[0])
     assert "llama3_json" in refused_start(model, "--tool-call-parser", "mistral")
     assert "deepseek_r1" in refused_start(model, "--reasoning-parser", "granite")
 
@@ -353,7 +346,7 @@ def test_published_templates_get_their_parsers(model, shared, template, flags):
 @pytest.mark.parametrize("name", ["glm4-moe-lite", "glm4-moe-lite-w4g32"])
 def test_trained_chats(shared, device, parse, name, drafts):
     folder = shared / "models" / name
-    with Server(folder, *GLM, *drafts, device=device) as server:
+    with Server(folder, *GLM_PARSERS, *drafts, device=device) as server:
         for chat in json.loads((folder / "expected.json").read_text())["chats"]:
             reply = server.call(CHAT, **chat["request"], temperature=0, return_token_ids=True)
             assert (reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) == (

@@ -81,6 +81,17 @@ def test_a_locked_key_opens_with_its_password(reciter_model, pem):
         assert url.startswith("https://")
 
 
+def test_ciphers_can_be_limited(reciter_model, pem):
+    assert "--ssl-ciphers" in refused_start(reciter_model, *certified(pem), "--ssl-ciphers", "absent")
+    cipher = "ECDHE-ECDSA-CHACHA20-POLY1305"
+    context = ssl.create_default_context(cafile=pem / "server.crt")
+    context.maximum_version = ssl.TLSVersion.TLSv1_2
+    with listening(reciter_model, *certified(pem), "--ssl-ciphers", cipher) as (url, _):
+        host, port = url.removeprefix("https://").split(":")
+        with context.wrap_socket(socket.create_connection((host, port)), server_hostname=host) as connection:
+            assert connection.cipher()[0] == cipher
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

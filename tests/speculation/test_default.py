@@ -1,15 +1,15 @@
 """Drafts that nobody asked for: they gain where they can, and give way where they would do harm."""
 
-import json
 import re
-import subprocess
 from itertools import pairwise
 
 import pytest
 from support import families, full_size
+from support.checkpoint import write_config
+from support.command import run_nibble
 from support.drafting import AUTO, MTP, NO_DRAFTS, RING, Counts, estimated_gain, predictable, silence
 from support.logprobs import distance, generate
-from support.server import BINARY, Server, refused_start
+from support.server import Server, refused_start
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
@@ -140,21 +140,11 @@ def test_a_small_budget_of_rows_keeps_its_sequences(model):
 
 
 def test_on_a_gpu_the_layer_gives_way_to_the_context(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(full_size.MODELS["flash"]()))
+    write_config(tmp_path, full_size.MODELS["flash"]())
 
     def plan(memory, length, *flags):
-        line = [
-            BINARY,
-            "serve",
-            tmp_path,
-            "--load-format",
-            "dummy",
-            "--dry-run",
-            memory,
-            "--max-model-len",
-            length,
-        ]
-        done = subprocess.run(list(map(str, [*line, *flags])), capture_output=True, text=True, timeout=120)
+        line = ["--load-format", "dummy", "--dry-run", memory, "--max-model-len", length]
+        done = run_nibble("serve", tmp_path, *line, *flags)
         log = done.stdout + done.stderr
         assert done.returncode == 0, log
         return log, int(re.search(r"Limits: (\d+) tokens", log)[1])

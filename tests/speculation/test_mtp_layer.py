@@ -3,12 +3,12 @@
 import functools
 import json
 import re
-import subprocess
 
 import numpy as np
 import pytest
 from support import families
 from support.cases import fingerprint
+from support.command import helper_program, run_nibble
 from support.drafting import (
     DRAFT_CASES,
     MTP,
@@ -24,9 +24,8 @@ from support.drafting import (
 from support.formats import Gptq
 from support.logprobs import distance
 from support.safetensors_file import write_safetensors
-from support.server import BINARY, DEVICE_FLAGS, Server, refused_start
+from support.server import DEVICE_FLAGS, Server, refused_start
 
-PROBE = BINARY.parent / "tests" / "draft_probe"
 GRAFTED = "gptq-bf16"
 END = len(TEXT) - 2 * (RECORDED_DEPTH + 1)  # leaves room for the steps that run past a reply
 
@@ -68,15 +67,10 @@ def written(tmp_path_factory):
 
 def logit_distance(name, folder, device, *flags, **keys):
     """Over one reply, whose prompt runs in chunks. A draft counts if the earlier ones are the reference's."""
-    assert PROBE.exists(), "`make test` builds it, as does the target draft_probe"
     flags = [*speculate("mtp", RECORDED_DEPTH, draft_head_bits=16, **keys), *DEVICE_FLAGS[device], *flags]
-    run = subprocess.run(
-        [PROBE, folder, *flags, "--max-num-batched-tokens", "9"],
-        input=" ".join(map(str, [END - len(PROMPT), *PROMPT])),
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
+    numbers = " ".join(map(str, [END - len(PROMPT), *PROMPT]))
+    probe = helper_program("draft_probe")
+    run = run_nibble(folder, *flags, "--max-num-batched-tokens", 9, input=numbers, binary=probe)
     assert run.returncode == 0, run.stderr
     lines = np.array([line.split() for line in run.stdout.splitlines()], float)
     found, expected, length, stored = [], [], len(PROMPT) + 1, recording(name)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import random
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,14 +10,14 @@ import pytest
 from support import families
 from support.drafting import AUTO, NO_DRAFTS, RING, Counts, predictable, silence, speculate
 from support.logprobs import decoding_distance, generate
-from support.server import CACHE_VALUE_BYTES, Server
+from support.server import CACHE_VALUE_BYTES, GLM_PARSERS, Server
+from support.tiers import metric
 
 METHODS = {
     "mtp": speculate("mtp", 3),
     "ngram": speculate("ngram", 5, prompt_lookup_min=1, prompt_lookup_max=3),
     "auto": AUTO,
 }
-PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
     "{% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if think else '</think>' }}"
@@ -47,7 +46,9 @@ def servers(tmp_path_factory, checkpoint, device):
     tight = ["--max-num-seqs", 8, "--max-num-batched-tokens", 64, "--kv-cache-memory-bytes", cache_bytes]
     with contextlib.ExitStack() as stack:
         yield {
-            name: stack.enter_context(Server(folder, *PARSERS, "--max-model-len", 256, *flags, device=device))
+            name: stack.enter_context(
+                Server(folder, *GLM_PARSERS, "--max-model-len", 256, *flags, device=device)
+            )
             for name, flags in {
                 "off": NO_DRAFTS + tight[:2],
                 **{name: f + tight for name, f in METHODS.items()},
@@ -131,7 +132,7 @@ def test_several_ranks_give_the_same_reply_and_drafts(tmp_path, family, keys, ru
 
     def run(ranks, method):
         flags = ["-tp", ranks, *METHODS.get(method, NO_DRAFTS)]
-        with Server(folder, *PARSERS, "--max-num-batched-tokens", 64, *flags, device="plain") as server:
+        with Server(folder, *GLM_PARSERS, "--max-num-batched-tokens", 64, *flags, device="plain") as server:
             server.complete(**seeded, ignore_eos=True)
             return method == "mtp" and vars(Counts.of(server)), outcomes(server, requests)
 
@@ -156,7 +157,7 @@ def test_random_mixes_of_options_give_the_same_reply(servers, device):
             assert found[1] == pytest.approx(wanted[1], abs=0.02), (method, json.dumps(request))
         counts = Counts.of(servers[method])
         assert counts.by_position[2] > 50 and counts.acceptance < 0.9
-        assert not re.search(r":prefix_cache_hits_total\{.*\} 0$", servers[method].get("/metrics").text, re.M)
+        assert metric(servers[method], "prefix_cache_hits_total") > 0
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -164,7 +165,7 @@ def test_preempted_sequences_give_the_same_reply(servers, method):
     prompts = [[*LETTERS, token] for token in RING[:8]]
     found, expected = (generate(servers[name], prompts, 247, seed=5) for name in (method, "off"))
     assert [tokens for tokens, _ in found] == [tokens for tokens, _ in expected]
-    assert not re.search(r"num_preemptions_total\{.*\} 0$", servers[method].get("/metrics").text, re.M)
+    assert metric(servers[method], "num_preemptions_total") > 0
 
 
 @pytest.mark.parametrize("method", ["mtp", "ngram"])

@@ -1,14 +1,14 @@
 """The flags, the log and the benchmark."""
 
-import json
 import re
-import subprocess
 
 import pytest
 from support import families
+from support.checkpoint import write_config
+from support.command import run_nibble
 from support.drafting import AUTO, NO_DRAFTS, RING, predictable, speculate
 from support.formats import Gptq
-from support.server import BINARY, DEVICE_FLAGS, Server, refused_start
+from support.server import DEVICE_FLAGS, Server, refused_start
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +85,7 @@ def test_the_log_shows_what_drafts_gain_and_warns_of_a_loss(model):
 
 
 def bench(folder, *flags):
-    line = [BINARY, "bench", folder, "--input-len", 40, "--output-len", 61, *flags]
-    run = subprocess.run(list(map(str, line)), capture_output=True, text=True, timeout=120)
+    run = run_nibble("bench", folder, "--input-len", 40, "--output-len", 61, *flags)
     assert run.returncode == 0, run.stderr
     return run.stdout, [
         list(map(float, row.split())) for row in run.stdout.split("tokens/step\n")[1].splitlines()
@@ -119,8 +118,7 @@ def test_forced_acceptance_gives_the_tokens_that_its_rates_add_up_to(model, devi
 def test_dummy_weights_have_an_mtp_layer_in_the_formats_of_its_config(tmp_path):
     plain = families.glm4_moe()
     for name, config in {"plain": plain, "packed": plain | {"quantization_config": Gptq().config()}}.items():
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "config.json").write_text(json.dumps(config))
+        write_config(tmp_path / name, config)
     flags = ["--device", "cpu", "--load-format", "dummy", "--spec-method", "mtp"]
     assert re.search("MTP: +dummy int4", bench(tmp_path / "packed", *flags)[0])
     output, _ = bench(tmp_path / "packed", *flags, "--spec-model", tmp_path / "plain")

@@ -5,12 +5,10 @@ from itertools import pairwise
 
 import pytest
 from support import families
-from support.actor import add_words
 from support.drafting import NO_DRAFTS, Counts, predictable, speculate
-from support.server import Server
-from support.tokenizer import TOKEN_COUNT, TURN_END
+from support.server import GLM_PARSERS, Server
+from support.tokenizer import TOKEN_COUNT, TURN_END, add_words
 
-PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
 TEMPLATE = "{{ messages[-1].content }}"
 LEAD = [" one", " two", " three", " four", " five"]  # starting later moves what follows within its step
 CUES = [f"{start}<think>" for start in range(len(LEAD))]  # each leads to its place in LEAD
@@ -48,8 +46,10 @@ def test_nothing_follows_a_stop_string(tmp_path):
         assert Counts.of(on).rates[0] == 1
 
 
-@pytest.mark.parametrize("answer", [['{"n', '":', "7}"], ["Sure", "!!"]], ids=["brace", "prose"])
-def test_a_schema_holds_from_the_token_after_thinking(tmp_path, answer):
+@pytest.mark.parametrize(
+    ("answer", "numbers"), [(['{"n', '":', "7}"], [7]), (["Sure", "!!"], [7, 8])], ids=["brace", "prose"]
+)
+def test_a_schema_holds_from_the_token_after_thinking(tmp_path, answer, numbers):
     words = [*LEAD, "</think>", *answer]
     schema = {
         "type": "object",
@@ -58,15 +58,13 @@ def test_a_schema_holds_from_the_token_after_thinking(tmp_path, answer):
         "additionalProperties": False,
     }
     fields = {"temperature": 0, "structured_outputs": {"json": schema, "disable_any_whitespace": True}}
-    with reciter(tmp_path, words, *PARSERS, *speculate("mtp", 3)) as server:
+    with reciter(tmp_path, words, *GLM_PARSERS, *speculate("mtp", 3)) as server:
         for start, cue in enumerate(CUES):
             message = server.chat([{"role": "user", "content": cue}], max_tokens=40, **fields)["choices"][0][
                 "message"
             ]
             assert (message["reasoning"] or "") == "".join(LEAD[start:])
-            assert json.loads(message["content"]) in (
-                [{"n": 7}] if answer[0] == "{" else [{"n": 7}, {"n": 8}]
-            )
+            assert json.loads(message["content"]) in [{"n": number} for number in numbers]
         assert Counts.of(server).by_position[2] > 0
 
 
@@ -103,7 +101,7 @@ def test_a_call_streams_whole_however_the_steps_cut_it(tmp_path):
             "function": {"name": "edit", "parameters": {"properties": {"path": {"type": "string"}}}},
         }
     ]
-    with reciter(tmp_path, [*LEAD, "</think>", *call], *PARSERS, *speculate("mtp", 3)) as server:
+    with reciter(tmp_path, [*LEAD, "</think>", *call], *GLM_PARSERS, *speculate("mtp", 3)) as server:
         for cue in CUES:
             body = {
                 "messages": [{"role": "user", "content": cue}],

@@ -1,13 +1,11 @@
 """A model with random weights, which writes whatever a mask allows, so each reply samples the grammar."""
 
-import json
-
 import pytest
 from structured.probe import Probe
 from support import families
 from support.checkpoint import Checkpoint
-from support.server import Server
-from support.tokenizer import TOKEN_COUNT
+from support.server import GLM_PARSERS, Server
+from support.tokenizer import TOKEN_COUNT, add_words
 
 WORDS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>"]
 WORDS += ["</arg_value>", "Sure", "</think", ">Sure", ">{", "</parameter>", "</function>"]
@@ -32,14 +30,7 @@ def marked_model(tmp_path_factory, ids):
     """Its prompt ends with the template argument `opening`. Some rows of its head have no token."""
     folder = tmp_path_factory.mktemp("marked")
     Checkpoint(families.llama(vocab_size=300)).write(folder, chat_template=TEMPLATE)
-    path = folder / "tokenizer.json"
-    tokenizer = json.loads(path.read_text())
-    like = tokenizer["added_tokens"][0]
-    tokenizer["added_tokens"] += [
-        like | {"id": ids[text], "content": text, "special": text in SPECIALS} for text in WORDS + SPECIALS
-    ]
-    path.write_text(json.dumps(tokenizer))
-    return folder
+    return add_words(folder, {text: ids[text] for text in WORDS + SPECIALS}, special=SPECIALS)
 
 
 @pytest.fixture(scope="session")
@@ -49,8 +40,7 @@ def probe(marked_model):
 
 
 def serve(model, device):
-    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
-    with Server(model, *flags, device=device) as server:
+    with Server(model, *GLM_PARSERS, device=device) as server:
         yield server
     assert server.process.returncode == 0, server.log
 

@@ -3,18 +3,16 @@
 import json
 import subprocess
 
-from support.server import BINARY
+from support.command import helper_program
 from support.tokenizer import TURN_END
 
-PROBE = BINARY.parent / "tests" / "grammar_probe"
 ENDERS = [*b'"]},:0123456789abc', TURN_END]
 
 
 class Probe:
     def __init__(self, folder):
-        assert PROBE.exists(), "`make test` builds it, as does the target grammar_probe"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen([PROBE, folder], text=True, **pipes)
+        self.process = subprocess.Popen([helper_program("grammar_probe"), folder], text=True, **pipes)
 
     def ask(self, rule, texts=(), samples=0):
         question = {"rule": rule, "texts": list(texts), "samples": samples, "favoured": ENDERS}

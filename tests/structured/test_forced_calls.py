@@ -4,7 +4,7 @@ import json
 
 import jsonschema
 import pytest
-from support.server import Server
+from support.server import GLM_PARSERS, Server
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
 SCHEMAS = {
@@ -145,11 +145,10 @@ def test_each_family_calls_in_its_own_markup(marked_model, sample, parser):
 @pytest.mark.parametrize("model", ["glm4-moe-lite", "glm4-moe-lite-w4g32"])
 def test_a_trained_model_that_would_call_anyway_is_undisturbed(shared, device, model):
     folder = shared / "models" / model
-    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
     chats = json.loads((folder / "expected.json").read_text())["chats"]
     chats = [chat for chat in chats if chat["tool_calls"] and not chat["content"]]
     assert chats
-    with Server(folder, *flags, device=device) as server:
+    with Server(folder, *GLM_PARSERS, device=device) as server:
         for chat in chats:
             reply = server.chat(
                 **chat["request"], tool_choice="required", temperature=0, return_token_ids=True

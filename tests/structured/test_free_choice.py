@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 from support.actor import write_actor
-from support.server import Server
+from support.server import GLM_PARSERS, Server
 
 SCAN = {"type": "object", "properties": {"dir": {"enum": ["src", "doc"]}}, "required": ["dir"]}
 EDIT = {"type": "object", "properties": {"text": {"type": "string", "pattern": r"\S"}}, "required": ["text"]}
@@ -180,8 +180,7 @@ def test_a_trained_model_is_undisturbed(shared, device):
         for chat in json.loads((folder / "expected.json").read_text())["chats"]
         if "tools" in chat["request"]
     ]
-    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
-    with Server(folder, *flags, device=device) as server:
+    with Server(folder, *GLM_PARSERS, device=device) as server:
         for chat in chats:
             names = [
                 {"type": "function", "function": {"name": tool["function"]["name"]}}

@@ -1,16 +1,14 @@
 """A costly grammar concerns only its own request. bench/grammars.py measures how little."""
 
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from support import families
-from support.actor import add_words
 from support.checkpoint import Checkpoint
 from support.server import Server, until
-from support.tokenizer import TOKEN_COUNT
+from support.tokenizer import TOKEN_COUNT, add_words
+from support.wire import connect, post_bytes, wait_for_load
 
 LONG_TOKEN = "a" * 3000
 
@@ -136,12 +134,8 @@ def test_nobody_waits_for_a_whole_queue_of_slow_grammars(impatient):
 
 
 def send_and_hold(server, body):
-    connection = socket.create_connection(("127.0.0.1", server.port))
-    data = json.dumps(body).encode()
-    connection.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-    )
-    connection.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(data), data))
+    connection = connect(server)
+    connection.sendall(post_bytes(body))
     return connection
 
 
@@ -150,13 +144,13 @@ def test_slow_grammars_hold_up_no_other_and_stop_with_their_requests(long_model)
     with Server(long_model, "--structured-outputs-config.compile_seconds", 3600) as server:
         schemas = [endless_schema(title, 50_000) for title in "112345"]
         held = [send_and_hold(server, {"prompt": "a", "guided_json": schema}) for schema in schemas]
-        until(lambda: server.get("/load").json()["server_load"] == len(held))
+        wait_for_load(server, len(held))
         for fields in [{"guided_choice": ["new"]}, {"response_format": {"type": "json_object"}}, {}]:
             server.complete("a", max_tokens=2, **fields)
         assert server.get("/load").json()["server_load"] == len(held)
         for connection in held:
             connection.close()
-        until(lambda: server.get("/load").json()["server_load"] == 0)
+        wait_for_load(server, 0)
     assert server.process.returncode == 0, server.log
 
 

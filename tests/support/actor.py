@@ -1,6 +1,5 @@
 """A model that recites: the last token of its prompt is a cue, which picks one of its scripts."""
 
-import json
 from itertools import pairwise
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from support import families
 from support.checkpoint import Checkpoint
 from support.formats import Floats
-from support.tokenizer import TOKEN_COUNT, TURN_END
+from support.tokenizer import TOKEN_COUNT, TURN_END, add_words
 
 
 def chain_checkpoint(successors, strength=1.0, **sizes):
@@ -41,13 +40,3 @@ def write_actor(folder, scripts, template):
         successors.update(pairwise([ids[cue], *(ids[piece] for piece in pieces), TURN_END]))
     chain_checkpoint(successors, vocab_size=TOKEN_COUNT + len(words)).write(folder, chat_template=template)
     return add_words(folder, ids)
-
-
-def add_words(folder, ids):
-    """Gives the folder's tokenizer a token for each word of `ids`."""
-    path = folder / "tokenizer.json"
-    tokenizer = json.loads(path.read_text())
-    like = tokenizer["added_tokens"][0]
-    tokenizer["added_tokens"] += [like | {"id": i, "content": w, "special": False} for w, i in ids.items()]
-    path.write_text(json.dumps(tokenizer))
-    return folder

@@ -322,7 +322,7 @@ RECURRENT = {
     "qwen3_5_moe-mixed": mixed(qwen3_5_moe(), BF16),
     "qwen3_5_moe-fp8-nvfp4": mixed(qwen3_5_moe(), Nvfp4("modelopt"), EVERY_MINIFLOAT),
 }
-ONE_TOKEN = case(
+QWEN3_5_ONE_TOKEN = case(
     qwen3_5(
         num_hidden_layers=1, linear_num_key_heads=1, linear_num_value_heads=2, max_position_embeddings=16384
     ),
@@ -386,5 +386,5 @@ CASES = (
     | RECURRENT
     | GLM5_NEXT
     | {"glm5_next-one-token": GLM5_ONE_TOKEN}
-    | {"qwen3_5-one-token": ONE_TOKEN, "fixed-router": Case(fixed_router)}
+    | {"qwen3_5-one-token": QWEN3_5_ONE_TOKEN, "fixed-router": Case(fixed_router)}
 )

@@ -28,6 +28,24 @@ def is_projection(name):
     return "_proj" in name and name.endswith(".weight") and "eh_proj" not in name
 
 
+def stack_experts(tensors, module):
+    """The same tensors, but the experts of `module` are two stacks, as transformers 5 holds them."""
+    count = sum(name.startswith(f"{module}.") for name in tensors) // 3
+    gate, up, down = (
+        np.stack([tensors[f"{module}.{expert}.{part}_proj.weight"] for expert in range(count)])
+        for part in ("gate", "up", "down")
+    )
+    others = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{module}.")}
+    return others | {f"{module}.gate_up_proj": np.concatenate([gate, up], 1), f"{module}.down_proj": down}
+
+
+def write_config(folder, config):
+    """Returns the folder. With nothing else in it, that serves `inspect` and --load-format dummy."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    return folder
+
+
 class Checkpoint:
     """`format` is that of the projections, and is described in config.json. `choose(name)` may return another
     format for any matrix, or None. A tensor's values depend only on its name, shape and format.
@@ -81,8 +99,7 @@ class Checkpoint:
 
     def write(self, folder, shards=1, tensors=None, chat_template=CHAT_TEMPLATE):
         """Writes config, tokenizer and weights, and returns the folder."""
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(as_stored(self.config), indent=1))
+        write_config(folder, as_stored(self.config))
         write_tokenizer(folder, chat_template)
         tensors = self.tensors() if tensors is None else tensors
         if shards == 1:

@@ -32,6 +32,13 @@ def generate(server, prompts, count, **fields):
     return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
 
+def score_together(server, prompts):
+    """As `Server.score` for each of the prompts, which run as one batch."""
+    reply = server.complete(prompts, max_tokens=1, temperature=0, echo=True, logprobs=0)
+    choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+    return [choice["logprobs"]["token_logprobs"][1:-1] for choice in choices]
+
+
 def sampled_reply(server, prompt, count, seed):
     """The tokens with their logprobs, and how many of the prompt's were cached."""
     fields = {"ignore_eos": True, "logprobs": 0, "return_token_ids": True, "temperature": 0.3}

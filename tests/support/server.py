@@ -21,6 +21,7 @@ DEVICE_FLAGS = {
     "cuda": ["--device", "cuda", "--kv-cache-memory-bytes", "256M"],
 }
 CACHE_VALUE_BYTES = {"plain": 4, "cpu": 2, "cuda": 2}
+GLM_PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "glm47", "--reasoning-parser", "glm45"]
 PATIENCE = 60  # only so that a hang fails the test
 
 

@@ -43,3 +43,15 @@ def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
         settings["chat_template"] = chat_template
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def add_words(folder, ids, special=(), normalized=()):
+    """Gives the folder's tokenizer a token for each word of `ids`, and returns the folder."""
+    path = folder / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    like = tokenizer["added_tokens"][0]
+    for word, id in ids.items():
+        switches = {"special": word in special, "normalized": word in normalized}
+        tokenizer["added_tokens"].append(like | {"id": id, "content": word, **switches})
+    path.write_text(json.dumps(tokenizer))
+    return folder

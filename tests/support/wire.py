@@ -7,6 +7,8 @@ from support.server import until
 
 # Hours of work: a test ends only if the server drops it.
 ENDLESS = {"prompt": "\n", "max_tokens": 500_000, "ignore_eos": True}
+# For a server that has room for that request, and makes all others wait.
+ONE_SLOT = ["--max-num-seqs", 1, "--max-model-len", 1 << 19, "--kv-cache-memory-bytes", "200M"]
 
 
 def connect(server):

@@ -4,7 +4,7 @@ import pytest
 from support import families
 from support.checkpoint import Checkpoint
 from support.server import Server
-from support.tokenizer import TOKEN_COUNT
+from support.tokenizer import TOKEN_COUNT, add_words
 
 SPECIAL = """[gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|> /nothink <|start_header_id|>
 <|end_header_id|> <|eot_id|> <|START_OF_TURN_TOKEN|> <|END_OF_TURN_TOKEN|> <|USER_TOKEN|> <|CHATBOT_TOKEN|>
@@ -54,12 +54,10 @@ class Prompter:
 def prompter(tmp_path_factory):
     """Its tokenizer normalizes, and has the turn tokens of every family."""
     folder = Checkpoint(families.llama(vocab_size=320)).write(tmp_path_factory.mktemp("prompter"))
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    like = tokenizer["added_tokens"][0]
-    for id, text in enumerate([*SPECIAL.split(), *ORDINARY.split(), NORMALIZED], TOKEN_COUNT):
-        switches = {"special": text not in ORDINARY.split(), "normalized": text == NORMALIZED}
-        tokenizer["added_tokens"].append(like | {"id": id, "content": text, **switches})
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer | {"normalizer": {"type": "NFC"}}))
+    ids = {text: id for id, text in enumerate([*SPECIAL.split(), *ORDINARY.split(), NORMALIZED], TOKEN_COUNT)}
+    add_words(folder, ids, special=[*SPECIAL.split(), NORMALIZED], normalized=[NORMALIZED])
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"normalizer": {"type": "NFC"}}))
     with Server(folder, "--trust-request-chat-template") as server:
         yield Prompter(server)
     assert server.process.returncode == 0, server.log

@@ -2,10 +2,10 @@
 
 import json
 import re
-import subprocess
 
 import pytest
-from support.server import BINARY, Server, refused_start
+from support.command import run_nibble
+from support.server import Server, refused_start
 from support.tiers import SMALL_CACHE, ask, by_tier, flood, tokens, wait_for_copies
 
 
@@ -49,18 +49,8 @@ def test_a_reset_spares_running_requests_unless_told_otherwise(tiny_model):
 
 def test_inspect_the_log_and_the_metrics_agree(serve, tiny_model, folder):
     flags = ["--kv-offloading-size", 1 / 64, "--kv-cache-dir-size", "32M", "-tp", 2]
-    command = [
-        BINARY,
-        "inspect",
-        tiny_model,
-        "--device",
-        "cpu",
-        *SMALL_CACHE,
-        "--kv-cache-dir",
-        folder,
-        *flags,
-    ]
-    report = json.loads(subprocess.run([*map(str, command), "--json"], capture_output=True).stdout)
+    line = [tiny_model, "--device", "cpu", *SMALL_CACHE, "--kv-cache-dir", folder, *flags]
+    report = json.loads(run_nibble("inspect", *line, "--json").stdout)
     assert (report["host_cache_bytes"], report["disk_cache_bytes"]) == (8 << 20, 16 << 20)
     assert report["disk_cache_tokens"] * report["cache_bytes_per_token"] == 16 << 20
     assert not folder.exists()
@@ -88,7 +78,7 @@ def test_inspect_the_log_and_the_metrics_agree(serve, tiny_model, folder):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--kv-offloading-size", 1000000], "only"),
+        (["--kv-offloading-size", 1000000], "of its memory is free"),
         (["--kv-offloading-size", -1], "--kv-offloading-size takes"),
         (["--kv-cache-dir", "{model}/config.json"], "name a folder that this user may write to"),
         (["--kv-cache-dir", "{folder}", "--kv-cache-dir-size", "100"], "one page of the cache takes"),

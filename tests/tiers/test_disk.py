@@ -23,15 +23,15 @@ RECORD = 48
 
 
 @pytest.fixture(scope="module")
-def right(tiny_model):
+def cold_replies(tiny_model):
     """The replies of a server without a prefix cache."""
     with Server(tiny_model, "--batch-invariant", "--no-enable-prefix-caching") as server:
         return {text: ask(server, text)[0] for text in "abc"}
 
 
-def cached(server, right, text):
+def cached(server, cold_replies, text):
     reply, found = ask(server, text)
-    assert reply == right[text]
+    assert reply == cold_replies[text]
     return found.total()
 
 
@@ -89,10 +89,10 @@ DAMAGE = {
 }
 
 
-def test_damage_is_a_miss_and_is_mended(serve, folder, right, tmp_path):
+def test_damage_is_a_miss_and_is_mended(serve, folder, cold_replies, tmp_path):
     with serve() as server:
         for text in "ab":
-            assert cached(server, right, text) == 0
+            assert cached(server, cold_replies, text) == 0
             wait_for_copies(server)
     sound = shutil.copytree(folder, tmp_path / "sound")
     for name, (damage, lost) in DAMAGE.items():
@@ -100,36 +100,36 @@ def test_damage_is_a_miss_and_is_mended(serve, folder, right, tmp_path):
         shutil.copytree(sound, folder)
         damage(file_of(folder, "index"), file_of(folder, "pages"), page_bytes(folder))
         with serve() as server:
-            assert cached(server, right, "a") == hit_without(sound, lost), name
-            cached(server, right, "b")
+            assert cached(server, cold_replies, "a") == hit_without(sound, lost), name
+            cached(server, cold_replies, "b")
         with serve() as server:
-            assert [cached(server, right, text) for text in "ab"] == [HIT, HIT], name
+            assert [cached(server, cold_replies, text) for text in "ab"] == [HIT, HIT], name
 
 
-def test_damage_under_a_running_server(serve, folder, right):
+def test_damage_under_a_running_server(serve, folder, cold_replies):
     with serve() as server:
-        assert [cached(server, right, text) for text in "ab"] == [0, 0]
+        assert [cached(server, cold_replies, text) for text in "ab"] == [0, 0]
         flood(server)
         change(file_of(folder, "pages"), places_of_first_prompt(folder)[4] * page_bytes(folder), b"x" * 100)
-        assert cached(server, right, "a") == 4 * 16
+        assert cached(server, cold_replies, "a") == 4 * 16
         assert "it is damaged" in server.log
         os.truncate(file_of(folder, "pages"), 0)
-        assert cached(server, right, "b") == 0
+        assert cached(server, cold_replies, "b") == 0
 
 
-def test_kills_during_writes(serve, right):
+def test_kills_during_writes(serve, cold_replies):
     """The disk holds three prompts, so its pages are being overwritten all the time."""
 
     def write_without_end(server, life):
         with contextlib.suppress(requests.RequestException):
             for number in itertools.count():
                 prompts = [tokens("abc"[number % 3]), tokens(f"{life} {number}")]
-                requests.post(f"{server.url}/v1/completions", json={"prompt": prompts, "max_tokens": 1})
+                server.post("/v1/completions", {"prompt": prompts, "max_tokens": 1})
 
     pick, found = random.Random(0), 0
     for life in range(8):
         with serve("--kv-cache-dir-size", "1M") as server:
-            found += cached(server, right, "a") + cached(server, right, "b") + cached(server, right, "c")
+            found += sum(cached(server, cold_replies, text) for text in "abc")
             written = by_tier(server, "kv_cache_saved_bytes_total")["disk"]
             writer = threading.Thread(target=write_without_end, args=(server, life))
             writer.start()
@@ -140,40 +140,40 @@ def test_kills_during_writes(serve, right):
     assert found
 
 
-def test_what_was_written_outlasts_a_kill(serve, right):
+def test_what_was_written_outlasts_a_kill(serve, cold_replies):
     with serve() as server:
-        cached(server, right, "a")
+        cached(server, cold_replies, "a")
         wait_for_copies(server)
         server.process.kill()
     with serve() as server:
         assert "found there" in server.log
-        assert cached(server, right, "a") == HIT
+        assert cached(server, cold_replies, "a") == HIT
 
 
-def test_a_full_disk(serve, folder, right):
+def test_a_full_disk(serve, folder, cold_replies):
     with serve() as server:
         room = (PAGES + 5) * page_bytes(folder) + 4096
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (room, room))
-        assert [cached(server, right, text) for text in "ab"] == [0, 0]
+        assert [cached(server, cold_replies, text) for text in "ab"] == [0, 0]
         flood(server)
         assert by_tier(server, "kv_cache_failed_saves_total")["disk"]
         assert server.log.count("Cannot write to --kv-cache-dir") == 1
-        assert cached(server, right, "c") == 0
+        assert cached(server, cold_replies, "c") == 0
     assert server.process.returncode == 0
     with serve() as server:  # the room that there was went to the newest
-        assert cached(server, right, "c") == HIT
+        assert cached(server, cold_replies, "c") == HIT
 
 
-def test_two_servers_share_a_folder_and_its_limit(serve, folder, right):
+def test_two_servers_share_a_folder_and_its_limit(serve, folder, cold_replies):
     limit = ["--kv-cache-dir-size", "1M"]
     with serve(*limit) as first, serve(*limit) as second:
         for server, text in [(first, "a"), (second, "b"), (first, "b"), (second, "a"), (second, "c")]:
-            assert cached(server, right, text) == 0
+            assert cached(server, cold_replies, text) == 0
             wait_for_copies(server)
         sizes = [path.stat().st_size for path in folder.glob("*.pages")]
         assert len(sizes) == 2 and all(sizes) and sum(sizes) == 1 << 20
     with serve(*limit) as server:
-        assert cached(server, right, "a") == HIT
+        assert cached(server, cold_replies, "a") == HIT
 
 
 def test_files_are_private(serve, folder):

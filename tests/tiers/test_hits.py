@@ -50,14 +50,16 @@ def test_hits_are_exact(tmp_path, folder, fast_device, case):
     check_both_tiers(lambda *more: Server(model, *flags, *more, device=fast_device))
 
 
-@pytest.mark.parametrize("flags", [[], ["-tp", 2, *FP8, *speculate("mtp", 3)]], ids=["alone", "with-all"])
+@pytest.mark.parametrize(
+    ("ranks", "flags"), [(1, []), (2, [*FP8, *speculate("mtp", 3)])], ids=["alone", "with-all"]
+)
 @pytest.mark.parametrize("family", ["qwen3_5", "glm5_next"])
 def test_snapshots_of_recurrent_state_and_pooled_keys_come_back_too(
-    tmp_path, folder, family, flags, fast_device
+    tmp_path, folder, family, ranks, flags, fast_device
 ):
-    flags = [*SMALL_CACHE, *flags]
-    if fast_device == "cuda":  # one rank, and room for snapshots whose heads are padded
-        flags = ["--kv-cache-memory-bytes", "6M", *SMALL_CACHE[2:], *flags[6:]]
+    # A GPU has one rank, and needs more room for snapshots, whose heads it pads.
+    own = ["--kv-cache-memory-bytes", "6M"] if fast_device == "cuda" else ["-tp", ranks]
+    flags = [*SMALL_CACHE, *own, *flags]
     model = Checkpoint(getattr(families, family)(num_nextn_predict_layers=1)).write(tmp_path / "model")
     check_both_tiers(lambda *more: Server(model, "--kv-cache-dir", folder, *flags, *more, device=fast_device))
 
