@@ -32,8 +32,11 @@ static bool check_launch(const Gpu *gpu, const Task *task, Error *error) {
         return error_set(error, "it asks for %d bytes of shared memory", launch->shared_bytes);
     bool needs_hopper = task->kind == TASK_WGMMA_GEMM || task->kind == TASK_CONTIGUOUS_WGMMA ||
                         task->kind == TASK_PAGED_LATENT_WGMMA || task->kind == TASK_PAGED_GQA_WGMMA ||
-                        launch->cluster > 1;
-    if ((needs_hopper && gpu->compute_capability != 90) || (launch->pdl && gpu->compute_capability < 90))
+                        (launch->cluster > 1 && task->kind != TASK_FUSED_ALL_REDUCE);
+    bool needs_sm_90 = launch->pdl || launch->cluster > 1;
+    if (launch->cluster > 8 || grid->x % MAX(launch->cluster, 1))
+        return error_set(error, "its clusters have %d of %d blocks", launch->cluster, grid->x);
+    if ((needs_hopper && gpu->compute_capability != 90) || (needs_sm_90 && gpu->compute_capability < 90))
         return error_set(error, "the GPU lacks its instructions");
     return true;
 }

@@ -2,6 +2,7 @@
  * order on standard input:
  *
  *   check N        holds every graph's step, and N random ones, against hazards.h; prints the number of tasks
+ *   chunks N       the same for a lone chunk of each size up to N, at both ends of the context
  *   decode N       prints the tasks of a step in which N sequences decode, one on a line
  *   prefill N      the same for a prompt of N tokens
  *   plant FAULT    checks decoding steps after breaking their `triggers`, `streams`, `scratch` or `pointers`
@@ -193,6 +194,24 @@ static bool check_steps(Probe *probe, int count, Error *error) {
     return true;
 }
 
+static bool check_chunks(Probe *probe, int most, Error *error) {
+    const Limits *limits = &probe->plan.sizes.limits;
+    Step step = {.entries = probe->entries, .entry_count = 1};
+    for (int i = 0; i < 2 * MIN(most, MIN(limits->max_rows, limits->max_len)); i++) {
+        int rows = 1 + i / 2;
+        probe->entries[0] = (Entry){.position = i % 2 * (limits->max_len - rows),
+                                    .rows = rows,
+                                    .scored = 1,
+                                    .samples = 1,
+                                    .mask = -1};
+        StepClass class = step_class_of(&step);
+        class.sharing = any_sharing(probe);
+        if (!check_step(probe, &step, class, false, error)) return false;
+    }
+    printf("%zu\n", probe->checked);
+    return true;
+}
+
 /* At a context of 1,024. */
 static bool plan_decoding(Probe *probe, int streams, Error *error) {
     const Limits *limits = &probe->plan.sizes.limits;
@@ -248,6 +267,7 @@ static bool obey(Probe *probe, Error *error) {
     if (scanf("%15s %15s", order, argument) != 2) return error_set(error, "no order was given");
     int number = (int)strtol(argument, NULL, 10);
     if (strcmp(order, "check") == 0) return check_steps(probe, number, error);
+    if (strcmp(order, "chunks") == 0) return check_chunks(probe, number, error);
     if (strcmp(order, "plant") == 0) return check_with_fault(probe, argument, error);
     if (!(strcmp(order, "decode") == 0 ? plan_decoding : plan_prefill)(probe, number, error)) return false;
     print_tasks(&probe->list);

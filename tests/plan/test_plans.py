@@ -64,6 +64,14 @@ def test_options_are_sound(probe, full_size_folder, model, flags, card):
     assert int(probe(full_size_folder(model), card, "check 60", *flags)) > 10_000
 
 
+@pytest.mark.parametrize("card", ["H100", "RTX PRO 6000"])
+@pytest.mark.parametrize("length", [248, 900, 32768])
+@pytest.mark.parametrize("model", ["flash", "qwen3-30b"])
+def test_one_slot_has_room_for_a_chunk_of_any_size(probe, full_size_folder, model, length, card):
+    flags = "--max-num-seqs", 1, "--max-model-len", length, "--hf-overrides", '{"num_hidden_layers": 3}'
+    assert int(probe(full_size_folder(model), card, "chunks 1100", *flags, *NO_DRAFTS)) > 10_000
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_every_format_is_sound(probe, tmp_path, name):
     folder = CASES[name].build().write(tmp_path)

@@ -134,6 +134,15 @@ static void probe_entries(Probe *probe, int rows, int count) {
     if (end > 0 && end < INT32_MAX) probe_entries_below(probe, rows, count, end);
 }
 
+/* The most rows with which a lone chunk can still attend in the pages, where it needs other buffers. */
+static int most_paged_rows(const GpuPlan *plan) {
+    const Limits *limits = &plan->sizes.limits;
+    for (int rows = limits->max_rows;; rows--) {
+        Entry last = {.position = limits_positions(limits) - rows, .rows = rows};
+        if (!is_long_chunk(&plan->model.attention, &last)) return rows;
+    }
+}
+
 /* Each of the first few, and then the powers of two. */
 static int next_rows(int rows) { return rows <= GEMV_TOKENS ? rows + 1 : 2 << (31 - __builtin_clz(rows)); }
 
@@ -153,6 +162,7 @@ static void measure_scratch(GpuPlan *plan) {
         if (many > 2) probe_entries(&probe, rows, many);
         if (rows == limits->max_rows) break;
     }
+    probe_entries(&probe, most_paged_rows(plan), 1);
     for (StepClass class = {0}; next_graph_class(limits, gpu_plan_has_mtp(plan), &class);)
         probe_class(&probe, &(Step){0}, class);
     free(probe.tasks.tasks);
