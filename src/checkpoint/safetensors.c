@@ -180,6 +180,7 @@ static bool add_indexed_shards(TensorSet *set, const char *folder, json_t *homes
     bool ok = true;
     json_object_foreach(homes, name, home) {
         const char *file = json_string_value(home);
+        if (file && strncmp(file, "./", 2) == 0) file += 2;
         if (!file || !is_inner_path(file)) {
             ok = error_set(error,
                            "%s/" WEIGHT_INDEX " places %.200s in no file of that folder; download it again",

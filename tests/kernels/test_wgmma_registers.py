@@ -68,18 +68,18 @@ def test_a_load_at_the_top_of_a_loop_is_found(pending, expected):
 @pytest.fixture(
     scope="module",
     params=[
-        "wgmma.cu",
-        "fp8_wgmma.cu",
-        "contiguous_wgmma.cu",
-        "paged_gqa_wgmma.cu",
-        "paged_latent_wgmma.cu",
-        "paged_latent_codes.cu",
+        "gemm_wgmma.cu",
+        "gemm_fp8_wgmma.cu",
+        "attention_contiguous_wgmma.cu",
+        "attention_paged_gqa_wgmma.cu",
+        "attention_paged_latent_wgmma.cu",
+        "attention_paged_latent_codes.cu",
     ],
 )
 def kernels(request):
     """The machine code of each kernel, by name."""
     compiled = BINARY.parent / f"{request.param}.o"
-    if not compiled.exists():
+    if not any(BINARY.parent.glob("*.cu.o")):
         pytest.skip("no CUDA build beside the binary")
     files = importlib.metadata.files("nvidia-cuda-cuobjdump")
     tool = next(file.locate() for file in files if file.name == "cuobjdump")

@@ -1,4 +1,4 @@
-/* Times the matrix kernels on the shapes of the supported models. docs/performance.md gives the method. */
+/* Times the matrix kernels on the shapes of the supported models. docs/dev/testing.md gives the method. */
 #pragma once
 
 #include <stdio.h>
