@@ -83,13 +83,15 @@ static float cost_in_model(const Gpu *gpu, const Gemm *gemm, Tiling tiling) {
     int few = gemm->weights.code == CODE_INT4 || gemm->experts ? 8 : 16;
     if (tiling.kernel == GEMM_MMA) return cost * (gemm->m <= few ? 0.875F : 1.25F);
 
-    /* Blocks start at different times, so a fix-up waits about twice as long. */
+    /* Blocks start at different times, so a fix-up waits about twice as long. A light matrix in 4 bits makes
+     * up for that, since its splits let the rings hold more of it early. */
+    bool is_light = !gemm->experts && gemm_code_bytes(gemm) <= LIGHT_MATRIX_BYTES;
     int tokens = gemm->experts ? gemm->run_rows : gemm->m;
-    if (tokens > 32) cost += gemm_fix_up_cost(gpu, gemm, tiling);
+    if (tokens > 32 && !(is_light && gemm->weights.code == CODE_INT4))
+        cost += gemm_fix_up_cost(gpu, gemm, tiling);
 
     /* A tile that takes a whole SM cannot load early, which shows when there is little to do. */
-    bool is_short =
-        tokens <= 16 || (!gemm->experts && tokens <= 128 && gemm_code_bytes(gemm) <= LIGHT_MATRIX_BYTES);
+    bool is_short = tokens <= 16 || (is_light && tokens <= 128);
     return is_short && WGMMA_TILES[tiling.tile].blocks_per_sm == 1 ? cost + LATE_START_MICROSECONDS : cost;
 }
 
