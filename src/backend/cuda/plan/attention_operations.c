@@ -32,6 +32,21 @@ static AttentionOp attention_over(const Pass *pass, CacheSlice slice, float scor
                          .slots = pass->plan->slots};
 }
 
+/* Latent attention gains nothing on an H100, where its arithmetic takes nearly as long as its reading. */
+KvPrefetch describe_kv_prefetch(const Pass *pass, const GpuLayer *layer) {
+    static const double IDLE_SECONDS = 1.25e-6; /* more delays the experts, in whole models on an H100 */
+    const Gpu *gpu = pass->planner->gpu;
+    if (layer->op->kind != OP_GQA || !gpu->pdl) return (KvPrefetch){0};
+    AttentionOp attention = attention_over(pass, layer->op->gqa.cache, 1);
+    if (attention.window) return (KvPrefetch){0};
+    int block_bytes = KV_PAGE_TOKENS * attention.cache.record_values * attention.cache.value_bytes;
+    return (KvPrefetch){.blocks = (int)(IDLE_SECONDS * gpu->bandwidth) / (block_bytes * pass->count),
+                        .kv_heads = layer->op->gqa.kv_heads,
+                        .rows = pass->rows->rows,
+                        .cache = attention.cache,
+                        .slots = attention.slots};
+}
+
 static Rotation bind_rotation(Task *task, const Pass *pass, const Rope *rope, int index) {
     if (!rope->dims) return (Rotation){0};
     return (Rotation){.cos_sin =

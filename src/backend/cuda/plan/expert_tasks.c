@@ -184,6 +184,8 @@ static Launch direct_up_launch(const Gpu *gpu, const DirectMoe *moe, int *team) 
         int wave = MAX(1, gpu->sms * up_blocks_per_sm(gpu, max_warps, moe->hidden) / tokens);
         int waves = CEIL_DIV(strips, wave * max_warps);
         block_strips = CEIL_DIV(strips, waves * wave);
+        /* Three blocks of eight warps would fit an SM's registers, and upset those waves. */
+        if (block_strips == 8 && max_warps > 8) block_strips++;
         blocks = CEIL_DIV(strips, block_strips);
     }
     *team = MIN(max_warps / block_strips, CEIL_DIV(moe->hidden, TILE_COLS));
@@ -254,7 +256,12 @@ static void add_direct_up(Planner *planner, const ExpertsOp *op, DirectMoe moe,
                                  .team = team,
                                  .prefetches_down = input->rows == 1 && gpu_has_small_sms(planner->gpu),
                                  .writes_top_k = buffers->writes_top_k,
+                                 .next_attention = op->next_attention,
                                  .fetched = op->fetched};
+    task->direct_up.next_attention.blocks = MIN(op->next_attention.blocks, task->launch.grid.x);
+    if (!op->next_attention.blocks) return;
+    task->early_reads = BUFFER_BIT(BUFFER_BATCH) | BUFFER_BIT(BUFFER_PAGE_TABLES);
+    task->reads |= task->early_reads;
 }
 
 void plan_direct_experts(Planner *planner, const ExpertsOp *op, SharedDown shared, View residual) {

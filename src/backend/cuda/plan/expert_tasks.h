@@ -10,6 +10,7 @@ typedef struct {
     Route route; /* its settings, without tokens, run_rows and buffers */
     View logits;
     GemmInput input;
+    KvPrefetch next_attention; /* for the direct kernels, which may lower its blocks */
 
     /* Set by plan_expert_fetch, for the direct kernels. */
     FetchedExperts fetched;

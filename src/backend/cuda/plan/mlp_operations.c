@@ -113,6 +113,7 @@ static void add_direct_moe(Pass *pass, const GpuLayer *layer, ExpertsOp *experts
     }
     plan_expert_fetch(pass, layer, experts, NULL);
     pass_enter(pass, PART_EXPERTS);
+    experts->next_attention = describe_kv_prefetch(pass, layer + 1);
     SharedDown down = {.down = takes_down ? &shared->down : NULL, .activations = activations};
     if (layer->op->moe.shared_gate) down.gate = shared_gate_logits(layer, experts);
     plan_direct_experts(pass->planner, experts, down, pass->sums);

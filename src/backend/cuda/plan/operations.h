@@ -9,5 +9,8 @@ void plan_delta(Pass *pass, const GpuLayer *layer);
 void plan_mlp(Pass *pass, const GpuLayer *layer);
 void plan_moe(Pass *pass, const GpuLayer *layer);
 
+/* What an earlier kernel should prefetch for the layer, which may be of any kind. */
+KvPrefetch describe_kv_prefetch(const Pass *pass, const GpuLayer *layer);
+
 /* After the drafts are accepted: brings the recurrent state of their sequences up to date. */
 void plan_delta_replay(const Pass *pass, View last_rows);

@@ -1,5 +1,6 @@
 #include "backend/cuda/kernels/moe/direct.h"
 
+#include "backend/cuda/kernels/attention/kv_prefetch.cuh"
 #include "backend/cuda/kernels/gemm/epilogue.cuh"
 #include "backend/cuda/kernels/gemm/stage.cuh"
 #include "backend/cuda/kernels/gemm/strip.cuh"
@@ -101,12 +102,13 @@ struct UpWarp {
     }
 };
 
-/* Before the PDL wait it reads the router's bias, the norm's weights, and x if p.x_ready. The PDL trigger
- * comes only once the logits, and any top-k ids, are written, so that the next kernel may read them before
- * its wait. */
+/* Before the PDL wait it reads the router's bias, the norm's weights, what prefetch_kv does, and x if
+ * p.x_ready. The PDL trigger comes only once the logits, and any top-k ids, are written, so that the next
+ * kernel may read them before its wait. */
 template <int PER_LANE>
 static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, DIRECT_BLOCKS_PER_SM)
-    direct_up(const DirectMoe p, int team, bool writes_top_k, bool prefetches_down) {
+    direct_up(const DirectMoe p, int team, bool writes_top_k, bool prefetches_down,
+              const KvPrefetch next_attention) {
     __shared__ SumsOfSquares squares;
     __shared__ int experts[MAX_TOP_K];
     UpWarp own(p, team);
@@ -117,6 +119,7 @@ static __global__ void __launch_bounds__(32 * MAX_UP_WARPS, DIRECT_BLOCKS_PER_SM
     /* Stage x, with the PDL wait before or after. */
     Router<PER_LANE> router(p.route);
     auto wait_for_logits = [&] {
+        if (threadIdx.x == blockDim.x - 1) prefetch_kv(next_attention);
         pdl_wait();
         if (warp == 0) router.load(p.route, token);
     };
@@ -305,8 +308,8 @@ void launch_direct_up(const Launch *launch, const DirectUp *p) {
     if (p->fetched.board.notices)
         return launch_kernel<direct_up_fetched>(launch, p->moe, p->team, p->fetched);
     with_experts_per_lane(&p->moe.route, [&](auto per_lane) {
-        launch_kernel<direct_up<per_lane.value>>(launch, p->moe, p->team, p->writes_top_k,
-                                                 p->prefetches_down);
+        launch_kernel<direct_up<per_lane.value>>(launch, p->moe, p->team, p->writes_top_k, p->prefetches_down,
+                                                 p->next_attention);
     });
 }
 

@@ -2,6 +2,7 @@
  * top-k from the router's logits, and runs that one token through the expert. */
 #pragma once
 
+#include "backend/cuda/kernels/attention/kv_prefetch.h"
 #include "backend/cuda/kernels/gemm/gemv.h"
 #include "backend/cuda/kernels/moe/notice.h"
 #include "backend/cuda/kernels/moe/route.h"
@@ -49,7 +50,8 @@ typedef struct {
     DirectMoe moe;
     int team; /* warps that share a strip */
     bool writes_top_k;
-    bool prefetches_down; /* into L2, where the second kernel has no room to start early */
+    bool prefetches_down;      /* into L2, where the second kernel has no room to start early */
+    KvPrefetch next_attention; /* not with `fetched` */
     FetchedExperts fetched;
 } DirectUp;
 
