@@ -1,4 +1,4 @@
-"""Compares two ways to scale FP8 activations, in transformers: for each token, or by a calibrated input_scale.
+"""Compares two scales for FP8 activations in transformers: each token's own, and a calibrated input_scale.
 
     .venv-real/bin/python bench/input_scales.py MODEL --text FILE --calibration OTHER_FILE
 
