@@ -81,7 +81,7 @@ static void no_number_of_long_tiles_leaves_a_wave_half_empty(void **state) {
     for (splits.count = 1; splits.count <= 200; splits.count++) {
         splits.stages[splits.count - 1] = 1600;
         choose(&splits, INT32_MAX);
-        if (utilization(&splits) < 0.8) fail_msg("%d tiles use %.2f", splits.count, utilization(&splits));
+        if (utilization(&splits) < 0.87) fail_msg("%d tiles use %.2f", splits.count, utilization(&splits));
     }
 }
 

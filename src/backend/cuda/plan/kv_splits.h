@@ -5,7 +5,7 @@
 #include "backend/cuda/kernels/attention/paged.h"
 
 /* The splits of tiles that have several make at most so many waves. */
-enum { MAX_SPLIT_WAVES = 4 };
+enum { MAX_SPLIT_WAVES = 8 };
 
 typedef struct {
     int tile, stages; /* at least one stage */
