@@ -151,6 +151,74 @@ static void short_sums_are_of_bf16_terms_in_the_order_of_the_ranks(void **state)
     close_ranks(ranks);
 }
 
+/* Whole numbers, whose sums are exact. The rows differ in size, so each needs its own factor. */
+static float whole_term(int rank, int i, int hidden) {
+    return (float)((1 + i / hidden) * ((int)(mix64((uint64_t)i * MAX_FUSED_RANKS + rank) % 31) - 15));
+}
+
+static void expect_normed_sums(int hidden) {
+    enum { RANKS = 2, RESIDUAL_TERM = RANKS, WEIGHTS_TERM };
+    static float values[ROWS * MAX_FUSED_NORM_WIDTH];
+    static Bf16 normed[ROWS * MAX_FUSED_NORM_WIDTH];
+    Ranks *ranks = open_ranks(RANKS, SLOTS_IN_PEERS);
+    FusedAllReduce reductions[RANKS];
+    for (int rank = 0; rank < RANKS; rank++) {
+        CudaDevice *device = &ranks->devices[rank];
+        float *inputs[3];
+        for (int input = 0; input < 3; input++) {
+            int term = (int[]){rank, RESIDUAL_TERM, WEIGHTS_TERM}[input];
+            for (int i = 0; i < ROWS * hidden; i++) values[i] = whole_term(term, i, hidden);
+            inputs[input] = copy_to_gpu(device, values, sizeof values);
+        }
+        reductions[rank] = (FusedAllReduce){.slots = ranks->slots[rank],
+                                            .sums = inputs[0],
+                                            .residual = inputs[1],
+                                            .rows = ROWS,
+                                            .hidden = hidden,
+                                            .norm = {.kind = NORM_RMS, .weight = inputs[2], .eps = 10},
+                                            .normed = copy_to_gpu(device, normed, sizeof normed),
+                                            .guard = device->guard};
+    }
+    for (int rank = 0; rank < RANKS; rank++) {
+        int blocks = CEIL_DIV(hidden, FUSED_BLOCK_VALUES);
+        Launch launch = {.grid = {.x = blocks, .y = ROWS, .z = 1},
+                         .threads = FUSED_THREADS,
+                         .cluster = blocks,
+                         .stream = ranks->devices[rank].streams[MAIN_STREAM]};
+        launch_fused_all_reduce(&launch, &reductions[rank]);
+    }
+
+    double squares[ROWS] = {0};
+    for (int i = 0; i < ROWS * hidden; i++) {
+        values[i] = 0;
+        for (int term = 0; term <= RESIDUAL_TERM; term++) values[i] += whole_term(term, i, hidden);
+        squares[i / hidden] += values[i] * values[i];
+    }
+    for (int rank = 0; rank < RANKS; rank++) {
+        copy_from_gpu(&ranks->devices[rank], normed, reductions[rank].normed, sizeof normed);
+        for (int i = 0; i < ROWS * hidden; i++) {
+            double expected = values[i] * whole_term(WEIGHTS_TERM, i % hidden, hidden) /
+                              sqrt(squares[i / hidden] / hidden + 10);
+            if (!(fabs(bf16_to_float(normed[i]) - expected) <= fabs(expected) / 255))
+                fail_msg("value %d of rank %d is %g, expected %g", i, rank, bf16_to_float(normed[i]),
+                         expected);
+        }
+    }
+    close_ranks(ranks);
+}
+
+static void short_sums_are_normed_at_any_width(void **state) {
+    (void)state;
+    CudaDevice device;
+    Error error;
+    assert_true(cuda_device_open(&device, &(CudaOptions){0}, &error));
+    bool has_clusters = gpu_has_clusters(&device.gpu);
+    cuda_device_close(&device);
+    if (!has_clusters) skip();
+    static const int WIDTHS[] = {72, FUSED_BLOCK_VALUES + 8, HIDDEN, MAX_FUSED_NORM_WIDTH};
+    for (size_t i = 0; i < COUNT_OF(WIDTHS); i++) expect_normed_sums(WIDTHS[i]);
+}
+
 static void short_trial_finds_wrong_terms(void **state) {
     (void)state;
     Ranks *ranks = open_ranks(2, SLOTS_IN_PEERS);
@@ -196,6 +264,7 @@ int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(short_sums_are_of_bf16_terms_in_the_order_of_the_ranks),
+        cmocka_unit_test(short_sums_are_normed_at_any_width),
         cmocka_unit_test(short_runs_of_any_number_of_ranks),
         cmocka_unit_test(short_runs_through_host_memory),
         cmocka_unit_test(short_trial_finds_wrong_terms),
