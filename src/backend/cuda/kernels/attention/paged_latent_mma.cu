@@ -210,7 +210,6 @@ static __global__ void __launch_bounds__(32 * TILE.warps) paged_latent_mma(const
         run_value_warp(p, work, ring, exchange, warp);
     else
         run_score_warp(p, work, ring, exchange, warp - VALUE_WARPS);
-    __syncthreads(); /* racecheck misses the last stage's barrier for a warp that exits right after it */
 }
 
 void launch_paged_latent_mma(const Launch *launch, const PagedAttention *p) {
