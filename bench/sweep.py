@@ -7,7 +7,6 @@ so that 200K tokens fit and prefill quickly. Needs an H100, whose measured rates
 """
 
 import argparse
-import json
 import random
 import tempfile
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from support import full_size
+from support.checkpoint import write_config
 from support.server import Server
 from whole_models import GLM_AIR, LLAMA_8B
 
@@ -152,7 +152,7 @@ def main() -> None:
         model = MODELS[name]
         with tempfile.TemporaryDirectory() as folder:
             config = model.config | {"num_hidden_layers": LAYERS, "max_position_embeddings": length}
-            (Path(folder) / "config.json").write_text(json.dumps(config))
+            write_config(Path(folder), config)
             with Server(folder, *own.split(), *flags, device=None, timeout=600) as server:
                 for sequences, rows, context, seconds in sweep(server, arguments.longest):
                     ratio = seconds / model.floor(sequences, rows, context)

@@ -1,9 +1,9 @@
 import functools
-import json
 import subprocess
 
 import pytest
 from support import families, full_size
+from support.checkpoint import write_config
 from support.formats import CompressedTensors, Gptq
 from support.server import BINARY
 
@@ -52,9 +52,7 @@ def full_size_folder(tmp_path_factory):
 
     @functools.cache
     def write(name):
-        folder = tmp_path_factory.mktemp(name)
-        (folder / "config.json").write_text(json.dumps(CONFIGS[name]()))
-        return folder
+        return write_config(tmp_path_factory.mktemp(name), CONFIGS[name]())
 
     return write
 

@@ -5,6 +5,7 @@
 #include "backend/cuda/kernels/delta/delta_rule.h"
 #include "base/half.h"
 #include "cuda/gpu.h"
+#include "cuda/random_values.h"
 
 enum { ROWS = 150, SLOTS = 2, LAYERS = 2, LAYER = 1, SNAPSHOT_AT = 64, PAGE_BYTES = 48 * 1024 };
 
@@ -28,14 +29,6 @@ typedef struct {
     DeltaRule rule; /* without runs */
     const int32_t *pages;
 } Problem;
-
-static float uniform(uint64_t key) { return (float)(mix64(key) >> 40) / (1 << 23) - 1; }
-
-static float *random_floats(uint64_t seed, int count, float middle, float spread) {
-    float *values = xcalloc(count, sizeof *values);
-    for (int i = 0; i < count; i++) values[i] = middle + spread * uniform(seed << 32 | i);
-    return values;
-}
 
 static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 static double silu(double x) { return x * sigmoid(x); }

@@ -7,6 +7,7 @@
 #include "base/half.h"
 #include "checkpoint/minifloat.h"
 #include "cuda/gpu.h"
+#include "cuda/random_values.h"
 
 /* The rows are the last of one sequence. Its pages lie in reverse order, full of random values. */
 enum { ROWS = 37, DRAFTS = 3 };
@@ -28,14 +29,6 @@ typedef struct {
     SparseRows rows;
     const float *gpu_inputs;
 } Problem;
-
-static float uniform(uint64_t key) { return (float)(mix64(key) >> 40) / (1 << 23) - 1; }
-
-static float *random_floats(uint64_t seed, int count) {
-    float *values = xcalloc(count, sizeof *values);
-    for (int i = 0; i < count; i++) values[i] = uniform(seed << 32 | i);
-    return values;
-}
 
 static Bf16 *random_bf16s(uint64_t seed, int count) {
     Bf16 *values = xcalloc(count, sizeof *values);
@@ -100,7 +93,7 @@ static int open_problem(void **state) {
     problem->blocks = test.positions >> test.block_shift;
     problem->page_values = (size_t)KV_PAGE_TOKENS * (test.latent + (test.index_dim >> test.block_shift));
     problem->input_stride = 2 * test.index_dim + ROUND_UP(test.index_heads, 4);
-    problem->inputs = random_floats(1, ROWS * problem->input_stride);
+    problem->inputs = random_floats(1, ROWS * problem->input_stride, 0, 1);
     fill_cache(problem);
     assert_true(cuda_device_open(device, &(CudaOptions){0}, &error));
 
@@ -167,7 +160,7 @@ static void check_pooling(Problem *problem) {
     static const int LENGTHS[] = {1, 1, 2, 9, 3, 1};
     CudaDevice *device = &problem->device;
     int dim = problem->test.index_dim, tokens = 1 << problem->test.block_shift;
-    float *weights = random_floats(2, (2 + tokens) * dim);
+    float *weights = random_floats(2, (2 + tokens) * dim, 0, 1);
     const float *placed = copy_to_gpu(device, weights, sizeof(float) * (2 + tokens) * dim);
     PoolKeys pool = {.rows = problem->rows,
                      .input_stride = problem->input_stride,
