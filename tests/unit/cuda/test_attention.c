@@ -180,7 +180,7 @@ static TileList place_tiles(CudaDevice *device, const AttentionKind *attention, 
     /* Each list ends with a record of padding. */
     size_t room = list.count + MAX_SPLIT_WAVES * choice.wave + 1;
     TileSplit *records = xcalloc(2 * room, sizeof *records);
-    choose_kv_splits(lengths, list.count, choice.wave, INT32_MAX);
+    choose_kv_splits(lengths, list.count, choice.wave, max_split_waves(&attention->shape), INT32_MAX);
     SplitLists lists = {.work_count = list_kv_splits(lengths, list.count, records) + 1,
                         .merge_count = list_kv_merges(lengths, list.count, records + room) + 1,
                         .usual_splits = 2};

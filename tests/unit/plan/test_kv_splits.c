@@ -19,7 +19,7 @@ typedef struct {
 static void choose(Splits *splits, int max_work) {
     for (int i = 0; i < splits->count; i++)
         splits->tiles[i] = (TileLength){.tile = i, .stages = splits->stages[i]};
-    choose_kv_splits(splits->tiles, splits->count, splits->wave, max_work);
+    choose_kv_splits(splits->tiles, splits->count, splits->wave, MAX_SPLIT_WAVES, max_work);
     splits->listed = list_kv_splits(splits->tiles, splits->count, splits->work);
 }
 

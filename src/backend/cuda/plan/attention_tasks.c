@@ -4,6 +4,9 @@
 
 enum { INVARIANT_SPLITS = 32 };
 
+/* As max_split_waves, for long chunks. */
+enum { CONTIGUOUS_SPLIT_WAVES = 4 };
+
 static void reads_cache(Task *task) {
     task->reads |= BUFFER_BIT(BUFFER_KV_CACHE) | BUFFER_BIT(BUFFER_PAGE_TABLES);
 }
@@ -53,7 +56,7 @@ static size_t split_kv_bytes(const AttentionKind *attention) {
         PagedTile tile = PAGED_TILES[choice->id];
         largest = MAX(largest, (size_t)choice->wave * tile.queries * paged_partial_bytes(tile));
     }
-    return largest * MAX_SPLIT_WAVES * attention->shape.kv_heads;
+    return largest * max_split_waves(&attention->shape) * attention->shape.kv_heads;
 }
 
 static void add_paged(Planner *planner, const AttentionOp *op, const PagedLaunch *paged, int rows) {
@@ -105,7 +108,7 @@ void plan_paged_attention(Planner *planner, const AttentionOp *op, const TileLis
     PagedLaunch paged = {.choice = op->kind->tiles[kind], .tiles = list->tiles, .overlap = list->overlap};
     if (planner->gpu->invariant) {
         /* As many tiles at a time as there is room for their partial results. */
-        int room = MAX_SPLIT_WAVES * paged.choice.wave;
+        int room = max_split_waves(&op->kind->shape) * paged.choice.wave;
         int splits = MAX(1, MIN(INVARIANT_SPLITS, paged.choice.wave / 4));
         for (int first = 0; first < list->count; first += room / splits) {
             paged.tiles = list->tiles + first;
@@ -156,7 +159,7 @@ static void split_last_wave(const Gpu *gpu, ContiguousAttention *attention) {
     for (int splits = 2; splits <= MAX_SPLITS && left && positions >= attention->rows; splits++) {
         int rounds = CEIL_DIV(left * splits, gpu->sms);
         int cost = rounds * (positions / splits + BLOCK_POSITIONS);
-        if (rounds > MAX_SPLIT_WAVES || cost >= least_cost) continue;
+        if (rounds > CONTIGUOUS_SPLIT_WAVES || cost >= least_cost) continue;
         least_cost = cost;
         attention->splits = splits;
     }
@@ -201,7 +204,7 @@ static void attend_to_segment(Planner *planner, const AttentionOp *op, LongChunk
                      .y = kv});
     }
     bool wgmma = planner->gpu->wgmma;
-    size_t partial_rows = (size_t)MAX_SPLIT_WAVES * planner->gpu->sms * CONTIGUOUS_QUERIES;
+    size_t partial_rows = (size_t)CONTIGUOUS_SPLIT_WAVES * planner->gpu->sms * CONTIGUOUS_QUERIES;
     View partials =
         planner_buffer(planner, BUFFER_SPLIT_KV, partial_rows, attention.dim * sizeof(Bf16) + sizeof(float));
     Task *task = planner_add(planner, wgmma ? TASK_CONTIGUOUS_WGMMA : TASK_CONTIGUOUS_MMA,

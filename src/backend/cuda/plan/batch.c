@@ -172,7 +172,8 @@ static SplitLists write_split_lists(Writer *writer, int count, TileKind kind) {
     bool padded = kind != TILES_PREFILL;
     /* Few tiles fill one wave well enough, and blocks without work would only delay the next kernel. */
     int max_work = ROUND_UP(count, wave) + (count <= wave / 4 ? 0 : wave);
-    choose_kv_splits(lengths, count, wave, padded ? max_work : INT32_MAX);
+    int max_waves = max_split_waves(&writer->layout->attention->shape);
+    choose_kv_splits(lengths, count, wave, max_waves, padded ? max_work : INT32_MAX);
 
     SplitLists lists = {0};
     writer->bytes = ROUND_UP(writer->bytes, _Alignof(TileSplit));

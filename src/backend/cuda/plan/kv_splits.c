@@ -53,7 +53,7 @@ static Candidates find_candidates(TileLength *tiles, int count, int wave) {
     return candidates;
 }
 
-void choose_kv_splits(TileLength *tiles, int count, int wave, int max_work) {
+void choose_kv_splits(TileLength *tiles, int count, int wave, int max_waves, int max_work) {
     qsort(tiles, count, sizeof *tiles, compare_longest_first);
     for (int i = 0; i < count; i++) tiles[i].splits = 1;
     Candidates candidates = find_candidates(tiles, count, wave);
@@ -65,7 +65,7 @@ void choose_kv_splits(TileLength *tiles, int count, int wave, int max_work) {
     int first_waves = CEIL_DIV(count - whole, wave);
     int best_stages = longest;
     int least_cost = first_waves * (longest + BLOCK_STAGES);
-    for (int waves = first_waves; waves <= MIN(MAX_SPLIT_WAVES, (max_work - whole) / wave); waves++) {
+    for (int waves = first_waves; waves <= MIN(max_waves, (max_work - whole) / wave); waves++) {
         int stages = fewest_stages(&candidates, longest, waves * wave);
         int cost = waves * (stages + BLOCK_STAGES) + MERGE_STAGES;
         if (cost >= least_cost) continue;
