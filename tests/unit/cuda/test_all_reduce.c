@@ -153,7 +153,8 @@ static void short_sums_are_of_bf16_terms_in_the_order_of_the_ranks(void **state)
 
 /* Whole numbers, whose sums are exact. The rows differ in size, so each needs its own factor. */
 static float whole_term(int rank, int i, int hidden) {
-    return (float)((1 + i / hidden) * ((int)(mix64((uint64_t)i * MAX_FUSED_RANKS + rank) % 31) - 15));
+    int row = i / hidden;
+    return (float)((1 + row) * ((int)(mix64((uint64_t)i * MAX_FUSED_RANKS + rank) % 31) - 15));
 }
 
 static void expect_normed_sums(int hidden) {
