@@ -104,6 +104,7 @@ MODELS = {
         "24G",
         "--decode 1x1K,100K 8x1K,32K 32x1K --prefill 512,8K,32K --turn 2000x32K --agents 8x6x24K",
     ),
+    "qwen3.8-27b-nvfp4": Model(full_size.qwen_27b_nvfp4(), 40000, 8, "4G", "--prefill 2K,8K"),
     "qwen3.6-35b-nvfp4": Model(full_size.qwen_35b(), 40000, 8, "4G", "--decode 1,8x1K --prefill 8K"),
     "glm5-quarter": Model(full_size.glm5_quarter(), 110000, 8, "4G", "--decode 1x1K,100K --prefill 32K"),
     "glm-air": Model(

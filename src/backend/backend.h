@@ -4,6 +4,7 @@
 
 #include "backend/cache_type.h"
 #include "backend/drafting.h"
+#include "backend/fp8_inputs.h"
 #include "backend/peers.h"
 #include "backend/profile.h"
 #include "backend/step.h"
@@ -29,9 +30,9 @@ typedef struct {
     double memory_share; /* of a GPU's total memory, for everything */
     size_t cache_bytes;  /* overrides memory_share; 0 leaves the size to the back end */
     CacheType cache_type;
-    int fp8_group;     /* 0, or prompts get FP8 inputs, as in fp8_inputs.h. On a GPU it is gpu_fp8_group() */
-    int drafts;        /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
-    bool varies_depth; /* if not, every verifying entry has depth k, and mtp_drafts is k if it can be */
+    Fp8Scope fp8;         /* the matrices that get FP8 inputs in long prompts */
+    int drafts;           /* k in step.h, up to MAX_DRAFTS; 0 is plain decoding */
+    bool varies_depth;    /* if not, every verifying entry has depth k, and mtp_drafts is k if it can be */
     bool no_prefix_cache; /* then no pages are kept for snapshots either */
     DraftRules draft_rules;
     OffloadLimits offload;

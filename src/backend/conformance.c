@@ -33,12 +33,12 @@ static bool load(Runner *runner, Precision precision, Error *error) {
     size_t positions = 2 * (size_t)(PROMPT + SLOTS * (LONGEST - PROMPT));
     Limits limits = {.max_len = LONGEST,
                      .max_slots = SLOTS,
-                     .max_rows = precision.fp8_group ? FP8_PROMPTS * PROMPT : PROMPT,
+                     .max_rows = precision.fp8.codes ? FP8_PROMPTS * PROMPT : PROMPT,
                      .max_top = runner->program->vocab,
                      .memory_share = 1,
                      .cache_bytes = positions * runner->program->cache_width * WIDEST_VALUE,
                      .cache_type = precision.cache_type,
-                     .fp8_group = precision.fp8_group};
+                     .fp8 = precision.fp8};
     if (!runner->backend->load(runner->backend, runner->program, &limits, &runner->plan, error)) return false;
     CHECK((LONGEST - PROMPT) % runner->plan.page_tokens == 0);
     return true;

@@ -31,11 +31,11 @@ typedef struct {
 /* As in Limits. */
 typedef struct {
     CacheType cache_type;
-    int fp8_group;
+    Fp8Scope fp8;
 } Precision;
 
 static inline int workload_count(Precision precision) {
-    return precision.fp8_group ? WORKLOADS : FP8_WORKLOAD;
+    return precision.fp8.codes ? WORKLOADS : FP8_WORKLOAD;
 }
 
 /* Both load `one_layer` into a fresh back end, which is then only fit for closing. */

@@ -66,8 +66,8 @@ static const Matrix *count_matrix(Checkpoint *checkpoint, const Matrix *matrix, 
     return matrix;
 }
 
-bool checkpoint_declares_narrow_inputs(const Checkpoint *checkpoint) {
-    return checkpoint->recipe->narrow_inputs;
+unsigned checkpoint_narrow_input_codes(const Checkpoint *checkpoint) {
+    return checkpoint->recipe->narrow_input_codes & ~checkpoint->recipe->wide_input_codes;
 }
 
 bool checkpoint_is_quantized(const Checkpoint *checkpoint) { return checkpoint->quantized; }

@@ -66,8 +66,8 @@ uint64_t checkpoint_files_hash(const Checkpoint *checkpoint); /* as tensors_file
 /* Whether any matrix handed out so far has fewer than 16 bits. */
 bool checkpoint_is_quantized(const Checkpoint *checkpoint);
 
-/* Whether its settings declare activations of 8 bits or fewer. */
-bool checkpoint_declares_narrow_inputs(const Checkpoint *checkpoint);
+/* A bit for each CodeType for whose matrices its settings declare activations of 8 bits or fewer. */
+unsigned checkpoint_narrow_input_codes(const Checkpoint *checkpoint);
 
 void checkpoint_evict_pages(const Checkpoint *checkpoint); /* now; only with that option */
 

@@ -133,19 +133,9 @@ static void check_transforms(Config transforms) {
     }
 }
 
-/* Only if every group of weights says so. */
-static bool declares_narrow_inputs(Config groups) {
-    bool any = false;
-    const char *key;
-    json_t *value;
-    json_object_foreach((json_t *)groups.object, key, value) {
-        Config group = config_object(groups, key);
-        if (!config_object(group, "weights").object) continue;
-        Config inputs = config_object(group, "input_activations");
-        if (!inputs.object || config_int(inputs, "num_bits", 8, 1, 32) > 8) return false;
-        any = true;
-    }
-    return any;
+static bool declares_narrow_inputs(Config group) {
+    Config inputs = config_object(group, "input_activations");
+    return inputs.object && config_int(inputs, "num_bits", 8, 1, 32) <= 8;
 }
 
 static void read_settings(Recipe *recipe, Config config) {
@@ -162,13 +152,14 @@ static void read_settings(Recipe *recipe, Config config) {
     for (size_t i = 0; i < COUNT_OF(precedence); i++)
         add_targets(recipe->rules, config, "ignore", precedence[i], PLAIN_SCHEME);
     Config groups = config_object(config, "config_groups");
-    recipe->narrow_inputs = declares_narrow_inputs(groups);
     for (size_t i = 0; i < COUNT_OF(precedence); i++) {
         const char *key;
         json_t *value;
         json_object_foreach((json_t *)groups.object, key, value) {
             Config group = config_object(groups, key);
-            add_targets(recipe->rules, group, "targets", precedence[i], compressed_scheme(group, model_type));
+            Scheme scheme = compressed_scheme(group, model_type);
+            add_targets(recipe->rules, group, "targets", precedence[i], scheme);
+            recipe_declare_inputs(recipe, scheme.format.code, declares_narrow_inputs(group));
         }
     }
 }

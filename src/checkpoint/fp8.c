@@ -38,7 +38,8 @@ static void read_settings(Recipe *recipe, Config config) {
     config_choice(config, "fmt", CHOICES("e4m3"));
     recipe->usual = (Scheme){&FP8_FORMAT, .format = {CODE_FP8, SCALE_F32, 0, false}};
     settings_block(config, "weight_block_size", &recipe->usual);
-    recipe->narrow_inputs = true; /* "activation_scheme" only says where their scales come from */
+    recipe_declare_inputs(recipe, CODE_FP8,
+                          true); /* "activation_scheme" only says where their scales come from */
     const char *excluded = config_spelling(config, "ignored_layers", "modules_to_not_convert");
     settings_add_names(recipe->rules, config, config_array(config, excluded), MATCH_NAME, PLAIN_SCHEME);
 }

@@ -40,7 +40,7 @@ static float code_value(CodeType code, const uint8_t *codes, size_t k) {
     return 0;
 }
 
-static void dequantize_row(const Matrix *matrix, MatrixRows row, float *out) {
+static void dequantize_row(const Matrix *matrix, WeightRule *rule, MatrixRows row, float *out) {
     MatrixFormat format = matrix->format;
     bool scaled = matrix_groups(matrix) > 0;
     int group = scaled ? format.group : matrix->cols;
@@ -48,20 +48,26 @@ static void dequantize_row(const Matrix *matrix, MatrixRows row, float *out) {
     for (int first = 0, g = 0; first < matrix->cols; first += group, g++) {
         float zero = format.has_zeros ? (float)row.zeros[g] : middle;
         float scale = scaled ? row.scales[g] : 1;
-        for (int k = first; k < MIN(first + group, matrix->cols); k++)
+        for (int k = first; k < MIN(first + group, matrix->cols); k++) {
+            float code = code_value(format.code, row.codes, (size_t)k) - zero;
             out[matrix->order ? matrix->order[k] : k] =
-                (code_value(format.code, row.codes, (size_t)k) - zero) * scale * matrix->tensor_scale;
+                rule ? rule(matrix, code, scale) : code * scale * matrix->tensor_scale;
+        }
     }
 }
 
 void matrix_dequantize(const Matrix *matrix, int first_row, int rows, float *out) {
+    matrix_dequantize_by(matrix, NULL, first_row, rows, out);
+}
+
+void matrix_dequantize_by(const Matrix *matrix, WeightRule *rule, int first_row, int rows, float *out) {
     enum { BLOCK_ROWS = 64 };
     MatrixRows block = rows_new(matrix, (size_t)MIN(rows, BLOCK_ROWS));
     for (int done = 0; done < rows; done += BLOCK_ROWS) {
         int count = MIN(BLOCK_ROWS, rows - done);
         matrix->read(matrix, first_row + done, count, block);
         for (size_t r = 0; r < (size_t)count; r++)
-            dequantize_row(matrix, rows_skip(matrix, block, r),
+            dequantize_row(matrix, rule, rows_skip(matrix, block, r),
                            out + ((size_t)done + r) * (size_t)matrix->cols);
     }
     rows_free(block);

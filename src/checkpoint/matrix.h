@@ -88,5 +88,11 @@ MatrixLabel matrix_label(const Matrix *matrix);
  * allocates. */
 void matrix_dequantize(const Matrix *matrix, int first_row, int rows, float *out);
 
+/* A weight as some GEMM sees it, from its code less the zero point, and its group's scale. */
+typedef float WeightRule(const Matrix *matrix, float code, float scale);
+
+/* As matrix_dequantize, which is the rule NULL. */
+void matrix_dequantize_by(const Matrix *matrix, WeightRule *rule, int first_row, int rows, float *out);
+
 /* Whether two matrices of one shape hold the same weights, whatever their formats. Allocates. */
 bool matrix_equal(const Matrix *a, const Matrix *b);

@@ -37,8 +37,9 @@ static Scheme modelopt_scheme(Recipe *recipe, Config config) {
     int algorithm = config_choice(config, "quant_algo",
                                   CHOICES("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4",
                                           "W4A16_NVFP4", "MIXED_PRECISION"));
-    if (algorithm == FP8_BY_BLOCK) recipe->narrow_inputs = false; /* WO means weights only */
     if (algorithm == MIXED || !config_find(config, "quant_algo")) return PLAIN_SCHEME;
+    bool weights_only = algorithm == FP8_BY_BLOCK || algorithm == FP4_WEIGHTS;
+    recipe_declare_inputs(recipe, algorithm >= FP4 ? CODE_FP4 : CODE_FP8, !weights_only);
     if (algorithm >= FP4) return (Scheme){&NVFP4_FORMAT, .format = NVFP4_MATRIX};
     if (algorithm == MXFP8) return (Scheme){&NVFP4_FORMAT, .format = {CODE_FP8, SCALE_BF16, MX_GROUP, false}};
     int block = algorithm == FP8_BY_BLOCK ? FP8_BLOCK : 0;
@@ -47,7 +48,6 @@ static Scheme modelopt_scheme(Recipe *recipe, Config config) {
 
 static void read_settings(Recipe *recipe, Config config) {
     if (config_find(config, "quantization")) config = config_object(config, "quantization");
-    recipe->narrow_inputs = true;
     recipe->usual = modelopt_scheme(recipe, config);
     recipe->packs_head = true;
     const json_t *excluded = config_array(config, config_spelling(config, "exclude_modules", "ignore"));

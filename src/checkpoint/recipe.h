@@ -13,8 +13,15 @@ typedef struct {
     bool packs_head, packs_embedding;
     Rules *only; /* if set, a linear that it does not match is plain */
     bool gptq_v2;
-    bool narrow_inputs; /* its quantized matrices are meant for activations of 8 bits or fewer */
+
+    /* A bit for each CodeType that some scheme pairs with activations of 8 bits or fewer, or with wider ones.
+     */
+    unsigned narrow_input_codes, wide_input_codes;
 } Recipe;
+
+static inline void recipe_declare_inputs(Recipe *recipe, CodeType code, bool narrow) {
+    *(narrow ? &recipe->narrow_input_codes : &recipe->wide_input_codes) |= 1U << code;
+}
 
 /* Reads the settings in `model`, which is config.json, or in the files beside it. Refuses settings under
  * which the tensors would mean something that no reader implements. */

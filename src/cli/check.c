@@ -48,7 +48,7 @@ static bool check_kind(Check *check, const MatrixKind *kind, Error *error) {
     int count = (int)COUNT_OF(results) - (kind->use == USE_HEAD); /* a prompt needs one row of logits */
     printf("%s, %d x %d, %s\n", kind->role, kind->rows, kind->cols, matrix_label(kind->first).text);
     fflush(stdout);
-    bool fp8_too = kind->use != USE_HEAD && matrix_suits_fp8_inputs(kind->first, check->precision.fp8_group);
+    bool fp8_too = kind->use != USE_HEAD && matrix_suits_fp8_inputs(kind->first, check->precision.fp8);
     return check_sizes(check, kind, false, results, count, error) &&
            (!fp8_too || check_sizes(check, kind, true, results + count - 1, 1, error));
 }
@@ -230,7 +230,7 @@ bool check_run(const Flags *flags, Error *error) {
     if (!name_device(&check, error)) return false;
     Runtime runtime;
     bool ok = runtime_open_model(&runtime, flags, error) &&
-              sizing_fp8_group(flags, &check.device, runtime.model, &check.precision.fp8_group, error);
+              sizing_fp8_scope(flags, &check.device, runtime.model, &check.precision.fp8, error);
     if (ok) {
         check.program = model_program(runtime.model);
         check.inventory = inventory_take(check.program, gpu_can_fuse);

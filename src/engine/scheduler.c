@@ -147,6 +147,24 @@ static void continue_loading(Scheduler *scheduler, Sequence *sequence) {
         loading_ask(&scheduler->cache, sequence);
 }
 
+static bool has_prompt_rows(const Sequence *sequence) { return sequence->rows > 1 && !sequence->verifies; }
+
+/* FP8 inputs are for all rows of a step, and rows that decode keep 16 bits. So the two take turns. */
+static void separate_long_prompts(Scheduler *scheduler) {
+    const SequenceQueue *running = &scheduler->running;
+    int prompt_rows = 0, stream_rows = 0;
+    for (int i = 0; i < running->count; i++)
+        *(has_prompt_rows(running->items[i]) ? &prompt_rows : &stream_rows) += running->items[i]->rows;
+    bool streams_turn = scheduler->streams_waited;
+    scheduler->streams_waited = false;
+    if (prompt_rows < FP8_INPUT_PROMPT_ROWS || !stream_rows) return;
+
+    for (int i = 0; i < running->count; i++)
+        if (has_prompt_rows(running->items[i]) == streams_turn) running->items[i]->rows = 0;
+    scheduler->streams_waited = !streams_turn;
+    scheduler->sat_out = true;
+}
+
 /* In the order that step.h asks for. */
 static void add_entries(const Scheduler *scheduler, Batch *batch) {
     const SequenceQueue *running = &scheduler->running;
@@ -166,11 +184,12 @@ bool scheduler_next(Scheduler *scheduler, Batch *batch) {
     admit(scheduler);
     int head_cut = depth_choose(&scheduler->depths, running);
     budget_share_rows(scheduler->layout, running, scheduler->scratch);
+    scheduler->sat_out = false;
+    if (scheduler->layout->plan.limits.fp8.codes) separate_long_prompts(scheduler);
 
     /* In order of precedence, so that a victim never has a part in this step. */
     batch_clear(batch);
     batch->step.head_cut = head_cut;
-    scheduler->sat_out = false;
     for (int i = 0; i < running->count; i++) {
         Sequence *sequence = running->items[i];
         if (sequence_is_loading(sequence)) continue_loading(scheduler, sequence);

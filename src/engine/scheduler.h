@@ -14,7 +14,10 @@ typedef struct {
     int *free_slots; /* a stack of max_slots - running.count */
     Sequence **scratch;
     EngineStats *stats;
-    bool sat_out; /* the last call of scheduler_next left out a sequence that waits for a mask or a copy */
+
+    /* The last call of scheduler_next left out: */
+    bool sat_out;        /* a sequence that waits for a mask, a copy or its turn */
+    bool streams_waited; /* those that decode, for a step with FP8 inputs */
 } Scheduler;
 
 void scheduler_init(Scheduler *scheduler, const Layout *layout, EngineStats *stats);

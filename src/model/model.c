@@ -144,7 +144,7 @@ static bool build(Model *model, const ModelOptions *options, Config config, cons
     model->info.family = family->model_type;
     model->info.formats = checkpoint_summary(model->checkpoint);
     model->info.quantized = checkpoint_is_quantized(model->checkpoint);
-    model->info.narrow_inputs = checkpoint_declares_narrow_inputs(model->checkpoint);
+    model->info.narrow_input_codes = checkpoint_narrow_input_codes(model->checkpoint);
     model->info.max_len = builder.max_len;
     return true;
 }

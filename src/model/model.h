@@ -47,15 +47,15 @@ typedef enum {
 } MtpPresence;
 
 typedef struct {
-    const char *family;      /* the config's model_type */
-    const char *formats;     /* one line for the log: each format found, with its matrices and bytes */
-    const char *mtp_formats; /* the same for the MTP layer, if it was opened */
-    bool quantized;          /* any matrix of the main model is, as stored or on load */
-    bool narrow_inputs;      /* its settings declare activations of 8 bits or fewer */
-    MtpPresence mtp;         /* in the main checkpoint, opened or not */
-    uint64_t fingerprint;    /* of the checkpoints, if it was asked for; equal for copies of them */
-    uint64_t files_hash;     /* with that: changes when a file of weights is written or replaced */
-    int max_len;             /* the longest sequence that the config allows, in tokens */
+    const char *family;          /* the config's model_type */
+    const char *formats;         /* one line for the log: each format found, with its matrices and bytes */
+    const char *mtp_formats;     /* the same for the MTP layer, if it was opened */
+    bool quantized;              /* any matrix of the main model is, as stored or on load */
+    unsigned narrow_input_codes; /* as checkpoint_narrow_input_codes gives them */
+    MtpPresence mtp;             /* in the main checkpoint, opened or not */
+    uint64_t fingerprint;        /* of the checkpoints, if it was asked for; equal for copies of them */
+    uint64_t files_hash;         /* with that: changes when a file of weights is written or replaced */
+    int max_len;                 /* the longest sequence that the config allows, in tokens */
     /* From generation_config.json, else config.json; all below vocab. Add the tokenizer's own eos_token. */
     int32_t eos_ids[MAX_EOS_IDS];
     int eos_count;

@@ -8,10 +8,12 @@ from support.cases import CASES
 from support.checkpoint import write_config
 from support.command import run_nibble
 from support.formats import CompressedTensors, Gptq
-from support.minifloats import Fp8
+from support.minifloats import Fp8, Nvfp4
+
+W4, W8 = CompressedTensors(group=128), CompressedTensors(bits=8, group=-1)
 
 
-@pytest.mark.parametrize("name", ["fp8-block-ct", "fp8-block-ragged"])
+@pytest.mark.parametrize("name", ["fp8-block-ct", "fp8-block-ragged", "nvfp4-modelopt"])
 def test_check_holds_them_against_the_plain_path(tmp_path, device, name):
     if device == "plain":
         pytest.skip("the plain path is the reference")
@@ -21,10 +23,19 @@ def test_check_holds_them_against_the_plain_path(tmp_path, device, name):
     assert ("mma8" in run.stdout) == (device == "cuda")
 
 
-def with_inputs(bits):
-    config = CompressedTensors(group=128).config()
+def with_inputs(bits, weights=W4):
+    config = weights.config()
     config["config_groups"]["group_0"]["input_activations"] = {"num_bits": bits, "type": "float"}
     return config
+
+
+def mixed(down, up):
+    layers = {
+        f"model.layers.{i}.mlp.{name}_proj": {"quant_algo": algorithm}
+        for i in range(2)
+        for name, algorithm in (("down", down), ("up", up))
+    }
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
 
 
 @pytest.mark.parametrize(
@@ -45,11 +56,21 @@ def with_inputs(bits):
         (Gptq(group=32).config(), "H100", ["--quantize-activations", 8], "wgmma"),
         (Gptq(group=32).config(), "RTX 4090", ["--quantize-activations", 8], "mma8"),
         (Gptq(group=128).config(), "H100", ["--quantize-activations", 8], "wgmma8"),
-        (Gptq(bits=8).config(), "H100", ["--quantize-activations", 8], "wgmma"),
+        (Gptq(bits=8, group=32).config(), "RTX 4090", ["--quantize-activations", 8], "mma"),
+        (Gptq(bits=8, group=128).config(), "H100", ["--quantize-activations", 8], "wgmma8"),
+        (with_inputs(8, W8), "H100", [], "wgmma8"),
+        (W8.config(), "H100", [], "wgmma"),
+        (Nvfp4("modelopt").config(), "H100", [], "wgmma8"),
+        (with_inputs(4, Nvfp4("compressed-tensors")), "RTX 5090", [], "mma8"),
+        (Nvfp4("compressed-tensors").config(), "RTX 5090", [], "mma"),
+        (mixed(down="W4A16_NVFP4", up="FP8"), "H100", [], "wgmma"),
+        (mixed(down="FP8", up="W4A16_NVFP4"), "H100", [], "wgmma8"),
     ],
 )
 def test_the_checkpoint_the_card_and_the_flag_decide(tmp_path, settings, card, flags, kernel):
-    config = families.llama(hidden_size=2048, intermediate_size=4096, quantization_config=settings)
+    config = families.llama(
+        hidden_size=2048, intermediate_size=4096, num_hidden_layers=2, quantization_config=settings
+    )
     write_config(tmp_path, config)
     found = json.loads(run_nibble("inspect", tmp_path, "--json", "--gpu", card, *flags).stdout)
     kernels = {matrix["role"]: matrix["kernels"] for matrix in found["matrices"]}

@@ -180,6 +180,20 @@ def qwen_27b(layers=64):
     )
 
 
+def in_nvfp4_with_fp8_mixers(config, algorithm):
+    mixers = [f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj")]
+    mixers += [f"self_attn.{name}_proj" for name in "qkvo"]
+    layers = range(config["num_hidden_layers"])
+    wider = {f"model.layers.{i}.{name}": {"quant_algo": "FP8"} for i in layers for name in mixers}
+    settings = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["mtp*"]}
+    return config | {"quantization_config": settings | {"quantized_layers": wider}}
+
+
+def qwen_27b_nvfp4(layers=64):
+    """Qwen3.8-27B as in nvidia's NVFP4, which declares narrow activations throughout."""
+    return in_nvfp4_with_fp8_mixers(qwen_27b(layers), "NVFP4")
+
+
 def qwen_35b(layers=40):
     """Qwen3.6-35B-A3B as in nvidia's NVFP4: the experts and the head have 4 bits, and the mixers FP8."""
     config = families.qwen3_5_moe(
@@ -193,11 +207,7 @@ def qwen_35b(layers=40):
         num_key_value_heads=2,
         linear_num_value_heads=32,
     )
-    mixers = [f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj")]
-    mixers += [f"self_attn.{name}_proj" for name in "qkvo"]
-    wider = {f"model.layers.{i}.{name}": {"quant_algo": "FP8"} for i in range(layers) for name in mixers}
-    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["mtp*"]}
-    return config | {"quantization_config": settings | {"quantized_layers": wider}}
+    return in_nvfp4_with_fp8_mixers(config, "W4A16_NVFP4")
 
 
 def glm5(layers=45):

@@ -20,6 +20,13 @@ E2M1_VALUES = minifloat_values(2, 1)
 E4M3_LARGEST = 0x7E
 
 
+def nearest_codes(sizes, values):
+    """For each value, the index of the nearest of the ascending sizes; of two, the even one."""
+    middles = (sizes[1:].astype(float) + sizes[:-1]) / 2
+    below, above = np.searchsorted(middles, values), np.searchsorted(middles, values, side="right")
+    return np.where(below % 2, above, below).astype(np.uint8)
+
+
 def compressed_tensors_config(format, **weights):
     group = {"targets": ["Linear"], "weights": {"type": "float", "symmetric": True, **weights}}
     return {

@@ -64,13 +64,24 @@ static bool same_inputs(const Held *a, const Held *b) {
            a->matrix->format.code == b->matrix->format.code;
 }
 
+static bool gets_fp8_inputs(const Context *context, const CpuGemm *gemm, const Matrix *matrix) {
+    return context->fp8_rows && !gemm->no_fp8_inputs && matrix_suits_fp8_inputs(matrix, context->limits.fp8);
+}
+
+static const Kernels *kernels_for(const Task *task, const Matrix *matrix) {
+    const Context *context = task->job->context;
+    bool rounds =
+        gets_fp8_inputs(context, task->gemm, matrix) && fp8_inputs_round_weights(matrix->format.code);
+    return rounds ? &FP8_WEIGHT_KERNELS : context->kernels;
+}
+
 /* The task's inputs in the form that `matrix` needs. Side 1 shares those of side 0 if it can. */
 static const uint8_t *prepared_inputs(const Task *task, const Matrix *matrix, int side) {
     const Context *context = task->job->context;
     const CpuGemm *gemm = task->gemm;
     ThreadScratch *local = task->local;
-    bool fp8 = context->fp8_rows && !gemm->no_fp8_inputs &&
-               matrix_suits_fp8_inputs(matrix, context->limits.fp8_group);
+    const Kernels *kernels = kernels_for(task, matrix);
+    bool fp8 = gets_fp8_inputs(context, gemm, matrix);
     Held wanted = {task->job->run, gemm, matrix, task->first, side == 1 && gemm->precise, fp8};
     if (same_inputs(&local->held[0], &wanted)) side = 0;
     uint8_t *inputs = local->inputs + (1 + side * TASK_ROWS) * input_bytes(context->weights.widest);
@@ -88,10 +99,10 @@ static const uint8_t *prepared_inputs(const Task *task, const Matrix *matrix, in
             x = changed;
         }
         if (wanted.remainder) {
-            context->kernels->remainder(x, matrix->cols, changed);
+            kernels->remainder(x, matrix->cols, changed);
             x = changed;
         }
-        context->kernels->prepare(matrix, x, inputs + r * input_bytes(matrix->cols));
+        kernels->prepare(matrix, x, inputs + r * input_bytes(matrix->cols));
     }
     return inputs;
 }
@@ -118,7 +129,7 @@ static void deliver(const Task *task, int panel, float sums[][PANEL_ROWS]) {
 
 static void multiply_panel(const Task *task, const Packed *weights, const float *bias, int panel,
                            const uint8_t *inputs, float sums[][PANEL_ROWS]) {
-    task->job->context->kernels->multiply(weights, panel, inputs, task->rows, sums);
+    kernels_for(task, weights->matrix)->multiply(weights, panel, inputs, task->rows, sums);
     int column = panel * PANEL_ROWS, count = MIN(PANEL_ROWS, weights->rows - column);
     for (int r = 0; bias && r < task->rows; r++)
         for (int n = 0; n < count; n++) sums[r][n] += bias[column + n];
@@ -171,7 +182,7 @@ static void run_task(void *argument, int index, int worker) {
     Task task = {job, thread_scratch(job->context, worker), gemm, .first = own / ranges * TASK_ROWS};
     task.rows = MIN(TASK_ROWS, gemm->y.rows - task.first);
     const uint8_t *inputs = prepared_inputs(&task, gemm->weights->matrix, 0);
-    const Packed *second = second_weights(job->context->kernels, gemm);
+    const Packed *second = second_weights(kernels_for(&task, gemm->weights->matrix), gemm);
     const uint8_t *second_inputs = second ? prepared_inputs(&task, second->matrix, 1) : NULL;
     float(*sums)[PANEL_ROWS] = task.local->sums[0], (*seconds)[PANEL_ROWS] = task.local->sums[1];
     int first_panel = own % ranges * gemm->panels_per_task;

@@ -265,7 +265,7 @@ StepResult interpreter_run(Interpreter *interpreter, const Step *step, const uin
     Counts counts = list_rows(interpreter, step, masks);
     Pass all = {interpreter->rows,   counts.rows,          interpreter->x,
                 interpreter->normed, interpreter->streams, .only_stores = false};
-    context->fp8_rows = context->limits.fp8_group && step_suits_fp8_inputs(step) ? counts.rows : 0;
+    context->fp8_rows = context->limits.fp8.codes && step_suits_fp8_inputs(step) ? counts.rows : 0;
     for (int i = 0; layers + i < head && all.count > 0; i++) {
         layer_run(context, &layers[i], &all);
         if (tap) tap(tap_context, i, all.x, all.count);

@@ -82,5 +82,8 @@ extern const Kernels PLAIN_KERNELS;
 extern const Kernels AVX2_KERNELS, AVX512_KERNELS; /* on x86-64 only */
 extern const Kernels NEON_KERNELS, I8MM_KERNELS;   /* on ARM64 only */
 
+/* Only the plain GEMM, on weights that are rounded as in fp8_inputs.h. */
+extern const Kernels FP8_WEIGHT_KERNELS;
+
 /* `isa` as in CpuOptions. */
 const Kernels *kernels_choose(const char *isa, Error *error);

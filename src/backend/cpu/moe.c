@@ -100,12 +100,12 @@ static Floats places_of(const Routing *routing, int expert, Floats all) {
 }
 
 static bool experts_get_fp8_inputs(const Context *context, const Moe *op) {
-    int group = context->limits.fp8_group;
+    Fp8Scope scope = context->limits.fp8;
     bool suits = routing_suits_fp8_inputs(context->fp8_rows * op->top_k, op->expert_count);
     for (const Mlp *mlp = op->experts; suits && mlp < op->experts + moe_local_experts(op); mlp++)
-        suits = matrix_suits_fp8_inputs(mlp->gate.matrix, group) &&
-                matrix_suits_fp8_inputs(mlp->up.matrix, group) &&
-                matrix_suits_fp8_inputs(mlp->down.matrix, group);
+        suits = matrix_suits_fp8_inputs(mlp->gate.matrix, scope) &&
+                matrix_suits_fp8_inputs(mlp->up.matrix, scope) &&
+                matrix_suits_fp8_inputs(mlp->down.matrix, scope);
     return suits;
 }
 

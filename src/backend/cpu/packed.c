@@ -105,7 +105,8 @@ static void decode_column(CodeType code, const uint32_t *restrict words, int shi
     }
 }
 
-static void apply_group(const Packed *packed, size_t at, float columns[][PANEL_ROWS], int count) {
+static void apply_group(const Packed *packed, WeightRule *rule, size_t at, float columns[][PANEL_ROWS],
+                        int count) {
     MatrixFormat format = packed->matrix->format;
     float middle = format.code == CODE_INT4 ? 8.0F : format.code == CODE_INT8 ? 128.0F : 0.0F;
     float tensor_scale = packed->matrix->tensor_scale, zeros[PANEL_ROWS], scales[PANEL_ROWS];
@@ -113,19 +114,26 @@ static void apply_group(const Packed *packed, size_t at, float columns[][PANEL_R
         zeros[r] = format.has_zeros ? (float)packed->zeros[at + r] : middle;
         scales[r] = get_scale(packed, at + r);
     }
-    for (int k = 0; k < count; k++)
-        for (int r = 0; r < PANEL_ROWS; r++)
-            columns[k][r] = (columns[k][r] - zeros[r]) * scales[r] * tensor_scale;
+    for (int k = 0; k < count; k++) {
+        float *weights = columns[k];
+        if (rule)
+            for (int r = 0; r < PANEL_ROWS; r++)
+                weights[r] = rule(packed->matrix, weights[r] - zeros[r], scales[r]);
+        else
+            for (int r = 0; r < PANEL_ROWS; r++)
+                weights[r] = (weights[r] - zeros[r]) * scales[r] * tensor_scale;
+    }
 }
 
-int packed_expand(const Packed *packed, int panel, int first_col, float out[BLOCK_COLS][PANEL_ROWS]) {
+int packed_expand(const Packed *packed, WeightRule *rule, int panel, int first_col,
+                  float out[BLOCK_COLS][PANEL_ROWS]) {
     MatrixFormat format = packed->matrix->format;
     int bits = code_bits(format.code), count = MIN(BLOCK_COLS, packed->matrix->cols - first_col);
     const uint32_t *words = (const uint32_t *)panel_codes(packed, panel) + first_col * bits / 32 * PANEL_ROWS;
     for (int k = 0; k < count; k++)
         decode_column(format.code, words + k * bits / 32 * PANEL_ROWS, k * bits % 32, out[k]);
     for (int k = 0; packed->groups > 0 && k < count; k += format.group)
-        apply_group(packed, panel_group(packed, panel, (first_col + k) / format.group), out + k,
+        apply_group(packed, rule, panel_group(packed, panel, (first_col + k) / format.group), out + k,
                     MIN(format.group, count - k));
     return count;
 }
@@ -134,7 +142,7 @@ void packed_row(const Packed *packed, int row, float *out) {
     const int32_t *order = packed->matrix->order;
     float block[BLOCK_COLS][PANEL_ROWS];
     for (int first = 0; first < packed->matrix->cols; first += BLOCK_COLS) {
-        int count = packed_expand(packed, row / PANEL_ROWS, first, block);
+        int count = packed_expand(packed, NULL, row / PANEL_ROWS, first, block);
         for (int k = 0; k < count; k++)
             out[order ? order[first + k] : first + k] = block[k][row % PANEL_ROWS];
     }

@@ -30,9 +30,10 @@ void packed_place(Packed *packed, uint8_t *memory);
 /* Reads a range of panels from the matrix. Threads may fill different ranges at once. Allocates. */
 void packed_fill(const Packed *packed, int first_panel, int panels);
 
-/* Exact weights of up to BLOCK_COLS columns from `first_col`, a multiple of it, in the stored column order.
- * Returns how many there are. */
-int packed_expand(const Packed *packed, int panel, int first_col, float out[BLOCK_COLS][PANEL_ROWS]);
+/* The weights of up to BLOCK_COLS columns from `first_col`, a multiple of it, in the stored column order.
+ * They are exact if `rule` is NULL. Returns how many there are. */
+int packed_expand(const Packed *packed, WeightRule *rule, int panel, int first_col,
+                  float out[BLOCK_COLS][PANEL_ROWS]);
 
 /* Exact weights of one row, in the model's column order. */
 void packed_row(const Packed *packed, int row, float *out);

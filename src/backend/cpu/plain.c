@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "backend/cpu/kernels.h"
+#include "backend/fp8_inputs.h"
 #include "base/memory.h"
 
 static void prepare(const Matrix *matrix, const float *x, void *input) {
@@ -22,16 +23,26 @@ static void add_block(float weights[][PANEL_ROWS], const float *x, int count, fl
     for (int n = 0; n < PANEL_ROWS; n++) out[n] += sums[n / 4][n % 4];
 }
 
-static void multiply(const Packed *packed, int panel, const void *inputs, int rows, float out[][PANEL_ROWS]) {
+static void multiply_by(const Packed *packed, WeightRule *rule, int panel, const void *inputs, int rows,
+                        float out[][PANEL_ROWS]) {
     int cols = packed->matrix->cols;
     size_t stride = input_bytes(cols) / sizeof(float);
     _Alignas(Quad) float weights[BLOCK_COLS][PANEL_ROWS];
     memset(out, 0, rows * sizeof *out);
     for (int first = 0; first < cols; first += BLOCK_COLS) {
-        int count = packed_expand(packed, panel, first, weights);
+        int count = packed_expand(packed, rule, panel, first, weights);
         for (int r = 0; r < rows; r++)
             add_block(weights, (const float *)inputs + r * stride + first, count, out[r]);
     }
+}
+
+static void multiply(const Packed *packed, int panel, const void *inputs, int rows, float out[][PANEL_ROWS]) {
+    multiply_by(packed, NULL, panel, inputs, rows, out);
+}
+
+static void multiply_rounded(const Packed *packed, int panel, const void *inputs, int rows,
+                             float out[][PANEL_ROWS]) {
+    multiply_by(packed, round_weight_to_fp8, panel, inputs, rows, out);
 }
 
 static void store(const float *x, int count, void *out) { memcpy(out, x, count * sizeof *x); }
@@ -116,3 +127,5 @@ const Kernels PLAIN_KERNELS = {.name = "plain",
                                .exp_sum = exp_sum,
                                .swiglu = swiglu,
                                .delta_rule = delta_rule};
+
+const Kernels FP8_WEIGHT_KERNELS = {.prepare = prepare, .multiply = multiply_rounded};

@@ -29,7 +29,7 @@ static bool report_on_matrices(Findings *findings, Error *error) {
     const Device *device = &findings->runtime->device;
     GpuReport *report = &findings->report;
     if (!gpu_report_make(report, model_program(findings->runtime->model), device->gpu ? &device->card : NULL,
-                         findings->runtime->plan.limits.fp8_group != 0, error))
+                         findings->runtime->plan.limits.fp8, error))
         return error_wrap(error, "serve would not start");
     for (size_t i = 0; !device->gpu && i < report->inventory.count; i++)
         for (int size = 0; size < REPORT_SIZES; size++)

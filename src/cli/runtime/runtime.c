@@ -85,9 +85,7 @@ static void log_plan(const Runtime *runtime) {
                  spell_bytes(plan->state_bytes).text, plan->limits.max_slots,
                  plan->snapshot_pages * plan->page_tokens);
     tier_flags_log(runtime);
-    if (plan->limits.fp8_group)
-        log_info("Activations: 8 bits in prefill, for INT4 and FP8 weights in groups of %d or more",
-                 plan->limits.fp8_group);
+    if (plan->limits.fp8.codes) log_info("Activations: 8 bits in long prompts, where the weights suit them");
     log_info("Limits: %d tokens in a sequence, %d sequences at once, %d tokens in a step",
              plan->limits.max_len, plan->limits.max_slots, plan->limits.max_rows);
 }

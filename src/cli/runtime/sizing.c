@@ -48,13 +48,13 @@ static bool choose_batch(const Runtime *runtime, const LoadOptions *options, Lim
                     rows / rows_each, slots, rows_each);
     if (!slots && limits->offload.host_bytes) slots = OFFLOADED_SLOTS;
     if (!slots) slots = gpu ? GPU_SLOTS : CPU_SLOTS;
-    int usual_rows = gpu ? GPU_ROWS : limits->fp8_group ? FP8_INPUT_PROMPT_ROWS : CPU_ROWS;
+    int usual_rows = gpu ? GPU_ROWS : limits->fp8.codes ? FP8_INPUT_PROMPT_ROWS : CPU_ROWS;
     if (limits->offload.host_bytes) usual_rows = MAX(usual_rows, MIN(OFFLOADED_ROWS, limits->max_len));
     limits->max_rows = rows ? rows : MAX(slots * rows_each, usual_rows);
-    if (limits->fp8_group && limits->max_rows < FP8_INPUT_PROMPT_ROWS) {
+    if (limits->fp8.codes && limits->max_rows < FP8_INPUT_PROMPT_ROWS) {
         log_warning("Keeping 16-bit activations: 8 bits need a --max-num-batched-tokens of %d or more",
                     FP8_INPUT_PROMPT_ROWS);
-        limits->fp8_group = 0;
+        limits->fp8.codes = 0;
     }
     limits->max_slots = MIN(slots, limits->max_rows / rows_each);
     return true;
@@ -67,12 +67,14 @@ CacheType sizing_cache_type(const Flags *flags) {
 }
 
 /* The CPU rounds only when told to: it gains no speed by that, and serves as the reference. */
-bool sizing_fp8_group(const Flags *flags, const Device *device, const Model *model, int *group,
+bool sizing_fp8_scope(const Flags *flags, const Device *device, const Model *model, Fp8Scope *scope,
                       Error *error) {
     bool asked = flags_is(flags, "quantize-activations", "8");
-    bool by_default = flags_is(flags, "quantize-activations", "auto") && model_info(model)->narrow_inputs &&
-                      device->gpu && gpu_gains_from_fp8(&device->card) && !device_invariant(flags);
-    *group = !asked && !by_default ? 0 : device->gpu ? gpu_fp8_group(&device->card) : FP8_INPUT_LEAST_GROUP;
+    bool by_default = flags_is(flags, "quantize-activations", "auto") && device->gpu &&
+                      gpu_gains_from_fp8(&device->card) && !device_invariant(flags);
+    unsigned wanted = asked ? FP8_INPUT_CODES : by_default ? model_info(model)->narrow_input_codes : 0;
+    *scope = (Fp8Scope){.codes = wanted & FP8_INPUT_CODES,
+                        .group = device->gpu ? gpu_fp8_group(&device->card) : FP8_INPUT_LEAST_GROUP};
     if (asked && device_invariant(flags))
         return error_set(error,
                          "--quantize-activations 8 rounds only in long steps, so results would depend on the "
@@ -109,7 +111,7 @@ bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *l
     limits->cache_type = sizing_cache_type(flags);
     limits->offload = (OffloadLimits){.host_bytes = runtime->offloaded_bytes,
                                       .pool_bytes = (size_t)flags_int(flags, "offloaded-expert-pool-bytes")};
-    if (!sizing_fp8_group(flags, &runtime->device, runtime->model, &limits->fp8_group, error)) return false;
+    if (!sizing_fp8_scope(flags, &runtime->device, runtime->model, &limits->fp8, error)) return false;
     if (!choose_length(runtime, options, limits, error)) return false;
     sizing_set_drafts(&runtime->speculation, options, limits);
     return choose_batch(runtime, options, limits, error);

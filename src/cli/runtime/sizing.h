@@ -8,8 +8,9 @@ bool sizing_choose(const Runtime *runtime, const LoadOptions *options, Limits *l
 
 CacheType sizing_cache_type(const Flags *flags);
 
-/* Limits.fp8_group. False if the flag asks for FP8 inputs where they cannot be had. */
-bool sizing_fp8_group(const Flags *flags, const Device *device, const Model *model, int *group, Error *error);
+/* Limits.fp8. False if the flag asks for FP8 inputs where they cannot be had. */
+bool sizing_fp8_scope(const Flags *flags, const Device *device, const Model *model, Fp8Scope *scope,
+                      Error *error);
 
 /* The part of sizing_choose that concerns drafts. */
 void sizing_set_drafts(const Speculation *speculation, const LoadOptions *options, Limits *limits);

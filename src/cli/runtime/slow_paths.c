@@ -48,7 +48,7 @@ json_t *slow_paths_find(const GpuReport *report, const Device *device) {
 
 void slow_paths_warn(const Program *program, const Device *device) {
     GpuReport report = {0};
-    if (device->gpu) gpu_report_make(&report, program, &device->card, false, &(Error){0});
+    if (device->gpu) gpu_report_make(&report, program, &device->card, (Fp8Scope){0}, &(Error){0});
     json_t *found = slow_paths_find(&report, device);
     for (size_t i = 0; i < json_array_size(found); i++)
         log_warning("Slow path for %s", json_string_value(json_array_get(found, i)));

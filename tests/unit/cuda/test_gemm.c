@@ -75,7 +75,8 @@ static int check_tilings(CudaDevice *device, const GemmCaseShape *shape) {
 }
 
 static bool suits_fp8_inputs(const GemmCaseShape *shape, int group) {
-    return matrix_suits_fp8_inputs(&(Matrix){.cols = shape->k, .format = shape->format}, group);
+    return matrix_suits_fp8_inputs(&(Matrix){.cols = shape->k, .format = shape->format},
+                                   (Fp8Scope){.codes = FP8_INPUT_CODES, .group = group});
 }
 
 /* There is one tile for each kind of GPU, so only the tokens vary. */

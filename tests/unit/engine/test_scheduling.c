@@ -62,6 +62,42 @@ static void a_long_prefill_starves_neither_streams_nor_newcomers(void **state) {
     rig_close(rig);
 }
 
+/* The long prompt's chunks have 1,536 rows and then fewer, until they are too short for FP8 inputs. */
+static void streams_take_turns_with_steps_that_get_fp8_inputs(void **state) {
+    (void)state;
+    for (int drafts = 0; drafts <= 3; drafts += 3) {
+        Plan plan = {.limits = {.max_len = 16384,
+                                .max_slots = SLOTS,
+                                .max_rows = 2048,
+                                .drafts = drafts,
+                                .fp8.codes = FP8_INPUT_CODES},
+                     .page_tokens = PAGE,
+                     .page_count = 2000};
+        Rig *rig = rig_open(fake_open(&plan, (int[]){0}, 1), (EngineOptions){0});
+        const Fake *fake = rig->fake;
+        Client *stream = submit(rig, 1, 10, 500);
+        while (!stream->output_count) rig_turn(rig);
+        Client *slow = submit(rig, 2, 12000, 1);
+        int rounded_steps = 0, mixed_steps = 0;
+        for (bool rounded_before = false; !slow->finished;) {
+            rig_turn(rig);
+            Step step = {.entries = fake->entries,
+                         .entry_count = fake->entry_count,
+                         .verifying_count = fake->verifying_count};
+            bool rounded = step_suits_fp8_inputs(&step);
+            assert_int_equal(rounded, fake->entries[fake->entry_count - 1].rows >= FP8_INPUT_PROMPT_ROWS);
+            assert_int_equal(rounded,
+                             fake->entries[0].rows > 1 + drafts); /* every other step has the stream */
+            assert_false(rounded && rounded_before);
+            rounded_before = rounded;
+            rounded_steps += rounded;
+            mixed_steps += fake->entry_count == 2;
+        }
+        assert_true(rounded_steps >= 3 && mixed_steps >= 3);
+        rig_close(rig);
+    }
+}
+
 /* Streaming the absent experts lasts as long as 2,000 rows at the start of a sequence, or 250 late ones. */
 static void chunks_stay_large_while_each_must_stream_experts(void **state) {
     (void)state;
@@ -275,6 +311,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoding_never_waits_for_the_host),
         cmocka_unit_test(a_long_prefill_starves_neither_streams_nor_newcomers),
+        cmocka_unit_test(streams_take_turns_with_steps_that_get_fp8_inputs),
         cmocka_unit_test(chunks_stay_large_while_each_must_stream_experts),
         cmocka_unit_test(a_stream_of_short_prompts_does_not_starve_a_long_one),
         cmocka_unit_test(the_prefill_threshold_caps_a_chunk),

@@ -183,7 +183,7 @@ static void plan_runs(GemmCase *test, int m, const Tiling *tiling, int runs) {
     TaskList *list = &test->tasks;
     Planner planner = planner_start(&test->device->gpu, &test->scratch, list);
     planner.tiling = tiling;
-    planner.fp8_inputs = shape->fp8_inputs;
+    planner.fp8_codes = shape->fp8_inputs ? FP8_INPUT_CODES : 0;
     GemmInput input = {.x = {.id = BUFFER_NORMED, .data = test->device_x, .elements = (size_t)m * shape->k},
                        .rows = m};
     View out = {.id = BUFFER_QKV, .data = test->out + GUARD_BYTES, .elements = m * out_stride(shape)};
@@ -230,10 +230,18 @@ double gemm_case_seconds(GemmCase *test, int m, const Tiling *tiling, Replays re
     return milliseconds[middle] / 1e3 / replays.runs;
 }
 
-static double exact_row(const Matrix *matrix, int row, const float *x) {
+static bool ran_with_fp8_inputs(const GemmCase *test) {
+    for (size_t i = 0; i < test->tasks.count; i++)
+        if (test->tasks.tasks[i].kind == TASK_ROUND_ROWS) return true;
+    return false;
+}
+
+/* With the weights as the latest run saw them. */
+static double exact_row(const GemmCase *test, const Matrix *matrix, int row, const float *x) {
     float *weights = xmalloc(matrix->cols * sizeof *weights);
     double sum = 0;
-    matrix_dequantize(matrix, row, 1, weights);
+    bool rounds = ran_with_fp8_inputs(test) && fp8_inputs_round_weights(matrix->format.code);
+    matrix_dequantize_by(matrix, rounds ? round_weight_to_fp8 : NULL, row, 1, weights);
     for (int i = 0; i < matrix->cols; i++) sum += (double)weights[i] * x[i];
     free(weights);
     return sum;
@@ -241,9 +249,7 @@ static double exact_row(const Matrix *matrix, int row, const float *x) {
 
 /* Rounds a GEMM's input as the latest run did. */
 static void round_input(const GemmCase *test, float *x, int count) {
-    bool rounds = false;
-    for (size_t i = 0; i < test->tasks.count; i++) rounds |= test->tasks.tasks[i].kind == TASK_ROUND_ROWS;
-    if (!rounds) return;
+    if (!ran_with_fp8_inputs(test)) return;
     for (int i = 0; i < count; i++) x[i] = bf16_to_float(bf16_from_float(x[i]));
     round_to_fp8_input(x, count, x);
 }
@@ -258,13 +264,13 @@ static void add_experts(const GemmCase *test, int token, const float *x, double 
         if (better >= shape->top_k) continue;
         const Mlp *mlp = &test->mlps[expert];
         for (int i = 0; i < shape->n; i++) {
-            double gate = exact_row(mlp->gate.matrix, i, x);
-            inner[i] = (float)(gate / (1 + exp(-gate)) * exact_row(mlp->up.matrix, i, x));
+            double gate = exact_row(test, mlp->gate.matrix, i, x);
+            inner[i] = (float)(gate / (1 + exp(-gate)) * exact_row(test, mlp->up.matrix, i, x));
         }
         round_input(test, inner, shape->n);
         for (int i = 0; i < SAMPLED_COLS; i++)
             expected[i] +=
-                exact_row(mlp->down.matrix, sampled(i, shape->k), inner) / (1 + expf(-logits[expert]));
+                exact_row(test, mlp->down.matrix, sampled(i, shape->k), inner) / (1 + expf(-logits[expert]));
     }
     free(inner);
 }
@@ -279,7 +285,7 @@ static void expect_token(void *context, int sample, int worker) {
     round_input(test, x, shape->k);
     for (int i = 0; i < SAMPLED_COLS; i++)
         test->expected[sample][i] =
-            shape->experts ? 0 : exact_row(test->mlps->down.matrix, sampled(i, shape->n), x);
+            shape->experts ? 0 : exact_row(test, test->mlps->down.matrix, sampled(i, shape->n), x);
     if (shape->experts) add_experts(test, token, x, test->expected[sample]);
     free(x);
 }

@@ -1,7 +1,7 @@
 #include "backend/cuda/plan/fp8_tasks.h"
 
 bool gets_fp8_inputs(const Planner *planner, const GpuMatrix *matrix) {
-    return planner->fp8_inputs && matrix->fp8_group >= gpu_fp8_group(planner->gpu);
+    return !(matrix->codes & ~planner->fp8_codes) && matrix->fp8_group >= gpu_fp8_group(planner->gpu);
 }
 
 /* All three matrices take the same runs, and the first two the same gathering of their input. */

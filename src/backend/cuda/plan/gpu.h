@@ -48,8 +48,8 @@ static inline bool gpu_has_small_sms(const Gpu *gpu) { return gpu->shared_per_sm
 
 static inline bool gpu_has_clusters(const Gpu *gpu) { return gpu->pdl; } /* both came with sm_90 */
 
-/* As in Limits. Scaling a group's sums takes time from Hopper's tensor cores, so with shorter groups BF16 is
- * faster there. */
+/* As in Fp8Scope. Scaling a group's sums takes time from Hopper's tensor cores, so with shorter groups BF16
+ * is faster there. */
 static inline int gpu_fp8_group(const Gpu *gpu) { return gpu->wgmma ? 128 : 32; }
 
 /* Hopper and the B200 run an FP8 mma.sync on their 16-bit tensor cores. */

@@ -102,7 +102,7 @@ static void add_and_norm(Pass *pass, Norm norm) {
     op.norm = norm;
     if (norm.kind != NORM_NONE)
         op.out = pass->normed = planner_buffer(pass->planner, BUFFER_NORMED, op.rows, op.width);
-    if (norm.kind != NORM_NONE && pass->planner->fp8_inputs)
+    if (norm.kind != NORM_NONE && pass->planner->fp8_codes)
         op.fp8_out = planner_buffer(pass->planner, BUFFER_NORMED_FP8, op.rows, fp8_row_bytes(op.width));
     if (norm.kind != NORM_NONE) pass->normed_fp8 = op.fp8_out;
     plan_norm(pass->planner, op);

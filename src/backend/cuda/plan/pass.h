@@ -24,7 +24,7 @@ typedef struct {
     View background_sums; /* only for one of two halves (halves.h) */
     Pending pending;
     bool unreduced;          /* the sums and the pending add are left to the next norm's fused all-reduce */
-    View normed, normed_fp8; /* the latest norm's result; the second with Planner.fp8_inputs */
+    View normed, normed_fp8; /* the latest norm's result; the second with Planner.fp8_codes */
     PassStreams streams;
 
     /* From pass_embed on. */

@@ -122,7 +122,7 @@ static void probe_entries_below(Probe *probe, int rows, int count, int end) {
                                     .samples = 1,
                                     .mask = -1};
     }
-    for (int fp8 = 0; fp8 <= (limits->fp8_group && rows >= FP8_INPUT_PROMPT_ROWS); fp8++)
+    for (int fp8 = 0; fp8 <= (limits->fp8.codes && rows >= FP8_INPUT_PROMPT_ROWS); fp8++)
         probe_class(probe, &(Step){.entries = probe->entries, .entry_count = count},
                     (StepClass){.entries = count, .long_prompt = fp8});
 }

@@ -12,7 +12,7 @@ typedef struct {
     Part part;            /* of the next tasks */
     BufferSet beginning;  /* for the next task */
     const Tiling *tiling; /* for tests and tuning; NULL, or one that does not fit, chooses by shape */
-    bool fp8_inputs;      /* for the next GEMMs, where their matrices take them */
+    unsigned fp8_codes;   /* those with which the next GEMMs get FP8 inputs, as in Fp8Scope */
     TilingCache tilings;
 } Planner;
 

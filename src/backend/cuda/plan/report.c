@@ -67,8 +67,7 @@ static int first_sparse_position(const Program *program) {
     return position;
 }
 
-bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, bool fp8_inputs,
-                     Error *error) {
+bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, Fp8Scope fp8, Error *error) {
     *report = (GpuReport){.inventory = inventory_take(program, gpu_can_fuse)};
     report->kinds = xcalloc(report->inventory.count, sizeof *report->kinds);
     if (!gpu) return true;
@@ -78,7 +77,7 @@ bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, 
     Limits limits = {.max_len = position + max_tokens,
                      .max_slots = 1,
                      .max_rows = max_tokens,
-                     .fp8_group = fp8_inputs ? gpu_fp8_group(gpu) : 0,
+                     .fp8 = fp8,
                      .drafts = program->draft_op_count > 0};
     GpuPlan plan;
     bool ok = gpu_plan_open(&plan, &(GpuPlanOptions){.program = program, .gpu = gpu, .limits = &limits}, NULL,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cuda/plan/gpu.h"
+#include "backend/fp8_inputs.h"
 #include "model/inventory.h"
 
 enum { REPORT_SIZES = 3 };
@@ -22,6 +23,5 @@ typedef struct {
 
 /* With a NULL `gpu`, only the inventory; the rest is zeros. False if the GPU cannot run the program. Free it
  * either way. */
-bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, bool fp8_inputs,
-                     Error *error);
+bool gpu_report_make(GpuReport *report, const Program *program, const Gpu *gpu, Fp8Scope fp8, Error *error);
 void gpu_report_free(GpuReport *report);

@@ -182,7 +182,7 @@ static void add_drafts(Pass *pass) {
 static bool start_step(StepPlanner *step, GpuPlan *plan, const GpuBatch *batch, TaskList *list) {
     *step = (StepPlanner){.plan = plan, .planner = planner_start(&plan->gpu, &plan->scratch, list)};
     if (!batch->step.row_count) return false;
-    step->planner.fp8_inputs = plan->sizes.limits.fp8_group && batch->class.long_prompt;
+    step->planner.fp8_codes = batch->class.long_prompt ? plan->sizes.limits.fp8.codes : 0;
     step->pass = pass_start(&step->planner, plan, batch, &batch->step, BUFFER_RESIDUAL);
     pass_enter(&step->pass, PART_EMBED);
     plan_first_stream(&step->pass);
@@ -202,7 +202,7 @@ void plan_rest_of_step(StepPlanner *step) {
     TaskList *list = step->planner.list;
     if (!pass->batch) return;
     add_layers(step, pass->program->op_count);
-    step->planner.fp8_inputs = false;
+    step->planner.fp8_codes = 0;
     pass_flush(pass);
     list->first_sampling = list->count;
     plan_sampling(pass, &step->plan->model.layers[pass->program->op_count - 1]);

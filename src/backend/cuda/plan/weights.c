@@ -122,7 +122,7 @@ static GpuMatrix place_fused(Uploads *uploads, Fusion fusion) {
                         .k = first->cols,
                         .padding = padding_of(first),
                         .offloaded = fusion.host != 0,
-                        .fp8_group = TILE_COLS};
+                        .fp8_group = FP8_INPUT_LONGEST_GROUP};
 
     int sets = MAX(fusion.experts, 1);
     TiledMatrix tiled[MAX_EXPERTS];
@@ -131,9 +131,8 @@ static GpuMatrix place_fused(Uploads *uploads, Fusion fusion) {
         size_t bytes = size_fused(fusion, set, &tiled[set]);
         starts[set + 1] = starts[set] + (fusion.host ? fusion.host_step : bytes);
         placed.codes |= 1U << tiled[set].code;
-        bool suits =
-            matrix_suits_fp8_inputs(fusion.linears[(size_t)set * fusion.count].matrix, FP8_INPUT_LEAST_GROUP);
-        placed.fp8_group = MIN(placed.fp8_group, suits ? 1 << tiled[set].group_shift : 0);
+        placed.fp8_group =
+            MIN(placed.fp8_group, matrix_fp8_group(fusion.linears[(size_t)set * fusion.count].matrix));
     }
     placed.bytes = starts[sets];
     placed.alike = true;

@@ -21,7 +21,7 @@ typedef struct {
     unsigned codes;               /* a bit for each CodeType in use */
     const int32_t *const *orders; /* as PermuteColumns takes them; NULL if no matrix has an order */
     const float *bias;
-    int fp8_group; /* the longest Limits.fp8_group under which it gets FP8 inputs; or 0 */
+    int fp8_group; /* the least matrix_fp8_group of its parts */
 } GpuMatrix;
 
 /* Matrices whose results lie side by side in a row. */

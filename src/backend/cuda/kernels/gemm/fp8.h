@@ -1,7 +1,7 @@
-/* The GEMMs of long steps on the FP8 tensor cores, for INT4 and FP8 weights in the usual layout.
+/* The GEMMs of long steps on the FP8 tensor cores, for quantized weights in the usual layout.
  *
- * The codes enter the tensor cores exactly, without their scales. Those are applied to the sums of each
- * quantization group, in FP32. The tokens' scales are applied last. */
+ * Codes enter the tensor cores without their scales. Those are applied to the sums of each quantization
+ * group, in FP32. FP4 is the exception: see fp8_operands.cuh. The tokens' scales are applied last. */
 #pragma once
 
 #include "backend/cuda/kernels/gemm/wgmma.h"
@@ -17,14 +17,14 @@ enum { FP8_RESULT_BUFFER_BYTES = FP8_WGMMA_TOKENS * 128 + 16 };
 /* A stage is a column block of the tokens, and then two weight tiles. */
 typedef struct {
     int x_bytes, piece_bytes, stage_bytes, stages, shared_bytes;
-    bool relays; /* it has the buffers of fp8_relay.cuh. INT4 matrices gain more from a deep ring */
+    bool relays; /* it has the buffers of fp8_relay.cuh. Other codes gain more from a deep ring */
 } Fp8Layout;
 
 SHAPE_FUNCTION Fp8Layout fp8_layout(CodeType code, bool wgmma) {
     Fp8Layout layout = {.x_bytes = (int)(wgmma ? FP8_WGMMA_TOKENS : FP8_MMA_TOKENS) * TILE_COLS};
     layout.relays = wgmma && code == CODE_FP8;
-    layout.piece_bytes =
-        TILE_STRIPS * layout_strip_bytes(code) + layout_max_groups(code) * layout_group_bytes(code);
+    int groups = code == CODE_INT8 ? 1 : layout_max_groups(code);
+    layout.piece_bytes = TILE_STRIPS * layout_strip_bytes(code) + groups * layout_group_bytes(code);
     layout.stage_bytes = ROUND_UP(layout.x_bytes + 2 * layout.piece_bytes, 1024);
     /* The wgmma kernel's 8 consumer warps each keep the tokens' scales. */
     int rest = (wgmma ? 8 * FP8_WGMMA_TOKENS * 4 : 0) + (layout.relays ? 2 * FP8_RESULT_BUFFER_BYTES : 0);

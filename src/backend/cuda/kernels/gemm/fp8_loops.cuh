@@ -1,5 +1,5 @@
 /* The main loops of the FP8 wgmma GEMM. Each multiplies `count` stages for a tile's first TOKENS tokens. A
- * weight tile has one quantization group. */
+ * weight tile has one Fp8Group. */
 #pragma once
 
 #include "backend/cuda/kernels/gemm/fp8_operands.cuh"
@@ -41,7 +41,7 @@ template <typename S> struct StripReader {
         halves[1].load(tile + codes_at + S::STRIP_BYTES / 2);
         Fp8Group<S::CODE> group(tile, format, pair, 0);
 #pragma unroll
-        for (int step = 0; step < FP8_STEPS; step++) group.operand(halves[step / 2], step % 2, a[step]);
+        for (int step = 0; step < FP8_STEPS; step++) group.operand(halves[step / 2], step, a[step]);
         return group;
     }
 };
@@ -80,7 +80,7 @@ DEVICE void add_scaled_stages(const StripReader<S> &strip, int count, Ring<S> &r
             if (chunk == CHUNKS - 1) ring.release_if(true, ring.empty());
             fence_registers(sums);
 #pragma unroll
-            for (int i = 0; i < TILES; i++) group.add_scaled(sums[i], acc[chunk * TILES + i]);
+            for (int i = 0; i < TILES; i++) add_scaled(group, sums[i], acc[chunk * TILES + i]);
             fence_registers(chunk_of<TILES>(acc, chunk));
         }
     }

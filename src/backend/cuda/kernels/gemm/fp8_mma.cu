@@ -83,7 +83,7 @@ DEVICE void multiply_stage(const uint8_t *tile, const TiledMatrix &format, int s
         for (int step = first; step < first + GROUP_STEPS; step++) {
             uint32_t a[STRIPS][4], b[4];
 #pragma unroll
-            for (int s = 0; s < STRIPS; s++) groups[s].operand(halves[s][step / 2], step % 2, a[s]);
+            for (int s = 0; s < STRIPS; s++) groups[s].operand(halves[s][step / 2], step, a[s]);
 #pragma unroll
             for (int i = 0; i < TILES; i++) {
                 if (i % 2 == 0)
@@ -94,7 +94,7 @@ DEVICE void multiply_stage(const uint8_t *tile, const TiledMatrix &format, int s
         }
 #pragma unroll
         for (int i = 0; i < STRIPS * TILES; i++)
-            groups[i / TILES].add_scaled(sums[i / TILES][i % TILES], acc[i / TILES][i % TILES]);
+            add_scaled(groups[i / TILES], sums[i / TILES][i % TILES], acc[i / TILES][i % TILES]);
     }
 }
 
@@ -121,7 +121,7 @@ template <CodeType CODE> DEVICE void multiply_tile(const Fp8Gemm &p, TokenTile t
         const uint8_t *stage = ring + i % LAYOUT.stages * LAYOUT.stage_bytes;
         const uint8_t *tile = stage + LAYOUT.x_bytes + strip / TILE_STRIPS * LAYOUT.piece_bytes;
         uint32_t x = shared_address(stage) + first_token * TILE_COLS;
-        if (1 << tokens.weights.group_shift == TILE_COLS)
+        if (CODE == CODE_INT8 || CODE == CODE_FP4 || 1 << tokens.weights.group_shift == TILE_COLS)
             multiply_stage<CODE, FP8_STEPS>(tile, tokens.weights, strip % TILE_STRIPS, x, acc);
         else
             multiply_stage<CODE, 1>(tile, tokens.weights, strip % TILE_STRIPS, x, acc);

@@ -91,7 +91,7 @@ template <typename S> DEVICE void consume(const Fp8Gemm &fp8, uint8_t *shared, R
         float acc[1][S::TILES][4] = {};
         StripReader<S> reader(shared, warp_uniform(header.has_zeros), warp);
         auto run = [&](auto width) {
-            if constexpr (S::CODE == CODE_INT4) /* whose operands take long to make */
+            if constexpr (S::CODE != CODE_FP8) /* operands take long to make */
                 rescale_between_stages<S, width.value>(reader, count, ring, acc[0]);
             else
                 add_scaled_stages<S, width.value>(reader, count, ring, acc[0]);
