@@ -179,6 +179,10 @@ DEVICE void run_value_warp(const PagedAttention &p, const BlockWork &work, Recor
         if (copies) ring.await_own_copies(p, stage);
         stage_barrier();
         if (copies) ring.copy(p, stage + S::STAGES_AHEAD);
+
+        /* A barrier of this warp alone orders nothing, and costs no time. Racecheck reports false hazards
+         * unless both roles pass as many barriers in a stage. */
+        named_barrier(2 + QUERY_TILES / 2 + warp, 32);
         if (stage)
             accumulate_values(ring.stage_address(stage - 1), exchange, (stage - 1) % 2, query_tiles, acc);
     }
