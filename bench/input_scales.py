@@ -1,9 +1,10 @@
-"""Compares two scales for FP8 activations in transformers: each token's own, and a calibrated input_scale.
+"""Compares ways to round activations, in transformers: nibble's, and those that checkpoints declare.
 
     .venv-real/bin/python bench/input_scales.py MODEL --text FILE --calibration OTHER_FILE
 
-nibble does the first. The second is what checkpoints with static scales declare: each projection's largest
-input on a calibration text, over 448. Larger inputs are clipped.
+nibble rounds to FP8 with each token's own scale. FP8 checkpoints with static scales declare each projection's
+largest input on a calibration text, over 448, and larger inputs are clipped. W8A8 checkpoints declare INT8
+with each token's own scale, and NVFP4 ones FP4 in groups of 16. The weights stay as they are.
 """
 
 import argparse
@@ -24,6 +25,19 @@ Rounding = Callable[[str, torch.Tensor], torch.Tensor]  # Of a projection's name
 def round_to_fp8(x: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
     scale = peak / FP8_LARGEST
     return (x / scale).clamp(-FP8_LARGEST, FP8_LARGEST).to(torch.float8_e4m3fn).float() * scale
+
+
+def round_to_int8(x: torch.Tensor) -> torch.Tensor:
+    scale = x.abs().amax(-1, keepdim=True) / 127
+    return (x / scale).round() * scale
+
+
+def round_to_nvfp4(x: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    groups = x.unflatten(-1, (-1, 16))
+    scales = (round_to_fp8(groups.abs().amax(-1, keepdim=True), peak) / sizes[-1]).clamp(min=1e-20)
+    codes = torch.bucketize(groups.abs() / scales, (sizes[1:] + sizes[:-1]) / 2)
+    return (groups.sign() * sizes[codes] * scales).flatten(-2)
 
 
 def logprobs(model: Any, tokens: torch.Tensor, rounding: Rounding) -> torch.Tensor:
@@ -68,8 +82,10 @@ def main() -> None:
     peaks = calibrate(model, calibration)
     exact = logprobs(model, text, lambda _, x: x)
     roundings: dict[str, Rounding] = {
-        "Each token's own": lambda _, x: round_to_fp8(x, x.abs().amax(-1, keepdim=True)),
-        "Calibrated": lambda name, x: round_to_fp8(x, peaks[name]),
+        "FP8, each token's own": lambda _, x: round_to_fp8(x, x.abs().amax(-1, keepdim=True)),
+        "FP8, calibrated": lambda name, x: round_to_fp8(x, peaks[name]),
+        "INT8, each token's own": lambda _, x: round_to_int8(x),
+        "NVFP4, calibrated": lambda name, x: round_to_nvfp4(x, peaks[name]),
     }
     print("| Scales | Mean distance | Perplexity |\n|---|---|---|")
     for name, rounding in roundings.items():
