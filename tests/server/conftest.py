@@ -4,7 +4,7 @@ import pytest
 from support.actor import chain_checkpoint
 from support.server import Server
 from support.tokenizer import TURN_END, TURN_START
-from support.wire import ONE_SLOT
+from support.wire import ONE_SLOT, SITE
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +31,17 @@ def tiny_server(tiny_model):
     with Server(tiny_model) as server:
         yield server
     assert server.process.returncode == 0, server.log
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny_model):
+    """With keys, a path prefix and one allowed site."""
+    flags = ["--api-key", "sesame", "second", "--root-path", "/llm/", "--enable-tokenizer-info-endpoint"]
+    flags += ["--allowed-origins", f'["{SITE}"]', "--allowed-methods", "GET", "POST"]
+    flags += ["--allowed-headers", '["Authorization"]', "--allow-credentials"]
+    with Server(tiny_model, *flags, env={"VLLM_API_KEY": "overruled"}) as server:
+        yield server
+    assert server.process.returncode == 0 and "sesame" not in server.log
 
 
 @pytest.fixture(scope="session")

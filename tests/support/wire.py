@@ -5,6 +5,7 @@ import socket
 
 from support.server import until
 
+SITE = "https://chat.example"
 # Hours of work: a test ends only if the server drops it.
 ENDLESS = {"prompt": "\n", "max_tokens": 500_000, "ignore_eos": True}
 # For a server that has room for that request, and makes all others wait.

@@ -11,8 +11,29 @@
     "'n_routed_experts': 4, 'num_experts_per_tok': 2, 'moe_intermediate_size': 32, 'q_lora_rank': 32,"       \
     "'kv_lora_rank': 64, 'qk_rope_head_dim': 16, 'qk_nope_head_dim': 48, 'v_head_dim': 32"
 
-static const char *const FAMILIES[] = {"llama",   "qwen2",    "qwen3",        "qwen3_moe",
-                                       "cohere2", "glm4_moe", "glm4_moe_lite"};
+#define DELTA_SIZES                                                                                          \
+    "'full_attention_interval': 2, 'linear_num_key_heads': 2, 'linear_num_value_heads': 4,"                  \
+    "'linear_key_head_dim': 16, 'linear_value_head_dim': 32, 'linear_conv_kernel_dim': 4"
+
+/* Each with what it needs beside SIZES. */
+static const struct {
+    const char *name, *keys;
+} FAMILIES[] = {
+    {"llama", ""},
+    {"qwen2", ""},
+    {"qwen3", ""},
+    {"qwen3_moe", ""},
+    {"qwen3_5", DELTA_SIZES},
+    {"qwen3_5_moe", DELTA_SIZES ", 'shared_expert_intermediate_size': 32"},
+    {"cohere2", ""},
+    {"cohere2_moe", "'first_k_dense_replace': 1, 'prefix_dense_intermediate_size': 64"},
+    {"glm4_moe", ""},
+    {"glm4_moe_lite", ""},
+    {"glm5_next", "'layer_types': ['linear_attention', 'deepseek_sparse_attention'],"
+                  "'mlp_layer_types': ['dense', 'sparse'], 'qk_rope_head_dim': 0, 'index_n_heads': 16,"
+                  "'index_head_dim': 32, 'index_topk': 24, 'index_kpool': 4, 'hc_mult': 4,"
+                  "'linear_attn_config': {'num_heads': 2, 'head_dim': 32}"},
+};
 
 static Model *try_open(Scratch *scratch, const char *family, const char *overrides, ModelOptions options) {
     char *config = xasprintf("{'model_type': '%s', " SIZES "}", family), *keys = requote(overrides);
@@ -192,27 +213,39 @@ static void bad_configs_name_their_fault(void **state) {
         assert_refused(*state, cases[i][0], cases[i][1], cases[i][2]);
 }
 
-static void any_value_of_a_size_opens_or_is_refused(void **state) {
-    static const char *const values[] = {"0",    "-1",         "1",   "3",  "1.5",
-                                         "1e30", "2147483647", "'8'", "[]", "null"};
-    Scratch *scratch = *state;
-    json_t *sizes =
-        parse_quoted("{" SIZES ", 'head_dim': 0, 'num_key_value_heads': 0, 'n_shared_experts': 0,"
-                     "'sliding_window_pattern': 0, 'decoder_sparse_step': 0, 'partial_rotary_factor': 0}");
-    const char *key;
-    json_t *usual;
-    json_object_foreach(sizes, key, usual) {
-        for (size_t i = 0; i < COUNT_OF(values) * COUNT_OF(FAMILIES); i++) {
-            char *keys = xasprintf("{'%s': %s}", key, values[i % COUNT_OF(values)]);
-            Model *model =
-                try_open(scratch, FAMILIES[i / COUNT_OF(values)], keys, (ModelOptions){.dummy = true});
-            assert_true(model ? program_bytes_per_token(model_program(model)) > 0
-                              : scratch->error.message[0]);
-            model_close(model);
-            free(keys);
-        }
+static void try_any_value(Scratch *scratch, const char *family, const json_t *own_keys, const char *key) {
+    static const char *const values[] = {"0",    "-1",         "1",     "3",  "1.5",
+                                         "1e30", "2147483647", "\"8\"", "[]", "null"};
+    for (size_t i = 0; i < COUNT_OF(values); i++) {
+        json_t *changed = json_deep_copy(own_keys);
+        json_object_set_new(changed, key, json_loads(values[i], JSON_DECODE_ANY, NULL));
+        char *keys = json_dumps(changed, 0);
+        Model *model = try_open(scratch, family, keys, (ModelOptions){.dummy = true});
+        assert_true(model ? program_bytes_per_token(model_program(model)) > 0 : scratch->error.message[0]);
+        model_close(model);
+        free(keys);
+        json_decref(changed);
     }
-    json_decref(sizes);
+}
+
+static void any_value_of_a_size_opens_or_is_refused(void **state) {
+    Scratch *scratch = *state;
+    for (size_t i = 0; i < COUNT_OF(FAMILIES); i++) {
+        char *text = xasprintf("{%s}", FAMILIES[i].keys);
+        scratch->error = (Error){0};
+        model_close(open_dummy(scratch, FAMILIES[i].name, text));
+        json_t *own_keys = parse_quoted(text);
+        json_t *sizes = parse_quoted(
+            "{" SIZES ", 'head_dim': 0, 'num_key_value_heads': 0, 'n_shared_experts': 0,"
+            "'sliding_window_pattern': 0, 'decoder_sparse_step': 0, 'partial_rotary_factor': 0}");
+        json_object_update(sizes, own_keys);
+        const char *key;
+        json_t *usual;
+        json_object_foreach(sizes, key, usual) try_any_value(scratch, FAMILIES[i].name, own_keys, key);
+        json_decref(sizes);
+        json_decref(own_keys);
+        free(text);
+    }
 }
 
 int main(void) {
