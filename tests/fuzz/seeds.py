@@ -160,7 +160,7 @@ def grammar():
         yield schema_rule(random_schema(Random(seed), "object" if style else None), **style)
 
 
-LIMITS_BYTES = 144  # sizeof(Limits), the largest of an order's fields
+LIMITS_BYTES = 152  # sizeof(Limits), the largest of an order's fields
 
 
 def ranks():
