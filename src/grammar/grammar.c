@@ -37,24 +37,45 @@ struct Grammar {
 typedef LIST_HEAD(Bucket, Grammar) Bucket;
 
 struct GrammarCompiler {
-    Vocabulary *vocabulary;
+    const Tokenizer *tokenizer;
+    int vocab, end_count;
+    int32_t *end_tokens;
     int processors;
-    pthread_mutex_t lock;
+    pthread_t opener; /* of the vocabulary */
+
+    pthread_mutex_t lock; /* of the rest */
     pthread_cond_t changed;
+    Vocabulary *vocabulary; /* NULL until it is open */
     Bucket buckets[BUCKETS];
     TAILQ_HEAD(, Grammar) by_recency; /* the oldest first */
     size_t bytes, references;
 };
 
+/* Sorting a large vocabulary takes a tenth of a second, for which only grammars need wait. */
+static void *open_vocabulary(void *context) {
+    GrammarCompiler *compiler = context;
+    Vocabulary *vocabulary =
+        vocabulary_open(compiler->tokenizer, compiler->vocab, compiler->end_tokens, compiler->end_count);
+    pthread_mutex_lock(&compiler->lock);
+    compiler->vocabulary = vocabulary;
+    pthread_cond_broadcast(&compiler->changed);
+    pthread_mutex_unlock(&compiler->lock);
+    return NULL;
+}
+
 GrammarCompiler *grammar_compiler_open(const Tokenizer *tokenizer, int vocab, const int32_t *end_tokens,
                                        int end_count) {
     CHECK(end_count > 0);
     GrammarCompiler *compiler = xcalloc(1, sizeof *compiler);
-    compiler->vocabulary = vocabulary_open(tokenizer, vocab, end_tokens, end_count);
+    compiler->tokenizer = tokenizer;
+    compiler->vocab = vocab;
+    compiler->end_count = end_count;
+    compiler->end_tokens = xmemdup(end_tokens, end_count * sizeof *end_tokens);
     compiler->processors = machine_processors("");
     pthread_mutex_init(&compiler->lock, NULL);
     pthread_cond_init(&compiler->changed, NULL);
     TAILQ_INIT(&compiler->by_recency);
+    CHECK(pthread_create(&compiler->opener, NULL, open_vocabulary, compiler) == 0);
     return compiler;
 }
 
@@ -81,6 +102,7 @@ static void evict_down_to(GrammarCompiler *compiler, size_t bytes) {
 
 void grammar_compiler_close(GrammarCompiler *compiler) {
     if (!compiler) return;
+    pthread_join(compiler->opener, NULL);
     pthread_mutex_lock(&compiler->lock);
     while (compiler->references) pthread_cond_wait(&compiler->changed, &compiler->lock);
     evict_down_to(compiler, 0);
@@ -88,6 +110,7 @@ void grammar_compiler_close(GrammarCompiler *compiler) {
     pthread_cond_destroy(&compiler->changed);
     pthread_mutex_destroy(&compiler->lock);
     vocabulary_close(compiler->vocabulary);
+    free(compiler->end_tokens);
     free(compiler);
 }
 
@@ -199,8 +222,8 @@ static Grammar *compile_anew(GrammarCompiler *compiler, Bucket *bucket, const ch
 static Grammar *obtain(GrammarCompiler *compiler, Bucket *bucket, const char *text, Effort effort) {
     for (bool waited = false; !is_abandoned(effort); waited = true) {
         Grammar *grammar = find(bucket, text);
-        if (!grammar) return compile_anew(compiler, bucket, text, effort);
-        if (grammar->ready) return grammar;
+        if (!grammar && compiler->vocabulary) return compile_anew(compiler, bucket, text, effort);
+        if (grammar && grammar->ready) return grammar;
         if (waited && effort.is_trial) break;
         wait_a_little(&compiler->changed, &compiler->lock);
     }

@@ -11,7 +11,8 @@ typedef struct GrammarCompiler GrammarCompiler;
 enum { GRAMMAR_CACHE_BYTES = 64 << 20 };
 
 /* `vocab` is the model's. `end_tokens`, at least one, are copied; a grammar allows them only where it may
- * end. Closing waits until all grammars are freed, also those of matchers that are still winding up. */
+ * end. Opening returns at once, and the first grammar waits until the vocabulary is ready. Closing waits
+ * until all grammars are freed, also those of matchers that are still winding up. */
 GrammarCompiler *grammar_compiler_open(const Tokenizer *tokenizer, int vocab, const int32_t *end_tokens,
                                        int end_count);
 void grammar_compiler_close(GrammarCompiler *compiler);
