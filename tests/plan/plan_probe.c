@@ -274,26 +274,25 @@ static bool obey(Probe *probe, Error *error) {
     return true;
 }
 
-static size_t scratch_offset(const GpuPlanOptions *options, uintptr_t block) {
-    GpuPlan plan = {0};
-    Error unused;
-    uintptr_t lowest = UINTPTR_MAX;
-    bool ok = gpu_plan_open(&plan, options, (void *)block, &unused);
-    for (int id = 0; ok && id < BUFFER_COUNT; id++)
-        if (plan.scratch.bytes[id]) lowest = MIN(lowest, (uintptr_t)plan.scratch.addresses[id]);
-    gpu_plan_close(&plan);
-    return ok ? lowest - block : 0;
+static size_t scratch_offset(const ScratchLayout *scratch) {
+    uintptr_t start =
+        (uintptr_t)scratch->addresses[FIRST_SCRATCH_BUFFER] - scratch->offsets[FIRST_SCRATCH_BUFFER];
+    return start - (uintptr_t)allocator_take(&(Allocator){0}, 0);
 }
 
+/* Plans twice, as loading does. */
 static bool probe_model(Runtime *runtime, Error *error) {
     const Limits *limits = &runtime->plan.limits;
     GpuPlanOptions options = {
         .program = model_program(runtime->model), .gpu = &runtime->device.card, .limits = limits};
+    ScratchLayout scratch;
+    if (!gpu_plan_sizes(&options, &(Plan){0}, &scratch, error)) return false;
+    options.scratch = &scratch;
     Probe probe = {.entries = xcalloc(limits->max_slots, sizeof(Entry))};
     uintptr_t block = (uintptr_t)0x7E57 << 48;
     /* Scratch starts a GiB into an address's low word, so that a count and its padding do not look like one.
      */
-    block += (1 << 30) - scratch_offset(&options, block);
+    block += (1 << 30) - scratch_offset(&scratch);
     bool ok = gpu_plan_open(&probe.plan, &options, (void *)block, error);
     if (ok) probe.bytes = xmalloc(batch_max_bytes(&probe.plan.batch));
     ok = ok && obey(&probe, error);

@@ -48,7 +48,8 @@ static bool take_memory(CudaBackend *self, const Program *program, const Limits 
                               .taps = self->backend.tap != NULL,
                               .peer_slots = self->peer_slots};
     Plan sizes;
-    if (!device_read_free_bytes(device, error) || !gpu_plan_sizes(&options, &sizes, error) ||
+    ScratchLayout scratch;
+    if (!device_read_free_bytes(device, error) || !gpu_plan_sizes(&options, &sizes, &scratch, error) ||
         !gpu_size_cache(&sizes, program->cache_groups, &device->gpu, error))
         return false;
     size_t fixed_bytes = sizes.weight_bytes + sizes.state_bytes + sizes.scratch_bytes;
@@ -64,6 +65,7 @@ static bool take_memory(CudaBackend *self, const Program *program, const Limits 
                          device->gpu.name, (double)(fixed_bytes + cache_bytes + expert_bytes) / (1 << 30));
     if (experts && !expert_store_open(&self->experts, sizes.offload.host_bytes, error)) return false;
     options.host_block = self->experts.data;
+    options.scratch = &scratch;
 
     CHECK(gpu_plan_open(&self->plan, &options, block, error) && self->plan.allocator.used == fixed_bytes);
     self->plan.sizes = sizes;

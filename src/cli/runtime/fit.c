@@ -28,7 +28,7 @@ static const double MAX_WEIGHT_SHARE = 0.85;
 
 static bool plan_sizes(const FitOptions *options, const Limits *limits, Plan *plan, Error *error) {
     GpuPlanOptions wanted = {.program = options->program, .gpu = options->gpu, .limits = limits};
-    if (!gpu_plan_sizes(&wanted, plan, error)) return false;
+    if (!gpu_plan_sizes(&wanted, plan, NULL, error)) return false;
     plan->limits.offload.cache_pages = engine_sequence_pages(plan, options->program);
     return true;
 }

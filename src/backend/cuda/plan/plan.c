@@ -229,7 +229,10 @@ bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Er
     place_unfinished_blocks(plan);
     place_state(plan, program);
     plan->sizes.offload = offload_place_state(&plan->model.offload, &plan->allocator);
-    measure_scratch(plan);
+    if (options->scratch)
+        plan->scratch = *options->scratch;
+    else
+        measure_scratch(plan);
     scratch_place(&plan->scratch, &plan->allocator);
     plan->sizes.scratch_bytes = plan->allocator.used - plan->sizes.weight_bytes - plan->sizes.state_bytes;
 
@@ -250,10 +253,11 @@ void gpu_plan_close(GpuPlan *plan) {
     plan->batch.half_entries = NULL;
 }
 
-bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, Error *error) {
+bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, ScratchLayout *scratch, Error *error) {
     GpuPlan plan;
     bool ok = gpu_plan_open(&plan, options, NULL, error);
     if (ok) *sizes = plan.sizes;
+    if (ok && scratch) *scratch = plan.scratch;
     gpu_plan_close(&plan);
     return ok;
 }

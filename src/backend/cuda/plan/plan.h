@@ -14,6 +14,9 @@ typedef struct {
     bool taps; /* steps get the tasks for Backend.tap */
     PeerSlots peer_slots;
     void *host_block; /* pinned, for the offloaded experts; NULL to learn how much that takes */
+
+    /* NULL, or that of an earlier plan for the same options. Measuring it is most of the time of planning. */
+    const ScratchLayout *scratch;
 } GpuPlanOptions;
 
 /* It must not move once it is open. */
@@ -52,8 +55,8 @@ typedef struct {
 bool gpu_plan_open(GpuPlan *plan, const GpuPlanOptions *options, void *block, Error *error);
 void gpu_plan_close(GpuPlan *plan);
 
-/* Only the sizes. */
-bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, Error *error);
+/* Only the sizes and, unless that is NULL, the layout of the scratch. */
+bool gpu_plan_sizes(const GpuPlanOptions *options, Plan *sizes, ScratchLayout *scratch, Error *error);
 
 static inline bool gpu_plan_has_mtp(const GpuPlan *plan) {
     return plan->sizes.limits.drafts && plan->model.program->draft_op_count;

@@ -43,7 +43,8 @@ static bool in_conflict(const ScratchLayout *scratch, BufferId a, BufferId b) {
     return (scratch->conflicts[a] & BUFFER_BIT(b)) || (scratch->conflicts[b] & BUFFER_BIT(a));
 }
 
-static bool overlap(const ScratchLayout *scratch, const size_t *offsets, BufferId a, BufferId b) {
+static bool overlap(const ScratchLayout *scratch, BufferId a, BufferId b) {
+    const size_t *offsets = scratch->offsets;
     return MAX(offsets[a], offsets[b]) < MIN(offsets[a] + scratch->bytes[a], offsets[b] + scratch->bytes[b]);
 }
 
@@ -57,26 +58,28 @@ static BufferId largest_of(const ScratchLayout *scratch, BufferSet set) {
 }
 
 /* First fit, from the largest buffer down. */
-void scratch_place(ScratchLayout *scratch, Allocator *allocator) {
-    size_t offsets[BUFFER_COUNT] = {0};
-    size_t total = 0;
+static void assign_offsets(ScratchLayout *scratch) {
+    size_t *offsets = scratch->offsets;
     for (BufferSet done = 0; done != SCRATCH_BUFFERS;) {
         BufferId id = largest_of(scratch, SCRATCH_BUFFERS & ~done);
         for (BufferSet others = done; others;) {
             BufferId other = buffer_set_pop(&others);
-            if (!in_conflict(scratch, id, other) || !overlap(scratch, offsets, id, other)) continue;
+            if (!in_conflict(scratch, id, other) || !overlap(scratch, id, other)) continue;
             offsets[id] = offsets[other] + scratch->bytes[other];
             others = done;
         }
-        total = MAX(total, offsets[id] + scratch->bytes[id]);
+        scratch->total_bytes = MAX(scratch->total_bytes, offsets[id] + scratch->bytes[id]);
         done |= BUFFER_BIT(id);
     }
+}
 
-    uintptr_t start = (uintptr_t)allocator_take(allocator, total);
+void scratch_place(ScratchLayout *scratch, Allocator *allocator) {
+    if (!scratch->placed) assign_offsets(scratch);
+    uintptr_t start = (uintptr_t)allocator_take(allocator, scratch->total_bytes);
     for (BufferId id = FIRST_SCRATCH_BUFFER; id < BUFFER_COUNT; id++) {
-        scratch->addresses[id] = (uint8_t *)(start + offsets[id]);
+        scratch->addresses[id] = (uint8_t *)(start + scratch->offsets[id]);
         for (BufferId other = FIRST_SCRATCH_BUFFER; other < BUFFER_COUNT; other++)
-            if (!overlap(scratch, offsets, id, other)) scratch->conflicts[id] |= BUFFER_BIT(other);
+            if (!overlap(scratch, id, other)) scratch->conflicts[id] |= BUFFER_BIT(other);
     }
     scratch->placed = true;
 }

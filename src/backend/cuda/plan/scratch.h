@@ -11,6 +11,7 @@ typedef struct {
     bool placed;
     size_t bytes[BUFFER_COUNT];
     BufferSet conflicts[BUFFER_COUNT]; /* live at the same time; once placed, all that it does not overlap */
+    size_t offsets[BUFFER_COUNT], total_bytes;
     uint8_t *addresses[BUFFER_COUNT];
 } ScratchLayout;
 
@@ -19,4 +20,5 @@ View scratch_view(ScratchLayout *scratch, BufferId id, size_t elements);
 /* Notes or checks the lifetimes of a scheduled list. */
 void scratch_admit(ScratchLayout *scratch, const TaskList *list);
 
+/* A layout that was placed before keeps its offsets, and only moves. */
 void scratch_place(ScratchLayout *scratch, Allocator *allocator);
