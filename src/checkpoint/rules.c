@@ -37,7 +37,11 @@ static pcre2_code *compile(Config source, const char *text) {
     PCRE2_SIZE offset;
     pcre2_code *regex =
         pcre2_compile((PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED, PCRE2_ANCHORED, &code, &offset, NULL);
-    if (regex) return regex;
+    if (regex) {
+        /* Each of tens of thousands of experts' matrices is matched against it. */
+        (void)pcre2_jit_compile(regex, PCRE2_JIT_COMPLETE);
+        return regex;
+    }
     PCRE2_UCHAR reason[160];
     pcre2_get_error_message(code, reason, sizeof reason);
     config_fail(source, "the module pattern \"%.200s\" is no regular expression (%s); correct it", text,
