@@ -21,7 +21,7 @@ def long_model(tmp_path_factory):
 
 
 def threads_of(server):
-    return list(Path(f"/proc/{server.process.pid}/task").iterdir())
+    return set(Path(f"/proc/{server.process.pid}/task").iterdir())
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +34,14 @@ def impatient(long_model):
         "hermes",
     ]
     with Server(long_model, *flags) as server:
-        server.threads_at_rest = len(threads_of(server))
+        server.first_threads = threads_of(server)  # The one that sorts the vocabulary may end later.
         yield server
     assert server.process.returncode == 0, server.log
 
 
 def ask_and_see_all_work_end(server, **fields):
     reply = server.post("/v1/completions", {"prompt": "a", **fields})
-    until(lambda: len(threads_of(server)) == server.threads_at_rest)
+    until(lambda: threads_of(server) <= server.first_threads)
     assert server.complete("a", guided_choice=["bc"])["choices"][0]["text"] == "bc"
     return reply
 
